@@ -1,0 +1,1 @@
+"""Typed settings, and how flags, saved runs and defaults combine into them."""

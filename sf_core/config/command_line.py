@@ -1,0 +1,64 @@
+"""Flags as a command line and as help, both derived from the sections."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from sf_core.config.flags import Flag, flags_of
+from sf_core.config.resolve import refuse_unknown
+from sf_core.errors import UsageError
+
+FamilyDefaults = Mapping[str, Mapping[str, object]]  # by the family's title
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. --help describes every flag.")
+
+
+def parse_flags(
+    arguments: Sequence[str],
+    program: str,
+    description: str,
+    sections: Sequence[type],
+    family_defaults: FamilyDefaults,
+    unlisted: Sequence[type] = (),
+) -> dict[str, Any]:
+    """The flags that were typed, as text. Those of `unlisted` sections are accepted but left out of the help."""
+    # No abbreviations: a flag added later could make one ambiguous, and break a saved command line.
+    parser = _Parser(program, f"{program} [--flag=value ...]", description, allow_abbrev=False)
+    known: set[str] = set()
+    for section in (*sections, *unlisted):
+        group = parser.add_argument_group(section.__doc__) if section in sections else parser
+        for flag in flags_of(section).values():
+            if flag.name not in known:
+                known.add(flag.name)
+                described = f"{flag.help} {describe_default(flag, family_defaults)}".replace("%", "%%")
+                help = described if section in sections else argparse.SUPPRESS
+                group.add_argument(f"--{flag.name}", default=argparse.SUPPRESS, help=help, **_shape(flag))
+
+    typed, extras = parser.parse_known_args(arguments)
+    refuse_unknown((extra.lstrip("-").partition("=")[0] for extra in extras if extra.startswith("--")), known)
+    if extras:
+        raise UsageError(f"Unexpected argument {extras[0]!r}. Flags are written --name=value.")
+    return vars(typed)
+
+
+def describe_default(flag: Flag, family_defaults: FamilyDefaults) -> str:
+    def show(value: object) -> str:
+        return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+    if flag.default is None or flag.default == "":
+        return ""
+    tuned = [
+        f"; {title}: {show(values[flag.name])}" for title, values in family_defaults.items() if flag.name in values
+    ]
+    return f"[{show(flag.default)}{''.join(tuned)}]"
+
+
+def _shape(flag: Flag) -> dict[str, Any]:
+    if flag.type is bool:
+        return {"nargs": "?", "const": "True", "metavar": "True|False"}
+    if get_origin(flag.type) is tuple:
+        return {"nargs": "*", "metavar": "N"}
+    return {"metavar": "|".join(get_args(flag.type)) if get_origin(flag.type) is Literal else "VALUE"}

@@ -1,0 +1,117 @@
+"""What a flag is: a dataclass field with help, limits and a rule for inheriting it from a saved run."""
+
+import dataclasses
+import enum
+import math
+import os
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from sf_core.errors import UsageError
+
+Section = TypeVar("Section")
+
+
+class Inherit(enum.Enum):
+    """Whether a saved run's value applies when the flag is not typed again."""
+
+    ALWAYS = enum.auto()
+    IF_TYPED = enum.auto()  # otherwise it was sized for the machine that ran it, and is sized afresh
+    NEVER = enum.auto()  # a run folder may come from a stranger
+    FIXED = enum.auto()  # always, and it cannot change: the saved weights depend on it
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    type: Any
+    default: Any
+    help: str
+    inherit: Inherit
+    at_least: float | None
+    above: float | None
+    at_most: float | None
+
+    def parse(self, value: object) -> Any:
+        """Convert text from a command line, or a value from JSON or Python, and check it."""
+        try:
+            parsed = _convert(value, self.type)
+            for item in parsed if isinstance(parsed, tuple) else (parsed,):
+                self._check_limits(item)
+        except ValueError as expected:
+            raise UsageError(f"--{self.name} must be {expected}, not {value!r}.") from None
+        return parsed
+
+    def _check_limits(self, number: Any) -> None:
+        if number is None:
+            return
+        if self.at_least is not None and number < self.at_least:
+            raise ValueError(f"at least {self.at_least}")
+        if self.above is not None and number <= self.above:
+            raise ValueError(f"above {self.above}")
+        if self.at_most is not None and number > self.at_most:
+            raise ValueError(f"at most {self.at_most}")
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    inherit: Inherit = Inherit.ALWAYS,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """Declare a field of a frozen dataclass as a flag of the same name."""
+    metadata = {"help": help, "inherit": inherit, "at_least": at_least, "above": above, "at_most": at_most}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flags_of(*sections: type) -> dict[str, Flag]:
+    return {
+        field.name: Flag(field.name, field.type, field.default, **field.metadata)
+        for section in sections
+        for field in dataclasses.fields(section)
+    }
+
+
+def build_section(section: type[Section], values: Mapping[str, object]) -> Section:
+    """Make a section from the values that belong to it, and its own defaults."""
+    return section(**{name: spec.parse(values[name]) for name, spec in flags_of(section).items() if name in values})
+
+
+def _convert(value: object, kind: Any) -> Any:
+    """Raises ValueError with a description of what was expected."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _convert(value, arguments[0])
+    if origin is Literal:
+        if value not in arguments:
+            raise ValueError(f"one of {', '.join(arguments)}")
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, arguments[0]) for item in items)
+    if kind is bool:
+        if str(value).lower() not in ("true", "false"):
+            raise ValueError("True or False")
+        return str(value).lower() == "true"
+    if kind is str:
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError("text")
+        return os.fspath(value)
+    return _convert_number(value, kind)
+
+
+def _convert_number(value: object, kind: type) -> int | float:
+    expected = ValueError("a whole number" if kind is int else "a finite number")
+    try:
+        number = Decimal(str(value))  # reads 4e6 and 4_000_000 exactly
+    except InvalidOperation:
+        raise expected from None
+    if not number.is_finite() or not math.isfinite(number) or (kind is int and number != int(number)):
+        raise expected
+    return kind(number)

@@ -1,0 +1,67 @@
+"""Combining settings: a typed flag wins over the saved run, then the env family's default, then ours."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sf_core.config.flags import Flag, Inherit, build_section, flags_of
+from sf_core.config.sections import TRAINING_SECTIONS, Config
+from sf_core.errors import UsageError, did_you_mean
+
+TYPED_KEY = "cli_args"  # where a saved config lists the flags that were typed
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help lists them.', '--')}")
+
+
+def inherited(saved: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """The saved values that apply to a later run."""
+    values = {}
+    for name, spec in flags.items():
+        if name not in saved or spec.inherit is Inherit.NEVER:
+            continue
+        if spec.inherit is Inherit.IF_TYPED and name not in saved.get(TYPED_KEY, ()):
+            continue
+        try:
+            values[name] = spec.parse(saved[name])
+        except UsageError as error:
+            raise UsageError(f"In the run's config.json, {error} Correct it there.") from None
+    return values
+
+
+def resolve_config(
+    typed: Mapping[str, object], saved: Mapping[str, Any], family_defaults: Mapping[str, object], env_options: type
+) -> Config:
+    flags = flags_of(*TRAINING_SECTIONS.values(), env_options)
+    refuse_unknown(typed, flags)
+    kept = inherited(saved, flags)
+    _forget_derived_recurrence(kept, saved)
+    values = {**family_defaults, **kept, **typed}
+    sections = {name: build_section(section, values) for name, section in TRAINING_SECTIONS.items()}
+    return _with_recurrence(Config(**sections, env_options=build_section(env_options, values)))
+
+
+def changes(config: Config, saved: Mapping[str, Any]) -> dict[str, tuple[Flag, Any, Any]]:
+    """The settings that differ from what the saved run passes on, as (flag, old, new)."""
+    flags = flags_of(*TRAINING_SECTIONS.values(), type(config.env_options))
+    now = config.flat()
+    return {name: (flags[name], old, now[name]) for name, old in inherited(saved, flags).items() if now[name] != old}
+
+
+def _forget_derived_recurrence(kept: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """A recurrence that merely followed the rollout must follow a newly typed one too."""
+    if "recurrence" not in saved.get(TYPED_KEY, ()) and kept.get("recurrence") in (1, kept.get("rollout")):
+        kept.pop("recurrence", None)
+
+
+def _with_recurrence(config: Config) -> Config:
+    batch = config.batch
+    if batch.recurrence == -1:
+        batch = dataclasses.replace(batch, recurrence=batch.rollout if config.model.use_rnn else 1)
+    if config.model.use_rnn and batch.recurrence == 1:
+        raise UsageError("An RNN cannot learn to remember with a recurrence of 1. Raise --recurrence and --rollout.")
+    return dataclasses.replace(config, batch=batch)

@@ -1,0 +1,245 @@
+"""Every setting, grouped by the part of the system that reads it. Flags and their help derive from these."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sf_core.config.flags import Inherit, flag
+from sf_core.errors import UsageError
+
+NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
+
+
+@dataclass(frozen=True)
+class LocationConfig:
+    """Run folder"""
+
+    experiment: str = flag("default_experiment", "Name of the run's folder inside train_dir.", inherit=NEVER)
+    train_dir: str = flag("train_dir", "Folder that holds the runs.", inherit=NEVER)
+    load_checkpoint_kind: Literal["latest", "best"] = flag("latest", "Which checkpoint to load.", inherit=NEVER)
+
+    def __post_init__(self) -> None:
+        if self.experiment.startswith("/") or {"", ".", ".."} & set(self.experiment.rstrip("/").split("/")):
+            raise UsageError(
+                f"--experiment must name a folder inside train_dir, not {self.experiment!r}. "
+                "Use --train_dir for another place."
+            )
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Run"""
+
+    env: str = flag("", "One of our env names, a Gymnasium id, or module:Id.")
+    seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)
+    restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
+        "resume", "If the run exists: carry it on, move it to NAME_old0001, or delete it.", inherit=NEVER
+    )
+    train_for_env_steps: int = flag(10**10, "Stop after this many frames in all, earlier runs included.", at_least=1)
+    train_for_seconds: float | None = flag(
+        None, "Stop after training for this long, start-up left out.", inherit=NEVER, above=0
+    )
+    heartbeat_reporting_interval: float = flag(
+        180.0, "End the run when a process sends no heartbeat for this many seconds.", inherit=NEVER, above=0
+    )
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    """Processes and devices"""
+
+    device: Literal["auto", "cpu", "gpu"] = flag(
+        "auto", "Where the learner and inference workers run. auto: CUDA when there is one.", inherit=NEVER
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = flag(
+        "auto",
+        "Arithmetic of the encoder and core. auto: bfloat16 for images on a CPU that does it natively.",
+        inherit=NEVER,
+    )
+    inference: Literal["auto", "worker", "inline"] = flag(
+        "auto",
+        "Choose actions in inference workers, or on the CPU inside each rollout worker. auto: worker with a GPU.",
+        inherit=IF_TYPED,
+    )
+    async_rl: bool = flag(True, "Keep sampling while the learner works. False is synchronous PPO.")
+    serial_mode: bool = flag(False, "Run everything in one process, for debuggers.", inherit=NEVER)
+    num_workers: int | None = flag(
+        None, "Rollout workers. Default: sized from the usable CPUs.", inherit=IF_TYPED, at_least=1
+    )
+    num_envs_per_worker: int | None = flag(
+        None,
+        "Envs in each worker. Default: enough for one rollout of all to fill a batch.",
+        inherit=IF_TYPED,
+        at_least=1,
+    )
+    worker_num_splits: int | None = flag(
+        None,
+        "Groups of envs that a worker alternates between. Default: 2 with inference workers, else 1.",
+        inherit=IF_TYPED,
+        at_least=1,
+    )
+    policy_workers_per_policy: int = flag(1, "Inference workers, with --inference=worker.", at_least=1)
+    learner_threads: int | None = flag(
+        None, "CPU threads of the learner. Default: sized from the usable CPUs.", inherit=IF_TYPED, at_least=1
+    )
+    num_batches_to_accumulate: int = flag(
+        2, "Batches that may wait for the learner before asynchronous sampling pauses.", at_least=1
+    )
+    set_workers_cpu_affinity: bool = flag(True, "Pin each rollout worker, and its simulators, to its own CPUs.")
+    decorrelate_envs_on_one_worker: bool = flag(
+        True, "Start each env after a different amount of random play, so that episodes do not move in step."
+    )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    encoder_conv_architecture: Literal["convnet_simple", "convnet_impala", "convnet_atari"] = flag(
+        "convnet_simple", "Convolutions for image observations.", inherit=FIXED
+    )
+    encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", inherit=FIXED, at_least=1)
+    encoder_mlp_layers: tuple[int, ...] = flag((64, 64), "Layers for vector observations.", inherit=FIXED, at_least=1)
+    nonlinearity: Literal["elu", "relu", "tanh"] = flag("elu", "Activation after each layer.", inherit=FIXED)
+    use_rnn: bool = flag(False, "Put a recurrent core after the encoder.", inherit=FIXED)
+    rnn_type: Literal["gru", "lstm"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
+    rnn_size: int = flag(512, "Width of the recurrent core.", inherit=FIXED, at_least=1)
+    obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
+    obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0)
+    normalize_input: bool = flag(True, "Standardise each observed value by its running statistics.", inherit=FIXED)
+    normalize_returns: bool = flag(True, "Train the critic on standardised returns.", inherit=FIXED)
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """Batches"""
+
+    rollout: int = flag(32, "Steps in one trajectory.", at_least=1)
+    recurrence: int = flag(-1, "Steps of backpropagation through time. -1: the rollout with an RNN, else 1.")
+    batch_size: int = flag(1024, "Samples in a minibatch.", at_least=2)
+    num_batches_per_epoch: int = flag(1, "Minibatches in the batch that the learner collects.", at_least=1)
+    num_epochs: int = flag(1, "Passes over each batch.", at_least=1)
+    shuffle_minibatches: bool = flag(True, "Deal the batch into minibatches at random in each epoch.")
+    max_policy_lag: int = flag(1000, "Leave out samples from a policy more optimiser steps old than this.", at_least=0)
+
+    @property
+    def samples(self) -> int:
+        return self.batch_size * self.num_batches_per_epoch
+
+    @property
+    def trajectories(self) -> int:
+        return self.samples // self.rollout
+
+    def __post_init__(self) -> None:
+        if self.samples % self.rollout:
+            raise UsageError(
+                f"--batch_size x --num_batches_per_epoch ({self.samples}) must be a multiple of "
+                f"--rollout ({self.rollout}). Change one of them."
+            )
+        if self.recurrence != -1 and (
+            self.recurrence < 1 or self.rollout % self.recurrence or self.batch_size % self.recurrence
+        ):
+            raise UsageError(
+                f"--recurrence ({self.recurrence}) must be positive and divide both --rollout ({self.rollout}) "
+                f"and --batch_size ({self.batch_size}). Change one of them."
+            )
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """Loss"""
+
+    gamma: float = flag(0.99, "Discount per step.", at_least=0, at_most=1)
+    gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
+    reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
+    reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0)
+    ppo_clip_ratio: float = flag(0.1, "Clips the probability ratio to [1 / (1 + x), 1 + x].", above=0)
+    ppo_clip_value: float = flag(1.0, "Clips the critic's change from the sampled value.", above=0)
+    value_loss_coeff: float = flag(0.5, "Weight of the value loss.", at_least=0)
+    exploration_loss: Literal["entropy", "symmetric_kl"] = flag(
+        "entropy", "Reward entropy, or penalise the symmetric KL divergence from uniform (discrete actions only)."
+    )
+    exploration_loss_coeff: float = flag(0.003, "Weight of the exploration loss.", at_least=0)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """Optimiser"""
+
+    learning_rate: float = flag(1e-4, "Adam's step size.", at_least=0)
+    lr_schedule: Literal["constant", "linear_decay"] = flag(
+        "constant", "linear_decay falls to zero at --train_for_env_steps."
+    )
+    adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", at_least=0, at_most=0.999999)
+    adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", at_least=0, at_most=0.999999)
+    adam_eps: float = flag(1e-6, "Added to Adam's denominator.", above=0)
+    max_grad_norm: float = flag(4.0, "Limit on the gradient's norm. 0: none.", at_least=0)
+
+
+@dataclass(frozen=True)
+class SavingConfig:
+    """Checkpoints and summaries"""
+
+    save_every_sec: float = flag(120.0, "Seconds between checkpoints.", above=0)
+    keep_checkpoints: int = flag(2, "Periodic checkpoints to keep.", at_least=1)
+    save_milestones_sec: float = flag(-1.0, "Seconds between checkpoints that are never deleted. 0 or less: none.")
+    save_best_every_sec: float = flag(5.0, "Seconds between checks for a new best score.", above=0)
+    save_best_metric: str = flag("reward", "Episode statistic that decides the best, such as true_objective.")
+    save_best_after: int = flag(100_000, "Frames before a best checkpoint is saved.", at_least=0)
+    stats_avg: int = flag(100, "Episodes that scores are averaged over.", at_least=1)
+    experiment_summaries_interval: float = flag(10.0, "Seconds between TensorBoard points.", above=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A training run's settings. `env_options` is the section that the env's family declares."""
+
+    location: LocationConfig
+    run: RunConfig
+    layout: LayoutConfig
+    model: ModelConfig
+    batch: BatchConfig
+    loss: LossConfig
+    optimizer: OptimizerConfig
+    saving: SavingConfig
+    env_options: Any
+
+    def flat(self) -> dict[str, Any]:
+        return {name: value for section in dataclasses.asdict(self).values() for name, value in section.items()}
+
+
+TRAINING_SECTIONS: dict[str, Any] = {
+    field.name: field.type for field in dataclasses.fields(Config) if field.name != "env_options"
+}
+
+
+@dataclass(frozen=True)
+class PlaybackConfig:
+    """Playback"""
+
+    env: str = flag("", "Env to play. Default: the one that the run was trained on.")
+    seed: int | None = flag(None, "Seeds the env and the policy's sampling. Default: random.", at_least=0)
+    device: Literal["auto", "cpu", "gpu"] = flag("cpu", "Where the policy runs.")
+    max_num_episodes: int | None = flag(
+        None, "Episodes to play. Default: 10, or until the window is closed when there is one.", at_least=1
+    )
+    max_num_frames: int | None = flag(None, "Stop after this many frames.", at_least=1)
+    eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
+    no_render: bool = flag(False, "Open no window.")
+    fps: float = flag(0.0, "Frames per second of the window and the video. 0: the env's own speed.", at_least=0)
+    save_video: bool = flag(False, "Write a video into the run folder instead of opening a window.")
+    video_name: str = flag("replay", "The video's file name.")
+    video_frames: int = flag(10**9, "Frames to record at most. Negative: the first episode only.")
+    push_to_hub: bool = flag(False, "Record a video, then publish the agent on the Hugging Face Hub.")
+    hf_repository: str | None = flag(None, "USER/NAME to publish to. Default: your user and the env's name.")
+    hf_private: bool = flag(False, "Publish to a private repository.")
+
+    @property
+    def records(self) -> bool:
+        return self.save_video or self.push_to_hub
+
+    def __post_init__(self) -> None:
+        if not self.video_name or {"/", "\\", "\0"} & set(self.video_name):
+            raise UsageError(f"--video_name must be a file's name, without a folder, not {self.video_name!r}.")
+        if self.video_frames == 0:
+            raise UsageError("--video_frames=0 would record nothing. Give a positive number, or -1 for one episode.")

@@ -1,0 +1,17 @@
+"""The failures that are reported as a message, not as a traceback of ours."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy; the CLI exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run or an upload failed. The message carries any worker's traceback; the CLI exits with status 1."""
+
+
+def did_you_mean(name: str, candidates: Iterable[str], otherwise: str, prefix: str = "") -> str:
+    matches = difflib.get_close_matches(name, list(candidates), n=3, cutoff=0.6)
+    return f"Did you mean {' or '.join(prefix + match for match in matches)}?" if matches else otherwise

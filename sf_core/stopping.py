@@ -1,0 +1,32 @@
+"""Turning Ctrl-C and its kin into a request to stop."""
+
+import signal
+import threading
+import time
+from types import FrameType, TracebackType
+
+STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
+
+
+class StopSignals:
+    """While active, the first signal asks for an orderly stop, and a second Ctrl-C raises KeyboardInterrupt."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+
+    def __enter__(self) -> "StopSignals":
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        # nohup ignores SIGHUP on the user's behalf.
+        wanted = [s for s in STOP_SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
+        self._previous = {number: signal.signal(number, self._note) for number in wanted if on_main_thread}
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.received is None:
+            self.received, self._received_at = signal.Signals(number), time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.2:  # a wrapper may repeat the first
+            raise KeyboardInterrupt
