@@ -1,0 +1,57 @@
+"""Choosing a device, a precision and a number of threads, and moving data there."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from sf_core.errors import UsageError
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if wanted == "gpu":
+        raise UsageError("--device=gpu, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build.")
+    return torch.device("cpu")
+
+
+def cpu_has_native_bfloat16() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    in_hardware = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    # oneDNN does the arithmetic, and can be absent or held to older instructions.
+    return bool(in_hardware and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def choose_precision(wanted: str, device: torch.device, has_images: bool) -> torch.dtype:
+    on_cpu = device.type == "cpu"
+    if wanted == "bfloat16" and on_cpu and not cpu_has_native_bfloat16():
+        raise UsageError("This CPU only emulates bfloat16, about 50 times slower than float32. Use --precision=auto.")
+    # A small vector model spends more on conversions than it saves.
+    pays_off = on_cpu and has_images and cpu_has_native_bfloat16()
+    return torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and pays_off) else torch.float32
+
+
+@contextlib.contextmanager
+def limited_to(threads: int) -> Iterator[None]:
+    """Left alone, PyTorch and BLAS each start a thread per core in every process."""
+    before = torch.get_num_threads()
+    with threadpool_limits(threads):
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+def staging_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory that `device` can copy to and from without blocking."""
+    return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def wait_for(device: torch.device) -> None:
+    """Finish pending copies, before a staging buffer is read or reused."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

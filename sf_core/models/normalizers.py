@@ -1,0 +1,73 @@
+"""Running normalisation of observations and returns."""
+
+import torch
+from torch import Tensor, nn
+
+CLIP = 5.0  # standard deviations
+EPSILON = 1e-5
+PIECE_VALUES = 450_000  # per thread: about 2 MB as float32, so a piece stays in the cache between operations
+
+
+def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
+    """Split along the first axis. A GPU is faster with the whole batch."""
+    if batch.device.type != "cpu":
+        return (batch,)
+    return batch.split(max(1, PIECE_VALUES * torch.get_num_threads() // batch.shape[1:].numel()))
+
+
+class Normalizer(nn.Module):
+    """Maps x to (x - offset) / divisor, then, if `running`, to clipped standard scores of each element."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    count: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, shape: tuple[int, ...], running: bool, offset: float = 0.0, divisor: float = 1.0) -> None:
+        super().__init__()
+        self.running, self.offset, self.divisor = running, offset, divisor
+        self.register_buffer("running_mean", torch.zeros(shape, dtype=torch.float64), persistent=running)
+        self.register_buffer("running_var", torch.ones(shape, dtype=torch.float64), persistent=running)
+        self.register_buffer("count", torch.ones(1, dtype=torch.float64), persistent=running)
+        # Both steps folded into one multiply and one add.
+        self.register_buffer("scale", torch.empty(shape), persistent=False)
+        self.register_buffer("shift", torch.empty(shape), persistent=False)
+        self._fold()
+        self.register_load_state_dict_post_hook(lambda module, _: module._fold())
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
+        return x.clamp_(-CLIP, CLIP) if self.running else x
+
+    def invert(self, x: Tensor) -> Tensor:
+        return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
+
+    @torch.no_grad()
+    def update(self, batch: Tensor) -> None:
+        """Merge a batch into the statistics by the parallel-variance rule."""
+        size = len(batch)
+        if not self.running or size < 2:
+            return
+        # Sums are taken around a sample, so that float32 loses nothing to a large mean.
+        centre = batch[0].float()
+        total, squares = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_mean)
+        for piece in cache_sized_pieces(batch):
+            deviations = piece.to(torch.float32, copy=True).sub_(centre)
+            total += deviations.sum(0)
+            squares += deviations.square_().sum(0)
+        mean = (centre + total / size - self.offset) / self.divisor
+        variance = (squares - total.square() / size).clamp_(min=0) / ((size - 1) * self.divisor**2)
+
+        count = self.count + size
+        delta = mean - self.running_mean
+        spread = self.running_var * self.count + variance * size + delta.square() * self.count * size / count
+        self.running_var.copy_(spread / count)
+        self.running_mean += delta * size / count
+        self.count.copy_(count)
+        self._fold()
+
+    def _fold(self) -> None:
+        deviation = (self.running_var + (EPSILON if self.running else 0.0)).sqrt()
+        self.scale.copy_(1 / (self.divisor * deviation))
+        self.shift.copy_(self.offset + self.divisor * self.running_mean)
