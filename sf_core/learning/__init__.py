@@ -1,0 +1,1 @@
+"""Learning from experience: batching, the PPO update and weight publishing."""

@@ -1,0 +1,78 @@
+"""Gathering finished trajectories into the learner's batches."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sf_core.models.devices import staging_buffer
+from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Trajectories, and the final observations of the episodes that were truncated in them."""
+
+    trajectories: Trajectories[Tensor]
+    final_obs: dict[str, Tensor]
+    final_steps: Tensor  # where each final observation belongs: its step,
+    final_columns: Tensor  # and its trajectory
+
+    def to(self, device: torch.device) -> "Batch":
+        def move(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+
+        places = move({"final_steps": self.final_steps, "final_columns": self.final_columns})
+        return Batch(Trajectories.from_flat(move(self.trajectories.flat())), move(self.final_obs), **places)
+
+
+class Batcher:
+    """Takes trajectories in the order that they finished. A slot may be split over two batches."""
+
+    def __init__(self, slots: TrajectorySlots, trajectories: int, device: torch.device) -> None:
+        self._slots, self._size = slots, trajectories
+        self._waiting: deque[int] = deque()
+        self._taken = 0  # trajectories of the first waiting slot that are in an earlier batch
+        self._staging = {
+            name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
+            for name, array in slots[0].flat().items()
+        }
+
+    def add(self, slot: int) -> None:
+        self._waiting.append(slot)
+
+    @property
+    def ready(self) -> bool:
+        return len(self._waiting) * self._slots.width - self._taken >= self._size
+
+    def take(self) -> tuple[Batch, list[int]]:
+        """The next batch, which holds until the next call, and the slots that are now free."""
+        freed, filled = [], 0
+        steps, columns, final_obs = [], [], []
+        while filled < self._size:
+            slot = self._waiting[0]
+            count = min(self._size - filled, self._slots.width - self._taken)
+            source = slice(self._taken, self._taken + count)
+            for name, array in self._slots[slot].flat().items():
+                self._staging[name].numpy()[:, filled : filled + count] = array[:, source]
+
+            step, column = self._slots[slot].truncated[:, source].nonzero()
+            steps.append(step)
+            columns.append(column + filled)
+            final_obs.append(
+                {key: array[:, source][step, column] for key, array in self._slots.final_obs(slot).items()}
+            )
+
+            filled += count
+            self._taken = (self._taken + count) % self._slots.width
+            if self._taken == 0:
+                freed.append(self._waiting.popleft())
+
+        joined = {key: _join([part[key] for part in final_obs]) for key in final_obs[0]}
+        return Batch(Trajectories.from_flat(self._staging), joined, _join(steps), _join(columns)), freed
+
+
+def _join(parts: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts))

@@ -1,0 +1,1 @@
+"""Collecting experience: trajectory slots, rollouts and inference."""

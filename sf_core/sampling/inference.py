@@ -1,0 +1,70 @@
+"""Choosing actions for any number of waiting groups in one pass."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.devices import staging_buffer, wait_for
+from sf_core.sampling.rollout import Position
+from sf_core.sampling.trajectories import TrajectorySlots
+
+
+class Actor:
+    def __init__(
+        self, model: ActorCritic, slots: TrajectorySlots, device: torch.device, seed: int, policy_id: int = 0
+    ) -> None:
+        self.model = model.to(device).for_acting()
+        self.version = -1  # optimiser steps behind the model's weights
+        self._slots, self._device, self._policy_id = slots, device, policy_id
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._staging: dict[str, Tensor] = {}
+
+    @torch.inference_mode()
+    def act(self, positions: Sequence[Position]) -> None:
+        waiting = [(self._slots[slot], step) for slot, step in positions]
+        obs = {
+            key: self._upload(f"obs/{key}", [rows.obs[key][step] for rows, step in waiting])
+            for key in waiting[0][0].obs
+        }
+        states = self._upload("states", [rows.states[step] for rows, step in waiting])
+        starts = self._upload("starts", [rows.episode_starts[step] for rows, step in waiting])
+
+        output = self.model.step(obs, states, starts)
+        chosen = output.actions.sample(self._generator)
+        actions = self._download("actions", chosen[0])
+        log_probs = self._download("log_probs", output.actions.log_prob(chosen)[0])
+        values = self._download("values", output.values[0])
+        next_states = self._download("next_states", output.state)
+        wait_for(self._device)
+
+        for index, (rows, step) in enumerate(waiting):
+            group = slice(index * self._slots.width, (index + 1) * self._slots.width)
+            rows.actions[step], rows.log_probs[step], rows.values[step] = (
+                actions[group],
+                log_probs[group],
+                values[group],
+            )
+            rows.states[step + 1] = next_states[group]
+            rows.policy_ids[step], rows.policy_versions[step] = self._policy_id, self.version
+
+    def _upload(self, name: str, parts: list[np.ndarray]) -> Tensor:
+        first = torch.from_numpy(parts[0])
+        if len(parts) == 1 and self._device.type == "cpu":
+            return first
+        staging = self._staged(name, len(parts) * len(first), first)
+        np.concatenate(parts, out=staging.numpy())
+        return staging.to(self._device, non_blocking=True)
+
+    def _download(self, name: str, tensor: Tensor) -> np.ndarray:
+        """The array is filled only after `wait_for`."""
+        if self._device.type == "cpu":
+            return tensor.numpy()
+        return self._staged(name, len(tensor), tensor).copy_(tensor, non_blocking=True).numpy()
+
+    def _staged(self, name: str, rows: int, like: Tensor) -> Tensor:
+        if name not in self._staging or len(self._staging[name]) < rows:
+            self._staging[name] = staging_buffer((rows, *like.shape[1:]), like.dtype, self._device)
+        return self._staging[name][:rows]

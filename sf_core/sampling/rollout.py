@@ -1,0 +1,64 @@
+"""Stepping one group of envs through its trajectory slots."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from sf_core.envs.batch import EnvBatch, StepOutputs
+from sf_core.envs.episodes import Episode
+from sf_core.sampling.trajectories import TrajectorySlots
+
+
+class Position(NamedTuple):
+    slot: int
+    step: int
+
+
+class RolloutGroup:
+    """The cycle is `begin`, then `step` each time the actions at `position` are in, until the slot is full."""
+
+    def __init__(self, envs: EnvBatch, slots: TrajectorySlots) -> None:
+        self.envs = envs
+        self.position: Position | None = None  # None while it waits for a free slot
+        self._slots = slots
+        self._free: deque[int] = deque()
+        self._carried_state: np.ndarray | float = 0.0
+        self._carried_starts: np.ndarray | bool = True
+
+    def give_back(self, slot: int) -> None:
+        self._free.append(slot)
+
+    def begin(self) -> bool:
+        """Start the next rollout where the last one left off, if none is under way and a slot is free."""
+        if self.position is not None or not self._free:
+            return False
+        self.position = Position(self._free.popleft(), 0)
+        trajectories = self._slots[self.position.slot]
+        self.envs.observe({key: array[0] for key, array in trajectories.obs.items()})
+        trajectories.states[0] = self._carried_state
+        trajectories.episode_starts[0] = self._carried_starts
+        return True
+
+    def step(self) -> list[Episode]:
+        assert self.position is not None
+        slot, step = self.position
+        trajectories = self._slots[slot]
+        out = StepOutputs(
+            obs={key: array[step + 1] for key, array in trajectories.obs.items()},
+            final_obs={key: array[step] for key, array in self._slots.final_obs(slot).items()},
+            rewards=trajectories.rewards[step],
+            terminated=trajectories.terminated[step],
+            truncated=trajectories.truncated[step],
+            valid=trajectories.valid[step],
+        )
+        episodes = self.envs.step(trajectories.actions[step], out)
+        trajectories.episode_starts[step + 1] = out.terminated | out.truncated
+
+        if step + 1 < self._slots.rollout:
+            self.position = Position(slot, step + 1)
+        else:
+            self.position = None
+            self._carried_state = trajectories.states[-1].copy()
+            self._carried_starts = trajectories.episode_starts[-1].copy()
+        return episodes

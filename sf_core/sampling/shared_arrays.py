@@ -1,0 +1,54 @@
+"""NumPy arrays in memory that child processes share."""
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Mapping
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+ALIGNMENT = 64  # a cache line
+
+Shapes = Mapping[str, tuple[tuple[int, ...], npt.DTypeLike]]
+
+
+class SharedArrays(dict[str, np.ndarray]):
+    """Zeroed arrays in one nameless file, which the system frees when its last user ends, however it ends.
+
+    Pass it to a process as it starts. Pages that are never touched take no memory.
+    """
+
+    def __init__(self, shapes: Shapes, descriptor: int | None = None) -> None:
+        offsets, size = {}, 0
+        for name, (shape, dtype) in shapes.items():
+            offsets[name] = size
+            size += math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / ALIGNMENT) * ALIGNMENT
+        self._shapes = shapes
+        self._descriptor = _nameless_file(size) if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self._descriptor)
+        memory = mmap.mmap(self._descriptor, size)
+        super().__init__({name: np.ndarray(*shapes[name], memory, offset) for name, offset in offsets.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (self._shapes, reduction.DupFd(self._descriptor))
+
+
+def _attach(shapes: Shapes, duplicate: Any) -> SharedArrays:
+    descriptor = duplicate.detach()
+    os.set_inheritable(descriptor, False)
+    return SharedArrays(shapes, descriptor)
+
+
+def _nameless_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):  # not limited by the size of /dev/shm, which containers keep small
+        descriptor = os.memfd_create("sample-forge")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
