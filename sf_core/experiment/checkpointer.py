@@ -1,0 +1,60 @@
+"""Saving and restoring a learner's state, with the counters that belong to it."""
+
+import logging
+from pathlib import Path
+
+from sf_core.config.sections import SavingConfig
+from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
+from sf_core.experiment.checkpoints import CheckpointStore, read_checkpoint
+from sf_core.learning.learner import Learner
+
+log = logging.getLogger(__name__)
+
+BEST_MARGIN = 0.001  # smaller gains are not worth a write
+
+
+class Checkpointer:
+    """Writes nothing for a learner that has learned nothing since it started."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        format: CheckpointFormat,
+        saving: SavingConfig,
+        start: Path | None,
+        keep_best: bool,
+    ) -> None:
+        self._store, self._format, self._saving, self._start, self._keep_best = store, format, saving, start, keep_best
+        self._best = NO_BEST
+        self._first_step = self._saved_step = 0
+
+    def restore(self, learner: Learner) -> None:
+        if self._start is None:
+            return
+        checkpoint = read_checkpoint(self._start)
+        self._format.restore_model(checkpoint, learner.model)
+        self._format.restore_optimizer(checkpoint, learner.optimizer)
+        learner.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
+        learner.env_steps = checkpoint["env_steps"]
+        if self._keep_best:
+            self._best = float(checkpoint.get("best_performance", NO_BEST))
+
+    def save_latest(self, learner: Learner) -> None:
+        if learner.train_step > self._saved_step:
+            path = self._store.save_latest(self._pack(learner), self._saving.keep_checkpoints)
+            self._saved_step = learner.train_step
+            log.info("Saved %s", path)
+
+    def save_milestone(self, learner: Learner) -> None:
+        if learner.train_step > self._first_step:
+            log.info("Saved %s", self._store.save_milestone(self._pack(learner)))
+
+    def save_if_best(self, learner: Learner, score: float) -> None:
+        due = learner.train_step > self._first_step and learner.env_steps >= self._saving.save_best_after
+        if due and score > self._best + BEST_MARGIN:
+            self._best = score
+            self._saved_step = min(self._saved_step, learner.train_step - 1)  # the latest must learn of the new best
+            log.debug("Saved %s", self._store.save_best(self._pack(learner), self._saving.save_best_metric))
+
+    def _pack(self, learner: Learner) -> Checkpoint:
+        return self._format.pack(learner.model, learner.optimizer, learner.train_step, learner.env_steps, self._best)

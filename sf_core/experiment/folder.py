@@ -1,0 +1,89 @@
+"""A run's folder: where its files are, its config.json, and taking it over for training."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sf_core.config.resolve import TYPED_KEY
+from sf_core.config.sections import LocationConfig
+from sf_core.errors import UsageError, did_you_mean
+from sf_core.experiment.atomic import replacing
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.config = self.path / "config.json"
+        self.log = self.path / "sf_log.txt"
+        self.summaries = self.path / ".summary" / "0"
+        self.checkpoints = self.path / "checkpoint_p0"
+
+    @classmethod
+    def at(cls, location: LocationConfig) -> "RunFolder":
+        return cls(Path(location.train_dir, location.experiment))
+
+    @property
+    def is_run(self) -> bool:
+        return self.checkpoints.is_dir() or (self.config.is_file() and self.log.is_file())
+
+    def contains(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.path.resolve())
+
+    def describe_absence(self) -> str:
+        siblings = sorted(path.name for path in self.path.parent.glob("*") if RunFolder(path).is_run)
+        otherwise = f"The runs there are: {', '.join(siblings[:8])}." if siblings else "Its folder holds no runs."
+        return f"There is no run at {self.path}. {did_you_mean(self.path.name, siblings, otherwise, '--experiment=')}"
+
+    def read_config(self) -> dict[str, Any]:
+        """The saved settings; none if there is no config.json."""
+        if not self.config.is_file():
+            return {}
+        try:
+            saved = json.loads(self.config.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise UsageError(f"{self.config} cannot be read: {error}. Correct it, or remove it.") from None
+        if not isinstance(saved, dict) or not isinstance(saved.get(TYPED_KEY, {}), dict):
+            raise UsageError(f"{self.config} is not a JSON object of flags and values. Correct it, or remove it.")
+        return saved
+
+    def write_config(self, values: dict[str, Any]) -> None:
+        with replacing(self.config) as temporary:
+            temporary.write_text(json.dumps(values, indent=2) + "\n")
+
+    @contextmanager
+    def claimed(self, restart_behavior: str) -> Iterator[None]:
+        """Hold the folder for one trainer, after clearing it if the run is to start again."""
+        if restart_behavior != "resume" and self.path.is_dir() and any(self.path.iterdir()):
+            if not self.is_run:
+                raise UsageError(f"{self.path} is not a run, so it is left alone. Choose another --experiment.")
+            with self._locked():
+                if restart_behavior == "overwrite" and not self.path.is_symlink():
+                    shutil.rmtree(self.path)
+                else:
+                    names = (self.path.with_name(f"{self.path.name}_old{n:04d}") for n in itertools.count(1))
+                    self.path.rename(next(name for name in names if not name.exists()))
+        with self._locked():
+            yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another trainer is using {self.path}. Stop it, or choose another --experiment."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --train_dir.") from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,41 @@
+"""Where the log goes: the console, and the run's sf_log.txt, which gets every detail."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOGGER = logging.getLogger("sf_core")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        with contextlib.suppress(OSError):  # a closed terminal must not cost the run its last checkpoint
+            print(prefix + record.getMessage(), file=stream, flush=True)
+
+
+def log_to_console() -> contextlib.AbstractContextManager[None]:
+    return _attached(_Console(logging.INFO))
+
+
+def log_to_file(path: Path) -> contextlib.AbstractContextManager[None]:
+    if path.is_symlink():  # a run folder from elsewhere must not make us write outside it
+        path.unlink()
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
+    return _attached(handler)
+
+
+@contextlib.contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    _LOGGER.setLevel(logging.DEBUG)
+    _LOGGER.propagate = False
+    _LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        _LOGGER.removeHandler(handler)
+        handler.close()
