@@ -1,0 +1,7 @@
+"""sample-forge: asynchronous reinforcement learning. The names here are the whole public API."""
+
+from sf_core.cli import main
+from sf_core.config.flags import flag
+from sf_core.envs.registry import EnvFamily
+
+__all__ = ["EnvFamily", "flag", "main"]

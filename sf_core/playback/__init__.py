@@ -1,0 +1,1 @@
+"""Using a trained policy: acting, watching, recording and publishing."""

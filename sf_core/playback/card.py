@@ -1,0 +1,77 @@
+"""The model card, and the learning curve that it shows."""
+
+import io
+import shlex
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from huggingface_hub import EvalResult, ModelCardData
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sf_core.envs.episodes import Episode
+from sf_core.experiment.summaries import Point
+
+VIDEO_NAME = "replay.mp4"  # the name that the Hub shows as a preview
+CURVE_NAME = "learning_curve.png"
+
+
+def model_card(repository: str, env: str, env_steps: int, episodes: Sequence[Episode], has_curve: bool) -> str:
+    rewards = [episode["reward"] for episode in episodes]
+    objectives = [episode.get("true_objective", episode["reward"]) for episode in episodes]
+    # The fields and values that the Hub's reinforcement-learning leaderboards read.
+    result = EvalResult(
+        task_type="reinforcement-learning",
+        task_name="reinforcement-learning",
+        dataset_type=env,
+        dataset_name=env,
+        metric_type="mean_reward",
+        metric_name="mean_reward",
+        metric_value=_mean_and_spread(objectives),
+        verified=False,
+    )
+    tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
+    metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name="APPO", eval_results=[result])
+
+    name = repository.rpartition("/")[2]
+    run = shlex.join([f"--experiment={name}", f"--env={env}"])
+    curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if has_curve else ""
+    return f"""---
+{metadata.to_yaml()}
+---
+
+# An agent for `{env}`
+
+Trained with asynchronous PPO in sample-forge for {env_steps:,} frames. [Watch it play.]({VIDEO_NAME})
+
+| Over {len(episodes)} episodes | Mean +/- standard deviation |
+|-|-|
+| True objective (the reward without shaping) | {_mean_and_spread(objectives)} |
+| Reward | {_mean_and_spread(rewards)} |
+
+{curve}## Use it
+
+With sample-forge installed, download the agent, then watch it or train it further:
+
+```sh
+{shlex.join(["hf", "download", repository, "--local-dir", f"train_dir/{name}"])}
+sample-forge enjoy {run}
+sample-forge train {run} --train_for_env_steps={2 * env_steps}
+```
+"""
+
+
+def draw_curve(points: Sequence[Point]) -> bytes:
+    figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    axes.plot([point.env_steps for point in points], [point.value for point in points], marker=".", markersize=3)
+    axes.set(xlabel="Frames", ylabel="Mean episode reward in training", xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()
+
+
+def _mean_and_spread(values: Sequence[float]) -> str:
+    return f"{fmean(values):.2f} +/- {pstdev(values):.2f}"

@@ -1,0 +1,112 @@
+"""The `enjoy` command: play a run's agent in a window, into a video or for its scores, and publish it."""
+
+import contextlib
+import itertools
+import logging
+import math
+import secrets
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+import gymnasium as gym
+
+from sf_core.config.sections import PlaybackConfig
+from sf_core.envs.episodes import Episode
+from sf_core.envs.registry import env_factory
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import RunError, UsageError
+from sf_core.experiment.checkpoint_format import CheckpointFormat
+from sf_core.experiment.checkpoints import CheckpointFile, CheckpointStore, read_checkpoint
+from sf_core.experiment.settings import Settings
+from sf_core.models.devices import choose_device, limited_to
+from sf_core.playback.playing import play_episodes
+from sf_core.playback.policy import Policy
+from sf_core.playback.video import Video, recording
+from sf_core.playback.window import Window, display_available
+from sf_core.stopping import StopSignals
+
+log = logging.getLogger(__name__)
+
+DEFAULT_EPISODES = 10
+DEFAULT_FPS = 30  # for an env that states none
+
+
+def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals | None:
+    """Returns the signal that cut it short, if one did."""
+    folder = settings.folder
+    checkpoint = CheckpointStore(folder.checkpoints).find(settings.config.location.load_checkpoint_kind)
+    if checkpoint is None:
+        raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
+    if playback.push_to_hub:
+        from sf_core.playback import hub, publication  # slow to import, and most runs need neither
+
+        destination = hub.check_destination(playback.hf_repository, settings.config.run.env, playback.hf_private)
+        log.info("Will publish to %s%s", destination.repository, ", privately" if destination.private else "")
+
+    video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
+    with StopSignals() as signals, limited_to(1):
+        episodes = _play(settings, playback, checkpoint, video, signals)
+    if episodes:
+        reward = fmean(episode["reward"] for episode in episodes)
+        objective = fmean(episode.get("true_objective", episode["reward"]) for episode in episodes)
+        log.info("Avg episode reward: %.3f, avg true_objective: %.3f", reward, objective)
+    else:
+        log.info("No episode finished, so there is no score.")
+
+    if playback.push_to_hub and video and signals.received is None:
+        if not episodes:
+            raise RunError("Nothing was published, because the card needs a score. Raise --max_num_frames.")
+        files = publication.files_to_publish(settings, checkpoint, video, episodes, destination.repository)
+        log.info("Published %s", hub.upload(destination, files))
+    return signals.received
+
+
+def _play(
+    settings: Settings, playback: PlaybackConfig, checkpoint: CheckpointFile, video: Path | None, signals: StopSignals
+) -> list[Episode]:
+    config = settings.config
+    windowed = not (video or playback.no_render)
+    if windowed and not display_available():
+        log.info("There is no display, so only scores are shown. --save_video records the agent instead.")
+        windowed = False
+    count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
+    seed = secrets.randbelow(2**31) if playback.seed is None else playback.seed
+
+    episodes: list[Episode] = []
+    with env_factory(config.run.env, config.env_options, "rgb_array_list" if video or windowed else None)() as env:
+        format = CheckpointFormat(EnvSpec.of(env), settings.family.encoder_names)
+        policy = Policy(read_checkpoint(checkpoint.path), format, config.model, choose_device(playback.device), seed)
+        log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {config.run.env}")
+        with _screen(env, playback, video, config.run.env if windowed else None) as screen:
+
+            def stop(frames: int) -> bool:
+                dismissed = isinstance(screen, Window) and screen.dismissed
+                return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
+
+            played = play_episodes(env, policy, screen, seed, playback.eval_deterministic, stop)
+            for episode in itertools.islice(played, count):
+                episodes.append(episode)
+                scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
+                log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
+                if isinstance(screen, Video) and playback.video_frames < 0:
+                    screen.most_frames = screen.frames
+    return episodes
+
+
+@contextlib.contextmanager
+def _screen(
+    env: gym.Env, playback: PlaybackConfig, video: Path | None, window_title: str | None
+) -> Iterator[Video | Window | None]:
+    fps = playback.fps or env.metadata.get("render_fps") or DEFAULT_FPS
+    if video:
+        with recording(video, fps, math.inf if playback.video_frames < 0 else playback.video_frames) as recorder:
+            yield recorder
+        log.info("Saved %s (%.0f s)", video, recorder.frames / fps)
+    elif window_title:
+        log.info("Close the window, or press Escape in it, to stop.")
+        with contextlib.closing(Window(window_title, fps)) as window:
+            yield window
+    else:
+        yield None

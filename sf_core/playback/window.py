@@ -1,0 +1,54 @@
+"""A window that shows frames at a steady rate."""
+
+import os
+import time
+
+import numpy as np
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+import pygame
+
+SHORTEST_SIDE = 600  # smaller frames are enlarged by a whole factor
+INVISIBLE_DRIVERS = ("offscreen", "dummy")  # what SDL falls back to
+
+
+def display_available() -> bool:
+    if os.name == "posix" and os.uname().sysname == "Linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
+        return False  # asking SDL would print its failed attempts
+    try:
+        pygame.display.init()
+        return pygame.display.get_driver() not in INVISIBLE_DRIVERS
+    except pygame.error:
+        return False
+    finally:
+        pygame.display.quit()
+
+
+class Window:
+    def __init__(self, title: str, fps: float) -> None:
+        self.dismissed = False
+        self._title, self._period = title, 1 / fps
+        self._surface: pygame.Surface | None = None
+        self._due = 0.0
+
+    def show(self, frame: np.ndarray) -> None:
+        height, width = frame.shape[:2]
+        if self._surface is None:
+            factor = -(-SHORTEST_SIDE // min(height, width))
+            pygame.display.init()
+            pygame.display.set_caption(self._title)
+            self._surface = pygame.display.set_mode((width * factor, height * factor), pygame.RESIZABLE)
+        picture = pygame.image.frombuffer(np.ascontiguousarray(frame).data, (width, height), "RGB")
+        self._surface.blit(pygame.transform.scale(picture, self._surface.get_size()), (0, 0))
+
+        now = time.monotonic()
+        self._due = max(self._due + self._period, now - self._period)  # a long stall is not made up by rushing
+        time.sleep(max(0.0, self._due - now))
+        pygame.display.flip()
+        for event in pygame.event.get():
+            self.dismissed |= event.type == pygame.QUIT or (
+                event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE
+            )
+
+    def close(self) -> None:
+        pygame.display.quit()

@@ -1,0 +1,1 @@
+"""Running a training job: processes, their wiring and their supervision."""

@@ -1,0 +1,63 @@
+"""The CPUs that this process may really use, and keeping a process to its share of them."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Cpus:
+    allowed: tuple[int, ...]
+    usable: int  # fewer than are allowed under a container's quota
+
+    @classmethod
+    def detect(cls) -> "Cpus":
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        return cls(tuple(sorted(allowed)), max(1, math.ceil(min(len(allowed), cgroup_quota()))))
+
+    def shares(self, workers: int, reserved: int) -> list[tuple[int, ...]]:
+        """Divide the CPUs among workers, leaving the worth of `reserved` usable ones to the other processes."""
+        skipped = len(self.allowed) * min(reserved, self.usable - 1) // self.usable
+        pool = self.allowed[skipped:]
+        if workers >= len(pool):
+            # More workers than were planned for spread over every CPU, round robin.
+            pool = pool if workers == len(pool) else self.allowed[::-1]
+            return [(pool[worker % len(pool)],) for worker in range(workers)]
+        return [pool[worker * len(pool) // workers : (worker + 1) * len(pool) // workers] for worker in range(workers)]
+
+
+def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota on our control group or any above it, in CPUs; infinite if there is none."""
+    groups = [Path()]
+    with contextlib.suppress(OSError):
+        groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()]
+    quota = math.inf
+    for group in {ancestor for own in groups for ancestor in (own, *own.parents)}:
+        version_2 = [root / group / "cpu.max"]
+        version_1 = [root / "cpu" / group / "cpu.cfs_quota_us", root / "cpu" / group / "cpu.cfs_period_us"]
+        for files in (version_2, version_1):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                limit, period = map(int, " ".join(file.read_text() for file in files).split())
+                quota = min(quota, limit / period if limit > 0 else math.inf)
+    return quota
+
+
+def pin_to(cpus: Sequence[int]) -> None:
+    """Simulators that the process starts inherit this, so they share its cache and take turns with it."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+
+
+def keep_freed_memory() -> None:
+    """Each update frees and allocates the same large tensors. Giving their pages back would cost a fault apiece."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)

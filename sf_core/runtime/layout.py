@@ -1,0 +1,84 @@
+"""Sizing the processes of a run from its CPUs, its device and its batch."""
+
+import math
+from dataclasses import dataclass
+
+from sf_core.config.sections import BatchConfig, LayoutConfig
+from sf_core.errors import UsageError
+from sf_core.runtime.cpus import Cpus
+
+MOST_DEFAULT_ENVS = 32  # to fill a batch; more workers than that still get an env for each group
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every choice that the flags left open, made. The first five fields are flags of the same name."""
+
+    inference: str
+    num_workers: int
+    num_envs_per_worker: int
+    worker_num_splits: int
+    learner_threads: int
+    inference_workers: int
+    slots_per_group: int
+    worker_cpus: list[tuple[int, ...]] | None
+
+    def as_flags(self) -> dict[str, object]:
+        return dict(list(vars(self).items())[:5])
+
+    @property
+    def groups(self) -> int:
+        return self.num_workers * self.worker_num_splits
+
+    @property
+    def envs_per_group(self) -> int:
+        return self.num_envs_per_worker // self.worker_num_splits
+
+
+def plan_layout(wanted: LayoutConfig, batch: BatchConfig, cpus: Cpus, on_gpu: bool, has_images: bool) -> Layout:
+    inference = wanted.inference if wanted.inference != "auto" else "worker" if on_gpu else "inline"
+    inference_workers = wanted.policy_workers_per_policy if inference == "worker" else 0
+    can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
+    splits = wanted.worker_num_splits or (2 if can_split else 1)
+
+    # Only convolutions on the CPU keep several threads busy, and they are about half of all the work.
+    takes_turns = wanted.serial_mode or not wanted.async_rl
+    threads = 1 if on_gpu or not has_images else cpus.usable if takes_turns else max(1, cpus.usable // 2)
+    threads = wanted.learner_threads or threads
+    reserved = inference_workers + (0 if takes_turns else threads)
+
+    workers = wanted.num_workers or (1 if wanted.serial_mode else max(1, cpus.usable - reserved))
+    if not wanted.async_rl and not wanted.num_workers:
+        workers = _largest_divisor(batch.trajectories // (wanted.num_envs_per_worker or splits), workers)
+    per_group = math.ceil(min(batch.trajectories, MOST_DEFAULT_ENVS) / (workers * splits))
+    if not wanted.async_rl:
+        per_group = _largest_divisor(batch.trajectories // (workers * splits), per_group)
+    per_worker = wanted.num_envs_per_worker or per_group * splits
+    if per_worker % splits:
+        raise UsageError(
+            f"--num_envs_per_worker ({per_worker}) must be a multiple of --worker_num_splits ({splits}). "
+            "Change one of them."
+        )
+
+    slots = _slots_per_group(wanted, batch, workers * per_worker, per_worker // splits)
+    pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
+    shares = cpus.shares(workers, reserved) if pinned else None
+    return Layout(inference, workers, per_worker, splits, threads, inference_workers, slots, shares)
+
+
+def _slots_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:
+    if wanted.async_rl:
+        backlog = wanted.num_batches_to_accumulate * max(batch.trajectories, envs)
+        split_slot = group_size if batch.trajectories % group_size else 0  # stays with the learner between batches
+        return math.ceil((backlog + split_slot) / envs)
+    if batch.trajectories % envs:
+        raise UsageError(
+            f"With --async_rl=False, a batch (--batch_size x --num_batches_per_epoch = {batch.samples}) must be a "
+            f"multiple of one rollout of every env ({envs} envs x {batch.rollout} steps = {envs * batch.rollout}). "
+            "Change the batch or the number of envs."
+        )
+    return batch.trajectories // envs
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return max(divisor for divisor in range(1, at_most + 1) if max(number, 1) % divisor == 0)

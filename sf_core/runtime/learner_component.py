@@ -1,0 +1,105 @@
+"""The component that batches, learns, publishes weights and writes checkpoints."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+from signal_slot.signal_slot import EventLoop
+
+from sf_core.experiment.checkpointer import Checkpointer
+from sf_core.learning.batcher import Batcher
+from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.job import ModelRecipe
+from sf_core.runtime.messages import Command, Save, SaveIfBest, Updated
+from sf_core.runtime.station import Component
+from sf_core.sampling.trajectories import TrajectorySlots
+
+log = logging.getLogger(__name__)
+
+
+class LearnerComponent(Component):
+    """It holds every slot at first, so sampling begins only when there are weights, and pauses when it falls behind."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        recipe: ModelRecipe,
+        config: LearnerConfig,
+        checkpointer: Checkpointer,
+        slots: TrajectorySlots,
+        weights: SharedWeights,
+        synchronous: bool,
+        seed: int,
+    ) -> None:
+        super().__init__(loop, "learner")
+        self._recipe, self._config, self._checkpointer, self._seed = recipe, config, checkpointer, seed
+        self._slots, self._weights, self._synchronous = slots, weights, synchronous
+        self._whole = False  # whether the learner's state is fit to save: built, and not part-way through an update
+        self._skipped = 0
+
+    def start(self) -> Iterator[str]:
+        self._state_lock = threading.Lock()  # never held across a queue call
+        yield "building the model"
+        torch.manual_seed(self._seed)
+        model = self._recipe.build()
+        model.initialize()
+        self._learner = Learner(model, self._config, self._recipe.device)
+        self._checkpointer.restore(self._learner)
+        self._batcher = Batcher(self._slots, self._config.batching.trajectories, self._recipe.device)
+        self._weights.publish(model, self._learner.train_step)
+        self._whole = True
+        self._free(range(len(self._slots)))
+
+    def on_slot_full(self, slot: int) -> None:
+        self._batcher.add(slot)
+
+    def work(self) -> bool:
+        if not self._batcher.ready or self._learner.env_steps >= self._config.env_step_budget:
+            return False
+        with self.timed("batching"):
+            batch, freed = self._batcher.take()
+        if not self._synchronous:
+            self._free(freed)
+        with self.timed("learning"), self._state_lock:
+            self._whole = False
+            stats = self._learner.learn(batch)
+            self._whole = True
+        if stats is None:
+            self._warn_of_skip()
+        else:
+            with self.timed("publishing weights"):
+                self._weights.publish(self._learner.model, self._learner.train_step)
+            self.report(Updated(self._learner.env_steps, stats))
+        if self._synchronous:
+            self._free(freed)
+        return self._batcher.ready
+
+    def obey(self, command: Command) -> None:
+        if not self._whole:
+            return
+        with self.timed("saving"), self._state_lock:
+            match command:
+                case Save("latest"):
+                    self._checkpointer.save_latest(self._learner)
+                case Save("milestone"):
+                    self._checkpointer.save_milestone(self._learner)
+                case SaveIfBest(score):
+                    self._checkpointer.save_if_best(self._learner, score)
+
+    def save_work(self) -> None:
+        self.obey(Save("latest"))
+
+    def _free(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self.emit(f"slot_free:{self._slots.group_of(slot)}", slot)
+
+    def _warn_of_skip(self) -> None:
+        self._skipped += 1
+        if self._skipped.bit_count() == 1:  # ever more rarely
+            log.warning(
+                "Batches skipped so far, because every sample was too old: %d. Raise --max_policy_lag, "
+                "or use --async_rl=False.",
+                self._skipped,
+            )

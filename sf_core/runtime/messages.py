@@ -1,0 +1,69 @@
+"""What a process and the runner say to each other, over a pipe that only the two of them hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from sf_core.envs.episodes import Episode
+from sf_core.envs.spec import EnvSpec
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    starting: str | None = None  # how far start-up has come; None once it is over
+
+
+@dataclass(frozen=True)
+class Logged:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Probed:
+    spec: EnvSpec
+
+
+@dataclass(frozen=True)
+class Sampled:
+    steps: int
+    episodes: list[Episode]
+
+
+@dataclass(frozen=True)
+class Updated:
+    env_steps: int
+    stats: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: dict[str, float]  # where the process's time went
+
+
+@dataclass(frozen=True)
+class Failed:
+    cause: str
+    is_usage_error: bool = False
+
+
+Report = Heartbeat | Logged | Probed | Sampled | Updated | Finished | Failed
+Reporter = Callable[[Report], None]
+
+
+@dataclass(frozen=True)
+class Save:
+    kind: Literal["latest", "milestone"]
+
+
+@dataclass(frozen=True)
+class SaveIfBest:
+    score: float
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+Command = Save | SaveIfBest | Stop

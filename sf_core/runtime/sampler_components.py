@@ -1,0 +1,125 @@
+"""The components that collect experience. A signal names a slot and a step; the data stays in shared memory."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from signal_slot.signal_slot import EventLoop
+
+from sf_core.envs.batch import EnvBatch
+from sf_core.envs.episodes import Episode
+from sf_core.envs.spec import EnvSpec
+from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.job import ModelRecipe, PortableFactory
+from sf_core.runtime.messages import Probed, Sampled
+from sf_core.runtime.station import Component
+from sf_core.sampling.inference import Actor
+from sf_core.sampling.rollout import Position, RolloutGroup
+from sf_core.sampling.trajectories import TrajectorySlots
+
+
+class EnvStart(NamedTuple):
+    seed: int
+    random_steps: int
+
+
+class ProbeComponent(Component):
+    """Reads the env's spaces, so that no user's env is ever built, or crashes, inside the runner."""
+
+    def __init__(self, loop: EventLoop, make_env: PortableFactory) -> None:
+        super().__init__(loop, "probe")
+        self._make_env = make_env
+
+    def start(self) -> Iterator[str]:
+        yield "reading the env's spaces"
+        with self._make_env() as env:
+            spec = EnvSpec.of(env)
+        self.report(Probed(spec))
+
+
+class RolloutComponent(Component):
+    """Steps whichever of its groups has its actions, while the others wait for theirs."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        name: str,
+        make_env: PortableFactory,
+        spec: EnvSpec,
+        slots: TrajectorySlots,
+        starts: dict[int, Sequence[EnvStart]],  # the envs of each group
+    ) -> None:
+        super().__init__(loop, name)
+        self._make_env, self._spec, self._slots, self._starts = make_env, spec, slots, starts
+        self._groups: dict[int, RolloutGroup] = {}
+        self._ready: deque[int] = deque()
+        self._episodes: list[Episode] = []
+
+    def start(self) -> Iterator[str]:
+        self._groups = {group: RolloutGroup(EnvBatch(self._spec), self._slots) for group in self._starts}
+        envs = [(group, start) for group, starts in self._starts.items() for start in starts]
+        for number, (group, start) in enumerate(envs, 1):
+            yield f"env {number} of {len(envs)}"
+            self._groups[group].envs.add(self._make_env, start.seed, start.random_steps)
+
+    def on_slot_free(self, slot: int) -> None:
+        self._groups[self._slots.group_of(slot)].give_back(slot)
+
+    def on_actions_ready(self, slot: int) -> None:
+        self._ready.append(slot)
+
+    def work(self) -> bool:
+        if self._ready:
+            self._step(self._ready.popleft())
+        for group in self._groups.values():
+            if group.begin():
+                self._request_actions(group)
+        return bool(self._ready)
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.envs.close()
+
+    def _step(self, slot: int) -> None:
+        group = self._groups[self._slots.group_of(slot)]
+        with self.timed("stepping envs"):
+            self._episodes += group.step()
+        if group.position is not None:
+            self._request_actions(group)
+        else:
+            self.report(Sampled(self._slots.rollout * self._slots.width, self._episodes))
+            self._episodes = []
+            self.emit("slot_full", slot)
+
+    def _request_actions(self, group: RolloutGroup) -> None:
+        assert group.position is not None
+        self.emit("actions_needed", *group.position)
+
+
+class InferenceComponent(Component):
+    """Answers every waiting request in one pass, with the newest weights."""
+
+    def __init__(
+        self, loop: EventLoop, name: str, recipe: ModelRecipe, slots: TrajectorySlots, weights: SharedWeights, seed: int
+    ) -> None:
+        super().__init__(loop, name)
+        self._recipe, self._slots, self._weights, self._seed = recipe, slots, weights, seed
+        self._waiting: list[Position] = []
+
+    def start(self) -> Iterator[str]:
+        yield "building the model"
+        self._actor = Actor(self._recipe.build(), self._slots, self._recipe.device, self._seed)
+
+    def on_actions_needed(self, slot: int, step: int) -> None:
+        self._waiting.append(Position(slot, step))
+
+    def work(self) -> bool:
+        if self._waiting:
+            with self.timed("loading weights"):
+                self._actor.version = self._weights.refresh(self._actor.model, self._actor.version)
+            with self.timed("choosing actions"):
+                self._actor.act(self._waiting)
+            for slot, _ in self._waiting:
+                self.emit(f"actions_ready:{self._slots.group_of(slot)}", slot)
+            self._waiting.clear()
+        return False

@@ -1,0 +1,46 @@
+"""Starting processes quickly and cleanly. This module imports no PyTorch, so it can act before the runner does.
+
+Children are forked from a server that has imported PyTorch and run none of it: they start in milliseconds
+and share those pages, yet inherit no threads and no CUDA state from the user's process.
+"""
+
+import multiprocessing
+import signal
+import sys
+import types
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from sf_core.stopping import STOP_SIGNALS
+
+HAS_FORK_SERVER = "forkserver" in multiprocessing.get_all_start_methods()
+
+
+def warm_up() -> None:
+    """Let the server do its imports while the caller does its own."""
+    if not HAS_FORK_SERVER:
+        return
+    from multiprocessing import forkserver, resource_tracker
+
+    forkserver.set_forkserver_preload(["sf_core.runtime.preload"])
+    resource_tracker.ensure_running()  # first, because it unblocks signals
+    # The server inherits the mask. It reports the children's exits, so it must outlive a signal to our whole group.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+
+def start_process(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess:
+    warm_up()
+    context: Any = multiprocessing.get_context("forkserver" if HAS_FORK_SERVER else "spawn")
+    process = context.Process(name=name, target=target, args=arguments)
+    # A child would run the user's script again to find its names. Ours need none, so it needs no __main__ guard.
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = main
+    return process

@@ -1,0 +1,108 @@
+"""A station is an event loop and the components on it: a process's worth of work, wherever it is run."""
+
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from signal_slot.signal_slot import EventLoop, EventLoopObject
+
+from sf_core.errors import UsageError
+from sf_core.runtime.messages import Command, Failed, Finished, Heartbeat, Reporter
+
+HEARTBEAT_SECONDS = 0.5
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.perf_counter() - started
+
+
+class Component(EventLoopObject):
+    """Built and connected in the runner, then started where it runs. Slots only note work; `work` does it."""
+
+    report: Reporter
+    timed: Stopwatch
+
+    def start(self) -> Iterator[str]:
+        """Acquire resources, yielding a line of progress before each slow part."""
+        yield from ()
+
+    def work(self) -> bool:
+        """Do a bounded piece of what is pending. Returns whether more can be done without a new signal."""
+        return False
+
+    def obey(self, command: Command) -> None:
+        pass
+
+    def save_work(self) -> None:
+        """Called on an orderly stop; from another thread too, if the loop is stuck on a dead process's queue."""
+
+    def close(self) -> None:
+        """Release resources, however far `start` came."""
+
+
+@dataclass
+class Station:
+    name: str
+    serial: bool
+    threads: int = 1
+    cpus: tuple[int, ...] | None = None  # None: not pinned
+    components: list[Component] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.loop = EventLoop(f"{self.name} loop", serial_mode=self.serial)
+
+    def run(self, report: Reporter) -> Iterator[None]:
+        """Start the components and serve them, yielding between turns. The caller ends it with `stop`."""
+        self._report, self._timed = report, Stopwatch()
+        for component in self.components:
+            component.report, component.timed = report, self._timed
+        with self._timed("starting"):
+            for component in self.components:
+                for progress in component.start():
+                    report(Heartbeat(progress))
+                    yield
+
+        busy, next_heartbeat = False, 0.0
+        while True:
+            if (now := time.monotonic()) >= next_heartbeat:
+                report(Heartbeat())
+                next_heartbeat = now + HEARTBEAT_SECONDS
+            yield
+            if not busy or not self.loop.signal_queue.empty():
+                with self._timed("waiting"):
+                    self.loop.process_events()  # blocks for 50 ms at most
+            busy = False
+            for component in self.components:
+                busy |= component.work()
+
+    def obey(self, command: Command) -> None:
+        for component in self.components:
+            component.obey(command)
+
+    def save_work(self) -> None:
+        for component in self.components:
+            component.save_work()
+
+    def close(self) -> None:
+        with ExitStack() as closing:  # one component's failure must not keep another's simulators running
+            closing.callback(self._report, Finished(dict(self._timed.seconds)))
+            for component in self.components:
+                closing.callback(component.close)
+
+
+def describe_failure(error: BaseException) -> Failed:
+    if isinstance(error, UsageError):
+        return Failed(str(error), is_usage_error=True)
+    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())
