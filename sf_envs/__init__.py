@@ -1,0 +1,1 @@
+"""Env families and their tuned defaults."""

@@ -1,0 +1,117 @@
+"""A Doom scenario as a Gymnasium env."""
+
+from typing import Any
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import vizdoom
+from gymnasium import spaces
+
+from sf_envs.doom.engine import configure_engine, start_engine
+from sf_envs.doom.scenarios import Scenario
+from sf_envs.doom.senses import SENSES
+from sf_envs.doom.settings import DoomOptions
+
+cv2.setNumThreads(0)  # a frame is too small to share out, and every core has its own work
+
+Resolution = vizdoom.ScreenResolution
+
+
+class DoomEnv(gym.Env):
+    """The engine starts at the first reset, so reading the spaces costs nothing.
+
+    Rendering runs a second engine with the same seed and buttons, larger and a frame at a time. The picture
+    is sharp and smooth, while the agent sees and scores exactly what it did in training.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array_list"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
+
+    def __init__(self, scenario: Scenario, options: DoomOptions, render_mode: str | None = None) -> None:
+        self.render_mode = render_mode
+        self.metadata = {**self.metadata, "frameskip": options.env_frameskip}
+        self._scenario, self._options = scenario, options
+        self._sense = SENSES[scenario.sense] if scenario.sense else None
+
+        screen = spaces.Box(0, 255, (3, options.res_h, options.res_w), np.uint8)
+        self.observation_space = screen
+        choices = [spaces.Discrete(len(group) + 1) for group in scenario.controls]
+        self.action_space = choices[0] if len(choices) == 1 else spaces.Tuple(choices)
+
+        wide = options.wide_aspect_ratio
+        self.game = configure_engine(scenario, Resolution.RES_256X144 if wide else Resolution.RES_160X120)
+        if self._sense:
+            self._sense.enable(self.game, options.env_frameskip)
+            self.observation_space = spaces.Dict({"obs": screen, self._sense.key: self._sense.space})
+        self.spectator = None
+        if render_mode is not None:
+            self.spectator = configure_engine(scenario, Resolution.RES_640X360 if wide else Resolution.RES_512X384)
+        self._frames: list[np.ndarray] = []
+        self._health = self._true_objective = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        episode_seed = int(self.np_random.integers(2**32))
+        for game in filter(None, (self.game, self.spectator)):
+            if not game.is_running():
+                start_engine(game)
+            game.set_seed(episode_seed)
+            game.new_episode()
+        self._frames.clear()
+        self._collect_frame()
+        self._health, self._true_objective = self._read_health(), 0.0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        buttons = self._buttons(action)
+        reward = self.game.make_action(buttons, self._options.env_frameskip) * self._scenario.reward_scale
+        self._true_objective += reward
+        self._show(buttons)
+        if self.game.is_episode_finished():
+            # A time-out terminates too: the engine gives no final frame to bootstrap from.
+            return self._blank(), reward, True, False, {"true_objective": self._true_objective}
+        if self._scenario.rewards_healing:
+            previous, self._health = self._health, self._read_health()
+            reward += self._health > previous
+        return self._observe(), reward, False, False, {}
+
+    def render(self) -> Any:
+        """The frames since the last call."""
+        frames, self._frames = self._frames, []
+        return frames
+
+    def close(self) -> None:
+        for game in filter(None, (self.game, self.spectator)):
+            game.close()
+
+    def _buttons(self, action: Any) -> list[bool]:
+        choices = action if len(self._scenario.controls) > 1 else (action,)
+        return [
+            bool(choice == button)
+            for choice, group in zip(choices, self._scenario.controls, strict=True)
+            for button in range(1, len(group) + 1)
+        ]
+
+    def _read_health(self) -> float:
+        return self.game.get_game_variable(vizdoom.GameVariable.HEALTH)
+
+    def _observe(self) -> Any:
+        state = self.game.get_state()
+        size = (self._options.res_w, self._options.res_h)
+        # A channels-first view of channels-last memory, which the sampler stores without reordering.
+        screen = cv2.resize(state.screen_buffer, size, interpolation=cv2.INTER_NEAREST).transpose(2, 0, 1)
+        return {"obs": screen, self._sense.key: self._sense.read(state)} if self._sense else screen
+
+    def _blank(self) -> Any:
+        screen = np.zeros((3, self._options.res_h, self._options.res_w), np.uint8)
+        return {"obs": screen, self._sense.key: np.zeros_like(self._sense.space.low)} if self._sense else screen
+
+    def _show(self, buttons: list[bool]) -> None:
+        for _ in range(self._options.env_frameskip):
+            if self.spectator and not self.spectator.is_episode_finished():
+                self.spectator.make_action(buttons)
+                self._collect_frame()
+
+    def _collect_frame(self) -> None:
+        if self.spectator and (state := self.spectator.get_state()):
+            self._frames.append(state.screen_buffer)

@@ -1,0 +1,88 @@
+"""The scenarios whose WADs ViZDoom ships.
+
+Buttons, rewards and rendering are set here, not read from ViZDoom's .cfg files, which differ from what
+Sample Factory's agents were trained on.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Scenario:
+    wad: str | None  # None plays the base game's own map
+    controls: tuple[tuple[str, ...], ...]  # one choice from each group: none of its buttons, or one
+    shown: tuple[Literal["hud", "weapon", "crosshair"], ...] = ()
+    living_reward: float = 0.0  # per frame
+    death_penalty: float = 0.0
+    exit_reward: float = 0.0
+    reward_scale: float = 1.0
+    rewards_healing: bool = False  # +1 on a step where health rose; true_objective leaves it out
+    timeout: int = 2100  # frames; 0 is none
+    start_time: int = 1
+    skill: int = 3
+    sense: Literal["sound", "message"] | None = None  # observed beside the screen, where the task needs it
+    game: str = "freedoom2.wad"
+    map: str = "map01"
+    engine_arguments: str = ""
+
+
+TURN = ("TURN_LEFT", "TURN_RIGHT")
+WALK = ("MOVE_FORWARD", "MOVE_BACKWARD")
+STRAFE = ("MOVE_LEFT", "MOVE_RIGHT")
+ATTACK = ("ATTACK",)
+WEAPONS = tuple(f"SELECT_WEAPON{slot}" for slot in range(1, 8))
+FULL_CONTROLS = (TURN, WALK, STRAFE, ATTACK, ("SPEED",), WEAPONS)
+NO_AUTOAIM = "+sv_noautoaim 1"
+
+_BASIC = Scenario(
+    "basic.wad",
+    (STRAFE + ATTACK,),
+    ("hud", "weapon"),
+    living_reward=-1,
+    reward_scale=0.01,
+    timeout=300,
+    start_time=14,
+    skill=5,
+)
+_GATHERING = Scenario("health_gathering.wad", (TURN + WALK,), living_reward=0.01, rewards_healing=True)
+_WAY_HOME = Scenario("my_way_home.wad", (TURN, WALK), ("weapon",), living_reward=-0.0001, start_time=10, skill=5)
+_CENTER = Scenario("defend_the_center.wad", (TURN, ATTACK), ("hud", "weapon"), death_penalty=1, start_time=10)
+_CAMPAIGN = Scenario(None, (*FULL_CONTROLS, ("USE",)), ("hud", "weapon"), exit_reward=1, timeout=126_000)
+
+SCENARIOS = {
+    "doom_basic": _BASIC,
+    "doom_simpler_basic": replace(_BASIC, wad="simpler_basic.wad", skill=3),
+    "doom_rocket_basic": replace(_BASIC, wad="rocket_basic.wad", skill=3, engine_arguments=NO_AUTOAIM),
+    "doom_basic_audio": replace(_BASIC, wad="basic_audio.wad", sense="sound"),
+    "doom_basic_notifications": replace(_BASIC, wad="basic_notifications.wad", sense="message"),
+    "doom_health_gathering": _GATHERING,
+    "doom_health_gathering_supreme": replace(_GATHERING, wad="health_gathering_supreme.wad"),
+    "doom_my_way_home": _WAY_HOME,
+    "doom_my_way_home_flat_actions": replace(_WAY_HOME, controls=(TURN + WALK,)),
+    "doom_defend_the_center": _CENTER,
+    "doom_defend_the_center_flat_actions": replace(_CENTER, controls=(TURN + ATTACK,)),
+    "doom_defend_the_line": replace(_CENTER, wad="defend_the_line.wad", timeout=0),
+    "doom_deadly_corridor": Scenario(
+        "deadly_corridor.wad",
+        (TURN, WALK, STRAFE, ATTACK),
+        ("hud", "weapon"),
+        death_penalty=100,
+        reward_scale=0.01,
+        skill=5,
+    ),
+    "doom_predict_position": Scenario(
+        "predict_position.wad",
+        (TURN + ATTACK,),
+        ("weapon",),
+        living_reward=-0.001,
+        timeout=300,
+        start_time=16,
+        skill=1,
+        engine_arguments=NO_AUTOAIM,
+    ),
+    "doom_take_cover": Scenario("take_cover.wad", (STRAFE,), living_reward=1, reward_scale=0.01, timeout=0, skill=4),
+    "doom_deathmatch": Scenario("deathmatch.wad", FULL_CONTROLS, ("hud", "weapon", "crosshair"), timeout=4200),
+    "doom_freedoom1": replace(_CAMPAIGN, game="freedoom1.wad", map="e1m1"),
+    "doom_freedoom2": _CAMPAIGN,
+}

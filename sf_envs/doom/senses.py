@@ -1,0 +1,49 @@
+"""What the agent observes beside the screen, in the scenarios that cannot be solved by sight."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import vizdoom
+from gymnasium import spaces
+
+WORD_BUCKETS = 64
+
+
+@dataclass(frozen=True)
+class Sense:
+    key: str
+    space: spaces.Box
+    enable: Callable[[vizdoom.DoomGame, int], None]  # (engine, frames per step)
+    read: Callable[[vizdoom.GameState], np.ndarray]
+
+
+def _enable_sound(game: vizdoom.DoomGame, frames: int) -> None:
+    game.set_audio_buffer_enabled(True)
+    game.set_audio_sampling_rate(vizdoom.SamplingRate.SR_11025)
+    game.set_audio_buffer_size(frames)
+
+
+def _loudness_and_balance(state: vizdoom.GameState) -> np.ndarray:
+    """How loud each ear is, and which is the louder."""
+    left, right = np.sqrt(np.square(np.asarray(state.audio_buffer) / 2**15).mean(0))
+    return np.array([left, right, (right - left) / (right + left + 1e-6)], np.float32)
+
+
+def _enable_messages(game: vizdoom.DoomGame, frames: int) -> None:
+    game.set_notifications_buffer_enabled(True)
+    game.set_notifications_buffer_size(frames)
+
+
+def _hashed_words(state: vizdoom.GameState) -> np.ndarray:
+    present = np.zeros(WORD_BUCKETS, np.float32)
+    for word in (state.notifications_buffer or "").split():
+        present[zlib.crc32(word.encode()) % WORD_BUCKETS] = 1
+    return present
+
+
+SENSES = {
+    "sound": Sense("sound", spaces.Box(-1, 1, (3,)), _enable_sound, _loudness_and_balance),
+    "message": Sense("words", spaces.Box(0, 1, (WORD_BUCKETS,)), _enable_messages, _hashed_words),
+}
