@@ -51,7 +51,7 @@ def _to_plain(space: Any) -> dict[str, Any]:
         case spaces.MultiDiscrete():
             return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
         case _:
-            return {"type": "MultiBinary", "shape": list(space.shape)}
+            return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
 
 def _from_plain(plain: dict[str, Any]) -> spaces.Space:
@@ -68,7 +68,7 @@ def _from_plain(plain: dict[str, Any]) -> spaces.Space:
         case "MultiDiscrete":
             return spaces.MultiDiscrete(plain["nvec"], start=plain["start"])
         case _:
-            return spaces.MultiBinary(plain["shape"])
+            return spaces.MultiBinary(plain["n"])
 
 
 def _compact(bound: np.ndarray) -> Any:

@@ -68,6 +68,7 @@ class ProcessHost(Host):
                 with theirs:
                     process = start_process(station.name, serve, station, theirs, dict(os.environ))
                 self._children[station.name] = _Child(process, ours)
+                log.debug("Started the %s as process %s", station.name, process.pid)
         except BaseException:
             self.close()
             raise

@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+import torch
+from running import RECALL, run_command
+
+torch.set_num_threads(1)
+
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def device_flag(device):
+    return "gpu" if device.type == "cuda" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has an empty working directory, no display, no Hub login and no way to the real Hub."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path.with_name(f"{tmp_path.name}-hf")))
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def recall_run_original(tmp_path_factory):
+    train_dir = tmp_path_factory.mktemp("trained")
+    flags = RECALL | {"save_best_after": 0, "experiment_summaries_interval": 0.2}
+    assert run_command("train", **flags, serial_mode=True, train_dir=train_dir) == 0
+    return train_dir
+
+
+@pytest.fixture
+def recall_run(recall_run_original, tmp_path):
+    """A trained agent for the memory task, moved to where a bare command looks."""
+    shutil.copytree(recall_run_original, tmp_path / "train_dir")
+    return tmp_path / "train_dir" / "default_experiment"

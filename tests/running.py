@@ -1,0 +1,97 @@
+"""Running the product as its users do: a command in this process, or a process of its own."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import torch
+
+import sf_core
+
+RUN = Path("train_dir/default_experiment")
+RECALL = {
+    "env": "toy_envs:Recall-v0",
+    "use_rnn": True,
+    "rnn_size": 32,
+    "encoder_mlp_layers": 32,
+    "rollout": 8,
+    "batch_size": 256,
+    "learning_rate": 3e-3,
+    "ppo_clip_ratio": 0.2,
+    "train_for_env_steps": 25_000,
+    "seed": 1,
+}
+
+
+def as_arguments(flags):
+    return [f"--{name}={value}" for name, value in flags.items()]
+
+
+def run_command(command, **flags):
+    return sf_core.main([command, *as_arguments(flags)])
+
+
+def average_reward(output):
+    return float(re.search(r"^Avg episode reward: (\S+), avg true_objective: \S+$", output, re.MULTILINE)[1])
+
+
+def checkpoints(pattern="checkpoint_*.pth", run=RUN):
+    return [torch.load(path, weights_only=True) for path in sorted((run / "checkpoint_p0").glob(pattern))]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+class Program:
+    """`python -m MODULE` in a process group of its own, as a terminal would start it."""
+
+    def __init__(self, module, *arguments, **flags):
+        self._mark = uuid.uuid4().hex  # inherited by all that it starts, so orphans can be found
+        self._output = Path.cwd().with_name(f"{self._mark}.txt")
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "TEST_MARK": self._mark}
+        command = [sys.executable, "-m", module, *arguments, *as_arguments(flags)]
+        with self._output.open("w") as file:
+            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, start_new_session=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def wait(self):
+        return self.process.wait(200)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self._mark and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def pid_of(self, name):
+        return int(re.search(rf"Started the {name} as process (\d+)", (RUN / "sf_log.txt").read_text())[1])
+
+
+def run_program(module, *arguments, **flags):
+    with Program(module, *arguments, **flags) as program:
+        return program.wait(), program.output

@@ -1,0 +1,79 @@
+import math
+
+import pytest
+import torch
+from plain_reference import plain_advantages
+from torch import tensor
+from torch.distributions import Categorical, kl_divergence
+from torch.testing import assert_close
+
+from sf_core.algo.advantages import generalized_advantages
+from sf_core.algo.losses import clipped_policy_loss, clipped_value_loss, masked_mean, probability_ratio, standardized
+from sf_core.algo.schedules import scheduled_rate
+from sf_core.models.distributions import ActionDistribution
+
+
+def test_advantages_by_hand():
+    # Errors: 1 + .5 * 2 - 1 = 1, then 0 + 0 - 2 = -2 at an episode's end, then 3 + .5 * 4 - 1 = 4.
+    rewards, values, next_values = tensor([1.0, 0, 3]), tensor([1.0, 2, 1]), tensor([2.0, 0, 4])
+    advantages = generalized_advantages(rewards, values, next_values, tensor([True, False, True]), 0.5, 0.5)
+    assert advantages.tolist() == [1 - 0.25 * 2, -2, 4]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_advantages_match_their_definition(seed):
+    torch.manual_seed(seed)
+    shape = (seed + 1, 3)
+    arguments = (*torch.randn(3, *shape), torch.rand(shape) > 0.3, *torch.rand(2).tolist())
+    assert_close(generalized_advantages(*arguments), plain_advantages(*arguments))
+
+
+def test_policy_loss_clips_only_moves_that_look_like_gains():
+    ratio = tensor([2.0, 2.0, 0.5, 0.5, 1.1], requires_grad=True)
+    loss = clipped_policy_loss(ratio, tensor([1.0, -1, 1, -1, 2]), clip=0.25)
+    assert_close(loss, tensor([-1.25, 2, -0.5, 0.8, -2.2]))
+    loss.sum().backward()
+    assert ratio.grad.tolist() == [0, 1, -1, 0, -2]
+
+
+def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
+    loss = clipped_value_loss(tensor([3.0, -2, 0.5]), torch.zeros(3), tensor([4.0, 4, 4]), clip=1)
+    assert loss.tolist() == [9, 36, 12.25]
+
+
+def test_ratio_is_bounded():
+    assert_close(
+        probability_ratio(tensor([0.0, -500, math.log(0.3)]), tensor([-500, 0, math.log(0.2)])), tensor([20, 0.05, 1.5])
+    )
+
+
+def test_masked_statistics_ignore_invalid_entries():
+    values, valid = tensor([1.0, math.nan, 3, 5]), tensor([True, False, True, True])
+    assert masked_mean(values, valid) == 3
+    assert standardized(values, valid).tolist() == [-1, 0, 0, 1]
+    assert masked_mean(values, torch.zeros_like(valid)) == 0
+
+
+def test_linear_decay_follows_the_budget():
+    assert [scheduled_rate("linear_decay", 2.0, progress) for progress in (0, 0.25, 1, 1.5)] == [2, 1.5, 0, 0]
+    assert scheduled_rate("constant", 2.0, 0.9) == 2
+
+
+def test_distribution_matches_torch(device):
+    logits = 3 * torch.randn(4, 6, 8, device=device)
+    ours = ActionDistribution(logits, (3, 5))
+    parts = [Categorical(logits=part) for part in logits.split([3, 5], -1)]
+    uniforms = [Categorical(logits=torch.zeros_like(part.logits)) for part in parts]
+    actions = ours.sample()
+
+    assert_close(ours.log_prob(actions), sum(part.log_prob(actions[..., i]) for i, part in enumerate(parts)))
+    assert_close(ours.entropy(), sum(part.entropy() for part in parts))
+    both_ways = sum(kl_divergence(p, u) + kl_divergence(u, p) for p, u in zip(parts, uniforms, strict=True))
+    assert_close(ours.symmetric_kl_from_uniform(), both_ways / 2)
+    assert_close(ours.mode().long(), torch.stack([part.mode for part in parts], -1))
+
+
+def test_samples_follow_the_probabilities(device):
+    probabilities = tensor([0.05, 0.25, 0.7], device=device)
+    actions = ActionDistribution(probabilities.log().expand(50_000, 3), (3,)).sample()
+    assert_close(actions.long().flatten().bincount() / 50_000, probabilities, atol=0.01, rtol=0)

@@ -1,0 +1,125 @@
+import functools
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import vizdoom
+from gymnasium import spaces
+from running import checkpoints, run_command
+
+from sf_envs.doom import make_doom_env
+from sf_envs.doom.scenarios import SCENARIOS
+from sf_envs.doom.settings import DoomOptions
+
+MULTIPLAYER_WADS = {"cig.wad", "cig_with_unknown.wad", "multi_deathmatch.wad", "multi_duel.wad"}
+POSITION = (vizdoom.GameVariable.POSITION_X, vizdoom.GameVariable.POSITION_Y, vizdoom.GameVariable.ANGLE)
+
+make = functools.partial(make_doom_env, options=DoomOptions())
+
+
+def play(env, choose, seed=0):
+    env.reset(seed=seed)
+    steps, done = [], False
+    while not done:
+        steps.append(env.step(choose()))
+        done = steps[-1][2]
+    return steps
+
+
+def test_every_single_player_wad_has_a_scenario():
+    shipped = {path.name for path in Path(vizdoom.scenarios_path).glob("*.wad")}
+    assert shipped - MULTIPLAYER_WADS == {scenario.wad for scenario in SCENARIOS.values() if scenario.wad}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_scenario_runs_and_writes_nothing(name):
+    with make(name) as env:
+        first, _ = env.reset(seed=0)
+        env.action_space.seed(0)
+        observations = [first, *(env.step(env.action_space.sample())[0] for _ in range(3))]
+    assert all(obs in env.observation_space for obs in observations)
+    assert (first["obs"] if isinstance(first, dict) else first).std() > 5
+    assert list(Path().iterdir()) == []
+
+
+def test_basic_rewards_by_hand():
+    with make("doom_basic") as env:
+        steps = play(env, lambda: 0)
+    # Standing still costs 1 a frame, scaled by 0.01, until the time-out at 300 frames.
+    assert [step[1] for step in steps] == pytest.approx([-0.04] * 75)
+    obs, _, _, truncated, info = steps[-1]
+    assert info["true_objective"] == pytest.approx(-3) and not truncated and not obs.any()
+
+
+def test_medkits_are_rewarded_but_left_out_of_the_true_objective():
+    random = np.random.default_rng(0)
+    with make("doom_health_gathering") as env:
+        assert env.action_space == spaces.Discrete(5)
+        steps = play(env, lambda: random.choice([1, 3, 3, 3]))
+    rewards = np.array([step[1] for step in steps])
+    medkits = (rewards > 1).sum()
+    assert medkits > 0
+    assert steps[-1][4]["true_objective"] == pytest.approx(rewards.sum() - medkits)
+    assert steps[-1][4]["true_objective"] == pytest.approx(0.04 * len(steps), abs=0.04)
+
+
+def test_each_choice_presses_its_button():
+    with make("doom_deadly_corridor") as env:
+        env.reset(seed=0)
+        env.step((2, 0, 1, 1))
+        pressed = zip(env.game.get_available_buttons(), env.game.get_last_action(), strict=True)
+        assert [button.name for button, down in pressed if down] == ["TURN_RIGHT", "MOVE_LEFT", "ATTACK"]
+
+
+def test_a_seed_repeats_an_episode():
+    with make("doom_health_gathering_supreme") as env:
+        first, again, other = (np.stack([step[0] for step in play(env, lambda: 1, seed)[:20]]) for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).any()
+
+
+@pytest.mark.parametrize("name", ["doom_health_gathering_supreme", "doom_defend_the_center"])
+def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
+    with make(name, render_mode="rgb_array_list") as env:
+        env.action_space.seed(0)
+        for seed in (0, None):
+            env.reset(seed=seed)
+            assert len(env.render()) == 1
+            while not (step := env.step(env.action_space.sample()))[2]:
+                frames, seen = env.render(), step[0].transpose(1, 2, 0)
+                assert [frame.shape for frame in frames] == [(384, 512, 3)] * 4
+                assert [*map(env.game.get_game_variable, POSITION)] == [*map(env.spectator.get_game_variable, POSITION)]
+            assert env.spectator.is_episode_finished()
+            assert (
+                np.abs(
+                    cv2.resize(frames[-1], (16, 9), interpolation=cv2.INTER_AREA)
+                    - cv2.resize(seen, (16, 9), interpolation=cv2.INTER_AREA).astype(int)
+                ).mean()
+                < 8
+            )
+
+
+def test_the_default_model_is_the_reference_model_under_sample_factorys_names():
+    flags = {"num_envs_per_worker": 2, "batch_size": 32, "train_for_env_steps": 1, "serial_mode": True}
+    assert run_command("train", env="doom_health_gathering_supreme", **flags) == 0
+    (saved,) = checkpoints()
+    shapes = {name: list(tensor.shape) for name, tensor in saved["model"].items() if "bias" not in name}
+    statistics = "obs_normalizer.running_mean_std.running_mean_std.obs"
+    assert shapes == {
+        f"{statistics}.running_mean": [3, 72, 128],
+        f"{statistics}.running_var": [3, 72, 128],
+        f"{statistics}.count": [1],
+        "returns_normalizer.running_mean": [1],
+        "returns_normalizer.running_var": [1],
+        "returns_normalizer.count": [1],
+        "encoder.basic_encoder.enc.conv_head.0.weight": [32, 3, 8, 8],
+        "encoder.basic_encoder.enc.conv_head.2.weight": [64, 32, 4, 4],
+        "encoder.basic_encoder.enc.conv_head.4.weight": [128, 64, 3, 3],
+        "encoder.basic_encoder.enc.mlp_layers.0.weight": [512, 2304],
+        "core.core.weight_ih_l0": [1536, 512],
+        "core.core.weight_hh_l0": [1536, 512],
+        "critic_linear.weight": [1, 512],
+        "action_parameterization.distribution_linear.weight": [5, 512],
+    }
+    assert all(tensor.is_contiguous() and tensor.dtype != torch.bfloat16 for tensor in saved["model"].values())

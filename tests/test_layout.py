@@ -1,0 +1,68 @@
+import itertools
+import math
+
+import pytest
+
+from sf_core.config.sections import BatchConfig, LayoutConfig
+from sf_core.runtime.cpus import Cpus, cgroup_quota
+from sf_core.runtime.layout import plan_layout
+
+
+def plan(cpus, on_gpu=False, batch=None, **flags):
+    cpus = Cpus(tuple(range(cpus)), cpus) if isinstance(cpus, int) else cpus
+    return plan_layout(LayoutConfig(**flags), batch or BatchConfig(), cpus, on_gpu, has_images=True)
+
+
+def test_a_gpu_gets_an_inference_worker_and_double_buffering():
+    layout = plan(16, on_gpu=True)
+    assert (layout.inference, layout.inference_workers, layout.worker_num_splits) == ("worker", 1, 2)
+    assert layout.worker_cpus == [(cpu,) for cpu in range(2, 16)]
+
+
+def test_a_quota_sizes_the_run_however_big_the_host():
+    small, limited = plan(2), plan(Cpus(tuple(range(64)), usable=2))
+    assert small.as_flags() == limited.as_flags()
+    assert len(limited.worker_cpus[0]) >= 32  # other containers share the host, so no one CPU is claimed
+
+
+@pytest.mark.parametrize(
+    ("cpus", "on_gpu", "async_rl"), list(itertools.product([1, 2, 3, 7, 12, 96], [False, True], [False, True]))
+)
+def test_defaults_fit_any_machine(cpus, on_gpu, async_rl):
+    allowed = tuple(range(100, 100 + 2 * cpus, 2))
+    layout = plan(Cpus(allowed, cpus), on_gpu, async_rl=async_rl)
+    pinned = [cpu for share in layout.worker_cpus for cpu in share]
+    assert len(set(pinned)) == len(pinned) and set(pinned) <= set(allowed) and all(layout.worker_cpus)
+    assert max(layout.num_workers, layout.learner_threads) <= cpus
+    in_flight = layout.slots_per_group * layout.num_workers * layout.num_envs_per_worker
+    assert in_flight >= 64 if async_rl else in_flight == 32
+
+
+def test_extra_workers_go_round_robin():
+    assert sorted(plan(4, num_workers=8).worker_cpus) == [(cpu,) for cpu in (0, 0, 1, 1, 2, 2, 3, 3)]
+
+
+@pytest.mark.parametrize("envs", [1, 3, 5, 8, 11, 50])
+def test_the_smallest_backlog_can_always_fill_a_batch(envs):
+    batch = BatchConfig(rollout=4, batch_size=32)
+    layout = plan(2, batch=batch, num_workers=1, num_envs_per_worker=envs, num_batches_to_accumulate=1)
+    most_already_taken = max(8 * batches % envs for batches in range(envs))
+    assert layout.slots_per_group * envs - most_already_taken >= 8
+
+
+@pytest.mark.parametrize(
+    ("files", "quota"),
+    [
+        ({}, math.inf),
+        ({"cpu.max": "max 100000\n"}, math.inf),
+        ({"cpu.max": "250000 100000\n"}, 2.5),
+        ({"jobs/cpu.max": "200000 100000\n", "jobs/mine/cpu.max": "800000 100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "150000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, math.inf),
+    ],
+)
+def test_cgroup_quotas(tmp_path, files, quota):
+    for name, text in {"membership": "0::/jobs/mine\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_quota(tmp_path, tmp_path / "membership") == quota

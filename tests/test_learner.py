@@ -1,0 +1,188 @@
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from plain_reference import plain_advantages, plain_model
+from torch.distributions import Categorical
+from torch.testing import assert_close
+
+from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
+from sf_core.envs.spec import EnvSpec
+from sf_core.experiment.checkpoint_format import CheckpointFormat
+from sf_core.learning.batcher import Batch
+from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.sampling.trajectories import Trajectories
+
+STEPS, WIDTH = 4, 6
+SPEC = EnvSpec(spaces.Box(0, 255, (3, 36, 44), np.uint8), spaces.Discrete(3))
+FORMAT = CheckpointFormat(SPEC, {})
+MODEL = ModelConfig(encoder_conv_mlp_layers=(16,), use_rnn=True, rnn_size=8, obs_scale=255.0)
+BATCHING = BatchConfig(rollout=STEPS, recurrence=STEPS, batch_size=STEPS * WIDTH)
+LOSS = LossConfig(
+    gamma=0.9, gae_lambda=0.8, reward_scale=2.0, reward_clip=2.5, ppo_clip_value=0.3, exploration_loss_coeff=0.1
+)
+OPTIMIZER = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=0.5)
+
+
+def make_learner(device="cpu", model=MODEL, batching=BATCHING, loss=LOSS, precision=torch.float32):
+    torch.manual_seed(1)
+    config = LearnerConfig(batching, loss, OPTIMIZER, env_step_budget=10**6, frameskip=4)
+    return Learner(ActorCritic(SPEC, model, precision), config, torch.device(device))
+
+
+def random_batch(seed=0, state_size=8):
+    torch.manual_seed(seed)
+    steps = (STEPS, WIDTH)
+    terminated, truncated = torch.rand(steps) < 0.15, torch.zeros(steps, dtype=torch.bool)
+    terminated[1, 2], truncated[1, 2] = False, True
+    rows = Trajectories(
+        obs={"obs": torch.randint(0, 256, (STEPS + 1, WIDTH, 36, 44, 3), dtype=torch.uint8)},
+        states=torch.randn(STEPS + 1, WIDTH, state_size),
+        episode_starts=torch.cat([torch.zeros(1, WIDTH, dtype=torch.bool), terminated | truncated]),
+        actions=torch.randint(0, 3, (*steps, 1)).float(),
+        log_probs=torch.rand(steps).mul(0.3).add(0.2).log(),
+        values=torch.randn(steps),
+        policy_ids=torch.zeros(steps, dtype=torch.long),
+        policy_versions=torch.zeros(steps, dtype=torch.long),
+        rewards=torch.randn(steps),
+        terminated=terminated,
+        truncated=truncated,
+        valid=torch.ones(steps, dtype=torch.bool),
+    )
+    final = {"obs": torch.randint(0, 256, (1, 36, 44, 3), dtype=torch.uint8)}
+    return Batch(rows, final, torch.tensor([1]), torch.tensor([2]))
+
+
+def packed(learner):
+    return FORMAT.pack(learner.model, learner.optimizer, learner.train_step, learner.env_steps, 0.0)
+
+
+def merged_into_fresh_statistics(samples):
+    """Mean and variance, starting from one imagined sample of mean 0 and variance 1."""
+    n, mean = len(samples), samples.mean(0)
+    return mean * n / (n + 1), (1 + samples.var(0) * n + mean**2 * n / (n + 1)) / (n + 1)
+
+
+def test_an_update_matches_plain_ppo(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    learner, batch = make_learner(device), random_batch()
+    rows, weights = batch.trajectories, packed(learner)["model"]
+    images = rows.obs["obs"]
+    statistics = merged_into_fresh_statistics(images[:-1].flatten(0, 1).permute(0, 3, 1, 2).double() / 255)
+    for name, value in zip(("running_mean", "running_var"), statistics, strict=True):
+        weights[f"obs_normalizer.running_mean_std.running_mean_std.obs.{name}"] = value
+
+    last = plain_model(weights, MODEL, images[-1:], rows.states[-1], rows.episode_starts[-1:])[1]
+    final = plain_model(weights, MODEL, batch.final_obs["obs"][None], rows.states[2, 2:3], torch.tensor([[False]]))[1]
+    next_values = torch.cat([rows.values[1:], last]) * ~rows.terminated
+    next_values[1, 2] = final.item()
+    rewards = (2 * rows.rewards).clamp(-2.5, 2.5)
+    advantages = plain_advantages(rewards, rows.values, next_values, ~rows.episode_starts[1:], 0.9, 0.8)
+    returns = advantages + rows.values
+    mean, variance = merged_into_fresh_statistics(returns.flatten())
+    returns = (returns - mean) / variance.sqrt()
+    advantages = (advantages - advantages.mean()) / advantages.std()
+
+    parameters = {name: tensor.requires_grad_() for name, tensor in weights.items() if "normalizer" not in name}
+    optimizer = torch.optim.Adam(parameters.values(), lr=0.01, eps=1e-3)
+    logits, values = plain_model(weights, MODEL, images[:-1], rows.states[0], rows.episode_starts[:-1])
+    policy = Categorical(logits=logits)
+    ratio = (policy.log_prob(rows.actions[..., 0]) - rows.log_probs).exp()
+    clipped_values = values.clamp(rows.values - 0.3, rows.values + 0.3)
+    loss = (
+        -torch.min(ratio * advantages, ratio.clamp(1 / 1.1, 1.1) * advantages).mean()
+        + 0.5 * torch.max((values - returns) ** 2, (clipped_values - returns) ** 2).mean()
+        - 0.1 * policy.entropy().mean()
+    )
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.5)
+    optimizer.step()
+
+    stats = learner.learn(batch)
+    assert (stats["loss"], stats["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
+    assert_close({name: packed(learner)["model"][name] for name in parameters}, parameters, atol=2e-5, rtol=0)
+    assert (learner.train_step, learner.env_steps) == (1, 4 * STEPS * WIDTH)
+
+
+@pytest.mark.parametrize("reason", ["invalid", "stale", "another policy's"])
+def test_unusable_samples_teach_nothing_and_are_not_counted(reason):
+    results = []
+    for junk in (0.0, 50.0):
+        learner, batch = make_learner(batching=dataclasses.replace(BATCHING, max_policy_lag=3)), random_batch()
+        rows = batch.trajectories
+        column, value = {"invalid": (rows.valid, False), "stale": (rows.policy_versions, -4)}.get(
+            reason, (rows.policy_ids, 1)
+        )
+        column[:, 0] = value
+        rows.rewards[:, 0], rows.log_probs[:, 0], rows.actions[:, 0] = junk, -junk, junk % 3
+        assert learner.learn(batch)["valids_fraction"] == pytest.approx(5 / 6)
+        assert learner.env_steps == 4 * STEPS * (WIDTH - 1)
+        results.append(packed(learner)["model"])
+    assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_batch_with_nothing_usable_is_skipped():
+    learner, batch = make_learner(), random_batch()
+    batch.trajectories.valid[:] = False
+    before = packed(learner)["model"]
+    assert learner.learn(batch) is None
+    assert_close(packed(learner)["model"], before)
+
+
+def test_policy_lag_is_reported():
+    learner, batch = make_learner(), random_batch()
+    learner.train_step = 10
+    batch.trajectories.policy_versions[:] = torch.tensor([4, 8, 8, 8, 10, 10])
+    stats = learner.learn(batch)
+    assert [stats[f"version_diff_{kind}"] for kind in ("min", "avg", "max")] == [0, 2, 6]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_each_epoch_sees_every_sample_once_in_runs_of_consecutive_steps(shuffle):
+    batching = BatchConfig(
+        STEPS, recurrence=2, batch_size=8, num_batches_per_epoch=3, num_epochs=2, shuffle_minibatches=shuffle
+    )
+    learner, batch = make_learner(batching=batching), random_batch()
+    rows, seen = batch.trajectories, []
+    names = 10 * torch.arange(WIDTH) + torch.arange(STEPS + 1)[:, None]
+    rows.obs["obs"][:, :, 0, 0, 0], rows.states[:, :, 0] = names, names
+
+    def record(module, arguments):
+        if torch.is_grad_enabled():
+            obs, state, _ = arguments
+            assert state[:, 0].tolist() == obs["obs"][0, :, 0, 0, 0].tolist()  # each run starts from its own state
+            seen.extend(obs["obs"][:, :, 0, 0, 0].T.tolist())
+
+    learner.model.register_forward_pre_hook(record)
+    learner.learn(batch)
+    expected = [[10 * column + step, 10 * column + step + 1] for column in range(WIDTH) for step in (0, 2)]
+    assert sorted(seen[:12]) == sorted(seen[12:]) == expected
+    assert (seen[:12] != seen[12:]) == shuffle
+    assert learner.train_step == 6
+
+
+@pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
+@pytest.mark.parametrize("exploration", ["entropy", "symmetric_kl"])
+def test_an_update_stays_on_its_device_and_never_reads_from_it(rnn_type, exploration):
+    """Meta tensors hold no data, so reading a value, or mixing in a CPU tensor, raises."""
+    batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2, num_epochs=2)
+    model, loss = dataclasses.replace(MODEL, rnn_type=rnn_type), dataclasses.replace(LOSS, exploration_loss=exploration)
+    learner = make_learner("meta", model, batching, loss)
+    stats = learner.update(random_batch(state_size=learner.model.core.state_size).to(torch.device("meta")), 0.01)
+    assert {tensor.device.type for tensor in (*stats.values(), *learner.model.buffers())} == {"meta"}
+    assert learner.train_step == 4
+
+
+def test_a_restored_learner_continues_exactly(device):
+    original, restored = make_learner(device), make_learner(device)
+    original.learn(random_batch(0))
+    checkpoint = copy.deepcopy(packed(original))
+    FORMAT.restore_model(checkpoint, restored.model)
+    FORMAT.restore_optimizer(checkpoint, restored.optimizer)
+    for learner in (original, restored):
+        learner.learn(random_batch(1))
+    assert_close(packed(restored)["model"], packed(original)["model"], atol=1e-6, rtol=0)

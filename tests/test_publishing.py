@@ -1,0 +1,117 @@
+"""The real Hub client, against a stand-in. It reads its endpoint when imported, so each push is a new process."""
+
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from running import RECALL, RUN, average_reward, run_command, run_program
+from stand_in_hub import Repository, StandInHub
+
+from sf_core.playback.card import model_card
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with StandInHub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_writer")
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")  # the stand-in takes large files by LFS
+        yield server
+        server.shutdown()
+
+
+def push(**flags):
+    return run_program("sf_core", "enjoy", "--push_to_hub", env=RECALL["env"], **flags)
+
+
+def test_the_main_job_from_training_to_a_download_that_plays(hub, tmp_path, capsys):
+    small = {"num_envs_per_worker": 2, "batch_size": 64, "rnn_size": 16, "train_for_env_steps": 4096}
+    assert run_command("train", env="doom_basic", **small, train_dir=tmp_path / "train_dir") == 0
+    (RUN / "notes.txt").write_text("private")
+    (tmp_path / "secret").write_text("private")
+    (RUN / ".summary/0/events.out.tfevents.0.link").symlink_to(tmp_path / "secret")
+
+    status, output = run_program("sf_examples.enjoy_vizdoom", "--save_video", "--push_to_hub", video_frames=40)
+    assert status == 0, output
+    assert output.index("tester/sample-forge-doom_basic") < output.index("Episode 1:") < output.index("Episode 10:")
+    repository = hub.repositories["tester/sample-forge-doom_basic"]
+    (checkpoint,) = RUN.glob("checkpoint_p0/*.pth")
+    assert not repository.private
+    assert sorted(repository.files) == [
+        ".summary/0/events.out.tfevents.0000000000",
+        "README.md",
+        f"checkpoint_p0/{checkpoint.name}",
+        "config.json",
+        "learning_curve.png",
+        "replay.mp4",
+    ]
+    assert repository.files["replay.mp4"] == (RUN / "replay.mp4").read_bytes()
+    assert not any(str(tmp_path).encode() in contents for contents in repository.files.values())
+    assert socket.gethostname() not in " ".join(repository.files)
+    assert json.loads(repository.files["config.json"])["rnn_size"] == 16
+    (result,) = ModelCard(repository.files["README.md"].decode()).data.eval_results
+    assert float(result.metric_value.split()[0]) == pytest.approx(average_reward(output), abs=0.006)
+
+    for name, contents in repository.files.items():
+        path = Path("train_dir/downloaded", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)
+    capsys.readouterr()
+    scores = []
+    for experiment in ("default_experiment", "downloaded"):
+        assert run_command("enjoy", experiment=experiment, seed=3, max_num_episodes=2) == 0
+        scores.append(average_reward(capsys.readouterr().out))
+    assert scores[0] == scores[1]
+
+
+def test_a_private_repository(hub, recall_run):
+    assert push(hf_repository="mine", hf_private=True)[0] == 0
+    assert hub.repositories["tester/mine"].private
+
+
+def test_pushing_again_replaces_the_agent_and_nothing_else(hub, recall_run):
+    earlier = {"checkpoint_p0/checkpoint_999999999_9.pth": b"", "LICENSE": b"mine"}
+    hub.repositories["tester/mine"] = repository = Repository(files=earlier)
+    assert push(hf_repository="tester/mine")[0] == 0
+    assert [name for name in repository.files if name.endswith(".pth")] == [
+        "checkpoint_p0/checkpoint_000000098_25088.pth"
+    ]
+    assert repository.files["LICENSE"] == b"mine"
+
+
+@pytest.mark.parametrize(
+    ("token", "flags", "message"),
+    [
+        ("", {}, "hf auth login"),
+        ("hf_expired", {}, "hf auth login"),
+        ("hf_reader", {}, "read-only"),
+        ("hf_writer", {"hf_repository": "a/b/$(c)"}, "USER/NAME"),
+        ("hf_writer", {"hf_repository": "open", "hf_private": True}, "exists and is public"),
+    ],
+)
+def test_what_can_be_refused_is_refused_before_playing(hub, recall_run, monkeypatch, token, flags, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.repositories["tester/open"] = Repository()
+    status, output = push(**flags)
+    assert (status, output.count("\n")) == (2, 1) and message in output
+    assert hub.repositories == {"tester/open": Repository()} and not (RUN / "replay.mp4").exists()
+
+
+def test_a_refused_upload_keeps_the_video(hub, recall_run):
+    status, output = push(hf_repository="others/agent")
+    assert status == 2 and "no rights in this namespace" in output and "Traceback" not in output
+    assert (RUN / "replay.mp4").exists()
+
+
+def test_the_card_reports_mean_and_spread_of_the_true_objective():
+    episodes = [{"reward": 10.0, "true_objective": 2.0}, {"reward": 30.0, "true_objective": 5.0}]
+    card = ModelCard(model_card("tester/agent", "doom_basic", 1000, episodes, has_curve=False))
+    (result,) = card.data.eval_results
+    assert (result.dataset_type, result.metric_type, result.metric_value) == (
+        "doom_basic",
+        "mean_reward",
+        "3.50 +/- 1.50",
+    )
+    assert "20.00 +/- 10.00" in card.text and "learning_curve" not in card.text

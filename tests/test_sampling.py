@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+from torch.testing import assert_close
+from toy_envs import Counter
+
+from sf_core.config.sections import ModelConfig
+from sf_core.envs.batch import EnvBatch
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
+from sf_core.learning.batcher import Batcher
+from sf_core.learning.weights import SharedWeights
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.runtime.spawning import start_process
+from sf_core.sampling.inference import Actor
+from sf_core.sampling.rollout import RolloutGroup
+from sf_core.sampling.trajectories import TrajectorySlots
+
+SPEC = EnvSpec.of(Counter())
+
+
+def collect(device, random_steps=0):
+    """Two groups of three envs, named by their seeds 0 to 5, fill two slots of four steps each."""
+    model = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_size=4))
+    slots = TrajectorySlots(SPEC, state_size=4, rollout=4, width=3, groups=2, per_group=2)
+    actor = Actor(model, slots, device, seed=0)
+    actor.version = 7
+    groups, episodes = [RolloutGroup(EnvBatch(SPEC), slots) for _ in range(2)], []
+    for seed in range(6):
+        groups[seed // 3].envs.add(Counter, seed, random_steps)
+    for slot in range(4):
+        groups[slots.group_of(slot)].give_back(slot)
+    while all([group.begin() for group in groups]):  # noqa: C419
+        while groups[0].position:
+            actor.act([group.position for group in groups])
+            episodes += groups[0].step() + groups[1].step()
+    return slots, model, episodes
+
+
+def test_slots_record_what_happened(device):
+    slots, _, episodes = collect(device)
+    first, second = slots[2], slots[3]  # envs 3, 4 and 5
+    assert first.obs["obs"][:, 0].tolist() == [[3, 0], [3, 1], [3, 2], [3, 0], [3, 1]]
+    assert second.obs["obs"][:, 0, 1].tolist() == [1, 2, 0, 1, 2]
+    assert first.episode_starts[:, 0].tolist() == [1, 0, 0, 1, 0]
+    assert (first.truncated[2].tolist(), first.terminated[2].tolist()) == ([1, 0, 1], [0, 1, 0])
+    assert slots.final_obs(2)["obs"][2, 2].tolist() == [5, 3]
+    assert (first.rewards == first.actions[..., 0] - 1).all()
+    assert (second.states[0] == first.states[-1]).all() and first.states[-1].any()
+    assert (first.policy_versions == 7).all() and first.valid.all()
+    assert [episode["len"] for episode in episodes] == [3] * 12
+    assert episodes[0]["reward"] == slots[0].rewards[:3, 0].sum()
+
+
+def test_replaying_a_slot_gives_what_the_actor_recorded(device):
+    slots, model, _ = collect(device)
+    rows = {name: torch.from_numpy(array).to(device) for name, array in slots[3].flat().items()}
+    replayed = model({"obs": rows["obs/obs"][:-1]}, rows["states"][0], rows["episode_starts"][:-1])
+    assert_close(replayed.actions.log_prob(rows["actions"]), rows["log_probs"])
+    assert_close(replayed.values, rows["values"])
+
+
+def test_an_episode_that_began_at_random_is_not_scored():
+    slots, _, episodes = collect(torch.device("cpu"), random_steps=4)
+    assert slots[0].obs["obs"][0, :, 1].tolist() == [1, 1, 1]
+    assert [episode["len"] for episode in episodes] == [3] * 12  # three end in each env; the first is left out
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 12])
+def test_batches_hold_every_trajectory_once_with_its_final_observations(device, size):
+    slots, _, _ = collect(torch.device("cpu"))
+    batcher, names, freed = Batcher(slots, size, device), [], []
+    for slot in (2, 0, 3, 1):
+        batcher.add(slot)
+    while batcher.ready:
+        batch, released = batcher.take()
+        rows = batch.trajectories
+        names += rows.obs["obs"][0, :, 0].tolist()
+        freed += released
+        assert len(freed) == len(names) // 3
+        assert rows.truncated[batch.final_steps, batch.final_columns].sum() == rows.truncated.sum()
+        assert batch.final_obs["obs"].tolist() == [[rows.obs["obs"][0, c, 0], 3] for c in batch.final_columns]
+    assert (names, freed) == ([3, 4, 5, 0, 1, 2] * 2, [2, 0, 3, 1])
+
+
+def wide_model():
+    return nn.Linear(1000, 200).requires_grad_(False)
+
+
+def publish_many(weights, count):
+    torch.set_num_threads(1)
+    model = wide_model()
+    for version in range(1, count + 1):
+        for parameter in model.parameters():
+            parameter.fill_(version)
+        weights.publish(model, version)
+
+
+def test_weights_are_never_read_half_written(device):
+    model = wide_model().to(device)
+    weights, version, seen = SharedWeights(model), -1, set()
+    assert weights.refresh(model, version) == -1
+    writer = start_process("writer", publish_many, weights, 4000)
+    while version < 4000:
+        assert not writer.exitcode
+        version = weights.refresh(model, version)
+        if version > 0:
+            seen.add(version)
+            assert model.weight.min() == model.weight.max() == model.bias[-1] == version
+    writer.join()
+    assert len(seen) > 5
+
+
+def test_nested_observations_become_images_and_vectors():
+    space = spaces.Dict(
+        first=spaces.Box(0, 255, (2, 5, 6), np.uint8),
+        last=spaces.Box(0, 1, (5, 6, 2), np.float64),
+        pair=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(np.float32([[0, -2]]), np.inf)]),
+        switches=spaces.MultiBinary(2),
+        wheels=spaces.MultiDiscrete([2, 3]),
+        seed=0,
+    )
+    spec = EnvSpec(space, spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3, start=5)]))
+    obs = space.sample() | {"pair": (1, np.float32([[7, 8]])), "wheels": np.array([1, 0])}
+    arrays = spec.observations.allocate(1)
+    spec.observations.write(obs, arrays, 0)
+
+    assert (arrays["first"][0, 4, 3] == obs["first"][:, 4, 3]).all()
+    assert (arrays["last"][0] == obs["last"].astype(np.float32)).all()
+    assert [arrays[key][0].tolist() for key in ("pair/0", "pair/1", "wheels")] == [[0, 0, 1], [7, 8], [0, 1, 1, 0, 0]]
+    assert spec.actions.decode(np.array([1.0, 2.0])) == (1, 7)
+    restored = EnvSpec.from_plain(spec.to_plain())
+    assert (restored.observations.space, restored.actions.space) == (space, spec.actions.space)
+
+
+def test_unsupported_spaces_are_refused_by_name():
+    with pytest.raises(UsageError, match="'note' is a Text"):
+        EnvSpec(spaces.Dict(note=spaces.Text(5)), spaces.Discrete(2))
+    with pytest.raises(UsageError, match="Box actions"):
+        EnvSpec(spaces.Discrete(2), spaces.Box(0, 1))

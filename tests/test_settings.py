@@ -1,0 +1,135 @@
+import json
+from pathlib import Path
+
+import pytest
+from running import RUN
+
+import sf_core
+from sf_core.config.flags import flags_of
+from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.errors import UsageError
+from sf_core.experiment.settings import load_settings
+from sf_envs.doom import FAMILY
+
+
+def save_config(**values):
+    (RUN / "checkpoint_p0").mkdir(parents=True)
+    (RUN / "config.json").write_text(json.dumps({"env": "doom_basic", **values}))
+
+
+def test_typed_wins_over_saved_which_wins_over_the_family_which_wins_over_the_default():
+    save_config(ppo_clip_value=0.7, exploration_loss_coeff=0.5, res_w=64)
+    flat = load_settings({"ppo_clip_value": "0.9"}).config.flat()
+    chosen = [flat[name] for name in ("ppo_clip_value", "exploration_loss_coeff", "res_w", "obs_scale", "reward_clip")]
+    assert chosen == [0.9, 0.5, 64, 255, 1000]
+
+
+def test_a_saved_run_cannot_choose_paths_devices_or_deletion():
+    hostile = {
+        "train_dir": "/",
+        "experiment": "x",
+        "restart_behavior": "overwrite",
+        "device": "gpu",
+        "train_for_seconds": 1,
+    }
+    save_config(**hostile, cli_args=hostile)
+    flat = load_settings({}).config.flat()
+    assert [flat[name] for name in hostile] == ["train_dir", "default_experiment", "resume", "auto", None]
+
+
+def test_a_saved_module_is_imported_only_when_typed_again():
+    save_config(env="this:Env-v0")
+    with pytest.raises(UsageError, match="type --env='this:Env-v0' again"):
+        load_settings({})
+
+
+def test_sizes_chosen_for_another_machine_are_chosen_afresh_unless_they_were_typed():
+    save_config(num_workers=63, num_envs_per_worker=6, cli_args={"num_envs_per_worker": 6}, mystery=1)
+    settings = load_settings({"gamma": "0.5"})
+    assert (settings.config.layout.num_workers, settings.config.layout.num_envs_per_worker) == (None, 6)
+    assert settings.to_save()["cli_args"] == {"num_envs_per_worker": 6, "gamma": 0.5}
+    assert settings.to_save()["mystery"] == 1
+
+
+def test_recurrence_keeps_following_the_rollout():
+    save_config(rollout=8, recurrence=8)
+    assert load_settings({"rollout": 16}).config.batch.recurrence == 16
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("train_for_env_steps", "4e6", 4_000_000),
+        ("train_for_env_steps", "4_000_000", 4_000_000),
+        ("async_rl", "FALSE", False),
+        ("encoder_mlp_layers", ["3", "4"], (3, 4)),
+        ("encoder_mlp_layers", [], ()),
+        ("train_dir", Path("a/b"), "a/b"),
+    ],
+)
+def test_values_are_read_as_people_type_them(name, text, value):
+    assert flags_of(*TRAINING_SECTIONS.values())[name].parse(text) == value
+
+
+@pytest.mark.parametrize(
+    ("command_line", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("train", "name an env with --env"),
+        ("train --env=doom_helth_gathering", "Did you mean doom_health_gathering or"),
+        ("train --env=Cartpole-v1", "Did you mean CartPole-v1"),
+        ("train --env=no_such_module:Env-v0", "cannot be imported"),
+        ("train --env=doom_basic --learning_rat=1", "Did you mean --learning_rate"),
+        ("train --env=doom_basic --num-workers 2", "Did you mean --num_workers"),
+        ("train doom_basic", "Unexpected argument 'doom_basic'"),
+        ("train --env", "expected one argument"),
+        ("train --env=doom_basic --gamma=1.5", "--gamma must be at most 1"),
+        ("train --env=doom_basic --gamma=nan", "a finite number"),
+        ("train --env=doom_basic --num_workers=1.5", "a whole number"),
+        ("train --env=doom_basic --async_rl=no", "True or False"),
+        ("train --env=doom_basic --rnn_type=rnn", "one of gru, lstm"),
+        ("train --env=doom_basic --rollout=48", "multiple of --rollout (48)"),
+        ("train --env=doom_basic --recurrence=1", "cannot learn to remember"),
+        ("train --env=doom_basic --experiment=../up", "inside train_dir"),
+        ("train --env=CartPole-v1 --res_w=64", "a flag of Doom envs"),
+        ("train --env=doom_basic --res_w=10", "too small for convnet_simple"),
+        ("train --env=doom_basic --num_envs_per_worker=3 --worker_num_splits=2", "multiple of --worker_num_splits"),
+        ("train --env=doom_basic --async_rl=False --num_workers=3 --num_envs_per_worker=1", "3 envs x 32 steps"),
+        ("train --env=Pendulum-v1", "Box actions are not supported"),
+        ("enjoy", "There is no run at"),
+        ("enjoy --save_vidoe", "Did you mean --save_video"),
+        ("enjoy --save_video --video_name=../x", "without a folder"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_creates_nothing(command_line, message, capsys):
+    assert sf_core.main(command_line.split()) == 2
+    out, err = capsys.readouterr()
+    assert message in err
+    assert (out, err.count("\n"), list(Path().iterdir())) == ("", 1, [])
+
+
+@pytest.mark.parametrize("command", ["train", "enjoy"])
+def test_a_mistyped_experiment_gets_the_nearest_run(command, capsys):
+    save_config()
+    assert sf_core.main([command, "--experiment=defualt_experiment"]) == 2
+    assert "Did you mean --experiment=default_experiment?" in capsys.readouterr().err
+    assert list(RUN.parent.iterdir()) == [RUN]
+
+
+@pytest.mark.parametrize("text", ['{"env": "doom_basic",', "[]", '{"env": "doom_basic", "gamma": "high"}'])
+def test_a_broken_config_is_named_and_kept(text, capsys):
+    save_config()
+    (RUN / "config.json").write_text(text)
+    assert sf_core.main(["train"]) == 2
+    assert "config.json" in capsys.readouterr().err
+    assert (RUN / "config.json").read_text() == text
+
+
+def test_help_lists_every_flag_with_dooms_defaults(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        sf_core.main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    flags = flags_of(*TRAINING_SECTIONS.values(), FAMILY.options)
+    assert all(f"--{name} " in text for name in flags)
+    assert set(FAMILY.defaults) <= set(flags)
+    assert "Doom: 4000000]" in text
