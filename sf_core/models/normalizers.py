@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
-PIECE_VALUES = 450_000  # per thread: about 2 MB as float32, so a piece stays in the cache between operations
+PIECE_VALUES = 900_000  # per thread: under 4 MB as float32, so a piece stays in the cache between operations
 
 
 def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:

@@ -22,6 +22,7 @@ DEFAULTS = {
     "batch_size": 512,
     "num_batches_per_epoch": 2,
     "learning_rate": 2e-4,
+    "lr_schedule": "linear_decay",
     "gae_lambda": 0.9,
     "ppo_clip_ratio": 0.2,
     "ppo_clip_value": 0.2,
