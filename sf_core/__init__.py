@@ -3,5 +3,6 @@
 from sf_core.cli import main
 from sf_core.config.flags import flag
 from sf_core.envs.registry import EnvFamily
+from sf_core.errors import UsageError
 
-__all__ = ["EnvFamily", "flag", "main"]
+__all__ = ["EnvFamily", "UsageError", "flag", "main"]

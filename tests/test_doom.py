@@ -1,3 +1,4 @@
+import ctypes.util
 import functools
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import vizdoom
 from gymnasium import spaces
 from running import checkpoints, run_command
 
+from sf_core import UsageError
 from sf_envs.doom import make_doom_env
 from sf_envs.doom.scenarios import SCENARIOS
 from sf_envs.doom.settings import DoomOptions
 
 MULTIPLAYER_WADS = {"cig.wad", "cig_with_unknown.wad", "multi_deathmatch.wad", "multi_duel.wad"}
 POSITION = (vizdoom.GameVariable.POSITION_X, vizdoom.GameVariable.POSITION_Y, vizdoom.GameVariable.ANGLE)
+NEEDS_OPENAL = pytest.mark.skipif(not ctypes.util.find_library("openal"), reason="OpenAL is not installed")
 
 make = functools.partial(make_doom_env, options=DoomOptions())
 
@@ -33,7 +36,9 @@ def test_every_single_player_wad_has_a_scenario():
     assert shipped - MULTIPLAYER_WADS == {scenario.wad for scenario in SCENARIOS.values() if scenario.wad}
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[NEEDS_OPENAL] * (s.sense == "sound")) for n, s in SCENARIOS.items()]
+)
 def test_a_scenario_runs_and_writes_nothing(name):
     with make(name) as env:
         first, _ = env.reset(seed=0)
@@ -42,6 +47,22 @@ def test_a_scenario_runs_and_writes_nothing(name):
     assert all(obs in env.observation_space for obs in observations)
     assert (first["obs"] if isinstance(first, dict) else first).std() > 5
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [pytest.param("doom_basic_audio", "sound", marks=NEEDS_OPENAL), ("doom_basic_notifications", "words")],
+)
+def test_the_cue_that_the_screen_lacks_is_observed(name, key):
+    with make(name) as env:
+        cues = [sum(step[0][key] for step in play(env, lambda: 0, seed)) for seed in range(4)]
+    assert all(cue.any() for cue in cues) and len({cue.tobytes() for cue in cues}) > 1
+
+
+def test_playing_by_ear_is_refused_where_it_would_be_silent(monkeypatch):
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+    with pytest.raises(UsageError, match="libopenal1"):
+        make("doom_basic_audio")
 
 
 def test_basic_rewards_by_hand():

@@ -9,6 +9,7 @@ import numpy as np
 import pygame
 import pytest
 from running import RECALL, RUN, Program, average_reward, run_command, wait_until
+from toy_envs import Recall
 
 from sf_core.playback.window import Window
 
@@ -56,6 +57,12 @@ def test_idle_flags_say_so(recall_run, capsys):
 def test_an_env_that_the_agent_does_not_fit_is_refused(recall_run, capsys):
     assert run_command("enjoy", env="CartPole-v1") == 2
     assert "is [2], not [4]" in capsys.readouterr().err
+
+
+def test_an_env_that_cannot_draw_is_played_but_not_recorded(recall_run, monkeypatch, capsys):
+    monkeypatch.setitem(Recall.metadata, "render_modes", [])
+    assert (run_command("enjoy", env=ENV), run_command("enjoy", env=ENV, save_video=True)) == (0, 2)
+    assert all("no rgb_array render mode" in stream for stream in capsys.readouterr())
 
 
 def test_ctrl_c_keeps_the_video_and_the_scores(recall_run):

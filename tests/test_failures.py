@@ -63,8 +63,8 @@ def test_serial_mode_fails_the_same_way(fault, capsys):
 
 
 def test_a_nan_never_reaches_a_checkpoint(fault, capsys):
-    fault("nan", "400")
-    assert run_command("train", **FAULTY, save_every_sec=0.01) == 1
+    fault("nan", "201")
+    assert run_command("train", **FAULTY | {"train_for_env_steps": 20_000}, save_every_sec=0.05) == 1
     assert "not finite" in capsys.readouterr().err
     assert all(torch.isfinite(tensor).all() for tensor in checkpoints()[-1]["model"].values())
 

@@ -177,6 +177,25 @@ def test_an_update_stays_on_its_device_and_never_reads_from_it(rnn_type, explora
     assert learner.train_step == 4
 
 
+def test_acting_stays_on_its_device_and_never_reads_from_it():
+    model, rows = ActorCritic(SPEC, MODEL).to("meta").for_acting(), random_batch().to(torch.device("meta")).trajectories
+    output = model.step({"obs": rows.obs["obs"][0]}, rows.states[0], rows.episode_starts[0])
+    results = (output.actions.log_prob(output.actions.sample()), output.values, output.state)
+    assert {tensor.device.type for tensor in results} == {"meta"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_an_update_never_waits_for_the_gpu():
+    learner = make_learner("cuda", batching=dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2))
+    batch = random_batch().to(torch.device("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        learner.update(batch, 0.01)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert learner.train_step == 2
+
+
 def test_a_restored_learner_continues_exactly(device):
     original, restored = make_learner(device), make_learner(device)
     original.learn(random_batch(0))

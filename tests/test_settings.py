@@ -51,6 +51,11 @@ def test_sizes_chosen_for_another_machine_are_chosen_afresh_unless_they_were_typ
     assert settings.to_save()["mystery"] == 1
 
 
+def test_a_false_start_on_another_env_is_forgotten():
+    save_config(obs_scale=255.0)
+    assert load_settings({"env": "CartPole-v1"}).config.model.obs_scale == 1
+
+
 def test_recurrence_keeps_following_the_rollout():
     save_config(rollout=8, recurrence=8)
     assert load_settings({"rollout": 16}).config.batch.recurrence == 16

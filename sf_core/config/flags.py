@@ -2,17 +2,20 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import os
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from sf_core.errors import UsageError
 
 Section = TypeVar("Section")
+
+_types_of = functools.cache(get_type_hints)
 
 
 class Inherit(enum.Enum):
@@ -72,7 +75,7 @@ def flag(
 
 def flags_of(*sections: type) -> dict[str, Flag]:
     return {
-        field.name: Flag(field.name, field.type, field.default, **field.metadata)
+        field.name: Flag(field.name, _types_of(section)[field.name], field.default, **field.metadata)
         for section in sections
         for field in dataclasses.fields(section)
     }

@@ -54,7 +54,7 @@ class CheckpointFormat:
             "best_performance": best,
             "model": weights,
             "optimizer": {"state": moments, "param_groups": groups},
-            "curr_lr": float(groups[0]["lr"]),
+            "curr_lr": float(optimizer.param_groups[0]["lr"]),
             "format_version": FORMAT_VERSION,
             "spaces": self.spec.to_plain(),
         }

@@ -65,6 +65,8 @@ def load_settings(typed: Mapping[str, object]) -> Settings:
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
     saved = folder.read_config() if run.restart_behavior == "resume" else {}
+    if run.env not in ("", saved.get("env")) and not any(folder.checkpoints.glob("*.pth")):
+        saved = {}  # a false start on another env has nothing to pass on
 
     env = run.env or inherited(saved, flags_of(RunConfig)).get("env")
     if not env:

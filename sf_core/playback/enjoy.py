@@ -17,8 +17,8 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.checkpoint_format import CheckpointFormat
-from sf_core.experiment.checkpoints import CheckpointFile, CheckpointStore, read_checkpoint
+from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
+from sf_core.experiment.checkpoints import CheckpointStore, read_checkpoint
 from sf_core.experiment.settings import Settings
 from sf_core.models.devices import choose_device, limited_to
 from sf_core.playback.playing import play_episodes
@@ -39,6 +39,8 @@ def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals
     checkpoint = CheckpointStore(folder.checkpoints).find(settings.config.location.load_checkpoint_kind)
     if checkpoint is None:
         raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
+    # Read now: a trainer that is still running may delete the file while we play.
+    contents, file_bytes = read_checkpoint(checkpoint.path), checkpoint.path.read_bytes()
     if playback.push_to_hub:
         from sf_core.playback import hub, publication  # slow to import, and most runs need neither
 
@@ -46,8 +48,9 @@ def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals
         log.info("Will publish to %s%s", destination.repository, ", privately" if destination.private else "")
 
     video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
+    log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}")
     with StopSignals() as signals, limited_to(1):
-        episodes = _play(settings, playback, checkpoint, video, signals)
+        episodes = _play(settings, playback, contents, video, signals)
     if episodes:
         reward = fmean(episode["reward"] for episode in episodes)
         objective = fmean(episode.get("true_objective", episode["reward"]) for episode in episodes)
@@ -58,41 +61,51 @@ def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals
     if playback.push_to_hub and video and signals.received is None:
         if not episodes:
             raise RunError("Nothing was published, because the card needs a score. Raise --max_num_frames.")
-        files = publication.files_to_publish(settings, checkpoint, video, episodes, destination.repository)
+        files = publication.files_to_publish(settings, checkpoint, file_bytes, video, episodes, destination.repository)
         log.info("Published %s", hub.upload(destination, files))
     return signals.received
 
 
 def _play(
-    settings: Settings, playback: PlaybackConfig, checkpoint: CheckpointFile, video: Path | None, signals: StopSignals
+    settings: Settings, playback: PlaybackConfig, checkpoint: Checkpoint, video: Path | None, signals: StopSignals
 ) -> list[Episode]:
     config = settings.config
-    windowed = not (video or playback.no_render)
-    if windowed and not display_available():
-        log.info("There is no display, so only scores are shown. --save_video records the agent instead.")
-        windowed = False
-    count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
     seed = secrets.randbelow(2**31) if playback.seed is None else playback.seed
+    with env_factory(config.run.env, config.env_options)() as env:
+        format = CheckpointFormat(EnvSpec.of(env), settings.family.encoder_names)
+        can_draw = bool({"rgb_array", "rgb_array_list"} & set(env.metadata.get("render_modes", ())))
+    policy = Policy(checkpoint, format, config.model, choose_device(playback.device), seed)
+    if video and not can_draw:
+        raise UsageError(f"{config.run.env} cannot be recorded: it has no rgb_array render mode. Add one to the env.")
+    windowed = not (video or playback.no_render) and _window_possible(can_draw)
+    count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
 
     episodes: list[Episode] = []
-    with env_factory(config.run.env, config.env_options, "rgb_array_list" if video or windowed else None)() as env:
-        format = CheckpointFormat(EnvSpec.of(env), settings.family.encoder_names)
-        policy = Policy(read_checkpoint(checkpoint.path), format, config.model, choose_device(playback.device), seed)
-        log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {config.run.env}")
-        with _screen(env, playback, video, config.run.env if windowed else None) as screen:
+    make_env = env_factory(config.run.env, config.env_options, "rgb_array_list" if video or windowed else None)
+    with make_env() as env, _screen(env, playback, video, config.run.env if windowed else None) as screen:
 
-            def stop(frames: int) -> bool:
-                dismissed = isinstance(screen, Window) and screen.dismissed
-                return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
+        def stop(frames: int) -> bool:
+            dismissed = isinstance(screen, Window) and screen.dismissed
+            return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
 
-            played = play_episodes(env, policy, screen, seed, playback.eval_deterministic, stop)
-            for episode in itertools.islice(played, count):
-                episodes.append(episode)
-                scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
-                log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
-                if isinstance(screen, Video) and playback.video_frames < 0:
-                    screen.most_frames = screen.frames
+        played = play_episodes(env, policy, screen, seed, playback.eval_deterministic, stop)
+        for episode in itertools.islice(played, count):
+            episodes.append(episode)
+            scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
+            log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
+            if isinstance(screen, Video) and playback.video_frames < 0:
+                screen.most_frames = screen.frames
     return episodes
+
+
+def _window_possible(can_draw: bool) -> bool:
+    if not can_draw:
+        log.info("The env has no rgb_array render mode, so only scores are shown.")
+        return False
+    if not display_available():
+        log.info("There is no display, so only scores are shown. --save_video records the agent instead.")
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -16,7 +16,12 @@ REPLACED_PREFIXES = ("checkpoint_p0/", ".summary/0/", CURVE_NAME)  # an earlier 
 
 
 def files_to_publish(
-    settings: Settings, checkpoint: CheckpointFile, video: Path, episodes: Sequence[Episode], repository: str
+    settings: Settings,
+    checkpoint: CheckpointFile,
+    weights: bytes,
+    video: Path,
+    episodes: Sequence[Episode],
+    repository: str,
 ) -> Files:
     folder = settings.folder
     curve = read_curve(folder.summaries, "reward/reward")
@@ -24,7 +29,7 @@ def files_to_publish(
     files: Files = {
         "README.md": card.encode(),
         "config.json": (json.dumps(settings.to_share(), indent=2) + "\n").encode(),
-        f"checkpoint_p0/{checkpoint.path.name}": checkpoint.path,
+        f"checkpoint_p0/{checkpoint.path.name}": weights,
         VIDEO_NAME: video,
     }
     if curve:

@@ -29,6 +29,7 @@ class Link(logging.Handler):
         self.stopping = False
         self._pipe, self._station = pipe, station
         self._sending = threading.Lock()
+        station.attach(self.send)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, report: Report) -> None:
@@ -55,6 +56,8 @@ def serve(station: Station, pipe: Connection, environment: dict[str, str]) -> No
     _leave_signals_to_the_runner()
     os.environ.clear()
     os.environ.update(environment)  # the fork server's may be from an earlier run
+    for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
+        os.environ.setdefault(f"{library}_NUM_THREADS", str(station.threads))
     os.set_inheritable(pipe.fileno(), False)
     link = Link(pipe, station)
     logger = logging.getLogger("sf_core")
@@ -78,7 +81,7 @@ def _work(station: Station, link: Link) -> None:
     keep_freed_memory()
     if station.cpus:
         pin_to(station.cpus)
-    for _ in station.run(link.send):
+    for _ in station.run():
         stopping = link.stopping  # read first, so that no command sent before the stop is missed
         while link.commands:
             station.obey(link.commands.popleft())

@@ -43,7 +43,7 @@ class Display:
 
 def describe_times(name: str, seconds: dict[str, float]) -> str:
     """Where a process's time went, largest first."""
-    working = {activity: spent for activity, spent in seconds.items() if activity != "starting"}
+    working = {activity: spent for activity, spent in seconds.items() if activity != "starting" and spent > 0}
     total = sum(working.values())
     parts = [
         f"{activity} {spent / total:.0%}" for activity, spent in sorted(working.items(), key=lambda item: -item[1])

@@ -128,7 +128,8 @@ class SerialHost(Host):
         self.names = [station.name]
         self._station = station
         self._reports: list[Report] = []
-        self._turns = station.run(self._reports.append)
+        station.attach(self._reports.append)
+        self._turns = station.run()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(limited_to(station.threads))
         self._cleanup.callback(station.close)

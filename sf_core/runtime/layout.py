@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from sf_core.config.flags import flags_of
 from sf_core.config.sections import BatchConfig, LayoutConfig
 from sf_core.errors import UsageError
 from sf_core.runtime.cpus import Cpus
@@ -12,7 +14,7 @@ MOST_DEFAULT_ENVS = 32  # to fill a batch; more workers than that still get an e
 
 @dataclass(frozen=True)
 class Layout:
-    """Every choice that the flags left open, made. The first five fields are flags of the same name."""
+    """Every choice that the flags left open, made."""
 
     inference: str
     num_workers: int
@@ -23,8 +25,8 @@ class Layout:
     slots_per_group: int
     worker_cpus: list[tuple[int, ...]] | None
 
-    def as_flags(self) -> dict[str, object]:
-        return dict(list(vars(self).items())[:5])
+    def as_flags(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in flags_of(LayoutConfig)}
 
     @property
     def groups(self) -> int:

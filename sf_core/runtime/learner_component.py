@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 class LearnerComponent(Component):
     """It holds every slot at first, so sampling begins only when there are weights, and pauses when it falls behind."""
 
+    _state_lock = threading.Lock()  # never held across a queue call; on the class, since instances are pickled
+
     def __init__(
         self,
         loop: EventLoop,
@@ -40,7 +42,6 @@ class LearnerComponent(Component):
         self._skipped = 0
 
     def start(self) -> Iterator[str]:
-        self._state_lock = threading.Lock()  # never held across a queue call
         yield "building the model"
         torch.manual_seed(self._seed)
         model = self._recipe.build()
@@ -77,9 +78,9 @@ class LearnerComponent(Component):
         return self._batcher.ready
 
     def obey(self, command: Command) -> None:
-        if not self._whole:
-            return
-        with self.timed("saving"), self._state_lock:
+        with self._state_lock, self.timed("saving"):
+            if not self._whole:
+                return
             match command:
                 case Save("latest"):
                     self._checkpointer.save_latest(self._learner)

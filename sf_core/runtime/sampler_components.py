@@ -1,7 +1,7 @@
 """The components that collect experience. A signal names a slot and a step; the data stays in shared memory."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from signal_slot.signal_slot import EventLoop
@@ -47,7 +47,7 @@ class RolloutComponent(Component):
         make_env: PortableFactory,
         spec: EnvSpec,
         slots: TrajectorySlots,
-        starts: dict[int, Sequence[EnvStart]],  # the envs of each group
+        starts: dict[int, list[EnvStart]],  # the envs of each group
     ) -> None:
         super().__init__(loop, name)
         self._make_env, self._spec, self._slots, self._starts = make_env, spec, slots, starts

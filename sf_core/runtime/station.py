@@ -62,22 +62,26 @@ class Station:
 
     def __post_init__(self) -> None:
         self.loop = EventLoop(f"{self.name} loop", serial_mode=self.serial)
+        self._timed = Stopwatch()
 
-    def run(self, report: Reporter) -> Iterator[None]:
-        """Start the components and serve them, yielding between turns. The caller ends it with `stop`."""
-        self._report, self._timed = report, Stopwatch()
+    def attach(self, report: Reporter) -> None:
+        """The first thing done where the station will run."""
+        self._report = report
         for component in self.components:
             component.report, component.timed = report, self._timed
+
+    def run(self) -> Iterator[None]:
+        """Start the components and serve them, yielding between turns for as long as the caller goes on."""
         with self._timed("starting"):
             for component in self.components:
                 for progress in component.start():
-                    report(Heartbeat(progress))
+                    self._report(Heartbeat(progress))
                     yield
 
         busy, next_heartbeat = False, 0.0
         while True:
             if (now := time.monotonic()) >= next_heartbeat:
-                report(Heartbeat())
+                self._report(Heartbeat())
                 next_heartbeat = now + HEARTBEAT_SECONDS
             yield
             if not busy or not self.loop.signal_queue.empty():

@@ -60,8 +60,6 @@ class Actor:
 
     def _download(self, name: str, tensor: Tensor) -> np.ndarray:
         """The array is filled only after `wait_for`."""
-        if self._device.type == "cpu":
-            return tensor.numpy()
         return self._staged(name, len(tensor), tensor).copy_(tensor, non_blocking=True).numpy()
 
     def _staged(self, name: str, rows: int, like: Tensor) -> Tensor:

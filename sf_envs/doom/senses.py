@@ -1,5 +1,6 @@
 """What the agent observes beside the screen, in the scenarios that cannot be solved by sight."""
 
+import ctypes.util
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import vizdoom
 from gymnasium import spaces
+
+from sf_core import UsageError
 
 WORD_BUCKETS = 64
 
@@ -20,6 +23,8 @@ class Sense:
 
 
 def _enable_sound(game: vizdoom.DoomGame, frames: int) -> None:
+    if not ctypes.util.find_library("openal"):  # the engine would run, and hear nothing
+        raise UsageError("This scenario is played by ear, which needs OpenAL. Install it: apt install libopenal1")
     game.set_audio_buffer_enabled(True)
     game.set_audio_sampling_rate(vizdoom.SamplingRate.SR_11025)
     game.set_audio_buffer_size(frames)

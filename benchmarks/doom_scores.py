@@ -1,0 +1,65 @@
+"""Train the default Doom agent on several seeds, score each over 100 episodes, and draw the learning curves.
+
+    python benchmarks/doom_scores.py
+
+A seed that is already trained in --train_dir is only scored.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.summaries import read_curve
+
+ROOT = Path(__file__).resolve().parents[1]
+ENV = "doom_health_gathering_supreme"
+EPISODES = 100
+
+
+def train_and_score(train_dir: Path, seed: int) -> tuple[list[float], list[float]]:
+    """The reward and the true objective of each episode."""
+    run = [f"--train_dir={train_dir}", f"--experiment=seed{seed}", f"--seed={seed}"]
+    subprocess.run([sys.executable, "-m", "sf_examples.train_vizdoom", f"--env={ENV}", *run], check=True)
+    enjoy = [sys.executable, "-m", "sf_examples.enjoy_vizdoom", "--no_render", f"--max_num_episodes={EPISODES}", *run]
+    output = subprocess.run(enjoy, check=True, stdout=subprocess.PIPE, text=True).stdout
+    episodes = re.findall(r"^Episode \d+: reward (\S+), true_objective (\S+),", output, re.MULTILINE)
+    return [float(reward) for reward, _ in episodes], [float(objective) for _, objective in episodes]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "doom_scores")
+    parser.add_argument("--picture", type=Path, default=ROOT / "docs" / "doom_learning_curves.png")
+    arguments = parser.parse_args()
+
+    figure = Figure(figsize=(7, 3.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    rows, means = [], []
+    for seed in arguments.seeds:
+        rewards, objectives = train_and_score(arguments.train_dir, seed)
+        curve = read_curve(RunFolder(arguments.train_dir / f"seed{seed}").summaries, "reward/reward")
+        axes.plot([point.env_steps for point in curve], [point.value for point in curve], label=f"seed {seed}")
+        reached = next((f"{point.env_steps / 1e6:.2f}M" for point in curve if point.value >= 20), "never")
+        means.append(statistics.fmean(rewards))
+        error = statistics.stdev(rewards) / len(rewards) ** 0.5
+        rows.append(f"| {seed} | {means[-1]:.1f} ± {error:.1f} | {statistics.fmean(objectives):.1f} | {reached} |")
+
+    axes.set(title=ENV, xlabel="Frames", ylabel="Mean reward, last 100 episodes", xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(arguments.picture)
+    print("\n| Seed | Reward ± standard error | True objective | Frames to a training reward of 20 |\n|-|-|-|-|")
+    print(*rows, f"\nMean reward {statistics.fmean(means):.1f}. Drew {arguments.picture}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
