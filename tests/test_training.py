@@ -16,6 +16,7 @@ from sf_core.config.sections import ModelConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.summaries import read_curve
+from sf_core.models import devices
 from sf_core.playback.policy import Policy
 
 SHORT = RECALL | {"train_for_env_steps": 1024, "serial_mode": True}
@@ -43,6 +44,13 @@ def test_learns_to_remember(rnn_type, inference, device_flag, capsys):
     assert ("inference worker 0: " in output) == (inference == "worker")
     assert "rollout worker 1: " in output
     assert curve("reward/reward")[-1] > 0.9  # the workers got the weights
+    assert recall_score(capsys) > 0.9
+
+
+def test_learns_in_bfloat16(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "cpu_has_native_bfloat16", lambda: True)  # where it is not, it is only slower
+    assert run_command("train", **RECALL, precision="bfloat16", device="cpu") == 0
+    assert capsys.readouterr().out.count("CPU, bfloat16") == 2
     assert recall_score(capsys) > 0.9
 
 

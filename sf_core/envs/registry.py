@@ -59,6 +59,8 @@ def _gymnasium_spec(name: str) -> gym.envs.registration.EnvSpec:
     if env_id not in gym.registry:
         known = [*(each for family in installed_families() for each in family.names), *gym.registry]
         hint = did_you_mean(env_id, known, "Give one of our env names, a Gymnasium id, or module:Id.")
+        if not installed_families():
+            hint += " Our own envs are found only once sample-forge is installed: run `pip install -e .` in its folder."
         raise UsageError(f"Unknown env {name!r}. {hint}")
     return gym.registry[env_id]
 

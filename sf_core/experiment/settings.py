@@ -38,7 +38,8 @@ class Settings:
         """What another user's run would inherit, and so no path, device or unknown key of this machine's."""
         flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
-        return {name: values[name] for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)}
+        shared = {name: values[name] for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)}
+        return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
 
 def load_playback_settings(typed: Mapping[str, object]) -> tuple[Settings, PlaybackConfig]:

@@ -9,6 +9,7 @@ os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 import pygame
 
 SHORTEST_SIDE = 600  # smaller frames are enlarged by a whole factor
+CATCH_UP_SECONDS = 0.25  # a short delay is made up, a long stall is not
 INVISIBLE_DRIVERS = ("offscreen", "dummy")  # what SDL falls back to
 
 
@@ -38,11 +39,12 @@ class Window:
             pygame.display.init()
             pygame.display.set_caption(self._title)
             self._surface = pygame.display.set_mode((width * factor, height * factor), pygame.RESIZABLE)
+            self._due = time.monotonic()
         picture = pygame.image.frombuffer(np.ascontiguousarray(frame).data, (width, height), "RGB")
         self._surface.blit(pygame.transform.scale(picture, self._surface.get_size()), (0, 0))
 
         now = time.monotonic()
-        self._due = max(self._due + self._period, now - self._period)  # a long stall is not made up by rushing
+        self._due = max(self._due + self._period, now - CATCH_UP_SECONDS)
         time.sleep(max(0.0, self._due - now))
         pygame.display.flip()
         for event in pygame.event.get():

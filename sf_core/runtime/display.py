@@ -1,10 +1,11 @@
 """Showing progress: a live panel on a terminal, and plain lines everywhere else and in the log."""
 
 import logging
+from collections import Counter
 from datetime import timedelta
 from types import TracebackType
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -43,20 +44,22 @@ class Display:
 
 def describe_times(name: str, seconds: dict[str, float]) -> str:
     """Where a process's time went, largest first."""
-    working = {activity: spent for activity, spent in seconds.items() if activity != "starting" and spent > 0}
+    working = Counter({activity: spent for activity, spent in seconds.items() if activity != "starting"})
     total = sum(working.values())
-    parts = [
-        f"{activity} {spent / total:.0%}" for activity, spent in sorted(working.items(), key=lambda item: -item[1])
+    lines = [f"  {name}: {seconds.get('starting', 0):.1f} s to start, then {total:.1f} s"]
+    lines += [
+        f"    {spent / total:4.0%} {activity}" for activity, spent in working.most_common() if spent > total / 200
     ]
-    return f"  {name}: {seconds.get('starting', 0):.1f} s to start, then {total:.1f} s: {', '.join(parts) or 'nothing'}"
+    return "\n".join(lines)
 
 
-def _panel(progress: Progress) -> RenderableType:
+def _panel(progress: Progress) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
+    table.add_row(f"{progress.share_done():.0%} done", ProgressBar(1.0, progress.share_done(), width=44))
     for label, text in _readings(progress).items():
         table.add_row(label, Text(text))
-    return Group(ProgressBar(1.0, progress.share_done(), width=60), table)
+    return table
 
 
 def _readings(progress: Progress) -> dict[str, str]:
