@@ -17,6 +17,7 @@ from sf_core.runtime.station import Component, Station
 
 ENDLESS = RECALL | {"train_for_env_steps": 10**9}
 FAULTY = ENDLESS | {"env": "toy_envs:Faulty-v0", "num_workers": 1}
+SMALL_DOOM = {"env": "doom_basic", "num_workers": 1, "num_envs_per_worker": 2, "batch_size": 32, "rnn_size": 16}
 PROMISED_SECONDS = 10
 
 
@@ -89,6 +90,17 @@ def test_a_killed_process_ends_the_run(victim):
         wait_until(lambda: not program.processes(), 5)
 
 
+@pytest.mark.parametrize(("victim", "message"), [("engine", "ViZDoom"), ("worker", "was killed by SIGKILL")])
+def test_a_death_in_a_doom_run_leaves_no_engine(victim, message):
+    with Program("sf_examples.train_vizdoom", **SMALL_DOOM, save_every_sec=0.5) as program:
+        wait_until(is_learning)
+        worker = psutil.Process(program.pid_of("rollout worker 0"))
+        (worker.children()[0] if victim == "engine" else worker).kill()
+        assert program.process.wait(PROMISED_SECONDS) == 1
+        assert message in program.output.partition("Error: The rollout worker 0")[2]
+        wait_until(lambda: not program.processes(), 5)
+
+
 def test_a_second_trainer_is_refused_and_a_killed_runner_leaves_no_orphans(capsys):
     with Program("sf_core", "train", **ENDLESS, save_every_sec=0.5) as program:
         wait_until(is_learning)
@@ -102,8 +114,7 @@ def test_a_second_trainer_is_refused_and_a_killed_runner_leaves_no_orphans(capsy
 @pytest.mark.parametrize(("stop", "serial"), [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGINT, True)])
 def test_a_signal_saves_and_leaves_no_engine_or_shared_memory(stop, serial):
     shared_before = set(Path("/dev/shm").glob("*"))
-    small = {"num_workers": 1, "num_envs_per_worker": 2, "batch_size": 64, "rnn_size": 16, "precision": "float32"}
-    flags = {"env": "doom_basic", "serial_mode": serial, "experiment_summaries_interval": 0.1, **small}
+    flags = SMALL_DOOM | {"serial_mode": serial, "experiment_summaries_interval": 0.1}
     with Program("sf_examples.train_vizdoom", **flags) as program:
         wait_until(lambda: any(b"perf/_fps" in file.read_bytes() for file in RUN.glob(".summary/0/*")))
         engines = [process for process in program.processes() if process.name() == "vizdoom"]

@@ -67,8 +67,7 @@ def merged_into_fresh_statistics(samples):
     return mean * n / (n + 1), (1 + samples.var(0) * n + mean**2 * n / (n + 1)) / (n + 1)
 
 
-def test_an_update_matches_plain_ppo(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_an_update_matches_plain_ppo(device):
     learner, batch = make_learner(device), random_batch()
     rows, weights = batch.trajectories, packed(learner)["model"]
     images = rows.obs["obs"]

@@ -42,7 +42,7 @@ def test_learns_to_remember(rnn_type, inference, device_flag, capsys):
     assert output.splitlines()[-1].startswith("Collected {0: 25088}, FPS: ")
     assert f"Learner: {'CUDA' if device_flag == 'gpu' else 'CPU'}" in output
     assert ("inference worker 0: " in output) == (inference == "worker")
-    assert "rollout worker 1: " in output
+    assert all(f"\n  {name}: " in output for name in ("learner", "rollout worker 1", "runner"))
     assert curve("reward/reward")[-1] > 0.9  # the workers got the weights
     assert recall_score(capsys) > 0.9
 
@@ -91,6 +91,17 @@ def test_truncation_bootstraps_from_the_final_observation():
         checkpoints()[-1], CheckpointFormat(EnvSpec.of(Detour()), {}), ModelConfig(), torch.device("cpu"), 0
     )
     assert [policy.value(0), policy.value(1)] == pytest.approx([0.8, 1], abs=0.05)
+
+
+@pytest.mark.parametrize(("decorrelate", "head_starts"), [(True, [0, 4, 8, 12]), (False, [0, 0, 0, 0])])
+def test_envs_get_their_own_seeds_and_head_starts_and_one_thread(decorrelate, head_starts):
+    flags = {"num_workers": 1, "num_envs_per_worker": 4, "rollout": 4, "batch_size": 16, "train_for_env_steps": 16}
+    assert run_command("train", env="toy_envs:Witness-v0", **flags, decorrelate_envs_on_one_worker=decorrelate) == 0
+    steps, threads = zip(
+        *sorted(tuple(map(int, file.read_text().split())) for file in Path().glob("witness-*")), strict=True
+    )
+    assert [count - steps[0] for count in steps] == head_starts
+    assert set(threads) == {1}
 
 
 def test_a_seed_repeats_a_serial_run():

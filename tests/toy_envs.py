@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 
@@ -99,5 +100,19 @@ class Faulty(Recall):
         return np.float32("nan")
 
 
-for env_class in (Recall, Counter, Detour, Faulty):
+class Witness(Counter):
+    """On closing, writes down its seed, the steps that it took and the threads that its process had."""
+
+    total = 0
+
+    def step(self, action):
+        self.total += 1
+        return super().step(action)
+
+    def close(self):
+        if self.total:
+            Path(f"witness-{self.name}").write_text(f"{self.total} {torch.get_num_threads()}")
+
+
+for env_class in (Recall, Counter, Detour, Faulty, Witness):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)

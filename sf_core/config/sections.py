@@ -218,7 +218,9 @@ class PlaybackConfig:
     """Playback"""
 
     env: str = flag("", "Env to play. Default: the one that the run was trained on.")
-    seed: int | None = flag(None, "Seeds the env and the policy's sampling. Default: random.", at_least=0)
+    seed: int | None = flag(
+        None, "Seeds the env and the policy's sampling. Default: random.", at_least=0, at_most=2**63
+    )
     device: Literal["auto", "cpu", "gpu"] = flag("cpu", "Where the policy runs.")
     max_num_episodes: int | None = flag(
         None, "Episodes to play. Default: 10, or until the window is closed when there is one.", at_least=1

@@ -46,7 +46,8 @@ def describe_times(name: str, seconds: dict[str, float]) -> str:
     """Where a process's time went, largest first."""
     working = Counter({activity: spent for activity, spent in seconds.items() if activity != "starting"})
     total = sum(working.values())
-    lines = [f"  {name}: {seconds.get('starting', 0):.1f} s to start, then {total:.1f} s"]
+    start = f"{seconds['starting']:.1f} s to start, then " if "starting" in seconds else ""
+    lines = [f"  {name}: {start}{total:.1f} s"]
     lines += [
         f"    {spent / total:4.0%} {activity}" for activity, spent in working.most_common() if spent > total / 200
     ]

@@ -47,6 +47,7 @@ class Runner:
         self._chores = [Chore(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
 
     def run(self, signals: StopSignals) -> None:
+        began, cpu_before = time.monotonic(), time.process_time()
         try:
             with self._display:
                 supervise(self._host, signals, self._handle, self._tick)
@@ -55,6 +56,11 @@ class Runner:
         finally:
             if self._times:
                 lines = [describe_times(name, self._times[name]) for name in self._host.names if name in self._times]
+                if len(self._host.names) > 1:  # otherwise this process did all the work, and has reported it
+                    busy = time.process_time() - cpu_before
+                    lines.append(
+                        describe_times("runner", {"supervising": busy, "waiting": time.monotonic() - began - busy})
+                    )
                 log.info("\n".join(["Where the time went:", *lines]))
 
     def _handle(self, name: str, report: Report) -> None:

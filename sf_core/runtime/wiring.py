@@ -56,7 +56,7 @@ def wire(job: Job) -> list[Station]:
     stations: dict[str, Station] = {}
 
     def station(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> Station:
-        name = LEARNER if config.layout.serial_mode else name
+        name = "trainer" if config.layout.serial_mode else name
         if name not in stations:
             stations[name] = Station(name, config.layout.serial_mode, threads, cpus)
         return stations[name]
