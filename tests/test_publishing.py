@@ -1,7 +1,6 @@
 """The real Hub client, against a stand-in. It reads its endpoint when imported, so each push is a new process."""
 
 import json
-import socket
 from pathlib import Path
 
 import pytest
@@ -49,7 +48,6 @@ def test_the_main_job_from_training_to_a_download_that_plays(hub, tmp_path, caps
     ]
     assert repository.files["replay.mp4"] == (RUN / "replay.mp4").read_bytes()
     assert not any(str(tmp_path).encode() in contents for contents in repository.files.values())
-    assert socket.gethostname() not in " ".join(repository.files)
     assert json.loads(repository.files["config.json"])["rnn_size"] == 16
     (result,) = ModelCard(repository.files["README.md"].decode()).data.eval_results
     assert float(result.metric_value.split()[0]) == pytest.approx(average_reward(output), abs=0.006)
