@@ -3,48 +3,66 @@
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
+from sf_core.api import CODE_KEYWORDS, train_with, user_code, with_env_names
 from sf_core.config.command_line import parse_flags
-from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig, PlaybackConfig
-from sf_core.envs.registry import env_factory, installed_families
+from sf_core.config.defaults import IMAGE_DEFAULTS
+from sf_core.config.flags import build_section
+from sf_core.config.playback import EnjoyConfig, EvalConfig
+from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
+from sf_core.envs.registry import installed_families
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.logs import log_to_console
-from sf_core.experiment.settings import load_playback_settings, load_settings
+from sf_core.experiment.settings import load_playback_settings
 from sf_core.runtime.spawning import warm_up
 
+Code = dict[str, Any]
+StoppedBy = signal.Signals | None
 
-def train(arguments: Sequence[str]) -> int:
+
+def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train an agent, or carry on training one."""
     families = installed_families()
     sections = [*TRAINING_SECTIONS.values(), *(family.options for family in families)]
-    defaults = {str(family.options.__doc__): family.defaults for family in families}
-    settings = load_settings(parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults))
-    make_env = env_factory(settings.config.run.env, settings.config.env_options)
-    if not settings.config.layout.serial_mode:
-        warm_up()
-
-    from sf_core.runtime.training import run_training
-
-    return _exit_status(run_training(settings, make_env).stopped_by)
+    defaults = {"images": IMAGE_DEFAULTS} | {str(family.options.__doc__): family.defaults for family in families}
+    typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults)
+    return train_with(typed, code).stopped_by
 
 
-def enjoy(arguments: Sequence[str]) -> int:
+def enjoy(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Watch a trained agent, record it, or publish it."""
-    sections = [LocationConfig, PlaybackConfig, *(family.options for family in installed_families())]
-    training = list(TRAINING_SECTIONS.values())
-    typed = parse_flags(arguments, "sample-forge enjoy", str(enjoy.__doc__), sections, {}, unlisted=training)
-    settings, playback = load_playback_settings(typed)
+    typed, code = with_env_names(_parse_playback(arguments, "enjoy", EnjoyConfig), {**code, "eval_env": None})
+    wanted = build_section(EnjoyConfig, typed)
+    settings = load_playback_settings(typed, EnjoyConfig, wanted.idle_flags())
 
     from sf_core.playback.enjoy import run_playback
 
-    return _exit_status(run_playback(settings, playback))
+    return run_playback(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
 
 
-COMMANDS = {"train": train, "enjoy": enjoy}
+def evaluate(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Score a trained agent over many episodes, played in parallel."""
+    typed, code = with_env_names(_parse_playback(arguments, "eval", EvalConfig), {**code, "eval_env": None})
+    wanted = build_section(EvalConfig, typed)
+    settings = load_playback_settings(typed, EvalConfig, {})
+    warm_up()
+
+    from sf_core.runtime.evaluation import run_evaluation
+
+    return run_evaluation(settings, wanted, user_code(code))
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a `sample-forge` command line, such as ["train", "--env=doom_basic"], and return its exit status."""
+COMMANDS = {"train": train, "enjoy": enjoy, "eval": evaluate}
+
+
+def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
+    """Run a `sample-forge` command line, such as ["train", "--env=doom_basic"], and return its exit status.
+
+    The keywords are those of `train` that are code: env, eval_env, encoder, core, model, extra_head and callback.
+    """
+    for keyword in code.keys() - set(CODE_KEYWORDS):
+        raise TypeError(f"main() takes no keyword {keyword!r}. Put flags in the list of arguments.")
     command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: sample-forge COMMAND [--flag=value ...]\n")
@@ -55,13 +73,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UsageError(f"Unknown command {command!r}. {did_you_mean(command, COMMANDS, '--help lists them.')}")
         with log_to_console():
-            return COMMANDS[command](flags)
+            stopped_by = COMMANDS[command](flags, code)
     except (UsageError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        return _exit_status(signal.SIGINT)
-
-
-def _exit_status(stopped_by: signal.Signals | None) -> int:
+        stopped_by = signal.SIGINT
     return 0 if stopped_by is None else 128 + stopped_by
+
+
+def _parse_playback(arguments: Sequence[str], command: str, own: type) -> dict[str, Any]:
+    sections = [LocationConfig, own, *(family.options for family in installed_families())]
+    description, training = str(COMMANDS[command].__doc__), list(TRAINING_SECTIONS.values())
+    return parse_flags(arguments, f"sample-forge {command}", description, sections, {}, unlisted=training)

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run or an upload failed. The message carries any worker's traceback; the CLI exits with status 1."""
 
 
+class EnvFault(RunError):
+    """An env broke Gymnasium's contract. The message names the fault and the fix."""
+
+
 def did_you_mean(name: str, candidates: Iterable[str], otherwise: str, prefix: str = "") -> str:
     matches = difflib.get_close_matches(name, list(candidates), n=3, cutoff=0.6)
     return f"Did you mean {' or '.join(prefix + match for match in matches)}?" if matches else otherwise

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 import sf_core
+from sf_core.experiment.summaries import read_curve
 
 RUN = Path("train_dir/default_experiment")
 RECALL = {
@@ -22,11 +23,31 @@ RECALL = {
     "encoder_mlp_layers": 32,
     "rollout": 8,
     "batch_size": 256,
+    "num_batches_per_epoch": 1,
+    "num_epochs": 1,
+    "actor_critic_share_weights": True,
     "learning_rate": 3e-3,
     "ppo_clip_ratio": 0.2,
     "train_for_env_steps": 25_000,
     "seed": 1,
 }
+
+
+QUICK = {"serial_mode": True, "seed": 1, "rollout": 8, "batch_size": 128, "num_batches_per_epoch": 2}
+
+
+def train_quickly(env, steps, **flags):
+    """In this process, with small batches; the rest is the defaults."""
+    return sf_core.train(env, train_for_env_steps=steps, **QUICK | flags)
+
+
+def curve(tag, run=RUN):
+    return [point.value for point in read_curve(run / ".summary" / "0", tag)]
+
+
+def run_python(*arguments, **environment):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)
 
 
 def as_arguments(flags):

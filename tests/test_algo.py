@@ -4,12 +4,13 @@ import pytest
 import torch
 from plain_reference import plain_advantages
 from torch import tensor
-from torch.distributions import Categorical, kl_divergence
+from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 from sf_core.algo.advantages import generalized_advantages
 from sf_core.algo.losses import clipped_policy_loss, clipped_value_loss, masked_mean, probability_ratio, standardized
-from sf_core.algo.schedules import scheduled_rate
+from sf_core.algo.schedules import kl_adapted_rate, scheduled_rate
+from sf_core.envs.actions import ActionPart
 from sf_core.models.distributions import ActionDistribution
 
 
@@ -59,9 +60,47 @@ def test_linear_decay_follows_the_budget():
     assert scheduled_rate("constant", 2.0, 0.9) == 2
 
 
+@pytest.mark.parametrize(
+    ("rate", "divergence", "expected"),
+    [(3, 0.21, 2), (3, 0.19, 3), (3, 0.06, 3), (3, 0.04, 4.5), (1.2, 9, 1), (4, 0, 5)],
+)
+def test_an_adaptive_rate_moves_by_half_again_within_its_limits(rate, divergence, expected):
+    assert kl_adapted_rate(tensor(float(rate)), tensor(divergence), 0.1, 1, 5).item() == pytest.approx(expected)
+
+
+def test_mixed_and_masked_parts_match_torch(device):
+    parts = (ActionPart(3), ActionPart(3), ActionPart(2, continuous=True), ActionPart(2))
+    allowed = tensor([1, 0, 1, 1, 1, 1, 0, 1], device=device).bool()
+
+    def both():
+        values = torch.randn(500, 12, device=device)
+        plain = [
+            Categorical(logits=values[:, [0, 2]]),
+            Categorical(logits=values[:, 3:6]),
+            *(Normal(values[:, 6 + axis], values[:, 8 + axis].exp()) for axis in range(2)),
+        ]
+        return ActionDistribution(values, parts, allowed.expand(500, -1)), plain
+
+    (ours, plain), (other, other_plain) = both(), both()
+    actions = ours.sample()
+    assert set(actions[:, 0].tolist()) == {0, 2} and set(actions[:, 4].tolist()) == {1}
+    as_plain = [actions[:, 0] / 2, *actions[:, 1:4].unbind(1)]
+    assert_close(ours.log_prob(actions), sum(map(lambda part, own: part.log_prob(own), plain, as_plain)))
+    assert_close(ours.entropy(), sum(part.entropy() for part in plain))
+    assert_close(ours.kl_from(other), sum(map(kl_divergence, plain, other_plain)), rtol=1e-4, atol=1e-4)
+    assert_close(ours.mode()[:, :3], torch.stack([2 * plain[0].mode, plain[1].mode, plain[2].mean], 1))
+    scores = (actions[:, 2] - plain[2].mean) / plain[2].stddev
+    assert (scores.mean().item(), scores.std().item()) == pytest.approx((0, 1), abs=0.15)
+
+
+def test_uniform_means_even_over_the_allowed_actions():
+    masked = ActionDistribution(tensor([[2.0, 9, 2]]), (ActionPart(3),), tensor([[True, False, True]]))
+    assert masked.symmetric_kl_from_uniform() == 0
+
+
 def test_distribution_matches_torch(device):
     logits = 3 * torch.randn(4, 6, 8, device=device)
-    ours = ActionDistribution(logits, (3, 5))
+    ours = ActionDistribution(logits, (ActionPart(3), ActionPart(5)))
     parts = [Categorical(logits=part) for part in logits.split([3, 5], -1)]
     uniforms = [Categorical(logits=torch.zeros_like(part.logits)) for part in parts]
     actions = ours.sample()
@@ -75,5 +114,5 @@ def test_distribution_matches_torch(device):
 
 def test_samples_follow_the_probabilities(device):
     probabilities = tensor([0.05, 0.25, 0.7], device=device)
-    actions = ActionDistribution(probabilities.log().expand(50_000, 3), (3,)).sample()
+    actions = ActionDistribution(probabilities.log().expand(50_000, 3), (ActionPart(3),)).sample()
     assert_close(actions.long().flatten().bincount() / 50_000, probabilities, atol=0.01, rtol=0)

@@ -56,7 +56,7 @@ def test_idle_flags_say_so(recall_run, capsys):
 
 def test_an_env_that_the_agent_does_not_fit_is_refused(recall_run, capsys):
     assert run_command("enjoy", env="CartPole-v1") == 2
-    assert "is [2], not [4]" in capsys.readouterr().err
+    assert "is an agent for observations Box(-1.0, 1.0, (2,), float32)" in capsys.readouterr().err
 
 
 def test_an_env_that_cannot_draw_is_played_but_not_recorded(recall_run, monkeypatch, capsys):

@@ -40,7 +40,8 @@ def is_learning():
     [
         ("raise", "constructor", "ZeroDivisionError: the env's own words"),
         ("exit", "constructor", "The env probe exited with status 7"),
-        ("raise", "reset", "The rollout worker 0 failed:\nTraceback"),
+        ("raise", "reset", "The env probe failed:\nTraceback"),
+        ("raise", "2", "The rollout worker 0 failed:\nTraceback"),
         ("raise", "200", "in fail_at"),
         ("exit", "200", "The rollout worker 0 exited with status 7"),
         ("segfault", "200", "The rollout worker 0 was killed by SIGSEGV"),
@@ -52,8 +53,8 @@ def test_a_failing_env_ends_the_run(fault, kind, moment, message, capsys):
     assert seconds_since_fault() < PROMISED_SECONDS
     assert message in capsys.readouterr().err
     assert is_learning() == (moment == "200")  # work is saved, an untrained model is not
-    assert RUN.exists() == (moment != "constructor")
-    assert moment == "constructor" or message in (RUN / "sf_log.txt").read_text()
+    assert RUN.exists() == moment.isdigit()
+    assert not moment.isdigit() or message in (RUN / "sf_log.txt").read_text()
 
 
 def test_serial_mode_fails_the_same_way(fault, capsys):

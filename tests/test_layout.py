@@ -38,13 +38,20 @@ def test_defaults_fit_any_machine(cpus, on_gpu, async_rl):
     assert in_flight >= 64 if async_rl else in_flight == 32
 
 
+@pytest.mark.parametrize(("slots", "envs"), [(4, 8), (32, 1), (1000, 1)])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_vector_envs_are_not_multiplied_beyond_a_batch(slots, envs, on_gpu):
+    layout = plan_layout(LayoutConfig(), BatchConfig(), Cpus(tuple(range(64)), 64), on_gpu, False, slots)
+    assert layout.num_workers * layout.num_envs_per_worker == envs
+
+
 def test_extra_workers_go_round_robin():
     assert sorted(plan(4, num_workers=8).worker_cpus) == [(cpu,) for cpu in (0, 0, 1, 1, 2, 2, 3, 3)]
 
 
 @pytest.mark.parametrize("envs", [1, 3, 5, 8, 11, 50])
 def test_the_smallest_backlog_can_always_fill_a_batch(envs):
-    batch = BatchConfig(rollout=4, batch_size=32)
+    batch = BatchConfig(rollout=4, batch_size=8)
     layout = plan(2, batch=batch, num_workers=1, num_envs_per_worker=envs, num_batches_to_accumulate=1)
     most_already_taken = max(8 * batches % envs for batches in range(envs))
     assert layout.slots_per_group * envs - most_already_taken >= 8

@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from plain_reference import plain_advantages, plain_model
-from torch.distributions import Categorical
+from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
 from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
@@ -20,18 +20,27 @@ from sf_core.sampling.trajectories import Trajectories
 STEPS, WIDTH = 4, 6
 SPEC = EnvSpec(spaces.Box(0, 255, (3, 36, 44), np.uint8), spaces.Discrete(3))
 FORMAT = CheckpointFormat(SPEC, {})
-MODEL = ModelConfig(encoder_conv_mlp_layers=(16,), use_rnn=True, rnn_size=8, obs_scale=255.0)
-BATCHING = BatchConfig(rollout=STEPS, recurrence=STEPS, batch_size=STEPS * WIDTH)
+MODEL = ModelConfig(
+    encoder_conv_mlp_layers=(16,), use_rnn=True, rnn_size=8, obs_scale=255.0, actor_critic_share_weights=True
+)
+BATCHING = BatchConfig(rollout=STEPS, recurrence=STEPS, batch_size=STEPS * WIDTH, num_batches_per_epoch=1, num_epochs=1)
 LOSS = LossConfig(
-    gamma=0.9, gae_lambda=0.8, reward_scale=2.0, reward_clip=2.5, ppo_clip_value=0.3, exploration_loss_coeff=0.1
+    gamma=0.9,
+    gae_lambda=0.8,
+    reward_scale=2.0,
+    reward_clip=2.5,
+    ppo_clip_value=0.3,
+    exploration_loss_coeff=0.1,
+    ppo_clip_ratio=0.1,
+    kl_loss_coeff=0.3,
 )
 OPTIMIZER = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=0.5)
 
 
-def make_learner(device="cpu", model=MODEL, batching=BATCHING, loss=LOSS, precision=torch.float32):
+def make_learner(device="cpu", model=MODEL, batching=BATCHING, loss=LOSS, optimizer=OPTIMIZER):
     torch.manual_seed(1)
-    config = LearnerConfig(batching, loss, OPTIMIZER, env_step_budget=10**6, frameskip=4)
-    return Learner(ActorCritic(SPEC, model, precision), config, torch.device(device))
+    config = LearnerConfig(batching, loss, optimizer, env_step_budget=10**6, frameskip=4)
+    return Learner(ActorCritic(SPEC, model), config, torch.device(device))
 
 
 def random_batch(seed=0, state_size=8):
@@ -44,7 +53,7 @@ def random_batch(seed=0, state_size=8):
         states=torch.randn(STEPS + 1, WIDTH, state_size),
         episode_starts=torch.cat([torch.zeros(1, WIDTH, dtype=torch.bool), terminated | truncated]),
         actions=torch.randint(0, 3, (*steps, 1)).float(),
-        log_probs=torch.rand(steps).mul(0.3).add(0.2).log(),
+        action_parameters=0.3 * torch.randn(*steps, 3),
         values=torch.randn(steps),
         policy_ids=torch.zeros(steps, dtype=torch.long),
         policy_versions=torch.zeros(steps, dtype=torch.long),
@@ -67,8 +76,10 @@ def merged_into_fresh_statistics(samples):
     return mean * n / (n + 1), (1 + samples.var(0) * n + mean**2 * n / (n + 1)) / (n + 1)
 
 
-def test_an_update_matches_plain_ppo(device):
-    learner, batch = make_learner(device), random_batch()
+@pytest.mark.parametrize("recompute", [False, True])
+def test_an_update_matches_plain_ppo(device, recompute):
+    learner = make_learner(device, batching=dataclasses.replace(BATCHING, recompute_values=recompute))
+    batch = random_batch()
     rows, weights = batch.trajectories, packed(learner)["model"]
     images = rows.obs["obs"]
     statistics = merged_into_fresh_statistics(images[:-1].flatten(0, 1).permute(0, 3, 1, 2).double() / 255)
@@ -76,6 +87,9 @@ def test_an_update_matches_plain_ppo(device):
         weights[f"obs_normalizer.running_mean_std.running_mean_std.obs.{name}"] = value
 
     last = plain_model(weights, MODEL, images[-1:], rows.states[-1], rows.episode_starts[-1:])[1]
+    if recompute:
+        sampled, last = plain_model(weights, MODEL, images, rows.states[0], rows.episode_starts)[1].split(STEPS)
+        rows = dataclasses.replace(rows, values=sampled)
     final = plain_model(weights, MODEL, batch.final_obs["obs"][None], rows.states[2, 2:3], torch.tensor([[False]]))[1]
     next_values = torch.cat([rows.values[1:], last]) * ~rows.terminated
     next_values[1, 2] = final.item()
@@ -90,12 +104,14 @@ def test_an_update_matches_plain_ppo(device):
     optimizer = torch.optim.Adam(parameters.values(), lr=0.01, eps=1e-3)
     logits, values = plain_model(weights, MODEL, images[:-1], rows.states[0], rows.episode_starts[:-1])
     policy = Categorical(logits=logits)
-    ratio = (policy.log_prob(rows.actions[..., 0]) - rows.log_probs).exp()
+    acted = Categorical(logits=rows.action_parameters)
+    ratio = (policy.log_prob(rows.actions[..., 0]) - acted.log_prob(rows.actions[..., 0])).exp()
     clipped_values = values.clamp(rows.values - 0.3, rows.values + 0.3)
     loss = (
         -torch.min(ratio * advantages, ratio.clamp(1 / 1.1, 1.1) * advantages).mean()
         + 0.5 * torch.max((values - returns) ** 2, (clipped_values - returns) ** 2).mean()
         - 0.1 * policy.entropy().mean()
+        + 0.3 * kl_divergence(policy, acted).mean()
     )
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.5)
@@ -117,7 +133,7 @@ def test_unusable_samples_teach_nothing_and_are_not_counted(reason):
             reason, (rows.policy_ids, 1)
         )
         column[:, 0] = value
-        rows.rewards[:, 0], rows.log_probs[:, 0], rows.actions[:, 0] = junk, -junk, junk % 3
+        rows.rewards[:, 0], rows.action_parameters[:, 0, 0], rows.actions[:, 0] = junk, -junk, junk % 3
         assert learner.learn(batch)["valids_fraction"] == pytest.approx(5 / 6)
         assert learner.env_steps == 4 * STEPS * (WIDTH - 1)
         results.append(packed(learner)["model"])
@@ -169,9 +185,10 @@ def test_each_epoch_sees_every_sample_once_in_runs_of_consecutive_steps(shuffle)
 def test_an_update_stays_on_its_device_and_never_reads_from_it(rnn_type, exploration):
     """Meta tensors hold no data, so reading a value, or mixing in a CPU tensor, raises."""
     batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2, num_epochs=2)
-    model, loss = dataclasses.replace(MODEL, rnn_type=rnn_type), dataclasses.replace(LOSS, exploration_loss=exploration)
+    model = dataclasses.replace(MODEL, rnn_type=rnn_type, rnn_num_layers=2, actor_critic_share_weights=False)
+    loss = dataclasses.replace(LOSS, exploration_loss=exploration)
     learner = make_learner("meta", model, batching, loss)
-    stats = learner.update(random_batch(state_size=learner.model.core.state_size).to(torch.device("meta")), 0.01)
+    stats = learner.update(random_batch(state_size=learner.model.state_size).to(torch.device("meta")))
     assert {tensor.device.type for tensor in (*stats.values(), *learner.model.buffers())} == {"meta"}
     assert learner.train_step == 4
 
@@ -184,15 +201,35 @@ def test_acting_stays_on_its_device_and_never_reads_from_it():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_an_update_never_waits_for_the_gpu():
-    learner = make_learner("cuda", batching=dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2))
+@pytest.mark.parametrize("schedule", ["constant", "kl_adaptive_minibatch"])
+def test_an_update_never_waits_for_the_gpu(schedule):
+    batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2)
+    learner = make_learner("cuda", batching=batching, optimizer=dataclasses.replace(OPTIMIZER, lr_schedule=schedule))
     batch = random_batch().to(torch.device("cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.update(batch, 0.01)
+        learner.update(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert learner.train_step == 2
+
+
+@pytest.mark.parametrize(("schedule", "changes"), [("kl_adaptive_minibatch", 6), ("kl_adaptive_epoch", 2)])
+@pytest.mark.parametrize(("threshold", "factor"), [(1e-9, 1 / 1.5), (1e9, 1.5)])
+def test_an_adaptive_rate_changes_as_often_as_it_says(device, schedule, changes, threshold, factor):
+    batching = dataclasses.replace(BATCHING, batch_size=8, num_batches_per_epoch=3, num_epochs=2)
+    optimizer = OptimizerConfig(learning_rate=1e-4, lr_schedule=schedule, lr_schedule_kl_threshold=threshold)
+    learner = make_learner(device, batching=batching, optimizer=optimizer)
+    assert learner.learn(random_batch())["lr"] == pytest.approx(1e-4 * factor**changes)
+
+
+def test_the_optimiser_steps_by_the_adapted_rate(device):
+    learner = make_learner(device, optimizer=OptimizerConfig(lr_schedule="kl_adaptive_epoch", adam_eps=1e-12))
+    learner.set_rate(0.004)
+    before = packed(learner)["model"]["critic_linear.bias"]
+    learner.learn(random_batch())
+    # Adam's first step is the rate itself.
+    assert (packed(learner)["model"]["critic_linear.bias"] - before).abs().item() == pytest.approx(0.004, rel=1e-3)
 
 
 def test_a_restored_learner_continues_exactly(device):

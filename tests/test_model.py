@@ -5,6 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 from plain_reference import plain_model
+from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 
 from sf_core.config.sections import ModelConfig
@@ -23,8 +25,8 @@ def uneven_pieces(monkeypatch):
     monkeypatch.setattr(normalizers, "PIECE_VALUES", 5 * 3 * 44 * 52)
 
 
-def on_disk(model):
-    return CheckpointFormat(SPEC, {}).pack(model, torch.optim.SGD(model.parameters()), 0, 0, 0.0)["model"]
+def on_disk(model, spec=SPEC):
+    return CheckpointFormat(spec, {}).pack(model, torch.optim.SGD(model.parameters()), 0, 0, 0.0)["model"]
 
 
 def relative_error(ours, plain):
@@ -42,22 +44,24 @@ def test_outputs_and_gradients_match_plain_float32(device, precision, rnn_type, 
         nonlinearity=nonlinearity,
         obs_subtract_mean=10.0,
         obs_scale=255.0,
+        actor_critic_share_weights=True,
+        policy_head_gain=1.0,
     )
     model = ActorCritic(SPEC, config, precision)
     model.initialize()
     images = torch.randint(0, 256, (6, 3, 44, 52, 3), dtype=torch.uint8)
-    model.encoders[0].normalizer.update(images.flatten(0, 1))
-    state, starts = torch.randn(3, model.core.state_size), torch.rand(6, 3) < 0.25
+    model.normalizers["obs"].update(images.flatten(0, 1))
+    state, starts = torch.randn(3, model.state_size), torch.rand(6, 3) < 0.25
     direction = torch.randn(6, 3, 5)
 
     weights = {name: tensor.requires_grad_() for name, tensor in on_disk(model).items()}
     logits, values = plain_model(weights, config, images, state, starts)
     ((logits * direction).sum() + values.square().sum()).backward()
     ours = model.to(device)({"obs": images.to(device)}, state.to(device), starts.to(device))
-    ((ours.actions.logits * direction.to(device)).sum() + ours.values.square().sum()).backward()
+    ((ours.actions.parameters * direction.to(device)).sum() + ours.values.square().sum()).backward()
 
     tolerance = 1e-5 if precision is torch.float32 else 0.04
-    assert relative_error(ours.actions.logits, logits) < tolerance
+    assert relative_error(ours.actions.parameters, logits) < tolerance
     assert relative_error(ours.values, values) < tolerance
     assert (relative_error(ours.values, values) > 1e-4) == (precision is torch.bfloat16)
     for parameter in model.parameters():
@@ -71,23 +75,96 @@ def test_outputs_and_gradients_match_plain_float32(device, precision, rnn_type, 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
 def test_acting_step_by_step_equals_learning_on_the_sequence(device, rnn_type, precision):
-    model = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_type=rnn_type, rnn_size=8), precision).to(device)
+    config = ModelConfig(use_rnn=True, rnn_type=rnn_type, rnn_size=8, rnn_num_layers=2, decoder_mlp_layers=(6,))
+    model = ActorCritic(SPEC, config, precision).to(device)
     images = torch.randint(0, 256, (5, 2, 44, 52, 3), dtype=torch.uint8, device=device)
-    state, starts = torch.randn(2, model.core.state_size, device=device), torch.rand(5, 2, device=device) < 0.3
+    state, starts = torch.randn(2, model.state_size, device=device), torch.rand(5, 2, device=device) < 0.3
     whole = model({"obs": images}, state, starts)
     model.for_acting()
     for step in range(5):
-        _, values, state = model.step({"obs": images[step]}, state, starts[step])
+        _, values, state, _ = model.step({"obs": images[step]}, state, starts[step])
         assert_close(values[0], whole.values[step], atol=1e-5 if precision is torch.float32 else 0.02, rtol=0)
 
 
 @pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
 def test_gradient_flows_back_to_the_episodes_start_and_no_further(rnn_type):
-    core = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_type=rnn_type, rnn_size=8)).core
+    core = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_type=rnn_type, rnn_size=8)).network.first_trunk.core
     inputs = torch.randn(5, 1, 512, requires_grad=True)
     outputs, _ = core(inputs, torch.randn(1, core.state_size), torch.tensor([0, 0, 1, 0, 0]).bool()[:, None])
     outputs[-1].sum().backward()
     assert inputs.grad.flatten(1).any(1).tolist() == [False, False, True, True, True]
+
+
+def test_the_resnet_matches_its_description(device):
+    config = ModelConfig("resnet_impala", nonlinearity="elu", normalize_input=False, actor_critic_share_weights=True)
+    model, images = ActorCritic(SPEC, config), torch.rand(7, 44, 52, 3)
+    weights = {name.removeprefix("encoder.encoders.obs."): tensor for name, tensor in on_disk(model).items()}
+
+    def apply(function, x, name, **options):
+        return function(x, weights[f"{name}.weight"], weights[f"{name}.bias"], **options)
+
+    x = images.permute(0, 3, 1, 2)
+    for stage in (0, 4, 8):
+        x = functional.max_pool2d(apply(functional.conv2d, x, f"conv_head.{stage}", padding=1), 3, 2, 1)
+        for block in (f"conv_head.{stage + index}.res_block_core" for index in (2, 3)):
+            inner = apply(functional.conv2d, functional.elu(x), f"{block}.1", padding=1)
+            x = x + apply(functional.conv2d, functional.elu(inner), f"{block}.3", padding=1)
+    x = functional.elu(apply(functional.linear, functional.elu(x).flatten(1), "mlp_layers.0"))
+    blank = torch.zeros(7, 0, device=device), torch.zeros(7, dtype=torch.bool, device=device)
+    values = model.to(device).step({"obs": images.to(device)}, *blank).values
+    assert_close(values[0].cpu(), apply(functional.linear, x, "critic_linear")[:, 0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("convnet_simple", 2048), ("convnet_impala", 2592), ("convnet_atari", 3136)]
+)
+def test_each_convnet_gives_its_known_number_of_features(name, size):
+    spec = EnvSpec(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(2))
+    weights = on_disk(ActorCritic(spec, ModelConfig(name, actor_critic_share_weights=True)), spec)
+    assert weights["encoder.encoders.obs.enc.mlp_layers.0.weight"].shape == (512, size)
+
+
+@pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
+def test_a_separate_critic_with_stacked_layers_and_a_decoder_matches_torchs_own(device, rnn_type):
+    spec = EnvSpec(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
+    sizes = {"encoder_mlp_layers": (), "rnn_size": 5, "rnn_num_layers": 3, "decoder_mlp_layers": (4,)}
+    model = ActorCritic(spec, ModelConfig(use_rnn=True, rnn_type=rnn_type, normalize_input=False, **sizes))
+    weights, obs, state = on_disk(model, spec), torch.randn(6, 2, 3), torch.randn(2, model.state_size)
+
+    def plain(role, own_state, head):
+        rnn = (nn.LSTM if rnn_type == "lstm" else nn.GRU)(3, 5, num_layers=3)
+        rnn.load_state_dict({name: weights[f"{role}_core.core.{name}"] for name in rnn.state_dict()})
+        layers = own_state.view(2, 3, -1).transpose(0, 1)
+        hidden = tuple(part.contiguous() for part in layers.chunk(2, -1)) if rnn_type == "lstm" else layers.contiguous()
+        x = rnn(obs, hidden)[0]
+        x = (x @ weights[f"{role}_decoder.mlp.0.weight"].T + weights[f"{role}_decoder.mlp.0.bias"]).tanh()
+        return x @ weights[f"{head}.weight"].T + weights[f"{head}.bias"]
+
+    starts = torch.zeros(6, 2, dtype=torch.bool, device=device)
+    ours = model.to(device)({"obs": obs.to(device)}, state.to(device), starts)
+    actor_state, critic_state = state.chunk(2, -1)
+    assert_close(ours.actions.mode().cpu(), plain("actor", actor_state, "action_parameterization.distribution_linear"))
+    assert_close(ours.values.cpu(), plain("critic", critic_state, "critic_linear")[..., 0])
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_gaussian_starts_at_its_deviation_which_follows_the_state_only_if_adaptive(adaptive):
+    actions = spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(3), spaces.Box(-1, 1, (1,))])
+    model = ActorCritic(
+        EnvSpec(spaces.Box(-1, 1, (3,)), actions), ModelConfig(adaptive_stddev=adaptive, initial_stddev=3)
+    )
+    model.initialize()
+    output = model.step({"obs": torch.randn(4000, 3)}, torch.zeros(4000, 0), torch.zeros(4000, dtype=torch.bool))
+    assert output.actions.sample()[0].std(0).tolist() == pytest.approx([3, 3, (2 / 3) ** 0.5, 3], rel=0.05)
+    assert (output.actions.parameters[0, :, 2].std().item() > 1e-5) == adaptive
+
+
+def test_statistics_leave_out_invalid_samples():
+    values, valid = torch.tensor([[50.0], [1], [2], [-9], [6]]), torch.tensor([0, 1, 1, 0, 1]).bool()[:, None]
+    masked, plain = Normalizer((1,), running=True), Normalizer((1,), running=True)
+    masked.update(values, valid)
+    plain.update(torch.tensor([[1.0], [2], [6]]))
+    assert_close(masked.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize(("seed", "mean"), [(0, 0.0), (1, -40.0), (2, 1e5)])

@@ -1,15 +1,13 @@
-import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from torch import nn
 from torch.testing import assert_close
 from toy_envs import Counter
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.batch import EnvBatch
+from sf_core.envs.context import EnvContext
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import UsageError
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.actor_critic import ActorCritic
@@ -18,18 +16,18 @@ from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.trajectories import TrajectorySlots
 
-SPEC = EnvSpec.of(Counter())
+SPEC = EnvSpec(Counter.observation_space, Counter.action_space)
 
 
 def collect(device, random_steps=0):
     """Two groups of three envs, named by their seeds 0 to 5, fill two slots of four steps each."""
-    model = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_size=4))
+    model = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_size=2))
     slots = TrajectorySlots(SPEC, state_size=4, rollout=4, width=3, groups=2, per_group=2)
     actor = Actor(model, slots, device, seed=0)
     actor.version = 7
-    groups, episodes = [RolloutGroup(EnvBatch(SPEC), slots) for _ in range(2)], []
+    groups, episodes = [RolloutGroup(EnvBatch(SPEC, 3), slots) for _ in range(2)], []
     for seed in range(6):
-        groups[seed // 3].envs.add(Counter, seed, random_steps)
+        groups[seed // 3].envs.add(Counter, EnvContext(seed=seed), random_steps)
     for slot in range(4):
         groups[slots.group_of(slot)].give_back(slot)
     while all([group.begin() for group in groups]):  # noqa: C419
@@ -58,7 +56,7 @@ def test_replaying_a_slot_gives_what_the_actor_recorded(device):
     slots, model, _ = collect(device)
     rows = {name: torch.from_numpy(array).to(device) for name, array in slots[3].flat().items()}
     replayed = model({"obs": rows["obs/obs"][:-1]}, rows["states"][0], rows["episode_starts"][:-1])
-    assert_close(replayed.actions.log_prob(rows["actions"]), rows["log_probs"])
+    assert_close(replayed.actions.parameters, rows["action_parameters"])
     assert_close(replayed.values, rows["values"])
 
 
@@ -111,32 +109,3 @@ def test_weights_are_never_read_half_written(device):
             assert model.weight.min() == model.weight.max() == model.bias[-1] == version
     writer.join()
     assert len(seen) > 5
-
-
-def test_nested_observations_become_images_and_vectors():
-    space = spaces.Dict(
-        first=spaces.Box(0, 255, (2, 5, 6), np.uint8),
-        last=spaces.Box(0, 1, (5, 6, 2), np.float64),
-        pair=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(np.float32([[0, -2]]), np.inf)]),
-        switches=spaces.MultiBinary(2),
-        wheels=spaces.MultiDiscrete([2, 3]),
-        seed=0,
-    )
-    spec = EnvSpec(space, spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3, start=5)]))
-    obs = space.sample() | {"pair": (1, np.float32([[7, 8]])), "wheels": np.array([1, 0])}
-    arrays = spec.observations.allocate(1)
-    spec.observations.write(obs, arrays, 0)
-
-    assert (arrays["first"][0, 4, 3] == obs["first"][:, 4, 3]).all()
-    assert (arrays["last"][0] == obs["last"].astype(np.float32)).all()
-    assert [arrays[key][0].tolist() for key in ("pair/0", "pair/1", "wheels")] == [[0, 0, 1], [7, 8], [0, 1, 1, 0, 0]]
-    assert spec.actions.decode(np.array([1.0, 2.0])) == (1, 7)
-    restored = EnvSpec.from_plain(spec.to_plain())
-    assert (restored.observations.space, restored.actions.space) == (space, spec.actions.space)
-
-
-def test_unsupported_spaces_are_refused_by_name():
-    with pytest.raises(UsageError, match="'note' is a Text"):
-        EnvSpec(spaces.Dict(note=spaces.Text(5)), spaces.Discrete(2))
-    with pytest.raises(UsageError, match="Box actions"):
-        EnvSpec(spaces.Discrete(2), spaces.Box(0, 1))

@@ -7,9 +7,12 @@ from running import RUN
 import sf_core
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.envs.gymnasium_envs import GymnasiumOptions
 from sf_core.errors import UsageError
 from sf_core.experiment.settings import load_settings
 from sf_envs.doom import FAMILY
+
+KWARGS = {"g": 9.8, "on": True, "off": False, "name": "8x8", "sum": "a=b"}
 
 
 def save_config(**values):
@@ -43,6 +46,47 @@ def test_a_saved_module_is_imported_only_when_typed_again():
         load_settings({})
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"env_kwargs": {"log": "../../.bashrc"}},
+        {"env_kwargs": {"logs": [{"to": "notes.txt"}]}},
+        {"eval_every_env_steps": 1, "eval_env": "this:Env-v0"},
+    ],
+)
+def test_saved_values_that_could_reach_a_file_or_a_module_must_be_typed_again(saved):
+    save_config(env="CartPole-v1", **saved)
+    with pytest.raises(UsageError, match="If you trust it"):
+        load_settings({})
+    assert load_settings(saved).config.flat().items() >= saved.items()
+
+
+def test_plain_env_arguments_are_inherited_and_only_they_are_shared():
+    save_config(env="FrozenLake-v1", env_kwargs={"map_name": "8x8"})
+    assert load_settings({}).to_share()["env_kwargs"] == {"map_name": "8x8"}
+    (RUN / "config.json").unlink()
+    shared = load_settings({"env": "Ant-v5", "env_kwargs": {"xml_file": "/home/me/ant.xml", "n": 2}}).to_share()
+    assert "/home" not in json.dumps(shared) and shared["env_kwargs"]["n"] == 2
+
+
+def test_a_key_that_a_saved_config_lacks_keeps_the_behaviour_from_before_it():
+    fresh = load_settings({"env": "mujoco_ant"}).config
+    save_config(env="mujoco_ant")
+    old = load_settings({}).config
+    assert [(each.model.rescale_actions, each.batch.recompute_values) for each in (fresh, old)] == [(1, 1), (0, 0)]
+
+
+def test_defaults_follow_the_env_but_lose_to_its_family_and_to_typed_flags():
+    def chosen(typed, has_images, slots):
+        config = load_settings(typed).for_env(has_images, slots).config
+        return config.model.nonlinearity, config.batch.samples
+
+    assert chosen({"env": "CartPole-v1"}, False, 1) == ("tanh", 1024)
+    assert chosen({"env": "CartPole-v1"}, True, 1000) == ("elu", 32 * 1000)
+    assert chosen({"env": "CartPole-v1", "nonlinearity": "relu", "batch_size": 64}, True, 1000) == ("relu", 256)
+    assert chosen({"env": "atari_pong"}, True, 1)[0] == "relu"
+
+
 def test_sizes_chosen_for_another_machine_are_chosen_afresh_unless_they_were_typed():
     save_config(num_workers=63, num_envs_per_worker=6, cli_args={"num_envs_per_worker": 6}, mystery=1)
     settings = load_settings({"gamma": "0.5"})
@@ -69,11 +113,14 @@ def test_recurrence_keeps_following_the_rollout():
         ("async_rl", "FALSE", False),
         ("encoder_mlp_layers", ["3", "4"], (3, 4)),
         ("encoder_mlp_layers", [], ()),
+        ("env_kwargs", ["g=9.8", "on=True", "off=false", "name=8x8", "sum=a=b"], KWARGS),
+        ("env_kwargs", [json.dumps(KWARGS)], KWARGS),
+        ("env_kwargs", {"size": (2, 3)}, {"size": [2, 3]}),
         ("train_dir", Path("a/b"), "a/b"),
     ],
 )
 def test_values_are_read_as_people_type_them(name, text, value):
-    assert flags_of(*TRAINING_SECTIONS.values())[name].parse(text) == value
+    assert flags_of(*TRAINING_SECTIONS.values(), GymnasiumOptions)[name].parse(text) == value
 
 
 @pytest.mark.parametrize(
@@ -97,10 +144,16 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("train --env=doom_basic --recurrence=1", "cannot learn to remember"),
         ("train --env=doom_basic --experiment=../up", "inside train_dir"),
         ("train --env=CartPole-v1 --res_w=64", "a flag of Doom envs"),
-        ("train --env=doom_basic --res_w=10", "too small for convnet_simple"),
         ("train --env=doom_basic --num_envs_per_worker=3 --worker_num_splits=2", "multiple of --worker_num_splits"),
         ("train --env=doom_basic --async_rl=False --num_workers=3 --num_envs_per_worker=1", "3 envs x 32 steps"),
-        ("train --env=Pendulum-v1", "Box actions are not supported"),
+        ("train --env=Pendulum-v1 --exploration_loss=symmetric_kl", "needs discrete actions"),
+        ("train --env=Pendulum-v1 --env_kwargs gravity=1", "unexpected keyword argument 'gravity'"),
+        ("train --env=Pendulum-v1 --env_kwargs 9.81", "NAME=VALUE pairs"),
+        ("train --env=atari_pong --env_kwargs mode=1", "a flag of Gymnasium envs"),
+        ("train --env=atari_brekout", "Did you mean atari_breakout"),
+        ("train --env=CartPole-v1 --lr_adaptive_min=1", "above --lr_adaptive_max"),
+        ("train --env=CartPole-v1 --eval_every_env_steps=9 --eval_env=Acrobot-v1", "Choose another --eval_env"),
+        ("eval", "There is no run at"),
         ("enjoy", "There is no run at"),
         ("enjoy --save_vidoe", "Did you mean --save_video"),
         ("enjoy --save_video --video_name=../x", "without a folder"),
@@ -137,4 +190,4 @@ def test_help_lists_every_flag_with_dooms_defaults(capsys):
     flags = flags_of(*TRAINING_SECTIONS.values(), FAMILY.options)
     assert all(f"--{name} " in text for name in flags)
     assert set(FAMILY.defaults) <= set(flags)
-    assert "Doom: 4000000]" in text
+    assert "Doom: 4000000;" in text

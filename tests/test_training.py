@@ -9,15 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from running import RECALL, RUN, as_arguments, average_reward, checkpoints, run_command
-from toy_envs import Detour
+from running import RECALL, RUN, as_arguments, average_reward, checkpoints, curve, run_command
 
-from sf_core.config.sections import ModelConfig
-from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.summaries import read_curve
 from sf_core.models import devices
-from sf_core.playback.policy import Policy
 
 SHORT = RECALL | {"train_for_env_steps": 1024, "serial_mode": True}
 
@@ -26,10 +21,6 @@ def recall_score(capsys):
     capsys.readouterr()
     assert run_command("enjoy", env=RECALL["env"], max_num_episodes=200, seed=0) == 0
     return average_reward(capsys.readouterr().out)
-
-
-def curve(tag):
-    return [point.value for point in read_curve(RUN / ".summary" / "0", tag)]
 
 
 @pytest.mark.parametrize("inference", ["worker", "inline"])
@@ -81,21 +72,9 @@ def test_stale_batches_are_skipped_with_a_warning(capsys):
     assert "Raise --max_policy_lag" in capsys.readouterr().err
 
 
-def test_truncation_bootstraps_from_the_final_observation():
-    flags = {"rollout": 4, "batch_size": 128, "learning_rate": 3e-3, "gamma": 0.8, "lr_schedule": "linear_decay"}
-    assert (
-        run_command("train", env="toy_envs:Detour-v0", train_for_env_steps=20_000, serial_mode=True, seed=0, **flags)
-        == 0
-    )
-    policy = Policy(
-        checkpoints()[-1], CheckpointFormat(EnvSpec.of(Detour()), {}), ModelConfig(), torch.device("cpu"), 0
-    )
-    assert [policy.value(0), policy.value(1)] == pytest.approx([0.8, 1], abs=0.05)
-
-
 @pytest.mark.parametrize(("decorrelate", "head_starts"), [(True, [0, 4, 8, 12]), (False, [0, 0, 0, 0])])
 def test_envs_get_their_own_seeds_and_head_starts_and_one_thread(decorrelate, head_starts):
-    flags = {"num_workers": 1, "num_envs_per_worker": 4, "rollout": 4, "batch_size": 16, "train_for_env_steps": 16}
+    flags = {"num_workers": 1, "num_envs_per_worker": 4, "rollout": 4, "batch_size": 4, "train_for_env_steps": 16}
     assert run_command("train", env="toy_envs:Witness-v0", **flags, decorrelate_envs_on_one_worker=decorrelate) == 0
     steps, threads = zip(
         *sorted(tuple(map(int, file.read_text().split())) for file in Path().glob("witness-*")), strict=True
@@ -183,18 +162,6 @@ def test_overwrite_spares_a_folder_that_is_not_a_run():
     (RUN / "thesis.tex").touch()
     assert run_command("train", **SHORT, restart_behavior="overwrite") == 2
     assert list(RUN.iterdir()) == [RUN / "thesis.tex"]
-
-
-def test_a_script_needs_no_main_guard_and_may_define_its_env():
-    Path("script.py").write_text(
-        "import gymnasium as gym, sf_core\n"
-        "print('script ran')\n"
-        "gym.register('Mine-v0', lambda: gym.make('CartPole-v1').unwrapped)\n"
-        "raise SystemExit(sf_core.main(['train', '--env=Mine-v0', '--train_for_env_steps=2048']))\n"
-    )
-    result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
-    assert (result.returncode, result.stderr, result.stdout.count("script ran")) == (0, "", 1)
-    assert "\x1b" not in result.stdout
 
 
 def test_a_terminal_gets_a_live_panel():

@@ -114,5 +114,86 @@ class Witness(Counter):
             Path(f"witness-{self.name}").write_text(f"{self.total} {torch.get_num_threads()}")
 
 
-for env_class in (Recall, Counter, Detour, Faulty, Witness):
+class Steady(gym.Env):
+    """Pays 1 at every step, and ends after `length` of them: by truncation, or by termination."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=5, truncates=True, pay=1.0):
+        self.length, self.truncates, self.pay = length, truncates, pay
+
+    def set_pay(self, pay):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        end = self.steps == self.length
+        info = {"episode_extra_stats": {"steps": self.steps}}
+        return np.ones(1, np.float32), self.pay, end and not self.truncates, end and self.truncates, info
+
+
+class Strict(gym.Env):
+    """Observes at random, insists that actions are in its space, and pays `score(action)` in one-step episodes."""
+
+    def __init__(self, observation_space, action_space, score=lambda action: 0.0):
+        self.observation_space, self.action_space, self.score = observation_space, action_space, score
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space, action
+        return self.observation_space.sample(), float(self.score(action)), True, False, {}
+
+
+class Masked(gym.Env):
+    """Allows some of 6 actions at random and raises on another. Higher ones pay more. Its last mask allows nothing."""
+
+    action_space = spaces.Discrete(6)
+
+    def __init__(self, where="obs", stuck_at=None):
+        self.where, self.stuck_at = where, stuck_at
+        self.observation_space = spaces.Box(0, 5, (1,))
+        if where == "obs":
+            self.observation_space = spaces.Dict(time=self.observation_space, action_mask=spaces.MultiBinary(6))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.mask[action], "illegal action"
+        self.steps += 1
+        best = action == self.mask.nonzero()[0][-1]
+        obs, info = self.observe()
+        return obs, float(best), False, self.steps == 4, info
+
+    def observe(self):
+        self.mask = (self.np_random.random(6) < 0.4).astype(np.int8)
+        self.mask[self.np_random.integers(6)] = 1
+        self.mask *= self.steps not in (4, self.stuck_at)
+        time = np.array([self.steps], np.float32)
+        if self.where == "obs":
+            return {"time": time, "action_mask": self.mask.copy()}, {}
+        return time, {"action_mask": self.mask.copy()}
+
+
+class Lottery(Steady):
+    """An episode lasts 1 step or 50, with even odds, and pays its length."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.choice([1, 50])
+        return result
+
+
+for env_class in (Recall, Counter, Detour, Faulty, Witness, Steady, Masked, Lottery):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)

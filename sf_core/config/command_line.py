@@ -28,7 +28,7 @@ def parse_flags(
     # No abbreviations: a flag added later could make one ambiguous, and break a saved command line.
     parser = _Parser(program, f"{program} [--flag=value ...]", description, allow_abbrev=False)
     known: set[str] = set()
-    for section in (*sections, *unlisted):
+    for section in dict.fromkeys((*sections, *unlisted)):
         group = parser.add_argument_group(section.__doc__) if section in sections else parser
         for flag in flags_of(section).values():
             if flag.name not in known:
@@ -46,12 +46,14 @@ def parse_flags(
 
 def describe_default(flag: Flag, family_defaults: FamilyDefaults) -> str:
     def show(value: object) -> str:
-        return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        return " ".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value)
 
     if flag.default is None or flag.default == "":
         return ""
     tuned = [
-        f"; {title}: {show(values[flag.name])}" for title, values in family_defaults.items() if flag.name in values
+        f"; {title}: {show(values[flag.name])}"
+        for title, values in family_defaults.items()
+        if values.get(flag.name, flag.default) != flag.default
     ]
     return f"[{show(flag.default)}{''.join(tuned)}]"
 
@@ -59,6 +61,8 @@ def describe_default(flag: Flag, family_defaults: FamilyDefaults) -> str:
 def _shape(flag: Flag) -> dict[str, Any]:
     if flag.type is bool:
         return {"nargs": "?", "const": "True", "metavar": "True|False"}
+    if any(get_origin(kind) is dict for kind in get_args(flag.type)):
+        return {"nargs": "*", "action": "extend", "metavar": "NAME=VALUE"}
     if get_origin(flag.type) is tuple:
         return {"nargs": "*", "metavar": "N"}
     return {"metavar": "|".join(get_args(flag.type)) if get_origin(flag.type) is Literal else "VALUE"}

@@ -1,8 +1,11 @@
 """What a flag is: a dataclass field with help, limits and a rule for inheriting it from a saved run."""
 
+import ast
+import contextlib
 import dataclasses
 import enum
 import functools
+import json
 import math
 import os
 import types
@@ -34,6 +37,7 @@ class Flag:
     default: Any
     help: str
     inherit: Inherit
+    before: Any  # what runs did before the flag existed, if that is not the default; None otherwise
     at_least: float | None
     above: float | None
     at_most: float | None
@@ -64,13 +68,14 @@ def flag(
     help: str,
     *,
     inherit: Inherit = Inherit.ALWAYS,
+    before: Any = None,
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
 ) -> Any:
     """Declare a field of a frozen dataclass as a flag of the same name."""
-    metadata = {"help": help, "inherit": inherit, "at_least": at_least, "above": above, "at_most": at_most}
-    return dataclasses.field(default=default, metadata=metadata)
+    limits = {"at_least": at_least, "above": above, "at_most": at_most}
+    return dataclasses.field(default=default, metadata={"help": help, "inherit": inherit, "before": before, **limits})
 
 
 def flags_of(*sections: type) -> dict[str, Flag]:
@@ -98,6 +103,8 @@ def _convert(value: object, kind: Any) -> Any:
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(item, arguments[0]) for item in items)
+    if origin is dict:
+        return _convert_arguments(value)
     if kind is bool:
         if str(value).lower() not in ("true", "false"):
             raise ValueError("True or False")
@@ -107,6 +114,30 @@ def _convert(value: object, kind: Any) -> Any:
             raise ValueError("text")
         return os.fspath(value)
     return _convert_number(value, kind)
+
+
+def _convert_arguments(value: Any) -> dict[str, Any]:
+    """Keyword arguments that JSON can hold, so that a saved run passes on exactly what this one uses."""
+    arguments: dict[str, Any] = {}
+    try:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if not isinstance(item, str):
+                arguments.update(item)
+            elif item.lstrip().startswith("{"):
+                arguments.update(_literal(item))
+            else:
+                name, text = item.split("=", 1)
+                arguments[name] = _literal(text)
+        return json.loads(json.dumps(arguments))
+    except (TypeError, ValueError):
+        raise ValueError("NAME=VALUE pairs or a JSON object, of numbers, text, booleans and lists") from None
+
+
+def _literal(text: str) -> Any:
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return read(text)
+    return text
 
 
 def _convert_number(value: object, kind: type) -> int | float:

@@ -1,4 +1,4 @@
-"""Combining settings: a typed flag wins over the saved run, then the env family's default, then ours."""
+"""Combining settings: a typed flag wins over the saved run, then the given defaults, then the flag's own."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -22,6 +22,8 @@ def inherited(saved: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, 
     """The saved values that apply to a later run."""
     values = {}
     for name, spec in flags.items():
+        if saved and name not in saved and spec.before is not None:
+            values[name] = spec.before
         if name not in saved or spec.inherit is Inherit.NEVER:
             continue
         if spec.inherit is Inherit.IF_TYPED and name not in saved.get(TYPED_KEY, ()):
@@ -34,15 +36,20 @@ def inherited(saved: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, 
 
 
 def resolve_config(
-    typed: Mapping[str, object], saved: Mapping[str, Any], family_defaults: Mapping[str, object], env_options: type
+    typed: Mapping[str, object],
+    saved: Mapping[str, Any],
+    defaults: Mapping[str, object],
+    env_options: type,
+    has_memory: bool | None = None,  # of a custom model; None follows --use_rnn
 ) -> Config:
     flags = flags_of(*TRAINING_SECTIONS.values(), env_options)
     refuse_unknown(typed, flags)
     kept = inherited(saved, flags)
     _forget_derived_recurrence(kept, saved)
-    values = {**family_defaults, **kept, **typed}
+    values = {**defaults, **kept, **typed}
     sections = {name: build_section(section, values) for name, section in TRAINING_SECTIONS.items()}
-    return _with_recurrence(Config(**sections, env_options=build_section(env_options, values)))
+    config = Config(**sections, env_options=build_section(env_options, values))
+    return _with_recurrence(config, config.model.use_rnn if has_memory is None else has_memory)
 
 
 def changes(config: Config, saved: Mapping[str, Any]) -> dict[str, tuple[Flag, Any, Any]]:
@@ -58,10 +65,10 @@ def _forget_derived_recurrence(kept: dict[str, Any], saved: Mapping[str, Any]) -
         kept.pop("recurrence", None)
 
 
-def _with_recurrence(config: Config) -> Config:
+def _with_recurrence(config: Config, has_memory: bool) -> Config:
     batch = config.batch
     if batch.recurrence == -1:
-        batch = dataclasses.replace(batch, recurrence=batch.rollout if config.model.use_rnn else 1)
-    if config.model.use_rnn and batch.recurrence == 1:
+        batch = dataclasses.replace(batch, recurrence=batch.rollout if has_memory else 1)
+    if has_memory and batch.recurrence == 1:
         raise UsageError("An RNN cannot learn to remember with a recurrence of 1. Raise --recurrence and --rollout.")
     return dataclasses.replace(config, batch=batch)

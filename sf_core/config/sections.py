@@ -30,7 +30,7 @@ class LocationConfig:
 class RunConfig:
     """Run"""
 
-    env: str = flag("", "One of our env names, a Gymnasium id, or module:Id.")
+    env: str = flag("", "One of our env names, a Gymnasium id, module:Id, or module:function.")
     seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)
     restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
         "resume", "If the run exists: carry it on, move it to NAME_old0001, or delete it.", inherit=NEVER
@@ -95,15 +95,28 @@ class LayoutConfig:
 class ModelConfig:
     """Model"""
 
-    encoder_conv_architecture: Literal["convnet_simple", "convnet_impala", "convnet_atari"] = flag(
-        "convnet_simple", "Convolutions for image observations.", inherit=FIXED
+    encoder_conv_architecture: Literal["convnet_simple", "convnet_impala", "convnet_atari", "resnet_impala"] = flag(
+        "convnet_simple", "Convolutions for images. One too small for them gets a small convnet.", inherit=FIXED
     )
     encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", inherit=FIXED, at_least=1)
     encoder_mlp_layers: tuple[int, ...] = flag((64, 64), "Layers for vector observations.", inherit=FIXED, at_least=1)
-    nonlinearity: Literal["elu", "relu", "tanh"] = flag("elu", "Activation after each layer.", inherit=FIXED)
+    nonlinearity: Literal["elu", "relu", "tanh"] = flag("tanh", "Activation after each layer.", inherit=FIXED)
     use_rnn: bool = flag(False, "Put a recurrent core after the encoder.", inherit=FIXED)
     rnn_type: Literal["gru", "lstm"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
     rnn_size: int = flag(512, "Width of the recurrent core.", inherit=FIXED, at_least=1)
+    rnn_num_layers: int = flag(1, "Layers of the recurrent core.", inherit=FIXED, at_least=1)
+    decoder_mlp_layers: tuple[int, ...] = flag((), "Layers between the core and the heads.", inherit=FIXED, at_least=1)
+    actor_critic_share_weights: bool = flag(
+        False, "False gives the critic its own encoder, core and decoder.", inherit=FIXED, before=True
+    )
+    adaptive_stddev: bool = flag(
+        False, "Compute a Gaussian's deviation from the state, instead of learning one.", inherit=FIXED, before=True
+    )
+    initial_stddev: float = flag(0.6, "A Gaussian's deviation at the start of a run.", above=0)
+    policy_head_gain: float = flag(0.01, "Scale of the policy head's first weights.", above=0)
+    rescale_actions: bool = flag(
+        True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
+    )
     obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
     obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0)
     normalize_input: bool = flag(True, "Standardise each observed value by its running statistics.", inherit=FIXED)
@@ -116,10 +129,13 @@ class BatchConfig:
 
     rollout: int = flag(32, "Steps in one trajectory.", at_least=1)
     recurrence: int = flag(-1, "Steps of backpropagation through time. -1: the rollout with an RNN, else 1.")
-    batch_size: int = flag(1024, "Samples in a minibatch.", at_least=2)
-    num_batches_per_epoch: int = flag(1, "Minibatches in the batch that the learner collects.", at_least=1)
-    num_epochs: int = flag(1, "Passes over each batch.", at_least=1)
+    batch_size: int = flag(256, "Samples in a minibatch.", at_least=2)
+    num_batches_per_epoch: int = flag(4, "Minibatches in the batch that the learner collects.", at_least=1)
+    num_epochs: int = flag(4, "Passes over each batch.", at_least=1)
     shuffle_minibatches: bool = flag(True, "Deal the batch into minibatches at random in each epoch.")
+    recompute_values: bool = flag(
+        False, "Estimate values and advantages afresh before each epoch, at the cost of a forward pass.", before=False
+    )
     max_policy_lag: int = flag(1000, "Leave out samples from a policy more optimiser steps old than this.", at_least=0)
 
     @property
@@ -153,27 +169,45 @@ class LossConfig:
     gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
     reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0)
-    ppo_clip_ratio: float = flag(0.1, "Clips the probability ratio to [1 / (1 + x), 1 + x].", above=0)
+    value_bootstrap: bool = flag(
+        True, "A truncated episode is worth its final observation's value. False treats it as terminated."
+    )
+    ppo_clip_ratio: float = flag(0.2, "Clips the probability ratio to [1 / (1 + x), 1 + x].", above=0)
     ppo_clip_value: float = flag(1.0, "Clips the critic's change from the sampled value.", above=0)
     value_loss_coeff: float = flag(0.5, "Weight of the value loss.", at_least=0)
     exploration_loss: Literal["entropy", "symmetric_kl"] = flag(
         "entropy", "Reward entropy, or penalise the symmetric KL divergence from uniform (discrete actions only)."
     )
     exploration_loss_coeff: float = flag(0.003, "Weight of the exploration loss.", at_least=0)
+    kl_loss_coeff: float = flag(0.0, "Weight of the KL divergence from the policy that acted.", at_least=0, before=0.0)
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     """Optimiser"""
 
-    learning_rate: float = flag(1e-4, "Adam's step size.", at_least=0)
-    lr_schedule: Literal["constant", "linear_decay"] = flag(
-        "constant", "linear_decay falls to zero at --train_for_env_steps."
+    learning_rate: float = flag(1e-3, "Adam's step size.", at_least=0)
+    lr_schedule: Literal["constant", "linear_decay", "kl_adaptive_minibatch", "kl_adaptive_epoch"] = flag(
+        "constant", "linear_decay falls to zero at --train_for_env_steps. kl_adaptive_* holds the KL near a threshold."
     )
+    lr_schedule_kl_threshold: float = flag(0.008, "The KL divergence that an adaptive rate aims at.", above=0)
+    lr_adaptive_min: float = flag(1e-6, "The lowest adaptive rate.", above=0)
+    lr_adaptive_max: float = flag(1e-2, "The highest adaptive rate.", above=0)
     adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", at_least=0, at_most=0.999999)
     adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", at_least=0, at_most=0.999999)
     adam_eps: float = flag(1e-6, "Added to Adam's denominator.", above=0)
     max_grad_norm: float = flag(4.0, "Limit on the gradient's norm. 0: none.", at_least=0)
+
+    @property
+    def adapts_to_kl(self) -> bool:
+        return self.lr_schedule.startswith("kl_adaptive")
+
+    def __post_init__(self) -> None:
+        if self.lr_adaptive_min > self.lr_adaptive_max:
+            raise UsageError(
+                f"--lr_adaptive_min ({self.lr_adaptive_min}) is above --lr_adaptive_max ({self.lr_adaptive_max}). "
+                "Change one of them."
+            )
 
 
 @dataclass(frozen=True)
@@ -191,6 +225,16 @@ class SavingConfig:
 
 
 @dataclass(frozen=True)
+class PeriodicEvaluationConfig:
+    """Evaluation during training"""
+
+    eval_every_env_steps: int = flag(0, "Frames between evaluations, whose curves are eval/*. 0: none.", at_least=0)
+    eval_episodes: int = flag(10, "Episodes in each evaluation.", at_least=1)
+    eval_env: str = flag("", "Env to evaluate on. Default: the one that is trained on.")
+    eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
+
+
+@dataclass(frozen=True)
 class Config:
     """A training run's settings. `env_options` is the section that the env's family declares."""
 
@@ -202,6 +246,7 @@ class Config:
     loss: LossConfig
     optimizer: OptimizerConfig
     saving: SavingConfig
+    evaluation: PeriodicEvaluationConfig
     env_options: Any
 
     def flat(self) -> dict[str, Any]:
@@ -211,37 +256,3 @@ class Config:
 TRAINING_SECTIONS: dict[str, Any] = {
     field.name: field.type for field in dataclasses.fields(Config) if field.name != "env_options"
 }
-
-
-@dataclass(frozen=True)
-class PlaybackConfig:
-    """Playback"""
-
-    env: str = flag("", "Env to play. Default: the one that the run was trained on.")
-    seed: int | None = flag(
-        None, "Seeds the env and the policy's sampling. Default: random.", at_least=0, at_most=2**63
-    )
-    device: Literal["auto", "cpu", "gpu"] = flag("cpu", "Where the policy runs.")
-    max_num_episodes: int | None = flag(
-        None, "Episodes to play. Default: 10, or until the window is closed when there is one.", at_least=1
-    )
-    max_num_frames: int | None = flag(None, "Stop after this many frames.", at_least=1)
-    eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
-    no_render: bool = flag(False, "Open no window.")
-    fps: float = flag(0.0, "Frames per second of the window and the video. 0: the env's own speed.", at_least=0)
-    save_video: bool = flag(False, "Write a video into the run folder instead of opening a window.")
-    video_name: str = flag("replay", "The video's file name.")
-    video_frames: int = flag(10**9, "Frames to record at most. Negative: the first episode only.")
-    push_to_hub: bool = flag(False, "Record a video, then publish the agent on the Hugging Face Hub.")
-    hf_repository: str | None = flag(None, "USER/NAME to publish to. Default: your user and the env's name.")
-    hf_private: bool = flag(False, "Publish to a private repository.")
-
-    @property
-    def records(self) -> bool:
-        return self.save_video or self.push_to_hub
-
-    def __post_init__(self) -> None:
-        if not self.video_name or {"/", "\\", "\0"} & set(self.video_name):
-            raise UsageError(f"--video_name must be a file's name, without a folder, not {self.video_name!r}.")
-        if self.video_frames == 0:
-            raise UsageError("--video_frames=0 would record nothing. Give a positive number, or -1 for one episode.")

@@ -1,38 +1,145 @@
-"""Actions as the model sees them, one row of numbers, and as the env wants them."""
+"""Actions as the model sees them, a row of numbers for each slot, and as the env wants them."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from sf_core.envs.leaves import leaves, parts_of, refuse_variable_size
 from sf_core.errors import UsageError
+
+LARGEST_BOUND = 1e9  # beyond it a bound stands for infinity, as float32's maximum often does
+
+Decoder = Callable[[np.ndarray], Any]  # from rows to a batch of actions, as a vector env takes them
+
+
+class ActionPart(NamedTuple):
+    """One choice among `size`, which fills one column of a row; or `size` real numbers, which fill as many."""
+
+    size: int
+    continuous: bool = False
+
+    @property
+    def columns(self) -> int:
+        return self.size if self.continuous else 1
 
 
 class ActionLayout:
-    """A row holds one zero-based choice for each Discrete in the space, in the space's order."""
+    """A row holds the parts in the space's order. Choices count from zero.
 
-    def __init__(self, space: spaces.Space) -> None:
-        self.space = space
-        self.choices = tuple(_choices(space))
+    With `rescale`, -1 and 1 stand for a Box's bounds. Either way the env gets values clipped to them.
+    """
 
-    def decode(self, row: np.ndarray) -> Any:
-        return _decode(self.space, iter(row.tolist()))
+    def __init__(self, space: spaces.Space, rescale: bool = True) -> None:
+        refuse_variable_size(space, "Action")
+        self.space, self._rescale = space, rescale
+        self.parts = tuple(action_parts(space))
+        self.columns = sum(part.columns for part in self.parts)
+        self.choices = tuple(part.size for part in self.parts if not part.continuous)
+        self.parameters = sum(2 * part.size if part.continuous else part.size for part in self.parts)
+        if not self.columns:
+            raise UsageError("The action space is empty, so there is nothing to learn. Give the env an action.")
+        self.decode = _decoder(space, rescale)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActionLayout, (self.space, self._rescale)
+
+    def decode_each(self, rows: np.ndarray) -> Iterable[Any]:
+        """An action for each row, as a single env takes it."""
+        return _unbatch(self.space, self.decode(rows))
+
+    def sample(self, random: np.random.Generator, allowed: np.ndarray | None, count: int) -> np.ndarray:
+        """Rows drawn evenly from the allowed actions."""
+        scores = random.random((count, sum(self.choices))) + (0 if allowed is None else allowed)
+        choices = iter(np.split(scores, np.cumsum(self.choices, dtype=int), 1))
+        columns = [
+            random.uniform(-1, 1, (count, part.size)) if part.continuous else next(choices).argmax(1, keepdims=True)
+            for part in self.parts
+        ]
+        return np.concatenate(columns, 1, dtype=np.float32)
+
+    def __str__(self) -> str:
+        sizes, reals = self.choices, sum(part.size for part in self.parts if part.continuous)
+        many = f"{len(sizes)} choices" if len(sizes) > 8 else f"one of {' x '.join(map(str, sizes))}"
+        return " and ".join([many] * bool(sizes) + [f"a Gaussian of {reals}"] * bool(reals))
 
 
-def _choices(space: spaces.Space) -> Iterator[int]:
-    if isinstance(space, spaces.Discrete):
-        yield int(space.n)
-    elif isinstance(space, spaces.Tuple):
-        for part in space.spaces:
-            yield from _choices(part)
-    else:
-        raise UsageError(
-            f"{type(space).__name__} actions are not supported. Use a Discrete action space, or a Tuple of them."
-        )
+def action_parts(space: spaces.Space) -> Iterator[ActionPart]:
+    for _, leaf in leaves(space):
+        match leaf:
+            case spaces.Discrete():
+                yield ActionPart(int(leaf.n))
+            case spaces.MultiDiscrete():
+                yield from map(ActionPart, leaf.nvec.ravel().tolist())
+            case spaces.MultiBinary():
+                yield from [ActionPart(2)] * math.prod(leaf.shape)
+            case spaces.Text():
+                yield from [ActionPart(len(leaf.character_set))] * leaf.max_length
+            case spaces.OneOf():  # which part applies, then every part
+                yield ActionPart(len(leaf.spaces))
+                yield from action_parts(spaces.Tuple(leaf.spaces))
+            case spaces.Box():
+                yield ActionPart(math.prod(leaf.shape), continuous=True)
 
 
-def _decode(space: Any, values: Iterator[float]) -> Any:
-    if isinstance(space, spaces.Discrete):
-        return int(space.start) + int(next(values))
-    return tuple(_decode(part, values) for part in space.spaces)
+def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
+    """For the part of the space whose columns begin at `first`."""
+    own = slice(first, first + _columns(space))
+    match space:
+        case spaces.Dict() | spaces.Tuple():
+            inner = {}
+            for name, part in parts_of(space):
+                inner[name] = _decoder(part, rescale, first)
+                first += _columns(part)
+            if isinstance(space, spaces.Dict):
+                return lambda rows: {name: decode(rows) for name, decode in inner.items()}
+            return lambda rows: tuple(decode(rows) for decode in inner.values())
+        case spaces.OneOf():
+            parts = spaces.Tuple(space.spaces)
+            decode = _decoder(parts, rescale, first + 1)
+            return lambda rows: tuple(
+                (chosen, every[chosen])
+                for chosen, every in zip(rows[:, first].astype(np.int64), _unbatch(parts, decode(rows)), strict=True)
+            )
+        case spaces.Text():
+            letters = np.array(sorted(space.character_set))
+            return lambda rows: tuple("".join(word) for word in letters[rows[:, own].astype(int)])
+        case spaces.Box():
+            return _box_decoder(space, rescale, own)
+    start = getattr(space, "start", 0)
+    return lambda rows: rows[:, own].astype(space.dtype).reshape(-1, *space.shape) + start
+
+
+def _box_decoder(space: spaces.Box, rescale: bool, own: slice) -> Decoder:
+    is_whole = not np.issubdtype(space.dtype, np.floating)
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    if is_whole:  # int64's own limits do not survive a trip through floats
+        low, high = low.clip(-(2.0**62), 2.0**62), high.clip(-(2.0**62), 2.0**62)
+    # Rounding gives each whole number the half on either side of it.
+    bottom, top = np.clip([low - is_whole / 2, high + is_whole / 2], -LARGEST_BOUND, LARGEST_BOUND)
+    bounded = (bottom > -LARGEST_BOUND) & (top < LARGEST_BOUND)
+    # With one bound, the unit of the Gaussian stays 1 and its centre sits that far inside.
+    centre = np.where(bounded, (bottom + top) / 2, np.minimum(np.maximum(0, low + 1), high - 1)) if rescale else 0.0
+    radius = np.where(bounded, (top - bottom) / 2, 1) if rescale else 1.0
+
+    def decode(rows: np.ndarray) -> np.ndarray:
+        values = np.minimum(np.maximum(centre + radius * rows[:, own].reshape(-1, *space.shape), low), high)
+        return (values.round() if is_whole else values).astype(space.dtype)
+
+    return decode
+
+
+def _columns(space: spaces.Space) -> int:
+    return sum(part.columns for part in action_parts(space))
+
+
+def _unbatch(space: spaces.Space, batch: Any) -> Iterable[Any]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        names = [name for name, _ in parts_of(space)]
+        rows = zip(*(_unbatch(part, batch[name]) for name, part in parts_of(space)), strict=True)
+        return [dict(zip(names, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else rows
+    if isinstance(space, spaces.Box) and not space.shape:
+        return [np.asarray(value) for value in batch]  # a Box holds arrays, even of no axes
+    return batch

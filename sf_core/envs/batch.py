@@ -1,80 +1,73 @@
 """The one shape that the sampler sees: a batch of agent slots that step together."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from sf_core.envs.episodes import Episode, episode_record
-from sf_core.envs.observations import Arrays
+from sf_core.envs.adapters import Adapter, Finished, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
+from sf_core.envs.context import EnvContext, building
+from sf_core.envs.observations import MASK_KEY
 from sf_core.envs.spec import EnvSpec
+from sf_core.errors import EnvFault
 
-
-@dataclass(frozen=True)
-class StepOutputs:
-    """Where a step writes its results, a row per slot. They are views of shared memory, so nothing is copied twice."""
-
-    obs: Arrays  # what to act on next: after an episode's end, the first observation of the next one
-    final_obs: Arrays  # written only where an episode was truncated
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    valid: np.ndarray
-
-
-@dataclass
-class _Slot:
-    env: gym.Env
-    observation: Any = None
-    reward: float = 0.0
-    steps: int = 0
-    scored: bool = True  # an episode that began with random play is not the policy's score
+EnvFactory = Callable[[], Any]
 
 
 class EnvBatch:
-    """Gymnasium envs, a slot each, that reset themselves."""
+    """Envs of one kind, added one by one. `first_obs` is what to act on first."""
 
-    def __init__(self, spec: EnvSpec) -> None:
-        self._spec = spec
-        self._slots: list[_Slot] = []
+    def __init__(self, spec: EnvSpec, count: int) -> None:
+        self.spec, self.width = spec, count * spec.slots
+        self._start = StepOutputs.allocate(spec, self.width)
+        self.first_obs = self._start.obs
+        self._adapters: list[Adapter] = []
+        self._seeds: list[int] = []
+        self._closing = ExitStack()
 
-    def add(self, make_env: Callable[[], gym.Env], seed: int, random_steps: int) -> None:
-        slot = _Slot(make_env())
-        self._slots.append(slot)
-        slot.observation, _ = slot.env.reset(seed=seed)
-        slot.env.action_space.seed(seed)
-        for _ in range(random_steps):
-            slot.observation, _, terminated, truncated, _ = slot.env.step(slot.env.action_space.sample())
-            slot.scored = bool(terminated or truncated)
-            if slot.scored:
-                slot.observation, _ = slot.env.reset()
+    def add(self, make_env: EnvFactory, context: EnvContext, random_steps: int = 0) -> None:
+        with building(context):
+            env = make_env()
+        self._closing.callback(getattr(env, "close", lambda: None))
+        size = batch_size_of(env)
+        if (size or 1) != self.spec.slots:
+            raise EnvFault(f"One env has {size or 1} slots and another {self.spec.slots}. Make them all alike.")
+        self._batched = size is not None
+        adapter = (VectorEnvs if self._batched else SingleEnv)(env, self.spec, len(self._adapters) * self.spec.slots)
+        self._adapters.append(adapter)
+        self._seeds.append(context.seed)
+        adapter.reset(context.seed, self.first_obs)
+        self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
 
-    def observe(self, into: Arrays) -> None:
-        for row, slot in enumerate(self._slots):
-            self._spec.observations.write(slot.observation, into, row)
+    def restart(self) -> None:
+        """Reset every env with its first seed."""
+        for adapter, seed in zip(self._adapters, self._seeds, strict=True):
+            adapter.reset(seed, self.first_obs)
 
-    def step(self, actions: Sequence[np.ndarray] | np.ndarray, out: StepOutputs) -> list[Episode]:
-        episodes = []
-        decode, write = self._spec.actions.decode, self._spec.observations.write
-        for row, slot in enumerate(self._slots):
-            slot.observation, reward, terminated, truncated, info = slot.env.step(decode(actions[row]))
-            slot.reward += float(reward)
-            slot.steps += 1
-            truncated = truncated and not terminated
-            out.rewards[row], out.terminated[row], out.truncated[row] = reward, terminated, truncated
-            if truncated:
-                write(slot.observation, out.final_obs, row)
-            if terminated or truncated:
-                if slot.scored:
-                    episodes.append(episode_record(slot.reward, slot.steps * self._spec.frameskip, info))
-                slot.observation, _ = slot.env.reset()
-                slot.reward, slot.steps, slot.scored = 0.0, 0, True
-            write(slot.observation, out.obs, row)
-        out.valid[:] = True
-        return episodes
+    def step(self, actions: np.ndarray, out: StepOutputs) -> Finished:
+        out.terminated[:], out.truncated[:], out.valid[:] = False, False, True
+        finished: Finished = []
+        for adapter, action in zip(self._adapters, self._decode(actions), strict=True):
+            adapter.step(action, out, finished)
+        return finished
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> None:
+        for adapter in self._adapters:
+            adapter.call(method, arguments)
 
     def close(self) -> None:
-        for slot in self._slots:
-            slot.env.close()
+        self._closing.close()
+
+    def _decode(self, rows: np.ndarray) -> Iterable[Any]:
+        """An action for each env."""
+        if self._batched:
+            return map(self.spec.actions.decode, rows.reshape(-1, self.spec.slots, rows.shape[1]))
+        return self.spec.actions.decode_each(rows)
+
+    def _play_at_random(self, adapter: Adapter, steps: int, random: np.random.Generator) -> None:
+        allowed = self.first_obs[MASK_KEY][adapter.slots] if self.spec.masks else None
+        for _ in range(steps):
+            (action,) = self._decode(self.spec.actions.sample(random, allowed, self.spec.slots))
+            adapter.step(action, self._start, [])
+        adapter.forget_scores()  # an episode that began with random play is not the policy's score

@@ -1,12 +1,26 @@
 """The score of an episode, counted the same way in training and in playback."""
 
+from collections.abc import Mapping
 from typing import Any
 
-Episode = dict[str, float]  # reward, len (in frames), and true_objective where the env reports one
+from sf_core.errors import EnvFault
+
+Episode = dict[str, float]  # reward, len (in frames), and whatever the env reports in its last info
+
+EXTRA_STATISTICS = "episode_extra_stats"
+REPORTED_KEYS = ("true_objective", EXTRA_STATISTICS)
 
 
-def episode_record(reward: float, frames: int, last_info: dict[str, Any]) -> Episode:
+def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> Episode:
     episode = {"reward": reward, "len": float(frames)}
-    if "true_objective" in last_info:
-        episode["true_objective"] = float(last_info["true_objective"])
+    try:
+        if "true_objective" in last_info:
+            episode["true_objective"] = float(last_info["true_objective"])
+        for name, value in last_info.get(EXTRA_STATISTICS, {}).items():
+            episode.setdefault(str(name), float(value))
+    except (TypeError, ValueError, AttributeError):
+        reported = {key: last_info[key] for key in REPORTED_KEYS if key in last_info}
+        raise EnvFault(
+            f"An episode reported {reported}. Make true_objective a number, and {EXTRA_STATISTICS} a dict of numbers."
+        ) from None
     return episode

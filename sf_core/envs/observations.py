@@ -1,87 +1,171 @@
 """Observations of any fixed-size space, as a flat dict of images and vectors."""
 
-import functools
-import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.errors import UsageError
+from sf_core.envs.leaves import Path, leaves, parts_of, refuse_variable_size
+from sf_core.errors import EnvFault, UsageError
 
 PLAIN_KEY = "obs"  # the key of an observation that is not a Dict or a Tuple
+MASK_KEY = "action_mask"  # in a Dict observation or in an info; it is not an input of the network
 
 Arrays = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
 class ObservationField:
-    """One leaf of the space. An image is stored height x width x channels, in its own dtype."""
+    """One leaf of the space, as a vector of its own values. Subclasses store other kinds."""
 
-    key: str
-    path: tuple[str | int, ...]
-    space: spaces.Space
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    channels_first: bool = False
+    kind = "vector"
+
+    def __init__(self, path: Path, space: Any) -> None:
+        self.path, self.space = path, space
+        self.key = "/".join(map(str, path)) or PLAIN_KEY
+        self.shape: tuple[int, ...] = (math.prod(space.shape or ()),)
+        self.dtype: np.dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
 
     @property
     def is_image(self) -> bool:
         return len(self.shape) == 3
 
-    def read(self, observation: Any) -> np.ndarray:
-        value = functools.reduce(operator.getitem, self.path, observation)
-        if not isinstance(self.space, spaces.Box):
-            return np.asarray(spaces.flatten(self.space, value))  # one-hot
-        value = np.asarray(value)
-        if value.shape != self.space.shape:
-            raise ValueError(f"Observation {self.key!r} has shape {value.shape}, but its space has {self.space.shape}.")
-        return value.transpose(1, 2, 0) if self.channels_first else value.reshape(self.shape)
+    def find(self, observation: Any) -> Any:
+        try:
+            for name in self.path:
+                observation = observation[name]
+        except (LookupError, TypeError):
+            raise EnvFault(
+                f"The observation lacks {self.key!r}, which its space has. Return it, or correct observation_space."
+            ) from None
+        return observation
+
+    def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
+        """From a whole observation; or from a vector env's batch of them, with `leading` as (slots,)."""
+        value = np.asarray(self.find(observation) if self.path else observation)
+        if value.shape != leading + self.space.shape:
+            raise EnvFault(
+                f"Observation {self.key!r} has shape {value.shape}, but its space says {leading + self.space.shape}. "
+                "Reshape it, or correct observation_space."
+            )
+        return self._arrange(value, leading)
+
+    def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        return value if value.ndim == len(leading) + 1 else value.reshape(leading + self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.shape[0]}"
+
+
+class ImageField(ObservationField):
+    """Stored height x width x channels. Every other axis, such as that of stacked frames, joins the channels."""
+
+    def __init__(self, path: Path, space: spaces.Box) -> None:
+        super().__init__(path, space)
+        rank = len(space.shape)
+        self._channels_last = rank > 2 and _has_channels_last(*space.shape[-3:])
+        plane = (rank - 3, rank - 2) if self._channels_last else (rank - 2, rank - 1)
+        self._axes = (*plane, *(axis for axis in range(rank) if axis not in plane))
+        height, width, *channels = (space.shape[axis] for axis in self._axes)
+        self.shape = (height, width, math.prod(channels))
+
+    def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        axes = (0, *(axis + 1 for axis in self._axes)) if leading else self._axes
+        return value.transpose(axes).reshape(leading + self.shape)
+
+    def __str__(self) -> str:
+        height, width, channels = self.shape
+        order = "" if len(self._axes) == 2 else " last" if self._channels_last else " first"
+        return f"{height}x{width} image, {channels} channel{'s' * (channels > 1)}{order}"
+
+
+class OneHotField(ObservationField):
+    kind = "one-hot vector"
+
+    def __init__(self, path: Path, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__(path, space)
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        starts = np.ravel(space.start).tolist()
+        # Each column stands for one element having one value.
+        self._elements = np.repeat(np.arange(len(counts)), counts)
+        self._values = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
+        self.shape, self.dtype = (sum(counts),), np.dtype(np.uint8)
+
+    def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        one_hot = value.reshape(*leading, -1)[..., self._elements] == self._values
+        if np.count_nonzero(one_hot) != value.size:
+            raise EnvFault(
+                f"Observation {self.key!r} is {value.tolist()}, which is not in {self.space}. "
+                "Correct the env, or observation_space."
+            )
+        return one_hot
+
+
+class ObjectField(ObservationField):
+    """Text of one length, or a OneOf: spaces whose values are not arrays."""
+
+    def __init__(self, path: Path, space: spaces.Text | spaces.OneOf) -> None:
+        super().__init__(path, space)
+        self.shape = (_flat_size(space),)
+
+    def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
+        value = self.find(observation)
+        return np.stack([_flatten(self.space, each) for each in value]) if leading else _flatten(self.space, value)
 
 
 class ObservationLayout:
     def __init__(self, space: spaces.Space) -> None:
+        refuse_variable_size(space, "Observation")
         self.space = space
-        self.fields = sorted(_fields(space, ()), key=lambda field: field.key)
+        self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+        fields = [_field(path, leaf) for path, leaf in leaves(space) if path[:1] != (MASK_KEY,)]
+        self.fields = sorted((field for field in fields if math.prod(field.shape)), key=lambda field: field.key)
+        if not self.fields:
+            raise UsageError("The observation space holds nothing to learn from. Add a value, even a constant one.")
+        if len({field.key for field in self.fields}) < len(self.fields):
+            raise UsageError("Two observations have the same name once nested keys are joined by '/'. Rename one.")
 
     @property
     def has_images(self) -> bool:
         return any(field.is_image for field in self.fields)
 
-    def allocate(self, *leading: int) -> Arrays:
-        return {field.key: np.zeros((*leading, *field.shape), field.dtype) for field in self.fields}
 
-    def write(self, observation: Any, into: Arrays, row: int) -> None:
-        for field in self.fields:
-            into[field.key][row] = field.read(observation)
-
-
-def _fields(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[ObservationField]:
-    key = "/".join(map(str, path)) or PLAIN_KEY
-    if isinstance(space, spaces.Dict):
-        for name, part in space.spaces.items():
-            yield from _fields(part, (*path, name))
-    elif isinstance(space, spaces.Tuple):
-        for index, part in enumerate(space.spaces):
-            yield from _fields(part, (*path, index))
-    elif isinstance(space, spaces.Box):
-        yield _box_field(key, path, space)
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        yield ObservationField(key, path, space, (spaces.flatdim(space),), np.dtype(np.uint8))
-    else:
-        raise UsageError(
-            f"Observation {key!r} is a {type(space).__name__} space, which has no fixed size. "
-            "Wrap the env so that it gives a Box or a discrete space."
-        )
+def _field(path: Path, space: Any) -> ObservationField:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return OneHotField(path, space)
+    if isinstance(space, spaces.Text | spaces.OneOf):
+        return ObjectField(path, space)
+    # A small table of floats, such as stacked vectors, has no locality for convolutions to use.
+    is_picture = len(space.shape) == 2 and min(space.shape) >= (5 if space.dtype == np.uint8 else 32)
+    return ImageField(path, space) if is_picture or len(space.shape) > 2 else ObservationField(path, space)
 
 
-def _box_field(key: str, path: tuple[str | int, ...], space: spaces.Box) -> ObservationField:
-    dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
-    if len(space.shape) != 3:
-        return ObservationField(key, path, space, (spaces.flatdim(space),), dtype)
-    first, middle, last = space.shape
-    channels_first = first <= last
-    shape = (middle, last, first) if channels_first else space.shape
-    return ObservationField(key, path, space, shape, dtype, channels_first)
+def _has_channels_last(first: int, middle: int, last: int) -> bool:
+    """Two equal neighbours are a square's sides. Otherwise the channels are the shorter end."""
+    return first == middle if (first == middle) != (middle == last) else last < first
+
+
+def _flat_size(space: Any) -> int:
+    if isinstance(space, spaces.Text):
+        return space.max_length * len(space.character_set)
+    if isinstance(space, spaces.OneOf | spaces.Tuple | spaces.Dict):
+        sizes = [_flat_size(part) for _, part in parts_of(space)]
+        return sum(sizes) + (len(sizes) if isinstance(space, spaces.OneOf) else 0)
+    return spaces.flatdim(space)
+
+
+def _flatten(space: Any, value: Any) -> np.ndarray:
+    """Unlike Gymnasium's own, it codes characters and a OneOf's choice one-hot, and gives each part its own columns."""
+    match space:
+        case spaces.Text():
+            return np.array([letter == each for letter in value for each in sorted(space.character_set)])
+        case spaces.OneOf():
+            chosen, inner = value
+            parts = [
+                _flatten(part, inner) if index == chosen else np.zeros(_flat_size(part))
+                for index, part in enumerate(space.spaces)
+            ]
+            return np.concatenate([np.arange(len(parts)) == chosen, *parts])
+        case spaces.Tuple() | spaces.Dict():
+            return np.concatenate([_flatten(part, value[name]) for name, part in parts_of(space)])
+    return np.asarray(spaces.flatten(space, value))

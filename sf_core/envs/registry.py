@@ -1,73 +1,86 @@
-"""From an env's name to a way of making it. Families announce themselves through an entry point."""
+"""From an env's name to a way of making it."""
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from sf_core.envs.family import EnvFamily
+from sf_core.envs.gymnasium_envs import GymnasiumOptions, make_from_callable, make_registered
 from sf_core.errors import UsageError, did_you_mean
 
 ENTRY_POINT_GROUP = "sample_forge.env_families"
 
+Env = str | Callable[..., Any]  # a name, or what makes one
 
-@dataclass(frozen=True)
-class NoOptions:
-    """The options of a family that has no flags of its own."""
-
-
-@dataclass(frozen=True)
-class EnvFamily:
-    """Envs that share a constructor, flags and tuned defaults."""
-
-    names: Sequence[str]
-    make: Callable[[str, Any, str | None], gym.Env]  # (name, options, render_mode)
-    options: type = NoOptions  # a frozen dataclass of flags
-    defaults: Mapping[str, object] = field(default_factory=dict)
-    encoder_names: Mapping[str, str] = field(default_factory=dict)  # observation key: its encoder's checkpoint name
+GYMNASIUM = EnvFamily((), lambda name, options, mode: env_factory(name, options, mode)(), GymnasiumOptions)
 
 
 @functools.cache
 def installed_families() -> tuple[EnvFamily, ...]:
-    return tuple(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP))
+    return (GYMNASIUM, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)))
 
 
 def family_of(name: str) -> EnvFamily:
     """The family that makes `name`. This imports no module that the name mentions."""
-    return next((family for family in installed_families() if name in family.names), _GYMNASIUM)
+    return next((family for family in installed_families() if name in family.names), GYMNASIUM)
 
 
-def env_factory(name: str, options: Any, render_mode: str | None = None) -> Callable[[], gym.Env]:
+def name_of(env: Any) -> str:
+    """What a run's config calls the env. Code is never stored, so a callable leaves only a label."""
+    if isinstance(env, str):
+        return env
+    if not callable(env):
+        raise UsageError(
+            f"env must be a name, or a function or class that makes an env, not {type(env).__name__}. "
+            "Each worker builds its own: pass `lambda: MyEnv()`."
+        )
+    return f"<{getattr(getattr(env, 'func', env), '__name__', type(env).__name__).strip('<>')}>"
+
+
+def is_label(name: str) -> bool:
+    return name.startswith("<")
+
+
+def env_factory(env: Env, options: Any, render_mode: str | None = None) -> Callable[[], Any]:
     """A callable that makes the env in any process. Refuses an unknown name."""
-    family = family_of(name)
-    if family is not _GYMNASIUM:
-        return functools.partial(family.make, name, options, render_mode)
-    # The spec travels with the factory, so an env registered only in this process works in the workers.
-    return functools.partial(_make_from_spec, _gymnasium_spec(name), render_mode)
+    if isinstance(env, str) and (family := family_of(env)) is not GYMNASIUM:
+        return functools.partial(family.make, env, options, render_mode)
+    found = _look_up(env) if isinstance(env, str) else env
+    if callable(found):
+        return functools.partial(make_from_callable, found, options, render_mode)
+    return functools.partial(make_registered, found, options, render_mode)
 
 
-def _gymnasium_spec(name: str) -> gym.envs.registration.EnvSpec:
-    module, _, env_id = name.rpartition(":")
-    if module:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise UsageError(f"--env={name} cannot be imported: {error}. Install it or put it on PYTHONPATH.") from None
-    if env_id not in gym.registry:
-        known = [*(each for family in installed_families() for each in family.names), *gym.registry]
-        hint = did_you_mean(env_id, known, "Give one of our env names, a Gymnasium id, or module:Id.")
-        if not installed_families():
-            hint += " Our own envs are found only once sample-forge is installed: run `pip install -e .` in its folder."
-        raise UsageError(f"Unknown env {name!r}. {hint}")
-    return gym.registry[env_id]
+def _look_up(name: str) -> Any:
+    """The spec that Gymnasium has under the id, or else the module's function or class of that name."""
+    module_name, _, env_id = name.rpartition(":")
+    module = _import(module_name, name) if module_name else None
+    for family in installed_families():
+        if family.register and env_id not in gym.registry:
+            family.register(env_id)
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
+    if env_id in gym.registry or versions:  # as in Gymnasium, an id without a version means the newest
+        return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
+    if callable(getattr(module, env_id, None)):
+        return getattr(module, env_id)
+
+    known = [*(each for family in installed_families() for each in family.names), *gym.registry]
+    hint = did_you_mean(env_id, dict.fromkeys(known), "Give one of our env names, a Gymnasium id, or module:Id.")
+    if len(installed_families()) == 1:
+        hint += " Our own envs are found only once sample-forge is installed: run `pip install -e .` in its folder."
+    raise UsageError(f"Unknown env {name!r}. {hint}")
 
 
-def _make_from_spec(spec: gym.envs.registration.EnvSpec, render_mode: str | None) -> gym.Env:
-    # Not every constructor takes render_mode, so it is passed only when frames are wanted.
-    return gym.make(spec) if render_mode is None else gym.make(spec, render_mode=render_mode)
-
-
-_GYMNASIUM = EnvFamily((), lambda name, options, render_mode: env_factory(name, options, render_mode)())
+def _import(module: str, name: str) -> Any:
+    if str(Path.cwd()) not in sys.path:  # an installed command, unlike `python -m`, does not look here
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"--env={name} cannot be imported: {error}. Install it or put it on PYTHONPATH.") from None

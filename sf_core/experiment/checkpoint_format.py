@@ -11,20 +11,33 @@ from torch import Tensor
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.convnets import ResidualBlock
+from sf_core.models.network import StandardNetwork
 
 FORMAT_VERSION = 1
 NO_BEST = -1e9
 
 # Our name, as a pattern, and the name on disk. {key} is the observation's key and {encoder} its encoder's name.
+# {role} is actor_ or critic_ where they share no weights, and {enc} is a level that only plain convnets have.
+_TRUNK = r"network\.trunks\.(?P<trunk>\d)"
+_FIELD = rf"{_TRUNK}\.encoder\.fields\.(?P<field>\d+)"
 NAMES_ON_DISK = {
-    r"encoders\.\d+\.normalizer\.(.+)": "obs_normalizer.running_mean_std.running_mean_std.{key}.{0}",
-    r"encoders\.\d+\.convolutions\.(.+)": "encoder.{encoder}.enc.conv_head.{0}",
-    r"encoders\.\d+\.head\.(.+)": "encoder.{encoder}.enc.mlp_layers.{0}",
-    r"encoders\.\d+\.layers\.(.+)": "encoder.{encoder}.mlp_head.{0}",
-    r"core\.(.+)": "core.core.{0}_l0",
-    r"value_head\.(.+)": "critic_linear.{0}",
-    r"policy_head\.(.+)": "action_parameterization.distribution_linear.{0}",
-    r"(.+)": "{0}",
+    r"obs_normalizers\.(?P<field>\d+)": "obs_normalizer.running_mean_std.running_mean_std.{key}.{rest}",
+    rf"{_FIELD}\.convolutions\.(?P<layer>\d+)\.branch": (
+        "{role}encoder.{encoder}.conv_head.{layer}.res_block_core.{rest}"
+    ),
+    rf"{_FIELD}\.convolutions": "{role}encoder.{encoder}.{enc}conv_head.{rest}",
+    rf"{_FIELD}\.head": "{role}encoder.{encoder}.{enc}mlp_layers.{rest}",
+    rf"{_FIELD}\.layers": "{role}encoder.{encoder}.mlp_head.{rest}",
+    rf"{_TRUNK}\.core\.layers\.(?P<layer>\d+)": "{role}core.core.{rest}_l{layer}",
+    rf"{_TRUNK}\.(?P<part>encoder|core)\.custom\.module": "{role}{part}.{rest}",
+    r"network\.decoders\.(?P<trunk>\d)": "{role}decoder.mlp.{rest}",
+    r"network\.value_head": "critic_linear.{rest}",
+    r"network\.policy_head\.linear": "action_parameterization.distribution_linear.{rest}",
+    r"network\.policy_head": "action_parameterization.{rest}",
+    r"network\.custom\.module": "model.{rest}",
+    r"extra_head\.custom\.module": "extra_head.{rest}",
+    r"returns_normalizer": "returns_normalizer.{rest}",
 }
 
 Checkpoint = dict[str, Any]
@@ -39,15 +52,15 @@ class CheckpointFormat:
         self, model: ActorCritic, optimizer: torch.optim.Optimizer, train_step: int, env_steps: int, best: float
     ) -> Checkpoint:
         """Only plain values and dense CPU tensors, so that it loads anywhere with `weights_only=True`."""
-        weights = {}
+        weights, on_disk = {}, self._names_on_disk(model)
         for name, tensor in model.state_dict().items():
-            weights[self._name_on_disk(name)] = _dense(tensor.permute(2, 0, 1) if _is_image(name, tensor) else tensor)
+            weights[on_disk[name]] = _dense(tensor.permute(2, 0, 1) if _is_image(name, tensor) else tensor)
         optimizer_state = optimizer.state_dict()
         moments = {
             index: {name: _dense(tensor) for name, tensor in state.items()}
             for index, state in optimizer_state["state"].items()
         }
-        groups = [{**group, "fused": None} for group in optimizer_state["param_groups"]]
+        groups = [{**group, "lr": float(group["lr"]), "fused": None} for group in optimizer_state["param_groups"]]
         return {
             "train_step": train_step,
             "env_steps": env_steps,
@@ -57,12 +70,14 @@ class CheckpointFormat:
             "curr_lr": float(optimizer.param_groups[0]["lr"]),
             "format_version": FORMAT_VERSION,
             "spaces": self.spec.to_plain(),
+            "custom_parts": model.custom_parts,
         }
 
     def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
-        stored, weights, misfits = dict(checkpoint["model"]), {}, []
+        self._refuse_another_kind(checkpoint, model)
+        stored, weights, misfits, names = dict(checkpoint["model"]), {}, [], self._names_on_disk(model)
         for name, ours in model.state_dict().items():
-            on_disk = self._name_on_disk(name)
+            on_disk = names[name]
             wanted = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
             tensor = stored.pop(on_disk, None)
             if tensor is None:
@@ -76,7 +91,7 @@ class CheckpointFormat:
             more = f"; and {len(misfits) - 3} more" if len(misfits) > 3 else ""
             raise UsageError(
                 f"The checkpoint does not fit this env and model: {'; '.join(misfits[:3])}{more}. "
-                "Use the env and model flags that it was trained with, or another --experiment."
+                "Use the env and model flags that it was trained with."
             )
         model.load_state_dict(weights)
 
@@ -94,16 +109,35 @@ class CheckpointFormat:
         }
         optimizer.load_state_dict(current)
 
-    def _name_on_disk(self, name: str) -> str:
-        key = self.spec.observations.fields[int(name.split(".")[1])].key if name.startswith("encoders.") else ""
-        encoder = self.encoder_names.get(key, f"encoders.{key}")
-        matches = ((re.fullmatch(pattern, name), template) for pattern, template in NAMES_ON_DISK.items())
-        return next(template.format(match[1], key=key, encoder=encoder) for match, template in matches if match)
+    def _refuse_another_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
+        trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
+        if not trained_on.fits(self.spec):
+            raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")
+        stored = checkpoint.get("custom_parts", [])
+        if stored != model.custom_parts:
+            wanted = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"
+            raise UsageError(
+                f"The checkpoint was trained with {wanted}, and code is never stored in a run. "
+                "Pass the same parts to train, load_policy or main."
+            )
+
+    def _names_on_disk(self, model: ActorCritic) -> dict[str, str]:
+        names = {}
+        separate = isinstance(model.network, StandardNetwork) and len(model.network.trunks) > 1
+        enc = "" if any(isinstance(module, ResidualBlock) for module in model.modules()) else "enc."
+        for name in model.state_dict():
+            tried = ((re.fullmatch(rf"{ours}\.(?P<rest>.+)", name), theirs) for ours, theirs in NAMES_ON_DISK.items())
+            found, template = next((match.groupdict(), template) for match, template in tried if match)
+            key = self.spec.observations.fields[int(found.get("field", 0))].key
+            role = ("actor_", "critic_")[int(found.get("trunk", 0))] if separate else ""
+            encoder = self.encoder_names.get(key, f"encoders.{key}")
+            names[name] = template.format(**found, key=key, encoder=encoder, role=role, enc=enc)
+        return names
 
 
 def _is_image(name: str, tensor: Tensor) -> bool:
     """Image statistics are channels last in memory and channels first on disk."""
-    return ".normalizer." in name and tensor.dim() == 3
+    return name.startswith("obs_normalizers.") and tensor.dim() == 3
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -23,8 +23,10 @@ class Checkpointer:
         saving: SavingConfig,
         start: Path | None,
         keep_best: bool,
+        keep_rate: bool,  # an adaptive rate carries on, unless the user asks for another
     ) -> None:
-        self._store, self._format, self._saving, self._start, self._keep_best = store, format, saving, start, keep_best
+        self._store, self._format, self._saving, self._start = store, format, saving, start
+        self._keep_best, self._keep_rate = keep_best, keep_rate
         self._best = NO_BEST
         self._first_step = self._saved_step = 0
 
@@ -36,6 +38,8 @@ class Checkpointer:
         self._format.restore_optimizer(checkpoint, learner.optimizer)
         learner.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
         learner.env_steps = checkpoint["env_steps"]
+        if self._keep_rate and "curr_lr" in checkpoint:
+            learner.set_rate(float(checkpoint["curr_lr"]))
         if self._keep_best:
             self._best = float(checkpoint.get("best_performance", NO_BEST))
 

@@ -35,10 +35,10 @@ class RunFolder:
     def contains(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.path.resolve())
 
-    def describe_absence(self) -> str:
+    def describe_absence(self, prefix: str = "--experiment=") -> str:
         siblings = sorted(path.name for path in self.path.parent.glob("*") if RunFolder(path).is_run)
         otherwise = f"The runs there are: {', '.join(siblings[:8])}." if siblings else "Its folder holds no runs."
-        return f"There is no run at {self.path}. {did_you_mean(self.path.name, siblings, otherwise, '--experiment=')}"
+        return f"There is no run at {self.path}. {did_you_mean(self.path.name, siblings, otherwise, prefix)}"
 
     def read_config(self) -> dict[str, Any]:
         """The saved settings; none if there is no config.json."""

@@ -18,6 +18,8 @@ class _Console(logging.Handler):
 
 
 def log_to_console() -> contextlib.AbstractContextManager[None]:
+    if any(isinstance(handler, _Console) for handler in _LOGGER.handlers):  # a callback may call us in its turn
+        return contextlib.nullcontext()
     return _attached(_Console(logging.INFO))
 
 

@@ -1,5 +1,6 @@
 """From typed flags and a run folder to a config, and back to what config.json holds. Nothing is created here."""
 
+import dataclasses
 import logging
 import platform
 import subprocess
@@ -8,12 +9,15 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
+from sf_core.config.defaults import defaults_for
 from sf_core.config.flags import Inherit, build_section, flags_of
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config
-from sf_core.config.sections import TRAINING_SECTIONS, Config, LocationConfig, ModelConfig, PlaybackConfig, RunConfig
-from sf_core.envs.registry import EnvFamily, family_of, installed_families
+from sf_core.config.sections import TRAINING_SECTIONS, Config, LocationConfig, ModelConfig, RunConfig
+from sf_core.envs.family import EnvFamily
+from sf_core.envs.registry import family_of, installed_families
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.trust import refuse_untyped, without_paths
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,18 @@ class Settings:
     typed: Mapping[str, object]
     saved: Mapping[str, Any]
 
+    def for_env(self, has_images: bool, slots: int, has_memory: bool | None = None) -> "Settings":
+        """With the defaults that depend on the env, once it has been seen."""
+        defaults = {**defaults_for(has_images, slots, self.config.batch), **self.family.defaults}
+        config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
+        return dataclasses.replace(self, config=config)
+
+    def evaluation_env_options(self) -> Any:
+        values, other = self.config.flat(), self.config.evaluation.eval_env
+        arguments = values.get("eval_env_kwargs") or (None if other else values.get("env_kwargs"))
+        family = family_of(other) if other else self.family
+        return build_section(family.options, values | {"env_kwargs": arguments, "env_agents": None})
+
     def to_save(self) -> dict[str, Any]:
         values = self.config.flat()
         typed = {name: values[name] for name in (*self.saved.get(TYPED_KEY, ()), *self.typed) if name in values}
@@ -39,30 +55,28 @@ class Settings:
         flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
         shared = {name: values[name] for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)}
+        shared |= {name: without_paths(value) for name, value in shared.items() if isinstance(value, dict)}
         return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
 
-def load_playback_settings(typed: Mapping[str, object]) -> tuple[Settings, PlaybackConfig]:
-    playback = build_section(PlaybackConfig, typed)
+def load_playback_settings(typed: Mapping[str, object], own: type, idle: Mapping[str, str]) -> Settings:
+    """The settings of the run that a command will play. `own` is the command's section, and `idle` its idle flags."""
     folder = RunFolder.at(build_section(LocationConfig, typed))
     if not folder.is_run:
         raise UsageError(folder.describe_absence())
-    if not playback.env and not folder.config.is_file():
+    if not typed.get("env") and not folder.config.is_file():
         raise UsageError(f"{folder.path} has no config.json to take the env from. Name it with --env.")
 
-    own = flags_of(PlaybackConfig).keys() - {"env"}
-    idle = flags_of(*TRAINING_SECTIONS.values()).keys() - flags_of(LocationConfig, ModelConfig, PlaybackConfig).keys()
-    no_effect = dict.fromkeys(idle, "it applies to training")
-    if not playback.push_to_hub:
-        no_effect |= dict.fromkeys(("hf_repository", "hf_private"), "nothing is published without --push_to_hub")
-    if not playback.records:
-        no_effect |= dict.fromkeys(("video_name", "video_frames"), "nothing is recorded without --save_video")
+    training = {*flags_of(*TRAINING_SECTIONS.values()), "eval_env_kwargs"}
+    training -= flags_of(LocationConfig, ModelConfig, own).keys()
+    no_effect = {**dict.fromkeys(training, "it applies to training"), **idle}
     for name in sorted(typed.keys() & no_effect.keys()):
         log.warning("--%s has no effect: %s.", name, no_effect[name])
-    return load_settings({name: value for name, value in typed.items() if name not in own | idle}), playback
+    left_out = training | flags_of(own).keys() - {"env"}
+    return load_settings({name: value for name, value in typed.items() if name not in left_out}, trains=False)
 
 
-def load_settings(typed: Mapping[str, object]) -> Settings:
+def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
     saved = folder.read_config() if run.restart_behavior == "resume" else {}
@@ -73,14 +87,15 @@ def load_settings(typed: Mapping[str, object]) -> Settings:
     if not env:
         context = "" if folder.is_run else f"{folder.describe_absence()} "
         raise UsageError(f"{context}To start a run, name an env with --env.")
-    if ":" in env and not run.env:
-        raise UsageError(f"This run's env imports a Python module. If you trust it, type --env={env!r} again.")
 
     family = family_of(env)
     for other in installed_families():
         for name in typed.keys() & flags_of(other.options).keys() - flags_of(family.options).keys():
             raise UsageError(f"--{name} is a flag of {other.options.__doc__} envs, and {env} is not one. Leave it out.")
-    return Settings(resolve_config(typed, saved, family.defaults, family.options), family, folder, typed, saved)
+    config = resolve_config(typed, saved, family.defaults, family.options)
+    evaluates = trains and config.evaluation.eval_every_env_steps > 0
+    refuse_untyped(["env", "env_kwargs", *["eval_env", "eval_env_kwargs"] * evaluates], config.flat(), typed)
+    return Settings(config, family, folder, typed, saved)
 
 
 def _version(library: str) -> str:

@@ -1,6 +1,6 @@
 """TensorBoard curves, against frames."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ class Summaries:
         # Points past the checkpoint that training resumes from belong to work that was lost.
         self._writer = SummaryWriter(str(directory), purge_step=env_steps + 1)
 
-    def write(self, scalars: Mapping[str, float], env_steps: int) -> None:
-        for tag, value in scalars.items():
+    def write(self, points: Iterable[tuple[str, float, int]]) -> None:
+        for tag, value, env_steps in points:
             self._writer.add_scalar(tag, value, env_steps)
         self._writer.flush()
 

@@ -1,79 +1,104 @@
-"""The model: encoders, a core, and a policy head and a value head that share them."""
+"""The model: normalisers around a network, giving a distribution over actions and a value."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, cast
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
+from sf_core.envs.observations import MASK_KEY, PLAIN_KEY
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.cores import build_core
+from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwork, CustomParts, ExtraHead
 from sf_core.models.distributions import ActionDistribution
-from sf_core.models.encoders import Encoder, build_encoder
+from sf_core.models.encoders import JoinedEncoder
+from sf_core.models.inputs import Inputs, input_shapes
+from sf_core.models.network import Network, StandardNetwork, Trunk
 from sf_core.models.normalizers import Normalizer
+
+NO_CUSTOM_PARTS = CustomParts()
 
 
 class ModelOutput(NamedTuple):
     actions: ActionDistribution
     values: Tensor  # in the units of `returns_normalizer`
     state: Tensor
+    features: Tensor
 
 
 class ActorCritic(nn.Module):
-    """`precision` is that of the products in the encoders and the core. Everything else is float32."""
-
-    def __init__(self, spec: EnvSpec, config: ModelConfig, precision: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        spec: EnvSpec,
+        config: ModelConfig,
+        precision: torch.dtype = torch.float32,
+        custom: CustomParts = NO_CUSTOM_PARTS,
+    ) -> None:
         super().__init__()
-        self.precision = precision
-        self._choices = spec.actions.choices
-        # A checkpoint's optimiser state is indexed by the order of these.
+        self.precision, self.custom_parts = precision, custom.names
+        self._parts = spec.actions.parts
+        self.normalizers: dict[str, Normalizer] = {}
+        for field in spec.observations.fields:
+            offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
+            self.normalizers[field.key] = Normalizer(field.shape, config.normalize_input, offset, divisor)
+        self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # a key need not be a valid module name
         self.returns_normalizer = Normalizer((1,), config.normalize_returns)
-        self.encoders = nn.ModuleList(build_encoder(field, config) for field in spec.observations.fields)
-        self.core = build_core(sum(encoder.out_size for encoder in self.field_encoders), config)
-        self.value_head = nn.Linear(self.core.out_size, 1)
-        self.policy_head = nn.Linear(self.core.out_size, sum(self._choices))
-        for parameter in self.parameters():
-            if parameter.dim() == 4:
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-
-    @property
-    def field_encoders(self) -> list[Encoder]:
-        return cast(list[Encoder], list(self.encoders))
+        self.network = _build_network(spec, config, precision, custom)
+        self.extra_head = ExtraHead(custom.extra_head, self.network.feature_size) if custom.extra_head else None
+        self.state_size = self.network.state_size
 
     @torch.no_grad()
     def initialize(self) -> None:
-        """Orthogonal weights for a new run. It is slow, so models that load their weights skip it.
-
-        The policy head is not scaled down, as is often advised: that starves a deep encoder of policy gradient.
-        """
-        for layer in self.modules():
+        """Orthogonal weights for a new run. It is slow, so models that load their weights skip it."""
+        for layer in _our_modules(self):
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape)))
                 layer.bias.zero_()
+        if isinstance(self.network, StandardNetwork):
+            self.network.policy_head.finish_initializing()
 
     def for_acting(self) -> "ActorCritic":
         """Keep the weights in the precision that they are used in, instead of converting them at every step."""
-        for parameter in (*self.encoders.parameters(), *self.core.parameters()):
-            parameter.data = parameter.data.to(self.precision)
+        if isinstance(self.network, StandardNetwork):
+            for module in _our_modules(self.network.trunks):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.to(self.precision)
         return self.requires_grad_(False).eval()
 
     def forward(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
         """Run raw observations, time x batch x ..., from `state`, batch x size."""
-        if self.precision is torch.float32:
-            features, state = self._features(obs, state, episode_starts)
-        else:
-            # With the cache on, the gradients of a weight's many uses would be summed in low precision.
-            with torch.autocast(state.device.type, self.precision, cache_enabled=False):
-                features, state = self._features(obs, state, episode_starts)
-            features = features.float()
-        actions = ActionDistribution(self.policy_head(features), self._choices)
-        return ModelOutput(actions, self.value_head(features).squeeze(-1), state)
+        parameters, values, state, features = self.network(self.inputs(obs), state, episode_starts)
+        return ModelOutput(self.distribution(parameters, obs), values, state, features)
 
     def step(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
         """One step, from inputs without a time axis. Actions and values keep a time axis of length one."""
         return self({key: value[None] for key, value in obs.items()}, state, episode_starts[None])
 
-    def _features(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
-        encoded = torch.cat([encoder(obs[encoder.key].flatten(0, 1)) for encoder in self.field_encoders], -1)
-        return self.core(encoded.unflatten(0, episode_starts.shape), state, episode_starts)
+    def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
+        return Inputs({key: obs[key].flatten(0, 1) for key in self.normalizers}, self.normalizers)
+
+    def distribution(self, parameters: Tensor, obs: Mapping[str, Tensor]) -> ActionDistribution:
+        """The one place where a distribution is made, so that a mask holds in acting and in learning alike."""
+        return ActionDistribution(parameters, self._parts, obs.get(MASK_KEY))
+
+
+def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, custom: CustomParts) -> Network:
+    fields = spec.observations.fields
+    if custom.model:
+        return CustomNetwork(custom.model, input_shapes(fields), spec.actions.parameters)
+    trunks = []
+    for _ in range(1 if config.actor_critic_share_weights else 2):
+        encoder = (
+            CustomEncoder(custom.encoder, input_shapes(fields)) if custom.encoder else JoinedEncoder(fields, config)
+        )
+        core = CustomCore(custom.core, encoder.out_size) if custom.core else build_core(encoder.out_size, config)
+        trunks.append(Trunk(encoder, core))
+    return StandardNetwork(trunks, spec.actions, config, precision)
+
+
+def _our_modules(root: nn.Module) -> Iterator[nn.Module]:
+    if not isinstance(root, Custom):
+        yield root
+        for child in root.children():
+            yield from _our_modules(child)

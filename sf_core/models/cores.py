@@ -72,7 +72,24 @@ class LstmCore(RecurrentCore):
         return hidden, torch.cat([hidden, memory], -1)
 
 
+class StackedCore(Core):
+    """Each layer reads the outputs of the one before. The state is theirs, layer after layer."""
+
+    def __init__(self, layers: list[RecurrentCore]) -> None:
+        super().__init__(layers[-1].out_size, sum(layer.state_size for layer in layers))
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
+        states = []
+        for layer, own in zip(self.layers, state.chunk(len(self.layers), -1), strict=True):
+            inputs, own = layer(inputs, own, episode_starts)
+            states.append(own)
+        return inputs, torch.cat(states, -1)
+
+
 def build_core(in_size: int, config: ModelConfig) -> Core:
     if not config.use_rnn:
         return Core(in_size)
-    return {"gru": GruCore, "lstm": LstmCore}[config.rnn_type](in_size, config.rnn_size)
+    kind = {"gru": GruCore, "lstm": LstmCore}[config.rnn_type]
+    sizes = [in_size] + [config.rnn_size] * (config.rnn_num_layers - 1)
+    return StackedCore([kind(size, config.rnn_size) for size in sizes])

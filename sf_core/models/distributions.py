@@ -1,38 +1,130 @@
-"""The distribution over a row of actions. Leading axes are free; the last holds the row."""
+"""The distribution over a row of actions. Leading axes are free; the last holds the row.
 
+torch.distributions is avoided: its checks make a GPU wait for the host.
+"""
+
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from sf_core.envs.actions import ActionPart
 
-class ActionDistribution:
-    """Independent categorical choices. torch.distributions is avoided: its checks make a GPU wait for the host."""
+BARRED = -1e9  # the logit of a masked action: its probability is exactly zero, and nothing becomes NaN
+LOG_STDDEV_LIMIT = math.log(1e4)
+HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
-    def __init__(self, logits: Tensor, choices: Sequence[int]) -> None:
-        self.logits = logits
-        self._log_probs = [part.log_softmax(-1) for part in logits.split(list(choices), -1)]
 
-    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+class Choices:
+    """Independent choices among equally many options. Tensors are ... x choices x options."""
+
+    def __init__(self, logits: Tensor, allowed: Tensor | None) -> None:
+        self.columns = logits.shape[-2]
+        self._allowed = allowed
+        self._log_probs = (logits if allowed is None else torch.where(allowed, logits, BARRED)).log_softmax(-1)
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
         # The largest probability over exponential noise is an exact categorical draw.
-        draws = [part - torch.empty_like(part).exponential_(generator=generator).log_() for part in self._log_probs]
-        return torch.stack([draw.argmax(-1) for draw in draws], -1).float()
+        noise = torch.empty_like(self._log_probs).exponential_(generator=generator).clamp_(min=1e-30)
+        return (self._log_probs - noise.log_()).argmax(-1).float()
 
     def mode(self) -> Tensor:
-        return torch.stack([part.argmax(-1) for part in self._log_probs], -1).float()
+        return self._log_probs.argmax(-1).float()
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        chosen = actions.long().split(1, -1)
-        return torch.cat([part.gather(-1, index) for part, index in zip(self._log_probs, chosen, strict=True)], -1).sum(
-            -1
-        )
+        return self._log_probs.gather(-1, actions.long().unsqueeze(-1)).sum((-2, -1))
 
     def entropy(self) -> Tensor:
-        log_probs = torch.cat(self._log_probs, -1)
-        return -(log_probs.exp() * log_probs).sum(-1)
+        return -(self._log_probs.exp() * self._log_probs).sum((-2, -1))
+
+    def kl_from(self, other: Self) -> Tensor:
+        return (self._log_probs.exp() * (self._log_probs - other._log_probs)).sum((-2, -1))
+
+    def symmetric_kl_from_uniform(self) -> Tensor:
+        uniform = Choices(torch.zeros_like(self._log_probs), self._allowed)
+        return (self.kl_from(uniform) + uniform.kl_from(self)) / 2
+
+
+class Gaussian:
+    def __init__(self, means: Tensor, log_stddevs: Tensor) -> None:
+        self.columns = means.shape[-1]
+        self._means, self._log_stddevs = means, log_stddevs.clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT)
+        self._stddevs = self._log_stddevs.exp()
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        return torch.addcmul(self._means, self._stddevs, torch.empty_like(self._means).normal_(generator=generator))
+
+    def mode(self) -> Tensor:
+        return self._means
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        scores = (actions - self._means) / self._stddevs
+        return -self.columns * HALF_LOG_TWO_PI - torch.addcmul(self._log_stddevs, scores, scores, value=0.5).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return self._log_stddevs.sum(-1) + self.columns * (HALF_LOG_TWO_PI + 0.5)
+
+    def kl_from(self, other: Self) -> Tensor:
+        spread = (self._stddevs.square() + (self._means - other._means).square()) / other._stddevs.square()
+        return (other._log_stddevs - self._log_stddevs + (spread - 1) / 2).sum(-1)
+
+
+class ActionDistribution:
+    """`parameters` holds, part after part, a choice's logits or a Gaussian's means and then its log deviations."""
+
+    def __init__(self, parameters: Tensor, parts: Sequence[ActionPart], allowed: Tensor | None = None) -> None:
+        self.parameters = parameters
+        self._factors: list = []
+        runs = _runs(tuple(parts))
+        widths = [part.size * (2 if part.continuous else count) for part, count in runs]
+        options = 0
+        for (part, count), own in zip(runs, _split(parameters, widths), strict=True):
+            if part.continuous:
+                self._factors.append(Gaussian(*own.chunk(2, -1)))
+                continue
+            mask = None if allowed is None else allowed.narrow(-1, options, own.shape[-1]).unflatten(-1, (count, -1))
+            self._factors.append(Choices(own.unflatten(-1, (count, -1)), mask))
+            options += own.shape[-1]
+
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+        return torch.cat([factor.sample(generator) for factor in self._factors], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([factor.mode() for factor in self._factors], -1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        own = _split(actions, [factor.columns for factor in self._factors])
+        return _total(factor.log_prob(part) for factor, part in zip(self._factors, own, strict=True))
+
+    def entropy(self) -> Tensor:
+        return _total(factor.entropy() for factor in self._factors)
+
+    def kl_from(self, other: Self) -> Tensor:
+        """KL(self || other)."""
+        return _total(mine.kl_from(theirs) for mine, theirs in zip(self._factors, other._factors, strict=True))
 
     def symmetric_kl_from_uniform(self) -> Tensor:
         """Half of KL(p || uniform) + KL(uniform || p). Unlike entropy, it pushes harder as an action dies out."""
-        terms = [(part.exp() - 1 / part.shape[-1]) * (part + math.log(part.shape[-1])) for part in self._log_probs]
-        return torch.cat(terms, -1).sum(-1) / 2
+        return _total(factor.symmetric_kl_from_uniform() for factor in self._factors)
+
+
+@functools.cache
+def _runs(parts: tuple[ActionPart, ...]) -> list[tuple[ActionPart, int]]:
+    """Neighbouring choices of one size, such as a MultiBinary's, are worked on together."""
+    runs = []
+    for part, group in itertools.groupby(parts):
+        count = len(list(group))
+        runs += [(part, 1)] * count if part.continuous else [(part, count)]
+    return runs
+
+
+def _split(tensor: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    return tensor.split(widths, -1) if len(widths) > 1 else (tensor,)
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)

@@ -1,79 +1,60 @@
-"""Encoders: from one raw observation field to features. Each owns its field's normaliser."""
+"""Encoders: from a batch of observations to features. Each field of the observation gets its own."""
 
-from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.observations import PLAIN_KEY, ObservationField
-from sf_core.errors import UsageError
-from sf_core.models.normalizers import Normalizer, cache_sized_pieces
-
-CONVNETS = {  # (channels, kernel, stride) of each layer
-    "convnet_simple": ((32, 8, 4), (64, 4, 2), (128, 3, 2)),
-    "convnet_impala": ((16, 8, 4), (32, 4, 2)),
-    "convnet_atari": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-}
+from sf_core.envs.observations import ObservationField
+from sf_core.models.convnets import build_convnet
+from sf_core.models.inputs import Inputs
+from sf_core.models.layers import mlp
 
 
 class Encoder(nn.Module):
     out_size: int
-
-    def __init__(self, field: ObservationField, config: ModelConfig) -> None:
-        super().__init__()
-        self.key = field.key
-        offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
-        self.normalizer = Normalizer(field.shape, config.normalize_input, offset, divisor)
+    description: str
 
 
 class VectorEncoder(Encoder):
     def __init__(self, field: ObservationField, config: ModelConfig) -> None:
-        super().__init__(field, config)
-        self.layers, self.out_size = _mlp(field.shape[0], config.encoder_mlp_layers, config.nonlinearity)
+        super().__init__()
+        self.key = field.key
+        self.layers, self.out_size = mlp(field.shape[0], config.encoder_mlp_layers, config.nonlinearity)
+        self.description = f"MLP {list(config.encoder_mlp_layers)}"
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        return self.layers(self.normalizer(vectors))
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.layers(inputs[self.key])
 
 
 class ImageEncoder(Encoder):
-    """Takes images as batch x height x width x channels, the layout that convolutions are fastest in."""
-
     def __init__(self, field: ObservationField, config: ModelConfig) -> None:
-        super().__init__(field, config)
-        height, width, channels = field.shape
-        self.convolutions = nn.Sequential()
-        for out_channels, kernel, stride in CONVNETS[config.encoder_conv_architecture]:
-            if min(height, width) < kernel:
-                raise UsageError(
-                    f"Image {field.key!r} ({field.shape[0]}x{field.shape[1]}) is too small for "
-                    f"{config.encoder_conv_architecture}. Enlarge it, or flatten it to a vector."
-                )
-            self.convolutions.append(nn.Conv2d(channels, out_channels, kernel, stride))
-            self.convolutions.append(_activation(config.nonlinearity))
-            height, width, channels = (height - kernel) // stride + 1, (width - kernel) // stride + 1, out_channels
-        self.head, self.out_size = _mlp(height * width * channels, config.encoder_conv_mlp_layers, config.nonlinearity)
+        super().__init__()
+        self.key = field.key
+        self.convolutions, size, name = build_convnet(
+            config.encoder_conv_architecture, field.shape, config.nonlinearity
+        )
+        self.head, self.out_size = mlp(size, config.encoder_conv_mlp_layers, config.nonlinearity)
+        self.description = f"{name}, MLP {list(config.encoder_conv_mlp_layers)}"
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, inputs: Inputs) -> Tensor:
         # A piece goes through every convolution while it is in the cache; backpropagation follows piece by piece.
-        features = [
-            self.convolutions(self.normalizer(piece).permute(0, 3, 1, 2)).flatten(1)
-            for piece in cache_sized_pieces(images)
-        ]
-        return self.head(torch.cat(features))
+        return self.head(torch.cat([self.convolutions(piece).flatten(1) for piece in inputs.pieces(self.key)]))
 
 
-def build_encoder(field: ObservationField, config: ModelConfig) -> Encoder:
-    return ImageEncoder(field, config) if field.is_image else VectorEncoder(field, config)
+class JoinedEncoder(Encoder):
+    def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
+        super().__init__()
+        parts = [(ImageEncoder if field.is_image else VectorEncoder)(field, config) for field in fields]
+        self.fields = nn.ModuleList(parts)
+        self.out_size = sum(part.out_size for part in parts)
 
+    def forward(self, inputs: Inputs) -> Tensor:
+        features = [encoder(inputs) for encoder in self.fields]
+        return torch.cat(features, -1) if len(features) > 1 else features[0]
 
-def _mlp(in_size: int, sizes: Sequence[int], nonlinearity: str) -> tuple[nn.Sequential, int]:
-    layers = nn.Sequential()
-    for size in sizes:
-        layers.extend([nn.Linear(in_size, size), _activation(nonlinearity)])
-        in_size = size
-    return layers, in_size
-
-
-def _activation(name: str) -> nn.Module:
-    return {"elu": nn.ELU(inplace=True), "relu": nn.ReLU(inplace=True), "tanh": nn.Tanh()}[name]
+    @property
+    def descriptions(self) -> list[str]:
+        return [cast(Encoder, part).description for part in self.fields]

@@ -44,11 +44,13 @@ class Normalizer(nn.Module):
         return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
 
     @torch.no_grad()
-    def update(self, batch: Tensor) -> None:
-        """Merge a batch into the statistics by the parallel-variance rule."""
-        size = len(batch)
-        if not self.running or size < 2:
+    def update(self, batch: Tensor, valid: Tensor | None = None) -> None:
+        """Merge a batch, or its two or more `valid` samples, into the statistics by the parallel-variance rule."""
+        if not self.running or len(batch) < 2:
             return
+        size: Tensor | int = len(batch)
+        if valid is not None:  # the others become the centre below, so they add nothing to the sums
+            batch, size = torch.where(valid, batch, batch[0]), valid.sum()
         # Sums are taken around a sample, so that float32 loses nothing to a large mean.
         centre = batch[0].float()
         total, squares = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_mean)

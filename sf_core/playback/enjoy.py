@@ -1,28 +1,31 @@
 """The `enjoy` command: play a run's agent in a window, into a video or for its scores, and publish it."""
 
 import contextlib
-import itertools
+import dataclasses
 import logging
 import math
 import secrets
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 import gymnasium as gym
 
-from sf_core.config.sections import PlaybackConfig
+from sf_core.config.playback import EnjoyConfig
+from sf_core.envs.batch import EnvBatch
+from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
-from sf_core.envs.registry import env_factory
-from sf_core.envs.spec import EnvSpec
+from sf_core.envs.probe import probe_env
+from sf_core.envs.registry import Env, env_factory
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
-from sf_core.experiment.checkpoints import CheckpointStore, read_checkpoint
+from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.checkpoint_format import Checkpoint
+from sf_core.experiment.checkpoints import read_checkpoint
+from sf_core.experiment.scores import average_line
 from sf_core.experiment.settings import Settings
+from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device, limited_to
-from sf_core.playback.playing import play_episodes
-from sf_core.playback.policy import Policy
+from sf_core.playback.playing import Shown, play_episodes
 from sf_core.playback.video import Video, recording
 from sf_core.playback.window import Window, display_available
 from sf_core.stopping import StopSignals
@@ -33,12 +36,10 @@ DEFAULT_EPISODES = 10
 DEFAULT_FPS = 30  # for an env that states none
 
 
-def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals | None:
+def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> signal.Signals | None:
     """Returns the signal that cut it short, if one did."""
     folder = settings.folder
-    checkpoint = CheckpointStore(folder.checkpoints).find(settings.config.location.load_checkpoint_kind)
-    if checkpoint is None:
-        raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
+    checkpoint = find_agent(folder, settings.config.location.load_checkpoint_kind)
     # Read now: a trainer that is still running may delete the file while we play.
     contents, file_bytes = read_checkpoint(checkpoint.path), checkpoint.path.read_bytes()
     if playback.push_to_hub:
@@ -50,13 +51,8 @@ def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals
     video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
     log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}")
     with StopSignals() as signals, limited_to(1):
-        episodes = _play(settings, playback, contents, video, signals)
-    if episodes:
-        reward = fmean(episode["reward"] for episode in episodes)
-        objective = fmean(episode.get("true_objective", episode["reward"]) for episode in episodes)
-        log.info("Avg episode reward: %.3f, avg true_objective: %.3f", reward, objective)
-    else:
-        log.info("No episode finished, so there is no score.")
+        episodes = _play(settings, playback, env, custom, contents, video, signals)
+    log.info(average_line(episodes))
 
     if playback.push_to_hub and video and signals.received is None:
         if not episodes:
@@ -67,29 +63,41 @@ def run_playback(settings: Settings, playback: PlaybackConfig) -> signal.Signals
 
 
 def _play(
-    settings: Settings, playback: PlaybackConfig, checkpoint: Checkpoint, video: Path | None, signals: StopSignals
+    settings: Settings,
+    playback: EnjoyConfig,
+    env: Env,
+    custom: CustomParts,
+    checkpoint: Checkpoint,
+    video: Path | None,
+    signals: StopSignals,
 ) -> list[Episode]:
-    config = settings.config
-    seed = secrets.randbelow(2**31) if playback.seed is None else playback.seed
-    with env_factory(config.run.env, config.env_options)() as env:
-        format = CheckpointFormat(EnvSpec.of(env), settings.family.encoder_names)
-        can_draw = bool({"rgb_array", "rgb_array_list"} & set(env.metadata.get("render_modes", ())))
-    policy = Policy(checkpoint, format, config.model, choose_device(playback.device), seed)
-    if video and not can_draw:
-        raise UsageError(f"{config.run.env} cannot be recorded: it has no rgb_array render mode. Add one to the env.")
-    windowed = not (video or playback.no_render) and _window_possible(can_draw)
+    name, options = settings.config.run.env, settings.config.env_options
+    if getattr(options, "env_agents", None):  # one env is watched, however many were trained on
+        options = dataclasses.replace(options, env_agents=None)
+    spec = probe_env(env_factory(env, options), settings.config.model.rescale_actions)
+    config = settings.for_env(spec.observations.has_images, spec.slots).config.model
+    model = load_agent(checkpoint, spec, config, settings.family.encoder_names, custom)
+    model.to(choose_device(playback.device))
+    if video and not spec.can_draw:
+        raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")
+    windowed = not (video or playback.no_render) and _window_possible(spec.can_draw)
     count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
 
     episodes: list[Episode] = []
-    make_env = env_factory(config.run.env, config.env_options, "rgb_array_list" if video or windowed else None)
-    with make_env() as env, _screen(env, playback, video, config.run.env if windowed else None) as screen:
+    context = EnvContext(seed=secrets.randbelow(2**31) if playback.seed is None else playback.seed)
+    with building(context):
+        made = env_factory(env, options, "rgb_array_list" if video or windowed else None)()
+    with (
+        _screen(made, playback, video, name if windowed else None) as screen,
+        contextlib.closing(EnvBatch(spec, 1)) as envs,
+    ):
+        envs.add(lambda: made if screen is None else Shown(made, screen), context)
 
         def stop(frames: int) -> bool:
             dismissed = isinstance(screen, Window) and screen.dismissed
             return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
 
-        played = play_episodes(env, policy, screen, seed, playback.eval_deterministic, stop)
-        for episode in itertools.islice(played, count):
+        for episode in play_episodes(envs, model, count, playback.eval_deterministic, context.seed, stop):
             episodes.append(episode)
             scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
             log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
@@ -110,9 +118,9 @@ def _window_possible(can_draw: bool) -> bool:
 
 @contextlib.contextmanager
 def _screen(
-    env: gym.Env, playback: PlaybackConfig, video: Path | None, window_title: str | None
+    env: gym.Env, playback: EnjoyConfig, video: Path | None, window_title: str | None
 ) -> Iterator[Video | Window | None]:
-    fps = playback.fps or env.metadata.get("render_fps") or DEFAULT_FPS
+    fps = playback.fps or getattr(env, "metadata", {}).get("render_fps") or DEFAULT_FPS
     if video:
         with recording(video, fps, math.inf if playback.video_frames < 0 else playback.video_frames) as recorder:
             yield recorder

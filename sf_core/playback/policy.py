@@ -1,41 +1,98 @@
-"""A trained policy that takes raw observations and gives env-ready actions. Playback is always float32."""
+"""A trained policy that takes raw observations and gives env-ready actions."""
 
+import os
+import secrets
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
-from sf_core.config.sections import ModelConfig
+from sf_core.config.flags import build_section, flags_of
+from sf_core.config.playback import PlayingConfig
+from sf_core.config.resolve import inherited
+from sf_core.config.sections import LocationConfig, ModelConfig, RunConfig
+from sf_core.envs.observations import MASK_KEY
+from sf_core.envs.registry import family_of
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
+from sf_core.envs.tensors import to_numpy
+from sf_core.errors import EnvFault, UsageError
+from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.checkpoints import read_checkpoint
+from sf_core.experiment.folder import RunFolder
 from sf_core.models.actor_critic import ActorCritic, ModelOutput
+from sf_core.models.custom import CustomParts
+from sf_core.models.devices import choose_device
 
 
 class Policy:
-    def __init__(
-        self, checkpoint: Checkpoint, format: CheckpointFormat, config: ModelConfig, device: torch.device, seed: int
-    ) -> None:
-        self.spec: EnvSpec = format.spec
-        model = ActorCritic(self.spec, config)
-        format.restore_model(checkpoint, model)
-        self._model, self._device = model.to(device).for_acting(), device
+    """Made by `load_policy`. It takes one observation at a time, as a single env gives it."""
+
+    def __init__(self, model: ActorCritic, spec: EnvSpec, device: torch.device, seed: int) -> None:
+        self.observation_space, self.action_space = spec.observation_space, spec.action_space
+        self._model, self._spec, self._device = model.to(device), spec, device
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def act(self, obs: Any, state: Tensor | None = None, deterministic: bool = False) -> tuple[Any, Tensor]:
-        """The action, and the state to pass with the next observation. Pass None at the start of an episode."""
-        output = self._evaluate(obs, state)
-        row = output.actions.mode() if deterministic else output.actions.sample(self._generator)
-        return self.spec.actions.decode(row[0, 0].cpu().numpy()), output.state
+    def act(
+        self, obs: Any, state: Tensor | None = None, deterministic: bool = False, *, action_mask: Any = None
+    ) -> tuple[Any, Tensor]:
+        """The action, and the state to pass with the next observation. Pass None at the start of an episode.
+
+        `action_mask` is for an env that gives its mask in the info. One in the observation applies by itself.
+        """
+        if self._spec.mask_in_info and action_mask is None:
+            warnings.warn("This policy was trained with masks. Pass action_mask=info['action_mask'].", stacklevel=2)
+        elif action_mask is not None and not self._spec.mask_in_info:
+            raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
+        output = self._evaluate(obs, state, {MASK_KEY: action_mask}, acts=True)
+        rows = output.actions.mode() if deterministic else output.actions.sample(self._generator)
+        return next(iter(self._spec.actions.decode_each(rows[0].cpu().numpy()))), output.state
 
     def value(self, obs: Any, state: Tensor | None = None) -> float:
         """The expected discounted return, after `reward_scale`."""
-        return self._model.returns_normalizer.invert(self._evaluate(obs, state).values).item()
+        return self._model.returns_normalizer.invert(self._evaluate(obs, state, {}, acts=False).values).item()
 
     @torch.no_grad()
-    def _evaluate(self, obs: Any, state: Tensor | None) -> ModelOutput:
-        arrays = self.spec.observations.allocate(1)
-        self.spec.observations.write(obs, arrays, 0)
+    def _evaluate(self, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool) -> ModelOutput:
+        arrays = self._spec.allocate(1)
+        try:
+            for key, value in self._spec.read(to_numpy(obs), to_numpy(info), acts=acts).items():
+                arrays[key][0] = value
+        except EnvFault as fault:
+            raise UsageError(str(fault)) from None
         inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
         if state is None:
-            state = torch.zeros(1, self._model.core.state_size, device=self._device)
+            state = torch.zeros(1, self._model.state_size, device=self._device)
         return self._model.step(inputs, state, torch.zeros(1, dtype=torch.bool, device=self._device))
+
+
+def open_policy(
+    run_dir: str | os.PathLike[str],
+    flags: dict[str, object],
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    custom: CustomParts,
+) -> Policy:
+    folder, playing = RunFolder(Path(run_dir)), build_section(PlayingConfig, flags)
+    if not folder.is_run:
+        raise UsageError(folder.describe_absence(prefix=""))
+    saved = folder.read_config()
+    if not saved:
+        raise UsageError(f"{folder.path} has no config.json to describe the model. Copy in the run's own.")
+    family = family_of(inherited(saved, flags_of(RunConfig)).get("env", ""))
+    config = build_section(ModelConfig, {**family.defaults, **inherited(saved, flags_of(ModelConfig))})
+    checkpoint = read_checkpoint(find_agent(folder, build_section(LocationConfig, flags).load_checkpoint_kind).path)
+
+    stored = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
+    if stored is not None:
+        observation_space = stored.observation_space if observation_space is None else observation_space
+        action_space = stored.action_space if action_space is None else action_space
+    if observation_space is None or action_space is None:
+        raise UsageError("This checkpoint does not store its spaces. Pass observation_space= and action_space=.")
+    masked = stored is not None and stored.mask_in_info
+    spec = EnvSpec(observation_space, action_space, mask_in_info=masked, rescale_actions=config.rescale_actions)
+    model = load_agent(checkpoint, spec, config, family.encoder_names, custom)
+    seed = secrets.randbelow(2**31) if playing.seed is None else playing.seed
+    return Policy(model, spec, choose_device(playing.device), seed)

@@ -3,39 +3,61 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import cloudpickle
-import gymnasium as gym
-import numpy as np
 import torch
 
-from sf_core.config.sections import ModelConfig
+from sf_core.config.sections import Config, ModelConfig
+from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
+from sf_core.experiment.checkpointer import Checkpointer
+from sf_core.experiment.checkpoints import CheckpointFile
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.custom import CustomParts
+from sf_core.runtime.callback import TrainingRun
+from sf_core.runtime.layout import Layout
+from sf_core.runtime.portable import Portable, PortableFactory
 
 
-class PortableFactory:
-    """An env factory that reaches a worker even if it is a lambda, and fails to load only where that is reported."""
+@dataclass(frozen=True)
+class UserCode:
+    """What a run needs that is not a setting, and so is never stored. An env that is None is the config's."""
 
-    def __init__(self, make_env: Callable[[], gym.Env]) -> None:
-        self._pickled = cloudpickle.dumps(make_env)
-
-    def __call__(self) -> gym.Env:
-        return cloudpickle.loads(self._pickled)()
+    env: Env | None = None
+    eval_env: Env | None = None
+    custom: CustomParts = CustomParts()  # noqa: RUF009
+    callback: Callable[[TrainingRun], object] | None = None
 
 
 @dataclass(frozen=True)
 class ModelRecipe:
     spec: EnvSpec
     config: ModelConfig
-    device: torch.device
-    precision: torch.dtype
+    custom: Portable[CustomParts]
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    precision: torch.dtype = torch.float32
 
     def build(self) -> ActorCritic:
         """A model on the CPU, to be moved to `device` by its user."""
-        return ActorCritic(self.spec, self.config, self.precision)
+        return ActorCritic(self.spec, self.config, self.precision, self.custom.value)
 
 
-def derive_seeds(seed: int, env_steps: int, purpose: str, count: int) -> list[int]:
-    """Unrelated streams for each purpose. Mixing in the step count keeps a resumed run from replaying its start."""
-    sequence = np.random.SeedSequence([seed, env_steps, *purpose.encode()])
-    return (sequence.generate_state(count) >> 1).tolist()
+@dataclass(frozen=True)
+class EvaluationSetup:
+    make_env: PortableFactory
+    model: ModelRecipe  # with the spec of this env
+    deterministic: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    layout: Layout
+    make_env: PortableFactory
+    learner_model: ModelRecipe
+    actor_model: ModelRecipe
+    evaluation: EvaluationSetup | None
+    checkpointer: Checkpointer
+    start: CheckpointFile | None
+
+    @property
+    def env_steps(self) -> int:
+        return self.start.env_steps if self.start else 0

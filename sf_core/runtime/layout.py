@@ -37,11 +37,15 @@ class Layout:
         return self.num_envs_per_worker // self.worker_num_splits
 
 
-def plan_layout(wanted: LayoutConfig, batch: BatchConfig, cpus: Cpus, on_gpu: bool, has_images: bool) -> Layout:
+def plan_layout(
+    wanted: LayoutConfig, batch: BatchConfig, cpus: Cpus, on_gpu: bool, has_images: bool, env_slots: int = 1
+) -> Layout:
+    """`env_slots` is the width of one env: more than 1 for a vector env."""
     inference = wanted.inference if wanted.inference != "auto" else "worker" if on_gpu else "inline"
     inference_workers = wanted.policy_workers_per_policy if inference == "worker" else 0
     can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
-    splits = wanted.worker_num_splits or (2 if can_split else 1)
+    envs_per_batch = max(1, batch.trajectories // env_slots)
+    splits = wanted.worker_num_splits or (2 if can_split and envs_per_batch > 1 else 1)
 
     # Only convolutions on the CPU keep several threads busy, and they are about half of all the work.
     takes_turns = wanted.serial_mode or not wanted.async_rl
@@ -50,11 +54,13 @@ def plan_layout(wanted: LayoutConfig, batch: BatchConfig, cpus: Cpus, on_gpu: bo
     reserved = inference_workers + (0 if takes_turns else threads)
 
     workers = wanted.num_workers or (1 if wanted.serial_mode else max(1, cpus.usable - reserved))
+    if env_slots > 1 and not wanted.num_workers:  # a vector env is sized by its maker: more would only add lag
+        workers = min(workers, max(1, envs_per_batch // splits))
     if not wanted.async_rl and not wanted.num_workers:
-        workers = _largest_divisor(batch.trajectories // (wanted.num_envs_per_worker or splits), workers)
-    per_group = math.ceil(min(batch.trajectories, MOST_DEFAULT_ENVS) / (workers * splits))
+        workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
+    per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / env_slots) / (workers * splits))
     if not wanted.async_rl:
-        per_group = _largest_divisor(batch.trajectories // (workers * splits), per_group)
+        per_group = _largest_divisor(envs_per_batch // (workers * splits), per_group)
     per_worker = wanted.num_envs_per_worker or per_group * splits
     if per_worker % splits:
         raise UsageError(
@@ -62,7 +68,7 @@ def plan_layout(wanted: LayoutConfig, batch: BatchConfig, cpus: Cpus, on_gpu: bo
             "Change one of them."
         )
 
-    slots = _slots_per_group(wanted, batch, workers * per_worker, per_worker // splits)
+    slots = _slots_per_group(wanted, batch, workers * per_worker * env_slots, per_worker // splits * env_slots)
     pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
     shares = cpus.shares(workers, reserved) if pinned else None
     return Layout(inference, workers, per_worker, splits, threads, inference_workers, slots, shares)

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from signal_slot.signal_slot import EventLoop
@@ -19,6 +20,13 @@ from sf_core.sampling.trajectories import TrajectorySlots
 log = logging.getLogger(__name__)
 
 
+class Snapshots(NamedTuple):
+    """Where weights go to be evaluated, each time that `every` more frames are learned from."""
+
+    weights: SharedWeights
+    every: int
+
+
 class LearnerComponent(Component):
     """It holds every slot at first, so sampling begins only when there are weights, and pauses when it falls behind."""
 
@@ -32,6 +40,7 @@ class LearnerComponent(Component):
         checkpointer: Checkpointer,
         slots: TrajectorySlots,
         weights: SharedWeights,
+        snapshots: Snapshots | None,
         synchronous: bool,
         seed: int,
     ) -> None:
@@ -39,14 +48,16 @@ class LearnerComponent(Component):
         self._recipe, self._config, self._checkpointer, self._seed = recipe, config, checkpointer, seed
         self._slots, self._weights, self._synchronous = slots, weights, synchronous
         self._whole = False  # whether the learner's state is fit to save: built, and not part-way through an update
+        self._snapshots = snapshots
         self._skipped = 0
+        self._version_when_freed: dict[int, int] = {}
 
     def start(self) -> Iterator[str]:
         yield "building the model"
         torch.manual_seed(self._seed)
         model = self._recipe.build()
         model.initialize()
-        self._learner = Learner(model, self._config, self._recipe.device)
+        self._learner = Learner(model, self._config, self._recipe.device, self._seed)
         self._checkpointer.restore(self._learner)
         self._batcher = Batcher(self._slots, self._config.batching.trajectories, self._recipe.device)
         self._weights.publish(model, self._learner.train_step)
@@ -54,6 +65,12 @@ class LearnerComponent(Component):
         self._free(range(len(self._slots)))
 
     def on_slot_full(self, slot: int) -> None:
+        oldest, published = self._slots[slot].policy_versions.min(), self._version_when_freed[slot]
+        if oldest < published:
+            raise RuntimeError(
+                f"New weights are not reaching the actors: they played version {oldest} after version {published} "
+                "was published. Memory is not being shared between processes; --serial_mode=True does without."
+            )
         self._batcher.add(slot)
 
     def work(self) -> bool:
@@ -63,6 +80,7 @@ class LearnerComponent(Component):
             batch, freed = self._batcher.take()
         if not self._synchronous:
             self._free(freed)
+        steps_before = self._learner.env_steps
         with self.timed("learning"), self._state_lock:
             self._whole = False
             stats = self._learner.learn(batch)
@@ -72,7 +90,8 @@ class LearnerComponent(Component):
         else:
             with self.timed("publishing weights"):
                 self._weights.publish(self._learner.model, self._learner.train_step)
-            self.report(Updated(self._learner.env_steps, stats))
+                to_be_evaluated = self._snapshot_if_due(steps_before)
+            self.report(Updated(self._learner.env_steps, stats, to_be_evaluated))
         if self._synchronous:
             self._free(freed)
         return self._batcher.ready
@@ -94,7 +113,15 @@ class LearnerComponent(Component):
 
     def _free(self, slots: Iterable[int]) -> None:
         for slot in slots:
+            self._version_when_freed[slot] = self._learner.train_step
             self.emit(f"slot_free:{self._slots.group_of(slot)}", slot)
+
+    def _snapshot_if_due(self, steps_before: int) -> bool:
+        snapshots, steps = self._snapshots, self._learner.env_steps
+        if snapshots is None or steps // snapshots.every == steps_before // snapshots.every:
+            return False
+        snapshots.weights.publish(self._learner.model, steps)
+        return True
 
     def _warn_of_skip(self) -> None:
         self._skipped += 1

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from sf_core.envs.episodes import Episode
 from sf_core.envs.spec import EnvSpec
+from sf_core.runtime.portable import Portable
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Sampled:
 class Updated:
     env_steps: int
     stats: dict[str, float]
+    to_be_evaluated: bool = False
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    env_steps: int  # that the weights were trained for
+    episodes: list[tuple[int, Episode]]  # since the last report, with the slot of each
+    complete: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Failed:
     is_usage_error: bool = False
 
 
-Report = Heartbeat | Logged | Probed | Sampled | Updated | Finished | Failed
+Report = Heartbeat | Logged | Probed | Sampled | Updated | Evaluated | Finished | Failed
 Reporter = Callable[[Report], None]
 
 
@@ -62,8 +71,14 @@ class SaveIfBest:
 
 
 @dataclass(frozen=True)
+class CallEnvs:
+    method: str
+    arguments: Portable[tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
 
-Command = Save | SaveIfBest | Stop
+Command = Save | SaveIfBest | CallEnvs | Stop

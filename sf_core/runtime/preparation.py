@@ -1,14 +1,15 @@
 """From settings to a job. Everything that can be refused is refused here, before the run folder is touched."""
 
 import dataclasses
+import pickle
 import secrets
-from collections.abc import Callable
 
-import gymnasium as gym
 import torch
 
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
+from sf_core.config.sections import Config
+from sf_core.envs.registry import env_factory
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.checkpoint_format import CheckpointFormat
@@ -18,17 +19,18 @@ from sf_core.experiment.settings import Settings
 from sf_core.models.devices import choose_device, choose_precision
 from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.hosts import open_host
-from sf_core.runtime.job import ModelRecipe, PortableFactory
+from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, UserCode
 from sf_core.runtime.layout import plan_layout
 from sf_core.runtime.messages import Probed, Report
+from sf_core.runtime.portable import Portable, PortableFactory
 from sf_core.runtime.supervisor import supervise
-from sf_core.runtime.wiring import Job, wire_probe
+from sf_core.runtime.wiring import wire_probe
 from sf_core.stopping import StopSignals
 
 START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
 
 
-def prepare_job(settings: Settings, make_env: Callable[[], gym.Env], signals: StopSignals) -> Job | None:
+def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job | None:
     """None if a signal came first."""
     config, store = settings.config, CheckpointStore(settings.folder.checkpoints)
     device = choose_device(config.layout.device)
@@ -40,18 +42,29 @@ def prepare_job(settings: Settings, make_env: Callable[[], gym.Env], signals: St
                 f"--{name} cannot change from {old} to {new}: the saved weights depend on it. {START_AFRESH}"
             )
 
-    factory = PortableFactory(make_env)
-    spec = _probe(factory, config.layout.serial_mode, config.run.heartbeat_reporting_interval, signals)
+    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
+    spec = probe(make_env, config, signals)
     if spec is None:
         return None
     has_images = spec.observations.has_images
-    layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", has_images)
+    custom = Portable(code.custom, "The custom model")
+    if not config.layout.serial_mode:
+        pickle.dumps(custom)  # refuses what cannot be sent
+    config = settings.for_env(has_images, spec.slots, code.custom.has_memory(spec)).config
+    if config.loss.exploration_loss == "symmetric_kl" and any(part.continuous for part in spec.actions.parts):
+        raise UsageError("--exploration_loss=symmetric_kl needs discrete actions. Use --exploration_loss=entropy.")
+
+    layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", has_images, spec.slots)
+    may_be_low = has_images and not code.custom.for_acting().names  # the user's modules were written for float32
     learner_model, actor_model = (
-        ModelRecipe(spec, config.model, place, choose_precision(config.layout.precision, place, has_images))
+        ModelRecipe(spec, config.model, custom, place, choose_precision(config.layout.precision, place, may_be_low))
         for place in (device, device if layout.inference == "worker" else torch.device("cpu"))
     )
     format = CheckpointFormat(spec, settings.family.encoder_names)
-    _check_model(learner_model, format, start, config.run.env)
+    _check_model(learner_model, format, start)
+    evaluation = _prepare_evaluation(settings, code, learner_model, signals)
+    if signals.received is not None:
+        return None
 
     seed = secrets.randbelow(2**31) if config.run.seed is None else config.run.seed
     config = dataclasses.replace(
@@ -59,28 +72,52 @@ def prepare_job(settings: Settings, make_env: Callable[[], gym.Env], signals: St
         run=dataclasses.replace(config.run, seed=seed),
         layout=dataclasses.replace(config.layout, **layout.as_flags()),
     )
-    same_score = not changed.keys() & {"env", "save_best_metric"}
-    checkpointer = Checkpointer(store, format, config.saving, start.path if start else None, keep_best=same_score)
-    return Job(config, layout, factory, learner_model, actor_model, checkpointer, start)
+    checkpointer = Checkpointer(
+        store,
+        format,
+        config.saving,
+        start.path if start else None,
+        keep_best=not changed.keys() & {"env", "env_kwargs", "save_best_metric"},
+        keep_rate=not changed.keys() & {"learning_rate", "lr_schedule"},
+    )
+    return Job(config, layout, make_env, learner_model, actor_model, evaluation, checkpointer, start)
 
 
-def _probe(make_env: PortableFactory, serial: bool, silence_limit: float, signals: StopSignals) -> EnvSpec | None:
+def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> EnvSpec | None:
+    """None if a signal came first."""
     specs: list[EnvSpec] = []
 
     def handle(name: str, report: Report) -> None:
         if isinstance(report, Probed):
             specs.append(report.spec)
 
-    supervise(open_host(wire_probe(make_env, serial), serial, silence_limit), signals, handle, lambda: bool(specs))
+    serial, silence_limit = config.layout.serial_mode, config.run.heartbeat_reporting_interval
+    stations = wire_probe(make_env, config.model.rescale_actions, serial)
+    supervise(open_host(stations, serial, silence_limit), signals, handle, lambda: bool(specs))
     return specs[0] if signals.received is None else None
 
 
-def _check_model(recipe: ModelRecipe, format: CheckpointFormat, start: CheckpointFile | None, env: str) -> None:
+def _prepare_evaluation(
+    settings: Settings, code: UserCode, trained: ModelRecipe, signals: StopSignals
+) -> EvaluationSetup | None:
+    config = settings.config
+    if not config.evaluation.eval_every_env_steps:
+        return None
+    env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
+    make_env = PortableFactory(env_factory(env, settings.evaluation_env_options()))
+    spec = probe(make_env, config, signals)
+    if spec is None:
+        return None
+    if not spec.fits(trained.spec):
+        raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
+    recipe = ModelRecipe(spec, trained.config, trained.custom)
+    return EvaluationSetup(make_env, recipe, config.evaluation.eval_deterministic)
+
+
+def _check_model(recipe: ModelRecipe, format: CheckpointFormat, start: CheckpointFile | None) -> None:
     model = recipe.build()
-    if start is None:
-        return
-    checkpoint = read_checkpoint(start.path)
-    trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else recipe.spec
-    if not trained_on.fits(recipe.spec):
-        raise UsageError(f"{start.path} is an agent for {trained_on}, but {env} has {recipe.spec}. {START_AFRESH}")
-    format.restore_model(checkpoint, model)
+    if start is not None:
+        try:
+            format.restore_model(read_checkpoint(start.path), model)
+        except UsageError as error:
+            raise UsageError(f"{error} {START_AFRESH}") from None

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from statistics import fmean
 
 from sf_core.runtime.messages import Sampled, Updated
@@ -22,6 +22,8 @@ class Progress:
         self.env_steps, self.step_budget = env_steps, step_budget
         self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
         self.learner_stats: dict[str, float] = {}
+        self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
+        self.stop_requested = False
         self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
         self._started_at: float | None = None
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
@@ -96,6 +98,10 @@ class Progress:
         scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():
-            tag = f"{name}/{name}" if name in ("reward", "len") else f"policy_stats/avg_{name}"
-            scalars |= {tag: fmean(values), f"{tag}_min": min(values), f"{tag}_max": max(values)}
+            tag = f"{name}/{name}" if name in ("reward", "len") else name if "/" in name else f"policy_stats/avg_{name}"
+            scalars |= episode_scalars(tag, values)
         return scalars
+
+
+def episode_scalars(tag: str, values: Collection[float]) -> dict[str, float]:
+    return {tag: fmean(values), f"{tag}_min": min(values), f"{tag}_max": max(values)}

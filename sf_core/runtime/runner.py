@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from sf_core.config.sections import SavingConfig
 from sf_core.experiment.summaries import Summaries
+from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.display import Display, describe_times
+from sf_core.runtime.evaluation_curve import EvaluationCurve
 from sf_core.runtime.hosts import Host
-from sf_core.runtime.messages import Finished, Heartbeat, Report, Sampled, Save, SaveIfBest, Updated
+from sf_core.runtime.messages import Command, Evaluated, Finished, Heartbeat, Report, Sampled, Save, SaveIfBest, Updated
 from sf_core.runtime.progress import Progress
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.wiring import LEARNER
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 REDRAW_SECONDS = 0.5
 LOG_LINE_SECONDS = 5.0
+LAST_EVALUATION_SECONDS = 120.0  # an episode may never end
 
 
 @dataclass
@@ -29,9 +32,18 @@ class Chore:
 
 
 class Runner:
-    def __init__(self, host: Host, progress: Progress, summaries: Summaries, saving: SavingConfig) -> None:
+    def __init__(
+        self,
+        host: Host,
+        progress: Progress,
+        summaries: Summaries,
+        saving: SavingConfig,
+        callback: Callable[[TrainingRun], object] | None,
+    ) -> None:
         self._host, self._progress, self._summaries, self._saving = host, progress, summaries, saving
-        self._display = Display(progress)
+        self._callback, self._callback_view = callback, TrainingRun(progress, self._broadcast)
+        self._display, self._evaluations = Display(progress), EvaluationCurve(progress)
+        self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
         self._summarized_at = progress.env_steps
         self._warned_of_metric = False
@@ -74,9 +86,24 @@ class Runner:
             case Sampled():
                 self._progress.record_sampling(report)
             case Updated():
-                self._progress.record_update(report)
+                self._note_update(report)
+            case Evaluated():
+                self._evaluations.record(report)
             case Finished(seconds):
                 self._times[name] = seconds
+
+    def _note_update(self, report: Updated) -> None:
+        self._progress.record_update(report)
+        if report.to_be_evaluated:
+            self._evaluations.expect(report.env_steps)
+        if self._callback and not self._progress.stop_requested:
+            callback, self._callback = self._callback, None  # one that raises is not called again
+            callback(self._callback_view)
+            self._callback = callback
+
+    def _broadcast(self, command: Command) -> None:
+        for name in self._host.names:
+            self._host.send(name, command)
 
     def _tick(self) -> bool:
         now = time.monotonic()
@@ -84,14 +111,27 @@ class Runner:
             if now - chore.done_at >= chore.interval:
                 chore.done_at = now
                 chore.action()
-        if done := self._progress.budget_spent:
+        done = self._progress.stop_requested or (self._progress.budget_spent and not self._awaits_evaluation(now))
+        if done:
             self._offer_score()
         return done
 
+    def _awaits_evaluation(self, now: float) -> bool:
+        """The learner stops by itself at its last frame, so the last evaluation can finish. Time limits do not wait."""
+        if not self._evaluations.pending or self._progress.env_steps < self._progress.step_budget:
+            return False
+        self._last_frame_at = self._last_frame_at or now
+        if gave_up := now - self._last_frame_at > LAST_EVALUATION_SECONDS:
+            log.warning("The last evaluation did not end within %g s. Run `eval` for it.", LAST_EVALUATION_SECONDS)
+        return not gave_up
+
     def _summarize(self) -> None:
-        if self._progress.env_steps > self._summarized_at:
-            self._summarized_at = self._progress.env_steps
-            self._summaries.write(self._progress.scalars(), self._summarized_at)
+        progress = self._progress
+        points, progress.points = progress.points, []
+        if progress.env_steps > self._summarized_at:
+            self._summarized_at = progress.env_steps
+            points += [(tag, value, progress.env_steps) for tag, value in progress.scalars().items()]
+        self._summaries.write(points)
 
     def _offer_score(self) -> None:
         metric, known = self._saving.save_best_metric, self._progress.statistics

@@ -7,11 +7,15 @@ from typing import NamedTuple
 from signal_slot.signal_slot import EventLoop
 
 from sf_core.envs.batch import EnvBatch
+from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
+from sf_core.envs.probe import probe_env
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
-from sf_core.runtime.job import ModelRecipe, PortableFactory
-from sf_core.runtime.messages import Probed, Sampled
+from sf_core.runtime.job import ModelRecipe
+from sf_core.runtime.messages import CallEnvs, Command, Probed, Sampled
+from sf_core.runtime.portable import PortableFactory
+from sf_core.runtime.seeds import seed_global_generators
 from sf_core.runtime.station import Component
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
@@ -19,22 +23,20 @@ from sf_core.sampling.trajectories import TrajectorySlots
 
 
 class EnvStart(NamedTuple):
-    seed: int
+    context: EnvContext
     random_steps: int
 
 
 class ProbeComponent(Component):
-    """Reads the env's spaces, so that no user's env is ever built, or crashes, inside the runner."""
+    """Tries the env, so that no user's env is ever built, or crashes, inside the runner."""
 
-    def __init__(self, loop: EventLoop, make_env: PortableFactory) -> None:
+    def __init__(self, loop: EventLoop, make_env: PortableFactory, rescale_actions: bool) -> None:
         super().__init__(loop, "probe")
-        self._make_env = make_env
+        self._make_env, self._rescale_actions = make_env, rescale_actions
 
     def start(self) -> Iterator[str]:
-        yield "reading the env's spaces"
-        with self._make_env() as env:
-            spec = EnvSpec.of(env)
-        self.report(Probed(spec))
+        yield "trying the env"
+        self.report(Probed(probe_env(self._make_env, self._rescale_actions)))
 
 
 class RolloutComponent(Component):
@@ -54,13 +56,16 @@ class RolloutComponent(Component):
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
         self._episodes: list[Episode] = []
+        self._calls: deque[CallEnvs] = deque()  # held until every env exists
 
     def start(self) -> Iterator[str]:
-        self._groups = {group: RolloutGroup(EnvBatch(self._spec), self._slots) for group in self._starts}
+        for group, starts in self._starts.items():
+            self._groups[group] = RolloutGroup(EnvBatch(self._spec, len(starts)), self._slots)
         envs = [(group, start) for group, starts in self._starts.items() for start in starts]
         for number, (group, start) in enumerate(envs, 1):
             yield f"env {number} of {len(envs)}"
-            self._groups[group].envs.add(self._make_env, start.seed, start.random_steps)
+            seed_global_generators(start.context.seed)
+            self._groups[group].envs.add(self._make_env, *start)
 
     def on_slot_free(self, slot: int) -> None:
         self._groups[self._slots.group_of(slot)].give_back(slot)
@@ -68,7 +73,15 @@ class RolloutComponent(Component):
     def on_actions_ready(self, slot: int) -> None:
         self._ready.append(slot)
 
+    def obey(self, command: Command) -> None:
+        if isinstance(command, CallEnvs):
+            self._calls.append(command)
+
     def work(self) -> bool:
+        while self._calls:
+            call = self._calls.popleft()
+            for group in self._groups.values():
+                group.envs.call(call.method, call.arguments.value)
         if self._ready:
             self._step(self._ready.popleft())
         for group in self._groups.values():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from signal_slot.signal_slot import EventLoop, EventLoopObject
 
-from sf_core.errors import UsageError
+from sf_core.errors import EnvFault, UsageError
 from sf_core.runtime.messages import Command, Failed, Finished, Heartbeat, Reporter
 
 HEARTBEAT_SECONDS = 0.5
@@ -109,4 +109,6 @@ class Station:
 def describe_failure(error: BaseException) -> Failed:
     if isinstance(error, UsageError):
         return Failed(str(error), is_usage_error=True)
+    if isinstance(error, EnvFault):
+        return Failed(f"stopped. {error}")
     return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())

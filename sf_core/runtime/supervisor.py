@@ -34,7 +34,10 @@ def supervise(
                 case Failed():
                     failures.append((name, report))
                 case _:
-                    handle(name, report)
+                    try:
+                        handle(name, report)
+                    except Exception as error:  # a callback's, perhaps while the others are stopping
+                        failures.append(("runner", describe_failure(error)))
 
     def may_wait(name: str) -> bool:
         waited = time.monotonic() - stop_began

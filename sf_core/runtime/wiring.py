@@ -1,43 +1,52 @@
 """Which components exist, where they run and who signals whom. Every mode is a choice made here."""
 
 import functools
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
 
-from sf_core.config.sections import Config
-from sf_core.experiment.checkpointer import Checkpointer
-from sf_core.experiment.checkpoints import CheckpointFile
+from sf_core.envs.context import EnvContext
 from sf_core.learning.learner import LearnerConfig
 from sf_core.learning.weights import SharedWeights
-from sf_core.runtime.job import ModelRecipe, PortableFactory, derive_seeds
-from sf_core.runtime.layout import Layout
-from sf_core.runtime.learner_component import LearnerComponent
+from sf_core.runtime.evaluator_component import EvaluatorComponent
+from sf_core.runtime.job import EvaluationSetup, Job
+from sf_core.runtime.learner_component import LearnerComponent, Snapshots
+from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.sampler_components import EnvStart, InferenceComponent, ProbeComponent, RolloutComponent
+from sf_core.runtime.seeds import derive_seeds
 from sf_core.runtime.station import Station
+from sf_core.sampling.evaluation import share_out
 from sf_core.sampling.trajectories import TrajectorySlots
 
 LEARNER = "learner"
 DECORRELATION_ROLLOUTS = 4  # the envs' random starts are spread evenly over this many rollouts
+EVALUATION_ENVS = 4  # during training
 
 
-@dataclass(frozen=True)
-class Job:
-    config: Config
-    layout: Layout
-    make_env: PortableFactory
-    learner_model: ModelRecipe
-    actor_model: ModelRecipe
-    checkpointer: Checkpointer
-    start: CheckpointFile | None
-
-    @property
-    def env_steps(self) -> int:
-        return self.start.env_steps if self.start else 0
-
-
-def wire_probe(make_env: PortableFactory, serial: bool) -> list[Station]:
+def wire_probe(make_env: PortableFactory, rescale_actions: bool, serial: bool) -> list[Station]:
     station = Station("env probe", serial)
-    station.components.append(ProbeComponent(station.loop, make_env))
+    station.components.append(ProbeComponent(station.loop, make_env, rescale_actions))
     return [station]
+
+
+def wire_evaluation(
+    setup: EvaluationSetup,
+    snapshots: SharedWeights,
+    episodes: int,
+    workers: int,
+    most_envs: int,
+    seed: int,
+    station: Callable[[str], Station] = lambda name: Station(name, serial=False),
+) -> list[Station]:
+    """Evaluators that play `episodes` between them, on up to `most_envs` each."""
+    stations, slots = [], setup.model.spec.slots
+    for worker, share in enumerate(share_out(episodes, workers)):
+        count = math.ceil(min(share, most_envs) / slots)
+        own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
+        envs = [EnvContext(worker, index, worker * most_envs + index, seeds[index]) for index in range(count)]
+        name, quotas = f"evaluator {worker}", share_out(share, count * slots)
+        stations.append(home := station(name))
+        home.components.append(EvaluatorComponent(home.loop, name, setup, snapshots, envs, quotas, own_seed))
+    return stations
 
 
 def wire(job: Job) -> list[Station]:
@@ -50,9 +59,9 @@ def wire(job: Job) -> list[Station]:
     seeds = functools.partial(derive_seeds, config.run.seed, job.env_steps)
     model = job.learner_model.build()
     weights = SharedWeights(model)
-    slots = TrajectorySlots(
-        spec, model.core.state_size, config.batch.rollout, layout.envs_per_group, layout.groups, layout.slots_per_group
-    )
+    snapshots = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
+    width = layout.envs_per_group * spec.slots
+    slots = TrajectorySlots(spec, model.state_size, config.batch.rollout, width, layout.groups, layout.slots_per_group)
     stations: dict[str, Station] = {}
 
     def station(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> Station:
@@ -73,16 +82,17 @@ def wire(job: Job) -> list[Station]:
     )
     synchronous, (seed,) = not config.layout.async_rl, seeds("learner", 1)
     learner = LearnerComponent(
-        home.loop, job.learner_model, learning, job.checkpointer, slots, weights, synchronous, seed
+        home.loop, job.learner_model, learning, job.checkpointer, slots, weights, snapshots, synchronous, seed
     )
     home.components.append(learner)
 
     servers = [add_inference(station(f"inference worker {index}"), index) for index in range(layout.inference_workers)]
-    starts = _env_starts(job, seeds("envs", layout.groups * layout.envs_per_group))
+    env_seeds = seeds("envs", layout.num_workers * layout.num_envs_per_worker)
     for worker in range(layout.num_workers):
         home = station(f"rollout worker {worker}", cpus=layout.worker_cpus[worker] if layout.worker_cpus else None)
         groups = range(worker * layout.worker_num_splits, (worker + 1) * layout.worker_num_splits)
-        envs = {group: starts[group :: layout.groups] for group in groups}
+        starts = _env_starts(job, worker, env_seeds)
+        envs = {group: starts[split :: layout.worker_num_splits] for split, group in enumerate(groups)}
         rollout = RolloutComponent(home.loop, f"rollout {worker}", job.make_env, spec, slots, envs)
         home.components.append(rollout)
         inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
@@ -92,9 +102,20 @@ def wire(job: Job) -> list[Station]:
         for group in groups:
             inference.connect(f"actions_ready:{group}", rollout.on_actions_ready)
             learner.connect(f"slot_free:{group}", rollout.on_slot_free)
+
+    if job.evaluation and snapshots:
+        episodes = config.evaluation.eval_episodes
+        wire_evaluation(job.evaluation, snapshots.weights, episodes, 1, EVALUATION_ENVS, config.run.seed, station)
     return list(stations.values())
 
 
-def _env_starts(job: Job, seeds: list[int]) -> list[EnvStart]:
+def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:
     span = DECORRELATION_ROLLOUTS * job.config.batch.rollout if job.config.layout.decorrelate_envs_on_one_worker else 0
-    return [EnvStart(seed, index * span // len(seeds)) for index, seed in enumerate(seeds)]
+    workers, per_worker = job.layout.num_workers, job.layout.num_envs_per_worker
+    return [
+        EnvStart(
+            EnvContext(worker, slot, worker * per_worker + slot, seeds[worker * per_worker + slot], training=True),
+            random_steps=(slot * workers + worker) * span // len(seeds),
+        )
+        for slot in range(per_worker)
+    ]

@@ -33,21 +33,16 @@ class Actor:
         starts = self._upload("starts", [rows.episode_starts[step] for rows, step in waiting])
 
         output = self.model.step(obs, states, starts)
-        chosen = output.actions.sample(self._generator)
-        actions = self._download("actions", chosen[0])
-        log_probs = self._download("log_probs", output.actions.log_prob(chosen)[0])
+        actions = self._download("actions", output.actions.sample(self._generator)[0])
+        parameters = self._download("parameters", output.actions.parameters[0])
         values = self._download("values", output.values[0])
         next_states = self._download("next_states", output.state)
         wait_for(self._device)
 
         for index, (rows, step) in enumerate(waiting):
             group = slice(index * self._slots.width, (index + 1) * self._slots.width)
-            rows.actions[step], rows.log_probs[step], rows.values[step] = (
-                actions[group],
-                log_probs[group],
-                values[group],
-            )
-            rows.states[step + 1] = next_states[group]
+            rows.actions[step], rows.action_parameters[step] = actions[group], parameters[group]
+            rows.values[step], rows.states[step + 1] = values[group], next_states[group]
             rows.policy_ids[step], rows.policy_versions[step] = self._policy_id, self.version
 
     def _upload(self, name: str, parts: list[np.ndarray]) -> Tensor:
@@ -60,6 +55,8 @@ class Actor:
 
     def _download(self, name: str, tensor: Tensor) -> np.ndarray:
         """The array is filled only after `wait_for`."""
+        if self._device.type == "cpu":
+            return tensor.numpy()
         return self._staged(name, len(tensor), tensor).copy_(tensor, non_blocking=True).numpy()
 
     def _staged(self, name: str, rows: int, like: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sf_core.envs.batch import EnvBatch, StepOutputs
+from sf_core.envs.adapters import StepOutputs
+from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
 from sf_core.sampling.trajectories import TrajectorySlots
 
@@ -23,6 +24,7 @@ class RolloutGroup:
         self.position: Position | None = None  # None while it waits for a free slot
         self._slots = slots
         self._free: deque[int] = deque()
+        self._carried_obs = envs.first_obs
         self._carried_state: np.ndarray | float = 0.0
         self._carried_starts: np.ndarray | bool = True
 
@@ -35,7 +37,8 @@ class RolloutGroup:
             return False
         self.position = Position(self._free.popleft(), 0)
         trajectories = self._slots[self.position.slot]
-        self.envs.observe({key: array[0] for key, array in trajectories.obs.items()})
+        for key, array in trajectories.obs.items():
+            array[0] = self._carried_obs[key]
         trajectories.states[0] = self._carried_state
         trajectories.episode_starts[0] = self._carried_starts
         return True
@@ -52,13 +55,14 @@ class RolloutGroup:
             truncated=trajectories.truncated[step],
             valid=trajectories.valid[step],
         )
-        episodes = self.envs.step(trajectories.actions[step], out)
+        finished = self.envs.step(trajectories.actions[step], out)
         trajectories.episode_starts[step + 1] = out.terminated | out.truncated
 
         if step + 1 < self._slots.rollout:
             self.position = Position(slot, step + 1)
         else:
             self.position = None
+            self._carried_obs = {key: array.copy() for key, array in out.obs.items()}
             self._carried_state = trajectories.states[-1].copy()
             self._carried_starts = trajectories.episode_starts[-1].copy()
-        return episodes
+        return [episode for _, episode in finished]

@@ -21,7 +21,7 @@ class Trajectories(Generic[Array]):
     episode_starts: Array
     # What it chose, and which policy it was.
     actions: Array
-    log_probs: Array
+    action_parameters: Array
     values: Array
     policy_ids: Array
     policy_versions: Array
@@ -44,11 +44,12 @@ class Trajectories(Generic[Array]):
 def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) -> Shapes:
     inputs, steps = (rollout + 1, count), (rollout, count)
     return {
-        **{f"obs/{field.key}": ((*inputs, *field.shape), field.dtype) for field in spec.observations.fields},
+        **{f"obs/{key}": ((*inputs, *shape), dtype) for key, (shape, dtype) in spec.inputs.items()},
         "states": ((*inputs, state_size), np.float32),
         "episode_starts": (inputs, np.bool_),
-        "actions": ((*steps, len(spec.actions.choices)), np.float32),
-        **dict.fromkeys(("log_probs", "values", "rewards"), (steps, np.float32)),
+        "actions": ((*steps, spec.actions.columns), np.float32),
+        "action_parameters": ((*steps, spec.actions.parameters), np.float32),
+        **dict.fromkeys(("values", "rewards"), (steps, np.float32)),
         **dict.fromkeys(("policy_ids", "policy_versions"), (steps, np.int64)),
         **dict.fromkeys(("terminated", "truncated", "valid"), (steps, np.bool_)),
     }
@@ -60,8 +61,8 @@ class TrajectorySlots:
     def __init__(self, spec: EnvSpec, state_size: int, rollout: int, width: int, groups: int, per_group: int) -> None:
         self.rollout, self.width, self.groups, self.per_group = rollout, width, groups, per_group
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
-        for field in spec.observations.fields:
-            shapes[f"final_obs/{field.key}"] = ((rollout, width, *field.shape), field.dtype)
+        for key, (shape, dtype) in spec.inputs.items():
+            shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
         self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
         self._views: dict[int, Trajectories[np.ndarray]] = {}
 

@@ -18,6 +18,7 @@ class DoomOptions:
 DEFAULTS = {
     "train_for_env_steps": 4_000_000,
     "use_rnn": True,
+    "num_epochs": 1,
     "obs_scale": 255.0,
     "batch_size": 512,
     "num_batches_per_epoch": 2,

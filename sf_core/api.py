@@ -1,0 +1,103 @@
+"""The library's functions. PyTorch is imported only when one is called."""
+
+import os
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sf_core.envs.registry import Env, env_factory, name_of
+from sf_core.errors import UsageError
+from sf_core.experiment.logs import log_to_console
+from sf_core.experiment.settings import load_settings
+from sf_core.runtime.spawning import warm_up
+
+if TYPE_CHECKING:
+    from gymnasium import spaces
+    from torch import nn
+
+    from sf_core.playback.policy import Policy
+    from sf_core.runtime.callback import TrainingRun
+    from sf_core.runtime.job import UserCode
+    from sf_core.runtime.training import TrainResult
+
+Factory = Callable[..., "nn.Module"]
+
+ENV_KEYWORDS = ("env", "eval_env")
+CODE_KEYWORDS = (*ENV_KEYWORDS, "encoder", "core", "model", "extra_head", "callback")
+
+
+def train(
+    env: Env | None = None,
+    *,
+    eval_env: Env | None = None,
+    encoder: Factory | None = None,
+    core: Factory | None = None,
+    model: Factory | None = None,
+    extra_head: Factory | None = None,
+    callback: "Callable[[TrainingRun], object] | None" = None,
+    **flags: Any,
+) -> "TrainResult":
+    """Train an agent, or carry on training one. Any flag of `sample-forge train` is a keyword.
+
+    `env` is a name, or a callable that returns a Gymnasium env or vector env. Bad input raises UsageError, and a
+    failure raises RunError with the worker's traceback. Ctrl-C saves, then raises KeyboardInterrupt.
+    """
+    code = {"encoder": encoder, "core": core, "model": model, "extra_head": extra_head, "callback": callback}
+    with log_to_console():
+        result = train_with(flags, code | {"env": env, "eval_env": eval_env})
+    if result.stopped_by is not None:
+        signal.raise_signal(result.stopped_by)  # we only put it off, to save first
+    return result
+
+
+def load_policy(
+    run_dir: str | os.PathLike[str],
+    *,
+    load_checkpoint_kind: str = "latest",
+    device: str = "cpu",
+    seed: int | None = None,
+    observation_space: "spaces.Space | None" = None,
+    action_space: "spaces.Space | None" = None,
+    encoder: Factory | None = None,
+    core: Factory | None = None,
+    model: Factory | None = None,
+    extra_head: Factory | None = None,
+) -> "Policy":
+    """A run's policy, without building its env. Pass the custom parts that it was trained with.
+
+    The spaces are needed only for a checkpoint that stores none. Acting does not use `extra_head`.
+    """
+    from sf_core.models.custom import CustomParts
+    from sf_core.playback.policy import open_policy
+
+    flags: dict[str, object] = {"load_checkpoint_kind": load_checkpoint_kind, "device": device, "seed": seed}
+    with log_to_console():
+        return open_policy(run_dir, flags, observation_space, action_space, CustomParts(encoder, core, model))
+
+
+def train_with(flags: dict[str, Any], code: dict[str, Any]) -> "TrainResult":
+    flags, code = with_env_names(flags, code)
+    settings = load_settings(flags)
+    env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses an unknown name now
+    if not settings.config.layout.serial_mode:
+        warm_up()
+
+    from sf_core.runtime.training import run_training
+
+    return run_training(settings, user_code(code))
+
+
+def with_env_names(flags: dict[str, Any], code: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Envs that are passed as code get a name among the flags. A flag that names another env wins."""
+    given = {keyword: value for keyword, value in code.items() if value is not None and keyword not in flags}
+    return {keyword: name_of(given[keyword]) for keyword in ENV_KEYWORDS if keyword in given} | flags, given
+
+
+def user_code(code: dict[str, Any]) -> "UserCode":
+    from sf_core.models.custom import CustomParts
+    from sf_core.runtime.job import UserCode
+
+    if not callable(code.get("callback", print)):
+        raise UsageError("callback= takes a function of one argument, the run.")
+    custom = CustomParts(*(code.get(part) for part in ("encoder", "core", "model", "extra_head")))
+    return UserCode(code.get("env"), code.get("eval_env"), custom, code.get("callback"))

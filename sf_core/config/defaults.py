@@ -1,0 +1,21 @@
+"""Defaults that depend on what the env turns out to be. An env family's own defaults win over them."""
+
+import math
+
+from sf_core.config.sections import BatchConfig
+
+# Convolutions are dear, so they are shared and each sample is used less.
+IMAGE_DEFAULTS: dict[str, object] = {
+    "actor_critic_share_weights": True,
+    "nonlinearity": "elu",
+    "policy_head_gain": 1.0,  # a small head starves a deep encoder of policy gradient
+    "num_epochs": 2,
+    "learning_rate": 3e-4,
+}
+
+
+def defaults_for(has_images: bool, slots: int, batch: BatchConfig) -> dict[str, object]:
+    defaults = dict(IMAGE_DEFAULTS) if has_images else {}
+    if slots > batch.trajectories:  # one rollout of a wide vector env would last many batches, each staler
+        defaults["batch_size"] = math.ceil(slots / batch.num_batches_per_epoch) * batch.rollout
+    return defaults

@@ -1,0 +1,32 @@
+"""How an env learns its place in a run."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EnvContext:
+    worker_index: int = 0
+    slot_index: int = 0  # among the envs of its worker
+    env_index: int = 0  # among all the envs of the run
+    seed: int = 0  # what its first reset is given
+    training: bool = False  # false in the start-up check, evaluation and playback
+
+
+_current = ContextVar("env_context", default=EnvContext())  # noqa: B039
+
+
+def env_context() -> EnvContext:
+    """The place of the env that is being built. Call it in the env's constructor, or in the function that makes it."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def building(context: EnvContext) -> Iterator[None]:
+    token = _current.set(context)
+    try:
+        yield
+    finally:
+        _current.reset(token)

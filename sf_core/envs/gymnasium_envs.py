@@ -1,0 +1,55 @@
+"""The envs that belong to no family of their own: Gymnasium ids, and the user's functions and classes."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from sf_core.config.flags import flag
+from sf_core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class GymnasiumOptions:
+    """Gymnasium"""
+
+    env_kwargs: dict[str, Any] | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
+    eval_env_kwargs: dict[str, Any] | None = flag(
+        None, "The same for evaluation during training. Default: --env_kwargs, unless --eval_env is given."
+    )
+    env_agents: int | None = flag(
+        None, "Train on Gymnasium vector envs of this many each: the id's native one, if it has one.", at_least=1
+    )
+
+
+def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptions, render_mode: str | None) -> Any:
+    arguments = dict(options.env_kwargs or {})
+    try:
+        if render_mode:  # not every constructor takes it, so it is passed only when frames are wanted
+            arguments["render_mode"] = render_mode
+        if options.env_agents or spec.entry_point is None:
+            return gym.make_vec(spec, options.env_agents or 1, **arguments)
+        arguments.setdefault("disable_env_checker", True)  # our own check runs once, not in every env
+        return gym.make(spec, **arguments)
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"{spec.id} needs a package that is missing: {' '.join(str(error).split())}") from None
+    except TypeError as error:
+        if any(f"unexpected keyword argument {name!r}" in str(error) for name in arguments):
+            raise UsageError(f"--env_kwargs does not fit {spec.id}: {error.__cause__ or error}.") from None
+        raise
+
+
+def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, render_mode: str | None) -> Any:
+    arguments = dict(options.env_kwargs or {})
+    if render_mode is None:
+        if options.env_agents:
+            return gym.vector.SyncVectorEnv([lambda: make(**arguments)] * options.env_agents)
+        return make(**arguments)
+    if "render_mode" in inspect.signature(make).parameters:
+        arguments["render_mode"] = "rgb_array"
+    env = make(**arguments)
+    if env.render_mode not in ("rgb_array", "rgb_array_list"):
+        raise UsageError("The env is not set to draw. Let its factory take render_mode, and keep it as an attribute.")
+    return gym.wrappers.RenderCollection(env) if env.render_mode == "rgb_array" else env

@@ -1,0 +1,54 @@
+"""Spaces as plain values, so that a checkpoint can hold them without pickled objects."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def to_plain(space: Any) -> dict[str, Any]:
+    match space:
+        case spaces.Dict():
+            return {"type": "Dict", "parts": [[key, to_plain(part)] for key, part in space.spaces.items()]}
+        case spaces.Tuple():
+            return {"type": "Tuple", "parts": [to_plain(part) for part in space.spaces]}
+        case spaces.OneOf():
+            return {"type": "OneOf", "parts": [to_plain(part) for part in space.spaces]}
+        case spaces.Text():
+            return {"type": "Text", "length": space.max_length, "characters": "".join(sorted(space.character_set))}
+        case spaces.Box():
+            bounds = {"low": _compact(space.low), "high": _compact(space.high)}
+            return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+        case spaces.MultiDiscrete():
+            ranges = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", "dtype": str(space.dtype), **ranges}
+        case _:
+            return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+
+
+def from_plain(plain: dict[str, Any]) -> spaces.Space:
+    match plain["type"]:
+        case "Dict":
+            return spaces.Dict([(key, from_plain(part)) for key, part in plain["parts"]])
+        case "Tuple":
+            return spaces.Tuple([from_plain(part) for part in plain["parts"]])
+        case "OneOf":
+            return spaces.OneOf([from_plain(part) for part in plain["parts"]])
+        case "Text":
+            return spaces.Text(plain["length"], min_length=plain["length"], charset=plain["characters"])
+        case "Box":
+            low, high = (np.full(plain["shape"], plain[bound], plain["dtype"]) for bound in ("low", "high"))
+            return spaces.Box(low, high, dtype=plain["dtype"])
+        case "Discrete":
+            dtype = {} if plain["dtype"] == "int64" else {"dtype": plain["dtype"]}  # Gymnasium 1.1 takes none
+            return spaces.Discrete(plain["n"], start=plain["start"], **dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(plain["nvec"], plain["dtype"], start=plain["start"])
+        case _:
+            return spaces.MultiBinary(plain["n"])
+
+
+def _compact(bound: np.ndarray) -> Any:
+    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()

@@ -1,0 +1,125 @@
+"""Trying an env for one step, to read its spaces and to name its faults before training does."""
+
+import dataclasses
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sf_core.envs.adapters import batch_size_of
+from sf_core.envs.batch import EnvFactory
+from sf_core.envs.context import EnvContext, building
+from sf_core.envs.observations import MASK_KEY, ObjectField
+from sf_core.envs.spec import EnvSpec
+from sf_core.envs.tensors import NumpyCalls
+from sf_core.errors import EnvFault, UsageError
+
+log = logging.getLogger(__name__)
+
+# They would trip over a fault before we could name it.
+ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+def probe_env(make_env: EnvFactory, rescale_actions: bool) -> EnvSpec:
+    with building(EnvContext()):
+        env = make_env()
+    try:
+        while type(env) in ADDED_BY_MAKE:
+            env = env.env
+        spec = _try_a_step(env, _read_spaces(env, rescale_actions))
+    except EnvFault as fault:
+        raise UsageError(str(fault)) from None
+    finally:
+        getattr(env, "close", lambda: None)()
+    return spec
+
+
+def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
+    if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
+        raise EnvFault(f"The env's factory returned {env!r}, which has no reset and step. Return a Gymnasium env.")
+    size, found = batch_size_of(env), []
+    for name in ("observation_space", "action_space"):
+        holders = (env, getattr(env, "unwrapped", env)) if size else ()
+        singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
+        space = next(singles, getattr(env, name, None))
+        if not isinstance(space, spaces.Space):
+            kind = f"{type(space).__module__}.{type(space).__name__}"
+            raise EnvFault(
+                f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
+            )
+        found.append(space)
+    metadata = getattr(env, "metadata", {})
+    can_draw = size is None and bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
+    frameskip = metadata.get("frameskip", 1)
+    return EnvSpec(found[0], found[1], frameskip, slots=size or 1, rescale_actions=rescale_actions, can_draw=can_draw)
+
+
+def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
+    try:
+        inspect.signature(env.reset).bind(seed=0)
+    except TypeError:
+        raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
+    calls, leading = NumpyCalls(env), () if batch_size_of(env) is None else (spec.slots,)
+    result = calls.first_reset(0)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
+    observation, info = result
+    spec = dataclasses.replace(spec, mask_in_info=MASK_KEY in info and not spec.observations.has_mask)
+    notes = _check_observation(spec, observation, leading, "reset")
+
+    allowed = spec.read(observation, info, leading).get(MASK_KEY)
+    rows = spec.actions.sample(np.random.default_rng(0), allowed, spec.slots)
+    result = calls.step(spec.actions.decode(rows) if leading else next(iter(spec.actions.decode_each(rows))))
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count != 5:
+        old = " Split the old `done` into terminated and truncated." if count == 4 else ""
+        raise EnvFault(
+            f"The env's step returns {count} value{'s' * (count != 1)}, and must return 5: "
+            f"observation, reward, terminated, truncated, info.{old}"
+        )
+    observation, reward, terminated, truncated, info = result
+    notes |= _check_observation(spec, observation, leading, "step")
+    _check_numbers("reward", reward, leading, "a float")
+    _check_numbers("terminated", terminated, leading, "a bool")
+    _check_numbers("truncated", truncated, leading, "a bool")
+    if not isinstance(info, Mapping):
+        raise EnvFault(f"The env's step gives {info!r} as its info. Return a dict, even an empty one.")
+    if MASK_KEY in info and not spec.masks and spec.actions.choices:
+        raise EnvFault("The env's step gives an action_mask, but its reset does not. Put one in reset's info too.")
+    for note in sorted(notes):
+        log.warning(note)
+    return spec
+
+
+def _check_observation(spec: EnvSpec, observation: Any, leading: tuple[int, ...], method: str) -> set[str]:
+    """Returns what is amiss but harmless."""
+    notes = set()
+    for field in spec.observations.fields:
+        if isinstance(field, ObjectField):
+            continue
+        given = field.find(observation)
+        value, wanted = np.asarray(given), field.space.dtype
+        fix = f"Convert it with .astype(np.{wanted}), or correct observation_space."
+        mismatch = f"Observation {field.key!r} from {method} has dtype {value.dtype}, but its space says {wanted}."
+        if value.dtype.kind not in "biuf":
+            raise EnvFault(f"Observation {field.key!r} from {method} is {given!r:.60}. Return numbers, as an array.")
+        if not np.isfinite(value).all():
+            raise EnvFault(f"Observation {field.key!r} from {method} holds NaN or infinity. Return finite numbers.")
+        if wanted.kind != "f" and (value.dtype.kind == "f" or (value.astype(wanted) != value).any()):
+            raise EnvFault(f"{mismatch} {fix}")
+        field.read(observation, leading)
+        if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and value.dtype != wanted:
+            notes.add(f"{mismatch.replace(f' from {method}', '')} It is converted. {fix}")
+    return notes
+
+
+def _check_numbers(name: str, value: Any, leading: tuple[int, ...], wanted: str) -> None:
+    array = np.asarray(value)
+    shapes = (leading, (*leading, 1)) if leading else ((),)
+    if array.dtype.kind not in "biuf" or array.shape not in shapes or not np.isfinite(array).all():
+        each = f" for each of its {leading[0]} slots" if leading else ""
+        raise EnvFault(f"The env's step gives {value!r:.60} as {name}. Return {wanted}{each}.")

@@ -1,0 +1,56 @@
+"""Talking in NumPy to an env that may talk in torch tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+INFO_KEYS = ("action_mask", "final_obs", "final_observation", "final_info", "true_objective", "episode_extra_stats")
+
+
+class NumpyCalls:
+    """An env's `reset` and `step`. If it observes tensors, it gets its actions as tensors on the same device."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.step: Callable[[Any], Any] = env.step
+        self._device: torch.device | None = None
+
+    def first_reset(self, seed: int) -> Any:
+        result = self._env.reset(seed=seed)
+        _map(self._note_device, result[0] if isinstance(result, tuple) else result, torch.Tensor)
+        return self._to_numpy(result)
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._to_numpy(self._env.reset(**arguments))
+
+    def _note_device(self, tensor: torch.Tensor) -> None:
+        self._device, self.step = tensor.device, self._step_with_tensors
+
+    def _step_with_tensors(self, action: Any) -> Any:
+        action = _map(lambda array: torch.as_tensor(array, device=self._device), action, np.ndarray | np.generic)
+        return self._to_numpy(self._env.step(action))
+
+    def _to_numpy(self, result: Any) -> Any:
+        if self._device is None or not isinstance(result, tuple):
+            return result
+        *values, info = result
+        if isinstance(info, Mapping):  # the rest of it may be large, and on a GPU
+            info = {key: value for key, value in info.items() if key.lstrip("_") in INFO_KEYS}
+        return to_numpy((*values, info))
+
+
+def to_numpy(tree: Any) -> Any:
+    return _map(lambda tensor: tensor.numpy(force=True), tree, torch.Tensor)
+
+
+def _map(function: Callable[[Any], Any], tree: Any, kind: Any) -> Any:
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {key: _map(function, value, kind) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        values = [_map(function, value, kind) for value in tree]
+        return values if isinstance(tree, list) else tuple(values)
+    return tree

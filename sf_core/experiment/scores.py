@@ -1,0 +1,50 @@
+"""Reporting the scores of played episodes."""
+
+import csv
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+
+import numpy as np
+
+from sf_core.envs.episodes import Episode
+from sf_core.experiment.atomic import replacing
+
+CONFIDENCE = 0.95
+
+
+def average_line(episodes: Sequence[Episode]) -> str:
+    if not episodes:
+        return "No episode finished, so there is no score."
+    reward = fmean(episode["reward"] for episode in episodes)
+    objective = fmean(episode.get("true_objective", episode["reward"]) for episode in episodes)
+    return f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}"
+
+
+def interval_line(episodes: Sequence[Episode]) -> str:
+    rewards = [episode["reward"] for episode in episodes]
+    if len(rewards) < 2:
+        return "A confidence interval needs two episodes or more."
+    mean, spread = fmean(rewards), stdev(rewards)
+    margin = student_quantile(len(rewards) - 1) * spread / math.sqrt(len(rewards))
+    return (
+        f"{CONFIDENCE:.0%} confidence interval: {mean - margin:.3f} to {mean + margin:.3f} "
+        f"({len(rewards)} episodes, standard deviation {spread:.3f})"
+    )
+
+
+def student_quantile(degrees: int) -> float:
+    """The t that holds CONFIDENCE of Student's distribution between -t and t."""
+    # With t = sqrt(degrees) tan(angle), the density of the angle is proportional to cos(angle)^(degrees - 1).
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 10_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+
+
+def write_csv(path: Path, episodes: Sequence[Episode]) -> None:
+    names = dict.fromkeys(name for episode in episodes for name in episode)
+    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(names))
+        writer.writeheader()
+        writer.writerows(episodes)

@@ -1,0 +1,43 @@
+"""Saved values that could run code or reach a file. A run may come from a stranger, so these must be typed again."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sf_core.envs.registry import is_label
+from sf_core.errors import UsageError
+
+WITHHELD = "<withheld: it may be a local path>"
+
+_PLAIN_TEXT = re.compile(r"[\w -]*")
+
+
+def refuse_untyped(names: Iterable[str], values: Mapping[str, Any], typed: Mapping[str, object]) -> None:
+    for name in names:
+        value = values.get(name)
+        if name in typed or not value:
+            continue
+        if isinstance(value, str) and is_label(value):
+            raise UsageError(
+                f"This run's {name} is Python code, {value}, and code is never stored in a run. "
+                f"Pass it again as {name}=, or name it with --{name}=module:function."
+            )
+        if isinstance(value, str) and ":" in value:
+            raise UsageError(
+                f"This run's {name} imports a Python module. If you trust it, type --{name}={value!r} again."
+            )
+        if isinstance(value, dict) and without_paths(value) != value:
+            raise UsageError(
+                f"This run's {name} may name a file. If you trust it, type --{name}={shlex.quote(json.dumps(value))} "
+                "again, with your own paths."
+            )
+
+
+def without_paths(arguments: Any) -> Any:
+    if isinstance(arguments, dict):
+        return {name: without_paths(value) for name, value in arguments.items()}
+    if isinstance(arguments, list):
+        return [without_paths(value) for value in arguments]
+    return WITHHELD if isinstance(arguments, str) and not _PLAIN_TEXT.fullmatch(arguments) else arguments

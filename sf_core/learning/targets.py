@@ -1,0 +1,50 @@
+"""What each sample of a batch should teach. Tensors are time x trajectory."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sf_core.algo.advantages import generalized_advantages
+from sf_core.config.sections import LossConfig
+from sf_core.learning.batcher import Batch
+from sf_core.models.actor_critic import ActorCritic
+
+
+@dataclass(frozen=True)
+class Targets:
+    advantages: Tensor
+    returns: Tensor  # this and `values` are in the units of the value head
+    values: Tensor  # what the advantages were measured from
+    log_probs: Tensor  # of each action, under the policy that took it
+
+
+@torch.no_grad()
+def compute_targets(model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, first: bool) -> Targets:
+    """Values are the sampler's unless `recompute`. A batch's returns join the running statistics the `first` time."""
+    rows, normalizer = batch.trajectories, model.returns_normalizer
+    if recompute:
+        every_value = model(rows.obs, rows.states[0], rows.episode_starts).values
+    else:
+        last_obs = {key: obs[-1] for key, obs in rows.obs.items()}
+        every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
+    next_values = every_value[1:].clone()
+    if len(batch.final_steps) and config.value_bootstrap:
+        # A truncated episode would have gone on, from its true final observation and with its own memory.
+        steps, columns = batch.final_steps, batch.final_columns
+        no_restart = torch.zeros_like(steps, dtype=torch.bool)
+        next_values[steps, columns] = model.step(batch.final_obs, rows.states[steps + 1, columns], no_restart).values[0]
+
+    ended = rows.terminated | rows.truncated
+    values = normalizer.invert(every_value[:-1])
+    next_values = normalizer.invert(next_values).masked_fill(rows.terminated if config.value_bootstrap else ended, 0.0)
+    rewards = (rows.rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
+    continues = ~ended & rows.valid.roll(-1, 0)
+    advantages = generalized_advantages(rewards, values, next_values, continues, config.gamma, config.gae_lambda)
+    returns = values + torch.where(rows.valid, advantages, 0.0)
+    if first:
+        normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1))
+
+    acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
+    log_probs = model.distribution(rows.action_parameters, acted_on).log_prob(rows.actions)
+    return Targets(advantages, normalizer(returns), every_value[:-1], log_probs)

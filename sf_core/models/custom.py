@@ -1,0 +1,170 @@
+"""The user's own parts of a model: plain torch modules, fitted to our interfaces and tried once as they are built."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
+from sf_core.models.cores import Core
+from sf_core.models.encoders import Encoder
+from sf_core.models.inputs import Inputs, input_shapes
+from sf_core.models.network import Network, NetworkOutput
+
+TRIAL_BATCH = 3
+
+Shapes = dict[str, tuple[int, ...]]
+Factory = Callable[..., nn.Module]
+
+
+@dataclass(frozen=True)
+class CustomParts:
+    """Classes or functions that make modules. docs/custom-models.md gives each one's contract."""
+
+    encoder: Factory | None = None
+    core: Factory | None = None
+    model: Factory | None = None
+    extra_head: Factory | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name) is not None]
+
+    def for_acting(self) -> "CustomParts":
+        return replace(self, extra_head=None)
+
+    def has_memory(self, spec: EnvSpec) -> bool | None:
+        """None where the flags decide."""
+        if self.model:
+            shapes = input_shapes(spec.observations.fields)
+            return Custom("model", self.model, shapes, spec.actions.parameters).state_size > 0
+        return True if self.core else None
+
+    def __post_init__(self) -> None:
+        for name in self.names:
+            if isinstance(getattr(self, name), nn.Module) or not callable(getattr(self, name)):
+                raise UsageError(f"{name}= takes a class or a function that makes a module: each process builds one.")
+        if self.model and len(self.names) > 1:
+            raise UsageError(f"model= replaces the whole network, so it cannot be combined with {self.names}.")
+
+
+class Samples(NamedTuple):
+    """A minibatch as an extra head sees it. Every tensor has one row for each sample."""
+
+    obs: Mapping[str, Tensor]  # normalised, as an encoder gets them
+    next_obs: Mapping[str, Tensor]  # where `done`, the first of the next episode
+    actions: Tensor  # a column for each choice, counted from zero, and for each real number, before rescaling
+    rewards: Tensor  # as the env gave them
+    done: Tensor
+
+
+class Custom(nn.Module):
+    """Holds a user's module, whose weights we neither initialise nor convert."""
+
+    def __init__(self, role: str, make: Factory, *arguments: Any) -> None:
+        super().__init__()
+        self.module = make(*arguments)
+        if not isinstance(self.module, nn.Module):
+            raise UsageError(f"{role}= made a {type(self.module).__name__}. It must make a torch.nn.Module.")
+        self.state_size: int = getattr(self.module, "state_size", 0)
+
+    def forward(self, *arguments: Any) -> Any:
+        return self.module(*arguments)
+
+    @torch.no_grad()
+    def try_out(self, contract: str, widths: list[int | None], *arguments: Any) -> list[int]:
+        """The width of each output, which must be as in `widths` where that is not None."""
+        result = self.eval()(*arguments)
+        self.train()
+        outputs = result if isinstance(result, tuple) else (result,)
+        shapes = [tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__ for output in outputs]
+        if len(shapes) != len(widths) or not all(
+            len(shape) == 2 and shape[0] == TRIAL_BATCH and width in (None, shape[1])
+            for shape, width in zip(shapes, widths, strict=True)
+        ):
+            raise UsageError(
+                f"For a batch of {TRIAL_BATCH}, {type(self.module).__name__} returned {shapes}. "
+                f"It must return {contract}."
+            )
+        return [output.shape[1] for output in outputs]
+
+
+class CustomEncoder(Encoder):
+    def __init__(self, make: Factory, shapes: Shapes) -> None:
+        super().__init__()
+        self.custom = Custom("encoder", make, shapes)
+        (self.out_size,) = self.custom.try_out("features, batch x size", [None], _blank(shapes))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.custom(dict(inputs))
+
+
+class CustomCore(Core):
+    def __init__(self, make: Factory, in_size: int) -> None:
+        custom = Custom("core", make, in_size)
+        size, contract = custom.state_size, "(outputs, batch x any size; state, batch x its state_size)"
+        arguments = torch.zeros(TRIAL_BATCH, in_size), torch.zeros(TRIAL_BATCH, size)
+        super().__init__(custom.try_out(contract, [None, size], *arguments)[0], size)
+        self.custom = custom
+
+    def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, state = _unroll(lambda step, state: self.custom(inputs[step], state), state, episode_starts)
+        return outputs[0], state
+
+
+class CustomNetwork(Network):
+    def __init__(self, make: Factory, shapes: Shapes, parameters: int) -> None:
+        super().__init__()
+        self.custom = Custom("model", make, shapes, parameters)
+        self.state_size = self.custom.state_size
+        contract = f"(action parameters, batch x {parameters}; values, batch x 1; state, batch x its state_size)"
+        state = torch.zeros(TRIAL_BATCH, self.state_size)
+        self.custom.try_out(contract, [parameters, 1, self.state_size], _blank(shapes), state)
+
+    def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> NetworkOutput:
+        if self.state_size:
+            steps = {key: values.unflatten(0, episode_starts.shape) for key, values in inputs.items()}
+
+            def one_step(step: int, state: Tensor) -> tuple[Tensor, ...]:
+                return self.custom({key: values[step] for key, values in steps.items()}, state)
+
+            outputs, state = _unroll(one_step, state, episode_starts)
+        else:
+            *flat, _ = self.custom(dict(inputs), state.new_zeros(episode_starts.numel(), 0))
+            outputs = [output.unflatten(0, episode_starts.shape) for output in flat]
+        return NetworkOutput(outputs[0], outputs[1].squeeze(-1), state, outputs[0])
+
+
+class ExtraHead(nn.Module):
+    def __init__(self, make: Factory, in_size: int) -> None:
+        super().__init__()
+        self.custom = Custom("extra_head", make, in_size)
+
+    def forward(self, features: Tensor, samples: Samples) -> dict[str, Tensor]:
+        """Named losses, one value for each sample, so that invalid samples can be left out."""
+        losses = self.custom(features, samples)
+        wanted = (len(features),)
+        if not isinstance(losses, dict) or any(getattr(loss, "shape", None) != wanted for loss in losses.values()):
+            raise UsageError(
+                f"{type(self.custom.module).__name__} must return a dict of named losses, each of shape (batch,). "
+                "Do not average over the batch."
+            )
+        return losses
+
+
+def _unroll(
+    one_step: Callable[[int, Tensor], tuple[Tensor, ...]], state: Tensor, episode_starts: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """Each output stacked over time, and the last state. An episode starts from a state of zeros."""
+    history = []
+    for step, starts in enumerate(episode_starts):
+        *outputs, state = one_step(step, state.masked_fill(starts.unsqueeze(-1), 0.0))
+        history.append(outputs)
+    return [torch.stack(sequence) for sequence in zip(*history, strict=True)], state.float()
+
+
+def _blank(shapes: Shapes) -> dict[str, Tensor]:
+    return {key: torch.zeros(TRIAL_BATCH, *shape) for key, shape in shapes.items()}

@@ -1,0 +1,27 @@
+"""A model in words, so that the user sees how their env was read."""
+
+from sf_core.config.sections import ModelConfig
+from sf_core.envs.spec import EnvSpec
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.encoders import JoinedEncoder
+from sf_core.models.network import StandardNetwork
+
+
+def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> list[str]:
+    network, fields = model.network, spec.observations.fields
+    encoder = network.first_trunk.encoder if isinstance(network, StandardNetwork) else None
+    readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else ["your own module"] * len(fields)
+    lines = [f"Observation {field.key!r}: {field} -> {reader}" for field, reader in zip(fields, readers, strict=True)]
+
+    source = "the observation" if spec.observations.has_mask else "the info"
+    lines.append(f"Actions: {spec.actions}" + (f", masked by action_mask in {source}" if spec.masks else ""))
+
+    parts = [f"your {name.replace('_', ' ')}" for name in model.custom_parts]
+    if isinstance(network, StandardNetwork):
+        if config.use_rnn and "core" not in model.custom_parts:
+            parts.append(f"{config.rnn_type.upper()} {[config.rnn_size] * config.rnn_num_layers}")
+        if config.decoder_mlp_layers:
+            parts.append(f"decoder {list(config.decoder_mlp_layers)}")
+        parts += [config.nonlinearity, "shared critic" if config.actor_critic_share_weights else "separate critic"]
+    size = sum(parameter.numel() for parameter in model.parameters())
+    return [*lines, f"Model: {', '.join(parts)}, {size:,} parameters"]

@@ -1,0 +1,116 @@
+"""Networks: from a sequence of inputs to the parameters of actions, and values."""
+
+import contextlib
+import math
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from sf_core.config.sections import ModelConfig
+from sf_core.envs.actions import ActionLayout
+from sf_core.models.cores import Core
+from sf_core.models.encoders import Encoder
+from sf_core.models.inputs import Inputs
+from sf_core.models.layers import mlp
+
+
+class NetworkOutput(NamedTuple):
+    """Time x batch x ..., but for the state, which is that after the last step."""
+
+    parameters: Tensor
+    values: Tensor
+    state: Tensor
+    features: Tensor  # what the policy head read
+
+
+class Network(nn.Module):
+    """Called with inputs whose time and batch axes are flattened together, a state, and `episode_starts`."""
+
+    state_size: int
+    feature_size: int
+
+
+class Trunk(nn.Module):
+    def __init__(self, encoder: Encoder, core: Core) -> None:
+        super().__init__()
+        self.encoder, self.core = encoder, core
+
+    def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
+        return self.core(self.encoder(inputs).unflatten(0, episode_starts.shape), state, episode_starts)
+
+
+class PolicyHead(nn.Module):
+    """A Gaussian's log deviations come from the features if `adaptive_stddev`, and are parameters otherwise."""
+
+    learned_stddev: nn.Parameter | None
+
+    def __init__(self, in_size: int, actions: ActionLayout, config: ModelConfig) -> None:
+        super().__init__()
+        self._parts, self._config = actions.parts, config
+        self._reals = [part.size for part in actions.parts if part.continuous]
+        learned = 0 if config.adaptive_stddev else sum(self._reals)
+        self.register_parameter("learned_stddev", nn.Parameter(torch.zeros(learned)) if learned else None)
+        self.linear = nn.Linear(in_size, actions.parameters - learned)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs = self.linear(features)
+        if self.learned_stddev is None:
+            return outputs
+        stddevs = self.learned_stddev.expand(*outputs.shape[:-1], -1)
+        if len(self._parts) == 1:
+            return torch.cat([outputs, stddevs], -1)
+        pieces, own_stddevs = [], iter(stddevs.split(self._reals, -1))
+        for part, own in zip(self._parts, outputs.split([part.size for part in self._parts], -1), strict=True):
+            pieces += [own, next(own_stddevs)] if part.continuous else [own]
+        return torch.cat(pieces, -1)
+
+    def finish_initializing(self) -> None:
+        self.linear.weight.mul_(self._config.policy_head_gain)
+        log_stddev, end = math.log(self._config.initial_stddev), 0
+        if self.learned_stddev is not None:
+            self.learned_stddev.fill_(log_stddev)
+            return
+        for part in self._parts:
+            end += 2 * part.size if part.continuous else part.size
+            if part.continuous:
+                self.linear.bias[end - part.size : end] = log_stddev
+
+
+class StandardNetwork(Network):
+    """One trunk and decoder for both heads, or the actor's and then the critic's.
+
+    `precision` is that of the products in the trunks. Everything else is float32.
+    """
+
+    def __init__(self, trunks: list[Trunk], actions: ActionLayout, config: ModelConfig, precision: torch.dtype) -> None:
+        super().__init__()
+        self._precision = precision
+        decoders = [mlp(trunk.core.out_size, config.decoder_mlp_layers, config.nonlinearity) for trunk in trunks]
+        self.state_size, self.feature_size = sum(trunk.core.state_size for trunk in trunks), decoders[0][1]
+        # A checkpoint's optimiser state is indexed by the order of these.
+        self.trunks = nn.ModuleList(trunks)
+        self.decoders = nn.ModuleList(layers for layers, _ in decoders)
+        self.value_head = nn.Linear(self.feature_size, 1)
+        self.policy_head = PolicyHead(self.feature_size, actions, config)
+
+    @property
+    def first_trunk(self) -> Trunk:
+        return cast(Trunk, self.trunks[0])
+
+    def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> NetworkOutput:
+        features, states = [], []
+        for trunk, decoder, own in zip(self.trunks, self.decoders, state.chunk(len(self.trunks), -1), strict=True):
+            with self._in_precision(state.device):
+                output, own = trunk(inputs, own, episode_starts)
+            features.append(decoder(output.float()))
+            states.append(own)
+        state = torch.cat(states, -1) if self.state_size else state
+        values = self.value_head(features[-1]).squeeze(-1)
+        return NetworkOutput(self.policy_head(features[0]), values, state, features[0])
+
+    def _in_precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        if self._precision is torch.float32:
+            return contextlib.nullcontext()
+        # With the cache on, the gradients of a weight's many uses would be summed in low precision.
+        return torch.autocast(device.type, self._precision, cache_enabled=False)

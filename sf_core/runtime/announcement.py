@@ -1,0 +1,79 @@
+"""The first lines of a run: what will be trained, where, and which typed flags will do nothing."""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+
+from sf_core.config.resolve import changes
+from sf_core.experiment.settings import Settings
+from sf_core.models.description import describe_model
+from sf_core.runtime.job import Job, ModelRecipe
+
+log = logging.getLogger(__name__)
+
+IMAGE_FLAGS = "encoder_conv_architecture encoder_conv_mlp_layers"
+RNN_FLAGS = "rnn_type rnn_size rnn_num_layers"
+HEAD_FLAGS = "decoder_mlp_layers actor_critic_share_weights adaptive_stddev initial_stddev policy_head_gain"
+
+
+def announce(job: Job, settings: Settings) -> None:
+    config, layout, spec = job.config, job.layout, job.learner_model.spec
+    log.info("Training on %s, seed %s, in %s", config.run.env, config.run.seed, settings.folder.path)
+    if job.start:
+        log.info(f"Resuming from {job.start.path.name} at {job.env_steps:,} frames")
+        for name, (_, old, new) in changes(config, settings.saved).items():
+            log.info("  --%s changes from %s to %s", name, old, new)
+    for line in describe_model(job.learner_model.build(), spec, config.model):
+        log.info(line)
+
+    mode = "asynchronous" if config.layout.async_rl else "synchronous"
+    log.info(
+        f"Learner: {_place(job.learner_model)}, {_count(layout.learner_threads, 'thread')}, {mode}"
+        + (", everything in one process" if config.layout.serial_mode else "")
+    )
+    where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
+    log.info(f"Inference: {_place(job.actor_model)}, {where}")
+    pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
+    width = f" of {spec.slots} slots" if spec.slots > 1 else ""
+    log.info(
+        f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
+        f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
+    )
+    reasons = {name: why for idle, names, why in _idle_flags(job) if idle for name in names.split()}
+    for name in sorted(reasons.keys() & settings.typed.keys()):
+        log.warning("--%s has no effect, because %s.", name, reasons[name])
+
+
+def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
+    """Whether some flags are idle in this job, their names, and why. A later reason wins."""
+    config, spec, custom = job.config, job.learner_model.spec, job.learner_model.custom.value
+    images = [field.is_image for field in spec.observations.fields]
+    has_reals = any(part.continuous for part in spec.actions.parts)
+    yield not job.layout.inference_workers, "policy_workers_per_policy", "inference is inline. Add --inference=worker"
+    yield not config.layout.async_rl, "num_batches_to_accumulate", "synchronous training has no backlog"
+    yield not any(images), IMAGE_FLAGS, "no observation is an image"
+    yield all(images), "encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers"
+    yield not config.model.use_rnn, RNN_FLAGS, "there is no RNN. Add --use_rnn"
+    yield not has_reals, "adaptive_stddev initial_stddev rescale_actions", "no action is a Box"
+    yield job.start is not None, "initial_stddev policy_head_gain", "the weights come from a checkpoint"
+    adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
+    yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
+    evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"
+    yield job.evaluation is None, evaluating, "--eval_every_env_steps is not set"
+    yield bool(custom.encoder or custom.model), f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own"
+    yield bool(custom.core or custom.model), f"use_rnn {RNN_FLAGS}", "the core is your own"
+    yield bool(custom.model), f"{HEAD_FLAGS} nonlinearity precision", "the model is your own"
+
+
+def _place(recipe: ModelRecipe) -> str:
+    device = f"CUDA ({torch.cuda.get_device_name(recipe.device)})" if recipe.device.type == "cuda" else "CPU"
+    return f"{device}, {str(recipe.precision).removeprefix('torch.')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _span(cpus: tuple[int, ...]) -> str:
+    return str(cpus[0]) if len(cpus) == 1 else f"{cpus[0]}-{cpus[-1]}"

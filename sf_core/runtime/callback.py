@@ -1,0 +1,41 @@
+"""What a user's callback can see and do."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sf_core.runtime.messages import CallEnvs, Command
+from sf_core.runtime.portable import Portable
+from sf_core.runtime.progress import Progress
+
+
+class TrainingRun:
+    """Passed to the callback after every update. The callback runs in the process that called `train`."""
+
+    def __init__(self, progress: Progress, broadcast: Callable[[Command], None]) -> None:
+        self._progress, self._broadcast = progress, broadcast
+
+    @property
+    def env_steps(self) -> int:
+        """Frames learned from so far."""
+        return self._progress.env_steps
+
+    @property
+    def stats(self) -> Mapping[str, float]:
+        """The last update's statistics, named as under train/ in TensorBoard."""
+        return dict(self._progress.learner_stats)
+
+    def mean(self, statistic: str = "reward") -> float | None:
+        """An episode statistic's mean over the last `stats_avg` episodes, or None before any has reported it."""
+        return self._progress.mean(statistic)
+
+    def log(self, tag: str, value: float) -> None:
+        """Add a point to a TensorBoard curve, at the current frame."""
+        self._progress.points.append((tag, float(value), self.env_steps))
+
+    def call_envs(self, method: str, *arguments: Any) -> None:
+        """Have every training env call one of its methods, between two of its steps. This does not wait."""
+        self._broadcast(CallEnvs(method, Portable(arguments, f"An argument of {method}")))
+
+    def stop(self) -> None:
+        """End the run with a checkpoint, as if its budget were spent."""
+        self._progress.stop_requested = True

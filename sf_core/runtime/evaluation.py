@@ -1,0 +1,89 @@
+"""The `eval` command: score a run's agent on many envs at once."""
+
+import logging
+import math
+import secrets
+import signal
+import time
+
+from sf_core.config.playback import EvalConfig
+from sf_core.envs.episodes import Episode
+from sf_core.envs.registry import env_factory
+from sf_core.errors import RunError
+from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.checkpoints import read_checkpoint
+from sf_core.experiment.scores import average_line, interval_line, write_csv
+from sf_core.experiment.settings import Settings
+from sf_core.learning.weights import SharedWeights
+from sf_core.models.devices import choose_device
+from sf_core.runtime.cpus import Cpus
+from sf_core.runtime.hosts import ProcessHost
+from sf_core.runtime.job import EvaluationSetup, ModelRecipe, UserCode
+from sf_core.runtime.messages import Evaluated, Report
+from sf_core.runtime.portable import Portable, PortableFactory
+from sf_core.runtime.preparation import probe
+from sf_core.runtime.supervisor import supervise
+from sf_core.runtime.wiring import wire_evaluation
+from sf_core.stopping import StopSignals
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0
+
+
+def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
+    """Returns the signal that cut it short, if one did."""
+    config, count = settings.config, wanted.max_num_episodes
+    file = find_agent(settings.folder, config.location.load_checkpoint_kind)
+    checkpoint, device = read_checkpoint(file.path), choose_device(wanted.device)
+    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
+    with StopSignals() as signals:
+        spec = probe(make_env, config, signals)
+        if spec is None:
+            return signals.received
+        model_config = settings.for_env(spec.observations.has_images, spec.slots).config.model
+        model = load_agent(checkpoint, spec, model_config, settings.family.encoder_names, code.custom)
+        weights = SharedWeights(model)
+        weights.publish(model, file.env_steps)
+
+        recipe = ModelRecipe(spec, model_config, Portable(code.custom.for_acting(), "The custom model"), device)
+        workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.slots))
+        seed = secrets.randbelow(2**31) if wanted.seed is None else wanted.seed
+        log.info(f"Evaluating {file.path} ({file.env_steps:,} frames of training) on {config.run.env}, seed {seed}")
+        setup = EvaluationSetup(make_env, recipe, wanted.eval_deterministic)
+        stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
+        episodes = _collect(ProcessHost(stations, config.run.heartbeat_reporting_interval), count, signals)
+
+    if 0 < len(episodes) < count:
+        log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)
+    log.info(average_line(episodes))
+    if episodes:
+        log.info(interval_line(episodes))
+    if episodes and wanted.csv_folder_name is not None:
+        path = settings.folder.path / wanted.csv_folder_name / "eval_p0.csv"
+        try:
+            write_csv(path, episodes)
+        except OSError as error:
+            raise RunError(f"Cannot write {path}: {error.strerror}. Choose another --csv_folder_name.") from None
+        log.info("Saved %s", path)
+    return signals.received
+
+
+def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:
+    """In the order of the envs, not of their timing, so that a seed gives one result."""
+    played: list[tuple[tuple[int, int], Episode]] = []
+    told_at = time.monotonic()
+
+    def handle(name: str, report: Report) -> None:
+        if isinstance(report, Evaluated):
+            played.extend(((host.names.index(name), slot), episode) for slot, episode in report.episodes)
+
+    def tick() -> bool:
+        nonlocal told_at
+        if time.monotonic() - told_at > PROGRESS_SECONDS:
+            told_at = time.monotonic()
+            log.info("Played %d of %d episodes", len(played), count)
+        return len(played) == count
+
+    supervise(host, signals, handle, tick)
+    return [episode for _, episode in sorted(played, key=lambda pair: pair[0])]

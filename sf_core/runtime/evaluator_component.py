@@ -1,0 +1,77 @@
+"""The component that scores snapshots of the weights. It shares no queue and no random numbers with training."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from signal_slot.signal_slot import EventLoop
+
+from sf_core.envs.batch import EnvBatch
+from sf_core.envs.context import EnvContext
+from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.job import EvaluationSetup
+from sf_core.runtime.messages import Evaluated
+from sf_core.runtime.seeds import own_randomness
+from sf_core.runtime.station import Component
+from sf_core.sampling.evaluation import Evaluation
+
+STEPS_PER_TURN = 16
+
+
+class EvaluatorComponent(Component):
+    """Plays the newest snapshot whenever it is idle, on the same seeds each time. Its version is its frames."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        name: str,
+        setup: EvaluationSetup,
+        snapshots: SharedWeights,
+        envs: Sequence[EnvContext],
+        quotas: Sequence[int],  # the episodes that each slot owes
+        seed: int,
+    ) -> None:
+        super().__init__(loop, name)
+        self._setup, self._snapshots, self._contexts, self._quotas, self._seed = setup, snapshots, envs, quotas, seed
+        self._envs: EnvBatch | None = None
+        self._evaluation: Evaluation | None = None
+        self._env_steps = -1
+
+    def start(self) -> Iterator[str]:
+        yield "building the model"
+        with own_randomness(self._seed):
+            self._model = self._setup.model.build().to(self._setup.model.device).for_acting()
+        self._envs = EnvBatch(self._setup.model.spec, len(self._contexts))
+        for number, context in enumerate(self._contexts, 1):
+            yield f"env {number} of {len(self._contexts)}"
+            with own_randomness(context.seed):
+                self._envs.add(self._setup.make_env, context)
+
+    def work(self) -> bool:
+        if self._evaluation is None:
+            self._evaluation = self._begin()
+        if self._evaluation is None:
+            return False
+        episodes = []
+        with self.timed("evaluating"), own_randomness(next(self._turn_seeds)):
+            for _ in range(STEPS_PER_TURN):
+                if not self._evaluation.done:
+                    episodes += self._evaluation.step()
+        if episodes:
+            self.report(Evaluated(self._env_steps, episodes, self._evaluation.done))
+        if self._evaluation.done:
+            self._evaluation = None
+        return True
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+
+    def _begin(self) -> Evaluation | None:
+        assert self._envs is not None
+        previous, self._env_steps = self._env_steps, self._snapshots.refresh(self._model, self._env_steps)
+        if self._env_steps == previous:
+            return None
+        self._turn_seeds = itertools.count(self._seed + 1)
+        with own_randomness(self._seed):
+            self._envs.restart()
+        return Evaluation(self._envs, self._model, self._quotas, self._setup.deterministic, self._seed)

@@ -1,0 +1,36 @@
+"""Seeds for each part of a run."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+def derive_seeds(seed: int, env_steps: int, purpose: str, count: int) -> list[int]:
+    """Unrelated streams for each purpose. Mixing in the step count keeps a resumed run from replaying its start."""
+    sequence = np.random.SeedSequence([seed, env_steps, *purpose.encode()])
+    return (sequence.generate_state(count) >> 1).tolist()
+
+
+def seed_global_generators(seed: int) -> None:
+    """Many envs draw from these, and workers forked from one server would all draw the same numbers."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Leaves the global generators as they were, for whatever shares the process."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)

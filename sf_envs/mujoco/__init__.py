@@ -1,0 +1,51 @@
+"""Gymnasium's MuJoCo tasks, under Sample Factory's names and under their own ids."""
+
+import functools
+import warnings
+from typing import Any
+
+import gymnasium as gym
+
+from sf_core import EnvFamily
+from sf_core.envs.gymnasium_envs import make_registered
+from sf_envs.extras import require_extra
+from sf_envs.mujoco.rendering import choose_backend
+from sf_envs.mujoco.settings import DEFAULTS, MujocoOptions
+
+# Version 4 is what Sample Factory's agents were trained on.
+IDS = {
+    "mujoco_ant": "Ant-v4",
+    "mujoco_doublependulum": "InvertedDoublePendulum-v4",
+    "mujoco_halfcheetah": "HalfCheetah-v4",
+    "mujoco_hopper": "Hopper-v4",
+    "mujoco_humanoid": "Humanoid-v4",
+    "mujoco_pendulum": "InvertedPendulum-v4",
+    "mujoco_pusher": "Pusher-v5",  # version 4 does not run on MuJoCo 3 or later
+    "mujoco_reacher": "Reacher-v4",
+    "mujoco_standup": "HumanoidStandup-v4",
+    "mujoco_swimmer": "Swimmer-v4",
+    "mujoco_walker": "Walker2d-v4",
+}
+OWN_IDS = {*IDS.values(), *(env_id.replace("-v4", "-v5") for env_id in IDS.values())}
+
+
+def make_mujoco_env(name: str, options: MujocoOptions, render_mode: str | None = None) -> Any:
+    require_extra("mujoco", "mujoco", name)
+    if render_mode:
+        choose_backend()
+    import mujoco
+
+    mujoco.set_mju_user_warning(_warn_once)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is out of date")
+        return make_registered(gym.spec(IDS.get(name, name)), options, render_mode)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Left alone, MuJoCo repeats itself for every env, and writes MUJOCO_LOG.TXT into the working directory."""
+    if "deprecated" not in message:  # those are about Gymnasium's model files, which the user cannot change
+        warnings.warn(f"MuJoCo: {message}", stacklevel=1)
+
+
+FAMILY = EnvFamily((*IDS, *sorted(OWN_IDS)), make_mujoco_env, MujocoOptions, DEFAULTS)

@@ -1,0 +1,28 @@
+"""Finding an OpenGL back end that works, with or without a display."""
+
+import os
+import subprocess
+import sys
+
+from sf_core import UsageError
+
+TRIAL = """
+import mujoco
+model = mujoco.MjModel.from_xml_string("<mujoco/>")
+with mujoco.Renderer(model, 8, 8) as renderer:
+    renderer.render()
+"""
+
+
+def choose_backend() -> None:
+    """Sets MUJOCO_GL. Each is tried in a process of its own, because a broken one can abort, and cannot be unloaded."""
+    if "MUJOCO_GL" in os.environ or sys.platform != "linux":
+        return
+    for backend in ["glfw"] * ("DISPLAY" in os.environ) + ["egl", "osmesa"]:
+        trial = subprocess.run(
+            [sys.executable, "-c", TRIAL], env=os.environ | {"MUJOCO_GL": backend}, capture_output=True
+        )
+        if trial.returncode == 0:
+            os.environ["MUJOCO_GL"] = backend
+            return
+    raise UsageError("MuJoCo finds no OpenGL to draw with. Without a display, install OSMesa: apt install libosmesa6")

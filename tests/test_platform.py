@@ -1,0 +1,75 @@
+"""Machines and installs that lack something."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+from gymnasium import spaces
+from running import run_command, run_python
+from toy_envs import Strict
+
+import sf_core
+from sf_core.learning.weights import SharedWeights
+
+
+def run_with(start_up_code, *arguments, **environment):
+    """Every Python process of the run begins with the code."""
+    folder = Path.cwd().with_name(f"{Path.cwd().name}-site")
+    folder.mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(f"import os, sys\n{start_up_code}\n")
+    return run_python("-m", "sf_core", *arguments, PYTHONPATH=f"{folder}:{Path(__file__).parent}", **environment)
+
+
+@pytest.mark.parametrize("flags", ["--env=CartPole-v1 --num_workers=2", "--env=doom_basic --num_envs_per_worker=2"])
+def test_training_needs_no_compiler_and_no_other_program(flags):
+    result = run_with("", "train", *flags.split(), "--train_for_env_steps=1024", PATH="", CC="", CXX="")
+    assert result.returncode == 0, result.stderr
+
+
+def test_training_needs_no_unix_only_module_and_no_gpu():
+    hidden = "sys.modules.update(pwd=None, fcntl=None, resource=None); del os.sched_setaffinity, os.sched_getaffinity"
+    result = run_with(hidden, "train", "--env=CartPole-v1", "--train_for_env_steps=2048", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    assert "Learner: CPU" in result.stdout and "Collected {0: 2048}" in result.stdout
+
+
+def test_an_import_that_fails_only_in_workers_is_reported(monkeypatch, capsys):
+    Path("picky.py").write_text(
+        "import os, pathlib, time, toy_envs\n"
+        f"if os.getpid() != {os.getpid()}:\n"
+        "    pathlib.Path('failed').write_text(str(time.time()))\n"
+        "    import a_missing_driver\n"
+        "class Env(toy_envs.Steady): pass\n"
+    )
+    assert run_command("train", env="picky:Env") == 1
+    assert time.time() - float(Path("failed").read_text()) < 10
+    assert "No module named 'a_missing_driver'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("env", "extra"), [("atari_breakout", "atari"), ("ALE/Breakout-v5", "atari"), ("mujoco_ant", "mujoco")]
+)
+def test_a_missing_extra_is_named_in_one_line(env, extra):
+    result = run_with("sys.modules.update(ale_py=None, mujoco=None)", "train", f"--env={env}")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert f"pip install '.[{extra}]'" in result.stderr and not list(Path().iterdir())
+
+
+def bandit():
+    return Strict(spaces.Discrete(1), spaces.Discrete(2), lambda arm: arm == 1)
+
+
+@pytest.mark.parametrize("inference", ["worker", "inline"])
+def test_what_is_learned_reaches_the_workers_envs(inference, device_flag):
+    result = sf_core.train(bandit, inference=inference, device=device_flag, num_workers=2, train_for_env_steps=16_000)
+    assert result.mean_reward > 0.9  # the share of the good arm among the actions that the envs received
+
+
+def test_weights_that_stop_arriving_raise_an_alarm(monkeypatch):
+    refresh = SharedWeights.refresh
+    monkeypatch.setattr(
+        SharedWeights, "refresh", lambda self, model, old: old if old >= 0 else refresh(self, model, old)
+    )
+    with pytest.raises(sf_core.RunError, match="New weights are not reaching the actors"):
+        sf_core.train(bandit, serial_mode=True, train_for_env_steps=16_000)
