@@ -12,13 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from reporting import ROOT, draw_curves, reward_curve, table, write_section
 
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import read_curve
-
-ROOT = Path(__file__).resolve().parents[1]
 ENV = "doom_health_gathering_supreme"
 EPISODES = 100
 
@@ -37,28 +32,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "doom_scores")
-    parser.add_argument("--picture", type=Path, default=ROOT / "docs" / "doom_learning_curves.png")
     arguments = parser.parse_args()
 
-    figure = Figure(figsize=(7, 3.2), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    rows, means = [], []
+    rows, means, curves = [], [], {}
     for seed in arguments.seeds:
         rewards, objectives = train_and_score(arguments.train_dir, seed)
-        curve = read_curve(RunFolder(arguments.train_dir / f"seed{seed}").summaries, "reward/reward")
-        axes.plot([point.env_steps for point in curve], [point.value for point in curve], label=f"seed {seed}")
+        curve = curves[f"seed {seed}"] = reward_curve(arguments.train_dir / f"seed{seed}")
         reached = next((f"{point.env_steps / 1e6:.2f}M" for point in curve if point.value >= 20), "never")
         means.append(statistics.fmean(rewards))
         error = statistics.stdev(rewards) / len(rewards) ** 0.5
-        rows.append(f"| {seed} | {means[-1]:.1f} ± {error:.1f} | {statistics.fmean(objectives):.1f} | {reached} |")
+        rows.append([seed, f"{means[-1]:.1f} ± {error:.1f}", f"{statistics.fmean(objectives):.1f}", reached])
 
-    axes.set(title=ENV, xlabel="Frames", ylabel="Mean reward, last 100 episodes", xlim=(0, None), ylim=(0, None))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    figure.savefig(arguments.picture)
-    print("\n| Seed | Reward ± standard error | True objective | Frames to a training reward of 20 |\n|-|-|-|-|")
-    print(*rows, f"\nMean reward {statistics.fmean(means):.1f}. Drew {arguments.picture}", sep="\n")
+    header = ["Seed", "Reward ± standard error", "True objective", "Frames to a training reward of 20"]
+    rows.append(["Mean", f"**{statistics.fmean(means):.1f}**", "", ""])
+    write_section("doom_scores", table(header, rows), draw_curves("doom_learning_curves.png", {ENV: curves}))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ Sample Factory is installed into a virtual environment of its own on first use. 
 import argparse
 import contextlib
 import os
-import platform
 import runpy
 import signal
 import statistics
@@ -17,11 +16,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from reporting import ROOT, describe_machine, table, write_section
+
 from sf_core.experiment.summaries import read_curve
-from sf_core.models.devices import cpu_has_native_bfloat16
 from sf_core.runtime.cpus import Cpus
 
-ROOT = Path(__file__).resolve().parents[1]
 PEER_PACKAGES = ["sample-factory==2.1.1", "vizdoom", "imageio", "pygame-ce"]
 ENVS = 32
 WARM_UP_FRAMES = 12_288  # three updates
@@ -103,13 +102,6 @@ def frames_per_second(python: Path, flags: dict[str, object]) -> float:
     return statistics.linear_regression(list(first_seen.values()), list(first_seen)).slope
 
 
-def describe_machine(cpus: int) -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
-    return f"{name}, {cpus} CPUs, {'with' if cpu_has_native_bfloat16() else 'without'} native bfloat16"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frames", type=int, default=100_000, help="frames in each run")
@@ -120,7 +112,7 @@ def main() -> None:
     cpus = Cpus.detect().usable
     contenders = layouts(peer_python(arguments.peer_venv.absolute()), cpus)
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
-    print(describe_machine(cpus), flush=True)
+    print(describe_machine(), flush=True)
     for _ in range(arguments.rounds):
         for name, (python, layout) in contenders.items():
             speeds[name].append(
@@ -131,7 +123,12 @@ def main() -> None:
         contenders = {name: contenders[name] for name in (best, "sample-forge")}
 
     theirs, ours = (statistics.median(speeds[name]) for name in contenders)
-    print(f"\nMedians: {best} {theirs:,.0f} frames/s, sample-forge {ours:,.0f}: {ours / theirs:.2f} times as fast")
+    rows = [
+        [name, ", ".join(f"{run:,.0f}" for run in runs), f"{statistics.median(runs):,.0f}"]
+        for name, runs in speeds.items()
+    ]
+    verdict = f"On {describe_machine()}, sample-forge is **{ours / theirs:.2f} times** as fast as the best layout."
+    write_section("doom_speed", table(["Frames/s", "Runs", "Median"], rows), verdict)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def test_the_model_example_has_the_whole_command_line(monkeypatch, capsys):
 
 def test_an_extra_head_is_trained_logged_saved_and_resumed():
     flags = {"extra_head": NextObservationHead, "experiment_summaries_interval": 0.001}
-    train_quickly("CartPole-v1", 4096, **flags)
+    train_quickly("CartPole-v1", 4096, **flags, learning_rate=3e-3)
     losses, before = curve("train/extra/prediction"), checkpoints()[-1]
     assert losses[-1] < losses[0] / 4
 

@@ -1,5 +1,6 @@
 """From an env's name to a way of making it."""
 
+import copy
 import functools
 import importlib
 import sys
@@ -54,7 +55,15 @@ def env_factory(env: Env, options: Any, render_mode: str | None = None) -> Calla
     found = _look_up(env) if isinstance(env, str) else env
     if callable(found):
         return functools.partial(make_from_callable, found, options, render_mode)
-    return functools.partial(make_registered, found, options, render_mode)
+    return functools.partial(make_registered, self_contained(found), options, render_mode)
+
+
+def self_contained(spec: gym.envs.registration.EnvSpec) -> gym.envs.registration.EnvSpec:
+    """A worker's __main__ is not the user's, so "__main__:MyEnv" must travel as the class itself."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        name, spec = spec.entry_point.partition(":")[2], copy.copy(spec)
+        spec.entry_point = getattr(sys.modules["__main__"], name, spec.entry_point)
+    return spec
 
 
 def _look_up(name: str) -> Any:

@@ -1,10 +1,11 @@
 """The user's code on its way to other processes: lambdas, and classes from a script or a notebook, included."""
 
 import contextlib
-import copy
 import functools
+import io
+import marshal
 import os
-import sys
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -12,9 +13,17 @@ from typing import Any, Generic, TypeVar
 import cloudpickle
 import gymnasium as gym
 
+from sf_core.envs.registry import self_contained
 from sf_core.errors import UsageError
 
 Value = TypeVar("Value")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class Portable(Generic[Value]):
@@ -30,12 +39,13 @@ class Portable(Generic[Value]):
     @functools.cached_property
     def _pickled(self) -> bytes:
         try:
-            return cloudpickle.dumps(self.value)
+            _Pickler(pickled := io.BytesIO()).dump(self.value)
         except Exception as error:  # a __reduce__ may raise anything
             raise UsageError(
                 f"{self._what} cannot be sent to another process ({error}). Create open files, locks and "
                 "simulators inside it, not outside; or use serial_mode=True."
             ) from error
+        return pickled.getvalue()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_pickled": self._pickled}
@@ -46,7 +56,7 @@ class PortableFactory:
 
     def __init__(self, make_env: Callable[[], Any]) -> None:
         self._make_env = Portable(make_env, "The env")
-        self._registered = [Portable(_resolved(spec), spec.id) for spec in gym.registry.values()]
+        self._registered = [Portable(self_contained(spec), spec.id) for spec in gym.registry.values()]
         self._registered_in = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,12 +76,3 @@ class PortableFactory:
                 with contextlib.suppress(Exception):
                     gym.registry[spec.value.id] = spec.value
         return self._make_env.value()
-
-
-def _resolved(spec: gym.envs.registration.EnvSpec) -> gym.envs.registration.EnvSpec:
-    """A worker's __main__ is not the user's, so "__main__:MyEnv" must travel as the class itself."""
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        name = spec.entry_point.partition(":")[2]
-        spec = copy.copy(spec)
-        spec.entry_point = getattr(sys.modules["__main__"], name, spec.entry_point)
-    return spec

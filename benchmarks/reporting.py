@@ -1,0 +1,77 @@
+"""What the benchmarks share: running the product, and writing their tables and curves into docs/performance.md."""
+
+import csv
+import math
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.summaries import Point, read_curve
+from sf_core.models.devices import cpu_has_native_bfloat16
+from sf_core.runtime.cpus import Cpus
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def run_command(command: str, run_dir: Path, *flags: str) -> None:
+    place = [f"--train_dir={run_dir.parent}", f"--experiment={run_dir.name}"]
+    subprocess.run([sys.executable, "-m", "sf_core", command, *place, *flags], check=True, stdout=subprocess.DEVNULL)
+
+
+def evaluate(run_dir: Path, episodes: int) -> list[float]:
+    """The rewards of the latest checkpoint, with sampled actions."""
+    run_command("eval", run_dir, f"--max_num_episodes={episodes}", "--seed=0", "--csv_folder_name=.")
+    with (run_dir / "eval_p0.csv").open() as file:
+        return [float(row["reward"]) for row in csv.DictReader(file)]
+
+
+def reward_curve(run_dir: Path) -> list[Point]:
+    return read_curve(RunFolder(run_dir).summaries, "reward/reward")
+
+
+def describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    kind = "with" if cpu_has_native_bfloat16() else "without"
+    return f"{Cpus.detect().usable} CPUs of an {name} {kind} native bfloat16"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "-|" * len(header), *lines[1:]])
+
+
+def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point]]]) -> str:
+    """A panel for each title, with a curve for each label. Returns the Markdown that shows the picture."""
+    columns = min(2, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(7, 0.6 + 2.4 * rows), dpi=110, layout="constrained")
+    for index, (title, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, index)
+        for label, curve in curves.items():
+            axes.plot([point.env_steps for point in curve], [point.value for point in curve], label=label)
+        axes.set(title=title, xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.supxlabel("Frames", size="medium")
+    figure.supylabel("Mean reward in training", size="medium")
+    figure.savefig(PAGE.with_name(file_name))
+    return f"![Training reward against frames]({file_name})"
+
+
+def write_section(name: str, *paragraphs: str) -> None:
+    """Replace what stands between the page's two comments of this name."""
+    text = "\n\n".join(paragraphs)
+    print(f"\n{text}")
+    between = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    PAGE.write_text(between.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", PAGE.read_text()))
