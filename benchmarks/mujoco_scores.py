@@ -13,6 +13,8 @@ from statistics import fmean
 
 from reporting import ROOT, draw_curves, evaluate, reward_curve, run_command, table, write_section
 
+from sf_core.runtime.cpus import Cpus
+
 EPISODES = 30
 PUBLISHED = {  # PPO's return at 1M steps: CleanRL's, and Tianshou's
     "mujoco_halfcheetah": ("1,443", "5,784"),
@@ -25,16 +27,14 @@ PUBLISHED = {  # PPO's return at 1M steps: CleanRL's, and Tianshou's
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument(
-        "--jobs", type=int, default=2, help="runs at once; training is synchronous, so no score changes"
-    )
+    parser.add_argument("--jobs", type=int, default=Cpus.detect().usable, help="runs at once, each in one process")
     parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "mujoco_scores")
     arguments = parser.parse_args()
 
     def train_and_score(run: tuple[str, int]) -> float:
         env, seed = run
         run_dir = arguments.train_dir / f"{env}_{seed}"
-        run_command("train", run_dir, f"--env={env}", f"--seed={seed}")
+        run_command("train", run_dir, f"--env={env}", f"--seed={seed}", "--serial_mode")
         score = fmean(evaluate(run_dir, EPISODES))
         print(f"{env}, seed {seed}: {score:,.0f}", flush=True)
         return score

@@ -1,5 +1,6 @@
 """The library as people call it: from any kind of program, with code that lives there."""
 
+import enum
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from running import RUN, checkpoints, run_command, run_python, train_quickly
-from toy_envs import Recall, Steady
+from toy_envs import Recall, Steady, Strict
 
 import sf_core
 
@@ -109,8 +110,8 @@ def test_code_is_never_stored_and_must_be_passed_again(capsys):
 
 
 def test_a_module_in_the_working_directory_is_found_and_given_its_arguments():
-    Path("my_envs.py").write_text("from toy_envs import Steady\ndef make(size): return Steady(length=size)\n")
-    arguments = ["train", "--env=my_envs:make", "--env_kwargs", "size=7", "--train_for_env_steps=1024"]
+    Path("my_envs.py").write_text("from toy_envs import Steady\ndef CartPole(size): return Steady(length=size)\n")
+    arguments = ["train", "--env=my_envs:CartPole", "--env_kwargs", "size=7", "--train_for_env_steps=1024"]
     result = run_python("-P", "-m", "sf_core", *arguments)  # as an installed command, which does not look there
     assert "| reward 7.00 |" in result.stdout, result.stderr
 
@@ -124,6 +125,17 @@ def test_a_policy_acts_without_its_env_and_carries_its_state(recall_run, device_
             _, state = policy.act(np.float32(obs), state)
         assert policy.act(np.float32([0, 1]), state, deterministic=True)[0] == cue
         assert policy.value(np.float32([0, 1]), state) == pytest.approx(1, abs=0.1)
+
+
+def test_spaces_of_the_users_own_classes_and_keys_leave_a_loadable_run():
+    class Key(enum.StrEnum):
+        SEEN = "seen"
+
+    class Dial(gym.spaces.Discrete):
+        pass
+
+    result = train_quickly(lambda: Strict(gym.spaces.Dict({Key.SEEN: Dial(2)}), Dial(3)), 256, serial_mode=False)
+    assert sf_core.load_policy(result.run_dir).act({Key.SEEN: 1})[0] in Dial(3)
 
 
 def test_a_seed_repeats_a_policys_samples():

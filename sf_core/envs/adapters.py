@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from sf_core.envs.episodes import REPORTED_KEYS, Episode, episode_record
+from sf_core.envs.episodes import LIFE_LOST, REPORTED_KEYS, Episode, episode_record
 from sf_core.envs.observations import Arrays
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import NumpyCalls
 
 log = logging.getLogger(__name__)
-
-LIFE_LOST = "life_lost"  # in an info: learn as if the episode had ended, while the game and its score go on
 
 Finished = list[tuple[int, Episode]]  # with the slot that played each
 
@@ -174,10 +172,13 @@ class VectorEnvs(Adapter):
         return inputs
 
     def _score_episodes(self, ended: np.ndarray, info: Any, finished: Finished) -> None:
-        reported = {key: value for key, value in info.items() if key.lstrip("_") in REPORTED_KEYS}
+        """`info` is a dict of arrays, or a dict for each slot."""
+        if isinstance(info, Mapping):
+            info = {key: value for key, value in info.items() if str(key).lstrip("_") in REPORTED_KEYS}
         for slot in (ended & self._scored).nonzero()[0].tolist():
             frames = self._steps[slot] * self._spec.frameskip
-            episode = episode_record(float(self._scores[slot]), frames, _info_of(slot, reported))
+            own = _info_of(slot, info) if isinstance(info, Mapping) else info[slot] or {}
+            episode = episode_record(float(self._scores[slot]), frames, own)
             finished.append((self.slots.start + slot, episode))
         self._scores[ended], self._steps[ended], self._scored[ended] = 0, 0, True
 
@@ -187,5 +188,5 @@ def _info_of(slot: int, info: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _info_of(slot, value) if isinstance(value, Mapping) else value[slot] if np.ndim(value) else value
         for key, value in info.items()
-        if not key.startswith("_") and (f"_{key}" not in info or info[f"_{key}"][slot])
+        if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][slot])
     }

@@ -37,7 +37,8 @@ class EnvBatch:
         adapter = (VectorEnvs if self._batched else SingleEnv)(env, self.spec, len(self._adapters) * self.spec.slots)
         self._adapters.append(adapter)
         self._seeds.append(context.seed)
-        adapter.reset(context.seed, self.first_obs)
+        with building(context):  # some envs start their simulator only now
+            adapter.reset(context.seed, self.first_obs)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
 
     def restart(self) -> None:

@@ -7,6 +7,7 @@ from sf_core.errors import EnvFault
 
 Episode = dict[str, float]  # reward, len (in frames), and whatever the env reports in its last info
 
+LIFE_LOST = "life_lost"  # in an info: learn as if the episode had ended, while the game and its score go on
 EXTRA_STATISTICS = "episode_extra_stats"
 REPORTED_KEYS = ("true_objective", EXTRA_STATISTICS)
 

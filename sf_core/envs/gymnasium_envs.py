@@ -51,5 +51,8 @@ def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, rend
         arguments["render_mode"] = "rgb_array"
     env = make(**arguments)
     if env.render_mode not in ("rgb_array", "rgb_array_list"):
-        raise UsageError("The env is not set to draw. Let its factory take render_mode, and keep it as an attribute.")
+        raise UsageError(
+            "The env is not set to draw. Let its factory take render_mode "
+            "and keep it as an attribute, or use --no_render."
+        )
     return gym.wrappers.RenderCollection(env) if env.render_mode == "rgb_array" else env

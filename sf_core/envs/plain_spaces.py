@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sf_core.errors import UsageError
+
 
 def to_plain(space: Any) -> dict[str, Any]:
     match space:
         case spaces.Dict():
-            return {"type": "Dict", "parts": [[key, to_plain(part)] for key, part in space.spaces.items()]}
+            return {"type": "Dict", "parts": [[_plain_key(key), to_plain(part)] for key, part in space.spaces.items()]}
         case spaces.Tuple():
             return {"type": "Tuple", "parts": [to_plain(part) for part in space.spaces]}
         case spaces.OneOf():
@@ -48,6 +50,15 @@ def from_plain(plain: dict[str, Any]) -> spaces.Space:
             return spaces.MultiDiscrete(plain["nvec"], plain["dtype"], start=plain["start"])
         case _:
             return spaces.MultiBinary(plain["n"])
+
+
+def _plain_key(key: Any) -> str | int:
+    """An equal str or int. A checkpoint that held an enum or a NumPy scalar could not be loaded."""
+    if isinstance(key, str):
+        return "".join(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise UsageError(f"A Dict space has the key {key!r}. Use text or whole numbers as keys.")
 
 
 def _compact(bound: np.ndarray) -> Any:

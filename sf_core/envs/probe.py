@@ -13,7 +13,9 @@ from gymnasium import spaces
 from sf_core.envs.adapters import batch_size_of
 from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
+from sf_core.envs.leaves import refuse_variable_size
 from sf_core.envs.observations import MASK_KEY, ObjectField
+from sf_core.envs.plain_spaces import from_plain, to_plain
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import NumpyCalls
 from sf_core.errors import EnvFault, UsageError
@@ -51,7 +53,8 @@ def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
             raise EnvFault(
                 f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
             )
-        found.append(space)
+        refuse_variable_size(space, name.partition("_")[0].title())
+        found.append(from_plain(to_plain(space)))  # as a checkpoint will hold it, and free of the user's classes
     metadata = getattr(env, "metadata", {})
     can_draw = size is None and bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
     frameskip = metadata.get("frameskip", 1)
@@ -68,7 +71,8 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
     observation, info = result
-    spec = dataclasses.replace(spec, mask_in_info=MASK_KEY in info and not spec.observations.has_mask)
+    in_info = MASK_KEY in info and not spec.observations.has_mask
+    spec = dataclasses.replace(spec, mask_in_info=in_info and bool(spec.actions.choices))
     notes = _check_observation(spec, observation, leading, "reset")
 
     allowed = spec.read(observation, info, leading).get(MASK_KEY)
@@ -90,6 +94,8 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
         raise EnvFault(f"The env's step gives {info!r} as its info. Return a dict, even an empty one.")
     if MASK_KEY in info and not spec.masks and spec.actions.choices:
         raise EnvFault("The env's step gives an action_mask, but its reset does not. Put one in reset's info too.")
+    if (spec.observations.has_mask or MASK_KEY in info) and not spec.actions.choices:
+        notes.add("The env's action_mask is ignored, because no action is discrete. Rename it to have it observed.")
     for note in sorted(notes):
         log.warning(note)
     return spec

@@ -70,14 +70,14 @@ def _look_up(name: str) -> Any:
     """The spec that Gymnasium has under the id, or else the module's function or class of that name."""
     module_name, _, env_id = name.rpartition(":")
     module = _import(module_name, name) if module_name else None
+    if env_id not in gym.registry and callable(getattr(module, env_id, None)):  # first: it may be called Pong
+        return getattr(module, env_id)
     for family in installed_families():
         if family.register and env_id not in gym.registry:
             family.register(env_id)
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
     if env_id in gym.registry or versions:  # as in Gymnasium, an id without a version means the newest
         return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
-    if callable(getattr(module, env_id, None)):
-        return getattr(module, env_id)
 
     known = [*(each for family in installed_families() for each in family.names), *gym.registry]
     hint = did_you_mean(env_id, dict.fromkeys(known), "Give one of our env names, a Gymnasium id, or module:Id.")

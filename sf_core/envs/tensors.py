@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-INFO_KEYS = ("action_mask", "final_obs", "final_observation", "final_info", "true_objective", "episode_extra_stats")
+from sf_core.envs.episodes import LIFE_LOST, REPORTED_KEYS
+from sf_core.envs.observations import MASK_KEY
+
+INFO_KEYS = (MASK_KEY, LIFE_LOST, *REPORTED_KEYS, "final_obs", "final_observation", "final_info")
 
 
 class NumpyCalls:
@@ -37,7 +40,7 @@ class NumpyCalls:
             return result
         *values, info = result
         if isinstance(info, Mapping):  # the rest of it may be large, and on a GPU
-            info = {key: value for key, value in info.items() if key.lstrip("_") in INFO_KEYS}
+            info = {key: value for key, value in info.items() if str(key).lstrip("_") in INFO_KEYS}
         return to_numpy((*values, info))
 
 

@@ -10,13 +10,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sf_core.envs.episodes import Episode
+from sf_core.envs.registry import is_label
 from sf_core.experiment.summaries import Point
 
 VIDEO_NAME = "replay.mp4"  # the name that the Hub shows as a preview
 CURVE_NAME = "learning_curve.png"
+OWN_CODE = """
+The env or the model is its author's own code, which is not stored here. In place of `sample-forge`, run a script that
+passes that code to `sf_core.main`.
+"""
 
 
-def model_card(repository: str, env: str, env_steps: int, episodes: Sequence[Episode], has_curve: bool) -> str:
+def model_card(
+    repository: str, env: str, env_steps: int, episodes: Sequence[Episode], has_curve: bool, needs_code: bool = False
+) -> str:
     rewards = [episode["reward"] for episode in episodes]
     objectives = [episode.get("true_objective", episode["reward"]) for episode in episodes]
     # The fields and values that the Hub's reinforcement-learning leaderboards read.
@@ -34,8 +41,9 @@ def model_card(repository: str, env: str, env_steps: int, episodes: Sequence[Epi
     metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name="APPO", eval_results=[result])
 
     name = repository.rpartition("/")[2]
-    run = shlex.join([f"--experiment={name}", f"--env={env}"])
+    run = shlex.join([f"--experiment={name}", *([] if is_label(env) else [f"--env={env}"])])
     curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if has_curve else ""
+    caveat = OWN_CODE if needs_code else ""
     return f"""---
 {metadata.to_yaml()}
 ---
@@ -58,7 +66,7 @@ With sample-forge installed, download the agent, then watch it or train it furth
 sample-forge enjoy {run}
 sample-forge train {run} --train_for_env_steps={2 * env_steps}
 ```
-"""
+{caveat}"""
 
 
 def draw_curve(points: Sequence[Point]) -> bytes:

@@ -16,7 +16,8 @@ from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
 from sf_core.envs.probe import probe_env
-from sf_core.envs.registry import Env, env_factory
+from sf_core.envs.registry import Env, env_factory, is_label
+from sf_core.envs.seeds import own_randomness
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import find_agent, load_agent
 from sf_core.experiment.checkpoint_format import Checkpoint
@@ -50,14 +51,18 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
 
     video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
     log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}")
-    with StopSignals() as signals, limited_to(1):
-        episodes = _play(settings, playback, env, custom, contents, video, signals)
+    seed = secrets.randbelow(2**31) if playback.seed is None else playback.seed
+    with StopSignals() as signals, limited_to(1), own_randomness(seed % 2**32):
+        episodes = _play(settings, dataclasses.replace(playback, seed=seed), env, custom, contents, video, signals)
     log.info(average_line(episodes))
 
     if playback.push_to_hub and video and signals.received is None:
         if not episodes:
             raise RunError("Nothing was published, because the card needs a score. Raise --max_num_frames.")
-        files = publication.files_to_publish(settings, checkpoint, file_bytes, video, episodes, destination.repository)
+        needs_code = is_label(settings.config.run.env) or bool(custom.for_acting().names)
+        files = publication.files_to_publish(
+            settings, checkpoint, file_bytes, video, episodes, destination.repository, needs_code
+        )
         log.info("Published %s", hub.upload(destination, files))
     return signals.received
 
@@ -84,7 +89,7 @@ def _play(
     count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
 
     episodes: list[Episode] = []
-    context = EnvContext(seed=secrets.randbelow(2**31) if playback.seed is None else playback.seed)
+    context = EnvContext(seed=playback.seed or 0)
     with building(context):
         made = env_factory(env, options, "rgb_array_list" if video or windowed else None)()
     with (

@@ -22,10 +22,11 @@ def files_to_publish(
     video: Path,
     episodes: Sequence[Episode],
     repository: str,
+    needs_code: bool,
 ) -> Files:
     folder = settings.folder
     curve = read_curve(folder.summaries, "reward/reward")
-    card = model_card(repository, settings.config.run.env, checkpoint.env_steps, episodes, bool(curve))
+    card = model_card(repository, settings.config.run.env, checkpoint.env_steps, episodes, bool(curve), needs_code)
     files: Files = {
         "README.md": card.encode(),
         "config.json": (json.dumps(settings.to_share(), indent=2) + "\n").encode(),

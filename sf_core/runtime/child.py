@@ -47,7 +47,8 @@ class Link(logging.Handler):
         time.sleep(STUCK_SECONDS)
         self._station.save_work()
         with contextlib.suppress(EOFError, OSError):
-            self._pipe.recv()  # nothing follows a stop: this returns when the runner is gone
+            while True:  # until the runner is gone
+                self._pipe.recv()
         time.sleep(ORPHAN_SECONDS)
         kill_with_descendants(os.getpid())
 

@@ -7,10 +7,10 @@ from signal_slot.signal_slot import EventLoop
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
+from sf_core.envs.seeds import own_randomness
 from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.job import EvaluationSetup
 from sf_core.runtime.messages import Evaluated
-from sf_core.runtime.seeds import own_randomness
 from sf_core.runtime.station import Component
 from sf_core.sampling.evaluation import Evaluation
 

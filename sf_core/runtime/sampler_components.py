@@ -10,12 +10,12 @@ from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
 from sf_core.envs.probe import probe_env
+from sf_core.envs.seeds import seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.job import ModelRecipe
 from sf_core.runtime.messages import CallEnvs, Command, Probed, Sampled
 from sf_core.runtime.portable import PortableFactory
-from sf_core.runtime.seeds import seed_global_generators
 from sf_core.runtime.station import Component
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup

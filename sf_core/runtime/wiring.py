@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from sf_core.envs.context import EnvContext
+from sf_core.envs.seeds import derive_seeds
 from sf_core.learning.learner import LearnerConfig
 from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.evaluator_component import EvaluatorComponent
@@ -12,7 +13,6 @@ from sf_core.runtime.job import EvaluationSetup, Job
 from sf_core.runtime.learner_component import LearnerComponent, Snapshots
 from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.sampler_components import EnvStart, InferenceComponent, ProbeComponent, RolloutComponent
-from sf_core.runtime.seeds import derive_seeds
 from sf_core.runtime.station import Station
 from sf_core.sampling.evaluation import share_out
 from sf_core.sampling.trajectories import TrajectorySlots

@@ -40,7 +40,7 @@ class AtariEnv(gym.Env):
         self.action_space = spaces.Discrete(len(self._actions))
         self.observation_space = spaces.Box(0, 255, (options.env_framestack, SIDE, SIDE), np.uint8)
         self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
-        self._stack = [np.zeros((SIDE, SIDE), np.uint8)] * options.env_framestack
+        self._stack: list[np.ndarray] = [np.zeros((SIDE, SIDE), np.uint8)] * options.env_framestack
         self._frames: list[np.ndarray] = []
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

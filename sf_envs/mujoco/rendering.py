@@ -20,7 +20,7 @@ def choose_backend() -> None:
         return
     for backend in ["glfw"] * ("DISPLAY" in os.environ) + ["egl", "osmesa"]:
         trial = subprocess.run(
-            [sys.executable, "-c", TRIAL], env=os.environ | {"MUJOCO_GL": backend}, capture_output=True
+            [sys.executable, "-P", "-c", TRIAL], env=os.environ | {"MUJOCO_GL": backend}, capture_output=True
         )
         if trial.returncode == 0:
             os.environ["MUJOCO_GL"] = backend
