@@ -10,6 +10,8 @@ from toy_envs import Detour, Masked, Steady, Strict
 import sf_core
 
 VALUES = {"learning_rate": 3e-3, "lr_schedule": "linear_decay"}
+# A wide Gaussian is best aimed past the optimum, at the nearer bound. The default rate takes 40,000 steps to narrow it.
+NARROWING = {"learning_rate": 1e-2, "lr_schedule": "linear_decay"}
 
 
 def trained_policy(env, steps, **flags):
@@ -80,7 +82,8 @@ def test_mixed_actions_arrive_in_their_structure(keys, adaptive, capsys):
     def make_env():
         return Strict(spaces.Discrete(1), actions, lambda act: (act[keys[0]] == 2) - abs(act[keys[1]][0] - 40) / 25)
 
-    action, _ = trained_policy(make_env, 5000, adaptive_stddev=adaptive).act(0, deterministic=True)
+    flags = {"adaptive_stddev": True} if adaptive else NARROWING
+    action, _ = trained_policy(make_env, 5000, **flags).act(0, deterministic=True)
     assert action[keys[0]] == 2 and action[keys[1]][0] == pytest.approx(40, abs=3)
     assert sf_core.main(["enjoy", "--eval_deterministic"], env=make_env) == 0
     assert average_reward(capsys.readouterr().out) > 0.85
@@ -88,7 +91,9 @@ def test_mixed_actions_arrive_in_their_structure(keys, adaptive, capsys):
 
 def test_a_box_is_kept_to_and_its_best_action_found():
     policy = trained_policy(
-        lambda: Strict(spaces.Discrete(1), spaces.Box(10, 20, (1,)), lambda action: -((action[0] - 17) ** 2)), 6000
+        lambda: Strict(spaces.Discrete(1), spaces.Box(10, 20, (1,)), lambda action: -((action[0] - 17) ** 2)),
+        6000,
+        **NARROWING,
     )
     assert policy.act(0, deterministic=True)[0] == pytest.approx([17], abs=0.3)
 

@@ -61,6 +61,12 @@ def test_what_is_not_an_env_factory_is_refused(env, message):
         sf_core.train(env)
 
 
+def test_one_env_for_every_slot_is_refused():
+    env = gym.make("CartPole-v1")
+    with pytest.raises(sf_core.UsageError, match="same env twice"):
+        sf_core.train(lambda: gym.wrappers.TimeLimit(env, 9), num_workers=1)
+
+
 def test_a_harmless_dtype_is_converted_with_one_warning(capsys):
     train_quickly(env_with(reset=(np.zeros(2), {}), step=(np.zeros(2), 0, False, False, {})), 100, serial_mode=False)
     assert capsys.readouterr().err.count("has dtype float64, but its space says float32. It is converted.") == 1

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
-from running import RECALL, RUN, average_reward, run_command, run_program
+from running import RECALL, RUN, average_reward, run_command, run_program, run_python, train_quickly
 from stand_in_hub import Repository, StandInHub
+from toy_envs import Recall
 
 from sf_core.playback.card import model_card
 
@@ -62,6 +63,15 @@ def test_the_main_job_from_training_to_a_download_that_plays(hub, tmp_path, caps
         assert run_command("enjoy", experiment=experiment, seed=3, max_num_episodes=2) == 0
         scores.append(average_reward(capsys.readouterr().out))
     assert scores[0] == scores[1]
+
+
+def test_the_card_of_an_agent_for_own_code_has_the_raw_score_and_says_what_it_needs(hub):
+    train_quickly(Recall, 2048, reward_scale=0.01)
+    script = "import sf_core, toy_envs; sf_core.main(['enjoy', '--push_to_hub', '--seed=0'], env=toy_envs.Recall)"
+    output = run_python("-c", script).stdout
+    card = hub.repositories["tester/sample-forge-Recall"].files["README.md"].decode()
+    assert float(ModelCard(card).data.eval_results[0].metric_value.split()[0]) == average_reward(output) >= 0.1
+    assert "passes that code to `sf_core.main`" in card and "--env" not in card
 
 
 def test_a_private_repository(hub, recall_run):

@@ -119,7 +119,14 @@ class TorchTargets:
 
 @pytest.mark.parametrize("gives_final", [True, False])
 def test_a_batched_env_gets_and_gives_tensors(device, gives_final, capsys):
-    result = train_quickly(lambda: TorchTargets(device, gives_final), 8000, gamma=0.5, num_envs_per_worker=1)
+    result = train_quickly(
+        lambda: TorchTargets(device, gives_final),
+        8000,
+        gamma=0.5,
+        num_envs_per_worker=1,
+        learning_rate=1e-2,
+        lr_schedule="linear_decay",
+    )
     assert capsys.readouterr().err.count("without giving info['final_obs']") == (not gives_final)
     assert [curve(f"policy_stats/avg_true_objective{end}")[-1] for end in ("_min", "_max")] == [0, 15]
     policy = sf_core.load_policy(result.run_dir)

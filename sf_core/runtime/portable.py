@@ -58,6 +58,7 @@ class PortableFactory:
         self._make_env = Portable(make_env, "The env")
         self._registered = [Portable(self_contained(spec), spec.id) for spec in gym.registry.values()]
         self._registered_in = os.getpid()
+        self._last_made: list[object] = []
 
     def __getstate__(self) -> dict[str, Any]:
         sendable = []
@@ -75,4 +76,12 @@ class PortableFactory:
             for spec in self._registered:
                 with contextlib.suppress(Exception):
                     gym.registry[spec.value.id] = spec.value
-        return self._make_env.value()
+        env = self._make_env.value()
+        made = getattr(env, "unwrapped", env)
+        if any(made is last for last in self._last_made):  # its slots would step each other's episodes
+            raise UsageError(
+                "The env's factory returned the same env twice. Build a new one inside it: `lambda: MyEnv()`, "
+                "not `lambda: env`."
+            )
+        self._last_made = [made]
+        return env
