@@ -68,7 +68,7 @@ def test_the_backlog_bounds_the_lag_behind_a_slow_learner(backlog):
 
 
 def test_stale_batches_are_skipped_with_a_warning(capsys):
-    assert run_command("train", **RECALL | {"train_for_env_steps": 2000}, num_epochs=8, max_policy_lag=0) == 0
+    assert run_command("train", **RECALL | {"train_for_env_steps": 2000, "num_epochs": 8}, max_policy_lag=0) == 0
     assert "Raise --max_policy_lag" in capsys.readouterr().err
 
 

@@ -110,7 +110,7 @@ class Witness(Counter):
         return super().step(action)
 
     def close(self):
-        if self.total:
+        if self.total > 1:  # the start-up check takes one
             Path(f"witness-{self.name}").write_text(f"{self.total} {torch.get_num_threads()}")
 
 
