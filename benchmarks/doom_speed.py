@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("--peer_venv", type=Path, default=ROOT / "benchmarks" / ".peers" / "sample-factory")
     arguments = parser.parse_args()
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the run under way is ended too
     cpus = Cpus.detect().usable
     contenders = layouts(peer_python(arguments.peer_venv.absolute()), cpus)
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
