@@ -106,7 +106,7 @@ class WholeModel(Cell):
 
 @pytest.mark.parametrize("part", [{"core": Cell}, {"model": WholeModel}], ids=str)
 def test_custom_memory_learns_through_time(part, device_flag):
-    result = train_quickly(Recall, 8000, learning_rate=5e-3, device=device_flag, **part)
+    result = train_quickly(Recall, 10_000, learning_rate=3e-3, exploration_loss_coeff=0.05, device=device_flag, **part)
     assert result.mean_reward > 0.9
     assert sf_core.main(["eval", "--max_num_episodes=8"], env=Recall, **part) == 0
 

@@ -71,7 +71,7 @@ def test_masks_hold(mode, where):
 
 def test_memory_restarts_after_the_reset_step():
     flags = {"use_rnn": True, "rnn_size": 16, "learning_rate": 3e-3}
-    result = train_quickly(vector(Recall, AutoresetMode.NEXT_STEP, 16), 8000, **flags)
+    result = train_quickly(vector(Recall, AutoresetMode.NEXT_STEP, 16), 12_000, **flags)
     assert result.mean_reward > 0.9
     policy = sf_core.load_policy(result.run_dir)
     for cue in (0, 1):
