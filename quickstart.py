@@ -49,7 +49,8 @@ def main() -> None:
         sys.exit("sample-forge needs Python 3.11 or newer.")
 
     stamp = VENV / "installed.txt"
-    wanted = f"{ROOT} {hashlib.sha256((ROOT / 'pyproject.toml').read_bytes()).hexdigest()}"
+    built_from = b"".join(path.read_bytes() for path in (ROOT / "pyproject.toml", *ROOT.glob("sf_core/*/*.c")))
+    wanted = f"{ROOT} {hashlib.sha256(built_from).hexdigest()}"
     if not stamp.is_file() or stamp.read_text() != wanted:
         print(f"Installing into {VENV}. This takes a few minutes, once.", flush=True)
         try:

@@ -1,8 +1,11 @@
+import os
 import shutil
 
 import pytest
 import torch
 from running import RECALL, run_command
+
+from sf_core.models import kernels
 
 torch.set_num_threads(1)
 
@@ -18,6 +21,14 @@ def device(request, monkeypatch):
 @pytest.fixture
 def device_flag(device):
     return "gpu" if device.type == "cuda" else "cpu"
+
+
+@pytest.fixture(params=["compiled", "pytorch"])
+def either_kernels(request, monkeypatch):
+    if request.param == "pytorch":
+        monkeypatch.setattr(kernels, "LIBRARY", None)
+    elif kernels.LIBRARY is None:
+        (pytest.fail if "EXPECT_KERNELS" in os.environ else pytest.skip)("installed without a compiler")
 
 
 @pytest.fixture(autouse=True)

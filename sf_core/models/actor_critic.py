@@ -1,5 +1,6 @@
 """The model: normalisers around a network, giving a distribution over actions and a value."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class ActorCritic(nn.Module):
         self.network = _build_network(spec, config, precision, custom)
         self.extra_head = ExtraHead(custom.extra_head, self.network.feature_size) if custom.extra_head else None
         self.state_size = self.network.state_size
+        self._customs = [module for module in self.modules() if isinstance(module, Custom)]
 
     @torch.no_grad()
     def initialize(self) -> None:
@@ -65,6 +67,15 @@ class ActorCritic(nn.Module):
                 for parameter in module.parameters(recurse=False):
                     parameter.data = parameter.data.to(self.precision)
         return self.requires_grad_(False).eval()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """As `eval`, for the only modules that can tell the difference: the user's."""
+        for module in self._customs:
+            module.eval()
+        yield
+        for module in self._customs:
+            module.train()
 
     def forward(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
         """Run raw observations, time x batch x ..., from `state`, batch x size."""

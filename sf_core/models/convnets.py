@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from sf_core.models.layers import activation
+from sf_core.models.layers import Activation, FirstConv2d
 
 PLAIN_CONVNETS = {  # (channels, kernel, stride, padding) of each layer
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
@@ -25,9 +25,9 @@ class ResidualBlock(nn.Module):
     def __init__(self, channels: int, nonlinearity: str) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            activation(nonlinearity, inplace=False),  # the input is needed again
+            Activation(nonlinearity),
             nn.Conv2d(channels, channels, 3, padding=1),
-            activation(nonlinearity),
+            Activation(nonlinearity),
             nn.Conv2d(channels, channels, 3, padding=1),
         )
 
@@ -52,7 +52,8 @@ def _plain(plan: tuple[tuple[int, ...], ...], shape: tuple[int, ...], nonlineari
     height, width, channels = shape
     layers = nn.Sequential()
     for out_channels, kernel, stride, padding in plan:
-        layers.extend([nn.Conv2d(channels, out_channels, kernel, stride, padding), activation(nonlinearity)])
+        kind = nn.Conv2d if layers else FirstConv2d
+        layers.extend([kind(channels, out_channels, kernel, stride, padding), Activation(nonlinearity)])
         height, width = (max(0, (side + 2 * padding - kernel) // stride + 1) for side in (height, width))
         channels = out_channels
     return layers, height * width * channels
@@ -66,4 +67,4 @@ def _resnet(shape: tuple[int, ...], nonlinearity: str) -> tuple[nn.Sequential, i
         layers.extend([nn.Conv2d(channels, out_channels, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)])
         layers.extend(ResidualBlock(out_channels, nonlinearity) for _ in range(2))
         height, width, channels = (height + 1) // 2, (width + 1) // 2, out_channels
-    return layers.append(activation(nonlinearity)), height * width * channels
+    return layers.append(Activation(nonlinearity)), height * width * channels

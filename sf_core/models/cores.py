@@ -1,10 +1,14 @@
 """Cores: what carries memory between steps. Sequences are time x batch x features."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.autograd.function import once_differentiable
 
 from sf_core.config.sections import ModelConfig
+from sf_core.models.kernels import activate
+from sf_core.models.layers import linear
 
 
 class Core(nn.Module):
@@ -17,6 +21,24 @@ class Core(nn.Module):
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs at every step, and the state after the last. Memory and gradient both stop at an episode's start."""
         return inputs, state
+
+
+class _BiasOfEachStep(torch.autograd.Function):
+    """A step's bias gets the gradient of that step's product, so one large product gives the weight's for all steps.
+
+    `hiddens` is filled, as the steps are taken, with what the weight multiplied.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor, hiddens: list[Tensor], like: Tensor) -> tuple[Tensor, ...]:
+        ctx.hiddens = hiddens
+        return bias.to(like.dtype).expand_as(like).unbind()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *each_step: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = torch.cat(each_step)
+        return gradients.T @ torch.cat(ctx.hiddens), gradients.sum(0), None, None
 
 
 class RecurrentCore(Core):
@@ -32,29 +54,43 @@ class RecurrentCore(Core):
 
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
         # One large product for all steps. Gates and state stay float32 whatever the products' precision.
-        input_gates = linear(inputs, self.weight_ih, self.bias_ih).float()
+        input_gates = linear(inputs, self.weight_ih, self.bias_ih)
+        weight = self.weight_hh.detach().to(input_gates.dtype)
+        biases = [self.bias_hh] * len(inputs)
+        hiddens: list[Tensor] = []
+        if torch.is_grad_enabled():
+            biases = _BiasOfEachStep.apply(self.weight_hh, self.bias_hh, hiddens, input_gates.detach())
         continues = (~episode_starts).unsqueeze(-1).float()
         outputs = []
-        for gates, keep in zip(input_gates.unbind(), continues.unbind(), strict=True):
-            output, state = self.cell(gates, state * keep)
+        for gates, bias, keep in zip(input_gates.unbind(), biases, continues.unbind(), strict=True):
+            state = state * keep
+            hidden = self.hidden(state).to(weight.dtype)
+            hiddens.append(hidden.detach())
+            output, state = self.cell(_dense_float(gates), _dense_float(linear(hidden, weight, bias)), state)
             outputs.append(output)
         return torch.stack(outputs), state
 
-    def cell(self, input_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def hidden(self, state: Tensor) -> Tensor:
+        return state
+
+    def cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
+
+
+def _dense_float(gates: Tensor) -> Tensor:
+    return gates.to(torch.float32, memory_format=torch.contiguous_format)
 
 
 class GruCore(RecurrentCore):
     def __init__(self, in_size: int, size: int) -> None:
         super().__init__(in_size, size, state_size=size, gates=3)
 
-    def cell(self, input_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         sizes = [2 * self.out_size, self.out_size]
-        input_switches, input_candidate = input_gates.split(sizes, -1)
-        state_switches, state_candidate = linear(state, self.weight_hh, self.bias_hh).float().split(sizes, -1)
+        input_switches, input_candidate = input_gates.split_with_sizes(sizes, -1)
+        state_switches, state_candidate = state_gates.split_with_sizes(sizes, -1)
         reset, update = (input_switches + state_switches).sigmoid().chunk(2, -1)
-        candidate = torch.addcmul(input_candidate, reset, state_candidate).tanh()
-        state = torch.lerp(candidate, state, update)
+        state = torch.lerp(activate("tanh", torch.addcmul(input_candidate, reset, state_candidate)), state, update)
         return state, state
 
 
@@ -64,11 +100,13 @@ class LstmCore(RecurrentCore):
     def __init__(self, in_size: int, size: int) -> None:
         super().__init__(in_size, size, state_size=2 * size, gates=4)
 
-    def cell(self, input_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, memory = state.chunk(2, -1)
-        write, forget, candidate, read = (input_gates + linear(hidden, self.weight_hh, self.bias_hh)).chunk(4, -1)
-        memory = forget.sigmoid() * memory + write.sigmoid() * candidate.tanh()
-        hidden = read.sigmoid() * memory.tanh()
+    def hidden(self, state: Tensor) -> Tensor:
+        return state[:, : self.out_size]
+
+    def cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        write, forget, candidate, read = (input_gates + state_gates).chunk(4, -1)
+        memory = forget.sigmoid() * state[:, self.out_size :] + write.sigmoid() * activate("tanh", candidate)
+        hidden = read.sigmoid() * activate("tanh", memory)
         return hidden, torch.cat([hidden, memory], -1)
 
 

@@ -1,7 +1,7 @@
 """Choosing a device, a precision and a number of threads, and moving data there."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -9,13 +9,23 @@ from torch import Tensor
 
 from sf_core.errors import UsageError
 
+CPU = torch.device("cpu")
+
 
 def choose_device(wanted: str) -> torch.device:
     if wanted != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", 0)
     if wanted == "gpu":
         raise UsageError("--device=gpu, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build.")
-    return torch.device("cpu")
+    return CPU
+
+
+def inference_devices(learners: torch.device, gpus: Sequence[int]) -> list[torch.device]:
+    if learners.type != "cuda" or not gpus:
+        return [learners]
+    if max(gpus) >= (count := torch.cuda.device_count()):
+        raise UsageError(f"--inference_gpus names GPU {max(gpus)}, but PyTorch finds {count}. Count them from 0.")
+    return [torch.device("cuda", index) for index in gpus]
 
 
 def cpu_has_native_bfloat16() -> bool:
@@ -32,6 +42,12 @@ def choose_precision(wanted: str, device: torch.device, has_images: bool) -> tor
     # A small vector model spends more on conversions than it saves.
     pays_off = on_cpu and has_images and cpu_has_native_bfloat16()
     return torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and pays_off) else torch.float32
+
+
+def dtype_of_products(operand: Tensor) -> torch.dtype:
+    """What autocast, if it is on, would turn this into."""
+    kind = "cuda" if operand.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
 
 
 @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from sf_core.envs.observations import ObservationField
+from sf_core.models.devices import dtype_of_products
 from sf_core.models.normalizers import Normalizer, cache_sized_pieces
 
 
@@ -17,7 +19,7 @@ class Inputs(Mapping[str, Tensor]):
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self._whole:
-            self._whole[key] = self._normalized(key, self._raw[key])
+            self._whole[key] = self._normalized(key, self._raw[key], torch.float32)
         return self._whole[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -28,10 +30,11 @@ class Inputs(Mapping[str, Tensor]):
 
     def pieces(self, key: str) -> Iterator[Tensor]:
         """The same values, a few samples at a time, so that a large batch of images never leaves the cache."""
-        return (self._normalized(key, piece) for piece in cache_sized_pieces(self._raw[key]))
+        raw = self._raw[key]
+        return (self._normalized(key, piece, dtype_of_products(raw)) for piece in cache_sized_pieces(raw))
 
-    def _normalized(self, key: str, raw: Tensor) -> Tensor:
-        values = self._normalizers[key](raw)
+    def _normalized(self, key: str, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        values = self._normalizers[key](raw, dtype)
         return values.permute(0, 3, 1, 2) if values.dim() == 4 else values  # the memory stays channels last
 
 

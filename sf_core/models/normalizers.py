@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from sf_core.models.kernels import deviation_sums, normalize
+
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
 PIECE_VALUES = 900_000  # per thread: under 4 MB as float32, so a piece stays in the cache between operations
@@ -36,9 +38,8 @@ class Normalizer(nn.Module):
         self._fold()
         self.register_load_state_dict_post_hook(lambda module, _: module._fold())
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
-        return x.clamp_(-CLIP, CLIP) if self.running else x
+    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return normalize(x, self.shift, self.scale, CLIP if self.running else torch.inf, dtype)
 
     def invert(self, x: Tensor) -> Tensor:
         return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
@@ -52,12 +53,12 @@ class Normalizer(nn.Module):
         if valid is not None:  # the others become the centre below, so they add nothing to the sums
             batch, size = torch.where(valid, batch, batch[0]), valid.sum()
         # Sums are taken around a sample, so that float32 loses nothing to a large mean.
-        centre = batch[0].float()
+        centre = batch[0]
         total, squares = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_mean)
         for piece in cache_sized_pieces(batch):
-            deviations = piece.to(torch.float32, copy=True).sub_(centre)
-            total += deviations.sum(0)
-            squares += deviations.square_().sum(0)
+            own_total, own_squares = deviation_sums(piece, centre)
+            total += own_total
+            squares += own_squares
         mean = (centre + total / size - self.offset) / self.divisor
         variance = (squares - total.square() / size).clamp_(min=0) / ((size - 1) * self.divisor**2)
 

@@ -1,0 +1,73 @@
+/* Loops that PyTorch runs in several passes, or through a slow exponential. kernels.py calls them by ctypes. */
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+/* A copy for each instruction set, chosen at load time. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define KERNEL __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__)
+#define KERNEL __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define KERNEL
+#endif
+
+typedef uint16_t bfloat16;
+
+static inline float from_bits(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+static inline uint32_t to_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
+
+static inline float load_float(float x) { return x; }
+static inline float store_float(float x) { return x; }
+static inline float load_bfloat16(bfloat16 x) { return from_bits((uint32_t)x << 16); }
+static inline bfloat16 store_bfloat16(float x) { return (to_bits(x) + 0x7fff + (to_bits(x) >> 16 & 1)) >> 16; }
+
+/* e^x - 1 for x <= 0, as 2^k e^r - 1 with a small r. A NaN stays one. */
+static inline float expm1_of_negative(float x) {
+    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves a whole number in the lowest bits */
+    x = x < -30.0f ? -30.0f : x;
+    float shifted = x * 1.44269504f + rounder, k = shifted - rounder;
+    float r = x - k * 0.693359375f + k * 2.12194440e-4f; /* ln 2 in two parts, so that nothing cancels */
+    float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
+    float power = from_bits((to_bits(shifted) + 127) << 23);
+    return power * (r + r * r * series) + (power - 1);
+}
+
+static inline float elu(float x) { return x > 0 ? x : expm1_of_negative(x); }
+
+static inline float hyperbolic_tangent(float x) {
+    float e = expm1_of_negative(-2 * fabsf(x));
+    return copysignf(e / (e + 2), x);
+}
+
+#define KERNELS_FOR(type)                                                                                           \
+    KERNEL void elu_##type(const type *restrict in, type *restrict out, int64_t size) {                             \
+        for (int64_t i = 0; i < size; i++) out[i] = store_##type(elu(load_##type(in[i])));                          \
+    }                                                                                                               \
+    KERNEL void tanh_##type(const type *restrict in, type *restrict out, int64_t size) {                            \
+        for (int64_t i = 0; i < size; i++) out[i] = store_##type(hyperbolic_tangent(load_##type(in[i])));           \
+    }                                                                                                               \
+    KERNEL void normalize_##type(const uint8_t *restrict in, type *restrict out, const float *shift,                \
+                                 const float *scale, int64_t rows, int64_t size, float limit) {                     \
+        for (int64_t row = 0; row < rows; row++, in += size, out += size)                                           \
+            for (int64_t i = 0; i < size; i++) {                                                                    \
+                float x = (in[i] - shift[i]) * scale[i];                                                            \
+                x = x < -limit ? -limit : x;                                                                        \
+                out[i] = store_##type(x > limit ? limit : x);                                                       \
+            }                                                                                                       \
+    }
+
+KERNELS_FOR(float)
+KERNELS_FOR(bfloat16)
+
+/* Exact for up to 32,768 rows. */
+KERNEL void add_deviations(const uint8_t *restrict in, const uint8_t *centre, int32_t *restrict total,
+                           int32_t *restrict squares, int64_t rows, int64_t size) {
+    for (int64_t row = 0; row < rows; row++, in += size)
+        for (int64_t i = 0; i < size; i++) {
+            int32_t deviation = in[i] - centre[i];
+            total[i] += deviation;
+            squares[i] += deviation * deviation;
+        }
+}

@@ -1,0 +1,93 @@
+"""Elementwise work, done by `_kernels.c` on the CPU if it was compiled at install, and by PyTorch otherwise."""
+
+import ctypes
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+C_TYPES = {torch.float32: "float", torch.bfloat16: "bfloat16"}
+MOST_SUMMED_ROWS = 32_768  # beyond it a sum of squares overflows 32 bits
+
+
+def _load() -> ctypes.CDLL | None:
+    found = importlib.util.find_spec("sf_core.models._kernels")
+    if found is None or found.origin is None:
+        return None
+    library, pointer, count = ctypes.CDLL(found.origin), ctypes.c_void_p, ctypes.c_int64
+    library.add_deviations.argtypes = [*[pointer] * 4, count, count]
+    for kind in C_TYPES.values():
+        getattr(library, f"normalize_{kind}").argtypes = [*[pointer] * 4, count, count, ctypes.c_float]
+        for name in ("elu", "tanh"):
+            getattr(library, f"{name}_{kind}").argtypes = [pointer, pointer, count]
+    return library
+
+
+LIBRARY = _load()
+
+
+def normalize(batch: Tensor, shift: Tensor, scale: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
+    """(batch - shift) * scale in float32, held within the limit."""
+    if not (_is_native_bytes(batch) and batch.shape[1:] == shift.shape and shift.dtype is torch.float32):
+        return batch.to(torch.float32, copy=True).sub_(shift).mul_(scale).clamp_(-limit, limit).to(dtype)
+    out = torch.empty(batch.shape, dtype=dtype)
+    pointers = (tensor.data_ptr() for tensor in (batch, out, shift, scale))
+    _kernel("normalize", dtype)(*pointers, len(batch), shift.numel(), limit)
+    return out
+
+
+def deviation_sums(batch: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums over the first axis of each sample's difference from `centre`, a sample too, and of its square."""
+    if LIBRARY is None or not (_is_native_bytes(batch) and len(batch) <= MOST_SUMMED_ROWS):
+        deviations = batch.to(torch.float32, copy=True).sub_(centre.float())
+        return deviations.sum(0), deviations.square_().sum(0)
+    total, squares = torch.zeros(2, *centre.shape, dtype=torch.int32)
+    pointers = (tensor.data_ptr() for tensor in (batch, centre, total, squares))
+    LIBRARY.add_deviations(*pointers, len(batch), centre.numel())
+    return total, squares
+
+
+def activate(name: str, x: Tensor) -> Tensor:
+    """`name` is "elu" or "tanh"."""
+    if not (_is_native(x) and x.dtype in C_TYPES):
+        return torch.nn.functional.elu(x) if name == "elu" else x.tanh()
+    return _Activation.apply(name, x) if x.requires_grad else _activated(name, x)
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, x: Tensor) -> Tensor:
+        out = _activated(name, x)
+        ctx.name_of_function = name
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        (out,) = ctx.saved_tensors
+        if gradient.stride() != out.stride():  # PyTorch vectorises only over tensors that are laid out alike
+            gradient = torch.empty_like(out).copy_(gradient)
+        if ctx.name_of_function == "elu":
+            return None, torch.ops.aten.elu_backward.default(gradient, 1, 1, 1, True, out)
+        return None, torch.ops.aten.tanh_backward.default(gradient, out)
+
+
+def _activated(name: str, x: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    if out.stride() != x.stride():  # it has gaps or repeats
+        x = torch.empty_like(out).copy_(x)
+    _kernel(name, x.dtype)(x.data_ptr(), out.data_ptr(), x.numel())
+    return out
+
+
+def _kernel(name: str, dtype: torch.dtype) -> Any:
+    return getattr(LIBRARY, f"{name}_{C_TYPES[dtype]}")
+
+
+def _is_native(x: Tensor) -> bool:
+    return LIBRARY is not None and x.is_cpu and type(x) is Tensor  # a tracer's subclass holds no data
+
+
+def _is_native_bytes(batch: Tensor) -> bool:
+    return batch.dtype is torch.uint8 and _is_native(batch) and batch.is_contiguous()
