@@ -8,7 +8,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 from sf_core.algo.advantages import generalized_advantages
-from sf_core.algo.losses import clipped_policy_loss, clipped_value_loss, masked_mean, probability_ratio, standardized
+from sf_core.algo.losses import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
 from sf_core.algo.schedules import kl_adapted_rate, scheduled_rate
 from sf_core.envs.actions import ActionPart
 from sf_core.models.distributions import ActionDistribution
@@ -50,9 +50,9 @@ def test_ratio_is_bounded():
 
 def test_masked_statistics_ignore_invalid_entries():
     values, valid = tensor([1.0, math.nan, 3, 5]), tensor([True, False, True, True])
-    assert masked_mean(values, valid) == 3
-    assert standardized(values, valid).tolist() == [-1, 0, 0, 1]
-    assert masked_mean(values, torch.zeros_like(valid)) == 0
+    assert ValidSamples(valid).mean(values) == 3
+    assert ValidSamples(valid).standardized(values).tolist() == [-1, 0, 0, 1]
+    assert ValidSamples(torch.zeros_like(valid)).mean(values) == 0
 
 
 def test_linear_decay_follows_the_budget():

@@ -151,7 +151,7 @@ def test_a_process_whose_loop_is_stuck_still_saves(tmp_path):
     station.components.append(StuckOnAQueue(station.loop, tmp_path / "saved"))
     host = ProcessHost([station], silence_limit=60)
     try:
-        wait_until(lambda: ("learner", Heartbeat()) in host.poll())
+        wait_until(lambda: any(isinstance(report, Heartbeat) for _, report in host.poll()))
         time.sleep(0.5)
         list(host.stop(may_wait=lambda name: not (tmp_path / "saved").exists()))
     finally:

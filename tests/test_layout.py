@@ -19,6 +19,13 @@ def test_a_gpu_gets_an_inference_worker_and_double_buffering():
     assert layout.worker_cpus == [(cpu,) for cpu in range(2, 16)]
 
 
+def test_without_a_gpu_every_cpu_samples_or_learns_and_one_does_both():
+    layout = plan(2)
+    assert (layout.worker_cpus, layout.learner_threads, layout.most_learner_threads) == ([(0,), (1,)], 1, 2)
+    assert (plan(16).num_workers, plan(16).learner_threads, plan(16).most_learner_threads) == (9, 8, 16)
+    assert plan(2, learner_threads=1).most_learner_threads == 1
+
+
 def test_a_quota_sizes_the_run_however_big_the_host():
     small, limited = plan(2), plan(Cpus(tuple(range(64)), usable=2))
     assert small.as_flags() == limited.as_flags()

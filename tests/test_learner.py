@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpoint_format import CheckpointFormat
+from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.learning.learner import Learner, LearnerConfig
 from sf_core.models.actor_critic import ActorCritic
@@ -230,6 +231,22 @@ def test_the_optimiser_steps_by_the_adapted_rate(device):
     learner.learn(random_batch())
     # Adam's first step is the rate itself.
     assert (packed(learner)["model"]["critic_linear.bias"] - before).abs().item() == pytest.approx(0.004, rel=1e-3)
+
+
+def test_adam_follows_pytorchs_and_hands_its_state_over(device):
+    ours, theirs = (torch.linspace(-1, 1, 5, device=device).requires_grad_() for _ in range(2))
+    unused = torch.ones(2, device=device, requires_grad=True)
+    config = OptimizerConfig(learning_rate=0.1, adam_beta1=0.5, adam_beta2=0.8, adam_eps=0.01, max_grad_norm=3.0)
+    adam, plain = Adam([unused, ours], config), torch.optim.Adam([unused, theirs], 0.1, (0.5, 0.8), 0.01)
+    for step in range(8):
+        if step == 4:
+            plain = torch.optim.Adam([unused, theirs])
+            plain.load_state_dict(copy.deepcopy(adam.state_dict()))
+        plain.zero_grad()
+        theirs.pow(4).sum().backward()
+        assert_close(adam.descend(ours.pow(4).sum()), torch.nn.utils.clip_grad_norm_(theirs, 3.0))
+        plain.step()
+        assert_close(ours, theirs)
 
 
 def test_a_restored_learner_continues_exactly(device):

@@ -19,11 +19,11 @@ from sf_core.sampling.trajectories import TrajectorySlots
 SPEC = EnvSpec(Counter.observation_space, Counter.action_space)
 
 
-def collect(device, random_steps=0):
+def collect(device, random_steps=0, cuda_graphs=False):
     """Two groups of three envs, named by their seeds 0 to 5, fill two slots of four steps each."""
     model = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_size=2))
     slots = TrajectorySlots(SPEC, state_size=4, rollout=4, width=3, groups=2, per_group=2)
-    actor = Actor(model, slots, device, seed=0)
+    actor = Actor(model, slots, device, seed=0, cuda_graphs=cuda_graphs)
     actor.version = 7
     groups, episodes = [RolloutGroup(EnvBatch(SPEC, 3), slots) for _ in range(2)], []
     for seed in range(6):
@@ -52,8 +52,9 @@ def test_slots_record_what_happened(device):
     assert episodes[0]["reward"] == slots[0].rewards[:3, 0].sum()
 
 
-def test_replaying_a_slot_gives_what_the_actor_recorded(device):
-    slots, model, _ = collect(device)
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_replaying_a_slot_gives_what_the_actor_recorded(device, cuda_graphs):
+    slots, model, _ = collect(device, cuda_graphs=cuda_graphs)
     rows = {name: torch.from_numpy(array).to(device) for name, array in slots[3].flat().items()}
     replayed = model({"obs": rows["obs/obs"][:-1]}, rows["states"][0], rows["episode_starts"][:-1])
     assert_close(replayed.actions.parameters, rows["action_parameters"])
@@ -67,19 +68,24 @@ def test_an_episode_that_began_at_random_is_not_scored():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 12])
-def test_batches_hold_every_trajectory_once_with_its_final_observations(device, size):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_batches_hold_every_trajectory_once_with_its_final_observations(device, size, overlap):
     slots, _, _ = collect(torch.device("cpu"))
-    batcher, names, freed = Batcher(slots, size, device), [], []
+    batcher, names, freed = Batcher(slots, size, device, overlap), [], []
     for slot in (2, 0, 3, 1):
         batcher.add(slot)
     while batcher.ready:
         batch, released = batcher.take()
+        batch.trajectories.valid[0] = False  # as the learner marks stale samples
+        batch = batch.to(device)
         rows = batch.trajectories
+        assert rows.valid.all(1).tolist() == [False, True, True, True]
         names += rows.obs["obs"][0, :, 0].tolist()
         freed += released
         assert len(freed) == len(names) // 3
         assert rows.truncated[batch.final_steps, batch.final_columns].sum() == rows.truncated.sum()
         assert batch.final_obs["obs"].tolist() == [[rows.obs["obs"][0, c, 0], 3] for c in batch.final_columns]
+        batcher.prepare_next()
     assert (names, freed) == ([3, 4, 5, 0, 1, 2] * 2, [2, 0, 3, 1])
 
 

@@ -38,6 +38,13 @@ def test_learns_to_remember(rnn_type, inference, device_flag, capsys):
     assert recall_score(capsys) > 0.9
 
 
+def test_the_gpu_optimisations_learn_or_say_that_there_is_no_gpu(device_flag, capsys):
+    flags = {"fused_optimizer": True, "overlap_copies": True, "cuda_graphs": True, "inference_gpus": 0}
+    assert run_command("train", **RECALL, **flags, inference="worker", device=device_flag) == 0
+    assert capsys.readouterr().err.count("this run uses no GPU") == (4 if device_flag == "cpu" else 0)
+    assert curve("reward/reward")[-1] > 0.9
+
+
 def test_learns_in_bfloat16(monkeypatch, capsys):
     monkeypatch.setattr(devices, "cpu_has_native_bfloat16", lambda: True)  # where it is not, it is only slower
     assert run_command("train", **RECALL, precision="bfloat16", device="cpu") == 0

@@ -195,5 +195,11 @@ class Lottery(Steady):
         return result
 
 
-for env_class in (Recall, Counter, Detour, Faulty, Witness, Steady, Masked, Lottery):
+class Slow(Steady):
+    def step(self, action):
+        time.sleep(0.003)
+        return super().step(action)
+
+
+for env_class in (Recall, Counter, Detour, Faulty, Witness, Steady, Masked, Lottery, Slow):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)

@@ -14,7 +14,10 @@ def generalized_advantages(
     """
     errors = rewards + gamma * next_values - values
     decays = continues * (gamma * gae_lambda)
-    advantages = [errors[-1]]
-    for step in reversed(range(len(errors) - 1)):
-        advantages.append(torch.addcmul(errors[step], decays[step], advantages[-1]))
-    return torch.stack(advantages[::-1])
+    # Each pass doubles the steps that a row has summed, and the decay that reaches past them.
+    advantages, span = errors, 1
+    while span < len(advantages):
+        advantages[:-span] = torch.addcmul(advantages[:-span], decays[:-span], advantages[span:])
+        decays[:-span] = decays[:-span] * decays[span:]
+        span *= 2
+    return advantages

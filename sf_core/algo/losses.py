@@ -1,6 +1,7 @@
 """PPO's losses (Schulman et al. 2017), per sample, and the masked statistics that reduce them."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,15 +9,24 @@ from torch import Tensor
 RATIO_LIMIT = 20.0  # the clipped objective is unbounded where the ratio is large and the advantage negative
 
 
-def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    return torch.where(valid, values, 0.0).sum() / valid.sum().clamp(min=1)
+class ValidSamples:
+    """Statistics over the valid entries alone."""
 
+    def __init__(self, valid: Tensor) -> None:
+        self._valid, self._count = valid, valid.sum(dtype=torch.float32).clamp_(min=1)
 
-def standardized(values: Tensor, valid: Tensor) -> Tensor:
-    """Zero mean and unit deviation over the valid entries."""
-    centred = torch.where(valid, values - masked_mean(values, valid), 0.0)
-    variance = centred.square().sum() / (valid.sum() - 1).clamp(min=1)
-    return centred / variance.sqrt().clamp(min=1e-7)
+    def mean(self, values: Tensor) -> Tensor:
+        return self.means([values])[0]
+
+    def means(self, several: Sequence[Tensor]) -> Tensor:
+        """One for each tensor, in as few operations as one alone would take."""
+        return torch.where(self._valid, torch.stack(list(several)), 0.0).flatten(1).sum(1) / self._count
+
+    def standardized(self, values: Tensor) -> Tensor:
+        """Zero mean and unit deviation."""
+        centred = torch.where(self._valid, values - self.mean(values), 0.0)
+        variance = centred.square().sum() / (self._count - 1).clamp_(min=1)
+        return centred / variance.sqrt_().clamp_(min=1e-7)
 
 
 def probability_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:

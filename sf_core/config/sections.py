@@ -31,6 +31,9 @@ class RunConfig:
     """Run"""
 
     env: str = flag("", "One of our env names, a Gymnasium id, module:Id, or module:function.")
+    preset: str = flag(
+        "", "A recipe of the env's family to use instead of its defaults. Doom has: fast.", inherit=FIXED
+    )
     seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)
     restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
         "resume", "If the run exists: carry it on, move it to NAME_old0001, or delete it.", inherit=NEVER
@@ -80,7 +83,7 @@ class LayoutConfig:
     )
     policy_workers_per_policy: int = flag(1, "Inference workers, with --inference=worker.", at_least=1)
     learner_threads: int | None = flag(
-        None, "CPU threads of the learner. Default: sized from the usable CPUs.", inherit=IF_TYPED, at_least=1
+        None, "CPU threads of the learner. Default: as many as sampling leaves.", inherit=IF_TYPED, at_least=1
     )
     num_batches_to_accumulate: int = flag(
         2, "Batches that may wait for the learner before asynchronous sampling pauses.", at_least=1
@@ -88,6 +91,18 @@ class LayoutConfig:
     set_workers_cpu_affinity: bool = flag(True, "Pin each rollout worker, and its simulators, to its own CPUs.")
     decorrelate_envs_on_one_worker: bool = flag(
         True, "Start each env after a different amount of random play, so that episodes do not move in step."
+    )
+
+
+@dataclass(frozen=True)
+class CudaConfig:
+    """GPU optimisations, which are off because they have not been run on a GPU"""
+
+    fused_optimizer: bool = flag(False, "Take Adam's step in one kernel.", inherit=NEVER)
+    overlap_copies: bool = flag(False, "Upload the next batch while the GPU learns from this one.", inherit=NEVER)
+    cuda_graphs: bool = flag(False, "Replay each inference worker's pass as a CUDA graph.", inherit=NEVER)
+    inference_gpus: tuple[int, ...] = flag(
+        (), "CUDA devices that inference workers take in turn. Default: the learner's, 0.", inherit=NEVER, at_least=0
     )
 
 
@@ -241,6 +256,7 @@ class Config:
     location: LocationConfig
     run: RunConfig
     layout: LayoutConfig
+    cuda: CudaConfig
     model: ModelConfig
     batch: BatchConfig
     loss: LossConfig

@@ -49,7 +49,7 @@ def batch_size_of(env: Any) -> int | None:
 class Adapter(ABC):
     def __init__(self, env: Any, spec: EnvSpec, first_slot: int) -> None:
         self.env, self._calls, self._spec = env, NumpyCalls(env), spec
-        self.slots = slice(first_slot, first_slot + spec.slots)
+        self._slot, self.slots = first_slot, slice(first_slot, first_slot + spec.slots)
 
     @abstractmethod
     def reset(self, seed: int, into: Arrays) -> None: ...
@@ -79,11 +79,11 @@ class SingleEnv(Adapter):
 
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
-        slot = self.slots.start
+        slot = self._slot
         out.rewards[slot] = reward
         self._score += float(reward)
         self._steps += 1
-        if terminated or (info.get(LIFE_LOST)):
+        if terminated or info.get(LIFE_LOST):
             out.terminated[slot] = True
         elif truncated:
             out.truncated[slot] = True
@@ -93,14 +93,15 @@ class SingleEnv(Adapter):
                 finished.append((slot, episode_record(self._score, self._steps * self._spec.frameskip, info)))
             self._score, self._steps, self._scored = 0.0, 0, True
             observation, info = self._calls.reset()
-        self._write(self._spec.read(observation, info), out.obs)
+        for key, value in self._spec.read(observation, info).items():
+            out.obs[key][slot] = value
 
     def forget_scores(self) -> None:
         self._scored = self._steps == 0
 
     def _write(self, inputs: Arrays, into: Arrays) -> None:
         for key, value in inputs.items():
-            into[key][self.slots.start] = value
+            into[key][self._slot] = value
 
 
 class VectorEnvs(Adapter):
@@ -175,11 +176,11 @@ class VectorEnvs(Adapter):
         """`info` is a dict of arrays, or a dict for each slot."""
         if isinstance(info, Mapping):
             info = {key: value for key, value in info.items() if str(key).lstrip("_") in REPORTED_KEYS}
-        for slot in (ended & self._scored).nonzero()[0].tolist():
-            frames = self._steps[slot] * self._spec.frameskip
-            own = _info_of(slot, info) if isinstance(info, Mapping) else info[slot] or {}
-            episode = episode_record(float(self._scores[slot]), frames, own)
-            finished.append((self.slots.start + slot, episode))
+        (slots,) = (ended & self._scored).nonzero()
+        scores, frames = self._scores[slots].tolist(), (self._steps[slots] * self._spec.frameskip).tolist()
+        for slot, score, length in zip(slots.tolist(), scores, frames, strict=True):
+            own = {} if not len(info) else _info_of(slot, info) if isinstance(info, Mapping) else info[slot] or {}
+            finished.append((self._slot + slot, episode_record(score, length, own)))
         self._scores[ended], self._steps[ended], self._scored[ended] = 0, 0, True
 
 

@@ -14,6 +14,8 @@ REPORTED_KEYS = ("true_objective", EXTRA_STATISTICS)
 
 def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> Episode:
     episode = {"reward": reward, "len": float(frames)}
+    if not last_info:
+        return episode
     try:
         if "true_objective" in last_info:
             episode["true_objective"] = float(last_info["true_objective"])

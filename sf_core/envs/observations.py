@@ -21,7 +21,7 @@ class ObservationField:
     kind = "vector"
 
     def __init__(self, path: Path, space: Any) -> None:
-        self.path, self.space = path, space
+        self.path, self.space, self._given_shape = path, space, space.shape
         self.key = "/".join(map(str, path)) or PLAIN_KEY
         self.shape: tuple[int, ...] = (math.prod(space.shape or ()),)
         self.dtype: np.dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
@@ -43,7 +43,7 @@ class ObservationField:
     def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
         """From a whole observation; or from a vector env's batch of them, with `leading` as (slots,)."""
         value = np.asarray(self.find(observation) if self.path else observation)
-        if value.shape != leading + self.space.shape:
+        if value.shape != leading + self._given_shape:
             raise EnvFault(
                 f"Observation {self.key!r} has shape {value.shape}, but its space says {leading + self.space.shape}. "
                 "Reshape it, or correct observation_space."

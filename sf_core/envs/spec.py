@@ -53,7 +53,9 @@ class EnvSpec:
         self, observation: Any, info: Mapping[str, Any], leading: tuple[int, ...] = (), acts: np.ndarray | bool = True
     ) -> Arrays:
         """The policy's inputs. `acts` is false for an episode's final observation, whose mask may allow nothing."""
-        inputs = {field.key: field.read(observation, leading) for field in self.observations.fields}
+        inputs = {}
+        for field in self.observations.fields:
+            inputs[field.key] = field.read(observation, leading)
         if self.masks:
             mask = (observation if self.observations.has_mask else info).get(MASK_KEY)
             inputs[MASK_KEY] = self.masks.read(mask, leading, acts & info.get(f"_{MASK_KEY}", True))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
+from sf_core.learning.adam import Adam
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.convnets import ResidualBlock
 from sf_core.models.network import StandardNetwork
@@ -48,9 +49,7 @@ class CheckpointFormat:
     spec: EnvSpec
     encoder_names: Mapping[str, str]
 
-    def pack(
-        self, model: ActorCritic, optimizer: torch.optim.Optimizer, train_step: int, env_steps: int, best: float
-    ) -> Checkpoint:
+    def pack(self, model: ActorCritic, optimizer: Adam, train_step: int, env_steps: int, best: float) -> Checkpoint:
         """Only plain values and dense CPU tensors, so that it loads anywhere with `weights_only=True`."""
         weights, on_disk = {}, self._names_on_disk(model)
         for name, tensor in model.state_dict().items():
@@ -60,14 +59,14 @@ class CheckpointFormat:
             index: {name: _dense(tensor) for name, tensor in state.items()}
             for index, state in optimizer_state["state"].items()
         }
-        groups = [{**group, "lr": float(group["lr"]), "fused": None} for group in optimizer_state["param_groups"]]
+        groups = optimizer_state["param_groups"]
         return {
             "train_step": train_step,
             "env_steps": env_steps,
             "best_performance": best,
             "model": weights,
             "optimizer": {"state": moments, "param_groups": groups},
-            "curr_lr": float(optimizer.param_groups[0]["lr"]),
+            "curr_lr": groups[0]["lr"],
             "format_version": FORMAT_VERSION,
             "spaces": self.spec.to_plain(),
             "custom_parts": model.custom_parts,
@@ -95,19 +94,9 @@ class CheckpointFormat:
             )
         model.load_state_dict(weights)
 
-    def restore_optimizer(self, checkpoint: Checkpoint, optimizer: torch.optim.Optimizer) -> None:
+    def restore_optimizer(self, checkpoint: Checkpoint, optimizer: Adam) -> None:
         """Restores the moments only: the learning rate and the other settings come from the config."""
-        current = optimizer.state_dict()
-        parameters = optimizer.param_groups[0]["params"]
-        current["state"] = {
-            # The fused optimiser walks memory in order, so a moment must be laid out as its parameter is.
-            index: {
-                name: value if name == "step" else torch.empty_like(parameters[index]).copy_(value)
-                for name, value in state.items()
-            }
-            for index, state in checkpoint.get("optimizer", {}).get("state", {}).items()
-        }
-        optimizer.load_state_dict(current)
+        optimizer.load_moments(checkpoint.get("optimizer", {}).get("state", {}))
 
     def _refuse_another_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
         trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec

@@ -34,7 +34,8 @@ class Settings:
 
     def for_env(self, has_images: bool, slots: int, has_memory: bool | None = None) -> "Settings":
         """With the defaults that depend on the env, once it has been seen."""
-        defaults = {**defaults_for(has_images, slots, self.config.batch), **self.family.defaults}
+        preset = str(self.typed.get("preset", ""))
+        defaults = defaults_for(has_images, slots, self.config.batch) | self.family.defaults_under(preset)
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
         return dataclasses.replace(self, config=config)
 
@@ -80,10 +81,12 @@ def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
     saved = folder.read_config() if run.restart_behavior == "resume" else {}
-    if run.env not in ("", saved.get("env")) and not any(folder.checkpoints.glob("*.pth")):
-        saved = {}  # a false start on another env has nothing to pass on
+    earlier = inherited(saved, flags_of(RunConfig))
+    differs = any(typed[name] != earlier.get(name, "") for name in ("env", "preset") if name in typed)
+    if differs and not any(folder.checkpoints.glob("*.pth")):
+        saved = {}  # a false start on another env or recipe has nothing to pass on
 
-    env = run.env or inherited(saved, flags_of(RunConfig)).get("env")
+    env = run.env or earlier.get("env")
     if not env:
         context = "" if folder.is_run else f"{folder.describe_absence()} "
         raise UsageError(f"{context}To start a run, name an env with --env.")
@@ -92,7 +95,8 @@ def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
     for other in installed_families():
         for name in typed.keys() & flags_of(other.options).keys() - flags_of(family.options).keys():
             raise UsageError(f"--{name} is a flag of {other.options.__doc__} envs, and {env} is not one. Leave it out.")
-    config = resolve_config(typed, saved, family.defaults, family.options)
+    # A saved config holds what its preset set, so the preset that it names is not needed again.
+    config = resolve_config(typed, saved, family.defaults_under(run.preset), family.options)
     evaluates = trains and config.evaluation.eval_every_env_steps > 0
     refuse_untyped(["env", "env_kwargs", *["eval_env", "eval_env_kwargs"] * evaluates], config.flat(), typed)
     return Settings(config, family, folder, typed, saved)

@@ -1,11 +1,14 @@
 """TensorBoard curves, against frames."""
 
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 
 class Point(NamedTuple):
@@ -16,16 +19,20 @@ class Point(NamedTuple):
 
 class Summaries:
     def __init__(self, directory: Path, env_steps: int) -> None:
+        self._writer = EventFileWriter(str(directory))
         # Points past the checkpoint that training resumes from belong to work that was lost.
-        self._writer = SummaryWriter(str(directory), purge_step=env_steps + 1)
+        self._add(env_steps + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
         for tag, value, env_steps in points:
-            self._writer.add_scalar(tag, value, env_steps)
+            self._add(env_steps, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
         self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()
+
+    def _add(self, env_steps: int, **contents: object) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=env_steps, **contents))
 
 
 def read_curve(directory: Path, tag: str) -> list[Point]:

@@ -1,13 +1,13 @@
 """Gathering finished trajectories into the learner's batches."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sf_core.models.devices import staging_buffer
+from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
 
 
@@ -19,20 +19,27 @@ class Batch:
     final_obs: dict[str, Tensor]
     final_steps: Tensor  # where each final observation belongs: its step,
     final_columns: Tensor  # and its trajectory
+    uploaded: "Batch | None" = None  # a copy on the device, if one was made ahead
 
     def to(self, device: torch.device) -> "Batch":
+        if self.uploaded is not None:
+            self.uploaded.trajectories.valid.copy_(self.trajectories.valid)  # stale samples were marked since
+            return self.uploaded
+
         def move(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
 
-        places = move({"final_steps": self.final_steps, "final_columns": self.final_columns})
-        return Batch(Trajectories.from_flat(move(self.trajectories.flat())), move(self.final_obs), **places)
+        steps, columns = move({"steps": self.final_steps, "columns": self.final_columns}).values()
+        return Batch(Trajectories.from_flat(move(self.trajectories.flat())), move(self.final_obs), steps, columns)
 
 
 class Batcher:
     """Takes trajectories in the order that they finished. A slot may be split over two batches."""
 
-    def __init__(self, slots: TrajectorySlots, trajectories: int, device: torch.device) -> None:
-        self._slots, self._size = slots, trajectories
+    def __init__(self, slots: TrajectorySlots, trajectories: int, device: torch.device, overlap: bool = False) -> None:
+        self._slots, self._size, self._device, self._overlap = slots, trajectories, device, overlap
+        self._stream = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
+        self._ahead: tuple[Batch, list[int]] | None = None
         self._waiting: deque[int] = deque()
         self._taken = 0  # trajectories of the first waiting slot that are in an earlier batch
         self._staging = {
@@ -45,10 +52,26 @@ class Batcher:
 
     @property
     def ready(self) -> bool:
-        return len(self._waiting) * self._slots.width - self._taken >= self._size
+        return self._ahead is not None or len(self._waiting) * self._slots.width - self._taken >= self._size
+
+    def prepare_next(self) -> None:
+        """With `overlap`, gather and upload the next batch now. Call it once the last is no longer read on the host."""
+        if self._overlap and self.ready:
+            self._ahead = self.take()
 
     def take(self) -> tuple[Batch, list[int]]:
         """The next batch, which holds until the next call, and the slots that are now free."""
+        if self._ahead is not None:
+            taken, self._ahead = self._ahead, None
+            return taken
+        batch, freed = self._gather()
+        if self._overlap:
+            with torch.cuda.stream(self._stream):
+                batch = replace(batch, uploaded=batch.to(self._device))
+                wait_for(self._device)  # for this stream alone: the update under way goes on
+        return batch, freed
+
+    def _gather(self) -> tuple[Batch, list[int]]:
         freed, filled = [], 0
         steps, columns, final_obs = [], [], []
         while filled < self._size:

@@ -1,16 +1,18 @@
 """The PPO update. Between a batch's arrival on the device and its statistics, nothing waits for the host."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sf_core.algo.schedules import kl_adapted_rate, scheduled_rate
-from sf_core.config.sections import BatchConfig, LossConfig, OptimizerConfig
+from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
+from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.learning.objective import Objective
-from sf_core.learning.targets import compute_targets
+from sf_core.learning.targets import Targets, compute_targets
 from sf_core.models.actor_critic import ActorCritic
 
 
@@ -22,6 +24,7 @@ class LearnerConfig:
     env_step_budget: int
     frameskip: int = 1
     policy_id: int = 0
+    cuda: CudaConfig = CudaConfig()  # noqa: RUF009
 
 
 class Learner:
@@ -30,24 +33,21 @@ class Learner:
         self.train_step = 0  # optimiser steps so far, which is also the policy's version
         self.env_steps = 0  # frames learned from
         self._config, self._batching, self._device = config, config.batching, device
-        self._parameters = list(self.model.parameters())
         self._shuffling = torch.Generator().manual_seed(seed)
         settings = config.optimizer
-        self.optimizer = torch.optim.Adam(
-            self._parameters,
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_eps,
-            # On CUDA, only the fused kernel takes a rate that stays on the device.
-            fused=True if device.type == "cpu" or settings.adapts_to_kl else None,
-        )
+        fused = device.type == "cpu" or settings.adapts_to_kl or config.cuda.fused_optimizer
+        self.optimizer = Adam(self.model.parameters(), settings, fused)
         self.set_rate(settings.learning_rate)
 
     def set_rate(self, rate: float) -> None:
         adapts = self._config.optimizer.adapts_to_kl
-        self.optimizer.param_groups[0]["lr"] = torch.tensor(rate, device=self._device) if adapts else rate
+        self.optimizer.rate = torch.tensor(rate, device=self._device) if adapts else rate
 
-    def learn(self, batch: Batch) -> dict[str, float] | None:
-        """Learn from a batch in host memory and return statistics, or None if it held nothing usable."""
+    def learn(self, batch: Batch, meanwhile: Callable[[], None] = lambda: None) -> dict[str, float] | None:
+        """Learn from a batch in host memory and return statistics, or None if it held nothing usable.
+
+        `meanwhile` is called while the device works through the update, and may reuse the batch's memory.
+        """
         rows, config = batch.trajectories, self._config
         lags = self.train_step - rows.policy_versions
         rows.valid.logical_and_((rows.policy_ids == config.policy_id) & (lags <= self._batching.max_policy_lag))
@@ -59,6 +59,7 @@ class Learner:
             progress = self.env_steps / config.env_step_budget
             self.set_rate(scheduled_rate(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
         on_device = self.update(batch.to(self._device))
+        meanwhile()
         stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))  # the only wait
         if not all(map(math.isfinite, stats.values())):
             raise FloatingPointError(
@@ -67,7 +68,7 @@ class Learner:
             )
         self.env_steps += len(lags) * config.frameskip
         return stats | {
-            "lr": float(self.optimizer.param_groups[0]["lr"]),
+            "lr": float(self.optimizer.rate),
             "valids_fraction": len(lags) / rows.valid.numel(),
             "version_diff_min": float(lags.min()),
             "version_diff_avg": float(lags.float().mean()),
@@ -81,18 +82,20 @@ class Learner:
 
         epochs, recompute = self._batching.num_epochs, self._batching.recompute_values
         schedule, history = self._config.optimizer.lr_schedule, []
+        targets: Targets | None = None
         for epoch in range(epochs):
-            if epoch == 0 or recompute:
-                targets = compute_targets(self.model.eval(), batch, self._config.loss, recompute, first=epoch == 0)
-                self.model.train()
+            if targets is None or recompute:
+                with self.model.evaluating():
+                    targets = compute_targets(self.model, batch, self._config.loss, recompute, targets)
             divergences = []
             for samples in self._minibatches():
                 objective = Objective(self.model, batch.trajectories, targets, samples, self._config.loss)
-                grad_norm = self._descend(objective.loss)
+                grad_norm = self.optimizer.descend(objective.loss)
+                self.train_step += 1
                 if schedule == "kl_adaptive_minibatch":
-                    self._adapt_rate(objective.divergence.detach())
+                    self._adapt_rate(objective.divergence())
                 elif schedule == "kl_adaptive_epoch":
-                    divergences.append(objective.divergence.detach())
+                    divergences.append(objective.divergence())
                 if epoch == epochs - 1:
                     stats = objective.statistics() | {"grad_norm": grad_norm}
                     history.append(torch.stack(list(stats.values())).detach())
@@ -100,20 +103,10 @@ class Learner:
                 self._adapt_rate(torch.stack(divergences).mean())
         return dict(zip(stats, torch.stack(history).mean(0), strict=True))
 
-    def _descend(self, loss: Tensor) -> Tensor:
-        """One optimiser step. Returns the gradient's norm before clipping."""
-        self.optimizer.zero_grad()
-        loss.backward()
-        limit = self._config.optimizer.max_grad_norm or torch.inf
-        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, limit)
-        self.optimizer.step()
-        self.train_step += 1
-        return grad_norm
-
     def _adapt_rate(self, divergence: Tensor) -> None:
-        settings, group = self._config.optimizer, self.optimizer.param_groups[0]
+        settings, rate = self._config.optimizer, torch.as_tensor(self.optimizer.rate)
         limits = settings.lr_adaptive_min, settings.lr_adaptive_max
-        group["lr"] = kl_adapted_rate(group["lr"], divergence, settings.lr_schedule_kl_threshold, *limits)
+        self.optimizer.rate = kl_adapted_rate(rate, divergence, settings.lr_schedule_kl_threshold, *limits)
 
     def _minibatches(self) -> list[Tensor]:
         """Sample numbers in the flattened batch, recurrence x sequence, so that each column is consecutive steps."""

@@ -20,8 +20,10 @@ class Targets:
 
 
 @torch.no_grad()
-def compute_targets(model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, first: bool) -> Targets:
-    """Values are the sampler's unless `recompute`. A batch's returns join the running statistics the `first` time."""
+def compute_targets(
+    model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, earlier: Targets | None
+) -> Targets:
+    """Values are the sampler's unless `recompute`. `earlier` are this batch's targets from an earlier epoch."""
     rows, normalizer = batch.trajectories, model.returns_normalizer
     if recompute:
         every_value = model(rows.obs, rows.states[0], rows.episode_starts).values
@@ -42,9 +44,10 @@ def compute_targets(model: ActorCritic, batch: Batch, config: LossConfig, recomp
     continues = ~ended & rows.valid.roll(-1, 0)
     advantages = generalized_advantages(rewards, values, next_values, continues, config.gamma, config.gae_lambda)
     returns = values + torch.where(rows.valid, advantages, 0.0)
-    if first:
-        normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1))
+    if earlier is not None:
+        return Targets(advantages, normalizer(returns), every_value[:-1], earlier.log_probs)
 
+    normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1))
     acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
     log_probs = model.distribution(rows.action_parameters, acted_on).log_prob(rows.actions)
     return Targets(advantages, normalizer(returns), every_value[:-1], log_probs)

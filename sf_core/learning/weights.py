@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.sampling.shared_arrays import SharedArrays
 
 BEING_WRITTEN = -1
@@ -21,39 +20,41 @@ class SharedWeights:
         size = sum(tensor.numel() for tensor in _tensors(model))
         self._arrays = SharedArrays({"copies": ((2, size), np.float32), "stamps": ((2,), np.int64)})
         self._arrays["stamps"][:] = BEING_WRITTEN
-        self._staging: Tensor | None = None
 
     @torch.no_grad()
     def publish(self, model: nn.Module, version: int) -> None:
-        stamps = self._arrays["stamps"]
-        flat = torch.cat([tensor.flatten().float() for tensor in _tensors(model)])
+        stamps, tensors = self._arrays["stamps"], _tensors(model)
         older = int(stamps.argmin())
         stamps[older] = BEING_WRITTEN
-        torch.from_numpy(self._arrays["copies"][older]).copy_(flat)
+        shared = torch.from_numpy(self._arrays["copies"][older])
+        flat = shared if tensors[0].is_cpu else torch.empty_like(shared, device=tensors[0].device)
+        torch._foreach_copy_(_laid_out(flat, tensors), tensors)
+        shared.copy_(flat)  # one transfer from a GPU, and nothing to do otherwise
         stamps[older] = version
 
     @torch.no_grad()
     def refresh(self, model: nn.Module, version: int) -> int:
         """Load the newest weights into a model that holds `version`, and return the version that it holds now."""
         stamps = self._arrays["stamps"]
-        if stamps.max() <= version:
+        if max(stamps.tolist()) <= version:
             return version
         tensors = _tensors(model)
-        device = tensors[0].device
-        if self._staging is None:
-            self._staging = staging_buffer(self._arrays["copies"].shape[1:], torch.float32, device)
         while True:
             newer = int(stamps.argmax())
             version = int(stamps[newer])
-            self._staging.copy_(torch.from_numpy(self._arrays["copies"][newer]))
+            flat = torch.from_numpy(self._arrays["copies"][newer]).to(tensors[0].device)
+            for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
+                tensor.copy_(values)
             if version != BEING_WRITTEN and stamps[newer] == version:
-                break
-        flat = self._staging.to(device, non_blocking=True)
-        for tensor, values in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(values.view(tensor.shape))
-        wait_for(device)
-        return version
+                return version
+
+
+def _laid_out(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    pieces = flat.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [piece.view_as(tensor) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()]
+    """The parameters and buffers, without the names that `parameters()` and `buffers()` spend their time on."""
+    own = [tensor for tensor in (*model._parameters.values(), *model._buffers.values()) if tensor is not None]
+    return own + [tensor for child in model._modules.values() if child is not None for tensor in _tensors(child)]

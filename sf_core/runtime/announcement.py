@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from sf_core.config.flags import flags_of
 from sf_core.config.resolve import changes
+from sf_core.config.sections import CudaConfig
 from sf_core.experiment.settings import Settings
 from sf_core.models.description import describe_model
 from sf_core.runtime.job import Job, ModelRecipe
@@ -24,22 +26,27 @@ def announce(job: Job, settings: Settings) -> None:
         log.info(f"Resuming from {job.start.path.name} at {job.env_steps:,} frames")
         for name, (_, old, new) in changes(config, settings.saved).items():
             log.info("  --%s changes from %s to %s", name, old, new)
-    for line in describe_model(job.learner_model.build(), spec, config.model):
+    for line in describe_model(job.learner_model.template, spec, config.model):
         log.info(line)
 
     mode = "asynchronous" if config.layout.async_rl else "synchronous"
+    threads = _count(layout.learner_threads, "thread")
+    if layout.most_learner_threads > layout.learner_threads:
+        threads += f" (up to {layout.most_learner_threads} while sampling is paused)"
     log.info(
-        f"Learner: {_place(job.learner_model)}, {_count(layout.learner_threads, 'thread')}, {mode}"
+        f"Learner: {_place(job.learner_model)}, {threads}, {mode}"
         + (", everything in one process" if config.layout.serial_mode else "")
     )
     where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
-    log.info(f"Inference: {_place(job.actor_model)}, {where}")
+    log.info(f"Inference: {' and '.join(map(_place, job.actor_models))}, {where}")
     pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
     width = f" of {spec.slots} slots" if spec.slots > 1 else ""
     log.info(
         f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
         f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
     )
+    if "fast" in settings.family.presets and not (config.run.preset or job.start):
+        log.info("For a good agent much sooner, start a run with --preset=fast.")
     reasons = {name: why for idle, names, why in _idle_flags(job) if idle for name in names.split()}
     for name in sorted(reasons.keys() & settings.typed.keys()):
         log.warning("--%s has no effect, because %s.", name, reasons[name])
@@ -52,6 +59,10 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     has_reals = any(part.continuous for part in spec.actions.parts)
     yield not job.layout.inference_workers, "policy_workers_per_policy", "inference is inline. Add --inference=worker"
     yield not config.layout.async_rl, "num_batches_to_accumulate", "synchronous training has no backlog"
+    on_cpu = job.learner_model.device.type == "cpu"
+    yield not job.layout.inference_workers, "cuda_graphs inference_gpus", "inference is inline. Add --inference=worker"
+    yield not config.layout.async_rl, "overlap_copies", "synchronous training has no next batch to upload"
+    yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
     yield not any(images), IMAGE_FLAGS, "no observation is an image"
     yield all(images), "encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers"
     yield not config.model.use_rnn, RNN_FLAGS, "there is no RNN. Add --use_rnn"

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from sf_core.models.devices import limited_to
 from sf_core.runtime.cpus import keep_freed_memory, pin_to
 from sf_core.runtime.messages import Command, Logged, Report, Stop
+from sf_core.runtime.spawning import HUGE_PAGES
 from sf_core.runtime.station import Station, describe_failure
 
 STUCK_SECONDS = 2.0  # after a stop, before the loop is taken to be stuck
@@ -56,7 +57,7 @@ class Link(logging.Handler):
 def serve(station: Station, pipe: Connection, environment: dict[str, str]) -> None:
     _leave_signals_to_the_runner()
     os.environ.clear()
-    os.environ.update(environment)  # the fork server's may be from an earlier run
+    os.environ.update(HUGE_PAGES | environment)  # the fork server's may be from an earlier run
     for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
         os.environ.setdefault(f"{library}_NUM_THREADS", str(station.threads))
     os.set_inheritable(pipe.fileno(), False)

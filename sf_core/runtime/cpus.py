@@ -53,6 +53,9 @@ def pin_to(cpus: Sequence[int]) -> None:
     """Simulators that the process starts inherit this, so they share its cache and take turns with it."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
+        with contextlib.suppress(OSError):
+            # Otherwise each message preempts its sender, which still holds the lock that the receiver needs.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_freed_memory() -> None:

@@ -1,7 +1,6 @@
 """Showing progress: a live panel on a terminal, and plain lines everywhere else and in the log."""
 
 import logging
-from collections import Counter
 from datetime import timedelta
 from types import TracebackType
 
@@ -40,18 +39,6 @@ class Display:
     def log_line(self) -> None:
         line = " | ".join(f"{label} {text}" for label, text in _readings(self._progress).items())
         log.log(logging.DEBUG if self._live else logging.INFO, line)
-
-
-def describe_times(name: str, seconds: dict[str, float]) -> str:
-    """Where a process's time went, largest first."""
-    working = Counter({activity: spent for activity, spent in seconds.items() if activity != "starting"})
-    total = sum(working.values())
-    start = f"{seconds['starting']:.1f} s to start, then " if "starting" in seconds else ""
-    lines = [f"  {name}: {start}{total:.1f} s"]
-    lines += [
-        f"    {spent / total:4.0%} {activity}" for activity, spent in working.most_common() if spent > total / 200
-    ]
-    return "\n".join(lines)
 
 
 def _panel(progress: Progress) -> Table:

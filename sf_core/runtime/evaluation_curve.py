@@ -14,6 +14,7 @@ class EvaluationCurve:
         self._progress = progress
         self._due: list[int] = []  # the frames of the snapshots that have no score yet
         self._episodes: list[Episode] = []
+        self._scored_at = -1
         self._warned = False
 
     @property
@@ -21,7 +22,8 @@ class EvaluationCurve:
         return bool(self._due)
 
     def expect(self, env_steps: int) -> None:
-        self._due.append(env_steps)
+        if env_steps > self._scored_at:  # a quick score can overtake its announcement
+            self._due.append(env_steps)
 
     def record(self, report: Evaluated) -> None:
         self._episodes += [episode for _, episode in report.episodes]
@@ -40,4 +42,5 @@ class EvaluationCurve:
             log.warning(
                 "Evaluation is slower than --eval_every_env_steps, so some are skipped. Training does not wait."
             )
+        self._scored_at = report.env_steps
         self._episodes, self._due = [], [due for due in self._due if due > report.env_steps]

@@ -22,6 +22,7 @@ from sf_core.runtime.station import Station, describe_failure
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
+SHORTEST_POLL_SECONDS = 0.02  # each wake-up takes a CPU from a worker, so reports are read several at a time
 
 Reports = Iterator[tuple[str, Report]]  # with the name of the station that sent each
 
@@ -58,7 +59,7 @@ class ProcessHost(Host):
 
     def __init__(self, stations: Sequence[Station], silence_limit: float) -> None:
         self.names = [station.name for station in stations]
-        self._silence_limit = silence_limit
+        self._silence_limit, self._polled_at = silence_limit, 0.0
         self._children: dict[str, _Child] = {}
         # Freed queue memory would be handed out again while the children still use it.
         self._stations = stations
@@ -74,7 +75,8 @@ class ProcessHost(Host):
             raise
 
     def poll(self) -> Reports:
-        children = self._children.values()
+        time.sleep(max(0.0, self._polled_at + SHORTEST_POLL_SECONDS - time.monotonic()))
+        self._polled_at, children = time.monotonic(), self._children.values()
         pipes = [child.pipe for child in children if not child.pipe.closed]
         wait([*pipes, *(child.process.sentinel for child in children)], POLL_SECONDS)
         for name, child in list(self._children.items()):

@@ -1,7 +1,9 @@
 """What the components of one training run are built from."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.checkpoints import CheckpointFile
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
+from sf_core.models.devices import CPU
 from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.layout import Layout
 from sf_core.runtime.portable import Portable, PortableFactory
@@ -32,12 +35,20 @@ class ModelRecipe:
     spec: EnvSpec
     config: ModelConfig
     custom: Portable[CustomParts]
-    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    device: torch.device = CPU
     precision: torch.dtype = torch.float32
 
     def build(self) -> ActorCritic:
         """A model on the CPU, to be moved to `device` by its user."""
         return ActorCritic(self.spec, self.config, self.precision, self.custom.value)
+
+    @functools.cached_property
+    def template(self) -> ActorCritic:
+        """The runner's one copy, for its shapes."""
+        return self.build()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "template"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Job:
     layout: Layout
     make_env: PortableFactory
     learner_model: ModelRecipe
-    actor_model: ModelRecipe
+    actor_models: list[ModelRecipe]  # one for each device that acts
     evaluation: EvaluationSetup | None
     checkpointer: Checkpointer
     start: CheckpointFile | None

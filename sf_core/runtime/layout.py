@@ -21,6 +21,8 @@ class Layout:
     num_envs_per_worker: int
     worker_num_splits: int
     learner_threads: int
+    most_learner_threads: int  # while rollout workers are paused
+    sampling_cpus: int
     inference_workers: int
     slots_per_group: int
     worker_cpus: list[tuple[int, ...]] | None
@@ -51,9 +53,13 @@ def plan_layout(
     takes_turns = wanted.serial_mode or not wanted.async_rl
     threads = 1 if on_gpu or not has_images else cpus.usable if takes_turns else max(1, cpus.usable // 2)
     threads = wanted.learner_threads or threads
-    reserved = inference_workers + (0 if takes_turns else threads)
+    may_grow = not (on_gpu or takes_turns or wanted.learner_threads)
+    most_threads = max(threads, cpus.usable - inference_workers) if may_grow else threads
+    # On the CPU, one of the learner's threads shares a core with a worker, which fills the gaps between updates.
+    reserved = inference_workers + (0 if takes_turns else threads if on_gpu else threads - 1)
+    sampling_cpus = max(1, cpus.usable - reserved)
 
-    workers = wanted.num_workers or (1 if wanted.serial_mode else max(1, cpus.usable - reserved))
+    workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
     if env_slots > 1 and not wanted.num_workers:  # a vector env is sized by its maker: more would only add lag
         workers = min(workers, max(1, envs_per_batch // splits))
     if not wanted.async_rl and not wanted.num_workers:
@@ -71,7 +77,9 @@ def plan_layout(
     slots = _slots_per_group(wanted, batch, workers * per_worker * env_slots, per_worker // splits * env_slots)
     pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
     shares = cpus.shares(workers, reserved) if pinned else None
-    return Layout(inference, workers, per_worker, splits, threads, inference_workers, slots, shares)
+    return Layout(
+        inference, workers, per_worker, splits, threads, most_threads, sampling_cpus, inference_workers, slots, shares
+    )
 
 
 def _slots_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,9 +13,11 @@ from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.learner import Learner, LearnerConfig
 from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.job import ModelRecipe
 from sf_core.runtime.messages import Command, Save, SaveIfBest, Updated
 from sf_core.runtime.station import Component
+from sf_core.runtime.time_report import LEARNING
 from sf_core.sampling.trajectories import TrajectorySlots
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class LearnerComponent(Component):
         slots: TrajectorySlots,
         weights: SharedWeights,
         snapshots: Snapshots | None,
+        balance: CpuBalance,
         synchronous: bool,
         seed: int,
     ) -> None:
@@ -48,7 +52,8 @@ class LearnerComponent(Component):
         self._recipe, self._config, self._checkpointer, self._seed = recipe, config, checkpointer, seed
         self._slots, self._weights, self._synchronous = slots, weights, synchronous
         self._whole = False  # whether the learner's state is fit to save: built, and not part-way through an update
-        self._snapshots = snapshots
+        self._snapshots, self._balance = snapshots, balance
+        self._seconds_per_step = 0.0
         self._skipped = 0
         self._version_when_freed: dict[int, int] = {}
 
@@ -59,7 +64,9 @@ class LearnerComponent(Component):
         model.initialize()
         self._learner = Learner(model, self._config, self._recipe.device, self._seed)
         self._checkpointer.restore(self._learner)
-        self._batcher = Batcher(self._slots, self._config.batching.trajectories, self._recipe.device)
+        device = self._recipe.device
+        overlap = self._config.cuda.overlap_copies and device.type == "cuda"
+        self._batcher = Batcher(self._slots, self._config.batching.trajectories, device, overlap)
         self._weights.publish(model, self._learner.train_step)
         self._whole = True
         self._free(range(len(self._slots)))
@@ -80,14 +87,15 @@ class LearnerComponent(Component):
             batch, freed = self._batcher.take()
         if not self._synchronous:
             self._free(freed)
-        steps_before = self._learner.env_steps
-        with self.timed("learning"), self._state_lock:
+        steps_before, version_before, began = self._learner.env_steps, self._learner.train_step, time.thread_time()
+        with self.timed(LEARNING), self._state_lock, self._balance.updating(self._seconds_per_step):
             self._whole = False
-            stats = self._learner.learn(batch)
+            stats = self._learner.learn(batch, self._batcher.prepare_next)
             self._whole = True
         if stats is None:
             self._warn_of_skip()
         else:
+            self._seconds_per_step = (time.thread_time() - began) / (self._learner.train_step - version_before)
             with self.timed("publishing weights"):
                 self._weights.publish(self._learner.model, self._learner.train_step)
                 to_be_evaluated = self._snapshot_if_due(steps_before)

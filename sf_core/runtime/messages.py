@@ -1,7 +1,7 @@
 """What a process and the runner say to each other, over a pipe that only the two of them hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sf_core.envs.episodes import Episode
@@ -12,6 +12,7 @@ from sf_core.runtime.portable import Portable
 @dataclass(frozen=True)
 class Heartbeat:
     starting: str | None = None  # how far start-up has come; None once it is over
+    seconds: dict[str, float] = field(default_factory=dict)  # where the process's time has gone
 
 
 @dataclass(frozen=True)

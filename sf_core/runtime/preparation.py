@@ -4,8 +4,6 @@ import dataclasses
 import pickle
 import secrets
 
-import torch
-
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
@@ -16,7 +14,7 @@ from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.checkpoints import CheckpointFile, CheckpointStore, read_checkpoint
 from sf_core.experiment.settings import Settings
-from sf_core.models.devices import choose_device, choose_precision
+from sf_core.models.devices import CPU, choose_device, choose_precision, inference_devices
 from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.hosts import open_host
 from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, UserCode
@@ -56,9 +54,12 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
 
     layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", has_images, spec.slots)
     may_be_low = has_images and not code.custom.for_acting().names  # the user's modules were written for float32
-    learner_model, actor_model = (
+    acting_on = inference_devices(device, config.cuda.inference_gpus) if layout.inference_workers else [CPU]
+    if len(acting_on) > max(1, layout.inference_workers):
+        raise UsageError(f"--inference_gpus needs a worker for each. Add --policy_workers_per_policy={len(acting_on)}.")
+    learner_model, *actor_models = (
         ModelRecipe(spec, config.model, custom, place, choose_precision(config.layout.precision, place, may_be_low))
-        for place in (device, device if layout.inference == "worker" else torch.device("cpu"))
+        for place in (device, *acting_on)
     )
     format = CheckpointFormat(spec, settings.family.encoder_names)
     _check_model(learner_model, format, start)
@@ -80,7 +81,7 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
         keep_best=not changed.keys() & {"env", "env_kwargs", "save_best_metric"},
         keep_rate=not changed.keys() & {"learning_rate", "lr_schedule"},
     )
-    return Job(config, layout, make_env, learner_model, actor_model, evaluation, checkpointer, start)
+    return Job(config, layout, make_env, learner_model, actor_models, evaluation, checkpointer, start)
 
 
 def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> EnvSpec | None:
@@ -115,7 +116,7 @@ def _prepare_evaluation(
 
 
 def _check_model(recipe: ModelRecipe, format: CheckpointFormat, start: CheckpointFile | None) -> None:
-    model = recipe.build()
+    model = recipe.template
     if start is not None:
         try:
             format.restore_model(read_checkpoint(start.path), model)

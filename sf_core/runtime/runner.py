@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sf_core.config.sections import SavingConfig
 from sf_core.experiment.summaries import Summaries
 from sf_core.runtime.callback import TrainingRun
-from sf_core.runtime.display import Display, describe_times
+from sf_core.runtime.display import Display
 from sf_core.runtime.evaluation_curve import EvaluationCurve
 from sf_core.runtime.hosts import Host
+from sf_core.runtime.job import Job
 from sf_core.runtime.messages import Command, Evaluated, Finished, Heartbeat, Report, Sampled, Save, SaveIfBest, Updated
 from sf_core.runtime.progress import Progress
 from sf_core.runtime.supervisor import supervise
+from sf_core.runtime.time_report import WAITING, describe_times
 from sf_core.runtime.wiring import LEARNER
 from sf_core.stopping import StopSignals
 
@@ -37,14 +38,16 @@ class Runner:
         host: Host,
         progress: Progress,
         summaries: Summaries,
-        saving: SavingConfig,
+        job: Job,
         callback: Callable[[TrainingRun], object] | None,
     ) -> None:
-        self._host, self._progress, self._summaries, self._saving = host, progress, summaries, saving
+        self._host, self._progress, self._summaries, self._job = host, progress, summaries, job
+        self._saving = saving = job.config.saving
         self._callback, self._callback_view = callback, TrainingRun(progress, self._broadcast)
         self._display, self._evaluations = Display(progress), EvaluationCurve(progress)
         self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
+        self._began, self._cpu_before = time.monotonic(), time.process_time()
         self._summarized_at = progress.env_steps
         self._warned_of_metric = False
         progress.starting = dict.fromkeys(host.names, "launching")
@@ -59,25 +62,26 @@ class Runner:
         self._chores = [Chore(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
 
     def run(self, signals: StopSignals) -> None:
-        began, cpu_before = time.monotonic(), time.process_time()
         try:
             with self._display:
-                supervise(self._host, signals, self._handle, self._tick)
+                supervise(self._host, signals, self._handle, lambda: self._tick(signals))
                 self._display.log_line()
             self._summarize()
         finally:
             if self._times:
-                lines = [describe_times(name, self._times[name]) for name in self._host.names if name in self._times]
-                if len(self._host.names) > 1:  # otherwise this process did all the work, and has reported it
-                    busy = time.process_time() - cpu_before
-                    lines.append(
-                        describe_times("runner", {"supervising": busy, "waiting": time.monotonic() - began - busy})
-                    )
-                log.info("\n".join(["Where the time went:", *lines]))
+                self._report_times()
+
+    def _report_times(self) -> None:
+        times = {name: self._times[name] for name in self._host.names if name in self._times}
+        if len(self._host.names) > 1:  # otherwise this process does all the work, and has reported it
+            busy = time.process_time() - self._cpu_before
+            times["runner"] = {"supervising": busy, WAITING: time.monotonic() - self._began - busy}
+        log.info(describe_times(times, self._job))
 
     def _handle(self, name: str, report: Report) -> None:
         match report:
-            case Heartbeat(None):
+            case Heartbeat(None, seconds):
+                self._times[name] = seconds
                 self._progress.starting.pop(name, None)
                 if not self._progress.starting:
                     self._progress.start_clock()
@@ -105,7 +109,9 @@ class Runner:
         for name in self._host.names:
             self._host.send(name, command)
 
-    def _tick(self) -> bool:
+    def _tick(self, signals: StopSignals) -> bool:
+        if signals.take_request_for_report():
+            self._report_times()
         now = time.monotonic()
         for chore in self._chores:
             if now - chore.done_at >= chore.interval:

@@ -1,5 +1,6 @@
 """The components that collect experience. A signal names a slot and a step; the data stays in shared memory."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,13 +14,17 @@ from sf_core.envs.probe import probe_env
 from sf_core.envs.seeds import seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.job import ModelRecipe
 from sf_core.runtime.messages import CallEnvs, Command, Probed, Sampled
 from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.station import Component
+from sf_core.runtime.time_report import ACTING, STEPPING
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
 from sf_core.sampling.trajectories import TrajectorySlots
+
+LENDING_POLL_SECONDS = 0.004
 
 
 class EnvStart(NamedTuple):
@@ -45,17 +50,20 @@ class RolloutComponent(Component):
     def __init__(
         self,
         loop: EventLoop,
-        name: str,
+        worker: int,
         make_env: PortableFactory,
         spec: EnvSpec,
         slots: TrajectorySlots,
         starts: dict[int, list[EnvStart]],  # the envs of each group
+        balance: CpuBalance,
+        episode_window: int,
     ) -> None:
-        super().__init__(loop, name)
+        super().__init__(loop, f"rollout {worker}")
+        self._worker, self._balance = worker, balance
         self._make_env, self._spec, self._slots, self._starts = make_env, spec, slots, starts
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
-        self._episodes: list[Episode] = []
+        self._episodes: deque[Episode] = deque(maxlen=episode_window)  # the runner would keep no more
         self._calls: deque[CallEnvs] = deque()  # held until every env exists
 
     def start(self) -> Iterator[str]:
@@ -82,11 +90,15 @@ class RolloutComponent(Component):
             call = self._calls.popleft()
             for group in self._groups.values():
                 group.envs.call(call.method, call.arguments.value)
-        if self._ready:
+        if self._balance.must_stand_aside(self._worker):
+            with self.timed("lending its CPU to the learner"):
+                time.sleep(LENDING_POLL_SECONDS)
+        elif self._ready:
             self._step(self._ready.popleft())
         for group in self._groups.values():
             if group.begin():
                 self._request_actions(group)
+        self._balance.note(self._worker, any(group.position for group in self._groups.values()))
         return bool(self._ready)
 
     def close(self) -> None:
@@ -95,13 +107,13 @@ class RolloutComponent(Component):
 
     def _step(self, slot: int) -> None:
         group = self._groups[self._slots.group_of(slot)]
-        with self.timed("stepping envs"):
+        with self.timed(STEPPING):
             self._episodes += group.step()
         if group.position is not None:
             self._request_actions(group)
         else:
-            self.report(Sampled(self._slots.rollout * self._slots.width, self._episodes))
-            self._episodes = []
+            self.report(Sampled(self._slots.rollout * self._slots.width, list(self._episodes)))
+            self._episodes.clear()
             self.emit("slot_full", slot)
 
     def _request_actions(self, group: RolloutGroup) -> None:
@@ -113,15 +125,24 @@ class InferenceComponent(Component):
     """Answers every waiting request in one pass, with the newest weights."""
 
     def __init__(
-        self, loop: EventLoop, name: str, recipe: ModelRecipe, slots: TrajectorySlots, weights: SharedWeights, seed: int
+        self,
+        loop: EventLoop,
+        name: str,
+        recipe: ModelRecipe,
+        slots: TrajectorySlots,
+        weights: SharedWeights,
+        seed: int,
+        cuda_graphs: bool,
     ) -> None:
         super().__init__(loop, name)
         self._recipe, self._slots, self._weights, self._seed = recipe, slots, weights, seed
+        self._cuda_graphs = cuda_graphs
         self._waiting: list[Position] = []
 
     def start(self) -> Iterator[str]:
         yield "building the model"
-        self._actor = Actor(self._recipe.build(), self._slots, self._recipe.device, self._seed)
+        model, device = self._recipe.build(), self._recipe.device
+        self._actor = Actor(model, self._slots, device, self._seed, cuda_graphs=self._cuda_graphs)
 
     def on_actions_needed(self, slot: int, step: int) -> None:
         self._waiting.append(Position(slot, step))
@@ -130,7 +151,7 @@ class InferenceComponent(Component):
         if self._waiting:
             with self.timed("loading weights"):
                 self._actor.version = self._weights.refresh(self._actor.model, self._actor.version)
-            with self.timed("choosing actions"):
+            with self.timed(ACTING):
                 self._actor.act(self._waiting)
             for slot, _ in self._waiting:
                 self.emit(f"actions_ready:{self._slots.group_of(slot)}", slot)

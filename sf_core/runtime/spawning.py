@@ -5,6 +5,7 @@ and share those pages, yet inherit no threads and no CUDA state from the user's 
 """
 
 import multiprocessing
+import os
 import signal
 import sys
 import types
@@ -15,6 +16,8 @@ from typing import Any
 from sf_core.stopping import STOP_SIGNALS
 
 HAS_FORK_SERVER = "forkserver" in multiprocessing.get_all_start_methods()
+# A heap in huge pages spares address translations, which cost most in virtual machines. glibc reads this at launch.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def warm_up() -> None:
@@ -27,9 +30,13 @@ def warm_up() -> None:
     resource_tracker.ensure_running()  # first, because it unblocks signals
     # The server inherits the mask. It reports the children's exits, so it must outlive a signal to our whole group.
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    tuned = {name: value for name, value in HUGE_PAGES.items() if name not in os.environ}
+    os.environ.update(tuned)
     try:
         forkserver.ensure_running()
     finally:
+        for name in tuned:
+            del os.environ[name]
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 

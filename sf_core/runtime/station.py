@@ -4,28 +4,35 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from signal_slot.signal_slot import EventLoop, EventLoopObject
 
 from sf_core.errors import EnvFault, UsageError
 from sf_core.runtime.messages import Command, Failed, Finished, Heartbeat, Reporter
+from sf_core.runtime.time_report import STARTING, WAITING
 
 HEARTBEAT_SECONDS = 0.5
 
 
 class Stopwatch:
+    """`with stopwatch("activity")` adds up wall time. It is on the path of every step, so it is no generator."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
+        self._running: list[tuple[str, float]] = []
 
-    @contextmanager
-    def __call__(self, activity: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[activity] += time.perf_counter() - started
+    def __call__(self, activity: str) -> "Stopwatch":
+        self._running.append((activity, time.perf_counter()))
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        activity, started = self._running.pop()
+        self.seconds[activity] += time.perf_counter() - started
 
 
 class Component(EventLoopObject):
@@ -72,7 +79,7 @@ class Station:
 
     def run(self) -> Iterator[None]:
         """Start the components and serve them, yielding between turns for as long as the caller goes on."""
-        with self._timed("starting"):
+        with self._timed(STARTING):
             for component in self.components:
                 for progress in component.start():
                     self._report(Heartbeat(progress))
@@ -81,11 +88,11 @@ class Station:
         busy, next_heartbeat = False, 0.0
         while True:
             if (now := time.monotonic()) >= next_heartbeat:
-                self._report(Heartbeat())
+                self._report(Heartbeat(None, dict(self._timed.seconds)))
                 next_heartbeat = now + HEARTBEAT_SECONDS
             yield
             if not busy or not self.loop.signal_queue.empty():
-                with self._timed("waiting"):
+                with self._timed(WAITING):
                     self.loop.process_events()  # blocks for 50 ms at most
             busy = False
             for component in self.components:

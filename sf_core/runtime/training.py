@@ -66,7 +66,7 @@ def _train(job: Job, settings: Settings, code: UserCode, progress: Progress, sig
         closing(open_host(wire(job), config.layout.serial_mode, config.run.heartbeat_reporting_interval)) as host,
     ):
         try:
-            Runner(host, progress, summaries, config.saving, code.callback).run(signals)
+            Runner(host, progress, summaries, job, code.callback).run(signals)
         except RunError as error:
             log.debug("%s", error)  # for sf_log.txt; the caller shows it
             raise

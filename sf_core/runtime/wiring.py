@@ -8,6 +8,7 @@ from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
 from sf_core.learning.learner import LearnerConfig
 from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.evaluator_component import EvaluatorComponent
 from sf_core.runtime.job import EvaluationSetup, Job
 from sf_core.runtime.learner_component import LearnerComponent, Snapshots
@@ -57,11 +58,12 @@ def wire(job: Job) -> list[Station]:
     config, layout, spec = job.config, job.layout, job.learner_model.spec
     assert config.run.seed is not None
     seeds = functools.partial(derive_seeds, config.run.seed, job.env_steps)
-    model = job.learner_model.build()
+    model = job.learner_model.template
     weights = SharedWeights(model)
     snapshots = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
     width = layout.envs_per_group * spec.slots
     slots = TrajectorySlots(spec, model.state_size, config.batch.rollout, width, layout.groups, layout.slots_per_group)
+    balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads)
     stations: dict[str, Station] = {}
 
     def station(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> Station:
@@ -72,17 +74,18 @@ def wire(job: Job) -> list[Station]:
 
     def add_inference(home: Station, index: int) -> InferenceComponent:
         (seed,) = seeds(f"inference {index}", 1)
-        inference = InferenceComponent(home.loop, f"inference {index}", job.actor_model, slots, weights, seed)
+        name, recipe = f"inference {index}", job.actor_models[index % len(job.actor_models)]
+        inference = InferenceComponent(home.loop, name, recipe, slots, weights, seed, config.cuda.cuda_graphs)
         home.components.append(inference)
         return inference
 
     home = station(LEARNER, layout.learner_threads)
     learning = LearnerConfig(
-        config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, spec.frameskip
+        config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, spec.frameskip, cuda=config.cuda
     )
     synchronous, (seed,) = not config.layout.async_rl, seeds("learner", 1)
     learner = LearnerComponent(
-        home.loop, job.learner_model, learning, job.checkpointer, slots, weights, snapshots, synchronous, seed
+        home.loop, job.learner_model, learning, job.checkpointer, slots, weights, snapshots, balance, synchronous, seed
     )
     home.components.append(learner)
 
@@ -93,7 +96,7 @@ def wire(job: Job) -> list[Station]:
         groups = range(worker * layout.worker_num_splits, (worker + 1) * layout.worker_num_splits)
         starts = _env_starts(job, worker, env_seeds)
         envs = {group: starts[split :: layout.worker_num_splits] for split, group in enumerate(groups)}
-        rollout = RolloutComponent(home.loop, f"rollout {worker}", job.make_env, spec, slots, envs)
+        rollout = RolloutComponent(home.loop, worker, job.make_env, spec, slots, envs, balance, config.saving.stats_avg)
         home.components.append(rollout)
         inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
 

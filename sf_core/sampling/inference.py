@@ -8,15 +8,23 @@ from torch import Tensor
 
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import staging_buffer, wait_for
+from sf_core.sampling.cuda_graphs import GraphedSteps
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.trajectories import TrajectorySlots
 
 
 class Actor:
     def __init__(
-        self, model: ActorCritic, slots: TrajectorySlots, device: torch.device, seed: int, policy_id: int = 0
+        self,
+        model: ActorCritic,
+        slots: TrajectorySlots,
+        device: torch.device,
+        seed: int,
+        policy_id: int = 0,
+        cuda_graphs: bool = False,
     ) -> None:
         self.model = model.to(device).for_acting()
+        self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # optimiser steps behind the model's weights
         self._slots, self._device, self._policy_id = slots, device, policy_id
         self._generator = torch.Generator(device).manual_seed(seed)
@@ -32,7 +40,7 @@ class Actor:
         states = self._upload("states", [rows.states[step] for rows, step in waiting])
         starts = self._upload("starts", [rows.episode_starts[step] for rows, step in waiting])
 
-        output = self.model.step(obs, states, starts)
+        output = self._step(obs, states, starts)
         actions = self._download("actions", output.actions.sample(self._generator)[0])
         parameters = self._download("parameters", output.actions.parameters[0])
         values = self._download("values", output.values[0])

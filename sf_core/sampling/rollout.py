@@ -1,5 +1,6 @@
 """Stepping one group of envs through its trajectory slots."""
 
+import functools
 from collections import deque
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class RolloutGroup:
         self.envs = envs
         self.position: Position | None = None  # None while it waits for a free slot
         self._slots = slots
+        self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
         self._carried_obs = envs.first_obs
         self._carried_state: np.ndarray | float = 0.0
@@ -47,14 +49,7 @@ class RolloutGroup:
         assert self.position is not None
         slot, step = self.position
         trajectories = self._slots[slot]
-        out = StepOutputs(
-            obs={key: array[step + 1] for key, array in trajectories.obs.items()},
-            final_obs={key: array[step] for key, array in self._slots.final_obs(slot).items()},
-            rewards=trajectories.rewards[step],
-            terminated=trajectories.terminated[step],
-            truncated=trajectories.truncated[step],
-            valid=trajectories.valid[step],
-        )
+        out = self._outputs_at(slot, step)
         finished = self.envs.step(trajectories.actions[step], out)
         trajectories.episode_starts[step + 1] = out.terminated | out.truncated
 
@@ -66,3 +61,14 @@ class RolloutGroup:
             self._carried_state = trajectories.states[-1].copy()
             self._carried_starts = trajectories.episode_starts[-1].copy()
         return [episode for _, episode in finished]
+
+    def _make_outputs(self, slot: int, step: int) -> StepOutputs:
+        trajectories = self._slots[slot]
+        return StepOutputs(
+            obs={key: array[step + 1] for key, array in trajectories.obs.items()},
+            final_obs={key: array[step] for key, array in self._slots.final_obs(slot).items()},
+            rewards=trajectories.rewards[step],
+            terminated=trajectories.terminated[step],
+            truncated=trajectories.truncated[step],
+            valid=trajectories.valid[step],
+        )

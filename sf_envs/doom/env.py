@@ -1,5 +1,7 @@
 """A Doom scenario as a Gymnasium env."""
 
+import functools
+import itertools
 from typing import Any
 
 import cv2
@@ -16,6 +18,16 @@ from sf_envs.doom.settings import DoomOptions
 cv2.setNumThreads(0)  # a frame is too small to share out, and every core has its own work
 
 Resolution = vizdoom.ScreenResolution
+
+
+@functools.cache
+def _button_table(controls: tuple[tuple[str, ...], ...]) -> dict[tuple[int, ...], list[float]]:
+    """The state of every button, for each combination of choices. Choice 0 presses none of its group."""
+    options = [range(len(group) + 1) for group in controls]
+    return {
+        choices: [float(choice == button) for choice, own in zip(choices, options, strict=True) for button in own[1:]]
+        for choices in itertools.product(*options)
+    }
 
 
 class DoomEnv(gym.Env):
@@ -37,6 +49,7 @@ class DoomEnv(gym.Env):
         self.observation_space = screen
         choices = [spaces.Discrete(len(group) + 1) for group in scenario.controls]
         self.action_space = choices[0] if len(choices) == 1 else spaces.Tuple(choices)
+        self._buttons = _button_table(scenario.controls)
 
         wide = options.wide_aspect_ratio
         self.game = configure_engine(scenario, Resolution.RES_256X144 if wide else Resolution.RES_160X120)
@@ -63,10 +76,11 @@ class DoomEnv(gym.Env):
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        buttons = self._buttons(action)
+        buttons = self._buttons[tuple(map(int, action)) if len(self._scenario.controls) > 1 else (int(action),)]
         reward = self.game.make_action(buttons, self._options.env_frameskip) * self._scenario.reward_scale
         self._true_objective += reward
-        self._show(buttons)
+        if self.spectator:
+            self._show(self.spectator, buttons)
         if self.game.is_episode_finished():
             # A time-out terminates too: the engine gives no final frame to bootstrap from.
             return self._blank(), reward, True, False, {"true_objective": self._true_objective}
@@ -84,14 +98,6 @@ class DoomEnv(gym.Env):
         for game in filter(None, (self.game, self.spectator)):
             game.close()
 
-    def _buttons(self, action: Any) -> list[bool]:
-        choices = action if len(self._scenario.controls) > 1 else (action,)
-        return [
-            bool(choice == button)
-            for choice, group in zip(choices, self._scenario.controls, strict=True)
-            for button in range(1, len(group) + 1)
-        ]
-
     def _read_health(self) -> float:
         return self.game.get_game_variable(vizdoom.GameVariable.HEALTH)
 
@@ -106,10 +112,10 @@ class DoomEnv(gym.Env):
         screen = np.zeros((3, self._options.res_h, self._options.res_w), np.uint8)
         return {"obs": screen, self._sense.key: np.zeros_like(self._sense.space.low)} if self._sense else screen
 
-    def _show(self, buttons: list[bool]) -> None:
+    def _show(self, spectator: vizdoom.DoomGame, buttons: list[float]) -> None:
         for _ in range(self._options.env_frameskip):
-            if self.spectator and not self.spectator.is_episode_finished():
-                self.spectator.make_action(buttons)
+            if not spectator.is_episode_finished():
+                spectator.make_action(buttons)
                 self._collect_frame()
 
     def _collect_frame(self) -> None:

@@ -1,0 +1,81 @@
+"""Adam with gradient clipping, on PyTorch's own kernels.
+
+`torch.optim.Adam` itself would import the compiler stack, which takes over a second, and adds overhead to each step.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from sf_core.config.sections import OptimizerConfig
+
+
+class Adam:
+    def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig, fused: bool = True) -> None:
+        self.rate: float | Tensor = config.learning_rate  # only the fused kernel takes one that stays on a GPU
+        self._parameters, self._config, self._fused = list(parameters), config, fused
+        self._state: dict[int, dict[str, Tensor]] = {}
+
+    def descend(self, loss: Tensor) -> Tensor:
+        """Take one step. Returns the gradient's norm before clipping."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        gradients = {index: each.grad for index, each in enumerate(self._parameters) if each.grad is not None}
+        with torch.no_grad():
+            return self._step(gradients)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `torch.optim.Adam` writes it, and reads it."""
+        config = self._config
+        group = {
+            "lr": float(self.rate),
+            "betas": (config.adam_beta1, config.adam_beta2),
+            "eps": config.adam_eps,
+            "weight_decay": 0,
+            "amsgrad": False,
+            "params": list(range(len(self._parameters))),
+        }
+        return {"state": self._state, "param_groups": [group]}
+
+    def load_moments(self, state: dict[int, dict[str, Any]]) -> None:
+        for index, saved in state.items():
+            for name, tensor in self._state_of(index).items():
+                tensor.copy_(torch.as_tensor(saved[name]))
+
+    def _step(self, by_index: dict[int, Tensor]) -> Tensor:
+        config, gradients = self._config, list(by_index.values())
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if config.max_grad_norm:
+            torch._foreach_mul_(gradients, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0))
+        states = [self._state_of(index) for index in by_index]
+        means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+        adam(
+            [self._parameters[index] for index in by_index],
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=self._fused or None,
+            amsgrad=False,
+            beta1=config.adam_beta1,
+            beta2=config.adam_beta2,
+            lr=self.rate,
+            weight_decay=0,
+            eps=config.adam_eps,
+            maximize=False,
+        )
+        return norm
+
+    def _state_of(self, index: int) -> dict[str, Tensor]:
+        if index not in self._state:
+            # The fused kernel walks memory in order, so a moment is laid out as its parameter is.
+            parameter = self._parameters[index]
+            step = torch.zeros((), device=parameter.device if self._fused else "cpu")
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._state[index] = {"step": step, **moments}
+        return self._state[index]

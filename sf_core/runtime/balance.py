@@ -1,0 +1,57 @@
+"""Sharing CPUs between rollout workers and a learner that needs a fraction of one more, or one fewer.
+
+During an update, one worker stands aside if there is no other CPU for the learner, and the learner adds a thread for
+each worker that has run out of free slots. So no CPU idles, and none is torn between two busy processes.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sf_core.sampling.shared_arrays import SharedArrays
+
+SHORTEST_SHARED_STEP = 0.01  # seconds; below it an optimiser step is mostly overhead, which threads do not divide
+NOBODY = -1
+
+
+class CpuBalance:
+    """Each flag has one writer, and a stale one costs only speed."""
+
+    def __init__(self, workers: int, fewest_threads: int, most_threads: int) -> None:
+        self._flags = SharedArrays({"has_work": ((workers,), np.bool_), "lender": ((1,), np.int64)})
+        self._flags["lender"][0] = NOBODY
+        self._workers, self._fewest, self._most = workers, fewest_threads, most_threads
+        self._updates = 0
+
+    def note(self, worker: int, has_work: bool) -> None:
+        self._flags["has_work"][worker] = has_work
+
+    def must_stand_aside(self, worker: int) -> bool:
+        return self._flags["lender"][0] == worker and self._spare_cpus() < self._fewest
+
+    @contextlib.contextmanager
+    def updating(self, seconds_per_step: float) -> Iterator[None]:
+        if self._most == self._fewest or seconds_per_step < SHORTEST_SHARED_STEP:
+            yield
+            return
+        self._updates += 1
+        self._flags["lender"][0] = self._updates % self._workers  # in turn, so that all envs give as many samples
+        try:
+            # Autograd calls these at each tensor that it stores or fetches: all through both passes, in any model.
+            with torch.autograd.graph.saved_tensors_hooks(self._rebalanced, self._rebalanced):
+                yield
+        finally:
+            self._flags["lender"][0] = NOBODY
+            torch.set_num_threads(self._fewest)
+
+    def _spare_cpus(self) -> int:
+        return self._most - int(np.count_nonzero(self._flags["has_work"]))
+
+    def _rebalanced(self, tensor: Tensor) -> Tensor:
+        threads = max(self._fewest, self._spare_cpus())
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        return tensor.detach()
