@@ -22,6 +22,10 @@ class ValidSamples:
         """One for each tensor, in as few operations as one alone would take."""
         return torch.where(self._valid, torch.stack(list(several)), 0.0).flatten(1).sum(1) / self._count
 
+    def weights(self) -> Tensor:
+        """They sum to one."""
+        return self._valid / self._count
+
     def standardized(self, values: Tensor) -> Tensor:
         """Zero mean and unit deviation."""
         centred = torch.where(self._valid, values - self.mean(values), 0.0)

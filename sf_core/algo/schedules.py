@@ -1,4 +1,4 @@
-"""Learning-rate schedules."""
+"""Settings that change as training goes on. `progress` is the share of some frames that are spent."""
 
 from torch import Tensor
 
@@ -6,8 +6,19 @@ ADAPTATION_FACTOR = 1.5
 
 
 def scheduled_rate(schedule: str, base_rate: float, progress: float) -> float:
-    """`progress` is the share of the frame budget that is spent, so a resumed run carries on where it was."""
-    return base_rate * max(0.0, 1 - progress) if schedule == "linear_decay" else base_rate
+    return faded(base_rate, progress) if schedule == "linear_decay" else base_rate
+
+
+def faded(value: float, progress: float) -> float:
+    return value * max(0.0, 1 - progress)
+
+
+def scheduled_discount(first: float, last: float | None, progress: float) -> float:
+    """The horizon, 1 / (1 - discount), moves evenly. A short one learns sooner, and a long one more."""
+    if last is None:
+        return first
+    share = min(1.0, progress)
+    return 1 - 1 / ((1 - share) / (1 - first) + share / (1 - last))
 
 
 def kl_adapted_rate(rate: Tensor, divergence: Tensor, threshold: float, lowest: float, highest: float) -> Tensor:

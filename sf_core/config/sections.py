@@ -9,6 +9,8 @@ from sf_core.errors import UsageError
 
 NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
 
+ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
+
 
 @dataclass(frozen=True)
 class LocationConfig:
@@ -110,7 +112,7 @@ class CudaConfig:
 class ModelConfig:
     """Model"""
 
-    encoder_conv_architecture: Literal["convnet_simple", "convnet_impala", "convnet_atari", "resnet_impala"] = flag(
+    encoder_conv_architecture: ConvnetName = flag(
         "convnet_simple", "Convolutions for images. One too small for them gets a small convnet.", inherit=FIXED
     )
     encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", inherit=FIXED, at_least=1)
@@ -120,6 +122,12 @@ class ModelConfig:
     rnn_type: Literal["gru", "lstm"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
     rnn_size: int = flag(512, "Width of the recurrent core.", inherit=FIXED, at_least=1)
     rnn_num_layers: int = flag(1, "Layers of the recurrent core.", inherit=FIXED, at_least=1)
+    rnn_skip: bool = flag(
+        False,
+        "Pass the encoder's features on beside the core's outputs, not only through it.",
+        inherit=FIXED,
+        before=False,
+    )
     decoder_mlp_layers: tuple[int, ...] = flag((), "Layers between the core and the heads.", inherit=FIXED, at_least=1)
     actor_critic_share_weights: bool = flag(
         False, "False gives the critic its own encoder, core and decoder.", inherit=FIXED, before=True
@@ -129,6 +137,7 @@ class ModelConfig:
     )
     initial_stddev: float = flag(0.6, "A Gaussian's deviation at the start of a run.", above=0)
     policy_head_gain: float = flag(0.01, "Scale of the policy head's first weights.", above=0)
+    value_head_gain: float = flag(1.0, "Scale of the value head's first weights.", above=0)
     rescale_actions: bool = flag(
         True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
     )
@@ -181,6 +190,12 @@ class LossConfig:
     """Loss"""
 
     gamma: float = flag(0.99, "Discount per step.", at_least=0, at_most=1)
+    final_gamma: float | None = flag(
+        None,
+        "Lengthen the horizon, 1 / (1 - gamma), evenly to this one's at --train_for_env_steps.",
+        at_least=0,
+        at_most=0.9999,
+    )
     gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
     reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0)
@@ -195,6 +210,17 @@ class LossConfig:
     )
     exploration_loss_coeff: float = flag(0.003, "Weight of the exploration loss.", at_least=0)
     kl_loss_coeff: float = flag(0.0, "Weight of the KL divergence from the policy that acted.", at_least=0, before=0.0)
+    balance_loss_coeff: float = flag(
+        0.0,
+        "Weight of the entropy of a minibatch's mean policy, which keeps any one action from taking over.",
+        at_least=0,
+        before=0.0,
+    )
+    balance_env_steps: int = flag(160_000, "Frames over which that weight falls to zero.", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.final_gamma is not None and self.gamma == 1:
+            raise UsageError("--final_gamma needs a finite horizon to start from. Set --gamma below 1.")
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sf_core.algo.schedules import kl_adapted_rate, scheduled_rate
+from sf_core.algo.schedules import faded, kl_adapted_rate, scheduled_discount, scheduled_rate
 from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
@@ -82,14 +82,15 @@ class Learner:
 
         epochs, recompute = self._batching.num_epochs, self._batching.recompute_values
         schedule, history = self._config.optimizer.lr_schedule, []
+        loss = self._scheduled_loss()
         targets: Targets | None = None
         for epoch in range(epochs):
             if targets is None or recompute:
                 with self.model.evaluating():
-                    targets = compute_targets(self.model, batch, self._config.loss, recompute, targets)
+                    targets = compute_targets(self.model, batch, loss, recompute, targets)
             divergences = []
             for samples in self._minibatches():
-                objective = Objective(self.model, batch.trajectories, targets, samples, self._config.loss)
+                objective = Objective(self.model, batch.trajectories, targets, samples, loss)
                 grad_norm = self.optimizer.descend(objective.loss)
                 self.train_step += 1
                 if schedule == "kl_adaptive_minibatch":
@@ -102,6 +103,13 @@ class Learner:
             if divergences:
                 self._adapt_rate(torch.stack(divergences).mean())
         return dict(zip(stats, torch.stack(history).mean(0), strict=True))
+
+    def _scheduled_loss(self) -> LossConfig:
+        """Schedules follow the frame count, so a resumed run carries on where it was."""
+        loss = self._config.loss
+        gamma = scheduled_discount(loss.gamma, loss.final_gamma, self.env_steps / self._config.env_step_budget)
+        balance = faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps)
+        return replace(loss, gamma=gamma, balance_loss_coeff=balance)
 
     def _adapt_rate(self, divergence: Tensor) -> None:
         settings, rate = self._config.optimizer, torch.as_tensor(self.optimizer.rate)

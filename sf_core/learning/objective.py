@@ -41,6 +41,9 @@ class Objective:
         elif config.exploration_loss_coeff:
             mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
             losses["exploration_loss"] = (config.exploration_loss_coeff * mean).expand(self._shape)
+        if config.balance_loss_coeff:
+            entropy = self._policy.entropy_of_mean(self._valid.weights())
+            losses["balance_loss"] = (-config.balance_loss_coeff * entropy).expand(self._shape)
         if config.kl_loss_coeff:
             losses["kl_loss"] = config.kl_loss_coeff * self._divergences
         if model.extra_head:

@@ -58,7 +58,7 @@ class ActorCritic(nn.Module):
                 layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape)))
                 layer.bias.zero_()
         if isinstance(self.network, StandardNetwork):
-            self.network.policy_head.finish_initializing()
+            self.network.finish_initializing()
 
     def for_acting(self) -> "ActorCritic":
         """Keep the weights in the precision that they are used in, instead of converting them at every step."""
@@ -104,7 +104,7 @@ def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, c
             CustomEncoder(custom.encoder, input_shapes(fields)) if custom.encoder else JoinedEncoder(fields, config)
         )
         core = CustomCore(custom.core, encoder.out_size) if custom.core else build_core(encoder.out_size, config)
-        trunks.append(Trunk(encoder, core))
+        trunks.append(Trunk(encoder, core, config.rnn_skip))
     return StandardNetwork(trunks, spec.actions, config, precision)
 
 

@@ -10,6 +10,7 @@ PLAIN_CONVNETS = {  # (channels, kernel, stride, padding) of each layer
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
     "convnet_impala": ((16, 8, 4, 0), (32, 4, 2, 0)),
     "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
+    "convnet_tiny": ((16, 4, 4, 0), (32, 2, 2, 0)),  # it reads every pixel if the sides are multiples of 8
 }
 RESNET_CHANNELS = (16, 32, 32)
 SMALL_SIDE = 8  # the small convnet halves an image only while it is larger than this

@@ -20,6 +20,8 @@ def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> li
     if isinstance(network, StandardNetwork):
         if config.use_rnn and "core" not in model.custom_parts:
             parts.append(f"{config.rnn_type.upper()} {[config.rnn_size] * config.rnn_num_layers}")
+        if network.first_trunk.skips:
+            parts.append("a skip around the core")
         if config.decoder_mlp_layers:
             parts.append(f"decoder {list(config.decoder_mlp_layers)}")
         parts += [config.nonlinearity, "shared critic" if config.actor_critic_share_weights else "separate critic"]

@@ -41,6 +41,10 @@ class Choices:
     def entropy(self) -> Tensor:
         return -(self._log_probs.exp() * self._log_probs).sum((-2, -1))
 
+    def entropy_of_mean(self, weights: Tensor) -> Tensor:
+        mean = torch.tensordot(weights, self._log_probs.exp(), weights.dim())
+        return -(mean * mean.clamp(min=1e-30).log()).sum()
+
     def kl_from(self, other: Self) -> Tensor:
         return (self._log_probs.exp() * (self._log_probs - other._log_probs)).sum((-2, -1))
 
@@ -102,6 +106,10 @@ class ActionDistribution:
 
     def entropy(self) -> Tensor:
         return _total(factor.entropy() for factor in self._factors)
+
+    def entropy_of_mean(self, weights: Tensor) -> Tensor:
+        """Of each choice, averaged over the leading axes. It is high if samples differ, however sure each one is."""
+        return _total(factor.entropy_of_mean(weights) for factor in self._factors)
 
     def kl_from(self, other: Self) -> Tensor:
         """KL(self || other)."""

@@ -32,12 +32,15 @@ class Network(nn.Module):
 
 
 class Trunk(nn.Module):
-    def __init__(self, encoder: Encoder, core: Core) -> None:
+    def __init__(self, encoder: Encoder, core: Core, skip: bool) -> None:
         super().__init__()
-        self.encoder, self.core = encoder, core
+        self.encoder, self.core, self.skips = encoder, core, skip and core.state_size > 0
+        self.out_size = core.out_size + encoder.out_size * self.skips
 
     def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
-        return self.core(self.encoder(inputs).unflatten(0, episode_starts.shape), state, episode_starts)
+        features = self.encoder(inputs).unflatten(0, episode_starts.shape)
+        outputs, state = self.core(features, state, episode_starts)
+        return torch.cat([features.float(), outputs.float()], -1) if self.skips else outputs, state
 
 
 class PolicyHead(nn.Module):
@@ -85,8 +88,8 @@ class StandardNetwork(Network):
 
     def __init__(self, trunks: list[Trunk], actions: ActionLayout, config: ModelConfig, precision: torch.dtype) -> None:
         super().__init__()
-        self._precision = precision
-        decoders = [mlp(trunk.core.out_size, config.decoder_mlp_layers, config.nonlinearity) for trunk in trunks]
+        self._precision, self._value_gain = precision, config.value_head_gain
+        decoders = [mlp(trunk.out_size, config.decoder_mlp_layers, config.nonlinearity) for trunk in trunks]
         self.state_size, self.feature_size = sum(trunk.core.state_size for trunk in trunks), decoders[0][1]
         # A checkpoint's optimiser state is indexed by the order of these.
         self.trunks = nn.ModuleList(trunks)
@@ -97,6 +100,10 @@ class StandardNetwork(Network):
     @property
     def first_trunk(self) -> Trunk:
         return cast(Trunk, self.trunks[0])
+
+    def finish_initializing(self) -> None:
+        self.value_head.weight.mul_(self._value_gain)
+        self.policy_head.finish_initializing()
 
     def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> NetworkOutput:
         features, states = [], []

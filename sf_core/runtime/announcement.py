@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 IMAGE_FLAGS = "encoder_conv_architecture encoder_conv_mlp_layers"
 RNN_FLAGS = "rnn_type rnn_size rnn_num_layers"
-HEAD_FLAGS = "decoder_mlp_layers actor_critic_share_weights adaptive_stddev initial_stddev policy_head_gain"
+INITIAL_FLAGS = "initial_stddev policy_head_gain value_head_gain"
+HEAD_FLAGS = f"rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev {INITIAL_FLAGS}"
 
 
 def announce(job: Job, settings: Settings) -> None:
@@ -66,8 +67,10 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not any(images), IMAGE_FLAGS, "no observation is an image"
     yield all(images), "encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers"
     yield not config.model.use_rnn, RNN_FLAGS, "there is no RNN. Add --use_rnn"
+    yield not job.learner_model.template.state_size, "rnn_skip", "there is no RNN. Add --use_rnn"
+    yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
     yield not has_reals, "adaptive_stddev initial_stddev rescale_actions", "no action is a Box"
-    yield job.start is not None, "initial_stddev policy_head_gain", "the weights come from a checkpoint"
+    yield job.start is not None, INITIAL_FLAGS, "the weights come from a checkpoint"
     adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
     evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"

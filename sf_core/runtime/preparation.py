@@ -49,8 +49,11 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
     if not config.layout.serial_mode:
         pickle.dumps(custom)  # refuses what cannot be sent
     config = settings.for_env(has_images, spec.slots, code.custom.has_memory(spec)).config
-    if config.loss.exploration_loss == "symmetric_kl" and any(part.continuous for part in spec.actions.parts):
+    has_reals = any(part.continuous for part in spec.actions.parts)
+    if config.loss.exploration_loss == "symmetric_kl" and has_reals:
         raise UsageError("--exploration_loss=symmetric_kl needs discrete actions. Use --exploration_loss=entropy.")
+    if config.loss.balance_loss_coeff and has_reals:
+        raise UsageError("--balance_loss_coeff needs discrete actions. Set it to 0.")
 
     layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", has_images, spec.slots)
     may_be_low = has_images and not code.custom.for_acting().names  # the user's modules were written for float32

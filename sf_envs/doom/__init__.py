@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from sf_core import EnvFamily
 from sf_envs.doom.scenarios import SCENARIOS
-from sf_envs.doom.settings import DEFAULTS, DoomOptions
+from sf_envs.doom.settings import DEFAULTS, FAST, DoomOptions
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -21,5 +21,6 @@ FAMILY = EnvFamily(
     make=make_doom_env,
     options=DoomOptions,
     defaults=DEFAULTS,
+    presets={"fast": FAST},
     encoder_names={"obs": "basic_encoder"},
 )

@@ -104,8 +104,9 @@ class DoomEnv(gym.Env):
     def _observe(self) -> Any:
         state = self.game.get_state()
         size = (self._options.res_w, self._options.res_h)
+        method = cv2.INTER_LINEAR if self._options.smooth_resize else cv2.INTER_NEAREST
         # A channels-first view of channels-last memory, which the sampler stores without reordering.
-        screen = cv2.resize(state.screen_buffer, size, interpolation=cv2.INTER_NEAREST).transpose(2, 0, 1)
+        screen = cv2.resize(state.screen_buffer, size, interpolation=method).transpose(2, 0, 1)
         return {"obs": screen, self._sense.key: self._sense.read(state)} if self._sense else screen
 
     def _blank(self) -> Any:

@@ -12,6 +12,7 @@ class DoomOptions:
     env_frameskip: int = flag(4, "Frames that each action lasts.", at_least=1)
     res_w: int = flag(128, "Width of the agent's view.", at_least=1)
     res_h: int = flag(72, "Height of the agent's view.", at_least=1)
+    smooth_resize: bool = flag(False, "Interpolate the view, instead of taking the nearest pixel.", before=False)
     wide_aspect_ratio: bool = flag(False, "Render at 16:9, with a wider field of view, instead of 4:3.")
 
 
@@ -29,4 +30,32 @@ DEFAULTS = {
     "ppo_clip_value": 0.2,
     "exploration_loss": "symmetric_kl",
     "exploration_loss_coeff": 0.001,
+}
+
+# docs/doom.md gives the reasons.
+FAST = {
+    "train_for_env_steps": 5_000_000,
+    "res_w": 64,
+    "res_h": 48,
+    "smooth_resize": True,
+    "encoder_conv_architecture": "convnet_tiny",
+    "encoder_conv_mlp_layers": (256,),
+    "nonlinearity": "relu",
+    "rnn_size": 128,
+    "rnn_skip": True,
+    "value_head_gain": 0.1,
+    "rollout": 16,
+    "batch_size": 512,
+    "num_batches_per_epoch": 1,
+    "num_epochs": 2,
+    "learning_rate": 2e-3,
+    "adam_beta2": 0.99,
+    "max_grad_norm": 1.0,
+    "gamma": 0.95,
+    "final_gamma": 0.99,
+    "gae_lambda": 0.8,
+    "ppo_clip_value": 10.0,
+    "exploration_loss": "entropy",
+    "exploration_loss_coeff": 0.003,
+    "balance_loss_coeff": 0.3,
 }
