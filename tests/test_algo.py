@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from sf_core.algo.advantages import generalized_advantages
 from sf_core.algo.losses import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
-from sf_core.algo.schedules import kl_adapted_rate, scheduled_rate
+from sf_core.algo.schedules import kl_adapted_rate, scheduled_discount, scheduled_rate
 from sf_core.envs.actions import ActionPart
 from sf_core.models.distributions import ActionDistribution
 
@@ -40,6 +40,22 @@ def test_policy_loss_clips_only_moves_that_look_like_gains():
 def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
     loss = clipped_value_loss(tensor([3.0, -2, 0.5]), torch.zeros(3), tensor([4.0, 4, 4]), clip=1)
     assert loss.tolist() == [9, 36, 12.25]
+
+
+def test_the_horizon_grows_evenly_and_then_stays():
+    # Horizons of 10, 55 and 100.
+    discounts = [scheduled_discount(0.9, 0.99, progress) for progress in (0, 0.5, 1, 3)]
+    assert discounts == pytest.approx([0.9, 54 / 55, 0.99, 0.99])
+    assert scheduled_discount(1.0, None, 0.5) == 1
+
+
+def test_sure_samples_that_disagree_have_a_mean_of_high_entropy():
+    logits = 50 * tensor([[[1.0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 1]]])
+    policy, allowed = ActionDistribution(logits, [ActionPart(3)]), tensor([True, True, False]).expand(1, 4, 3)
+    assert policy.entropy_of_mean(tensor([[0.5, 0.5, 0, 0]])).item() == pytest.approx(math.log(2))
+    assert policy.entropy_of_mean(tensor([[0, 0, 0.5, 0.5]])).item() == pytest.approx(0, abs=1e-6)
+    masked = ActionDistribution(logits.requires_grad_(), [ActionPart(3)], allowed).entropy_of_mean(torch.ones(1, 4) / 4)
+    assert masked.item() == pytest.approx(math.log(2)) and torch.autograd.grad(masked, logits)[0].isfinite().all()
 
 
 def test_ratio_is_bounded():

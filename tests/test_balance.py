@@ -9,6 +9,7 @@ import torch
 from running import RECALL, Program, run_command, wait_until
 
 from sf_core.runtime.balance import CpuBalance
+from sf_core.runtime.time_report import ACTING, LEARNING, LENDING, STEPPING, WAITING, busiest_stage
 
 SLOW_STEP = 1.0
 
@@ -79,6 +80,11 @@ def test_a_light_learner_is_left_to_the_operating_system():
 def test_the_bottleneck_is_named_with_a_flag(flags, advice, capsys):
     assert run_command("train", **flags, rollout=8, batch_size=64, train_for_env_steps=1024) == 0
     assert re.search(f"^Bottleneck: {advice}", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_a_learner_that_borrows_a_cpu_for_part_of_the_time_is_not_taken_for_the_bottleneck():
+    worker = {STEPPING: 5.0, ACTING: 2.0, LENDING: 3.0}
+    assert busiest_stage({"learner": {LEARNING: 6.0, WAITING: 4.0}, "0": worker, "1": worker}) == STEPPING
 
 
 def test_a_signal_asks_where_the_time_goes_and_training_goes_on():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import vizdoom
 from gymnasium import spaces
-from running import checkpoints, run_command
+from running import average_reward, checkpoints, run_command
 
 from sf_core import UsageError
 from sf_envs.doom import make_doom_env
@@ -121,9 +121,21 @@ def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
             )
 
 
-def test_the_default_model_is_the_reference_model_under_sample_factorys_names():
+def test_the_fast_preset_learns_plays_and_resumes_without_being_named_again(capsys):
+    flags = {"num_envs_per_worker": 16, "batch_size": 256, "balance_env_steps": 30_000, "serial_mode": True, "seed": 1}
+    assert run_command("train", env="doom_basic", preset="fast", train_for_env_steps=90_000, **flags) == 0
+    assert "--preset" not in capsys.readouterr().out
+    assert run_command("train", serial_mode=True, train_for_env_steps=92_000) == 0
+    assert run_command("enjoy", max_num_episodes=20, seed=0) == 0
+    assert average_reward(capsys.readouterr().out) > 0  # random play scores about -1.5
+    assert run_command("train", preset="", serial_mode=True) == 2
+    assert "--preset cannot change" in capsys.readouterr().err
+
+
+def test_the_default_model_is_the_reference_model_under_sample_factorys_names(capsys):
     flags = {"num_envs_per_worker": 2, "batch_size": 32, "train_for_env_steps": 1, "serial_mode": True}
     assert run_command("train", env="doom_health_gathering_supreme", **flags) == 0
+    assert "--preset=fast" in capsys.readouterr().out
     (saved,) = checkpoints()
     shapes = {name: list(tensor.shape) for name, tensor in saved["model"].items() if "bias" not in name}
     statistics = "obs_normalizer.running_mean_std.running_mean_std.obs"

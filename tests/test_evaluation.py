@@ -12,6 +12,9 @@ from toy_envs import Steady
 
 from sf_core.experiment.scores import student_quantile
 from sf_core.experiment.summaries import read_curve
+from sf_core.runtime.evaluation_curve import EvaluationCurve
+from sf_core.runtime.messages import Evaluated
+from sf_core.runtime.progress import Progress
 
 LOTTERY = "toy_envs:Lottery-v0"
 
@@ -83,3 +86,12 @@ def test_evaluation_follows_the_weights():
     train_quickly("CartPole-v1", 16_384, eval_every_env_steps=256, eval_deterministic=False, eval_episodes=4)
     rewards = curve("eval/reward")
     assert rewards[0] < 50 and rewards[-1] > 100
+
+
+def test_a_score_that_arrives_before_its_announcement_is_not_waited_for():
+    evaluations = EvaluationCurve(Progress(0, 100, None, 10))
+    evaluations.record(Evaluated(50, [(0, {"reward": 1.0})], complete=True))
+    evaluations.expect(50)
+    assert not evaluations.pending
+    evaluations.expect(100)
+    assert evaluations.pending

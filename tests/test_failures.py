@@ -115,14 +115,16 @@ def test_a_second_trainer_is_refused_and_a_killed_runner_leaves_no_orphans(capsy
 @pytest.mark.parametrize(("stop", "serial"), [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGINT, True)])
 def test_a_signal_saves_and_leaves_no_engine_or_shared_memory(stop, serial):
     shared_before = set(Path("/dev/shm").glob("*"))
-    flags = SMALL_DOOM | {"serial_mode": serial, "experiment_summaries_interval": 0.1}
+    layout = {"serial_mode": True} if serial else {"num_workers": 2, "num_envs_per_worker": 1}
+    flags = SMALL_DOOM | layout | {"experiment_summaries_interval": 0.1}
     with Program("sf_examples.train_vizdoom", **flags) as program:
         wait_until(lambda: any(b"perf/_fps" in file.read_bytes() for file in RUN.glob(".summary/0/*")))
         engines = [process for process in program.processes() if process.name() == "vizdoom"]
         assert len(engines) == 2
         if not serial and len(os.sched_getaffinity(0)) == 2:
-            worker = psutil.Process(program.pid_of("rollout worker 0"))
-            assert engines[0].cpu_affinity() == worker.cpu_affinity() == [max(os.sched_getaffinity(0))]
+            for index, cpu in enumerate(sorted(os.sched_getaffinity(0))):
+                worker = psutil.Process(program.pid_of(f"rollout worker {index}"))
+                assert worker.children()[0].cpu_affinity() == worker.cpu_affinity() == [cpu]
         assert not is_learning()
 
         os.killpg(program.process.pid, stop)

@@ -233,6 +233,19 @@ def test_the_optimiser_steps_by_the_adapted_rate(device):
     assert (packed(learner)["model"]["critic_linear.bias"] - before).abs().item() == pytest.approx(0.004, rel=1e-3)
 
 
+def test_scheduled_losses_follow_the_frames_learned_from():
+    def stats_halfway(**changes):
+        learner = make_learner(loss=dataclasses.replace(LOSS, **changes))
+        learner.env_steps = 500_000
+        learner.model.initialize()  # to a policy that is close to uniform
+        return learner.learn(random_batch())
+
+    assert stats_halfway(gamma=0.5, final_gamma=1 - 1 / 18) == pytest.approx(stats_halfway(gamma=0.9))
+    assert "balance_loss" not in stats_halfway(balance_loss_coeff=1.0, balance_env_steps=500_000)
+    fading = stats_halfway(balance_loss_coeff=1.0, balance_env_steps=2_000_000)
+    assert fading["balance_loss"] == pytest.approx(-0.75 * np.log(3), rel=0.002)
+
+
 def test_adam_follows_pytorchs_and_hands_its_state_over(device):
     ours, theirs = (torch.linspace(-1, 1, 5, device=device).requires_grad_() for _ in range(2))
     unused = torch.ones(2, device=device, requires_grad=True)

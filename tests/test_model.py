@@ -116,7 +116,8 @@ def test_the_resnet_matches_its_description(device):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("convnet_simple", 2048), ("convnet_impala", 2592), ("convnet_atari", 3136)]
+    ("name", "size"),
+    [("convnet_simple", 2048), ("convnet_impala", 2592), ("convnet_atari", 3136), ("convnet_tiny", 3200)],
 )
 def test_each_convnet_gives_its_known_number_of_features(name, size):
     spec = EnvSpec(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(2))
@@ -157,6 +158,18 @@ def test_a_gaussian_starts_at_its_deviation_which_follows_the_state_only_if_adap
     output = model.step({"obs": torch.randn(4000, 3)}, torch.zeros(4000, 0), torch.zeros(4000, dtype=torch.bool))
     assert output.actions.sample()[0].std(0).tolist() == pytest.approx([3, 3, (2 / 3) ** 0.5, 3], rel=0.05)
     assert (output.actions.parameters[0, :, 2].std().item() > 1e-5) == adaptive
+
+
+def test_with_a_skip_the_heads_read_the_encoder_and_the_core():
+    spec = EnvSpec(spaces.Box(-1, 1, (3,)), spaces.Discrete(2))
+    config = ModelConfig(
+        encoder_mlp_layers=(), use_rnn=True, rnn_size=4, rnn_skip=True, normalize_input=False, value_head_gain=0.25
+    )
+    model, obs = ActorCritic(spec, config), torch.randn(5, 3)
+    model.initialize()
+    output = model.step({"obs": obs}, torch.zeros(5, 8), torch.zeros(5, dtype=torch.bool))
+    assert_close(output.features[0], torch.cat([obs, output.state[:, :4]], -1))
+    assert on_disk(model, spec)["critic_linear.weight"].norm().item() == pytest.approx(0.25)
 
 
 def test_statistics_leave_out_invalid_samples():

@@ -100,6 +100,18 @@ def test_a_false_start_on_another_env_is_forgotten():
     assert load_settings({"env": "CartPole-v1"}).config.model.obs_scale == 1
 
 
+def test_a_preset_wins_over_the_family_and_loses_to_typed_flags():
+    save_config(rnn_size=512)  # a false start, which must not override the recipe
+    config = load_settings({"preset": "fast", "res_w": 80}).for_env(True, 1).config
+    assert (config.model.rnn_size, config.env_options.res_w, config.model.obs_scale) == (128, 80, 255)
+
+
+@pytest.mark.parametrize(("env", "remedy"), [("doom_basic", "It has: fast"), ("CartPole-v1", "It has none")])
+def test_an_unknown_preset_is_refused(env, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        load_settings({"env": env, "preset": "quick"})
+
+
 def test_recurrence_keeps_following_the_rollout():
     save_config(rollout=8, recurrence=8)
     assert load_settings({"rollout": 16}).config.batch.recurrence == 16

@@ -86,4 +86,6 @@ class Objective:
         return Samples(self._model.inputs(self._obs), self._model.inputs(next_obs), *flat)
 
     def _pick(self, tensor: Tensor) -> Tensor:
+        if self._shape == self._rows.valid.shape:  # the whole batch, which is never shuffled, need not be copied
+            return tensor[: self._shape[0]]
         return tensor.flatten(0, 1).index_select(0, self._numbers).view(self._shape + tensor.shape[2:])

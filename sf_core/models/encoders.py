@@ -41,7 +41,20 @@ class ImageEncoder(Encoder):
 
     def forward(self, inputs: Inputs) -> Tensor:
         # A piece goes through every convolution while it is in the cache; backpropagation follows piece by piece.
-        return self.head(torch.cat([self.convolutions(piece).flatten(1) for piece in inputs.pieces(self.key)]))
+        first, *others = self.convolutions
+        features = []
+        for maps in inputs.in_pieces(self.key, first):
+            for layer in others:
+                maps = layer(maps)
+            features.append(_flattened(maps))
+        return self.head(torch.cat(features))
+
+
+def _flattened(maps: Tensor) -> Tensor:
+    """In channels-first order, as checkpoints have it. The gradient goes back channels last, which vectorises."""
+    if maps.requires_grad:
+        maps.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+    return maps.flatten(1)
 
 
 class JoinedEncoder(Encoder):

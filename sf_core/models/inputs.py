@@ -1,6 +1,7 @@
 """What a network is given: observations that are normalised only as they are read."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from sf_core.envs.observations import ObservationField
 from sf_core.models.devices import dtype_of_products
 from sf_core.models.normalizers import Normalizer, cache_sized_pieces
+
+Layer = Callable[[Tensor], Tensor]
+View = tuple[torch.Size, tuple[int, ...]]
 
 
 class Inputs(Mapping[str, Tensor]):
@@ -28,14 +32,32 @@ class Inputs(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._normalizers)
 
-    def pieces(self, key: str) -> Iterator[Tensor]:
-        """The same values, a few samples at a time, so that a large batch of images never leaves the cache."""
+    def in_pieces(self, key: str, layer: Layer) -> Iterator[Tensor]:
+        """The layer's outputs, a few samples at a time, so that a large batch of images never leaves the cache."""
         raw = self._raw[key]
-        return (self._normalized(key, piece, dtype_of_products(raw)) for piece in cache_sized_pieces(raw))
+        for piece in cache_sized_pieces(raw):
+            yield _without_keeping_input(layer, functools.partial(self._normalized, key, piece, dtype_of_products(raw)))
 
     def _normalized(self, key: str, raw: Tensor, dtype: torch.dtype) -> Tensor:
         values = self._normalizers[key](raw, dtype)
         return values.permute(0, 3, 1, 2) if values.dim() == 4 else values  # the memory stays channels last
+
+
+def _without_keeping_input(layer: Layer, make_input: Callable[[], Tensor]) -> Tensor:
+    """Normalised frames are the largest thing that backpropagation needs, and are as quick to make again as to read."""
+    images = make_input()
+    if not (images.is_cpu and torch.is_grad_enabled()):
+        return layer(images)
+    address = images.data_ptr()
+
+    def store(tensor: Tensor) -> Tensor | View:
+        return (tensor.shape, tensor.stride()) if tensor.data_ptr() == address else tensor.detach()
+
+    def fetch(stored: Tensor | View) -> Tensor:
+        return stored if isinstance(stored, Tensor) else make_input().as_strided(*stored)
+
+    with torch.autograd.graph.saved_tensors_hooks(store, fetch):
+        return layer(images)
 
 
 def input_shapes(fields: list[ObservationField]) -> dict[str, tuple[int, ...]]:

@@ -66,8 +66,6 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         (out,) = ctx.saved_tensors
-        if gradient.stride() != out.stride():  # PyTorch vectorises only over tensors that are laid out alike
-            gradient = torch.empty_like(out).copy_(gradient)
         if ctx.name_of_function == "elu":
             return None, torch.ops.aten.elu_backward.default(gradient, 1, 1, 1, True, out)
         return None, torch.ops.aten.tanh_backward.default(gradient, out)

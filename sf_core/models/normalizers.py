@@ -7,14 +7,16 @@ from sf_core.models.kernels import deviation_sums, normalize
 
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
-PIECE_VALUES = 900_000  # per thread: under 4 MB as float32, so a piece stays in the cache between operations
+PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last cache, yet enough to spread the cost of each call
+THREADS_PER_PIECE = 4  # more than these get a larger piece
 
 
 def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
     """Split along the first axis. A GPU is faster with the whole batch."""
     if batch.device.type != "cpu":
         return (batch,)
-    return batch.split(max(1, PIECE_VALUES * torch.get_num_threads() // batch.shape[1:].numel()))
+    values = PIECE_VALUES * max(1, torch.get_num_threads() // THREADS_PER_PIECE)
+    return batch.split(max(1, values // batch.shape[1:].numel()))
 
 
 class Normalizer(nn.Module):

@@ -58,6 +58,12 @@ def pin_to(cpus: Sequence[int]) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def release_freed_memory() -> None:
+    """For what start-up used, and will not use again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Each update frees and allocates the same large tensors. Giving their pages back would cost a fault apiece."""
     if platform.libc_ver()[0] == "glibc":

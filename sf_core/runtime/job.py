@@ -44,8 +44,8 @@ class ModelRecipe:
 
     @functools.cached_property
     def template(self) -> ActorCritic:
-        """The runner's one copy, for its shapes."""
-        return self.build()
+        """The runner's one copy, for its shapes alone."""
+        return self.build().to("meta")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "template"}

@@ -122,7 +122,7 @@ class LearnerComponent(Component):
     def _free(self, slots: Iterable[int]) -> None:
         for slot in slots:
             self._version_when_freed[slot] = self._learner.train_step
-            self.emit(f"slot_free:{self._slots.group_of(slot)}", slot)
+            self.send(f"slot_free:{self._slots.group_of(slot)}", slot)
 
     def _snapshot_if_due(self, steps_before: int) -> bool:
         snapshots, steps = self._snapshots, self._learner.env_steps

@@ -119,9 +119,9 @@ def _prepare_evaluation(
 
 
 def _check_model(recipe: ModelRecipe, format: CheckpointFormat, start: CheckpointFile | None) -> None:
-    model = recipe.template
+    _ = recipe.template  # building it tries the user's modules
     if start is not None:
         try:
-            format.restore_model(read_checkpoint(start.path), model)
+            format.restore_model(read_checkpoint(start.path), recipe.build())
         except UsageError as error:
             raise UsageError(f"{error} {START_AFRESH}") from None

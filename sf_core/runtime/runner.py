@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sf_core.experiment.summaries import Summaries
 from sf_core.runtime.callback import TrainingRun
+from sf_core.runtime.cpus import release_freed_memory
 from sf_core.runtime.display import Display
 from sf_core.runtime.evaluation_curve import EvaluationCurve
 from sf_core.runtime.hosts import Host
@@ -62,6 +63,7 @@ class Runner:
         self._chores = [Chore(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
 
     def run(self, signals: StopSignals) -> None:
+        release_freed_memory()
         try:
             with self._display:
                 supervise(self._host, signals, self._handle, lambda: self._tick(signals))

@@ -19,7 +19,7 @@ from sf_core.runtime.job import ModelRecipe
 from sf_core.runtime.messages import CallEnvs, Command, Probed, Sampled
 from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.station import Component
-from sf_core.runtime.time_report import ACTING, STEPPING
+from sf_core.runtime.time_report import ACTING, LENDING, STEPPING
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
 from sf_core.sampling.trajectories import TrajectorySlots
@@ -63,6 +63,7 @@ class RolloutComponent(Component):
         self._make_env, self._spec, self._slots, self._starts = make_env, spec, slots, starts
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
+        self._freed: deque[int] = deque()
         self._episodes: deque[Episode] = deque(maxlen=episode_window)  # the runner would keep no more
         self._calls: deque[CallEnvs] = deque()  # held until every env exists
 
@@ -76,7 +77,7 @@ class RolloutComponent(Component):
             self._groups[group].envs.add(self._make_env, *start)
 
     def on_slot_free(self, slot: int) -> None:
-        self._groups[self._slots.group_of(slot)].give_back(slot)
+        self._freed.append(slot)
 
     def on_actions_ready(self, slot: int) -> None:
         self._ready.append(slot)
@@ -91,10 +92,13 @@ class RolloutComponent(Component):
             for group in self._groups.values():
                 group.envs.call(call.method, call.arguments.value)
         if self._balance.must_stand_aside(self._worker):
-            with self.timed("lending its CPU to the learner"):
+            with self.timed(LENDING):
                 time.sleep(LENDING_POLL_SECONDS)
         elif self._ready:
             self._step(self._ready.popleft())
+        while self._freed:
+            slot = self._freed.popleft()
+            self._groups[self._slots.group_of(slot)].give_back(slot)
         for group in self._groups.values():
             if group.begin():
                 self._request_actions(group)
@@ -114,11 +118,11 @@ class RolloutComponent(Component):
         else:
             self.report(Sampled(self._slots.rollout * self._slots.width, list(self._episodes)))
             self._episodes.clear()
-            self.emit("slot_full", slot)
+            self.send("slot_full", slot)
 
     def _request_actions(self, group: RolloutGroup) -> None:
         assert group.position is not None
-        self.emit("actions_needed", *group.position)
+        self.send("actions_needed", *group.position)
 
 
 class InferenceComponent(Component):
@@ -154,6 +158,6 @@ class InferenceComponent(Component):
             with self.timed(ACTING):
                 self._actor.act(self._waiting)
             for slot, _ in self._waiting:
-                self.emit(f"actions_ready:{self._slots.group_of(slot)}", slot)
+                self.send(f"actions_ready:{self._slots.group_of(slot)}", slot)
             self._waiting.clear()
         return False

@@ -3,13 +3,14 @@
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from signal_slot.signal_slot import EventLoop, EventLoopObject
 
 from sf_core.errors import EnvFault, UsageError
+from sf_core.runtime.cpus import release_freed_memory
 from sf_core.runtime.messages import Command, Failed, Finished, Heartbeat, Reporter
 from sf_core.runtime.time_report import STARTING, WAITING
 
@@ -40,6 +41,26 @@ class Component(EventLoopObject):
 
     report: Reporter
     timed: Stopwatch
+
+    def __init__(self, loop: EventLoop, name: str) -> None:
+        super().__init__(loop, name)
+        self.has_news = False  # whether a neighbour has called one of its slots since it last worked
+        self._neighbours: dict[str, tuple[Component, str]] = {}
+
+    def link(self, signal: str, receiver: "Component", slot: Callable[..., None]) -> None:
+        """A receiver on the same station is called directly: a trip through the queue can cost more than a step."""
+        if receiver.event_loop is self.event_loop:
+            self._neighbours[signal] = receiver, slot.__name__
+        else:
+            self.connect(signal, slot)
+
+    def send(self, signal: str, *arguments: int) -> None:
+        if signal in self._neighbours:
+            receiver, slot = self._neighbours[signal]
+            getattr(receiver, slot)(*arguments)
+            receiver.has_news = True
+        else:
+            self.emit(signal, *arguments)
 
     def start(self) -> Iterator[str]:
         """Acquire resources, yielding a line of progress before each slow part."""
@@ -85,17 +106,20 @@ class Station:
                     self._report(Heartbeat(progress))
                     yield
 
+        release_freed_memory()
         busy, next_heartbeat = False, 0.0
         while True:
             if (now := time.monotonic()) >= next_heartbeat:
                 self._report(Heartbeat(None, dict(self._timed.seconds)))
                 next_heartbeat = now + HEARTBEAT_SECONDS
             yield
+            busy = busy or any(component.has_news for component in self.components)
             if not busy or not self.loop.signal_queue.empty():
                 with self._timed(WAITING):
                     self.loop.process_events()  # blocks for 50 ms at most
             busy = False
             for component in self.components:
+                component.has_news = False
                 busy |= component.work()
 
     def obey(self, command: Command) -> None:

@@ -8,7 +8,7 @@ from sf_core.runtime.job import Job
 
 Times = Mapping[str, Mapping[str, float]]  # seconds, by process and activity
 
-STARTING, WAITING = "starting", "waiting"
+STARTING, WAITING, LENDING = "starting", "waiting", "lending its CPU to the learner"
 STEPPING, ACTING, LEARNING = "stepping envs", "choosing actions", "learning"
 BUSY = 0.3  # a stage that fills less of its processes' time than this is not what they wait for
 WIDE_GROUP = 64  # slots, beyond which a wider group spreads the cost of a pass no further
@@ -16,7 +16,7 @@ WIDE_GROUP = 64  # slots, beyond which a wider group spreads the cost of a pass 
 
 def describe_times(times: Times, job: Job) -> str:
     lines = [line for name, seconds in times.items() for line in _describe_process(name, seconds)]
-    return "\n".join(["Where the time went:", *lines, *_describe_bottleneck(times, job)])
+    return "\n".join(["Where the time went:", *lines, *_describe_bottleneck(busiest_stage(times), job)])
 
 
 def _shares(seconds: Mapping[str, float]) -> Counter[str]:
@@ -30,15 +30,21 @@ def _describe_process(name: str, seconds: Mapping[str, float]) -> Iterator[str]:
     yield from (f"    {share:4.0%} {activity}" for activity, share in _shares(seconds).most_common() if share > 0.005)
 
 
-def _describe_bottleneck(times: Times, job: Job) -> Iterator[str]:
-    shares = [_shares(seconds) for seconds in times.values()]
+def busiest_stage(times: Times) -> str | None:
+    """WAITING if no stage is busy, and None until each has run."""
+    # A worker that lends its CPU is no freer to step its envs than if it were busy.
+    shares = [_shares({**seconds, LENDING: 0.0}) for seconds in times.values()]
     stages = {stage: [own[stage] for own in shares if stage in own] for stage in (STEPPING, ACTING, LEARNING)}
     if not all(stages.values()):
-        return
+        return None
     stage = max(stages, key=lambda stage: fmean(stages[stage]))
-    if fmean(stages[stage]) < BUSY:
+    return stage if fmean(stages[stage]) >= BUSY else WAITING
+
+
+def _describe_bottleneck(stage: str | None, job: Job) -> Iterator[str]:
+    if stage == WAITING:
         yield "Bottleneck: the hand-overs between processes. Raise --num_envs_per_worker."
-    else:
+    elif stage:
         remedies = {STEPPING: _for_envs, ACTING: _for_acting, LEARNING: _for_learning}[stage](job)
         yield f"Bottleneck: {stage}. {', or '.join(remedies).capitalize()}."
 

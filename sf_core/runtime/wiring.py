@@ -100,11 +100,11 @@ def wire(job: Job) -> list[Station]:
         home.components.append(rollout)
         inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
 
-        rollout.connect("actions_needed", inference.on_actions_needed)
-        rollout.connect("slot_full", learner.on_slot_full)
+        rollout.link("actions_needed", inference, inference.on_actions_needed)
+        rollout.link("slot_full", learner, learner.on_slot_full)
         for group in groups:
-            inference.connect(f"actions_ready:{group}", rollout.on_actions_ready)
-            learner.connect(f"slot_free:{group}", rollout.on_slot_free)
+            inference.link(f"actions_ready:{group}", rollout, rollout.on_actions_ready)
+            learner.link(f"slot_free:{group}", rollout, rollout.on_slot_free)
 
     if job.evaluation and snapshots:
         episodes = config.evaluation.eval_episodes
