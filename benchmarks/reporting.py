@@ -1,6 +1,7 @@
 """What the benchmarks share: running the product, and writing their tables and curves into docs/performance.md."""
 
 import csv
+import functools
 import math
 import platform
 import re
@@ -14,7 +15,6 @@ from matplotlib.ticker import EngFormatter
 
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.summaries import Point, read_curve
-from sf_core.models.devices import cpu_has_native_bfloat16
 from sf_core.runtime.cpus import Cpus
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -37,11 +37,18 @@ def reward_curve(run_dir: Path) -> list[Point]:
     return read_curve(RunFolder(run_dir).summaries, "reward/reward")
 
 
+@functools.cache
+def has_native_bfloat16() -> bool:
+    """Asked elsewhere: if this process held PyTorch's pages too, our runs would seem to use less memory."""
+    question = "from sf_core.models.devices import cpu_has_native_bfloat16 as answer; print(answer())"
+    return subprocess.check_output([sys.executable, "-c", question], text=True).strip() == "True"
+
+
 def describe_machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
-    kind = "with" if cpu_has_native_bfloat16() else "without"
+    kind = "with" if has_native_bfloat16() else "without"
     return f"{Cpus.detect().usable} CPUs of an {name} {kind} native bfloat16"
 
 

@@ -1,0 +1,124 @@
+"""Installing the peers, and running any of the tools once while its progress and memory are watched."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import runpy
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from reporting import ROOT
+from workloads import BASELINES, OURS, SAMPLE_FACTORY, Flags
+
+from sf_core.experiment.summaries import Point, read_curve
+
+PEERS = ROOT / "benchmarks" / ".peers"
+PACKAGES = {
+    SAMPLE_FACTORY: ["sample-factory==2.1.1", "vizdoom", "mujoco==3.1.6", "shimmy[atari]<1", "imageio", "pygame-ce"],
+    BASELINES: [
+        *("stable-baselines3", "sb3-contrib", "tensorboard"),
+        *("vizdoom", "gymnasium[mujoco]", "ale-py", "opencv-python-headless"),
+    ],
+}
+MEMORY_SECONDS = 3.0  # reading it costs the run about 1%
+WARM_UP_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    launched_at: float
+    peak_memory: int  # bytes of proportional set size, over the whole process tree
+
+    @property
+    def run_dir(self) -> Path:
+        return self.folder / "train_dir" / "default_experiment"
+
+    def curve(self, tag: str) -> list[Point]:
+        return read_curve(self.run_dir / ".summary" / "0", tag)
+
+    def speed(self) -> float:
+        """The slope of frames learned from against wall time, from any tool's TensorBoard events alike."""
+        first_seen: dict[int, float] = {}
+        curve = self.curve("perf/_fps")
+        for point in curve:
+            if point.env_steps > WARM_UP_SHARE * curve[-1].env_steps:
+                first_seen.setdefault(point.env_steps, point.wall_time)
+        return statistics.linear_regression(list(first_seen.values()), list(first_seen)).slope
+
+    def seconds_to_first_update(self) -> float:
+        return self.curve("train/loss")[0].wall_time - self.launched_at
+
+
+def python_of(tool: str, device: str = "cpu") -> Path:
+    """A peer is installed into a virtual environment of its own on first use."""
+    if tool == OURS:
+        return Path(sys.executable)
+    folder = PEERS / f"{tool.lower().replace(' ', '-')}-{device}"
+    if not (folder / "installed").exists():
+        print(f"Installing {tool} into {folder}", flush=True)
+        runpy.run_path(str(ROOT / "quickstart.py"))["make_environment"](folder, *PACKAGES[tool], cuda=device == "gpu")
+        (folder / "installed").touch()
+    return folder / "bin" / "python"
+
+
+def run(
+    tool: str, flags: Flags, folder: Path, peer_script: str = "", stop_when: Callable[[str], bool] | None = None
+) -> Run:
+    """It runs in `folder`, not in the checkout: Sample Factory has a package named sf_examples too."""
+    python, environment = str(python_of(tool, str(flags.get("device", "cpu")))), dict(os.environ)
+    if tool == OURS:
+        command = [python, "-m", "sf_core", "train", *_arguments({"experiment_summaries_interval": 0.2} | flags)]
+    elif tool == SAMPLE_FACTORY:
+        command = [python, "-I", "-m", peer_script, *_arguments({"experiment_summaries_interval": 1} | flags)]
+        if ours := importlib.util.find_spec("ale_py"):  # its older ale-py ships no games
+            environment["ALE_PY_ROM_DIR"] = str(Path(str(ours.origin)).with_name("roms"))
+    else:
+        command = [python, str(Path(__file__).with_name("baselines_training.py")), json.dumps(flags)]
+        environment["PYTHONPATH"] = str(ROOT)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    log, launched_at, peak = folder / "output.txt", time.time(), 0
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        while process.poll() is None:
+            peak = max(peak, _memory_of_tree(process.pid))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(MEMORY_SECONDS)
+            if stop_when and stop_when(log.read_text()):
+                process.terminate()
+                process.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # engines that a peer left behind
+    if process.returncode not in (0, 128 + signal.SIGTERM if stop_when else 0):
+        sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
+    return Run(folder, launched_at, peak)
+
+
+def _arguments(flags: Flags) -> list[str]:
+    return [
+        str(word)
+        for name, value in flags.items()
+        for word in (f"--{name}", *(value if isinstance(value, tuple) else [value]))
+    ]
+
+
+def _memory_of_tree(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total

@@ -1,0 +1,124 @@
+"""Time --preset=fast from launch to a good Doom agent, show it on other scenarios, and give Sample Factory the recipe.
+
+    python benchmarks/doom_fast.py
+
+Run speed.py first, for Sample Factory's speed. It takes about 25 minutes. Keep the machine otherwise idle.
+"""
+
+import argparse
+import json
+import math
+import re
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean, median, stdev
+
+from contenders import Run, run
+from reporting import describe_machine, draw_curves, evaluate, table, write_section
+from speed import middle, results_file, verdict
+from workloads import OURS, SAMPLE_FACTORY, Flags
+
+from sf_core.runtime.cpus import Cpus
+from sf_envs.doom.settings import FAST
+
+MAZE = "doom_health_gathering_supreme"
+OTHERS = ("doom_defend_the_center", "doom_my_way_home")
+SEEDS = (1, 2, 3, 4, 5)
+GOOD, PEERS_FRAMES_TO_GOOD, SOONER_TARGET = 20, 2_200_000, 20
+LONG_SECONDS, LONG_TARGET, OTHERS_SECONDS = 600, 35, 120
+SHARED_FRAMES = 800_000
+OURS_ALONE = ("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff")
+
+
+def train_fast(env: str, seed: int, seconds: int, folder: Path, until_good: bool = False) -> Run:
+    def is_good(output: str) -> bool:
+        return until_good and any(float(found) >= GOOD for found in re.findall(r"\| reward (\S+)", output))
+
+    flags: Flags = {"env": env, "preset": "fast", "seed": seed, "train_for_seconds": seconds, "device": "cpu"}
+    return run(OURS, flags | {"experiment_summaries_interval": 1}, folder, stop_when=is_good)
+
+
+def when_good(done: Run) -> tuple[float, float]:
+    """Seconds since launch, and frames."""
+    good = (point for point in done.curve("reward/reward") if point.value >= GOOD)
+    return next(((point.wall_time - done.launched_at, point.env_steps) for point in good), (math.inf, math.inf))
+
+
+def score(done: Run, digits: int) -> tuple[float, str]:
+    rewards = evaluate(done.run_dir, 100)
+    return fmean(rewards), f"{fmean(rewards):.{digits}f} ± {stdev(rewards) / len(rewards) ** 0.5:.{digits}f}"
+
+
+def shown(number: float, unit: float = 1) -> str:
+    return "not reached" if math.isinf(number) else f"{number / unit:,.0f}"
+
+
+def time_the_maze(scratch: Path) -> None:
+    if not results_file("cpu").exists():
+        sys.exit("Sample Factory's speed is not known yet. Run: python benchmarks/speed.py --only doom")
+    peers_seconds = PEERS_FRAMES_TO_GOOD / middle(
+        json.loads(results_file("cpu").read_text())["doom"][SAMPLE_FACTORY], "speed"
+    )
+    runs = [train_fast(MAZE, seed, LONG_SECONDS, scratch / str(seed), until_good=seed != SEEDS[0]) for seed in SEEDS]
+    seconds, frames = zip(*map(when_good, runs), strict=True)
+    sooner, (mean, scored), curve = peers_seconds / median(seconds), score(runs[0], 1), runs[0].curve("reward/reward")
+    rows = [
+        [f"Seconds from launch to a reward of {GOOD}", *map(shown, seconds), f"**{shown(median(seconds))}**"],
+        ["Thousands of frames", *(shown(each, 1000) for each in (*frames, median(frames)))],
+    ]
+    curves = {f"seed {seed}": done.curve("reward/reward") for seed, done in zip(SEEDS, runs, strict=True)}
+    write_section(
+        "fast_maze",
+        table(["Seed", *map(str, SEEDS), "Median"], rows),
+        f"On {describe_machine()}, Sample Factory's default recipe takes {peers_seconds:,.0f} s, so this is "
+        f"**{sooner:.1f} times** sooner (target {SOONER_TARGET}: {verdict(sooner >= SOONER_TARGET)}).",
+        f"Left running, seed {SEEDS[0]} ends after {curve[-1].wall_time - runs[0].launched_at:.0f} s and "
+        f"{curve[-1].env_steps / 1e6:.1f}M frames, with a training reward of {curve[-1].value:.1f}. It then scores "
+        f"**{scored}** over 100 episodes (target {LONG_TARGET}: {verdict(mean >= LONG_TARGET)}).",
+        draw_curves("doom_fast_curves.png", {f"{MAZE}, --preset=fast": curves}),
+    )
+
+
+def show_other_scenarios(scratch: Path) -> None:
+    rows = []
+    for env in OTHERS:
+        done = train_fast(env, SEEDS[0], OTHERS_SECONDS, scratch / env)
+        curve = done.curve("reward/reward")
+        first = next(point for point in curve if point.env_steps >= 50_000)
+        rows.append([f"`{env}`", f"{first.value:.2f}", f"{curve[-1].env_steps / 1e6:.1f}M", score(done, 2)[1]])
+    header = ["Scenario", "Training reward at 50k frames", f"Frames in {OTHERS_SECONDS} s", "Then, over 100 episodes"]
+    write_section("fast_others", table(header, rows))
+
+
+def share_the_recipe(scratch: Path) -> None:
+    """Both tools get the flags that both have, and the smallest convnet that both have."""
+    flags: Flags = {name: value for name, value in FAST.items() if name not in OURS_ALONE}
+    flags |= {"env": MAZE, "device": "cpu", "seed": SEEDS[0], "encoder_conv_architecture": "convnet_impala"}
+    workers = min(4, Cpus.detect().usable)
+    flags |= {
+        "num_workers": workers,
+        "num_envs_per_worker": 32 // workers // 2 * 2,
+        "train_for_env_steps": SHARED_FRAMES,
+    }
+    rows = []
+    for tool in (SAMPLE_FACTORY, OURS):
+        constant = {"lr_schedule": "constant"}  # its command line refuses linear_decay
+        done = run(tool, flags | constant, scratch / tool, "sf_examples.vizdoom.train_vizdoom")
+        last = done.curve("reward/reward")[-1]
+        rows.append([tool, f"{done.speed():,.0f}", shown(when_good(done)[0]), f"{last.value:.1f}"])
+    header = ["Tool", "Frames/s", f"Seconds to a reward of {GOOD}", f"Reward at {SHARED_FRAMES // 1000}k frames"]
+    write_section("fast_shared", table(header, rows))
+
+
+def main() -> None:
+    parts = {"maze": time_the_maze, "others": show_other_scenarios, "shared": share_the_recipe}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Measure how the cost of a step changes with the number of envs, and project the speed of larger machines.
+
+    python benchmarks/scaling.py
+
+It takes about five minutes. Keep the machine otherwise idle.
+"""
+
+import contextlib
+import functools
+import re
+import tempfile
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from contenders import run
+from limits import seconds_per_call, simulation_seconds
+from reporting import describe_machine, has_native_bfloat16, table, write_section
+from workloads import OURS, Flags, workloads
+
+from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
+from sf_core.envs.batch import EnvBatch
+from sf_core.envs.context import EnvContext
+from sf_core.envs.probe import probe_env
+from sf_core.envs.spec import EnvSpec
+from sf_core.learning.batcher import Batcher
+from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.devices import CPU, limited_to
+from sf_core.runtime.cpus import Cpus, pin_to
+from sf_core.sampling.inference import Actor
+from sf_core.sampling.rollout import Position, RolloutGroup
+from sf_core.sampling.trajectories import TrajectorySlots
+from sf_envs.doom import DoomOptions, make_doom_env
+
+GROUP = 8  # envs; a worker that feeds a GPU has two such groups
+BATCH = BatchConfig(rollout=32, recurrence=32, batch_size=1024, num_batches_per_epoch=1, num_epochs=1)
+FRAMESKIP = 4
+
+
+def cost_of_a_step(flags: Flags, frameskip: int, cpus: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        done = run(OURS, flags, Path(scratch))
+        report = Path(scratch, "output.txt").read_text().partition("  runner:")[2]
+        runner = re.search(r"(\d+)% supervising", report)
+        return [f"{1e6 * cpus * frameskip / done.speed():,.1f}", f"{runner[1]}%" if runner else "under 1%"]
+
+
+def measure_flatness(cpus: int) -> str:
+    works, rows = workloads(cpus, has_native_bfloat16()), []
+    for envs in (32, 320):
+        # A rollout of all 320 fills ten batches, so the run is long enough to average over several.
+        flags = {"num_workers": cpus, "num_envs_per_worker": envs // cpus, "train_for_env_steps": 100_000 + 500 * envs}
+        rows.append([f"Doom, {envs} envs", *cost_of_a_step(works["doom"].flags | flags, FRAMESKIP, cpus)])
+    for slots in (100, 1000, 10_000):
+        flags = {"num_workers": 1, "num_envs_per_worker": 1, "env_agents": slots, "train_for_env_steps": 3_000_000}
+        rows.append([f"CartPole, {slots:,} vector slots", *cost_of_a_step(works["vector"].flags | flags, 1, cpus)])
+    return table(["Run", "Core-microseconds a step", "The runner's share of a core"], rows)
+
+
+def rollout_seconds(make_env: functools.partial, spec: EnvSpec) -> float:
+    """A worker's cost of one step: the engine, and storing the frame."""
+    slots = TrajectorySlots(spec, 0, BATCH.rollout, 2 * GROUP, groups=1, per_group=1)
+    slots[0].actions[:] = np.random.default_rng(0).integers(spec.actions.parameters, size=slots[0].actions.shape)
+    with contextlib.closing(EnvBatch(spec, 2 * GROUP)) as envs:
+        for seed in range(2 * GROUP):
+            envs.add(make_env, EnvContext(seed=seed))
+        group = RolloutGroup(envs, slots)
+
+        def one_rollout() -> None:
+            group.give_back(0)
+            group.begin()
+            while group.position:
+                group.step()
+
+        return seconds_per_call(one_rollout) / (BATCH.rollout * 2 * GROUP)
+
+
+def host_seconds(spec: EnvSpec) -> dict[str, float]:
+    """What the CPU still does when a GPU does the arithmetic: copy, and launch each operation.
+
+    Launching is timed on a model with the same operations and next to no arithmetic.
+    """
+    groups = BATCH.trajectories // GROUP
+    slots = TrajectorySlots(spec, 512, BATCH.rollout, GROUP, groups, per_group=1)
+    tiny = EnvSpec(gym.spaces.Box(0, 255, (3, 4, 4), np.uint8), spec.action_space)
+    config = ModelConfig(encoder_conv_mlp_layers=(4,), use_rnn=True, rnn_size=4, actor_critic_share_weights=True)
+    tiny_slots = TrajectorySlots(tiny, 4, BATCH.rollout, GROUP, groups, per_group=1)
+    for slot in range(groups):
+        slots[slot].obs["obs"][:], tiny_slots[slot].valid[:] = 1, True
+    actor = Actor(ActorCritic(tiny, config), tiny_slots, CPU, seed=0)
+    learner = Learner(ActorCritic(tiny, config), LearnerConfig(BATCH, LossConfig(), OptimizerConfig(), 10**9), CPU)
+    batcher, tiny_batcher = (Batcher(each, BATCH.trajectories, CPU) for each in (slots, tiny_slots))
+
+    def take(source: Batcher) -> object:
+        for slot in range(groups):
+            source.add(slot)
+        return source.take()[0]
+
+    def learn() -> None:
+        learner.train_step = 0  # so that no sample is stale
+        learner.learn(take(tiny_batcher))
+
+    return {
+        "copy": seconds_per_call(lambda: take(batcher)) / BATCH.samples,
+        "pass": seconds_per_call(lambda: actor.act([Position(0, 0)])),
+        "update": seconds_per_call(learn),
+    }
+
+
+def project() -> list[str]:
+    make_env = functools.partial(make_doom_env, "doom_health_gathering_supreme", DoomOptions())
+    spec = probe_env(make_env, rescale_actions=True)
+    bare, step, host = (
+        simulation_seconds(make_env, spec, 2 * GROUP),
+        rollout_seconds(make_env, spec),
+        host_seconds(spec),
+    )
+    services = [
+        ["A worker's step (the engine alone)", f"{step * 1e6:,.0f} ({bare * 1e6:,.0f})"],
+        ["Copying one sample towards the GPU, to act or to learn", f"{host['copy'] * 1e6:,.1f}"],
+        ["Launching one pass of the policy", f"{host['pass'] * 1e6:,.0f}"],
+        [f"Launching one update of {BATCH.samples:,} samples", f"{host['update'] * 1e6:,.0f}"],
+    ]
+    rows = []
+    for cores in (16, 64):
+        workers = cores - 2
+        seconds = {
+            "rollout workers": step / workers,
+            "the inference worker": host["copy"] + host["pass"] / (workers * GROUP),
+            "the learner": host["copy"] + host["update"] / BATCH.samples,
+        }
+        ceilings = (f"{FRAMESKIP / each:,.0f}" for each in seconds.values())
+        rows.append([cores, *ceilings, max(seconds, key=seconds.__getitem__)])
+    header = ["Cores", "Rollout workers", "Inference worker", "Learner", "First to saturate"]
+    return [table(["Measured service time", "Microseconds"], services), "Projected frames/s:", table(header, rows)]
+
+
+def main() -> None:
+    cpus = Cpus.detect()
+    write_section("scaling", f"On {describe_machine()}:", measure_flatness(cpus.usable))
+    pin_to(cpus.allowed[-1:])
+    torch.manual_seed(0)
+    with limited_to(1):
+        write_section("projection", *project())
+
+
+if __name__ == "__main__":
+    main()

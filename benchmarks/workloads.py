@@ -1,0 +1,153 @@
+"""The work that every tool is timed on, in Sample Factory's flags, and the layouts that each tool may try."""
+
+from dataclasses import dataclass, field
+
+Flags = dict[str, object]
+
+OURS, SAMPLE_FACTORY, BASELINES = "sample-forge", "Sample Factory", "Stable-Baselines3"
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    unit: str
+    flags: Flags
+    frames: dict[str, int]  # in one run of each tool, so that all take about as long
+    layouts: dict[str, list[Flags]]
+    target: float  # times the faster peer
+    peer_script: str = ""
+    peers_of: str = ""  # the workload whose peers it is compared with, if it has none of its own
+    own_flags: Flags = field(default_factory=dict)  # ours alone
+
+
+def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
+    workers = max(count for count in (1, 2, 4, 8) if count <= cpus)
+
+    def spread(envs: int, over: int = workers, **flags: object) -> Flags:
+        return {"num_workers": over, "num_envs_per_worker": envs // over, **flags}
+
+    def baselines(envs: int, threads: int) -> list[Flags]:
+        return [{"envs": envs, "processes": processes, "threads": threads} for processes in (False, True)]
+
+    half = max(1, workers // 2)
+    cartpole = _flags("CartPole-v1", rollout=32, batch_size=2048, num_batches_per_epoch=2, num_epochs=1, **_SMALL_MLP)
+    return {
+        "doom": Workload(
+            "Doom",
+            "frames/s",
+            _DOOM,
+            {OURS: 120_000, SAMPLE_FACTORY: 60_000, BASELINES: 36_000},
+            {
+                OURS: [spread(32)],
+                SAMPLE_FACTORY: [spread(32), spread(32, half), spread(32, half, worker_num_splits=1)],
+                BASELINES: baselines(32, cpus),
+            },
+            4 if bfloat16 else 2.5,
+            "sf_examples.vizdoom.train_vizdoom",
+        ),
+        "ant": Workload(
+            "MuJoCo Ant",
+            "steps/s",
+            _ANT,
+            {OURS: 60_000, SAMPLE_FACTORY: 40_000, BASELINES: 28_000},
+            {
+                OURS: [spread(64)],
+                SAMPLE_FACTORY: [spread(64), spread(64, worker_num_splits=1, batched_sampling=True)],
+                BASELINES: baselines(64, 1),
+            },
+            1.7,
+            "sf_examples.mujoco.train_mujoco",
+            own_flags={"recompute_values": False},
+        ),
+        "cartpole": Workload(
+            "CartPole, single envs",
+            "steps/s",
+            cartpole,
+            {OURS: 600_000, SAMPLE_FACTORY: 200_000, BASELINES: 200_000},
+            {
+                OURS: [spread(128)],
+                SAMPLE_FACTORY: [
+                    spread(128),
+                    spread(128, worker_num_splits=1, batched_sampling=True),
+                    spread(128, 1, worker_num_splits=1, batched_sampling=True),
+                ],
+                BASELINES: baselines(128, 1)[:1],
+            },
+            3,
+            "sf_examples.train_gym_env",
+        ),
+        "vector": Workload(
+            "CartPole, vector env",
+            "steps/s",
+            cartpole | {"num_batches_per_epoch": 16},
+            {OURS: 3_000_000},
+            {OURS: [spread(1, 1, env_agents=1024)]},
+            15,
+            peers_of="cartpole",
+        ),
+        "pong": Workload(
+            "Atari Pong",
+            "frames/s",
+            _PONG,
+            {OURS: 40_000, SAMPLE_FACTORY: 28_000, BASELINES: 20_000},
+            {
+                OURS: [spread(8)],
+                SAMPLE_FACTORY: [spread(8, async_rl=overlap, worker_num_splits=1) for overlap in (False, True)],
+                BASELINES: baselines(8, cpus)[1:],
+            },
+            2 if bfloat16 else 1.5,
+            "sf_examples.atari.train_atari",
+        ),
+    }
+
+
+def _flags(env: str, **flags: object) -> Flags:
+    return {"env": env, "actor_critic_share_weights": True, "normalize_input": True, "normalize_returns": True, **flags}
+
+
+_SMALL_MLP = {"encoder_mlp_layers": (64, 64), "nonlinearity": "tanh", "use_rnn": False, "recurrence": 1}
+_DOOM = _flags(
+    "doom_health_gathering_supreme",
+    env_frameskip=4,
+    res_w=128,
+    res_h=72,
+    encoder_conv_architecture="convnet_simple",
+    encoder_conv_mlp_layers=512,
+    nonlinearity="elu",
+    use_rnn=True,
+    rnn_type="gru",
+    rnn_size=512,
+    rollout=32,
+    recurrence=32,
+    batch_size=1024,
+    num_batches_per_epoch=1,
+    num_epochs=1,
+    # The same learning settings too, so that the agents, and so the engines' work, stay alike.
+    learning_rate=1e-4,
+    gae_lambda=0.95,
+    ppo_clip_ratio=0.1,
+)
+_ANT = _flags(
+    "mujoco_ant",
+    async_rl=False,
+    rollout=64,
+    batch_size=1024,
+    num_batches_per_epoch=4,
+    num_epochs=2,
+    adaptive_stddev=False,
+    initial_stddev=1.0,
+    kl_loss_coeff=0.1,
+    **_SMALL_MLP,
+)
+_PONG = _flags(
+    "atari_pong",
+    encoder_conv_architecture="convnet_atari",
+    encoder_conv_mlp_layers=512,
+    nonlinearity="relu",
+    use_rnn=False,
+    rollout=128,
+    batch_size=256,
+    num_batches_per_epoch=4,
+    num_epochs=4,
+    learning_rate=2.5e-4,
+)
