@@ -2,7 +2,7 @@
 
     python benchmarks/doom_fast.py
 
-Run speed.py first, for Sample Factory's speed. It takes about 25 minutes. Keep the machine otherwise idle.
+Run speed.py first, for Sample Factory's speed. It takes about 40 minutes. Keep the machine otherwise idle.
 """
 
 import argparse
@@ -20,15 +20,15 @@ from speed import middle, results_file, verdict
 from workloads import OURS, SAMPLE_FACTORY, Flags
 
 from sf_core.runtime.cpus import Cpus
-from sf_envs.doom.settings import FAST
+from sf_envs.doom.settings import DEFAULTS, FAST
 
 MAZE = "doom_health_gathering_supreme"
-OTHERS = ("doom_defend_the_center", "doom_my_way_home")
+OTHERS = {"doom_my_way_home": 900, "doom_defend_the_center": 120}  # most seconds; the first seldom pays a reward
 SEEDS = (1, 2, 3, 4, 5)
 GOOD, PEERS_FRAMES_TO_GOOD, SOONER_TARGET = 20, 2_200_000, 20
-LONG_SECONDS, LONG_TARGET, OTHERS_SECONDS = 600, 35, 120
+LONG_SECONDS, LONG_TARGET = 600, 35
 SHARED_FRAMES = 800_000
-OURS_ALONE = ("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff")
+OURS_ALONE = ("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff", "advantage_floor")
 
 
 def train_fast(env: str, seed: int, seconds: int, folder: Path, until_good: bool = False) -> Run:
@@ -81,19 +81,22 @@ def time_the_maze(scratch: Path) -> None:
 
 
 def show_other_scenarios(scratch: Path) -> None:
-    rows = []
-    for env in OTHERS:
-        done = train_fast(env, SEEDS[0], OTHERS_SECONDS, scratch / env)
+    rows, panels = [], {}
+    for env, seconds in OTHERS.items():
+        done = train_fast(env, SEEDS[0], seconds, scratch / env)
+        one_update: Flags = {"env": env, "preset": "fast", "seed": SEEDS[0], "train_for_env_steps": 1}
+        untrained = run(OURS, one_update, scratch / f"{env} untrained")
         curve = done.curve("reward/reward")
-        first = next(point for point in curve if point.env_steps >= 50_000)
-        rows.append([f"`{env}`", f"{first.value:.2f}", f"{curve[-1].env_steps / 1e6:.1f}M", score(done, 2)[1]])
-    header = ["Scenario", "Training reward at 50k frames", f"Frames in {OTHERS_SECONDS} s", "Then, over 100 episodes"]
-    write_section("fast_others", table(header, rows))
+        panels[env] = {f"seed {SEEDS[0]}": curve}
+        trained_for = f"{curve[-1].wall_time - done.launched_at:.0f} s, {curve[-1].env_steps / 1e6:.1f}M frames"
+        rows.append([f"`{env}`", score(untrained, 2)[1], trained_for, f"**{score(done, 2)[1]}**"])
+    header = ["Scenario", "After one update", "Trained for", "Then"]
+    write_section("fast_others", table(header, rows), draw_curves("doom_fast_others.png", panels))
 
 
 def share_the_recipe(scratch: Path) -> None:
     """Both tools get the flags that both have, and the smallest convnet that both have."""
-    flags: Flags = {name: value for name, value in FAST.items() if name not in OURS_ALONE}
+    flags: Flags = {name: value for name, value in (DEFAULTS | FAST).items() if name not in OURS_ALONE}
     flags |= {"env": MAZE, "device": "cpu", "seed": SEEDS[0], "encoder_conv_architecture": "convnet_impala"}
     workers = min(4, Cpus.detect().usable)
     flags |= {

@@ -233,6 +233,15 @@ def test_the_optimiser_steps_by_the_adapted_rate(device):
     assert (packed(learner)["model"]["critic_linear.bias"] - before).abs().item() == pytest.approx(0.004, rel=1e-3)
 
 
+def test_advantages_below_the_floor_teach_in_proportion_to_their_size():
+    def policy_loss(floor):
+        learner = make_learner(loss=dataclasses.replace(LOSS, advantage_floor=floor))
+        return learner.learn(random_batch())["policy_loss"]
+
+    assert policy_loss(0.03) == policy_loss(1e-7) != 0
+    assert policy_loss(100.0) == pytest.approx(10 * policy_loss(1000.0), rel=1e-4)
+
+
 def test_scheduled_losses_follow_the_frames_learned_from():
     def stats_halfway(**changes):
         learner = make_learner(loss=dataclasses.replace(LOSS, **changes))

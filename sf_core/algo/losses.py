@@ -26,11 +26,11 @@ class ValidSamples:
         """They sum to one."""
         return self._valid / self._count
 
-    def standardized(self, values: Tensor) -> Tensor:
-        """Zero mean and unit deviation."""
+    def standardized(self, values: Tensor, least_deviation: float) -> Tensor:
+        """Zero mean, and unit deviation unless theirs is below `least_deviation`."""
         centred = torch.where(self._valid, values - self.mean(values), 0.0)
         variance = centred.square().sum() / (self._count - 1).clamp_(min=1)
-        return centred / variance.sqrt_().clamp_(min=1e-7)
+        return centred / variance.sqrt_().clamp_(min=least_deviation)
 
 
 def probability_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:

@@ -197,6 +197,11 @@ class LossConfig:
         at_most=0.9999,
     )
     gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
+    advantage_floor: float = flag(
+        1e-7,
+        "Least deviation that advantages are divided by, so that noise between rare rewards is not magnified.",
+        above=0,
+    )
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
     reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0)
     value_bootstrap: bool = flag(

@@ -29,7 +29,7 @@ class Objective:
         self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
 
         self._ratio = probability_ratio(self._policy.log_prob(self._pick(rows.actions)), self._pick(targets.log_probs))
-        advantages = self._valid.standardized(self._pick(targets.advantages))
+        advantages = self._valid.standardized(self._pick(targets.advantages), config.advantage_floor)
         returns = self._pick(targets.returns)
         value_errors = clipped_value_loss(self._values, self._old_values, returns, config.ppo_clip_value)
         losses = {

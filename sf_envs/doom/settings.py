@@ -54,6 +54,7 @@ FAST = {
     "gamma": 0.95,
     "final_gamma": 0.99,
     "gae_lambda": 0.8,
+    "advantage_floor": 0.03,
     "ppo_clip_value": 10.0,
     "exploration_loss": "entropy",
     "exploration_loss_coeff": 0.003,
