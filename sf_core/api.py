@@ -10,6 +10,7 @@ from sf_core.errors import UsageError
 from sf_core.experiment.logs import log_to_console
 from sf_core.experiment.settings import load_settings
 from sf_core.runtime.spawning import warm_up
+from sf_core.stopping import StopSignals
 
 if TYPE_CHECKING:
     from gymnasium import spaces
@@ -79,12 +80,13 @@ def train_with(flags: dict[str, Any], code: dict[str, Any]) -> "TrainResult":
     flags, code = with_env_names(flags, code)
     settings = load_settings(flags)
     env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses an unknown name now
-    if not settings.config.layout.serial_mode:
-        warm_up()
+    with StopSignals() as signals:  # first, because PyTorch's import does not take kindly to an interruption
+        if not settings.config.layout.serial_mode:
+            warm_up()
 
-    from sf_core.runtime.training import run_training
+        from sf_core.runtime.training import run_training
 
-    return run_training(settings, user_code(code))
+        return run_training(settings, user_code(code), signals)
 
 
 def with_env_names(flags: dict[str, Any], code: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -41,6 +42,19 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fault(monkeypatch, tmp_path):
+    """Arranges what toy_envs:Faulty-v0 does, and gives a function for the seconds since it first did."""
+
+    def arrange(kind, moment, once=False):
+        settings = {"FAULT": kind, "FAULT_AT": moment, "FAULT_LOG": tmp_path / "fault", "FAULT_ONCE": "1" * once}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, str(value))
+        return lambda: time.time() - float((tmp_path / "fault").read_text())
+
+    return arrange
 
 
 @pytest.fixture(scope="session")

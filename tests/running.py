@@ -31,8 +31,10 @@ RECALL = {
     "train_for_env_steps": 25_000,
     "seed": 1,
 }
-
-
+ENDLESS = RECALL | {"train_for_env_steps": 10**9}
+FAULTY = ENDLESS | {"env": "toy_envs:Faulty-v0", "num_workers": 1}
+SMALL_DOOM = {"env": "doom_basic", "num_workers": 1, "num_envs_per_worker": 2, "batch_size": 32, "rnn_size": 16}
+PROMISED_SECONDS = 10
 QUICK = {"serial_mode": True, "seed": 1, "rollout": 8, "batch_size": 128, "num_batches_per_epoch": 2}
 
 
@@ -64,6 +66,15 @@ def average_reward(output):
 
 def checkpoints(pattern="checkpoint_*.pth", run=RUN):
     return [torch.load(path, weights_only=True) for path in sorted((run / "checkpoint_p0").glob(pattern))]
+
+
+def is_learning():
+    return bool(list(RUN.glob("checkpoint_p0/*.pth")))
+
+
+def pid_of(name, run=RUN):
+    """The newest process of that name."""
+    return int(re.findall(rf"Started the {name} as process (\d+)", (run / "sf_log.txt").read_text())[-1])
 
 
 def wait_until(condition, seconds=90):
@@ -108,9 +119,6 @@ class Program:
                 if process.environ().get("TEST_MARK") == self._mark and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
-
-    def pid_of(self, name):
-        return int(re.search(rf"Started the {name} as process (\d+)", (RUN / "sf_log.txt").read_text())[1])
 
 
 def run_program(module, *arguments, **flags):

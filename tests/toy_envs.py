@@ -1,6 +1,8 @@
 """Envs whose best behaviour is known, and envs that fail. Use them as --env=toy_envs:NAME-v0."""
 
+import ctypes
 import os
+import secrets
 import signal
 import time
 from pathlib import Path
@@ -9,6 +11,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+
+import sf_core
 
 
 class Recall(gym.Env):
@@ -69,10 +73,13 @@ class Detour(gym.Env):
 
 
 class Faulty(Recall):
-    """Commits the fault named by $FAULT, at the moment named by $FAULT_AT: "constructor", "reset" or a step count."""
+    """Commits the fault named by $FAULT, at the moment named by $FAULT_AT: "constructor", "reset" or a step count.
+
+    With $FAULT_ONCE, only env 1 does, and only once in the run.
+    """
 
     def __init__(self):
-        self.total = 0
+        self.total, self.index = 0, sf_core.env_context().env_index
         self.fail_at("constructor")
 
     def reset(self, *, seed=None, options=None):
@@ -82,12 +89,15 @@ class Faulty(Recall):
     def step(self, action):
         self.total += 1
         obs, reward, *rest = super().step(action)
-        return obs * self.fail_at(str(self.total)), reward, *rest
+        fault = self.fail_at(str(self.total))
+        return obs * np.float32("nan" if fault == "nan" else 1), np.inf if fault == "inf" else reward, *rest
 
     def fail_at(self, moment):
-        if moment != os.environ["FAULT_AT"]:
-            return np.float32(1)
-        Path(os.environ["FAULT_LOG"]).write_text(str(time.time()))
+        log = Path(os.environ["FAULT_LOG"])
+        if moment != os.environ["FAULT_AT"] or (os.environ.get("FAULT_ONCE") and (self.index != 1 or log.exists())):
+            return None
+        if not log.exists():
+            log.write_text(str(time.time()))
         match os.environ["FAULT"]:
             case "raise":
                 raise ZeroDivisionError("the env's own words")
@@ -97,7 +107,21 @@ class Faulty(Recall):
                 os.kill(os.getpid(), signal.SIGSEGV)
             case "hang":
                 time.sleep(3600)
-        return np.float32("nan")
+            case "hang in C":
+                ctypes.PyDLL(None).sleep(3600)  # which keeps the interpreter's lock
+            case "dawdle":
+                time.sleep(1.5)
+        return os.environ["FAULT"]
+
+
+class Jittery(Recall):
+    """Draws from the global generator, and with $JITTER sleeps at times that no seed decides."""
+
+    def step(self, action):
+        if "JITTER" in os.environ and secrets.randbelow(60) == 0:
+            time.sleep(secrets.randbelow(10) / 1000)
+        obs, *rest = super().step(action)
+        return obs * np.float32(np.random.uniform(0.5, 1)), *rest
 
 
 class Witness(Counter):
@@ -201,5 +225,5 @@ class Slow(Steady):
         return super().step(action)
 
 
-for env_class in (Recall, Counter, Detour, Faulty, Witness, Steady, Masked, Lottery, Slow):
+for env_class in (Recall, Counter, Detour, Faulty, Jittery, Witness, Steady, Masked, Lottery, Slow):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)

@@ -18,6 +18,8 @@ from sf_core.errors import UsageError
 
 Section = TypeVar("Section")
 
+MOST_ITEMS = 64
+
 _types_of = functools.cache(get_type_hints)
 
 
@@ -49,7 +51,7 @@ class Flag:
             for item in parsed if isinstance(parsed, tuple) else (parsed,):
                 self._check_limits(item)
         except ValueError as expected:
-            raise UsageError(f"--{self.name} must be {expected}, not {value!r}.") from None
+            raise UsageError(f"--{self.name} must be {expected}, not {value!r:.200}.") from None
         return parsed
 
     def _check_limits(self, number: Any) -> None:
@@ -102,6 +104,8 @@ def _convert(value: object, kind: Any) -> Any:
         return value
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
+        if len(items) > MOST_ITEMS:
+            raise ValueError(f"at most {MOST_ITEMS} values")
         return tuple(_convert(item, arguments[0]) for item in items)
     if origin is dict:
         return _convert_arguments(value)

@@ -9,6 +9,8 @@ from sf_core.errors import UsageError
 
 NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
 
+_SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # a saved config may ask for anything
+
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
 
 
@@ -44,8 +46,21 @@ class RunConfig:
     train_for_seconds: float | None = flag(
         None, "Stop after training for this long, start-up left out.", inherit=NEVER, above=0
     )
+    warm_start: str = flag(
+        "", "Another run's folder, or a checkpoint, whose weights and settings a new run begins with.", inherit=NEVER
+    )
+
+
+@dataclass(frozen=True)
+class RecoveryConfig:
+    """Recovery"""
+
+    max_restarts: int = flag(
+        10, "Faults of envs, workers and updates to recover from within the window. 0: fail at once.", at_least=0
+    )
+    restart_window_sec: float = flag(3600.0, "Seconds for which a fault counts against --max_restarts.", above=0)
     heartbeat_reporting_interval: float = flag(
-        180.0, "End the run when a process sends no heartbeat for this many seconds.", inherit=NEVER, above=0
+        180.0, "A process that sends no heartbeat for this many seconds has hung.", inherit=NEVER, above=0
     )
 
 
@@ -67,6 +82,9 @@ class LayoutConfig:
         inherit=IF_TYPED,
     )
     async_rl: bool = flag(True, "Keep sampling while the learner works. False is synchronous PPO.")
+    deterministic: bool = flag(
+        False, "Make the same seed, flags and machine give the same weights, however the processes are timed."
+    )
     serial_mode: bool = flag(False, "Run everything in one process, for debuggers.", inherit=NEVER)
     num_workers: int | None = flag(
         None, "Rollout workers. Default: sized from the usable CPUs.", inherit=IF_TYPED, at_least=1
@@ -115,20 +133,20 @@ class ModelConfig:
     encoder_conv_architecture: ConvnetName = flag(
         "convnet_simple", "Convolutions for images. One too small for them gets a small convnet.", inherit=FIXED
     )
-    encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", inherit=FIXED, at_least=1)
-    encoder_mlp_layers: tuple[int, ...] = flag((64, 64), "Layers for vector observations.", inherit=FIXED, at_least=1)
+    encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", **_SIZE)
+    encoder_mlp_layers: tuple[int, ...] = flag((64, 64), "Layers for vector observations.", **_SIZE)
     nonlinearity: Literal["elu", "relu", "tanh"] = flag("tanh", "Activation after each layer.", inherit=FIXED)
     use_rnn: bool = flag(False, "Put a recurrent core after the encoder.", inherit=FIXED)
     rnn_type: Literal["gru", "lstm"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
-    rnn_size: int = flag(512, "Width of the recurrent core.", inherit=FIXED, at_least=1)
-    rnn_num_layers: int = flag(1, "Layers of the recurrent core.", inherit=FIXED, at_least=1)
+    rnn_size: int = flag(512, "Width of the recurrent core.", **_SIZE)
+    rnn_num_layers: int = flag(1, "Layers of the recurrent core.", inherit=FIXED, at_least=1, at_most=64)
     rnn_skip: bool = flag(
         False,
         "Pass the encoder's features on beside the core's outputs, not only through it.",
         inherit=FIXED,
         before=False,
     )
-    decoder_mlp_layers: tuple[int, ...] = flag((), "Layers between the core and the heads.", inherit=FIXED, at_least=1)
+    decoder_mlp_layers: tuple[int, ...] = flag((), "Layers between the core and the heads.", **_SIZE)
     actor_critic_share_weights: bool = flag(
         False, "False gives the critic its own encoder, core and decoder.", inherit=FIXED, before=True
     )
@@ -286,6 +304,7 @@ class Config:
 
     location: LocationConfig
     run: RunConfig
+    recovery: RecoveryConfig
     layout: LayoutConfig
     cuda: CudaConfig
     model: ModelConfig

@@ -1,64 +1,140 @@
 """The one shape that the sampler sees: a batch of agent slots that step together."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from sf_core.envs.adapters import Adapter, Finished, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
 from sf_core.envs.context import EnvContext, building
-from sf_core.envs.observations import MASK_KEY
+from sf_core.envs.observations import MASK_KEY, Arrays
+from sf_core.envs.seeds import seed_after
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import EnvFault
+from sf_core.errors import EnvFault, UsageError
 
 EnvFactory = Callable[[], Any]
 
+NO_ENV = -1
+
+
+@dataclasses.dataclass
+class _Member:
+    make_env: EnvFactory
+    context: EnvContext
+    first_slot: int
+    env: Any = None
+    adapter: Adapter = dataclasses.field(init=False)
+
+    def close(self) -> None:
+        env, self.env = self.env, None
+        getattr(env, "close", lambda: None)()
+
 
 class EnvBatch:
-    """Envs of one kind, added one by one. `first_obs` is what to act on first."""
+    """Envs of one kind, added one by one. `first_obs` is what to act on first.
 
-    def __init__(self, spec: EnvSpec, count: int) -> None:
+    With `on_fault`, an env that raises or gives a non-finite number is reported to it and rebuilt.
+    `busy` is kept at the index of the env that is being called.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, count: int, on_fault: Callable[[str], None] | None = None, busy: np.ndarray | None = None
+    ) -> None:
         self.spec, self.width = spec, count * spec.slots
         self._start = StepOutputs.allocate(spec, self.width)
         self.first_obs = self._start.obs
-        self._adapters: list[Adapter] = []
-        self._seeds: list[int] = []
-        self._closing = ExitStack()
+        self.rebuilt_slots: list[int] = []  # whose episodes the last step broke off
+        self._on_fault, self._busy = on_fault, (np.zeros(1, np.int64) if busy is None else busy).data
+        self._reals = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
+        self._members: list[_Member] = []
+        self._calls: dict[str, tuple[Any, ...]] = {}
 
     def add(self, make_env: EnvFactory, context: EnvContext, random_steps: int = 0) -> None:
-        with building(context):
-            env = make_env()
-        self._closing.callback(getattr(env, "close", lambda: None))
-        size = batch_size_of(env)
-        if (size or 1) != self.spec.slots:
-            raise EnvFault(f"One env has {size or 1} slots and another {self.spec.slots}. Make them all alike.")
-        self._batched = size is not None
-        adapter = (VectorEnvs if self._batched else SingleEnv)(env, self.spec, len(self._adapters) * self.spec.slots)
-        self._adapters.append(adapter)
-        self._seeds.append(context.seed)
-        with building(context):  # some envs start their simulator only now
-            adapter.reset(context.seed, self.first_obs)
-        self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
+        self._members.append(member := _Member(make_env, context, len(self._members) * self.spec.slots))
+        self._build(member, self.first_obs, random_steps)
 
     def restart(self) -> None:
         """Reset every env with its first seed."""
-        for adapter, seed in zip(self._adapters, self._seeds, strict=True):
-            adapter.reset(seed, self.first_obs)
+        for member in self._members:
+            member.adapter.reset(member.context.seed, self.first_obs)
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> Finished:
         out.terminated[:], out.truncated[:], out.valid[:] = False, False, True
         finished: Finished = []
-        for adapter, action in zip(self._adapters, self._decode(actions), strict=True):
-            adapter.step(action, out, finished)
-        return finished
+        faults: dict[int, str] = {}  # by first slot
+        for member, action in zip(self._members, self._decode(actions), strict=True):
+            self._busy[0] = member.context.env_index
+            try:
+                member.adapter.step(action, out, finished)
+            except Exception as error:
+                if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # a new env would do the same
+                    raise
+                faults[member.first_slot] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
+        self._busy[0] = NO_ENV
+        for slot, source in self._non_finite_outputs(out):
+            faults.setdefault(slot - slot % self.spec.slots, f"gave NaN or infinity as its {source}.")
+
+        self.rebuilt_slots = [first + offset for first in faults for offset in range(self.spec.slots)]
+        for first_slot, fault in faults.items():
+            self._rebuild(self._members[first_slot // self.spec.slots], fault, out)
+        return [each for each in finished if each[0] - each[0] % self.spec.slots not in faults] if faults else finished
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> None:
-        for adapter in self._adapters:
-            adapter.call(method, arguments)
+        self._calls.pop(method, None)
+        self._calls[method] = arguments
+        for member in self._members:
+            member.adapter.call(method, arguments)
 
     def close(self) -> None:
-        self._closing.close()
+        with contextlib.ExitStack() as closing:
+            for member in self._members:
+                closing.callback(member.close)
+
+    def _build(self, member: _Member, into: Arrays, random_steps: int = 0) -> None:
+        context = member.context
+        self._busy[0] = context.env_index
+        with building(context):
+            member.env = member.make_env()
+        size = batch_size_of(member.env)
+        if (size or 1) != self.spec.slots:
+            raise EnvFault(f"One env has {size or 1} slots and another {self.spec.slots}. Make them all alike.")
+        self._batched = size is not None
+        adapter = member.adapter = (VectorEnvs if self._batched else SingleEnv)(
+            member.env, self.spec, member.first_slot
+        )
+        for method, arguments in self._calls.items():
+            adapter.call(method, arguments)
+        with building(context):  # some envs start their simulator only now
+            adapter.reset(context.seed, into)
+        self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
+        for key in self._reals:
+            if not np.isfinite(into[key][adapter.slots]).all():
+                raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
+        self._busy[0] = NO_ENV
+
+    def _rebuild(self, member: _Member, fault: str, out: StepOutputs) -> None:
+        if self._on_fault is None:
+            raise EnvFault(f"Env {member.context.env_index} {fault} Return finite numbers.")
+        self._on_fault(f"env {member.context.env_index}, which {fault}")
+        self._busy[0] = member.context.env_index
+        with contextlib.suppress(Exception):  # it is broken already
+            member.close()
+        member.context = dataclasses.replace(member.context, seed=seed_after(member.context.seed, 1))
+        self._build(member, out.obs)
+        slots = member.adapter.slots
+        out.rewards[slots], out.terminated[slots], out.truncated[slots], out.valid[slots] = 0, True, False, False
+
+    def _non_finite_outputs(self, out: StepOutputs) -> Iterator[tuple[int, str]]:
+        sources = {"reward": out.rewards} | {f"observation {key!r}": out.obs[key] for key in self._reals}
+        for source, array in sources.items():
+            yield from ((slot, source) for slot in _non_finite_rows(array))
+        if self._reals and len(truncated := out.truncated.nonzero()[0]):
+            for key in self._reals:
+                for row in _non_finite_rows(out.final_obs[key][truncated]):
+                    yield int(truncated[row]), f"final observation {key!r}"
 
     def _decode(self, rows: np.ndarray) -> Iterable[Any]:
         """An action for each env."""
@@ -72,3 +148,8 @@ class EnvBatch:
             (action,) = self._decode(self.spec.actions.sample(random, allowed, self.spec.slots))
             adapter.step(action, self._start, [])
         adapter.forget_scores()  # an episode that began with random play is not the policy's score
+
+
+def _non_finite_rows(array: np.ndarray) -> list[int]:
+    finite = np.isfinite(array)
+    return [] if finite.all() else (~finite.reshape(len(array), -1).all(1)).nonzero()[0].tolist()

@@ -1,11 +1,14 @@
 """Spaces as plain values, so that a checkpoint can hold them without pickled objects."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sf_core.errors import UsageError
+
+MOST_ELEMENTS = 2**26
 
 
 def to_plain(space: Any) -> dict[str, Any]:
@@ -31,6 +34,8 @@ def to_plain(space: Any) -> dict[str, Any]:
 
 
 def from_plain(plain: dict[str, Any]) -> spaces.Space:
+    if (size := _size(plain)) > MOST_ELEMENTS:
+        raise UsageError(f"A space has {size:,} elements, and the limit is {MOST_ELEMENTS:,}. Make it smaller.")
     match plain["type"]:
         case "Dict":
             return spaces.Dict([(key, from_plain(part)) for key, part in plain["parts"]])
@@ -50,6 +55,16 @@ def from_plain(plain: dict[str, Any]) -> spaces.Space:
             return spaces.MultiDiscrete(plain["nvec"], plain["dtype"], start=plain["start"])
         case _:
             return spaces.MultiBinary(plain["n"])
+
+
+def _size(plain: dict[str, Any]) -> int:
+    """Worked out before anything is allocated, because a checkpoint can claim any shape."""
+    if "parts" in plain:
+        return sum(_size(part[1] if plain["type"] == "Dict" else part) for part in plain["parts"])
+    if "nvec" in plain:
+        return sum(abs(int(count)) for count in np.ravel(plain["nvec"]))
+    sides = [plain["length"], len(plain["characters"])] if "length" in plain else plain.get("shape", plain.get("n"))
+    return math.prod(abs(int(side)) for side in np.ravel(sides))
 
 
 def _plain_key(key: Any) -> str | int:

@@ -14,6 +14,11 @@ def derive_seeds(seed: int, env_steps: int, purpose: str, count: int) -> list[in
     return (sequence.generate_state(count) >> 1).tolist()
 
 
+def seed_after(seed: int, restarts: int) -> int:
+    """What is restarted gets a new seed, or it would replay its episodes and perhaps its fault."""
+    return derive_seeds(seed, restarts, "restart", 1)[0] if restarts else seed
+
+
 def seed_global_generators(seed: int) -> None:
     """Many envs draw from these, and workers forked from one server would all draw the same numbers."""
     random.seed(seed)

@@ -96,7 +96,12 @@ class CheckpointFormat:
 
     def restore_optimizer(self, checkpoint: Checkpoint, optimizer: Adam) -> None:
         """Restores the moments only: the learning rate and the other settings come from the config."""
-        optimizer.load_moments(checkpoint.get("optimizer", {}).get("state", {}))
+        try:
+            optimizer.load_moments(checkpoint.get("optimizer", {}).get("state", {}))
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            raise UsageError(
+                "The checkpoint's optimiser state does not fit its model. Start a new run from it with --warm_start."
+            ) from None
 
     def _refuse_another_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
         trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec

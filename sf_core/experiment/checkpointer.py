@@ -1,11 +1,13 @@
 """Saving and restoring a learner's state, with the counters that belong to it."""
 
 import logging
+import math
 from pathlib import Path
 
 from sf_core.config.sections import SavingConfig
+from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
-from sf_core.experiment.checkpoints import CheckpointStore, read_checkpoint
+from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.learning.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -22,18 +24,23 @@ class Checkpointer:
         format: CheckpointFormat,
         saving: SavingConfig,
         start: Path | None,
+        warm_start: Path | None,
         keep_best: bool,
         keep_rate: bool,  # an adaptive rate carries on, unless the user asks for another
     ) -> None:
         self._store, self._format, self._saving, self._start = store, format, saving, start
-        self._keep_best, self._keep_rate = keep_best, keep_rate
+        self._warm_start, self._keep_best, self._keep_rate = warm_start, keep_best, keep_rate
         self._best = NO_BEST
         self._first_step = self._saved_step = 0
 
     def restore(self, learner: Learner) -> None:
+        if self._warm_start is not None:
+            self._format.restore_model(open_checkpoint(self._warm_start), learner.model)
+            self._saved_step = -1
+            self.save_latest(learner)  # so that a resume, however soon, does not begin with random weights
         if self._start is None:
             return
-        checkpoint = read_checkpoint(self._start)
+        checkpoint = open_checkpoint(self._start)
         self._format.restore_model(checkpoint, learner.model)
         self._format.restore_optimizer(checkpoint, learner.optimizer)
         learner.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
@@ -55,10 +62,11 @@ class Checkpointer:
 
     def save_if_best(self, learner: Learner, score: float) -> None:
         due = learner.train_step > self._first_step and learner.env_steps >= self._saving.save_best_after
-        if due and score > self._best + BEST_MARGIN:
+        if due and self._best + BEST_MARGIN < score < math.inf:
+            checkpoint = self._pack(learner) | {"best_performance": score}
+            log.debug("Saved %s", self._store.save_best(checkpoint, self._saving.save_best_metric))
             self._best = score
             self._saved_step = min(self._saved_step, learner.train_step - 1)  # the latest must learn of the new best
-            log.debug("Saved %s", self._store.save_best(self._pack(learner), self._saving.save_best_metric))
 
     def _pack(self, learner: Learner) -> Checkpoint:
         return self._format.pack(learner.model, learner.optimizer, learner.train_step, learner.env_steps, self._best)

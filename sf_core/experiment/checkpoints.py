@@ -1,33 +1,19 @@
 """A policy's checkpoint files. Which is the latest, or the best, is read from their contents, never their names."""
 
+import contextlib
 import logging
-import pickle
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from sf_core.errors import UsageError
-from sf_core.experiment.atomic import replacing
-from sf_core.experiment.checkpoint_format import FORMAT_VERSION, NO_BEST, Checkpoint
+from sf_core.errors import RunError, UsageError
+from sf_core.experiment.atomic import remove_partial_files, replacing
+from sf_core.experiment.checkpoint_file import UnreadableCheckpoint, read_checkpoint
+from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint
 
 log = logging.getLogger(__name__)
-
-_SCALAR = np.float64(0).__reduce__()[0]
-# Sample Factory stores its best score as a NumPy scalar. Nothing else beyond tensors and plain values is let in.
-_NUMPY_SCALARS: list = [
-    _SCALAR,
-    (_SCALAR, "numpy.core.multiarray.scalar"),
-    np.dtype,
-    np.dtypes.Float64DType,
-    np.dtypes.Float32DType,
-]
-
-
-class UnreadableCheckpoint(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -46,25 +32,10 @@ class CheckpointFile:
         return re.fullmatch(rf"{_stem(prefix, self.train_step, self.env_steps)}(_.+)?\.pth", self.path.name) is not None
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with torch.serialization.safe_globals(_NUMPY_SCALARS):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise UnreadableCheckpoint("it holds objects other than tensors and plain values") from None
-    except Exception as error:  # damage can surface as nearly any error
-        raise UnreadableCheckpoint("it is damaged, or not a PyTorch file") from error
-    expected = {"model": dict, "env_steps": int, "train_step": int}
-    if not isinstance(checkpoint, dict) or not all(isinstance(checkpoint.get(k), t) for k, t in expected.items()):
-        raise UnreadableCheckpoint("it lacks a model or its step counts")
-    if checkpoint.get("format_version", 0) > FORMAT_VERSION:
-        raise UsageError(f"{path} was written by a newer sample-forge. Upgrade to open it.")
-    return checkpoint
-
-
 class CheckpointStore:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._seen: dict[tuple[Path, int, int], CheckpointFile | str] = {}  # reading checks every byte
 
     def find(self, kind: str) -> CheckpointFile | None:
         """The "latest" or "best" checkpoint, or None if there are no files at all."""
@@ -109,22 +80,37 @@ class CheckpointStore:
 
     def _write(self, checkpoint: Checkpoint, directory: Path, prefix: str, suffix: str = "") -> Path:
         path = directory / f"{_stem(prefix, checkpoint['train_step'], checkpoint['env_steps'])}{suffix}.pth"
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            torch.save(checkpoint, file)
+        try:
+            remove_partial_files(directory)
+            if path.exists() and isinstance(self._look_at(path), str):
+                path.rename(path.with_suffix(".damaged"))
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:  # PyTorch raises its own on top of the system's
+            causes = (each.strerror for each in (error, error.__context__) if isinstance(each, OSError))
+            raise RunError(f"Cannot write {path}: {next(causes, error)}. Make room on that disk.") from error
         return path
 
     def _scan(self) -> tuple[list[CheckpointFile], dict[Path, str]]:
         """The readable files from oldest to newest, and why the others cannot be read."""
-        files, unreadable = [], {}
-        for path in sorted(self.directory.glob("*.pth")):
+        found = {path: self._look_at(path) for path in sorted(self.directory.glob("*.pth"))}
+        self._seen = {key: value for key, value in self._seen.items() if key[0] in found}
+        files = [file for file in found.values() if isinstance(file, CheckpointFile)]
+        unreadable = {path: reason for path, reason in found.items() if isinstance(reason, str)}
+        return sorted(files, key=lambda file: (file.env_steps, file.train_step, not file.is_best)), unreadable
+
+    def _look_at(self, path: Path) -> CheckpointFile | str:
+        key = path, 0, 0
+        with contextlib.suppress(OSError):
+            key = path, path.stat().st_size, path.stat().st_mtime_ns
+        if key not in self._seen:
             try:
                 contents = read_checkpoint(path)
+                best = float(contents.get("best_performance", NO_BEST))
+                self._seen[key] = CheckpointFile(path, contents["env_steps"], contents["train_step"], best)
             except UnreadableCheckpoint as reason:
-                unreadable[path] = str(reason)
-                continue
-            best = float(contents.get("best_performance", NO_BEST))
-            files.append(CheckpointFile(path, contents["env_steps"], contents["train_step"], best))
-        return sorted(files, key=lambda file: (file.env_steps, file.train_step, not file.is_best)), unreadable
+                self._seen[key] = str(reason)
+        return self._seen[key]
 
 
 def _stem(prefix: str, train_step: int, env_steps: int) -> str:

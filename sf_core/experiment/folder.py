@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from sf_core.config.resolve import TYPED_KEY
 from sf_core.config.sections import LocationConfig
-from sf_core.errors import UsageError, did_you_mean
+from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.atomic import replacing
+from sf_core.experiment.limits import MOST_CONFIG_BYTES, PastALimit, check_nesting, check_size
 
 
 class RunFolder:
@@ -23,6 +24,7 @@ class RunFolder:
         self.log = self.path / "sf_log.txt"
         self.summaries = self.path / ".summary" / "0"
         self.checkpoints = self.path / "checkpoint_p0"
+        self._lock = self.path / ".lock"
 
     @classmethod
     def at(cls, location: LocationConfig) -> "RunFolder":
@@ -45,7 +47,9 @@ class RunFolder:
         if not self.config.is_file():
             return {}
         try:
+            check_size("it takes", self.config.stat().st_size, MOST_CONFIG_BYTES)
             saved = json.loads(self.config.read_bytes())
+            check_nesting(saved)
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"{self.config} cannot be read: {error}. Correct it, or remove it.") from None
         if not isinstance(saved, dict) or not isinstance(saved.get(TYPED_KEY, {}), dict):
@@ -53,27 +57,56 @@ class RunFolder:
         return saved
 
     def write_config(self, values: dict[str, Any]) -> None:
-        with replacing(self.config) as temporary:
-            temporary.write_text(json.dumps(values, indent=2) + "\n")
+        text = json.dumps(values, indent=2) + "\n"
+        try:
+            check_size("it would take", len(text), MOST_CONFIG_BYTES)
+            check_nesting(values)
+            with replacing(self.config) as temporary:
+                temporary.write_text(text)
+        except PastALimit as limit:
+            raise UsageError(f"{self.config} could not be read again: {limit}. Pass less in --env_kwargs.") from None
+        except OSError as error:
+            raise RunError(f"Cannot write {self.config}: {error.strerror}. Make room on that disk.") from None
+
+    def refuse_if_unfit_for_training(self) -> None:
+        """Asked before the slow part of start-up."""
+        subfolders = (self.checkpoints / name for name in ("milestones", "superseded"))
+        for path in (self.summaries.parent, self.summaries, self.checkpoints, *subfolders, self._lock):
+            if path.is_symlink() and not self.contains(path):
+                raise UsageError(
+                    f"{path} is a link out of the run, and training would write through it. "
+                    "Replace it with a copy, or link the whole run folder instead."
+                )
+        if self._lock.exists():
+            with self._locked():
+                pass
 
     @contextmanager
-    def claimed(self, restart_behavior: str) -> Iterator[None]:
+    def claimed(self, restart_behavior: str, train_dir: Path) -> Iterator[None]:
         """Hold the folder for one trainer, after clearing it if the run is to start again."""
         if restart_behavior != "resume" and self.path.is_dir() and any(self.path.iterdir()):
             if not self.is_run:
                 raise UsageError(f"{self.path} is not a run, so it is left alone. Choose another --experiment.")
             with self._locked():
                 if restart_behavior == "overwrite" and not self.path.is_symlink():
-                    shutil.rmtree(self.path)
+                    self._delete(train_dir)
                 else:
                     names = (self.path.with_name(f"{self.path.name}_old{n:04d}") for n in itertools.count(1))
                     self.path.rename(next(name for name in names if not name.exists()))
         with self._locked():
             yield
 
+    def _delete(self, train_dir: Path) -> None:
+        remedy = "so it is not deleted. Use --restart_behavior=restart, or delete it yourself."
+        if not RunFolder(train_dir).contains(self.path):
+            raise UsageError(f"{self.path} is reached through a link out of --train_dir, {remedy}")
+        for inner in self.path.glob(f"*/**/{self.checkpoints.name}"):
+            raise UsageError(f"{self.path} holds another run, {inner.parent}, {remedy}")
+        shutil.rmtree(self.path)
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self._lock, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()

@@ -17,6 +17,17 @@ class _Console(logging.Handler):
             print(prefix + record.getMessage(), file=stream, flush=True)
 
 
+class _File(logging.FileHandler):
+    """A full disk costs lines of the log, and not the run."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 def log_to_console() -> contextlib.AbstractContextManager[None]:
     if any(isinstance(handler, _Console) for handler in _LOGGER.handlers):  # a callback may call us in its turn
         return contextlib.nullcontext()
@@ -24,9 +35,9 @@ def log_to_console() -> contextlib.AbstractContextManager[None]:
 
 
 def log_to_file(path: Path) -> contextlib.AbstractContextManager[None]:
-    if path.is_symlink():  # a run folder from elsewhere must not make us write outside it
+    if path.is_symlink() or path.is_fifo():  # a run from elsewhere must not make us write outside it, or wait
         path.unlink()
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
     return _attached(handler)
 

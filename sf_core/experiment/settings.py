@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from sf_core.config.defaults import defaults_for
@@ -85,6 +86,11 @@ def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
     differs = any(typed[name] != earlier.get(name, "") for name in ("env", "preset") if name in typed)
     if differs and not any(folder.checkpoints.glob("*.pth")):
         saved = {}  # a false start on another env or recipe has nothing to pass on
+    if run.warm_start and not (run.restart_behavior == "resume" and any(folder.checkpoints.glob("*.pth"))):
+        saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
+        earlier = inherited(saved, flags_of(RunConfig))
+        if run.preset and run.preset != earlier.get("preset"):
+            saved = {}
 
     env = run.env or earlier.get("env")
     if not env:
@@ -100,6 +106,21 @@ def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
     evaluates = trains and config.evaluation.eval_every_env_steps > 0
     refuse_untyped(["env", "env_kwargs", *["eval_env", "eval_env_kwargs"] * evaluates], config.flat(), typed)
     return Settings(config, family, folder, typed, saved)
+
+
+def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:
+    """Those of the run that holds the weights, if one does, less its seed."""
+    if restart_behavior != "resume" and folder.contains(source):
+        raise UsageError(
+            f"--warm_start is in the run that would be cleared, {folder.path}. Choose another --experiment."
+        )
+    places = source.absolute().parents[:3] if source.is_file() else [source]
+    run = next((run for run in map(RunFolder, places) if run.is_run), None)
+    if run is None and not source.is_file():
+        raise UsageError(
+            f"--warm_start needs a run or a checkpoint. {RunFolder(source).describe_absence(f'{source.parent}/')}"
+        )
+    return {name: value for name, value in run.read_config().items() if name != "seed"} if run else {}
 
 
 def _version(library: str) -> str:

@@ -1,14 +1,19 @@
 """TensorBoard curves, against frames."""
 
+import contextlib
+import logging
+import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+log = logging.getLogger(__name__)
 
 
 class Point(NamedTuple):
@@ -18,21 +23,39 @@ class Point(NamedTuple):
 
 
 class Summaries:
+    """Written in the caller's thread, so that a full disk costs points and blocks nothing."""
+
     def __init__(self, directory: Path, env_steps: int) -> None:
-        self._writer = EventFileWriter(str(directory))
+        self._directory = directory
+        self._file: BinaryIO | None = None
+        self._warned = False
         # Points past the checkpoint that training resumes from belong to work that was lost.
-        self._add(env_steps + 1, session_log=SessionLog(status=SessionLog.START))
+        self._add([Event(wall_time=time.time(), step=env_steps + 1, session_log=SessionLog(status=SessionLog.START))])
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
-        for tag, value, env_steps in points:
-            self._add(env_steps, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
-        self._writer.flush()
+        values = ((step, Summary(value=[Summary.Value(tag=tag, simple_value=value)])) for tag, value, step in points)
+        self._add([Event(wall_time=time.time(), step=step, summary=summary) for step, summary in values])
 
     def close(self) -> None:
-        self._writer.close()
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
 
-    def _add(self, env_steps: int, **contents: object) -> None:
-        self._writer.add_event(Event(wall_time=time.time(), step=env_steps, **contents))
+    def _add(self, events: list[Event]) -> None:
+        try:
+            if self._file is None:
+                self._directory.mkdir(parents=True, exist_ok=True)
+                self._file = (self._directory / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("xb")
+                events = [Event(wall_time=time.time(), file_version="brain.Event:2"), *events]
+            for event in events:
+                RecordWriter(self._file).write(event.SerializeToString())
+            self._file.flush()
+        except OSError as error:
+            self.close()  # nothing after half a record could be read, so the next points go to a new file
+            if not self._warned:
+                self._warned = True
+                log.warning("Cannot write to %s: %s. Curves will have a gap.", self._directory, error.strerror)
 
 
 def read_curve(directory: Path, tag: str) -> list[Point]:

@@ -20,13 +20,13 @@ class Adam:
         self._state: dict[int, dict[str, Tensor]] = {}
 
     def descend(self, loss: Tensor) -> Tensor:
-        """Take one step. Returns the gradient's norm before clipping."""
+        """Take one step, unless the loss or its gradient is not finite. Returns the norm before clipping."""
         for parameter in self._parameters:
             parameter.grad = None
         loss.backward()
         gradients = {index: each.grad for index, each in enumerate(self._parameters) if each.grad is not None}
         with torch.no_grad():
-            return self._step(gradients)
+            return self._step(gradients, loss)
 
     def state_dict(self) -> dict[str, Any]:
         """As `torch.optim.Adam` writes it, and reads it."""
@@ -46,11 +46,15 @@ class Adam:
             for name, tensor in self._state_of(index).items():
                 tensor.copy_(torch.as_tensor(saved[name]))
 
-    def _step(self, by_index: dict[int, Tensor]) -> Tensor:
+    def _step(self, by_index: dict[int, Tensor], loss: Tensor) -> Tensor:
         config, gradients = self._config, list(by_index.values())
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if config.max_grad_norm:
             torch._foreach_mul_(gradients, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0))
+        unfit = ~(norm + loss).isfinite()
+        if not self._fused:  # only the fused kernel can skip a step without the host's waiting to know
+            for gradient in gradients:
+                gradient.masked_fill_(unfit, 0.0)
         states = [self._state_of(index) for index in by_index]
         means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         adam(
@@ -61,6 +65,7 @@ class Adam:
             [],
             steps,
             fused=self._fused or None,
+            found_inf=unfit.float() if self._fused else None,
             amsgrad=False,
             beta1=config.adam_beta1,
             beta2=config.adam_beta2,

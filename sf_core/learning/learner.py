@@ -1,7 +1,7 @@
 """The PPO update. Between a batch's arrival on the device and its statistics, nothing waits for the host."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,11 +9,16 @@ from torch import Tensor
 
 from sf_core.algo.schedules import faded, kl_adapted_rate, scheduled_discount, scheduled_rate
 from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
+from sf_core.errors import RunError
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.learning.objective import Objective
 from sf_core.learning.targets import Targets, compute_targets
 from sf_core.models.actor_critic import ActorCritic
+
+
+class NonFiniteUpdate(FloatingPointError):
+    """The steps that met it were skipped, so the learner is still sound."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,16 @@ class Learner:
         adapts = self._config.optimizer.adapts_to_kl
         self.optimizer.rate = torch.tensor(rate, device=self._device) if adapts else rate
 
-    def learn(self, batch: Batch, meanwhile: Callable[[], None] = lambda: None) -> dict[str, float] | None:
+    def learn(
+        self,
+        batch: Batch,
+        meanwhile: Callable[[], None] = lambda: None,
+        out_of_time: Callable[[], bool] = lambda: False,
+    ) -> dict[str, float] | None:
         """Learn from a batch in host memory and return statistics, or None if it held nothing usable.
 
         `meanwhile` is called while the device works through the update, and may reuse the batch's memory.
+        `out_of_time` is asked at each minibatch, and ends the update early.
         """
         rows, config = batch.trajectories, self._config
         lags = self.train_step - rows.policy_versions
@@ -58,14 +69,11 @@ class Learner:
         if not config.optimizer.adapts_to_kl:
             progress = self.env_steps / config.env_step_budget
             self.set_rate(scheduled_rate(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
-        on_device = self.update(batch.to(self._device))
+        on_device = self.update(batch.to(self._device), out_of_time)
         meanwhile()
         stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))  # the only wait
         if not all(map(math.isfinite, stats.values())):
-            raise FloatingPointError(
-                "The loss or its gradient is not finite, so these weights are discarded. Look for NaN or infinity "
-                "in the env's observations and rewards, or lower --learning_rate."
-            )
+            raise self._diagnose(stats)
         self.env_steps += len(lags) * config.frameskip
         return stats | {
             "lr": float(self.optimizer.rate),
@@ -75,14 +83,32 @@ class Learner:
             "version_diff_max": float(lags.max()),
         }
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
+    def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
         """The part of `learn` that runs on the device. The statistics are means over the last epoch."""
         for key, normalizer in self.model.normalizers.items():
             normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1))
 
+        history, earlier = [], []
+        for objective, in_last_epoch in self._objectives(batch):
+            grad_norm = self.optimizer.descend(objective.loss)
+            self.train_step += 1
+            cut_short = out_of_time()
+            if in_last_epoch or cut_short:
+                stats = objective.statistics() | {"grad_norm": grad_norm}
+                history.append(torch.stack(list(stats.values())).detach())
+            else:
+                earlier.append(grad_norm + objective.loss.detach())
+            if cut_short:
+                break
+        means = dict(zip(stats, torch.stack(history).mean(0), strict=True))
+        if earlier:  # adds nothing, unless a step of an earlier epoch was not finite
+            means["grad_norm"] = means["grad_norm"] + 0 * torch.stack(earlier).sum()
+        return means
+
+    def _objectives(self, batch: Batch) -> Iterator[tuple[Objective, bool]]:
+        """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
         epochs, recompute = self._batching.num_epochs, self._batching.recompute_values
-        schedule, history = self._config.optimizer.lr_schedule, []
-        loss = self._scheduled_loss()
+        schedule, loss = self._config.optimizer.lr_schedule, self._scheduled_loss()
         targets: Targets | None = None
         for epoch in range(epochs):
             if targets is None or recompute:
@@ -91,18 +117,23 @@ class Learner:
             divergences = []
             for samples in self._minibatches():
                 objective = Objective(self.model, batch.trajectories, targets, samples, loss)
-                grad_norm = self.optimizer.descend(objective.loss)
-                self.train_step += 1
+                yield objective, epoch == epochs - 1
                 if schedule == "kl_adaptive_minibatch":
                     self._adapt_rate(objective.divergence())
                 elif schedule == "kl_adaptive_epoch":
                     divergences.append(objective.divergence())
-                if epoch == epochs - 1:
-                    stats = objective.statistics() | {"grad_norm": grad_norm}
-                    history.append(torch.stack(list(stats.values())).detach())
             if divergences:
                 self._adapt_rate(torch.stack(divergences).mean())
-        return dict(zip(stats, torch.stack(history).mean(0), strict=True))
+
+    def _diagnose(self, stats: dict[str, float]) -> Exception:
+        for name, tensor in self.model.state_dict().items():
+            if not tensor.isfinite().all():  # a layer's own statistics, say, which no optimiser guards
+                return RunError(f"The model's {name} is not finite, so these weights are discarded.")
+        terms = [name for name in stats if name.endswith("_loss") or name.startswith("extra/")]
+        sources = [name for name in terms if not math.isfinite(stats[name])] or ["the gradient"]
+        return NonFiniteUpdate(
+            f"{' and '.join(sources)} was not finite. Lower --learning_rate, or check the model's arithmetic."
+        )
 
     def _scheduled_loss(self) -> LossConfig:
         """Schedules follow the frame count, so a resumed run carries on where it was."""

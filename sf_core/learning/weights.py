@@ -10,20 +10,22 @@ BEING_WRITTEN = -1
 
 
 class SharedWeights:
-    """Two copies, written in turn, each stamped with its version once it is whole.
+    """Copies written in turn, each stamped with its version once it is whole.
 
     A reader checks that the stamp is the same after its read as before, and otherwise reads again. Nobody
     waits for anybody, so a killed process blocks no other. No CUDA tensor crosses a process boundary.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, copies: int = 2) -> None:
         size = sum(tensor.numel() for tensor in _tensors(model))
-        self._arrays = SharedArrays({"copies": ((2, size), np.float32), "stamps": ((2,), np.int64)})
+        self._arrays = SharedArrays({"copies": ((copies, size), np.float32), "stamps": ((copies,), np.int64)})
         self._arrays["stamps"][:] = BEING_WRITTEN
 
     @torch.no_grad()
     def publish(self, model: nn.Module, version: int) -> None:
         stamps, tensors = self._arrays["stamps"], _tensors(model)
+        if version in stamps.tolist():
+            return
         older = int(stamps.argmin())
         stamps[older] = BEING_WRITTEN
         shared = torch.from_numpy(self._arrays["copies"][older])
@@ -38,15 +40,24 @@ class SharedWeights:
         stamps = self._arrays["stamps"]
         if max(stamps.tolist()) <= version:
             return version
-        tensors = _tensors(model)
         while True:
             newer = int(stamps.argmax())
             version = int(stamps[newer])
-            flat = torch.from_numpy(self._arrays["copies"][newer]).to(tensors[0].device)
-            for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
-                tensor.copy_(values)
+            self._read(newer, model)
             if version != BEING_WRITTEN and stamps[newer] == version:
                 return version
+
+    @torch.no_grad()
+    def load(self, model: nn.Module, version: int) -> int:
+        """Load one version, which the caller knows to be kept."""
+        self._read(self._arrays["stamps"].tolist().index(version), model)
+        return version
+
+    def _read(self, copy: int, model: nn.Module) -> None:
+        tensors = _tensors(model)
+        flat = torch.from_numpy(self._arrays["copies"][copy]).to(tensors[0].device)
+        for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
+            tensor.copy_(values)
 
 
 def _laid_out(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:

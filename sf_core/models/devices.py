@@ -1,6 +1,7 @@
 """Choosing a device, a precision and a number of threads, and moving data there."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -60,6 +61,13 @@ def limited_to(threads: int) -> Iterator[None]:
             yield
         finally:
             torch.set_num_threads(before)
+
+
+def make_repeatable(device: torch.device) -> None:
+    """Call it before the device is used. The CPU's kernels repeat anyway, on a fixed number of threads."""
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def staging_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

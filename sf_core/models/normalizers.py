@@ -67,9 +67,10 @@ class Normalizer(nn.Module):
         count = self.count + size
         delta = mean - self.running_mean
         spread = self.running_var * self.count + variance * size + delta.square() * self.count * size / count
-        self.running_var.copy_(spread / count)
-        self.running_mean += delta * size / count
-        self.count.copy_(count)
+        fit = spread.sum().isfinite()  # a batch that overflows is left out
+        self.running_var.copy_(torch.where(fit, spread / count, self.running_var))
+        self.running_mean += torch.where(fit, delta * size / count, 0.0)
+        self.count.copy_(torch.where(fit, count, self.count))
         self._fold()
 
     def _fold(self) -> None:

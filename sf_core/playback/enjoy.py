@@ -20,8 +20,8 @@ from sf_core.envs.registry import Env, env_factory, is_label
 from sf_core.envs.seeds import own_randomness
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import Checkpoint
-from sf_core.experiment.checkpoints import read_checkpoint
 from sf_core.experiment.scores import average_line
 from sf_core.experiment.settings import Settings
 from sf_core.models.custom import CustomParts
@@ -42,7 +42,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     folder = settings.folder
     checkpoint = find_agent(folder, settings.config.location.load_checkpoint_kind)
     # Read now: a trainer that is still running may delete the file while we play.
-    contents, file_bytes = read_checkpoint(checkpoint.path), checkpoint.path.read_bytes()
+    contents, file_bytes = open_checkpoint(checkpoint.path), checkpoint.path.read_bytes()
     if playback.push_to_hub:
         from sf_core.playback import hub, publication  # slow to import, and most runs need neither
 

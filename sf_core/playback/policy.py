@@ -20,7 +20,7 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
 from sf_core.errors import EnvFault, UsageError
 from sf_core.experiment.agent import find_agent, load_agent
-from sf_core.experiment.checkpoints import read_checkpoint
+from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.folder import RunFolder
 from sf_core.models.actor_critic import ActorCritic, ModelOutput
 from sf_core.models.custom import CustomParts
@@ -83,7 +83,7 @@ def open_policy(
         raise UsageError(f"{folder.path} has no config.json to describe the model. Copy in the run's own.")
     family = family_of(inherited(saved, flags_of(RunConfig)).get("env", ""))
     config = build_section(ModelConfig, {**family.defaults, **inherited(saved, flags_of(ModelConfig))})
-    checkpoint = read_checkpoint(find_agent(folder, build_section(LocationConfig, flags).load_checkpoint_kind).path)
+    checkpoint = open_checkpoint(find_agent(folder, build_section(LocationConfig, flags).load_checkpoint_kind).path)
 
     stored = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
     if stored is not None:

@@ -10,6 +10,7 @@ from sf_core.config.resolve import changes
 from sf_core.config.sections import CudaConfig
 from sf_core.experiment.settings import Settings
 from sf_core.models.description import describe_model
+from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.job import Job, ModelRecipe
 
 log = logging.getLogger(__name__)
@@ -27,12 +28,16 @@ def announce(job: Job, settings: Settings) -> None:
         log.info(f"Resuming from {job.start.path.name} at {job.env_steps:,} frames")
         for name, (_, old, new) in changes(config, settings.saved).items():
             log.info("  --%s changes from %s to %s", name, old, new)
+    elif job.warm_start:
+        log.info("Starting at 0 frames, with the weights of %s", job.warm_start)
     for line in describe_model(job.learner_model.template, spec, config.model):
         log.info(line)
 
     mode = "asynchronous" if config.layout.async_rl else "synchronous"
     threads = _count(layout.learner_threads, "thread")
-    if layout.most_learner_threads > layout.learner_threads:
+    if config.layout.deterministic:
+        mode += ", deterministic"
+    elif layout.most_learner_threads > layout.learner_threads:
         threads += f" (up to {layout.most_learner_threads} while sampling is paused)"
     log.info(
         f"Learner: {_place(job.learner_model)}, {threads}, {mode}"
@@ -46,7 +51,11 @@ def announce(job: Job, settings: Settings) -> None:
         f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
         f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
     )
-    if "fast" in settings.family.presets and not (config.run.preset or job.start):
+    if (cpus := Cpus.detect()).usable < len(cpus.allowed):
+        log.info(
+            "A CPU quota allows %d of the %d CPUs, so the defaults are sized for that.", cpus.usable, len(cpus.allowed)
+        )
+    if "fast" in settings.family.presets and not (config.run.preset or job.start or job.warm_start):
         log.info("For a good agent much sooner, start a run with --preset=fast.")
     reasons = {name: why for idle, names, why in _idle_flags(job) if idle for name in names.split()}
     for name in sorted(reasons.keys() & settings.typed.keys()):
@@ -70,7 +79,10 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not job.learner_model.template.state_size, "rnn_skip", "there is no RNN. Add --use_rnn"
     yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
     yield not has_reals, "adaptive_stddev initial_stddev rescale_actions", "no action is a Box"
-    yield job.start is not None, INITIAL_FLAGS, "the weights come from a checkpoint"
+    yield bool(job.start or job.warm_start), INITIAL_FLAGS, "the weights come from a checkpoint"
+    yield job.start is not None, "warm_start", "this run has a checkpoint of its own"
+    yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
+    yield not config.recovery.max_restarts, "restart_window_sec", "--max_restarts is 0"
     adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
     evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"

@@ -20,10 +20,11 @@ NOBODY = -1
 class CpuBalance:
     """Each flag has one writer, and a stale one costs only speed."""
 
-    def __init__(self, workers: int, fewest_threads: int, most_threads: int) -> None:
+    def __init__(self, workers: int, fewest_threads: int, most_threads: int, may_grow: bool = True) -> None:
         self._flags = SharedArrays({"has_work": ((workers,), np.bool_), "lender": ((1,), np.int64)})
         self._flags["lender"][0] = NOBODY
         self._workers, self._fewest, self._most = workers, fewest_threads, most_threads
+        self._may_grow = may_grow  # the number of threads changes how sums are rounded
         self._updates = 0
 
     def note(self, worker: int, has_work: bool) -> None:
@@ -41,7 +42,8 @@ class CpuBalance:
         self._flags["lender"][0] = self._updates % self._workers  # in turn, so that all envs give as many samples
         try:
             # Autograd calls these at each tensor that it stores or fetches: all through both passes, in any model.
-            with torch.autograd.graph.saved_tensors_hooks(self._rebalanced, self._rebalanced):
+            hooks = torch.autograd.graph.saved_tensors_hooks(self._rebalanced, self._rebalanced)
+            with hooks if self._may_grow else contextlib.nullcontext():
                 yield
         finally:
             self._flags["lender"][0] = NOBODY

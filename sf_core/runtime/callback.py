@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sf_core.runtime.messages import CallEnvs, Command
+from sf_core.runtime.messages import CallEnvs
 from sf_core.runtime.portable import Portable
 from sf_core.runtime.progress import Progress
 
@@ -11,7 +11,7 @@ from sf_core.runtime.progress import Progress
 class TrainingRun:
     """Passed to the callback after every update. The callback runs in the process that called `train`."""
 
-    def __init__(self, progress: Progress, broadcast: Callable[[Command], None]) -> None:
+    def __init__(self, progress: Progress, broadcast: Callable[[CallEnvs], None]) -> None:
         self._progress, self._broadcast = progress, broadcast
 
     @property
@@ -33,7 +33,10 @@ class TrainingRun:
         self._progress.points.append((tag, float(value), self.env_steps))
 
     def call_envs(self, method: str, *arguments: Any) -> None:
-        """Have every training env call one of its methods, between two of its steps. This does not wait."""
+        """Have every training env call one of its methods, between two of its steps. This does not wait.
+
+        An env that is rebuilt after a fault is given the latest call of each method.
+        """
         self._broadcast(CallEnvs(method, Portable(arguments, f"An argument of {method}")))
 
     def stop(self) -> None:

@@ -3,102 +3,107 @@
 import contextlib
 import faulthandler
 import logging
+import multiprocessing
 import os
 import signal
+import socket
+import subprocess
 import sys
 import threading
-import time
-from collections import deque
-from multiprocessing.connection import Connection
 
 from sf_core.models.devices import limited_to
+from sf_core.runtime.channel import Channel
 from sf_core.runtime.cpus import keep_freed_memory, pin_to
-from sf_core.runtime.messages import Command, Logged, Report, Stop
+from sf_core.runtime.messages import Failed, Logged, Report, describe_failure
+from sf_core.runtime.resources import allow_most_descriptors
 from sf_core.runtime.spawning import HUGE_PAGES
-from sf_core.runtime.station import Station, describe_failure
+from sf_core.runtime.station import Station
+from sf_core.stopping import STOP_SIGNALS
 
-STUCK_SECONDS = 2.0  # after a stop, before the loop is taken to be stuck
-ORPHAN_SECONDS = 5.0  # after the runner's death, before a stuck process ends itself
+ORPHAN_SECONDS = 6  # after the runner's death, for a process to save and close
+_GUARD = f"trap '' HUP INT TERM; read line; command -p sleep {ORPHAN_SECONDS}; kill -KILL 0"
 
 
-class Link(logging.Handler):
-    """The child's end of the pipe. It listens on a thread, so it hears a stop even when the loop cannot."""
+class _Reporter(logging.Handler):
+    """Reports wait for room, so a runner that is busy or suspended holds its children back."""
 
-    def __init__(self, pipe: Connection, station: Station) -> None:
+    def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self.commands: deque[Command] = deque()
-        self.stopping = False
-        self._pipe, self._station = pipe, station
-        self._sending = threading.Lock()
-        station.attach(self.send)
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._channel, self._sending = channel, threading.Lock()
 
     def send(self, report: Report) -> None:
-        with self._sending, contextlib.suppress(OSError):  # the listener deals with a runner that is gone
-            self._pipe.send(report)
+        with self._sending:
+            self._channel.send(report)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(Logged(record.levelno, record.getMessage()))
 
-    def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while not isinstance(command := self._pipe.recv(), Stop):
-                self.commands.append(command)
-        self.stopping = True
-        time.sleep(STUCK_SECONDS)
-        self._station.save_work()
-        with contextlib.suppress(EOFError, OSError):
-            while True:  # until the runner is gone
-                self._pipe.recv()
-        time.sleep(ORPHAN_SECONDS)
-        kill_with_descendants(os.getpid())
 
-
-def serve(station: Station, pipe: Connection, environment: dict[str, str]) -> None:
-    _leave_signals_to_the_runner()
+def serve(station: Station, end: socket.socket, stacks: socket.socket, environment: dict[str, str]) -> None:
+    signals = _detach(station, stacks)
     os.environ.clear()
     os.environ.update(HUGE_PAGES | environment)  # the fork server's may be from an earlier run
     for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
         os.environ.setdefault(f"{library}_NUM_THREADS", str(station.threads))
-    os.set_inheritable(pipe.fileno(), False)
-    link = Link(pipe, station)
+    allow_most_descriptors()
+    runner = Channel(end, patient=True)
+    reporter = _Reporter(runner)
+    station.attach(reporter.send, runner)
     logger = logging.getLogger("sf_core")
-    logger.addHandler(link)
+    logger.addHandler(reporter)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
 
     try:
         with limited_to(station.threads), contextlib.closing(station):
             try:
-                _work(station, link)
+                _work(station)
             except BaseException as error:  # reported before closing, which may hang or fail in its turn
-                link.send(describe_failure(error))
+                reporter.send(describe_failure(error))
+            station.save_work()
+            if signals:
+                reporter.send(Failed(f"was stopped by {signals[0].name}.", "signal"))
     except Exception as error:
-        link.send(describe_failure(error))
-    sys.stdout.flush()
+        reporter.send(describe_failure(error))
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    if runner.ended:
+        kill_with_descendants(os.getpid())
     os._exit(0)  # a thread that an env left running must not hold the process
 
 
-def _work(station: Station, link: Link) -> None:
+def _work(station: Station) -> None:
     keep_freed_memory()
     if station.cpus:
         pin_to(station.cpus)
     for _ in station.run():
-        stopping = link.stopping  # read first, so that no command sent before the stop is missed
-        while link.commands:
-            station.obey(link.commands.popleft())
-        if stopping:
+        if station.stopping:
             break
-    station.save_work()
 
 
-def _leave_signals_to_the_runner() -> None:
-    if hasattr(os, "setsid"):
-        os.setsid()  # out of the terminal's reach, and one group with its simulators
-    faulthandler.enable()
+def _detach(station: Station, stacks: socket.socket) -> list[signal.Signals]:
+    """Leave the terminal's reach, and lead a process group. Returns where signals that stop it will be noted."""
+    received: list[signal.Signals] = []
+
+    def note(number: int, frame: object) -> None:
+        received.append(signal.Signals(number))
+        station.stop()
+
+    for number in STOP_SIGNALS:  # a scheduler signals every process, and the learner must still save
+        signal.signal(number, note)
+    stacks.set_inheritable(False)
+    faulthandler.enable(stacks.fileno())
     if hasattr(signal, "SIGUSR1"):
-        faulthandler.register(signal.SIGUSR1)  # how the runner asks a silent process for its stack
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+        faulthandler.register(signal.SIGUSR1, stacks.fileno())  # how the runner asks a silent process for its stack
+    if hasattr(os, "setsid") and (runner := multiprocessing.parent_process()):
+        os.setsid()
+        # A shell waits for the runner's end and then kills the group, which works however this process is stuck.
+        with contextlib.suppress(FileNotFoundError):
+            quiet = subprocess.DEVNULL
+            subprocess.Popen(_GUARD, shell=True, stdin=runner.sentinel, stdout=quiet, stderr=quiet)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the fork server blocks them
+    return received
 
 
 def kill_with_descendants(pid: int) -> None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import errno
 import math
 import os
 import platform
-from collections.abc import Sequence
+import socket
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,13 +35,18 @@ class Cpus:
         return [pool[worker * len(pool) // workers : (worker + 1) * len(pool) // workers] for worker in range(workers)]
 
 
-def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The tightest CPU quota on our control group or any above it, in CPUs; infinite if there is none."""
+def control_groups(membership: Path) -> set[Path]:
+    """Ours, and every one above them."""
     groups = [Path()]
     with contextlib.suppress(OSError):
         groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()]
+    return {ancestor for own in groups for ancestor in (own, *own.parents)}
+
+
+def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota on our control group or any above it, in CPUs; infinite if there is none."""
     quota = math.inf
-    for group in {ancestor for own in groups for ancestor in (own, *own.parents)}:
+    for group in control_groups(membership):
         version_2 = [root / group / "cpu.max"]
         version_1 = [root / "cpu" / group / "cpu.cfs_quota_us", root / "cpu" / group / "cpu.cfs_period_us"]
         for files in (version_2, version_1):
@@ -47,6 +54,21 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
                 limit, period = map(int, " ".join(file.read_text() for file in files).split())
                 quota = min(quota, limit / period if limit > 0 else math.inf)
     return quota
+
+
+@contextlib.contextmanager
+def claiming(cpus: Iterable[int]) -> Iterator[bool]:
+    """Yields whether no other run has pinned workers to any of these. If so, they are ours until the end."""
+    with contextlib.ExitStack() as claims:
+        free = True
+        try:
+            for cpu in sorted(set(cpus)):
+                # A name in Linux's abstract namespace is a lock with no file. Nothing listens on it.
+                claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0sample-forge/cpu/{cpu}")
+        except OSError as error:
+            free = error.errno != errno.EADDRINUSE
+            claims.close()
+        yield free
 
 
 def pin_to(cpus: Sequence[int]) -> None:

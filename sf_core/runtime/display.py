@@ -67,6 +67,8 @@ def _readings(progress: Progress) -> dict[str, str]:
     if stats := progress.learner_stats:
         lags = (stats[f"version_diff_{kind}"] for kind in ("avg", "min", "max"))
         readings["policy lag"] = "{:.1f} ({:.0f} to {:.0f})".format(*lags)
+    if progress.restarts:
+        readings["restarts"] = str(progress.restarts)
     if (left := progress.seconds_left()) is not None:
         readings["time left"] = str(timedelta(seconds=round(left)))
     return readings

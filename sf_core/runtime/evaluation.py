@@ -11,7 +11,7 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.errors import RunError
 from sf_core.experiment.agent import find_agent, load_agent
-from sf_core.experiment.checkpoints import read_checkpoint
+from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.scores import average_line, interval_line, write_csv
 from sf_core.experiment.settings import Settings
 from sf_core.learning.weights import SharedWeights
@@ -22,6 +22,7 @@ from sf_core.runtime.job import EvaluationSetup, ModelRecipe, UserCode
 from sf_core.runtime.messages import Evaluated, Report
 from sf_core.runtime.portable import Portable, PortableFactory
 from sf_core.runtime.preparation import probe
+from sf_core.runtime.resources import require_descriptors
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.wiring import wire_evaluation
 from sf_core.stopping import StopSignals
@@ -35,7 +36,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
     """Returns the signal that cut it short, if one did."""
     config, count = settings.config, wanted.max_num_episodes
     file = find_agent(settings.folder, config.location.load_checkpoint_kind)
-    checkpoint, device = read_checkpoint(file.path), choose_device(wanted.device)
+    checkpoint, device = open_checkpoint(file.path), choose_device(wanted.device)
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     with StopSignals() as signals:
         spec = probe(make_env, config, signals)
@@ -48,11 +49,12 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
 
         recipe = ModelRecipe(spec, model_config, Portable(code.custom.for_acting(), "The custom model"), device)
         workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.slots))
+        require_descriptors(workers)
         seed = secrets.randbelow(2**31) if wanted.seed is None else wanted.seed
         log.info(f"Evaluating {file.path} ({file.env_steps:,} frames of training) on {config.run.env}, seed {seed}")
         setup = EvaluationSetup(make_env, recipe, wanted.eval_deterministic)
         stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
-        episodes = _collect(ProcessHost(stations, config.run.heartbeat_reporting_interval), count, signals)
+        episodes = _collect(ProcessHost(stations, config.recovery.heartbeat_reporting_interval), count, signals)
 
     if 0 < len(episodes) < count:
         log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)

@@ -25,7 +25,13 @@ class EvaluationCurve:
         if env_steps > self._scored_at:  # a quick score can overtake its announcement
             self._due.append(env_steps)
 
+    def start_again(self) -> None:
+        """A new evaluator plays the newest snapshot from its first episode."""
+        self._episodes = []
+
     def record(self, report: Evaluated) -> None:
+        if report.env_steps <= self._scored_at:
+            return
         self._episodes += [episode for _, episode in report.episodes]
         if not report.complete:
             return

@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from signal_slot.signal_slot import EventLoop
-
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import own_randomness
 from sf_core.learning.weights import SharedWeights
+from sf_core.runtime.component import Component
 from sf_core.runtime.job import EvaluationSetup
 from sf_core.runtime.messages import Evaluated
-from sf_core.runtime.station import Component
+from sf_core.runtime.station import Station
 from sf_core.sampling.evaluation import Evaluation
 
 STEPS_PER_TURN = 16
@@ -22,15 +21,14 @@ class EvaluatorComponent(Component):
 
     def __init__(
         self,
-        loop: EventLoop,
-        name: str,
+        station: Station,
         setup: EvaluationSetup,
         snapshots: SharedWeights,
         envs: Sequence[EnvContext],
         quotas: Sequence[int],  # the episodes that each slot owes
         seed: int,
     ) -> None:
-        super().__init__(loop, name)
+        super().__init__(station)
         self._setup, self._snapshots, self._contexts, self._quotas, self._seed = setup, snapshots, envs, quotas, seed
         self._envs: EnvBatch | None = None
         self._evaluation: Evaluation | None = None
@@ -40,7 +38,7 @@ class EvaluatorComponent(Component):
         yield "building the model"
         with own_randomness(self._seed):
             self._model = self._setup.model.build().to(self._setup.model.device).for_acting()
-        self._envs = EnvBatch(self._setup.model.spec, len(self._contexts))
+        self._envs = EnvBatch(self._setup.model.spec, len(self._contexts), busy=self.station.busy_env)
         for number, context in enumerate(self._contexts, 1):
             yield f"env {number} of {len(self._contexts)}"
             with own_randomness(context.seed):
@@ -57,7 +55,7 @@ class EvaluatorComponent(Component):
                 if not self._evaluation.done:
                     episodes += self._evaluation.step()
         if episodes:
-            self.report(Evaluated(self._env_steps, episodes, self._evaluation.done))
+            self.station.report(Evaluated(self._env_steps, episodes, self._evaluation.done))
         if self._evaluation.done:
             self._evaluation = None
         return True

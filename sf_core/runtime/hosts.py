@@ -2,27 +2,23 @@
 
 import contextlib
 import logging
-import multiprocessing
-import os
-import signal
+import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import wait
 
 from sf_core.models.devices import limited_to
-from sf_core.runtime.child import kill_with_descendants, serve
+from sf_core.runtime.child_handle import ChildHandle
 from sf_core.runtime.cpus import keep_freed_memory
-from sf_core.runtime.messages import Command, Failed, Finished, Report, Stop
-from sf_core.runtime.spawning import start_process
-from sf_core.runtime.station import Station, describe_failure
+from sf_core.runtime.messages import Command, Connect, Report, Stop, describe_failure
+from sf_core.runtime.station import Station
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 SHORTEST_POLL_SECONDS = 0.02  # each wake-up takes a CPU from a worker, so reports are read several at a time
+LONGEST_POLL_SECONDS = 1.0  # after a longer gap the whole job may have been suspended, which is nobody's silence
 
 Reports = Iterator[tuple[str, Report]]  # with the name of the station that sent each
 
@@ -46,62 +42,43 @@ class Host(ABC):
         """Leave nothing running."""
 
 
-@dataclass
-class _Child:
-    process: BaseProcess
-    pipe: Connection
-    heard_at: float = field(default_factory=time.monotonic)
-    said_goodbye: bool = False
-
-
 class ProcessHost(Host):
-    """The runner touches no queue: a process killed inside one can block its other users for ever."""
+    """Each pair of processes has a channel of its own, so one that dies takes nothing from the others."""
 
     def __init__(self, stations: Sequence[Station], silence_limit: float) -> None:
-        self.names = [station.name for station in stations]
-        self._silence_limit, self._polled_at = silence_limit, 0.0
-        self._children: dict[str, _Child] = {}
-        # Freed queue memory would be handed out again while the children still use it.
-        self._stations = stations
+        self._stations = {station.name: station for station in stations}
+        self.names = list(self._stations)
+        self._silence_limit = silence_limit
+        self._children: dict[str, ChildHandle] = {}
         try:
             for station in stations:
-                ours, theirs = multiprocessing.Pipe()
-                with theirs:
-                    process = start_process(station.name, serve, station, theirs, dict(os.environ))
-                self._children[station.name] = _Child(process, ours)
-                log.debug("Started the %s as process %s", station.name, process.pid)
+                self._start(station)
         except BaseException:
             self.close()
             raise
+        self._polled_at = time.monotonic()
 
     def poll(self) -> Reports:
         time.sleep(max(0.0, self._polled_at + SHORTEST_POLL_SECONDS - time.monotonic()))
-        self._polled_at, children = time.monotonic(), self._children.values()
-        pipes = [child.pipe for child in children if not child.pipe.closed]
-        wait([*pipes, *(child.process.sentinel for child in children)], POLL_SECONDS)
+        wait([child.channel.fileno() for child in self._children.values()], POLL_SECONDS)
+        before, self._polled_at = self._polled_at, time.monotonic()
+        passed = min(self._polled_at - before, LONGEST_POLL_SECONDS)
         for name, child in list(self._children.items()):
-            exit_code = child.process.exitcode  # read first: everything said before the exit is in the pipe
-            for report in _drain(child):
-                yield name, report
-            if exit_code is not None:
-                self._discard(name)
-                if not child.said_goodbye:
-                    yield name, Failed(_describe_exit(exit_code))
-            elif time.monotonic() - child.heard_at > self._silence_limit:
-                _show_stack(child.process)
-                self._discard(name)
-                yield (
-                    name,
-                    Failed(
-                        f"sent no heartbeat for {self._silence_limit:g} s. "
-                        "If it was only slow, raise --heartbeat_reporting_interval."
-                    ),
-                )
+            reports = child.poll(passed, self._silence_limit)
+            if child.gone:
+                self._children.pop(name).discard()
+            yield from ((name, report) for report in reports)
 
     def send(self, name: str, command: Command) -> None:
         if name in self._children:
-            with contextlib.suppress(OSError):  # `poll` reports the death
-                self._children[name].pipe.send(command)
+            self._children[name].channel.send(command)
+
+    def replace(self, name: str) -> None:
+        if name in self._children:
+            self._children[name].let_it_close()
+            self._children.pop(name).discard()
+        self._stations[name].restarts += 1
+        self._start(self._stations[name])
 
     def stop(self, may_wait: Callable[[str], bool]) -> Reports:
         for name in self._children:
@@ -110,19 +87,19 @@ class ProcessHost(Host):
             yield from self.poll()
             for name in [name for name in self._children if not may_wait(name)]:
                 log.warning("Killed the %s, which did not stop in time.", name)
-                self._discard(name)
+                self._children.pop(name).discard()
 
     def close(self) -> None:
-        for name in list(self._children):
-            self._discard(name)
+        while self._children:
+            self._children.popitem()[1].discard()
 
-    def _discard(self, name: str) -> None:
-        child = self._children.pop(name)
-        assert child.process.pid is not None
-        child.process.kill()
-        kill_with_descendants(child.process.pid)  # simulators outlive the process that started them
-        child.process.join(1.0)
-        child.pipe.close()
+    def _start(self, station: Station) -> None:
+        peers = sorted(station.peers & self._children.keys())
+        child = self._children[station.name] = ChildHandle(station)
+        for peer in peers:
+            one, other = socket.socketpair()
+            child.channel.send(Connect(peer), one)
+            self._children[peer].channel.send(Connect(station.name), other)
 
 
 class SerialHost(Host):
@@ -170,30 +147,3 @@ class SerialHost(Host):
 
 def open_host(stations: Sequence[Station], serial: bool, silence_limit: float) -> Host:
     return SerialHost(stations[0]) if serial else ProcessHost(stations, silence_limit)
-
-
-def _drain(child: _Child) -> Iterator[Report]:
-    try:
-        for _ in range(1000):  # a talkative child must not keep the runner from the others
-            if child.pipe.closed or not child.pipe.poll():
-                return
-            report = child.pipe.recv()
-            child.heard_at = time.monotonic()
-            child.said_goodbye |= isinstance(report, Finished | Failed)
-            yield report
-    except (EOFError, OSError):
-        child.pipe.close()
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}."
-    hint = " The system does that when it runs out of memory." if signal.Signals(-code).name == "SIGKILL" else ""
-    return f"was killed by {signal.Signals(-code).name}.{hint}"
-
-
-def _show_stack(process: BaseProcess) -> None:
-    if hasattr(signal, "SIGUSR1") and process.pid is not None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGUSR1)
-        time.sleep(0.3)  # it writes to standard error

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class Job:
     evaluation: EvaluationSetup | None
     checkpointer: Checkpointer
     start: CheckpointFile | None
+    warm_start: Path | None  # a checkpoint whose weights a new run begins with
 
     @property
     def env_steps(self) -> int:

@@ -1,24 +1,25 @@
 """The component that batches, learns, publishes weights and writes checkpoints."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from signal_slot.signal_slot import EventLoop
 
+from sf_core.errors import RunError
 from sf_core.experiment.checkpointer import Checkpointer
-from sf_core.learning.batcher import Batcher
-from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.learning.batcher import Batch, Batcher
+from sf_core.learning.learner import Learner, LearnerConfig, NonFiniteUpdate
+from sf_core.learning.loans import Loans
 from sf_core.learning.weights import SharedWeights
+from sf_core.models.devices import make_repeatable
 from sf_core.runtime.balance import CpuBalance
+from sf_core.runtime.component import Component
 from sf_core.runtime.job import ModelRecipe
-from sf_core.runtime.messages import Command, Save, SaveIfBest, Updated
-from sf_core.runtime.station import Component
+from sf_core.runtime.messages import Command, Failed, Save, SaveIfBest, Updated
+from sf_core.runtime.station import Station
 from sf_core.runtime.time_report import LEARNING
-from sf_core.sampling.trajectories import TrajectorySlots
 
 log = logging.getLogger(__name__)
 
@@ -33,96 +34,115 @@ class Snapshots(NamedTuple):
 class LearnerComponent(Component):
     """It holds every slot at first, so sampling begins only when there are weights, and pauses when it falls behind."""
 
-    _state_lock = threading.Lock()  # never held across a queue call; on the class, since instances are pickled
-
     def __init__(
         self,
-        loop: EventLoop,
+        station: Station,
         recipe: ModelRecipe,
         config: LearnerConfig,
         checkpointer: Checkpointer,
-        slots: TrajectorySlots,
+        loans: Loans,
         weights: SharedWeights,
         snapshots: Snapshots | None,
         balance: CpuBalance,
-        synchronous: bool,
+        lends_early: bool,  # before the update, so that sampling goes on with whichever weights are the newest
         seed: int,
     ) -> None:
-        super().__init__(loop, "learner")
+        super().__init__(station)
         self._recipe, self._config, self._checkpointer, self._seed = recipe, config, checkpointer, seed
-        self._slots, self._weights, self._synchronous = slots, weights, synchronous
+        self._loans, self._weights, self._lends_early = loans, weights, lends_early
         self._whole = False  # whether the learner's state is fit to save: built, and not part-way through an update
         self._snapshots, self._balance = snapshots, balance
         self._seconds_per_step = 0.0
         self._skipped = 0
-        self._version_when_freed: dict[int, int] = {}
 
     def start(self) -> Iterator[str]:
         yield "building the model"
+        device = self._recipe.device
+        if self._loans.in_order:
+            make_repeatable(device)
         torch.manual_seed(self._seed)
         model = self._recipe.build()
         model.initialize()
-        self._learner = Learner(model, self._config, self._recipe.device, self._seed)
+        self._learner = Learner(model, self._config, device, self._seed)
         self._checkpointer.restore(self._learner)
-        device = self._recipe.device
         overlap = self._config.cuda.overlap_copies and device.type == "cuda"
-        self._batcher = Batcher(self._slots, self._config.batching.trajectories, device, overlap)
+        self._batcher = Batcher(self._loans.slots, self._config.batching.trajectories, device, overlap)
         self._weights.publish(model, self._learner.train_step)
         self._whole = True
-        self._free(range(len(self._slots)))
+        self._lend(self._loans.first_order())
+
+    def on_connected(self, signals: Collection[str]) -> None:
+        for slot in self._loans.outstanding():
+            if self._signal_for(slot) in signals:
+                self.send(self._signal_for(slot), slot)
 
     def on_slot_full(self, slot: int) -> None:
-        oldest, published = self._slots[slot].policy_versions.min(), self._version_when_freed[slot]
-        if oldest < published:
-            raise RuntimeError(
-                f"New weights are not reaching the actors: they played version {oldest} after version {published} "
-                "was published. Memory is not being shared between processes; --serial_mode=True does without."
-            )
-        self._batcher.add(slot)
+        for ready in self._loans.take_back(slot):
+            self._batcher.add(ready)
 
     def work(self) -> bool:
         if not self._batcher.ready or self._learner.env_steps >= self._config.env_step_budget:
             return False
         with self.timed("batching"):
             batch, freed = self._batcher.take()
-        if not self._synchronous:
-            self._free(freed)
-        steps_before, version_before, began = self._learner.env_steps, self._learner.train_step, time.thread_time()
-        with self.timed(LEARNING), self._state_lock, self._balance.updating(self._seconds_per_step):
-            self._whole = False
-            stats = self._learner.learn(batch, self._batcher.prepare_next)
-            self._whole = True
-        if stats is None:
-            self._warn_of_skip()
-        else:
-            self._seconds_per_step = (time.thread_time() - began) / (self._learner.train_step - version_before)
-            with self.timed("publishing weights"):
+        if self._lends_early:
+            self._lend(freed)
+        steps_before = self._learner.env_steps
+        stats = self._learn(batch)
+        with self.timed("publishing weights"):
+            if freed or not self._loans.in_order:  # otherwise nobody will play it, and it would push out one in use
                 self._weights.publish(self._learner.model, self._learner.train_step)
-                to_be_evaluated = self._snapshot_if_due(steps_before)
-            self.report(Updated(self._learner.env_steps, stats, to_be_evaluated))
-        if self._synchronous:
-            self._free(freed)
+            to_be_evaluated = self._snapshot_if_due(steps_before)
+        if stats is not None:
+            self.station.report(Updated(self._learner.env_steps, stats, to_be_evaluated))
+        if not self._lends_early:
+            self._lend(freed)
         return self._batcher.ready
 
     def obey(self, command: Command) -> None:
-        with self._state_lock, self.timed("saving"):
-            if not self._whole:
-                return
-            match command:
-                case Save("latest"):
-                    self._checkpointer.save_latest(self._learner)
-                case Save("milestone"):
-                    self._checkpointer.save_milestone(self._learner)
-                case SaveIfBest(score):
-                    self._checkpointer.save_if_best(self._learner, score)
+        if not self._whole:
+            return
+        try:
+            with self.timed("saving"):
+                match command:
+                    case Save("latest"):
+                        self._checkpointer.save_latest(self._learner)
+                    case Save("milestone"):
+                        self._checkpointer.save_milestone(self._learner)
+                    case SaveIfBest(score):
+                        self._checkpointer.save_if_best(self._learner, score)
+        except RunError as error:  # to stop now would lose what a later save can still keep
+            log.warning("%s Training goes on.", error)
 
     def save_work(self) -> None:
-        self.obey(Save("latest"))
+        if self._whole:
+            with self.timed("saving"):
+                self._checkpointer.save_latest(self._learner)
 
-    def _free(self, slots: Iterable[int]) -> None:
+    def _learn(self, batch: Batch) -> dict[str, float] | None:
+        version_before, began = self._learner.train_step, time.thread_time()
+        self._whole = False
+        try:
+            with self.timed(LEARNING), self._balance.updating(self._seconds_per_step):
+                stats = self._learner.learn(batch, self._batcher.prepare_next, self.station.is_out_of_time)
+        except NonFiniteUpdate as fault:
+            stats = None
+            self.station.report(Failed(f"skipped a step, because {fault}", "mended"))
+        else:
+            if stats is None:
+                self._warn_of_skip()
+            else:
+                self._seconds_per_step = (time.thread_time() - began) / (self._learner.train_step - version_before)
+        self._whole = True
+        return stats
+
+    def _lend(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self._version_when_freed[slot] = self._learner.train_step
-            self.send(f"slot_free:{self._slots.group_of(slot)}", slot)
+            self._loans.lend(slot, self._learner.train_step)
+            self.send(self._signal_for(slot), slot)
+
+    def _signal_for(self, slot: int) -> str:
+        return f"slot_free:{self._loans.slots.group_of(slot)}"
 
     def _snapshot_if_due(self, steps_before: int) -> bool:
         snapshots, steps = self._snapshots, self._learner.env_steps
@@ -135,7 +155,7 @@ class LearnerComponent(Component):
         self._skipped += 1
         if self._skipped.bit_count() == 1:  # ever more rarely
             log.warning(
-                "Batches skipped so far, because every sample was too old: %d. Raise --max_policy_lag, "
-                "or use --async_rl=False.",
+                "Batches skipped so far, because every sample was too old or from a broken episode: %d. "
+                "Raise --max_policy_lag, or use --async_rl=False.",
                 self._skipped,
             )

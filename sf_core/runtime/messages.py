@@ -1,11 +1,13 @@
-"""What a process and the runner say to each other, over a pipe that only the two of them hold."""
+"""What a process and the runner say to each other, over a channel that only the two of them hold."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sf_core.envs.episodes import Episode
 from sf_core.envs.spec import EnvSpec
+from sf_core.errors import RunError, UsageError
 from sf_core.runtime.portable import Portable
 
 
@@ -53,8 +55,17 @@ class Finished:
 
 @dataclass(frozen=True)
 class Failed:
-    cause: str
-    is_usage_error: bool = False
+    cause: str  # follows "The NAME "
+    # mended: the process has dealt with it. crash, signal: the process is over. final, usage: no restart would help.
+    kind: Literal["mended", "crash", "signal", "final", "usage"] = "crash"
+
+
+def describe_failure(error: BaseException) -> Failed:
+    if isinstance(error, UsageError):
+        return Failed(str(error), "usage")
+    if isinstance(error, RunError):
+        return Failed(f"stopped. {error}", "final")
+    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())
 
 
 Report = Heartbeat | Logged | Probed | Sampled | Updated | Evaluated | Finished | Failed
@@ -78,8 +89,13 @@ class CallEnvs:
 
 
 @dataclass(frozen=True)
+class Connect:
+    peer: str  # a socket to it comes attached
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
 
-Command = Save | SaveIfBest | CallEnvs | Stop
+Command = Save | SaveIfBest | CallEnvs | Connect | Stop

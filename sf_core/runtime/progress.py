@@ -8,6 +8,7 @@ from statistics import fmean
 from sf_core.runtime.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
+RESTARTS_TAG = "perf/restarts"
 
 
 class Progress:
@@ -24,6 +25,7 @@ class Progress:
         self.learner_stats: dict[str, float] = {}
         self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
         self.stop_requested = False
+        self.restarts = 0
         self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
         self._started_at: float | None = None
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
@@ -48,6 +50,10 @@ class Progress:
         self._history.append((now, self.env_steps))
         while len(self._history) > 2 and self._history[1][0] < now - max(SPEED_WINDOWS):
             self._history.popleft()
+
+    def record_restart(self) -> None:
+        self.restarts += 1
+        self.points.append((RESTARTS_TAG, self.restarts, self.env_steps))
 
     @property
     def seconds(self) -> float:
@@ -96,6 +102,7 @@ class Progress:
     def scalars(self) -> dict[str, float]:
         """Everything, under Sample Factory's TensorBoard tags."""
         scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
+        scalars[RESTARTS_TAG] = self.restarts
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():
             tag = f"{name}/{name}" if name in ("reward", "len") else name if "/" in name else f"policy_stats/avg_{name}"

@@ -10,13 +10,25 @@ from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.cpus import release_freed_memory
 from sf_core.runtime.display import Display
 from sf_core.runtime.evaluation_curve import EvaluationCurve
-from sf_core.runtime.hosts import Host
+from sf_core.runtime.hosts import Host, ProcessHost
 from sf_core.runtime.job import Job
-from sf_core.runtime.messages import Command, Evaluated, Finished, Heartbeat, Report, Sampled, Save, SaveIfBest, Updated
+from sf_core.runtime.messages import (
+    CallEnvs,
+    Evaluated,
+    Failed,
+    Finished,
+    Heartbeat,
+    Report,
+    Sampled,
+    Save,
+    SaveIfBest,
+    Updated,
+)
 from sf_core.runtime.progress import Progress
+from sf_core.runtime.restarts import Restarts
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.time_report import WAITING, describe_times
-from sf_core.runtime.wiring import LEARNER
+from sf_core.runtime.wiring import EVALUATOR, LEARNER
 from sf_core.stopping import StopSignals
 
 log = logging.getLogger(__name__)
@@ -44,8 +56,10 @@ class Runner:
     ) -> None:
         self._host, self._progress, self._summaries, self._job = host, progress, summaries, job
         self._saving = saving = job.config.saving
-        self._callback, self._callback_view = callback, TrainingRun(progress, self._broadcast)
+        self._callback, self._callback_view = callback, TrainingRun(progress, self._call_envs)
         self._display, self._evaluations = Display(progress), EvaluationCurve(progress)
+        self._restarts = Restarts(job.config.recovery.max_restarts, job.config.recovery.restart_window_sec)
+        self._env_calls: dict[str, CallEnvs] = {}  # the latest of each method, for a worker's replacement
         self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
         self._began, self._cpu_before = time.monotonic(), time.process_time()
@@ -66,10 +80,10 @@ class Runner:
         release_freed_memory()
         try:
             with self._display:
-                supervise(self._host, signals, self._handle, lambda: self._tick(signals))
+                supervise(self._host, signals, self._handle, lambda: self._tick(signals), self._recover)
                 self._display.log_line()
-            self._summarize()
         finally:
+            self._summarize()
             if self._times:
                 self._report_times()
 
@@ -107,9 +121,29 @@ class Runner:
             callback(self._callback_view)
             self._callback = callback
 
-    def _broadcast(self, command: Command) -> None:
+    def _call_envs(self, call: CallEnvs) -> None:
+        if self._job.config.layout.deterministic and not (self._env_calls or self._job.config.layout.serial_mode):
+            log.warning("call_envs reaches the envs at no fixed step, so this run will not repeat exactly.")
+        self._env_calls.pop(call.method, None)
+        self._env_calls[call.method] = call
         for name in self._host.names:
-            self._host.send(name, command)
+            self._host.send(name, call)
+
+    def _recover(self, name: str, failure: Failed) -> bool:
+        host = self._host
+        replaceable = isinstance(host, ProcessHost) and name != LEARNER and failure.kind in ("crash", "signal")
+        if not replaceable and failure.kind != "mended":
+            return False
+        self._restarts.spend(f"The {name} {failure.cause}")
+        self._progress.record_restart()
+        if replaceable:
+            assert isinstance(host, ProcessHost)
+            host.replace(name)
+            for call in self._env_calls.values():
+                host.send(name, call)
+            if name.startswith(EVALUATOR):
+                self._evaluations.start_again()
+        return True
 
     def _tick(self, signals: StopSignals) -> bool:
         if signals.take_request_for_report():

@@ -1,27 +1,24 @@
-"""The components that collect experience. A signal names a slot and a step; the data stays in shared memory."""
+"""The components that step envs. A signal names a slot and a step; the data stays in shared memory."""
 
+import dataclasses
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
-
-from signal_slot.signal_slot import EventLoop
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
 from sf_core.envs.probe import probe_env
-from sf_core.envs.seeds import seed_global_generators
+from sf_core.envs.seeds import seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
-from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.balance import CpuBalance
-from sf_core.runtime.job import ModelRecipe
-from sf_core.runtime.messages import CallEnvs, Command, Probed, Sampled
+from sf_core.runtime.component import Component
+from sf_core.runtime.messages import CallEnvs, Command, Failed, Probed, Sampled
 from sf_core.runtime.portable import PortableFactory
-from sf_core.runtime.station import Component
-from sf_core.runtime.time_report import ACTING, LENDING, STEPPING
-from sf_core.sampling.inference import Actor
-from sf_core.sampling.rollout import Position, RolloutGroup
+from sf_core.runtime.station import Station
+from sf_core.runtime.time_report import LENDING, STEPPING
+from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.trajectories import TrajectorySlots
 
 LENDING_POLL_SECONDS = 0.004
@@ -35,13 +32,13 @@ class EnvStart(NamedTuple):
 class ProbeComponent(Component):
     """Tries the env, so that no user's env is ever built, or crashes, inside the runner."""
 
-    def __init__(self, loop: EventLoop, make_env: PortableFactory, rescale_actions: bool) -> None:
-        super().__init__(loop, "probe")
+    def __init__(self, station: Station, make_env: PortableFactory, rescale_actions: bool) -> None:
+        super().__init__(station)
         self._make_env, self._rescale_actions = make_env, rescale_actions
 
     def start(self) -> Iterator[str]:
         yield "trying the env"
-        self.report(Probed(probe_env(self._make_env, self._rescale_actions)))
+        self.station.report(Probed(probe_env(self._make_env, self._rescale_actions)))
 
 
 class RolloutComponent(Component):
@@ -49,7 +46,7 @@ class RolloutComponent(Component):
 
     def __init__(
         self,
-        loop: EventLoop,
+        station: Station,
         worker: int,
         make_env: PortableFactory,
         spec: EnvSpec,
@@ -57,8 +54,10 @@ class RolloutComponent(Component):
         starts: dict[int, list[EnvStart]],  # the envs of each group
         balance: CpuBalance,
         episode_window: int,
+        repeatable: bool,
     ) -> None:
-        super().__init__(loop, f"rollout {worker}")
+        super().__init__(station)
+        self._reseeds = repeatable and len(starts) > 1  # groups share the global generators, in no fixed order
         self._worker, self._balance = worker, balance
         self._make_env, self._spec, self._slots, self._starts = make_env, spec, slots, starts
         self._groups: dict[int, RolloutGroup] = {}
@@ -69,12 +68,20 @@ class RolloutComponent(Component):
 
     def start(self) -> Iterator[str]:
         for group, starts in self._starts.items():
-            self._groups[group] = RolloutGroup(EnvBatch(self._spec, len(starts)), self._slots)
+            self._groups[group] = RolloutGroup(
+                EnvBatch(self._spec, len(starts), self._report_rebuild, self.station.busy_env), self._slots
+            )
         envs = [(group, start) for group, starts in self._starts.items() for start in starts]
         for number, (group, start) in enumerate(envs, 1):
             yield f"env {number} of {len(envs)}"
-            seed_global_generators(start.context.seed)
-            self._groups[group].envs.add(self._make_env, *start)
+            context = dataclasses.replace(start.context, seed=seed_after(start.context.seed, self.station.restarts))
+            seed_global_generators(context.seed)
+            self._groups[group].envs.add(self._make_env, context, start.random_steps)
+
+    def on_connected(self, signals: Collection[str]) -> None:
+        for group in self._groups.values():
+            if "actions_needed" in signals and group.position and group.position.slot not in self._ready:
+                self._request_actions(group)
 
     def on_slot_free(self, slot: int) -> None:
         self._freed.append(slot)
@@ -111,53 +118,20 @@ class RolloutComponent(Component):
 
     def _step(self, slot: int) -> None:
         group = self._groups[self._slots.group_of(slot)]
+        if self._reseeds and group.position:
+            seed_global_generators(self._slots.seed_at(*group.position))
         with self.timed(STEPPING):
             self._episodes += group.step()
         if group.position is not None:
             self._request_actions(group)
         else:
-            self.report(Sampled(self._slots.rollout * self._slots.width, list(self._episodes)))
+            self.station.report(Sampled(self._slots.rollout * self._slots.width, list(self._episodes)))
             self._episodes.clear()
             self.send("slot_full", slot)
+
+    def _report_rebuild(self, fault: str) -> None:
+        self.station.report(Failed(f"lost {fault}", "mended"))
 
     def _request_actions(self, group: RolloutGroup) -> None:
         assert group.position is not None
         self.send("actions_needed", *group.position)
-
-
-class InferenceComponent(Component):
-    """Answers every waiting request in one pass, with the newest weights."""
-
-    def __init__(
-        self,
-        loop: EventLoop,
-        name: str,
-        recipe: ModelRecipe,
-        slots: TrajectorySlots,
-        weights: SharedWeights,
-        seed: int,
-        cuda_graphs: bool,
-    ) -> None:
-        super().__init__(loop, name)
-        self._recipe, self._slots, self._weights, self._seed = recipe, slots, weights, seed
-        self._cuda_graphs = cuda_graphs
-        self._waiting: list[Position] = []
-
-    def start(self) -> Iterator[str]:
-        yield "building the model"
-        model, device = self._recipe.build(), self._recipe.device
-        self._actor = Actor(model, self._slots, device, self._seed, cuda_graphs=self._cuda_graphs)
-
-    def on_actions_needed(self, slot: int, step: int) -> None:
-        self._waiting.append(Position(slot, step))
-
-    def work(self) -> bool:
-        if self._waiting:
-            with self.timed("loading weights"):
-                self._actor.version = self._weights.refresh(self._actor.model, self._actor.version)
-            with self.timed(ACTING):
-                self._actor.act(self._waiting)
-            for slot, _ in self._waiting:
-                self.send(f"actions_ready:{self._slots.group_of(slot)}", slot)
-            self._waiting.clear()
-        return False

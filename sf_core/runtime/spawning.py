@@ -34,6 +34,8 @@ def warm_up() -> None:
     os.environ.update(tuned)
     try:
         forkserver.ensure_running()
+        if server := getattr(forkserver._forkserver, "_forkserver_pid", None):
+            os.kill(server, signal.SIGCONT)  # asking a stopped one for a child would wait for ever
     finally:
         for name in tuned:
             del os.environ[name]

@@ -1,20 +1,26 @@
 """A station is an event loop and the components on it: a process's worth of work, wherever it is run."""
 
+import math
+import selectors
+import socket
 import time
-import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
-from signal_slot.signal_slot import EventLoop, EventLoopObject
+import numpy as np
 
-from sf_core.errors import EnvFault, UsageError
+from sf_core.envs.batch import NO_ENV
+from sf_core.runtime.channel import Channel
+from sf_core.runtime.component import Component
 from sf_core.runtime.cpus import release_freed_memory
-from sf_core.runtime.messages import Command, Failed, Finished, Heartbeat, Reporter
+from sf_core.runtime.messages import Command, Connect, Finished, Heartbeat, Reporter, Stop
 from sf_core.runtime.time_report import STARTING, WAITING
+from sf_core.sampling.shared_arrays import SharedArrays
 
 HEARTBEAT_SECONDS = 0.5
+IDLE_SECONDS = 0.05
+FINISHING_SECONDS = 2.0  # that long work may go on for after a stop
 
 
 class Stopwatch:
@@ -36,91 +42,84 @@ class Stopwatch:
         self.seconds[activity] += time.perf_counter() - started
 
 
-class Component(EventLoopObject):
-    """Built and connected in the runner, then started where it runs. Slots only note work; `work` does it."""
-
-    report: Reporter
-    timed: Stopwatch
-
-    def __init__(self, loop: EventLoop, name: str) -> None:
-        super().__init__(loop, name)
-        self.has_news = False  # whether a neighbour has called one of its slots since it last worked
-        self._neighbours: dict[str, tuple[Component, str]] = {}
-
-    def link(self, signal: str, receiver: "Component", slot: Callable[..., None]) -> None:
-        """A receiver on the same station is called directly: a trip through the queue can cost more than a step."""
-        if receiver.event_loop is self.event_loop:
-            self._neighbours[signal] = receiver, slot.__name__
-        else:
-            self.connect(signal, slot)
-
-    def send(self, signal: str, *arguments: int) -> None:
-        if signal in self._neighbours:
-            receiver, slot = self._neighbours[signal]
-            getattr(receiver, slot)(*arguments)
-            receiver.has_news = True
-        else:
-            self.emit(signal, *arguments)
-
-    def start(self) -> Iterator[str]:
-        """Acquire resources, yielding a line of progress before each slow part."""
-        yield from ()
-
-    def work(self) -> bool:
-        """Do a bounded piece of what is pending. Returns whether more can be done without a new signal."""
-        return False
-
-    def obey(self, command: Command) -> None:
-        pass
-
-    def save_work(self) -> None:
-        """Called on an orderly stop; from another thread too, if the loop is stuck on a dead process's queue."""
-
-    def close(self) -> None:
-        """Release resources, however far `start` came."""
-
-
-@dataclass
 class Station:
-    name: str
-    serial: bool
-    threads: int = 1
-    cpus: tuple[int, ...] | None = None  # None: not pinned
-    components: list[Component] = field(default_factory=list)
+    """The runner keeps it as it was wired, so a process that dies is replaced by starting its station again."""
 
-    def __post_init__(self) -> None:
-        self.loop = EventLoop(f"{self.name} loop", serial_mode=self.serial)
-        self._timed = Stopwatch()
+    def __init__(self, name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> None:
+        self.name, self.threads, self.cpus = name, threads, cpus
+        self.components: list[Component] = []
+        self.peers: set[str] = set()  # the stations that it exchanges signals with
+        self.restarts = 0
+        self.timed = Stopwatch()
+        self._shared = SharedArrays({"busy_env": ((1,), np.int64)})
+        self._handlers: list[Callable[..., None]] = []
+        self._channels: dict[str, Channel] = {}
+        self._congested: set[Channel] = set()
+        self._commands: deque[Command] = deque()
+        self._has_news = False
+        self._next_heartbeat, self._stopped_at = 0.0, math.inf
 
-    def attach(self, report: Reporter) -> None:
+    @property
+    def busy_env(self) -> np.ndarray:
+        """Which env is being called. It is shared, so the runner can name the one that hung or crashed."""
+        return self._shared["busy_env"]
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopped_at < math.inf
+
+    def register(self, handler: Callable[..., None]) -> int:
+        self._handlers.append(handler)
+        return len(self._handlers) - 1
+
+    def attach(self, report: Reporter, runner: Channel | None = None) -> None:
         """The first thing done where the station will run."""
-        self._report = report
-        for component in self.components:
-            component.report, component.timed = report, self._timed
+        self.report, self._runner = report, runner
+        self.busy_env[0] = NO_ENV
+        self._selector = selectors.DefaultSelector()
+        if runner:
+            self._selector.register(runner, selectors.EVENT_READ, runner)
 
     def run(self) -> Iterator[None]:
         """Start the components and serve them, yielding between turns for as long as the caller goes on."""
-        with self._timed(STARTING):
+        with self.timed(STARTING):
             for component in self.components:
                 for progress in component.start():
-                    self._report(Heartbeat(progress))
+                    self.report(Heartbeat(progress))
+                    self._take_input(0)
                     yield
 
         release_freed_memory()
-        busy, next_heartbeat = False, 0.0
         while True:
-            if (now := time.monotonic()) >= next_heartbeat:
-                self._report(Heartbeat(None, dict(self._timed.seconds)))
-                next_heartbeat = now + HEARTBEAT_SECONDS
+            self._beat_if_due()
+            if self._has_news:
+                self._take_input(0)
+            else:
+                with self.timed(WAITING):
+                    self._listen(IDLE_SECONDS)
+                self._follow_commands()
             yield
-            busy = busy or any(component.has_news for component in self.components)
-            if not busy or not self.loop.signal_queue.empty():
-                with self._timed(WAITING):
-                    self.loop.process_events()  # blocks for 50 ms at most
-            busy = False
+            self._has_news = False
             for component in self.components:
-                component.has_news = False
-                busy |= component.work()
+                if component.work():
+                    self._has_news = True
+
+    def deliver(self, station: str, address: int, arguments: tuple[int, ...]) -> None:
+        if station == self.name:
+            self._handlers[address](*arguments)
+            self._has_news = True
+        elif channel := self._channels.get(station):  # otherwise the sender repeats it once they are connected
+            channel.send((address, arguments))
+            self._congested.add(channel)
+
+    def is_out_of_time(self) -> bool:
+        """For work that can take minutes to ask often. It keeps up the heartbeat, and hears a stop."""
+        if self._beat_if_due():
+            self._listen(0)
+        return time.monotonic() - self._stopped_at > FINISHING_SECONDS
+
+    def stop(self) -> None:
+        self._stopped_at = min(self._stopped_at, time.monotonic())
 
     def obey(self, command: Command) -> None:
         for component in self.components:
@@ -132,14 +131,52 @@ class Station:
 
     def close(self) -> None:
         with ExitStack() as closing:  # one component's failure must not keep another's simulators running
-            closing.callback(self._report, Finished(dict(self._timed.seconds)))
+            closing.callback(self._selector.close)
+            closing.callback(self.report, Finished(dict(self.timed.seconds)))
             for component in self.components:
                 closing.callback(component.close)
 
+    def _beat_if_due(self) -> bool:
+        if due := (now := time.monotonic()) >= self._next_heartbeat:
+            self.report(Heartbeat(None, dict(self.timed.seconds)))
+            self._next_heartbeat = now + HEARTBEAT_SECONDS
+        return due
 
-def describe_failure(error: BaseException) -> Failed:
-    if isinstance(error, UsageError):
-        return Failed(str(error), is_usage_error=True)
-    if isinstance(error, EnvFault):
-        return Failed(f"stopped. {error}")
-    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())
+    def _take_input(self, seconds: float) -> None:
+        self._listen(seconds)
+        self._follow_commands()
+
+    def _listen(self, seconds: float) -> None:
+        if self._congested:
+            self._congested = {channel for channel in self._congested if not channel.flush()}
+        for key, _ in self._selector.select(0 if self._commands else seconds):
+            channel: Channel = key.data
+            messages = channel.receive()
+            if channel is not self._runner:
+                for address, arguments in messages:
+                    self._handlers[address](*arguments)
+            else:
+                self._commands += messages
+                if channel.ended or Stop() in messages:
+                    self.stop()
+            if channel.ended:
+                self._selector.unregister(channel)
+
+    def _follow_commands(self) -> None:
+        while self._commands:
+            command = self._commands.popleft()
+            if isinstance(command, Connect):
+                assert self._runner is not None
+                self._connect(command.peer, self._runner.attachments.popleft())
+            else:
+                self.obey(command)
+
+    def _connect(self, peer: str, end: socket.socket) -> None:
+        if old := self._channels.get(peer):
+            if not old.ended:
+                self._selector.unregister(old)
+            old.close()
+        channel = self._channels[peer] = Channel(end)
+        self._selector.register(channel, selectors.EVENT_READ, channel)
+        for component in self.components:
+            component.on_connected({signal for signal, (station, _) in component.links.items() if station == peer})

@@ -1,4 +1,4 @@
-"""Watching a host until its work is done, a process fails or the user says stop; then ending it in good order."""
+"""Watching a host until its work is done, a fault is beyond repair or the user says stop; then ending it in order."""
 
 import logging
 import time
@@ -6,59 +6,74 @@ from collections.abc import Callable
 
 from sf_core.errors import RunError, UsageError
 from sf_core.runtime.hosts import Host, Reports
-from sf_core.runtime.messages import Failed, Logged, Report
-from sf_core.runtime.station import describe_failure
+from sf_core.runtime.messages import Failed, Logged, Report, describe_failure
+from sf_core.runtime.restarts import TooManyFaults
 from sf_core.runtime.wiring import LEARNER
 from sf_core.stopping import StopSignals
 
 log = logging.getLogger(__name__)
 
-WORKER_STOP_SECONDS = 4.0
-LEARNER_STOP_SECONDS_AFTER_FAILURE = 7.0  # otherwise it may finish its update, however long, and save
+WORKER_STOP_SECONDS = 4.0  # the learner is waited for as long as its heartbeat goes on
 
 
 def supervise(
-    host: Host, signals: StopSignals, handle: Callable[[str, Report], None], tick: Callable[[], bool]
+    host: Host,
+    signals: StopSignals,
+    handle: Callable[[str, Report], None],
+    tick: Callable[[], bool],
+    recover: Callable[[str, Failed], bool] = lambda name, failure: False,
 ) -> None:
     """The runner's event loop. `tick` runs between polls and returns whether the work is done.
 
-    Raises the first failure, after everything has stopped.
+    Raises the first failure that `recover` declines, after everything has stopped.
     """
-    failures: list[tuple[str, Failed]] = []
+    errors: list[Exception] = []
+    stop_began: float | None = None
 
     def dispatch(reports: Reports) -> None:
         for name, report in reports:
-            match report:
-                case Logged(level, text):
-                    log.log(level, text)
-                case Failed():
-                    failures.append((name, report))
-                case _:
-                    try:
-                        handle(name, report)
-                    except Exception as error:  # a callback's, perhaps while the others are stopping
-                        failures.append(("runner", describe_failure(error)))
+            try:
+                if isinstance(report, Logged):
+                    log.log(report.level, report.text)
+                elif isinstance(report, Failed):
+                    note_failure(name, report)
+                else:
+                    handle(name, report)
+            except Exception as error:  # a callback's, perhaps while the others are stopping
+                errors.append(_own(error))
 
-    def may_wait(name: str) -> bool:
-        waited = time.monotonic() - stop_began
-        if name == LEARNER:
-            return not failures or waited < LEARNER_STOP_SECONDS_AFTER_FAILURE
-        return waited < WORKER_STOP_SECONDS
+    def note_failure(name: str, failure: Failed) -> None:
+        if not (errors or signals.received or stop_began):
+            if not recover(name, failure):
+                errors.append(_as_error(name, failure))
+        elif failure.kind in ("usage", "final") or (failure.kind == "crash" and name == LEARNER):
+            errors.append(_as_error(name, failure))
+        else:  # nothing is lost, and a signal to the whole job kills simulators too
+            quiet = errors or signals.received or failure.kind == "signal"
+            log.log(logging.DEBUG if quiet else logging.WARNING, "While stopping, the %s %s", name, failure.cause)
 
     try:
         try:
-            while not failures and signals.received is None:
+            while not errors and signals.received is None:
                 dispatch(host.poll())
                 if tick():
                     break
             if signals.received is not None:
                 log.info("Stopping on %s. Ctrl-C now exits without saving.", signals.received.name)
-        except Exception as error:  # the runner's own, such as a full disk: the learner can still save
-            failures.append(("runner", describe_failure(error)))
+        except Exception as error:  # the learner can still save
+            errors.append(_own(error))
         stop_began = time.monotonic()
-        dispatch(host.stop(may_wait))
+        deadline = stop_began + WORKER_STOP_SECONDS
+        dispatch(host.stop(lambda name: name == LEARNER or time.monotonic() < deadline))
     finally:
         host.close()
+    if errors:
+        raise errors[0]
 
-    for name, failure in failures[:1]:
-        raise UsageError(failure.cause) if failure.is_usage_error else RunError(f"The {name} {failure.cause}")
+
+def _as_error(name: str, failure: Failed) -> Exception:
+    return UsageError(failure.cause) if failure.kind == "usage" else RunError(f"The {name} {failure.cause}")
+
+
+def _own(error: Exception) -> Exception:
+    return RunError(str(error)) if isinstance(error, TooManyFaults) else _as_error("runner", describe_failure(error))

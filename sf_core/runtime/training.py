@@ -13,6 +13,7 @@ from sf_core.experiment.logs import log_to_file
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.summaries import Summaries
 from sf_core.runtime.announcement import announce
+from sf_core.runtime.cpus import claiming
 from sf_core.runtime.hosts import open_host
 from sf_core.runtime.job import Job, UserCode
 from sf_core.runtime.preparation import prepare_job
@@ -33,25 +34,29 @@ class TrainResult:
     stopped_by: signal.Signals | None = None
 
 
-def run_training(settings: Settings, code: UserCode) -> TrainResult:
+def run_training(settings: Settings, code: UserCode, signals: StopSignals) -> TrainResult:
     folder = settings.folder
-    with StopSignals() as signals:
-        job = prepare_job(settings, code, signals)
-        if job is None:
-            return TrainResult(folder.path, stopped_by=signals.received)
-        run = job.config.run
-        progress = Progress(job.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
-        with folder.claimed(run.restart_behavior), log_to_file(folder.log):
-            if progress.budget_spent:
-                log.info(
-                    f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
-                    "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
-                )
-            else:
+    folder.refuse_if_unfit_for_training()
+    job = None if signals.received else prepare_job(settings, code, signals)
+    if job is None:
+        return TrainResult(folder.path, stopped_by=signals.received)
+    run = job.config.run
+    progress = Progress(job.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
+    with folder.claimed(run.restart_behavior, Path(job.config.location.train_dir)), log_to_file(folder.log):
+        if progress.budget_spent:
+            log.info(
+                f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
+                "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
+            )
+        else:
+            with claiming(cpu for share in job.layout.worker_cpus or () for cpu in share) as ours:
+                if not ours:
+                    log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
+                    job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
                 announce(job, settings)
                 folder.write_config(dataclasses.replace(settings, config=job.config).to_save())
                 _train(job, settings, code, progress, signals)
-            log.info("Collected {0: %d}, FPS: %.1f", progress.env_steps, progress.overall_fps())
+        log.info("Collected {0: %d}, FPS: %.1f", progress.env_steps, progress.overall_fps())
     return TrainResult(
         folder.path, progress.env_steps, progress.overall_fps(), progress.mean("reward"), signals.received
     )
@@ -63,7 +68,7 @@ def _train(job: Job, settings: Settings, code: UserCode, progress: Progress, sig
         CheckpointStore(folder.checkpoints).set_aside_after(job.start)
     with (
         closing(Summaries(folder.summaries, job.env_steps)) as summaries,
-        closing(open_host(wire(job), config.layout.serial_mode, config.run.heartbeat_reporting_interval)) as host,
+        closing(open_host(wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)) as host,
     ):
         try:
             Runner(host, progress, summaries, job, code.callback).run(signals)

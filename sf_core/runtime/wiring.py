@@ -7,26 +7,26 @@ from collections.abc import Callable
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
 from sf_core.learning.learner import LearnerConfig
+from sf_core.learning.loans import Loans
 from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.evaluator_component import EvaluatorComponent
+from sf_core.runtime.inference_component import InferenceComponent, RepeatableInference
 from sf_core.runtime.job import EvaluationSetup, Job
 from sf_core.runtime.learner_component import LearnerComponent, Snapshots
 from sf_core.runtime.portable import PortableFactory
-from sf_core.runtime.sampler_components import EnvStart, InferenceComponent, ProbeComponent, RolloutComponent
+from sf_core.runtime.sampler_components import EnvStart, ProbeComponent, RolloutComponent
 from sf_core.runtime.station import Station
 from sf_core.sampling.evaluation import share_out
 from sf_core.sampling.trajectories import TrajectorySlots
 
-LEARNER = "learner"
+LEARNER, EVALUATOR = "learner", "evaluator"
 DECORRELATION_ROLLOUTS = 4  # the envs' random starts are spread evenly over this many rollouts
 EVALUATION_ENVS = 4  # during training
 
 
-def wire_probe(make_env: PortableFactory, rescale_actions: bool, serial: bool) -> list[Station]:
-    station = Station("env probe", serial)
-    station.components.append(ProbeComponent(station.loop, make_env, rescale_actions))
-    return [station]
+def wire_probe(make_env: PortableFactory, rescale_actions: bool) -> list[Station]:
+    return [ProbeComponent(Station("env probe"), make_env, rescale_actions).station]
 
 
 def wire_evaluation(
@@ -36,7 +36,7 @@ def wire_evaluation(
     workers: int,
     most_envs: int,
     seed: int,
-    station: Callable[[str], Station] = lambda name: Station(name, serial=False),
+    station: Callable[[str], Station] = Station,
 ) -> list[Station]:
     """Evaluators that play `episodes` between them, on up to `most_envs` each."""
     stations, slots = [], setup.model.spec.slots
@@ -44,50 +44,43 @@ def wire_evaluation(
         count = math.ceil(min(share, most_envs) / slots)
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
         envs = [EnvContext(worker, index, worker * most_envs + index, seeds[index]) for index in range(count)]
-        name, quotas = f"evaluator {worker}", share_out(share, count * slots)
-        stations.append(home := station(name))
-        home.components.append(EvaluatorComponent(home.loop, name, setup, snapshots, envs, quotas, own_seed))
+        stations.append(home := station(f"{EVALUATOR} {worker}"))
+        EvaluatorComponent(home, setup, snapshots, envs, share_out(share, count * slots), own_seed)
     return stations
 
 
 def wire(job: Job) -> list[Station]:
-    """Fresh queues and shared memory on every call: none that a killed process could have touched is used again.
-
-    A queue drops signals when full, and never fills: at most one signal per slot is in flight.
-    """
     config, layout, spec = job.config, job.layout, job.learner_model.spec
     assert config.run.seed is not None
     seeds = functools.partial(derive_seeds, config.run.seed, job.env_steps)
-    model = job.learner_model.template
-    weights = SharedWeights(model)
-    snapshots = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
+    model, repeatable = job.learner_model.template, config.layout.deterministic
     width = layout.envs_per_group * spec.slots
     slots = TrajectorySlots(spec, model.state_size, config.batch.rollout, width, layout.groups, layout.slots_per_group)
-    balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads)
+    loans = Loans(slots, repeatable, *seeds("loans", 1))
+    weights = SharedWeights(model, 1 + (loans.versions_in_use(config.batch.trajectories) if repeatable else 1))
+    snapshots = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
+    balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads, not repeatable)
     stations: dict[str, Station] = {}
 
     def station(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> Station:
         name = "trainer" if config.layout.serial_mode else name
         if name not in stations:
-            stations[name] = Station(name, config.layout.serial_mode, threads, cpus)
+            stations[name] = Station(name, threads, cpus)
         return stations[name]
 
     def add_inference(home: Station, index: int) -> InferenceComponent:
-        (seed,) = seeds(f"inference {index}", 1)
-        name, recipe = f"inference {index}", job.actor_models[index % len(job.actor_models)]
-        inference = InferenceComponent(home.loop, name, recipe, slots, weights, seed, config.cuda.cuda_graphs)
-        home.components.append(inference)
-        return inference
+        (seed,), recipe = seeds(f"inference {index}", 1), job.actor_models[index % len(job.actor_models)]
+        kind = RepeatableInference if repeatable else InferenceComponent
+        return kind(home, recipe, slots, weights, seed, config.cuda.cuda_graphs)
 
     home = station(LEARNER, layout.learner_threads)
     learning = LearnerConfig(
         config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, spec.frameskip, cuda=config.cuda
     )
-    synchronous, (seed,) = not config.layout.async_rl, seeds("learner", 1)
+    lends_early, (seed,) = config.layout.async_rl and not repeatable, seeds("learner", 1)
     learner = LearnerComponent(
-        home.loop, job.learner_model, learning, job.checkpointer, slots, weights, snapshots, balance, synchronous, seed
+        home, job.learner_model, learning, job.checkpointer, loans, weights, snapshots, balance, lends_early, seed
     )
-    home.components.append(learner)
 
     servers = [add_inference(station(f"inference worker {index}"), index) for index in range(layout.inference_workers)]
     env_seeds = seeds("envs", layout.num_workers * layout.num_envs_per_worker)
@@ -96,8 +89,8 @@ def wire(job: Job) -> list[Station]:
         groups = range(worker * layout.worker_num_splits, (worker + 1) * layout.worker_num_splits)
         starts = _env_starts(job, worker, env_seeds)
         envs = {group: starts[split :: layout.worker_num_splits] for split, group in enumerate(groups)}
-        rollout = RolloutComponent(home.loop, worker, job.make_env, spec, slots, envs, balance, config.saving.stats_avg)
-        home.components.append(rollout)
+        window = config.saving.stats_avg
+        rollout = RolloutComponent(home, worker, job.make_env, spec, slots, envs, balance, window, repeatable)
         inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
 
         rollout.link("actions_needed", inference, inference.on_actions_needed)

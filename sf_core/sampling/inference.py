@@ -27,7 +27,7 @@ class Actor:
         self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # optimiser steps behind the model's weights
         self._slots, self._device, self._policy_id = slots, device, policy_id
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self.generator = torch.Generator(device).manual_seed(seed)
         self._staging: dict[str, Tensor] = {}
 
     @torch.inference_mode()
@@ -41,7 +41,7 @@ class Actor:
         starts = self._upload("starts", [rows.episode_starts[step] for rows, step in waiting])
 
         output = self._step(obs, states, starts)
-        actions = self._download("actions", output.actions.sample(self._generator)[0])
+        actions = self._download("actions", output.actions.sample(self.generator)[0])
         parameters = self._download("parameters", output.actions.parameters[0])
         values = self._download("values", output.values[0])
         next_states = self._download("next_states", output.state)

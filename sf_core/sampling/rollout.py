@@ -9,7 +9,7 @@ import numpy as np
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
 
 
 class Position(NamedTuple):
@@ -52,6 +52,8 @@ class RolloutGroup:
         out = self._outputs_at(slot, step)
         finished = self.envs.step(trajectories.actions[step], out)
         trajectories.episode_starts[step + 1] = out.terminated | out.truncated
+        for column in self.envs.rebuilt_slots:
+            self._discard_episode(trajectories, step, column)
 
         if step + 1 < self._slots.rollout:
             self.position = Position(slot, step + 1)
@@ -61,6 +63,15 @@ class RolloutGroup:
             self._carried_state = trajectories.states[-1].copy()
             self._carried_starts = trajectories.episode_starts[-1].copy()
         return [episode for _, episode in finished]
+
+    @staticmethod
+    def _discard_episode(trajectories: Trajectories[np.ndarray], step: int, column: int) -> None:
+        """As much of it as this rollout holds."""
+        steps = slice(trajectories.episode_starts[: step + 1, column].nonzero()[0].max(initial=0), step + 1)
+        trajectories.valid[steps, column], trajectories.rewards[steps, column] = False, 0
+        for array in trajectories.obs.values():
+            if array.dtype.kind == "f":  # the normalisers see every sample, and these may have been blowing up
+                array[steps, column] = array[step + 1, column]
 
     def _make_outputs(self, slot: int, step: int) -> StepOutputs:
         trajectories = self._slots[slot]

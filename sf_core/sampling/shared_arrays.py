@@ -17,6 +17,10 @@ ALIGNMENT = 64  # a cache line
 Shapes = Mapping[str, tuple[tuple[int, ...], npt.DTypeLike]]
 
 
+def size_of(shapes: Shapes) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes.values())
+
+
 class SharedArrays(dict[str, np.ndarray]):
     """Zeroed arrays in one nameless file, which the system frees when its last user ends, however it ends.
 
@@ -27,7 +31,7 @@ class SharedArrays(dict[str, np.ndarray]):
         offsets, size = {}, 0
         for name, (shape, dtype) in shapes.items():
             offsets[name] = size
-            size += math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / ALIGNMENT) * ALIGNMENT
+            size += math.ceil(size_of({name: (shape, dtype)}) / ALIGNMENT) * ALIGNMENT
         self._shapes = shapes
         self._descriptor = _nameless_file(size) if descriptor is None else descriptor
         weakref.finalize(self, os.close, self._descriptor)

@@ -63,6 +63,7 @@ class TrajectorySlots:
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
+        shapes |= dict.fromkeys(("version", "seed"), ((), np.int64))
         self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
         self._views: dict[int, Trajectories[np.ndarray]] = {}
 
@@ -83,6 +84,16 @@ class TrajectorySlots:
 
     def group_of(self, slot: int) -> int:
         return slot // self.per_group
+
+    def set_terms(self, slot: int, version: int, seed: int) -> None:
+        """The oldest weights that may fill the slot, and its seed. A deterministic run uses exactly these."""
+        self._arrays["version"][slot], self._arrays["seed"][slot] = version, seed
+
+    def version_of(self, slot: int) -> int:
+        return int(self._arrays["version"][slot])
+
+    def seed_at(self, slot: int, step: int) -> int:
+        return int(self._arrays["seed"][slot]) + step
 
 
 def _under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

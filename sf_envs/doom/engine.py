@@ -2,15 +2,24 @@
 
 import contextlib
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import tempfile
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 import vizdoom
 
+from sf_core import UsageError
+from sf_envs.doom import sweeper
 from sf_envs.doom.scenarios import Scenario
 
 PACKAGE = Path(vizdoom.__file__).parent
+ENGINE_SHARED_BYTES = 2 << 20  # room for any engine; a small view takes far less
 
 
 def configure_engine(scenario: Scenario, resolution: vizdoom.ScreenResolution) -> vizdoom.DoomGame:
@@ -42,15 +51,62 @@ def configure_engine(scenario: Scenario, resolution: vizdoom.ScreenResolution) -
     return game
 
 
-def start_engine(game: vizdoom.DoomGame) -> None:
-    # The engine makes a folder in its working directory, and two engines that share one race to make it.
-    with tempfile.TemporaryDirectory(prefix="doom-") as scratch, contextlib.chdir(scratch):
-        # It inherits the mask, so Ctrl-C in a terminal reaches us alone and we close it in good order.
-        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
+class Launcher:
+    """Starts the engines of one process, and has them swept up when the last env lets go of it or the process dies."""
+
+    _of_process: ClassVar["weakref.WeakValueDictionary[int, Launcher]"] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def shared(cls) -> "Launcher":
+        return cls._of_process.get(os.getpid()) or cls._of_process.setdefault(os.getpid(), cls())
+
+    def __init__(self) -> None:
+        # An engine makes a folder in its working directory, and those of two processes would race to make it.
+        self._scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
+        with _blocking(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            command = [sys.executable, "-I", "-S", sweeper.__file__, str(self._scratch)]
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+        weakref.finalize(self, _dismiss, process)
+
+    def start(self, game: vizdoom.DoomGame) -> None:
+        _require_shared_memory()
+        marker = self._scratch / sweeper.STARTING
+        marker.write_text("\n".join(map(str, sweeper.shared_files())))
+        # Ctrl-C in a terminal must reach us alone, so that we close the engine in good order.
+        with contextlib.chdir(self._scratch), _blocking(signal.SIGINT):
             game.init()
-            # Both sides have these mapped now. Without names, they vanish however the processes end.
-            for file in Path("/dev/shm").glob(f"ViZDoom*{game.get_instance_id()}"):
-                file.unlink()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+        # Both sides have these mapped now. Without names, they vanish however the processes end.
+        for file in sweeper.SHARED_MEMORY.glob(f"ViZDoom*{game.get_instance_id()}"):
+            file.unlink()
+        marker.unlink()
+
+
+@contextlib.contextmanager
+def _blocking(*signals: signal.Signals) -> Iterator[None]:
+    """A process that is started meanwhile inherits the mask."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+
+def _dismiss(process: subprocess.Popen) -> None:
+    process.send_signal(signal.SIGCONT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=2)
+
+
+def _require_shared_memory() -> None:
+    """An engine that runs out of it dies of a bus error."""
+    if (
+        sweeper.SHARED_MEMORY.is_dir()
+        and (usage := shutil.disk_usage(sweeper.SHARED_MEMORY)).free < ENGINE_SHARED_BYTES
+    ):
+        raise UsageError(
+            f"The next Doom engine needs {ENGINE_SHARED_BYTES >> 20} MiB in {sweeper.SHARED_MEMORY}, which has "
+            f"{usage.free / 2**20:.1f} of {usage.total / 2**20:.0f} MiB free. Enlarge it (Docker's --shm-size), "
+            "or use fewer envs."
+        )

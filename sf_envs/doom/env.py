@@ -10,7 +10,7 @@ import numpy as np
 import vizdoom
 from gymnasium import spaces
 
-from sf_envs.doom.engine import configure_engine, start_engine
+from sf_envs.doom.engine import Launcher, configure_engine
 from sf_envs.doom.scenarios import Scenario
 from sf_envs.doom.senses import SENSES
 from sf_envs.doom.settings import DoomOptions
@@ -59,6 +59,7 @@ class DoomEnv(gym.Env):
         self.spectator = None
         if render_mode is not None:
             self.spectator = configure_engine(scenario, Resolution.RES_640X360 if wide else Resolution.RES_512X384)
+        self._launcher: Launcher | None = None
         self._frames: list[np.ndarray] = []
         self._health = self._true_objective = 0.0
 
@@ -67,7 +68,8 @@ class DoomEnv(gym.Env):
         episode_seed = int(self.np_random.integers(2**32))
         for game in filter(None, (self.game, self.spectator)):
             if not game.is_running():
-                start_engine(game)
+                self._launcher = self._launcher or Launcher.shared()
+                self._launcher.start(game)
             game.set_seed(episode_seed)
             game.new_episode()
         self._frames.clear()
@@ -97,6 +99,7 @@ class DoomEnv(gym.Env):
     def close(self) -> None:
         for game in filter(None, (self.game, self.spectator)):
             game.close()
+        self._launcher = None
 
     def _read_health(self) -> float:
         return self.game.get_game_variable(vizdoom.GameVariable.HEALTH)

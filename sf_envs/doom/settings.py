@@ -10,8 +10,8 @@ class DoomOptions:
     """Doom"""
 
     env_frameskip: int = flag(4, "Frames that each action lasts.", at_least=1)
-    res_w: int = flag(128, "Width of the agent's view.", at_least=1)
-    res_h: int = flag(72, "Height of the agent's view.", at_least=1)
+    res_w: int = flag(128, "Width of the agent's view.", at_least=1, at_most=2048)
+    res_h: int = flag(72, "Height of the agent's view.", at_least=1, at_most=2048)
     smooth_resize: bool = flag(False, "Interpolate the view, instead of taking the nearest pixel.", before=False)
     wide_aspect_ratio: bool = flag(False, "Render at 16:9, with a wider field of view, instead of 4:3.")
 

@@ -1,0 +1,166 @@
+"""Kill, freeze and interrupt Doom runs of our own at random, and watch the memory of a long one.
+
+    python benchmarks/chaos.py
+
+Each of the three parts takes 15 to 30 minutes. They time nothing closely, so `--only` can run them side by side.
+"""
+
+import argparse
+import contextlib
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import psutil
+from reporting import evaluate, reward_curve, table, write_section
+from watched_run import WatchedRun, wait_for
+
+MAZE = "--env=doom_health_gathering_supreme"
+HEARTBEAT_SECONDS, HANG_SECONDS = 3, 60
+SMALL = [MAZE, "--preset=fast", "--num_workers=2", "--num_envs_per_worker=4", "--save_every_sec=0.3"]
+SUPERVISED = ("learner", "rollout worker", "inference worker", "engine")
+MEMORY_MINUTES, WARM_UP_MINUTES = 30, 5
+
+
+def strike(folder: Path, seed: int, count: int) -> list[str]:
+    """A kind of process is drawn first, or nearly every victim would be an engine."""
+    draw, problems, recoveries = random.Random(seed), [], defaultdict(list)
+    flags = [*SMALL, f"--seed={seed}", "--inference=worker", "--max_restarts=1000", "--train_for_env_steps=1e7"]
+    flags.append(f"--heartbeat_reporting_interval={HEARTBEAT_SECONDS}")
+    run = WatchedRun(folder, flags)
+    try:
+        for number in range(1, count + 1):
+            if not run.learns_on(HANG_SECONDS):
+                sys.exit(f"No progress before strike {number}:\n{run.output[-3000:]}")
+            time.sleep(draw.uniform(0, 0.5))
+            role = draw.choice([*SUPERVISED, *SUPERVISED[1:], "runner", "helper"])
+            how = draw.choice([signal.SIGKILL, signal.SIGSTOP])
+            victim = draw.choice(wait_for(lambda run=run, role=role: run.processes_by_role()[role], HANG_SECONDS))
+            restarts, began = run.output.count("Warning: Restart"), time.monotonic()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.send_signal(how)
+                if how == signal.SIGSTOP and role not in SUPERVISED:
+                    time.sleep(HEARTBEAT_SECONDS + 1)
+                    victim.resume()
+
+            if role == "learner" or (role, how) == ("runner", signal.SIGKILL):
+                found = run.check_the_end({1} if role == "learner" else {-signal.SIGKILL})
+                seconds, run = time.monotonic() - began, WatchedRun(folder, flags)
+            else:
+                noticed = role not in SUPERVISED or wait_for(
+                    lambda run=run, restarts=restarts: run.output.count("Warning: Restart") > restarts, HANG_SECONDS
+                )
+                found = [] if noticed and run.learns_on(HANG_SECONDS) else ["hang"]
+                seconds = time.monotonic() - began
+            print(f"{number}: {how.name} to the {role}, {seconds:.1f} s", *found, flush=True)
+            problems += found
+            recoveries[role, how].append(seconds)
+        run.process.terminate()
+        problems += run.check_the_end({128 + signal.SIGTERM})
+    finally:
+        run.kill_all()
+
+    def cell(seconds: list[float]) -> str:
+        return f"{len(seconds)}: {statistics.median(seconds):.1f} s, at most {max(seconds):.1f}" if seconds else "0"
+
+    rows = [
+        [role.capitalize(), *(cell(recoveries[role, how]) for how in (signal.SIGKILL, signal.SIGSTOP))]
+        for role in (*SUPERVISED, "runner", "helper")
+    ]
+    first, rewards = reward_curve(run.run_dir)[0].value, evaluate(run.run_dir, 100)
+    write_section(
+        "chaos_strikes",
+        table(["Victim", "Killed", "Frozen"], rows),
+        f"In {count} strikes with seed {seed}: {tally(problems)}. The agent began with a reward of {first:.1f}, and "
+        f"after {run.frames() / 1e6:.1f}M frames scores {statistics.fmean(rewards):.1f} over 100 episodes.",
+    )
+    return problems
+
+
+def interrupt(folder: Path, seed: int, count: int) -> list[str]:
+    draw, problems, delays, before_training = random.Random(seed), [], defaultdict(list), 0
+    timing = WatchedRun(folder, SMALL)
+    began = time.monotonic()
+    timing.learns_on(HANG_SECONDS)
+    start_up = time.monotonic() - began
+    timing.process.terminate()
+    problems += timing.check_the_end({128 + signal.SIGTERM})
+    for number in range(1, count + 1):
+        how, moment = draw.choice([signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]), draw.random()
+        frames, run = timing.frames(), WatchedRun(folder, [*SMALL, f"--serial_mode={draw.random() < 0.25}"])
+        try:
+            time.sleep(1.5 * start_up * moment)
+            began = time.monotonic()
+            run.process.send_signal(how)
+            found = run.check_the_end({128 + how, -how})
+        finally:
+            run.kill_all()
+        delays[how].append(run.cleared_at - began)
+        before_training += run.frames() == frames
+        found += ["lost work"] * (run.frames() < frames)
+        print(
+            f"{number}: {how.name} after {1.5 * start_up * moment:.1f} s, {delays[how][-1]:.1f} s", *found, flush=True
+        )
+        problems += found
+    rows = [
+        [how.name, len(each), f"{statistics.median(each):.1f}", f"{max(each):.1f}"]
+        for how, each in sorted(delays.items())
+    ]
+    write_section(
+        "chaos_interrupts",
+        table(["Signal", "Runs", "Median seconds until no process is left", "Most"], rows),
+        f"In {count} runs with seed {seed}, {before_training} of them stopped during start-up: {tally(problems)}.",
+    )
+    return problems
+
+
+def watch_memory(folder: Path, seed: int, count: int) -> list[str]:
+    run = WatchedRun(folder, [MAZE, f"--seed={seed}", "--train_for_env_steps=1e9"])
+    by_minute = {}
+    try:
+        for minute in range(1, MEMORY_MINUTES + 1):
+            time.sleep(60)
+            by_minute[minute] = run.own_memory() / 2**20
+        run.process.terminate()
+        problems = run.check_the_end({128 + signal.SIGTERM})
+    finally:
+        run.kill_all()
+    settled = {minute: size for minute, size in by_minute.items() if minute >= WARM_UP_MINUTES}
+    slope = statistics.linear_regression(list(settled), list(settled.values())).slope
+    shown, curve = [1, *range(5, MEMORY_MINUTES + 1, 5)], reward_curve(run.run_dir)
+    good = next((f"at {point.env_steps / 1e6:.2f}M" for point in curve if point.value >= 20), "never")
+    write_section(
+        "chaos_memory",
+        table(["Minute", *map(str, shown)], [["MiB", *(f"{by_minute[minute]:,.0f}" for minute in shown)]]),
+        f"From minute {WARM_UP_MINUTES} on, the trend is {slope:+.2f} MiB a minute. The run learns from "
+        f"{run.frames() / 1e6:.1f}M frames, and passes a reward of 20 {good}.",
+    )
+    return problems
+
+
+def tally(problems: list[str]) -> str:
+    counts = Counter(dict.fromkeys(("hang", "orphan", "leftover file", "unloadable run"), 0))
+    counts.update(problems)
+    return ", ".join(f"**{count} {name}**" if count else f"no {name}" for name, count in counts.items())
+
+
+def main() -> None:
+    parts = {"strikes": (strike, 200), "interrupts": (interrupt, 100), "memory": (watch_memory, 1)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--seed", type=int, default=1)
+    arguments, problems = parser.parse_args(), []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the run under way is ended too
+    for part, count in map(parts.__getitem__, arguments.only):
+        with tempfile.TemporaryDirectory() as scratch:
+            problems += part(Path(scratch), arguments.seed, count)
+    sys.exit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()

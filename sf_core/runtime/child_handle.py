@@ -1,0 +1,101 @@
+"""The runner's hold on one child process: what it says, whether it lives, and what it was doing when it failed."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import time
+from multiprocessing.connection import wait
+
+from sf_core.envs.batch import NO_ENV
+from sf_core.runtime.channel import Channel
+from sf_core.runtime.child import kill_with_descendants, serve
+from sf_core.runtime.messages import Failed, Finished, Report
+from sf_core.runtime.spawning import start_process
+from sf_core.runtime.station import Station
+
+log = logging.getLogger(__name__)
+
+UNKNOWN_STATUS = 255  # what every child seems to have exited with, once the fork server is gone
+CLOSING_SECONDS = 1.0  # for a process that has reported its failure to close its envs
+STACK_SECONDS = 0.3
+MOST_LAST_READS = 100  # what a dead process left unread fits in far fewer
+
+
+class ChildHandle:
+    def __init__(self, station: Station) -> None:
+        self.gone = False
+        self._station, self._silent_for = station, 0.0
+        self._failed = self._finished = False
+        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), socket.socketpair()
+        self.channel = Channel(ours)
+        with theirs, their_stacks:
+            self._process = start_process(station.name, serve, station, theirs, their_stacks, dict(os.environ))
+        assert self._process.pid is not None
+        self._pid = self._process.pid
+        log.debug("Started the %s as process %s", station.name, self._pid)
+
+    def poll(self, seconds_passed: float, silence_limit: float) -> list[Report]:
+        """What it has said, with at most one `Failed` in its life. A death or a silence comes as one too."""
+        exited = self._process.exitcode not in (None, UNKNOWN_STATUS)  # read first: all that it said has arrived
+        self.channel.flush()
+        reports = self.channel.receive()
+        for _ in range(MOST_LAST_READS if exited else 0):
+            reports += self.channel.receive()
+        self._silent_for = 0.0 if reports else self._silent_for + seconds_passed
+        self._finished |= any(isinstance(report, Finished) for report in reports)
+        if exited or self.channel.ended:
+            self.gone = True
+            if not self._finished:
+                reports.append(Failed(self._describe_exit()))
+        elif self._silent_for > silence_limit:
+            self.gone = True
+            reports.append(Failed(self._describe_silence(silence_limit)))
+
+        kept = []
+        for report in reports:
+            if not (self._failed and isinstance(report, Failed)):
+                kept.append(report)
+            self._failed |= isinstance(report, Failed)
+        return kept
+
+    def let_it_close(self) -> None:
+        self._process.join(0 if self.gone else CLOSING_SECONDS)
+
+    def discard(self) -> None:
+        self._process.kill()
+        kill_with_descendants(self._pid)  # simulators outlive the process that started them
+        self._process.join(1.0)
+        self.channel.close()
+        self._stacks.close()
+
+    def _describe_exit(self) -> str:
+        self._process.join(1.0)
+        code = self._process.exitcode
+        if code is None or code == UNKNOWN_STATUS:
+            return f"died{self._where()}.{self._stack()}"
+        if code >= 0:
+            return f"exited with status {code}{self._where()}."
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        hint = " The system does that when it runs out of memory." if name == "SIGKILL" else ""
+        return f"was killed by {name}{self._where()}.{hint}{self._stack()}"
+
+    def _describe_silence(self, limit: float) -> str:
+        if hasattr(signal, "SIGUSR1"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGUSR1)
+                os.kill(self._pid, signal.SIGCONT)  # a stopped process could not answer
+            if wait([self._stacks], STACK_SECONDS):
+                time.sleep(0.05)  # it writes a word at a time
+        return (
+            f"sent no heartbeat for {limit:g} s{self._where()}. "
+            f"If it was only slow, raise --heartbeat_reporting_interval.{self._stack()}"
+        )
+
+    def _where(self) -> str:
+        return "" if (env := self._station.busy_env[0]) == NO_ENV else f", in env {env}"
+
+    def _stack(self) -> str:
+        text = self._stacks.recv(1 << 16).decode(errors="replace") if wait([self._stacks], 0) else ""
+        return "\n" + text.partition("Extension modules:")[0].strip() if text else ""

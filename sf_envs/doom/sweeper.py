@@ -1,0 +1,58 @@
+"""A small process that clears up after the engines of its parent, however that ends. It runs as a script.
+
+An engine outlives a killed parent, and while it starts, its shared memory has names that nothing else would remove.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+SHARED_MEMORY = Path("/dev/shm")
+ID_LENGTH = 10  # an engine's random id ends the name of each of its files
+STARTING = "starting"  # a file that exists while an engine starts, and lists the shared files from before
+
+
+def shared_files() -> set[Path]:
+    return set(SHARED_MEMORY.glob("ViZDoom*"))
+
+
+def sweep(scratch: Path) -> None:
+    """`scratch` is the working directory of the parent's engines, and of nothing else."""
+    deadline = time.monotonic() + 5
+    while (engines := list(_working_in(scratch))) and time.monotonic() < deadline:
+        for pid in engines:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.02)
+    if (scratch / STARTING).exists():
+        new = shared_files() - set(map(Path, (scratch / STARTING).read_text().split()))
+        time.sleep(0.1)  # another process's new files are mapped by now, and ours no longer are
+        mapped = "".join(_memory_maps())
+        for file in new:
+            with contextlib.suppress(OSError):
+                if file.stat().st_uid == os.getuid() and file.name[-ID_LENGTH:] not in mapped:
+                    file.unlink()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _working_in(folder: Path) -> Iterator[int]:
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink() == folder:
+                yield int(process.name)
+
+
+def _memory_maps() -> Iterator[str]:
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            yield (process / "maps").read_text(errors="replace")
+
+
+if __name__ == "__main__":
+    sys.stdin.read()  # until the parent closes it, or dies
+    sweep(Path(sys.argv[1]))
