@@ -63,8 +63,10 @@ def _size(plain: dict[str, Any]) -> int:
         return sum(_size(part[1] if plain["type"] == "Dict" else part) for part in plain["parts"])
     if "nvec" in plain:
         return sum(abs(int(count)) for count in np.ravel(plain["nvec"]))
-    sides = [plain["length"], len(plain["characters"])] if "length" in plain else plain.get("shape", plain.get("n"))
-    return math.prod(abs(int(side)) for side in np.ravel(sides))
+    if "length" in plain:
+        return abs(int(plain["length"])) * len(plain["characters"])
+    sides: list[int] = [abs(int(side)) for side in np.ravel(plain["shape" if "shape" in plain else "n"])]
+    return math.prod(sides)
 
 
 def _plain_key(key: Any) -> str | int:

@@ -37,7 +37,7 @@ class ChildHandle:
         log.debug("Started the %s as process %s", station.name, self._pid)
 
     def poll(self, seconds_passed: float, silence_limit: float) -> list[Report]:
-        """What it has said, with at most one `Failed` in its life. A death or a silence comes as one too."""
+        """What it has said, with one `Failed` for whatever ends its life, be that a death or a silence."""
         exited = self._process.exitcode not in (None, UNKNOWN_STATUS)  # read first: all that it said has arrived
         self.channel.flush()
         reports = self.channel.receive()
@@ -55,9 +55,10 @@ class ChildHandle:
 
         kept = []
         for report in reports:
-            if not (self._failed and isinstance(report, Failed)):
+            fatal = isinstance(report, Failed) and report.kind != "mended"
+            if not (fatal and self._failed):
                 kept.append(report)
-            self._failed |= isinstance(report, Failed)
+            self._failed |= fatal
         return kept
 
     def let_it_close(self) -> None:
