@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from running import RECALL, run_command
 from sf_core.models import kernels
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in its background jobs
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

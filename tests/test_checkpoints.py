@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sf_core.errors import UsageError
+from sf_core.errors import RunError, UsageError
 from sf_core.experiment.checkpoints import CheckpointStore
 
 
@@ -53,7 +53,7 @@ def test_a_failed_save_leaves_the_earlier_files_alone(store, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(RunError, match="No space"):
         store.save_latest(checkpoint(2), keep=1)
     assert names(store) == ["checkpoint_000000001_100.pth"]
 

@@ -122,12 +122,12 @@ def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
 
 
 def test_the_fast_preset_learns_plays_and_resumes_without_being_named_again(capsys):
-    flags = {"num_envs_per_worker": 16, "batch_size": 256, "balance_env_steps": 30_000, "serial_mode": True, "seed": 1}
-    assert run_command("train", env="doom_basic", preset="fast", train_for_env_steps=90_000, **flags) == 0
+    flags = {"train_for_env_steps": 180_000, "serial_mode": True, "seed": 1}
+    assert run_command("train", env="doom_basic", preset="fast", **flags) == 0
     assert "--preset" not in capsys.readouterr().out
-    assert run_command("train", serial_mode=True, train_for_env_steps=92_000) == 0
+    assert run_command("train", serial_mode=True, train_for_env_steps=184_000) == 0
     assert run_command("enjoy", max_num_episodes=20, seed=0) == 0
-    assert average_reward(capsys.readouterr().out) > 0  # random play scores about -1.5
+    assert average_reward(capsys.readouterr().out) > 0.5  # random play scores about -1.5, and the best 0.8
     assert run_command("train", preset="", serial_mode=True) == 2
     assert "--preset cannot change" in capsys.readouterr().err
 

@@ -110,9 +110,12 @@ def test_every_kind_of_worker_is_replaced_and_the_agent_still_learns(how, capsys
     def strike(run):
         if victims and run.env_steps > 2500 * (5 - len(victims)):
             os.kill(pid_of(victims.pop()), how)
+        after_each = (RUN / "sf_log.txt").read_text().split("Restart ")[1:]
+        if run.env_steps > 30_000 and len(after_each) >= 4 and "Evaluation at" in after_each[-1]:
+            run.stop()
 
     flags = {"inference": "worker", "num_workers": 2, "eval_every_env_steps": 5000, "heartbeat_reporting_interval": 2}
-    assert sf_core.train(**RECALL, **flags, callback=strike).mean_reward > 0.9
+    assert sf_core.train(**ENDLESS, **flags, callback=strike).mean_reward > 0.9
     assert capsys.readouterr().err.count("Warning: Restart") == curve("perf/restarts")[-1] == 4
     assert curve("eval/reward")[-1] > 0.8
 

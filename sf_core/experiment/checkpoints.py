@@ -87,7 +87,7 @@ class CheckpointStore:
             with replacing(path) as temporary, temporary.open("wb") as file:
                 torch.save(checkpoint, file)
         except (OSError, RuntimeError) as error:  # PyTorch raises its own on top of the system's
-            causes = (each.strerror for each in (error, error.__context__) if isinstance(each, OSError))
+            causes = (each.strerror or each for each in (error, error.__context__) if isinstance(each, OSError))
             raise RunError(f"Cannot write {path}: {next(causes, error)}. Make room on that disk.") from error
         return path
 
