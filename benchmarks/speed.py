@@ -28,8 +28,13 @@ START_TARGET, MEMORY_TARGET = 0.5, 0.6  # of Sample Factory's, on Doom
 Runs = dict[str, list[dict]]  # by tool, and under "limit"
 
 
+def results_name(device: str) -> str:
+    """The two kinds of CPU have different targets, so each keeps its own results."""
+    return "speed_cpu_bfloat16" if device == "cpu" and has_native_bfloat16() else f"speed_{device}"
+
+
 def results_file(device: str) -> Path:
-    return ROOT / "train_dir" / f"speed_{device}.json"
+    return ROOT / "train_dir" / f"{results_name(device)}.json"
 
 
 def time_once(tool: str, work: Workload, layout: Flags, device: str) -> dict:
@@ -93,12 +98,12 @@ def write_up(results: dict[str, Runs], works: dict[str, Workload], cpus: int, de
     parts = [
         f"On {describe_machine()}{', and a GPU' * (device == 'gpu')}. Medians, with the lowest and highest run:",
         table(["Work", *TOOLS, "Times the faster peer", "Target"], speeds),
-        draw_ratios(f"speed_{device}.png", ratios),
+        draw_ratios(f"{results_name(device)}.png", ratios),
         table(["Work", "Peak memory, GiB, in the same order", "Limit", "Of it, simulation", "Our share of it"], costs),
     ]
     if "doom" in results:
         parts.append(describe_doom_overheads(results["doom"]))
-    write_section(f"speed_{device}", *parts)
+    write_section(results_name(device), *parts)
 
 
 def describe_limit(runs: list[dict], speed: float, cpus: int) -> list[str]:
