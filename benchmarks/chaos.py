@@ -2,7 +2,7 @@
 
     python benchmarks/chaos.py
 
-Each of the three parts takes 15 to 30 minutes. They time nothing closely, so `--only` can run them side by side.
+Each of the three parts takes 15 to 30 minutes. `--only` picks some of them.
 """
 
 import argparse
@@ -155,7 +155,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seed", type=int, default=1)
     arguments, problems = parser.parse_args(), []
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the run under way is ended too
+    # With handlers, the run under way is ended too, and no run inherits a signal as ignored, as it would under nohup.
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     for part, count in map(parts.__getitem__, arguments.only):
         with tempfile.TemporaryDirectory() as scratch:
             problems += part(Path(scratch), arguments.seed, count)
