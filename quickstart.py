@@ -50,11 +50,12 @@ def main() -> None:
 
     stamp = VENV / "installed.txt"
     built_from = b"".join(path.read_bytes() for path in (ROOT / "pyproject.toml", *ROOT.glob("sf_core/*/*.c")))
-    wanted = f"{ROOT} {hashlib.sha256(built_from).hexdigest()}"
-    if not stamp.is_file() or stamp.read_text() != wanted:
+    extras = "all" if sys.argv[1] == "test" else "mujoco,atari"  # the tests also need EnvPool, which takes 700 MB
+    wanted, complete = (f"{ROOT}[{each}] {hashlib.sha256(built_from).hexdigest()}" for each in (extras, "all"))
+    if not stamp.is_file() or stamp.read_text() not in (wanted, complete):
         print(f"Installing into {VENV}. This takes a few minutes, once.", flush=True)
         try:
-            make_environment(VENV, "--editable", f"{ROOT}[all]", cuda=has_nvidia_gpu())
+            make_environment(VENV, "--editable", f"{ROOT}[{extras}]", cuda=has_nvidia_gpu())
         except subprocess.CalledProcessError:
             sys.exit("The set-up failed, for the reason above. Once that is fixed, the same command carries on.")
         stamp.write_text(wanted)

@@ -2,13 +2,17 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sf_core.config.flags import build_section
+from sf_core.config.playback import CollectConfig, EnjoyConfig
+from sf_core.config.sections import LocationConfig
 from sf_core.envs.registry import Env, env_factory, name_of
 from sf_core.errors import UsageError
 from sf_core.experiment.logs import log_to_console
-from sf_core.experiment.settings import load_settings
+from sf_core.experiment.settings import load_playback_settings, load_settings
 from sf_core.runtime.spawning import warm_up
 from sf_core.stopping import StopSignals
 
@@ -16,6 +20,8 @@ if TYPE_CHECKING:
     from gymnasium import spaces
     from torch import nn
 
+    from sf_core.playback.collection import Transitions
+    from sf_core.playback.enjoy import Played
     from sf_core.playback.policy import Policy
     from sf_core.runtime.callback import TrainingRun
     from sf_core.runtime.job import UserCode
@@ -55,6 +61,7 @@ def load_policy(
     run_dir: str | os.PathLike[str],
     *,
     load_checkpoint_kind: str = "latest",
+    policy_index: int = 0,
     device: str = "cpu",
     seed: int | None = None,
     observation_space: "spaces.Space | None" = None,
@@ -71,9 +78,57 @@ def load_policy(
     from sf_core.models.custom import CustomParts
     from sf_core.playback.policy import open_policy
 
-    flags: dict[str, object] = {"load_checkpoint_kind": load_checkpoint_kind, "device": device, "seed": seed}
+    flags = {"load_checkpoint_kind": load_checkpoint_kind, "policy_index": policy_index, "device": device, "seed": seed}
     with log_to_console():
         return open_policy(run_dir, flags, observation_space, action_space, CustomParts(encoder, core, model))
+
+
+def collect(
+    run_dir: str | os.PathLike[str],
+    *,
+    env: Env | None = None,
+    num_envs: int = 8,
+    rollout: int = 32,
+    deterministic: bool = False,
+    seed: int | None = None,
+    encoder: Factory | None = None,
+    core: Factory | None = None,
+    model: Factory | None = None,
+    **flags: Any,
+) -> "Generator[Transitions, None, None]":
+    """Endless batches of a run's policy playing its env. Other keywords are flags, such as device or env_kwargs.
+
+    The envs are closed when the iterator is closed or dropped.
+    """
+    from sf_core.playback.collection import open_collection
+
+    place = Path(os.path.normpath(Path(run_dir).expanduser().absolute()))
+    flags |= {"train_dir": place.parent, "experiment": place.name, "num_envs": num_envs, "rollout": rollout}
+    flags |= {"eval_deterministic": deterministic, "seed": seed}
+    flags, code = with_env_names(flags, {"env": env, "encoder": encoder, "core": core, "model": model})
+    with log_to_console():
+        wanted, settings = build_section(CollectConfig, flags), load_playback_settings(flags, CollectConfig, {})
+        return open_collection(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+
+
+def enjoy_with(flags: dict[str, Any], code: dict[str, Any]) -> "Played":
+    flags, code = with_env_names(flags, {**code, "eval_env": None})
+    wanted = build_section(EnjoyConfig, flags)
+    if wanted.hf_repository and not wanted.push_to_hub and "experiment" not in flags:
+        flags["experiment"] = flags.pop("hf_repository")  # USER/NAME, so that no run of the user's own is in the way
+        pull_with(wanted.hf_repository, flags)
+    settings = load_playback_settings(flags, EnjoyConfig, wanted.idle_flags())
+
+    from sf_core.playback.enjoy import run_playback
+
+    return run_playback(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+
+
+def pull_with(repository: str, flags: dict[str, Any]) -> None:
+    from sf_core.playback import download, hub
+
+    hub.check_name(repository)
+    download.pull(repository, build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags}))
 
 
 def train_with(flags: dict[str, Any], code: dict[str, Any]) -> "TrainResult":

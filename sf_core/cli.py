@@ -3,13 +3,22 @@
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from sf_core.api import CODE_KEYWORDS, train_with, user_code, with_env_names
+from sf_core.api import CODE_KEYWORDS, enjoy_with, pull_with, train_with, user_code, with_env_names
 from sf_core.config.command_line import parse_flags
 from sf_core.config.defaults import IMAGE_DEFAULTS
 from sf_core.config.flags import build_section
-from sf_core.config.playback import EnjoyConfig, EvalConfig
+from sf_core.config.playback import (
+    PLAYBACK_SECTIONS,
+    EnjoyConfig,
+    EvalConfig,
+    ExportConfig,
+    PullConfig,
+    PushConfig,
+    RunPathConfig,
+)
 from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
 from sf_core.envs.registry import installed_families
 from sf_core.errors import RunError, UsageError, did_you_mean
@@ -31,14 +40,8 @@ def train(arguments: Sequence[str], code: Code) -> StoppedBy:
 
 
 def enjoy(arguments: Sequence[str], code: Code) -> StoppedBy:
-    """Watch a trained agent, record it, or publish it."""
-    typed, code = with_env_names(_parse_playback(arguments, "enjoy", EnjoyConfig), {**code, "eval_env": None})
-    wanted = build_section(EnjoyConfig, typed)
-    settings = load_playback_settings(typed, EnjoyConfig, wanted.idle_flags())
-
-    from sf_core.playback.enjoy import run_playback
-
-    return run_playback(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+    """Watch a trained agent, or USER/NAME from the Hub. Record it, or score and publish it."""
+    return enjoy_with(_parse_playback(_with_repository(arguments), "enjoy", EnjoyConfig), code).stopped_by
 
 
 def evaluate(arguments: Sequence[str], code: Code) -> StoppedBy:
@@ -53,7 +56,41 @@ def evaluate(arguments: Sequence[str], code: Code) -> StoppedBy:
     return run_evaluation(settings, wanted, user_code(code))
 
 
-COMMANDS = {"train": train, "enjoy": enjoy, "eval": evaluate}
+def export(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Write a trained agent as ONNX, from raw observation to action."""
+    typed, code = with_env_names(_parse_playback(arguments, "export", ExportConfig), {**code, "eval_env": None})
+    wanted, settings = build_section(ExportConfig, typed), load_playback_settings(typed, ExportConfig, {}, "read")
+
+    from sf_core.playback.export import run_export
+
+    run_export(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+    return None
+
+
+def push(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Publish a trained agent on the Hugging Face Hub as USER/NAME, without playing it."""
+    typed = _parse_playback(_with_repository(arguments), "push", PushConfig, RunPathConfig)
+    if path := typed.pop("experiment_dir", None):
+        place = Path(path).expanduser().resolve()
+        typed |= {"train_dir": place.parent, "experiment": place.name}
+    wanted, settings = build_section(PushConfig, typed), load_playback_settings(typed, PushConfig, {}, "read")
+
+    from sf_core.playback import publication
+
+    publication.push(settings, wanted)
+    return None
+
+
+def pull(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Download the agent USER/NAME from the Hugging Face Hub into train_dir/NAME."""
+    typed = parse_flags(_with_repository(arguments), "sample-forge pull", str(pull.__doc__), [PullConfig], {})
+    if "hf_repository" not in typed:
+        raise UsageError("Name the repository to download: sample-forge pull USER/NAME")
+    pull_with(typed["hf_repository"], typed)
+    return None
+
+
+COMMANDS = {"train": train, "enjoy": enjoy, "eval": evaluate, "export": export, "push": push, "pull": pull}
 
 
 def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
@@ -82,7 +119,14 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
     return 0 if stopped_by is None else 128 + stopped_by
 
 
-def _parse_playback(arguments: Sequence[str], command: str, own: type) -> dict[str, Any]:
-    sections = [LocationConfig, own, *(family.options for family in installed_families())]
-    description, training = str(COMMANDS[command].__doc__), list(TRAINING_SECTIONS.values())
-    return parse_flags(arguments, f"sample-forge {command}", description, sections, {}, unlisted=training)
+def _parse_playback(arguments: Sequence[str], command: str, *own: type) -> dict[str, Any]:
+    families = [family.options for family in installed_families()]
+    sections = [LocationConfig, *own, *(families if command in ("enjoy", "eval") else [])]
+    others = [*families, *TRAINING_SECTIONS.values(), *PLAYBACK_SECTIONS]
+    return parse_flags(arguments, f"sample-forge {command}", str(COMMANDS[command].__doc__), sections, {}, others)
+
+
+def _with_repository(arguments: Sequence[str]) -> list[str]:
+    """USER/NAME straight after the command is short for --hf_repository."""
+    is_named = arguments and not arguments[0].startswith("-")
+    return ["--hf_repository", *arguments] if is_named else list(arguments)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from sf_core.config.flags import Flag, flags_of
 from sf_core.config.resolve import refuse_unknown
+from sf_core.config.sample_factory import NO_EFFECT, expand_prefix
 from sf_core.errors import UsageError
 
 FamilyDefaults = Mapping[str, Mapping[str, object]]  # by the family's title
@@ -25,7 +26,7 @@ def parse_flags(
     unlisted: Sequence[type] = (),
 ) -> dict[str, Any]:
     """The flags that were typed, as text. Those of `unlisted` sections are accepted but left out of the help."""
-    # No abbreviations: a flag added later could make one ambiguous, and break a saved command line.
+    # argparse's abbreviations could become ambiguous when a flag is added, and break a saved command line.
     parser = _Parser(program, f"{program} [--flag=value ...]", description, allow_abbrev=False)
     known: set[str] = set()
     for section in dict.fromkeys((*sections, *unlisted)):
@@ -35,9 +36,12 @@ def parse_flags(
                 known.add(flag.name)
                 described = f"{flag.help} {describe_default(flag, family_defaults)}".replace("%", "%%")
                 help = described if section in sections else argparse.SUPPRESS
-                group.add_argument(f"--{flag.name}", default=argparse.SUPPRESS, help=help, **_shape(flag))
+                names = filter(None, (flag.short, f"--{flag.name}"))
+                group.add_argument(*names, default=argparse.SUPPRESS, help=help, **argument_shape(flag))
+    for name in NO_EFFECT.keys() - known:
+        parser.add_argument(f"--{name}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
-    typed, extras = parser.parse_known_args(arguments)
+    typed, extras = parser.parse_known_args([_spelled_out(argument, known) for argument in arguments])
     refuse_unknown((extra.lstrip("-").partition("=")[0] for extra in extras if extra.startswith("--")), known)
     if extras:
         raise UsageError(f"Unexpected argument {extras[0]!r}. Flags are written --name=value.")
@@ -58,11 +62,16 @@ def describe_default(flag: Flag, family_defaults: FamilyDefaults) -> str:
     return f"[{show(flag.default)}{''.join(tuned)}]"
 
 
-def _shape(flag: Flag) -> dict[str, Any]:
+def _spelled_out(argument: str, known: set[str]) -> str:
+    name, equals, value = argument.removeprefix("--").partition("=")
+    return f"--{expand_prefix(name)}{equals}{value}" if argument.startswith("--") and name not in known else argument
+
+
+def argument_shape(flag: Flag) -> dict[str, Any]:
     if flag.type is bool:
         return {"nargs": "?", "const": "True", "metavar": "True|False"}
     if any(get_origin(kind) is dict for kind in get_args(flag.type)):
         return {"nargs": "*", "action": "extend", "metavar": "NAME=VALUE"}
-    if get_origin(flag.type) is tuple:
-        return {"nargs": "*", "metavar": "N"}
+    if any(get_origin(kind) is tuple for kind in (flag.type, *get_args(flag.type))):
+        return {"nargs": "*", "metavar": "VALUE"}
     return {"metavar": "|".join(get_args(flag.type)) if get_origin(flag.type) is Literal else "VALUE"}

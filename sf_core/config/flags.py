@@ -43,6 +43,7 @@ class Flag:
     at_least: float | None
     above: float | None
     at_most: float | None
+    short: str | None
 
     def parse(self, value: object) -> Any:
         """Convert text from a command line, or a value from JSON or Python, and check it."""
@@ -74,10 +75,12 @@ def flag(
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
+    short: str | None = None,
 ) -> Any:
     """Declare a field of a frozen dataclass as a flag of the same name."""
     limits = {"at_least": at_least, "above": above, "at_most": at_most}
-    return dataclasses.field(default=default, metadata={"help": help, "inherit": inherit, "before": before, **limits})
+    metadata = {"help": help, "inherit": inherit, "before": before, "short": short, **limits}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def flags_of(*sections: type) -> dict[str, Flag]:
@@ -96,8 +99,11 @@ def build_section(section: type[Section], values: Mapping[str, object]) -> Secti
 def _convert(value: object, kind: Any) -> Any:
     """Raises ValueError with a description of what was expected."""
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
     if origin is types.UnionType:
-        return None if value is None else _convert(value, arguments[0])
+        is_none = value is None or (arguments[0] is not str and value in ("None", "null"))
+        return None if is_none else _convert(value, arguments[0])
     if origin is Literal:
         if value not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}")

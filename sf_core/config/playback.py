@@ -1,5 +1,6 @@
 """The settings of the commands that use a trained agent."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,6 +23,7 @@ class EvalConfig(PlayingConfig):
     """Evaluation"""
 
     max_num_episodes: int = flag(100, "Episodes to play.", at_least=1)
+    sample_env_episodes: int | None = flag(None, "Sample Factory's name for the same.", at_least=1)
     num_workers: int | None = flag(None, "Processes that play. Default: one for each usable CPU.", at_least=1)
     num_envs_per_worker: int = flag(4, "Envs in each.", at_least=1)
     csv_folder_name: str | None = flag(
@@ -30,7 +32,53 @@ class EvalConfig(PlayingConfig):
 
 
 @dataclass(frozen=True)
-class EnjoyConfig(PlayingConfig):
+class CollectConfig(PlayingConfig):
+    num_envs: int = flag(8, "Envs that are played side by side.", at_least=1)
+    rollout: int = flag(32, "Steps of each in a batch.", at_least=1)
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    """Export"""
+
+    env: str = flag("", "Env to read the spaces from, if the checkpoint stores none. Default: the run's.")
+    output: str = flag("", "File to write. Default: policy.onnx in the run folder.")
+    eval_deterministic: bool = flag(True, "Give the most likely action. False samples one inside the model.")
+
+
+@dataclass(frozen=True)
+class PullConfig:
+    """Download"""
+
+    hf_repository: str = flag("", "USER/NAME to download.", short="-r")
+    train_dir: str = flag("train_dir", "Folder that holds the runs.", short="-d")
+    experiment: str = flag("", "Name of the run's folder. Default: the repository's NAME.")
+
+
+@dataclass(frozen=True)
+class RunPathConfig:
+    """Run folder by its path"""
+
+    experiment_dir: str = flag("", "In place of --train_dir and --experiment.", short="-d")
+
+
+@dataclass(frozen=True)
+class PushConfig:
+    """Publishing"""
+
+    hf_repository: str | None = flag(None, "USER/NAME on the Hub. Default: your user and the env's name.", short="-r")
+    hf_private: bool = flag(False, "Publish to a private repository.")
+    train_script: str | None = flag(None, "Module that the card names for training on, in place of sample-forge.")
+    enjoy_script: str | None = flag(None, "Module that it names for watching.")
+
+    def __post_init__(self) -> None:
+        for name, script in (("train_script", self.train_script), ("enjoy_script", self.enjoy_script)):
+            if script is not None and not re.fullmatch(r"\w[\w.]*", script):
+                raise UsageError(f"--{name} must be a module's name, such as my_project.train, not {script!r}.")
+
+
+@dataclass(frozen=True)
+class EnjoyConfig(PushConfig, PlayingConfig):
     """Playback"""
 
     max_num_episodes: int | None = flag(
@@ -43,8 +91,6 @@ class EnjoyConfig(PlayingConfig):
     video_name: str = flag("replay", "The video's file name.")
     video_frames: int = flag(10**9, "Frames to record at most. Negative: the first episode only.")
     push_to_hub: bool = flag(False, "Record a video, then publish the agent on the Hugging Face Hub.")
-    hf_repository: str | None = flag(None, "USER/NAME to publish to. Default: your user and the env's name.")
-    hf_private: bool = flag(False, "Publish to a private repository.")
 
     @property
     def records(self) -> bool:
@@ -54,13 +100,18 @@ class EnjoyConfig(PlayingConfig):
         """The flags that the others leave without effect, and why."""
         idle: dict[str, str] = {}
         if not self.push_to_hub:
-            idle |= dict.fromkeys(("hf_repository", "hf_private"), "nothing is published without --push_to_hub")
+            idle |= dict.fromkeys(PushConfig.__annotations__, "nothing is published without --push_to_hub")
         if not self.records:
             idle |= dict.fromkeys(("video_name", "video_frames"), "nothing is recorded without --save_video")
         return idle
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.video_name or {"/", "\\", "\0"} & set(self.video_name):
             raise UsageError(f"--video_name must be a file's name, without a folder, not {self.video_name!r}.")
         if self.video_frames == 0:
             raise UsageError("--video_frames=0 would record nothing. Give a positive number, or -1 for one episode.")
+
+
+# Sample Factory's commands share one list of flags, so each of ours accepts the others'.
+PLAYBACK_SECTIONS = (EnjoyConfig, EvalConfig)

@@ -21,6 +21,7 @@ class LocationConfig:
     experiment: str = flag("default_experiment", "Name of the run's folder inside train_dir.", inherit=NEVER)
     train_dir: str = flag("train_dir", "Folder that holds the runs.", inherit=NEVER)
     load_checkpoint_kind: Literal["latest", "best"] = flag("latest", "Which checkpoint to load.", inherit=NEVER)
+    policy_index: int = flag(0, "Which policy to use, of a run that has several.", inherit=NEVER, at_least=0)
 
     def __post_init__(self) -> None:
         if self.experiment.startswith("/") or {"", ".", ".."} & set(self.experiment.rstrip("/").split("/")):
@@ -36,7 +37,7 @@ class RunConfig:
 
     env: str = flag("", "One of our env names, a Gymnasium id, module:Id, or module:function.")
     preset: str = flag(
-        "", "A recipe of the env's family to use instead of its defaults. Doom has: fast.", inherit=FIXED
+        "", "Other defaults: sample_factory for that tool's own, or fast for a quick Doom agent.", inherit=FIXED
     )
     seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)
     restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
@@ -109,6 +110,9 @@ class LayoutConfig:
         2, "Batches that may wait for the learner before asynchronous sampling pauses.", at_least=1
     )
     set_workers_cpu_affinity: bool = flag(True, "Pin each rollout worker, and its simulators, to its own CPUs.")
+    default_niceness: int = flag(
+        0, "Niceness to add to every process that the run starts.", inherit=NEVER, at_least=-20, at_most=19
+    )
     decorrelate_envs_on_one_worker: bool = flag(
         True, "Start each env after a different amount of random play, so that episodes do not move in step."
     )
@@ -135,6 +139,9 @@ class ModelConfig:
     )
     encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", **_SIZE)
     encoder_mlp_layers: tuple[int, ...] = flag((64, 64), "Layers for vector observations.", **_SIZE)
+    measurement_mlp_layers: tuple[int, ...] = flag(
+        (), "If given, layers for the observation 'measurements' alone, whose features then come last.", **_SIZE
+    )
     nonlinearity: Literal["elu", "relu", "tanh"] = flag("tanh", "Activation after each layer.", inherit=FIXED)
     use_rnn: bool = flag(False, "Put a recurrent core after the encoder.", inherit=FIXED)
     rnn_type: Literal["gru", "lstm"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
@@ -153,6 +160,13 @@ class ModelConfig:
     adaptive_stddev: bool = flag(
         False, "Compute a Gaussian's deviation from the state, instead of learning one.", inherit=FIXED, before=True
     )
+    continuous_tanh_scale: float = flag(
+        0.0, "Squash a Gaussian's means to within this, unless its deviation adapts. 0: no.", inherit=FIXED, at_least=0
+    )
+    policy_initialization: Literal["orthogonal", "xavier_uniform", "torch_default"] = flag(
+        "orthogonal", "First weights of the linear and convolutional layers. Biases start at 0."
+    )
+    policy_init_gain: float = flag(1.0, "Scale of orthogonal or Xavier first weights.", above=0)
     initial_stddev: float = flag(0.6, "A Gaussian's deviation at the start of a run.", above=0)
     policy_head_gain: float = flag(0.01, "Scale of the policy head's first weights.", above=0)
     value_head_gain: float = flag(1.0, "Scale of the value head's first weights.", above=0)
@@ -162,7 +176,11 @@ class ModelConfig:
     obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
     obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0)
     normalize_input: bool = flag(True, "Standardise each observed value by its running statistics.", inherit=FIXED)
+    normalize_input_keys: tuple[str, ...] | None = flag(None, "Standardise only these. Default: all.", inherit=FIXED)
     normalize_returns: bool = flag(True, "Train the critic on standardised returns.", inherit=FIXED)
+
+    def normalizes(self, key: str) -> bool:
+        return self.normalize_input and (self.normalize_input_keys is None or key in self.normalize_input_keys)
 
 
 @dataclass(frozen=True)
@@ -215,11 +233,15 @@ class LossConfig:
         at_most=0.9999,
     )
     gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
+    with_vtrace: bool = flag(False, "Estimate returns by V-trace instead, afresh before each epoch.")
+    vtrace_rho: float = flag(1.0, "V-trace's limit on the probability ratio that weighs an error.", above=0)
+    vtrace_c: float = flag(1.0, "Its limit on the ratio that passes later errors back.", above=0)
     advantage_floor: float = flag(
         1e-7,
         "Least deviation that advantages are divided by, so that noise between rare rewards is not magnified.",
         above=0,
     )
+    reward_sign: bool = flag(False, "Learn from each reward's sign alone. Scores are shown whole.")
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
     reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0)
     value_bootstrap: bool = flag(
@@ -250,7 +272,8 @@ class LossConfig:
 class OptimizerConfig:
     """Optimiser"""
 
-    learning_rate: float = flag(1e-3, "Adam's step size.", at_least=0)
+    optimizer: Literal["adam", "lamb"] = flag("adam", "lamb sizes each tensor's Adam step by that tensor's norm.")
+    learning_rate: float = flag(1e-3, "The optimiser's step size.", at_least=0)
     lr_schedule: Literal["constant", "linear_decay", "kl_adaptive_minibatch", "kl_adaptive_epoch"] = flag(
         "constant", "linear_decay falls to zero at --train_for_env_steps. kl_adaptive_* holds the KL near a threshold."
     )
@@ -286,6 +309,8 @@ class SavingConfig:
     save_best_after: int = flag(100_000, "Frames before a best checkpoint is saved.", at_least=0)
     stats_avg: int = flag(100, "Episodes that scores are averaged over.", at_least=1)
     experiment_summaries_interval: float = flag(10.0, "Seconds between TensorBoard points.", above=0)
+    summaries_use_frameskip: bool = flag(True, "Count frames in curves and budgets. False counts the agent's steps.")
+    log_to_file: bool = flag(True, "Keep the log in the run's sf_log.txt.", inherit=NEVER)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,17 @@ def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
     return lambda rows: rows[:, own].astype(space.dtype).reshape(-1, *space.shape) + start
 
 
-def _box_decoder(space: spaces.Box, rescale: bool, own: slice) -> Decoder:
+class BoxMapping(NamedTuple):
+    """A row's value x stands for centre + radius x, held within low and high, and rounded if `is_whole`."""
+
+    centre: Any
+    radius: Any
+    low: np.ndarray
+    high: np.ndarray
+    is_whole: bool
+
+
+def box_mapping(space: spaces.Box, rescale: bool) -> BoxMapping:
     is_whole = not np.issubdtype(space.dtype, np.floating)
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     if is_whole:  # int64's own limits do not survive a trip through floats
@@ -123,6 +133,11 @@ def _box_decoder(space: spaces.Box, rescale: bool, own: slice) -> Decoder:
     # With one bound, the unit of the Gaussian stays 1 and its centre sits that far inside.
     centre = np.where(bounded, (bottom + top) / 2, np.minimum(np.maximum(0, low + 1), high - 1)) if rescale else 0.0
     radius = np.where(bounded, (top - bottom) / 2, 1) if rescale else 1.0
+    return BoxMapping(centre, radius, low, high, is_whole)
+
+
+def _box_decoder(space: spaces.Box, rescale: bool, own: slice) -> Decoder:
+    centre, radius, low, high, is_whole = box_mapping(space, rescale)
 
     def decode(rows: np.ndarray) -> np.ndarray:
         values = np.minimum(np.maximum(centre + radius * rows[:, own].reshape(-1, *space.shape), low), high)

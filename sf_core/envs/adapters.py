@@ -129,6 +129,8 @@ class VectorEnvs(Adapter):
         truncated = ended & np.logical_not(terminated)
         # The step that only resets is an episode of its own, never learned from, so memory restarts after it too.
         out.terminated[self.slots], out.truncated[self.slots] = (ended & ~truncated) | ~real, truncated
+        if LIFE_LOST in info:
+            out.terminated[self.slots] |= info[LIFE_LOST] & ~truncated
         out.valid[self.slots] = real
         out.rewards[self.slots] = rewards = np.where(real, rewards, 0)
         self._scores += rewards

@@ -4,7 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sf_core.config import sample_factory
 from sf_core.errors import UsageError
+
+Values = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,20 @@ class EnvFamily:
     names: Sequence[str]
     make: Callable[[str, Any, str | None], Any]  # (name, options, render_mode)
     options: type = NoOptions  # a frozen dataclass of flags; its docstring is the family's title
-    defaults: Mapping[str, object] = field(default_factory=dict)
+    defaults: Values = field(default_factory=dict)
     encoder_names: Mapping[str, str] = field(default_factory=dict)  # observation key: its encoder's checkpoint name
     register: Callable[[str], None] | None = None  # given an id that Gymnasium lacks, may import what registers it
-    presets: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # by name; each wins over `defaults`
+    # By name: values, or a function of (name, options) that gives them. Each wins over `defaults`, but for
+    # "sample_factory", which every family has, and which builds on that tool's defaults instead.
+    presets: Mapping[str, Values | Callable[[str, Any], Values]] = field(default_factory=dict)
 
-    def defaults_under(self, preset: str) -> dict[str, object]:
-        if preset and preset not in self.presets:
-            known = f"It has: {', '.join(self.presets)}." if self.presets else "It has none, so leave the flag out."
-            raise UsageError(f"This env's family has no --preset={preset}. {known}")
-        return {**self.defaults, **self.presets.get(preset, {})}
+    @property
+    def preset_names(self) -> list[str]:
+        return sorted({*self.presets, sample_factory.PRESET})
+
+    def defaults_under(self, preset: str, name: str, options: Any) -> dict[str, object]:
+        if preset and preset not in self.preset_names:
+            raise UsageError(f"This env's family has no --preset={preset}. It has: {', '.join(self.preset_names)}.")
+        base = sample_factory.DEFAULTS if preset == sample_factory.PRESET else self.defaults
+        own = self.presets.get(preset, {})
+        return {**base, **(own(name, options) if callable(own) else own)}

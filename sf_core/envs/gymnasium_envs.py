@@ -1,5 +1,6 @@
 """The envs that belong to no family of their own: Gymnasium ids, and the user's functions and classes."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,25 +8,47 @@ from typing import Any
 
 import gymnasium as gym
 
-from sf_core.config.flags import flag
+from sf_core.config.flags import Inherit, flag
 from sf_core.errors import UsageError
 
 
 @dataclass(frozen=True)
-class GymnasiumOptions:
+class VectorOptions:
+    env_agents: int | None = flag(
+        None, "Train on vector envs of this many each: the id's native one, if it has one. EnvPool's: 64.", at_least=1
+    )
+    envpool: bool = flag(False, "Train on EnvPool's version of the env. It needs the envpool extra.")
+    envpool_num_threads: int | None = flag(
+        None, "Threads of each pool. Default: its worker's CPUs.", inherit=Inherit.NEVER, at_least=1
+    )
+    envpool_thread_affinity_offset: int = flag(
+        -1, "Pin a pool's threads to the CPUs from this one on. -1: no.", inherit=Inherit.NEVER, at_least=-1
+    )
+
+
+@dataclass(frozen=True)
+class GymnasiumOptions(VectorOptions):
     """Gymnasium"""
 
     env_kwargs: dict[str, Any] | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
     eval_env_kwargs: dict[str, Any] | None = flag(
         None, "The same for evaluation during training. Default: --env_kwargs, unless --eval_env is given."
     )
-    env_agents: int | None = flag(
-        None, "Train on Gymnasium vector envs of this many each: the id's native one, if it has one.", at_least=1
-    )
+
+
+def for_one_env(options: Any) -> Any:
+    """Single envs are watched and evaluated, however they were batched for training."""
+    if isinstance(options, VectorOptions):
+        return dataclasses.replace(options, env_agents=None, envpool=False)
+    return options
 
 
 def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptions, render_mode: str | None) -> Any:
     arguments = dict(options.env_kwargs or {})
+    if options.envpool:
+        from sf_core.envs.pools import Pool
+
+        return Pool(spec.id, options, arguments)
     try:
         if render_mode:  # not every constructor takes it, so it is passed only when frames are wanted
             arguments["render_mode"] = render_mode
@@ -43,6 +66,8 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
 
 def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, render_mode: str | None) -> Any:
     arguments = dict(options.env_kwargs or {})
+    if options.envpool:
+        raise UsageError("--envpool needs the id of an env that EnvPool has, not code. Use --env_agents alone.")
     if render_mode is None:
         if options.env_agents:
             return gym.vector.SyncVectorEnv([lambda: make(**arguments)] * options.env_agents)

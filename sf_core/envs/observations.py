@@ -65,17 +65,17 @@ class ImageField(ObservationField):
         rank = len(space.shape)
         self._channels_last = rank > 2 and _has_channels_last(*space.shape[-3:])
         plane = (rank - 3, rank - 2) if self._channels_last else (rank - 2, rank - 1)
-        self._axes = (*plane, *(axis for axis in range(rank) if axis not in plane))
-        height, width, *channels = (space.shape[axis] for axis in self._axes)
+        self.axes = (*plane, *(axis for axis in range(rank) if axis not in plane))
+        height, width, *channels = (space.shape[axis] for axis in self.axes)
         self.shape = (height, width, math.prod(channels))
 
     def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-        axes = (0, *(axis + 1 for axis in self._axes)) if leading else self._axes
+        axes = (0, *(axis + 1 for axis in self.axes)) if leading else self.axes
         return value.transpose(axes).reshape(leading + self.shape)
 
     def __str__(self) -> str:
         height, width, channels = self.shape
-        order = "" if len(self._axes) == 2 else " last" if self._channels_last else " first"
+        order = "" if len(self.axes) == 2 else " last" if self._channels_last else " first"
         return f"{height}x{width} image, {channels} channel{'s' * (channels > 1)}{order}"
 
 
@@ -87,12 +87,12 @@ class OneHotField(ObservationField):
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         starts = np.ravel(space.start).tolist()
         # Each column stands for one element having one value.
-        self._elements = np.repeat(np.arange(len(counts)), counts)
-        self._values = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
+        self.elements = np.repeat(np.arange(len(counts)), counts)
+        self.values = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
         self.shape, self.dtype = (sum(counts),), np.dtype(np.uint8)
 
     def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-        one_hot = value.reshape(*leading, -1)[..., self._elements] == self._values
+        one_hot = value.reshape(*leading, -1)[..., self.elements] == self.values
         if np.count_nonzero(one_hot) != value.size:
             raise EnvFault(
                 f"Observation {self.key!r} is {value.tolist()}, which is not in {self.space}. "

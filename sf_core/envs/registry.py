@@ -1,10 +1,11 @@
 """From an env's name to a way of making it."""
 
+import contextlib
 import copy
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,19 @@ Env = str | Callable[..., Any]  # a name, or what makes one
 GYMNASIUM = EnvFamily((), lambda name, options, mode: env_factory(name, options, mode)(), GymnasiumOptions)
 
 
+_offered: list[EnvFamily] = []
+
+
+@contextlib.contextmanager
+def offering(family: EnvFamily) -> Iterator[None]:
+    """Meanwhile, a family that was made at run time wins over the installed ones."""
+    _offered.insert(0, family)
+    try:
+        yield
+    finally:
+        _offered.remove(family)
+
+
 @functools.cache
 def installed_families() -> tuple[EnvFamily, ...]:
     return (GYMNASIUM, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)))
@@ -29,7 +43,7 @@ def installed_families() -> tuple[EnvFamily, ...]:
 
 def family_of(name: str) -> EnvFamily:
     """The family that makes `name`. This imports no module that the name mentions."""
-    return next((family for family in installed_families() if name in family.names), GYMNASIUM)
+    return next((family for family in (*_offered, *installed_families()) if name in family.names), GYMNASIUM)
 
 
 def name_of(env: Any) -> str:

@@ -19,9 +19,10 @@ FORMAT_VERSION = 1
 NO_BEST = -1e9
 
 # Our name, as a pattern, and the name on disk. {key} is the observation's key and {encoder} its encoder's name.
-# {role} is actor_ or critic_ where they share no weights, and {enc} is a level that only plain convnets have.
+# {role} is actor_ or critic_ where they share no weights. {enc} is a level that only plain convnets have, and {mlp}
+# one that a vector's encoder lacks if its family names it.
 _TRUNK = r"network\.trunks\.(?P<trunk>\d)"
-_FIELD = rf"{_TRUNK}\.encoder\.fields\.(?P<field>\d+)"
+_FIELD = rf"(?P<owner>{_TRUNK}\.encoder\.fields\.\d+)"
 NAMES_ON_DISK = {
     r"obs_normalizers\.(?P<field>\d+)": "obs_normalizer.running_mean_std.running_mean_std.{key}.{rest}",
     rf"{_FIELD}\.convolutions\.(?P<layer>\d+)\.branch": (
@@ -29,7 +30,7 @@ NAMES_ON_DISK = {
     ),
     rf"{_FIELD}\.convolutions": "{role}encoder.{encoder}.{enc}conv_head.{rest}",
     rf"{_FIELD}\.head": "{role}encoder.{encoder}.{enc}mlp_layers.{rest}",
-    rf"{_FIELD}\.layers": "{role}encoder.{encoder}.mlp_head.{rest}",
+    rf"{_FIELD}\.layers": "{role}encoder.{encoder}.{mlp}{rest}",
     rf"{_TRUNK}\.core\.layers\.(?P<layer>\d+)": "{role}core.core.{rest}_l{layer}",
     rf"{_TRUNK}\.(?P<part>encoder|core)\.custom\.module": "{role}{part}.{rest}",
     r"network\.decoders\.(?P<trunk>\d)": "{role}decoder.mlp.{rest}",
@@ -107,7 +108,7 @@ class CheckpointFormat:
         trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
         if not trained_on.fits(self.spec):
             raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")
-        stored = checkpoint.get("custom_parts", [])
+        stored = checkpoint.get("custom_parts", model.custom_parts)  # Sample Factory's do not say
         if stored != model.custom_parts:
             wanted = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"
             raise UsageError(
@@ -122,10 +123,12 @@ class CheckpointFormat:
         for name in model.state_dict():
             tried = ((re.fullmatch(rf"{ours}\.(?P<rest>.+)", name), theirs) for ours, theirs in NAMES_ON_DISK.items())
             found, template = next((match.groupdict(), template) for match, template in tried if match)
-            key = self.spec.observations.fields[int(found.get("field", 0))].key
+            field = self.spec.observations.fields[int(found.get("field", 0))]
+            key = str(model.get_submodule(found["owner"]).key) if "owner" in found else field.key
             role = ("actor_", "critic_")[int(found.get("trunk", 0))] if separate else ""
             encoder = self.encoder_names.get(key, f"encoders.{key}")
-            names[name] = template.format(**found, key=key, encoder=encoder, role=role, enc=enc)
+            mlp = "" if key in self.encoder_names else "mlp_head."
+            names[name] = template.format(**found, key=key, encoder=encoder, role=role, enc=enc, mlp=mlp)
         return names
 
 

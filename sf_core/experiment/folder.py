@@ -18,21 +18,27 @@ from sf_core.experiment.limits import MOST_CONFIG_BYTES, PastALimit, check_nesti
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, policy: int = 0) -> None:
         self.path = path.expanduser().absolute()
-        self.config = self.path / "config.json"
         self.log = self.path / "sf_log.txt"
-        self.summaries = self.path / ".summary" / "0"
-        self.checkpoints = self.path / "checkpoint_p0"
+        self.summaries = self.path / ".summary" / str(policy)
+        self.checkpoints = self.path / f"checkpoint_p{policy}"
         self._lock = self.path / ".lock"
 
     @classmethod
     def at(cls, location: LocationConfig) -> "RunFolder":
-        return cls(Path(location.train_dir, location.experiment))
+        return cls(Path(location.train_dir, location.experiment), location.policy_index)
+
+    @property
+    def config(self) -> Path:
+        """Sample Factory before 2.0.2 called it cfg.json."""
+        new, old = self.path / "config.json", self.path / "cfg.json"
+        return old if old.is_file() and not new.is_file() else new
 
     @property
     def is_run(self) -> bool:
-        return self.checkpoints.is_dir() or (self.config.is_file() and self.log.is_file())
+        has_checkpoints = any(path.is_dir() for path in self.path.glob("checkpoint_p[0-9]*"))
+        return has_checkpoints or (self.config.is_file() and (self.log.is_file() or self.summaries.is_dir()))
 
     def contains(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.path.resolve())
@@ -48,8 +54,11 @@ class RunFolder:
             return {}
         try:
             check_size("it takes", self.config.stat().st_size, MOST_CONFIG_BYTES)
-            saved = json.loads(self.config.read_bytes())
+            saved = json.loads(self.config.read_bytes(), object_pairs_hook=_without_conflicts)
             check_nesting(saved)
+        except UnicodeDecodeError as error:
+            line = error.object[: error.start].count(b"\n") + 1
+            raise UsageError(f"Line {line} of {self.config} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"{self.config} cannot be read: {error}. Correct it, or remove it.") from None
         if not isinstance(saved, dict) or not isinstance(saved.get(TYPED_KEY, {}), dict):
@@ -57,16 +66,16 @@ class RunFolder:
         return saved
 
     def write_config(self, values: dict[str, Any]) -> None:
-        text = json.dumps(values, indent=2) + "\n"
+        path, text = self.path / "config.json", json.dumps(values, indent=2) + "\n"
         try:
             check_size("it would take", len(text), MOST_CONFIG_BYTES)
             check_nesting(values)
-            with replacing(self.config) as temporary:
+            with replacing(path) as temporary:
                 temporary.write_text(text)
         except PastALimit as limit:
-            raise UsageError(f"{self.config} could not be read again: {limit}. Pass less in --env_kwargs.") from None
+            raise UsageError(f"{path} could not be read again: {limit}. Pass less in --env_kwargs.") from None
         except OSError as error:
-            raise RunError(f"Cannot write {self.config}: {error.strerror}. Make room on that disk.") from None
+            raise RunError(f"Cannot write {path}: {error.strerror}. Make room on that disk.") from None
 
     def refuse_if_unfit_for_training(self) -> None:
         """Asked before the slow part of start-up."""
@@ -84,23 +93,28 @@ class RunFolder:
     @contextmanager
     def claimed(self, restart_behavior: str, train_dir: Path) -> Iterator[None]:
         """Hold the folder for one trainer, after clearing it if the run is to start again."""
-        if restart_behavior != "resume" and self.path.is_dir() and any(self.path.iterdir()):
-            if not self.is_run:
-                raise UsageError(f"{self.path} is not a run, so it is left alone. Choose another --experiment.")
-            with self._locked():
-                if restart_behavior == "overwrite" and not self.path.is_symlink():
-                    self._delete(train_dir)
-                else:
-                    names = (self.path.with_name(f"{self.path.name}_old{n:04d}") for n in itertools.count(1))
-                    self.path.rename(next(name for name in names if not name.exists()))
+        self.clear(restart_behavior, train_dir)
         with self._locked():
             yield
+
+    def clear(self, restart_behavior: str, train_dir: Path) -> Path | None:
+        """Returns where the run went, if it was moved."""
+        if restart_behavior == "resume" or not self.path.is_dir() or not any(self.path.iterdir()):
+            return None
+        if not self.is_run:
+            raise UsageError(f"{self.path} is not a run, so it is left alone. Choose another --experiment.")
+        with self._locked():
+            if restart_behavior == "overwrite" and not self.path.is_symlink():
+                self._delete(train_dir)
+                return None
+            names = (self.path.with_name(f"{self.path.name}_old{n:04d}") for n in itertools.count(1))
+            return self.path.rename(next(name for name in names if not name.exists()))
 
     def _delete(self, train_dir: Path) -> None:
         remedy = "so it is not deleted. Use --restart_behavior=restart, or delete it yourself."
         if not RunFolder(train_dir).contains(self.path):
             raise UsageError(f"{self.path} is reached through a link out of --train_dir, {remedy}")
-        for inner in self.path.glob(f"*/**/{self.checkpoints.name}"):
+        for inner in self.path.glob("*/**/checkpoint_p0"):
             raise UsageError(f"{self.path} holds another run, {inner.parent}, {remedy}")
         shutil.rmtree(self.path)
 
@@ -120,3 +134,12 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise ValueError(f"it gives {key!r:.100} twice, with different values")
+        values[key] = value
+    return values

@@ -8,21 +8,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from sf_core.config import sample_factory
 from sf_core.config.defaults import defaults_for
 from sf_core.config.flags import Inherit, build_section, flags_of
+from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config
 from sf_core.config.sections import TRAINING_SECTIONS, Config, LocationConfig, ModelConfig, RunConfig
 from sf_core.envs.family import EnvFamily
+from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import family_of, installed_families
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.trust import refuse_untyped, without_paths
+from sf_core.experiment.trust import refuse_untyped_code, refuse_untyped_paths, without_paths
 
 log = logging.getLogger(__name__)
 
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
+
+Purpose = Literal["train", "play", "read"]  # reading builds no env
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,11 @@ class Settings:
     folder: RunFolder
     typed: Mapping[str, object]
     saved: Mapping[str, Any]
+    defaults: Mapping[str, object]  # the family's, or its preset's
 
     def for_env(self, has_images: bool, slots: int, has_memory: bool | None = None) -> "Settings":
         """With the defaults that depend on the env, once it has been seen."""
-        preset = str(self.typed.get("preset", ""))
-        defaults = defaults_for(has_images, slots, self.config.batch) | self.family.defaults_under(preset)
+        defaults = {**defaults_for(has_images, slots, self.config.batch), **self.defaults}
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
         return dataclasses.replace(self, config=config)
 
@@ -44,7 +49,13 @@ class Settings:
         values, other = self.config.flat(), self.config.evaluation.eval_env
         arguments = values.get("eval_env_kwargs") or (None if other else values.get("env_kwargs"))
         family = family_of(other) if other else self.family
-        return build_section(family.options, values | {"env_kwargs": arguments, "env_agents": None})
+        return for_one_env(build_section(family.options, values | {"env_kwargs": arguments}))
+
+    def free_form(self) -> list[str]:
+        """The env's flags that may hold any text, and are not at their defaults."""
+        flags, values = flags_of(self.family.options), self.config.flat()
+        changed = (name for name, spec in flags.items() if values[name] != self.defaults.get(name, spec.default))
+        return [name for name in changed if isinstance(values[name], dict) or flags[name].type is Any]
 
     def to_save(self) -> dict[str, Any]:
         values = self.config.flat()
@@ -57,34 +68,37 @@ class Settings:
         flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
         shared = {name: values[name] for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)}
-        shared |= {name: without_paths(value) for name, value in shared.items() if isinstance(value, dict)}
+        shared |= {name: without_paths(shared[name]) for name in self.free_form() if name in shared}
         return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
 
-def load_playback_settings(typed: Mapping[str, object], own: type, idle: Mapping[str, str]) -> Settings:
-    """The settings of the run that a command will play. `own` is the command's section, and `idle` its idle flags."""
+def load_playback_settings(
+    typed: Mapping[str, object], own: type, idle: Mapping[str, str], purpose: Purpose = "play"
+) -> Settings:
+    """The settings of the run that a command will use. `own` is the command's section, and `idle` its idle flags."""
     folder = RunFolder.at(build_section(LocationConfig, typed))
     if not folder.is_run:
         raise UsageError(folder.describe_absence())
     if not typed.get("env") and not folder.config.is_file():
         raise UsageError(f"{folder.path} has no config.json to take the env from. Name it with --env.")
 
-    training = {*flags_of(*TRAINING_SECTIONS.values()), "eval_env_kwargs"}
-    training -= flags_of(LocationConfig, ModelConfig, own).keys()
-    no_effect = {**dict.fromkeys(training, "it applies to training"), **idle}
+    others = dict.fromkeys(flags_of(*PLAYBACK_SECTIONS), "it belongs to another command")
+    others |= dict.fromkeys((*flags_of(*TRAINING_SECTIONS.values()), "eval_env_kwargs"), "it applies to training")
+    used = {"preset", *flags_of(LocationConfig, ModelConfig, own)}
+    no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
     for name in sorted(typed.keys() & no_effect.keys()):
         log.warning("--%s has no effect: %s.", name, no_effect[name])
-    left_out = training | flags_of(own).keys() - {"env"}
-    return load_settings({name: value for name, value in typed.items() if name not in left_out}, trains=False)
+    left_out = no_effect.keys() | flags_of(own).keys() - {"env"}
+    return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
 
 
-def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
+def load_settings(typed: Mapping[str, object], purpose: Purpose = "train") -> Settings:
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
-    saved = folder.read_config() if run.restart_behavior == "resume" else {}
+    saved = read_saved(folder) if run.restart_behavior == "resume" else {}
     earlier = inherited(saved, flags_of(RunConfig))
     differs = any(typed[name] != earlier.get(name, "") for name in ("env", "preset") if name in typed)
-    if differs and not any(folder.checkpoints.glob("*.pth")):
+    if differs and not any(folder.path.glob("checkpoint_p*/*.pth")):
         saved = {}  # a false start on another env or recipe has nothing to pass on
     if run.warm_start and not (run.restart_behavior == "resume" and any(folder.checkpoints.glob("*.pth"))):
         saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
@@ -98,14 +112,39 @@ def load_settings(typed: Mapping[str, object], trains: bool = True) -> Settings:
         raise UsageError(f"{context}To start a run, name an env with --env.")
 
     family = family_of(env)
+    typed = sample_factory.without_idle_flags(typed, flags_of(family.options))
     for other in installed_families():
         for name in typed.keys() & flags_of(other.options).keys() - flags_of(family.options).keys():
             raise UsageError(f"--{name} is a flag of {other.options.__doc__} envs, and {env} is not one. Leave it out.")
-    # A saved config holds what its preset set, so the preset that it names is not needed again.
-    config = resolve_config(typed, saved, family.defaults_under(run.preset), family.options)
-    evaluates = trains and config.evaluation.eval_every_env_steps > 0
-    refuse_untyped(["env", "env_kwargs", *["eval_env", "eval_env_kwargs"] * evaluates], config.flat(), typed)
-    return Settings(config, family, folder, typed, saved)
+    # A saved config holds what its preset set, so it opens even if its family has that preset no more.
+    preset = run.preset or next((name for name in family.preset_names if name == saved.get("preset")), "")
+    options: Any = build_section(family.options, {**inherited(saved, flags_of(family.options)), **typed})
+    defaults = family.defaults_under(preset, env, options)
+    config = resolve_config(typed, saved, defaults, family.options)
+    if purpose == "train" and config.location.policy_index:
+        raise UsageError("--policy_index picks a policy to play. To train from one, give its file to --warm_start.")
+    settings = Settings(config, family, folder, typed, saved, defaults)
+    if purpose != "read":
+        require_trust(settings, purpose == "train" and config.evaluation.eval_every_env_steps > 0)
+    return settings
+
+
+def require_trust(settings: Settings, evaluates: bool = False) -> None:
+    """Asked before an env is built."""
+    values, trusted = settings.config.flat(), {*settings.typed, *([] if evaluates else ["eval_env", "eval_env_kwargs"])}
+    refuse_untyped_code({name: values[name] for name in ("env", "eval_env") if name not in trusted})
+    refuse_untyped_paths({name: values[name] for name in settings.free_form() if name not in trusted})
+
+
+def read_saved(folder: RunFolder) -> dict[str, Any]:
+    """The run's settings, whichever tool saved them."""
+    saved = folder.read_config()
+    if not sample_factory.is_theirs(saved):
+        return saved
+    env = str(saved.get("env"))
+    family = family_of(env)
+    preset = family.defaults_under(sample_factory.PRESET, env, family.options())
+    return sample_factory.as_ours(saved, preset, flags_of(*TRAINING_SECTIONS.values(), family.options))
 
 
 def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:
@@ -120,7 +159,7 @@ def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: s
         raise UsageError(
             f"--warm_start needs a run or a checkpoint. {RunFolder(source).describe_absence(f'{source.parent}/')}"
         )
-    return {name: value for name, value in run.read_config().items() if name != "seed"} if run else {}
+    return {name: value for name, value in read_saved(run).items() if name != "seed"} if run else {}
 
 
 def _version(library: str) -> str:

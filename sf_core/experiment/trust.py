@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from sf_core.envs.registry import is_label
@@ -14,24 +14,25 @@ WITHHELD = "<withheld: it may be a local path>"
 _PLAIN_TEXT = re.compile(r"[\w -]*")
 
 
-def refuse_untyped(names: Iterable[str], values: Mapping[str, Any], typed: Mapping[str, object]) -> None:
-    for name in names:
-        value = values.get(name)
-        if name in typed or not value:
-            continue
-        if isinstance(value, str) and is_label(value):
+def refuse_untyped_code(envs: Mapping[str, str]) -> None:
+    for name, value in envs.items():
+        if is_label(value):
             raise UsageError(
                 f"This run's {name} is Python code, {value}, and code is never stored in a run. "
                 f"Pass it again as {name}=, or name it with --{name}=module:function."
             )
-        if isinstance(value, str) and ":" in value:
+        if ":" in value:
             raise UsageError(
                 f"This run's {name} imports a Python module. If you trust it, type --{name}={value!r} again."
             )
-        if isinstance(value, dict) and without_paths(value) != value:
+
+
+def refuse_untyped_paths(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if without_paths(value) != value:
+            text = shlex.quote(value if isinstance(value, str) else json.dumps(value))
             raise UsageError(
-                f"This run's {name} may name a file. If you trust it, type --{name}={shlex.quote(json.dumps(value))} "
-                "again, with your own paths."
+                f"This run's {name} may name a file. If you trust it, type --{name}={text} again, with your own paths."
             )
 
 

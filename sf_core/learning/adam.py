@@ -44,14 +44,18 @@ class Adam:
     def load_moments(self, state: dict[int, dict[str, Any]]) -> None:
         for index, saved in state.items():
             for name, tensor in self._state_of(index).items():
-                tensor.copy_(torch.as_tensor(saved[name]))
+                tensor.copy_(torch.as_tensor(saved[name]).reshape(tensor.shape))
 
     def _step(self, by_index: dict[int, Tensor], loss: Tensor) -> Tensor:
         config, gradients = self._config, list(by_index.values())
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if config.max_grad_norm:
             torch._foreach_mul_(gradients, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0))
-        unfit = ~(norm + loss).isfinite()
+        self._move(by_index, ~(norm + loss).isfinite())
+        return norm
+
+    def _move(self, by_index: dict[int, Tensor], unfit: Tensor) -> None:
+        config, gradients = self._config, list(by_index.values())
         if not self._fused:  # only the fused kernel can skip a step without the host's waiting to know
             for gradient in gradients:
                 gradient.masked_fill_(unfit, 0.0)
@@ -74,7 +78,6 @@ class Adam:
             eps=config.adam_eps,
             maximize=False,
         )
-        return norm
 
     def _state_of(self, index: int) -> dict[str, Tensor]:
         if index not in self._state:

@@ -12,6 +12,7 @@ from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, Optimiz
 from sf_core.errors import RunError
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
+from sf_core.learning.lamb import Lamb
 from sf_core.learning.objective import Objective
 from sf_core.learning.targets import Targets, compute_targets
 from sf_core.models.actor_critic import ActorCritic
@@ -41,7 +42,7 @@ class Learner:
         self._shuffling = torch.Generator().manual_seed(seed)
         settings = config.optimizer
         fused = device.type == "cpu" or settings.adapts_to_kl or config.cuda.fused_optimizer
-        self.optimizer = Adam(self.model.parameters(), settings, fused)
+        self.optimizer = (Lamb if settings.optimizer == "lamb" else Adam)(self.model.parameters(), settings, fused)
         self.set_rate(settings.learning_rate)
 
     def set_rate(self, rate: float) -> None:
@@ -107,8 +108,8 @@ class Learner:
 
     def _objectives(self, batch: Batch) -> Iterator[tuple[Objective, bool]]:
         """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
-        epochs, recompute = self._batching.num_epochs, self._batching.recompute_values
         schedule, loss = self._config.optimizer.lr_schedule, self._scheduled_loss()
+        epochs, recompute = self._batching.num_epochs, self._batching.recompute_values or loss.with_vtrace
         targets: Targets | None = None
         for epoch in range(epochs):
             if targets is None or recompute:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sf_core.algo.advantages import generalized_advantages
+from sf_core.algo.advantages import generalized_advantages, vtrace
+from sf_core.algo.losses import probability_ratio
 from sf_core.config.sections import LossConfig
 from sf_core.learning.batcher import Batch
 from sf_core.models.actor_critic import ActorCritic
@@ -23,10 +24,16 @@ class Targets:
 def compute_targets(
     model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, earlier: Targets | None
 ) -> Targets:
-    """Values are the sampler's unless `recompute`. `earlier` are this batch's targets from an earlier epoch."""
+    """Values are the sampler's unless `recompute`, as V-trace must. `earlier` are this batch's, of an earlier epoch."""
     rows, normalizer = batch.trajectories, model.returns_normalizer
+    acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
+
+    def log_probs_under(parameters: Tensor) -> Tensor:
+        return model.distribution(parameters, acted_on).log_prob(rows.actions)
+
+    log_probs = log_probs_under(rows.action_parameters) if earlier is None else earlier.log_probs
     if recompute:
-        every_value = model(rows.obs, rows.states[0], rows.episode_starts).values
+        policy, every_value, _, _ = model(rows.obs, rows.states[0], rows.episode_starts)
     else:
         last_obs = {key: obs[-1] for key, obs in rows.obs.items()}
         every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
@@ -40,14 +47,16 @@ def compute_targets(
     ended = rows.terminated | rows.truncated
     values = normalizer.invert(every_value[:-1])
     next_values = normalizer.invert(next_values).masked_fill(rows.terminated if config.value_bootstrap else ended, 0.0)
-    rewards = (rows.rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
+    rewards = rows.rewards.sign() if config.reward_sign else rows.rewards
+    rewards = (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
     continues = ~ended & rows.valid.roll(-1, 0)
-    advantages = generalized_advantages(rewards, values, next_values, continues, config.gamma, config.gae_lambda)
-    returns = values + torch.where(rows.valid, advantages, 0.0)
-    if earlier is not None:
-        return Targets(advantages, normalizer(returns), every_value[:-1], earlier.log_probs)
-
-    normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1))
-    acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
-    log_probs = model.distribution(rows.action_parameters, acted_on).log_prob(rows.actions)
+    steps_taken = rewards, values, next_values, continues, config.gamma
+    if config.with_vtrace:
+        ratios = probability_ratio(log_probs_under(policy.parameters[:-1]), log_probs)
+        advantages, gains = vtrace(*steps_taken, ratios.clamp(max=config.vtrace_rho), ratios.clamp(max=config.vtrace_c))
+    else:
+        advantages = gains = generalized_advantages(*steps_taken, config.gae_lambda)
+    returns = values + torch.where(rows.valid, gains, 0.0)
+    if earlier is None:
+        normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1))
     return Targets(advantages, normalizer(returns), every_value[:-1], log_probs)

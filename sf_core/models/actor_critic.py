@@ -19,6 +19,7 @@ from sf_core.models.network import Network, StandardNetwork, Trunk
 from sf_core.models.normalizers import Normalizer
 
 NO_CUSTOM_PARTS = CustomParts()
+INITIALIZERS = {"orthogonal": nn.init.orthogonal_, "xavier_uniform": nn.init.xavier_uniform_}
 
 
 class ModelOutput(NamedTuple):
@@ -38,11 +39,11 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.precision, self.custom_parts = precision, custom.names
-        self._parts = spec.actions.parts
+        self._parts, self._config = spec.actions.parts, config
         self.normalizers: dict[str, Normalizer] = {}
         for field in spec.observations.fields:
             offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
-            self.normalizers[field.key] = Normalizer(field.shape, config.normalize_input, offset, divisor)
+            self.normalizers[field.key] = Normalizer(field.shape, config.normalizes(field.key), offset, divisor)
         self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # a key need not be a valid module name
         self.returns_normalizer = Normalizer((1,), config.normalize_returns)
         self.network = _build_network(spec, config, precision, custom)
@@ -52,10 +53,12 @@ class ActorCritic(nn.Module):
 
     @torch.no_grad()
     def initialize(self) -> None:
-        """Orthogonal weights for a new run. It is slow, so models that load their weights skip it."""
+        """The first weights of a new run. It is slow, so models that load their weights skip it."""
+        draw = INITIALIZERS.get(self._config.policy_initialization)
         for layer in _our_modules(self):
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-                layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape)))
+                if draw:
+                    layer.weight.copy_(draw(torch.empty(layer.weight.shape), self._config.policy_init_gain))
                 layer.bias.zero_()
         if isinstance(self.network, StandardNetwork):
             self.network.finish_initializing()

@@ -10,8 +10,8 @@ from sf_core.models.network import StandardNetwork
 def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> list[str]:
     network, fields = model.network, spec.observations.fields
     encoder = network.first_trunk.encoder if isinstance(network, StandardNetwork) else None
-    readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else ["your own module"] * len(fields)
-    lines = [f"Observation {field.key!r}: {field} -> {reader}" for field, reader in zip(fields, readers, strict=True)]
+    readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else {}
+    lines = [f"Observation {field.key!r}: {field} -> {readers.get(field.key, 'your own module')}" for field in fields]
 
     source = "the observation" if spec.observations.has_mask else "the info"
     lines.append(f"Actions: {spec.actions}" + (f", masked by action_mask in {source}" if spec.masks else ""))

@@ -1,7 +1,5 @@
 """Encoders: from a batch of observations to features. Each field of the observation gets its own."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +8,8 @@ from sf_core.envs.observations import ObservationField
 from sf_core.models.convnets import build_convnet
 from sf_core.models.inputs import Inputs
 from sf_core.models.layers import mlp
+
+MEASUREMENTS_KEY = "measurements"
 
 
 class Encoder(nn.Module):
@@ -21,8 +21,9 @@ class VectorEncoder(Encoder):
     def __init__(self, field: ObservationField, config: ModelConfig) -> None:
         super().__init__()
         self.key = field.key
-        self.layers, self.out_size = mlp(field.shape[0], config.encoder_mlp_layers, config.nonlinearity)
-        self.description = f"MLP {list(config.encoder_mlp_layers)}"
+        sizes = _own_layers(field, config) or config.encoder_mlp_layers
+        self.layers, self.out_size = mlp(field.shape[0], sizes, config.nonlinearity)
+        self.description = f"MLP {list(sizes)}"
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.layers(inputs[self.key])
@@ -57,17 +58,19 @@ def _flattened(maps: Tensor) -> Tensor:
     return maps.flatten(1)
 
 
+def _own_layers(field: ObservationField, config: ModelConfig) -> tuple[int, ...]:
+    return config.measurement_mlp_layers if field.key == MEASUREMENTS_KEY else ()
+
+
 class JoinedEncoder(Encoder):
     def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
         super().__init__()
+        fields = sorted(fields, key=lambda field: bool(_own_layers(field, config)))
         parts = [(ImageEncoder if field.is_image else VectorEncoder)(field, config) for field in fields]
         self.fields = nn.ModuleList(parts)
+        self.descriptions = {field.key: part.description for field, part in zip(fields, parts, strict=True)}
         self.out_size = sum(part.out_size for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:
         features = [encoder(inputs) for encoder in self.fields]
         return torch.cat(features, -1) if len(features) > 1 else features[0]
-
-    @property
-    def descriptions(self) -> list[str]:
-        return [cast(Encoder, part).description for part in self.fields]

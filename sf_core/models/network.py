@@ -62,11 +62,15 @@ class PolicyHead(nn.Module):
             return outputs
         stddevs = self.learned_stddev.expand(*outputs.shape[:-1], -1)
         if len(self._parts) == 1:
-            return torch.cat([outputs, stddevs], -1)
+            return torch.cat([self._squashed(outputs), stddevs], -1)
         pieces, own_stddevs = [], iter(stddevs.split(self._reals, -1))
         for part, own in zip(self._parts, outputs.split([part.size for part in self._parts], -1), strict=True):
-            pieces += [own, next(own_stddevs)] if part.continuous else [own]
+            pieces += [self._squashed(own), next(own_stddevs)] if part.continuous else [own]
         return torch.cat(pieces, -1)
+
+    def _squashed(self, means: Tensor) -> Tensor:
+        limit = self._config.continuous_tanh_scale
+        return limit * (means / limit).tanh() if limit else means
 
     def finish_initializing(self) -> None:
         self.linear.weight.mul_(self._config.policy_head_gain)

@@ -12,8 +12,8 @@ THREADS_PER_PIECE = 4  # more than these get a larger piece
 
 
 def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
-    """Split along the first axis. A GPU is faster with the whole batch."""
-    if batch.device.type != "cpu":
+    """Split along the first axis. A GPU is faster with the whole batch, and an exported model takes any size."""
+    if batch.device.type != "cpu" or torch.compiler.is_exporting():
         return (batch,)
     values = PIECE_VALUES * max(1, torch.get_num_threads() // THREADS_PER_PIECE)
     return batch.split(max(1, values // batch.shape[1:].numel()))

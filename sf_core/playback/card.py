@@ -2,13 +2,14 @@
 
 import io
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
 
 from huggingface_hub import EvalResult, ModelCardData
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from sf_core.config.playback import PushConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import is_label
 from sf_core.experiment.summaries import Point
@@ -22,51 +23,65 @@ passes that code to `sf_core.main`.
 
 
 def model_card(
-    repository: str, env: str, env_steps: int, episodes: Sequence[Episode], has_curve: bool, needs_code: bool = False
+    repository: str,
+    env: str,
+    env_steps: int,
+    episodes: Sequence[Episode],
+    files: Collection[str],  # the others in the repository
+    wanted: PushConfig,
+    needs_code: bool = False,
 ) -> str:
-    rewards = [episode["reward"] for episode in episodes]
-    objectives = [episode.get("true_objective", episode["reward"]) for episode in episodes]
-    # The fields and values that the Hub's reinforcement-learning leaderboards read.
-    result = EvalResult(
-        task_type="reinforcement-learning",
-        task_name="reinforcement-learning",
-        dataset_type=env,
-        dataset_name=env,
-        metric_type="mean_reward",
-        metric_name="mean_reward",
-        metric_value=_mean_and_spread(objectives),
-        verified=False,
-    )
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
-    metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name="APPO", eval_results=[result])
+    results = [_leaderboard_entry(env, episodes)] if episodes else None
+    metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name="APPO", eval_results=results)
 
-    name = repository.rpartition("/")[2]
-    run = shlex.join([f"--experiment={name}", *([] if is_label(env) else [f"--env={env}"])])
-    curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if has_curve else ""
-    caveat = OWN_CODE if needs_code else ""
+    run = shlex.join([f"--experiment={repository.rpartition('/')[2]}", *([] if is_label(env) else [f"--env={env}"])])
+    enjoy = f"python -m {wanted.enjoy_script}" if wanted.enjoy_script else "sample-forge enjoy"
+    train = f"python -m {wanted.train_script}" if wanted.train_script else "sample-forge train"
+    video = f" [Watch it play.]({VIDEO_NAME})" if VIDEO_NAME in files else ""
+    curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if CURVE_NAME in files else ""
+    caveat = OWN_CODE if needs_code and not wanted.enjoy_script else ""
     return f"""---
 {metadata.to_yaml()}
 ---
 
 # An agent for `{env}`
 
-Trained with asynchronous PPO in sample-forge for {env_steps:,} frames. [Watch it play.]({VIDEO_NAME})
+Trained with asynchronous PPO for {env_steps:,} frames, and published with sample-forge.{video}
 
-| Over {len(episodes)} episodes | Mean +/- standard deviation |
-|-|-|
-| True objective (the reward without shaping) | {_mean_and_spread(objectives)} |
-| Reward | {_mean_and_spread(rewards)} |
-
-{curve}## Use it
+{_scores(episodes) if episodes else ""}{curve}## Use it
 
 With sample-forge installed, download the agent, then watch it or train it further:
 
 ```sh
-{shlex.join(["hf", "download", repository, "--local-dir", f"train_dir/{name}"])}
-sample-forge enjoy {run}
-sample-forge train {run} --train_for_env_steps={2 * env_steps}
+{shlex.join(["sample-forge", "pull", repository])}
+{enjoy} {run}
+{train} {run} --train_for_env_steps={2 * env_steps}
 ```
 {caveat}"""
+
+
+def _leaderboard_entry(env: str, episodes: Sequence[Episode]) -> EvalResult:
+    """The fields and values that the Hub's reinforcement-learning leaderboards read."""
+    return EvalResult(
+        task_type="reinforcement-learning",
+        task_name="reinforcement-learning",
+        dataset_type=env,
+        dataset_name=env,
+        metric_type="mean_reward",
+        metric_name="mean_reward",
+        metric_value=_mean_and_spread(episodes, "true_objective"),
+        verified=False,
+    )
+
+
+def _scores(episodes: Sequence[Episode]) -> str:
+    return f"""| Over {len(episodes)} episodes | Mean +/- standard deviation |
+|-|-|
+| True objective (the reward without shaping) | {_mean_and_spread(episodes, "true_objective")} |
+| Reward | {_mean_and_spread(episodes, "reward")} |
+
+"""
 
 
 def draw_curve(points: Sequence[Point]) -> bytes:
@@ -81,5 +96,6 @@ def draw_curve(points: Sequence[Point]) -> bytes:
     return picture.getvalue()
 
 
-def _mean_and_spread(values: Sequence[float]) -> str:
+def _mean_and_spread(episodes: Sequence[Episode], statistic: str) -> str:
+    values = [episode.get(statistic, episode["reward"]) for episode in episodes]
     return f"{fmean(values):.2f} +/- {pstdev(values):.2f}"

@@ -8,6 +8,7 @@ import secrets
 import signal
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 
@@ -15,11 +16,11 @@ from sf_core.config.playback import EnjoyConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
-from sf_core.envs.probe import probe_env
-from sf_core.envs.registry import Env, env_factory, is_label
+from sf_core.envs.gymnasium_envs import for_one_env
+from sf_core.envs.registry import Env, env_factory
 from sf_core.envs.seeds import own_randomness
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.agent import agent_for_env, find_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import Checkpoint
 from sf_core.experiment.scores import average_line
@@ -37,17 +38,19 @@ DEFAULT_EPISODES = 10
 DEFAULT_FPS = 30  # for an env that states none
 
 
-def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> signal.Signals | None:
-    """Returns the signal that cut it short, if one did."""
+class Played(NamedTuple):
+    episodes: list[Episode]
+    stopped_by: signal.Signals | None
+
+
+def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> Played:
     folder = settings.folder
     checkpoint = find_agent(folder, settings.config.location.load_checkpoint_kind)
-    # Read now: a trainer that is still running may delete the file while we play.
-    contents, file_bytes = open_checkpoint(checkpoint.path), checkpoint.path.read_bytes()
+    contents = open_checkpoint(checkpoint.path)
     if playback.push_to_hub:
-        from sf_core.playback import hub, publication  # slow to import, and most runs need neither
+        from sf_core.playback.publication import Publication  # slow to import, and most runs do not need it
 
-        destination = hub.check_destination(playback.hf_repository, settings.config.run.env, playback.hf_private)
-        log.info("Will publish to %s%s", destination.repository, ", privately" if destination.private else "")
+        publication = Publication(settings, playback, checkpoint.path)
 
     video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
     log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}")
@@ -59,12 +62,8 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     if playback.push_to_hub and video and signals.received is None:
         if not episodes:
             raise RunError("Nothing was published, because the card needs a score. Raise --max_num_frames.")
-        needs_code = is_label(settings.config.run.env) or bool(custom.for_acting().names)
-        files = publication.files_to_publish(
-            settings, checkpoint, file_bytes, video, episodes, destination.repository, needs_code
-        )
-        log.info("Published %s", hub.upload(destination, files))
-    return signals.received
+        publication.upload(video, episodes)
+    return Played(episodes, signals.received)
 
 
 def _play(
@@ -76,12 +75,8 @@ def _play(
     video: Path | None,
     signals: StopSignals,
 ) -> list[Episode]:
-    name, options = settings.config.run.env, settings.config.env_options
-    if getattr(options, "env_agents", None):  # one env is watched, however many were trained on
-        options = dataclasses.replace(options, env_agents=None)
-    spec = probe_env(env_factory(env, options), settings.config.model.rescale_actions)
-    config = settings.for_env(spec.observations.has_images, spec.slots).config.model
-    model = load_agent(checkpoint, spec, config, settings.family.encoder_names, custom)
+    name, options = settings.config.run.env, for_one_env(settings.config.env_options)
+    model, spec = agent_for_env(settings, checkpoint, env, custom)
     model.to(choose_device(playback.device))
     if video and not spec.can_draw:
         raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")

@@ -22,6 +22,7 @@ from sf_core.errors import EnvFault, UsageError
 from sf_core.experiment.agent import find_agent, load_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.settings import read_saved
 from sf_core.models.actor_critic import ActorCritic, ModelOutput
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
@@ -75,15 +76,16 @@ def open_policy(
     action_space: spaces.Space | None,
     custom: CustomParts,
 ) -> Policy:
-    folder, playing = RunFolder(Path(run_dir)), build_section(PlayingConfig, flags)
+    location, playing = build_section(LocationConfig, flags), build_section(PlayingConfig, flags)
+    folder = RunFolder(Path(run_dir), location.policy_index)
     if not folder.is_run:
         raise UsageError(folder.describe_absence(prefix=""))
-    saved = folder.read_config()
+    saved = read_saved(folder)
     if not saved:
         raise UsageError(f"{folder.path} has no config.json to describe the model. Copy in the run's own.")
     family = family_of(inherited(saved, flags_of(RunConfig)).get("env", ""))
     config = build_section(ModelConfig, {**family.defaults, **inherited(saved, flags_of(ModelConfig))})
-    checkpoint = open_checkpoint(find_agent(folder, build_section(LocationConfig, flags).load_checkpoint_kind).path)
+    checkpoint = open_checkpoint(find_agent(folder, location.load_checkpoint_kind).path)
 
     stored = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
     if stored is not None:

@@ -1,42 +1,59 @@
-"""The fixed list of files that a published agent consists of. Nothing else in a run folder leaves the machine."""
+"""Publishing an agent, which is a fixed list of files. Nothing else in a run folder leaves the machine."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from sf_core.config.playback import PushConfig
 from sf_core.envs.episodes import Episode
-from sf_core.experiment.checkpoints import CheckpointFile
+from sf_core.envs.registry import is_label
+from sf_core.experiment.agent import find_agent
+from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.summaries import read_curve
+from sf_core.playback import hub
 from sf_core.playback.card import CURVE_NAME, VIDEO_NAME, draw_curve, model_card
 
-Files = dict[str, Path | bytes]  # by path in the repository
+log = logging.getLogger(__name__)
 
-REPLACED_PREFIXES = ("checkpoint_p0/", ".summary/0/", CURVE_NAME)  # an earlier agent's files must not linger
+REPLACED_PREFIXES = ("checkpoint_p0/", ".summary/0/", CURVE_NAME, VIDEO_NAME)  # an earlier agent's must not linger
 
 
-def files_to_publish(
-    settings: Settings,
-    checkpoint: CheckpointFile,
-    weights: bytes,
-    video: Path,
-    episodes: Sequence[Episode],
-    repository: str,
-    needs_code: bool,
-) -> Files:
+class Publication:
+    """Made before any episode is played, so that what can be refused is refused first."""
+
+    def __init__(self, settings: Settings, wanted: PushConfig, checkpoint: Path) -> None:
+        self._settings, self._wanted, self._name = settings, wanted, checkpoint.name
+        # Read now: a trainer that is still running may delete the file.
+        self._contents, self._bytes = open_checkpoint(checkpoint), checkpoint.read_bytes()
+        self._to = hub.check_destination(wanted.hf_repository, settings.config.run.env, wanted.hf_private)
+        log.info("Will publish to %s%s", self._to.repository, ", privately" if self._to.private else "")
+
+    def upload(self, video: Path | None, episodes: Sequence[Episode]) -> None:
+        folder, env = self._settings.folder, self._settings.config.run.env
+        files: hub.Files = {
+            "config.json": (json.dumps(self._settings.to_share(), indent=2) + "\n").encode(),
+            f"checkpoint_p0/{self._name}": self._bytes,
+        }
+        if video:
+            files[VIDEO_NAME] = video
+        if curve := read_curve(folder.summaries, "reward/reward"):
+            files[CURVE_NAME] = draw_curve(curve)
+        # TensorBoard puts the host's name in these files' names, and a link could point at anything.
+        inside = [path for path in sorted(folder.summaries.glob("events.out.tfevents.*")) if folder.contains(path)]
+        for number, path in enumerate(inside):
+            files[f".summary/0/events.out.tfevents.{number:010d}"] = path
+        needs_code = is_label(env) or any(part != "extra_head" for part in self._contents.get("custom_parts", ()))
+        frames = self._contents["env_steps"]
+        card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code)
+        log.info("Published %s", hub.upload(self._to, files | {"README.md": card.encode()}, REPLACED_PREFIXES))
+
+
+def push(settings: Settings, wanted: PushConfig) -> None:
+    """The `push` command, which builds no env."""
     folder = settings.folder
-    curve = read_curve(folder.summaries, "reward/reward")
-    card = model_card(repository, settings.config.run.env, checkpoint.env_steps, episodes, bool(curve), needs_code)
-    files: Files = {
-        "README.md": card.encode(),
-        "config.json": (json.dumps(settings.to_share(), indent=2) + "\n").encode(),
-        f"checkpoint_p0/{checkpoint.path.name}": weights,
-        VIDEO_NAME: video,
-    }
-    if curve:
-        files[CURVE_NAME] = draw_curve(curve)
-    # TensorBoard puts the host's name in these files' names, and a link could point at anything.
-    inside = [path for path in sorted(folder.summaries.glob("events.out.tfevents.*")) if folder.contains(path)]
-    for number, path in enumerate(inside):
-        files[f".summary/0/events.out.tfevents.{number:010d}"] = path
-    return files
+    publication = Publication(settings, wanted, find_agent(folder, settings.config.location.load_checkpoint_kind).path)
+    video = folder.path / VIDEO_NAME
+    publication.upload(video if video.is_file() and folder.contains(video) else None, [])
+    log.info("The card has no score. `sample-forge enjoy --push_to_hub` plays episodes for one.")

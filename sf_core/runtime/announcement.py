@@ -10,6 +10,7 @@ from sf_core.config.resolve import changes
 from sf_core.config.sections import CudaConfig
 from sf_core.experiment.settings import Settings
 from sf_core.models.description import describe_model
+from sf_core.models.encoders import MEASUREMENTS_KEY
 from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.job import Job, ModelRecipe
 
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 
 IMAGE_FLAGS = "encoder_conv_architecture encoder_conv_mlp_layers"
 RNN_FLAGS = "rnn_type rnn_size rnn_num_layers"
-INITIAL_FLAGS = "initial_stddev policy_head_gain value_head_gain"
-HEAD_FLAGS = f"rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev {INITIAL_FLAGS}"
+INITIAL_FLAGS = "policy_initialization policy_init_gain initial_stddev policy_head_gain value_head_gain"
+HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev continuous_tanh_scale"
 
 
 def announce(job: Job, settings: Settings) -> None:
@@ -28,6 +29,8 @@ def announce(job: Job, settings: Settings) -> None:
         log.info(f"Resuming from {job.start.path.name} at {job.env_steps:,} frames")
         for name, (_, old, new) in changes(config, settings.saved).items():
             log.info("  --%s changes from %s to %s", name, old, new)
+        if settings.saved.get("num_policies", 1) != 1:
+            log.warning("This run has several policies. Only policy 0 trains on, and the others are left as they are.")
     elif job.warm_start:
         log.info("Starting at 0 frames, with the weights of %s", job.warm_start)
     for line in describe_model(job.learner_model.template, spec, config.model):
@@ -78,7 +81,17 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not config.model.use_rnn, RNN_FLAGS, "there is no RNN. Add --use_rnn"
     yield not job.learner_model.template.state_size, "rnn_skip", "there is no RNN. Add --use_rnn"
     yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
-    yield not has_reals, "adaptive_stddev initial_stddev rescale_actions", "no action is a Box"
+    yield not config.loss.with_vtrace, "vtrace_rho vtrace_c", "--with_vtrace is off"
+    yield config.loss.with_vtrace, "gae_lambda recompute_values", "V-trace takes its place"
+    yield config.optimizer.optimizer == "lamb", "fused_optimizer", "only Adam has a fused kernel"
+    yield not config.model.normalize_input, "normalize_input_keys", "--normalize_input is off"
+    yield MEASUREMENTS_KEY not in spec.inputs, "measurement_mlp_layers", "no observation is called 'measurements'"
+    yield config.model.policy_initialization == "torch_default", "policy_init_gain", "PyTorch's first weights are kept"
+    yield config.model.adaptive_stddev, "continuous_tanh_scale", "--adaptive_stddev is on"
+    yield not has_reals, "adaptive_stddev initial_stddev rescale_actions continuous_tanh_scale", "no action is a Box"
+    pooled = getattr(config.env_options, "envpool", False)
+    yield not pooled, "envpool_num_threads envpool_thread_affinity_offset", "--envpool is off"
+    yield config.layout.serial_mode, "default_niceness", "a serial run starts no process"
     yield bool(job.start or job.warm_start), INITIAL_FLAGS, "the weights come from a checkpoint"
     yield job.start is not None, "warm_start", "this run has a checkpoint of its own"
     yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
@@ -89,7 +102,7 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield job.evaluation is None, evaluating, "--eval_every_env_steps is not set"
     yield bool(custom.encoder or custom.model), f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own"
     yield bool(custom.core or custom.model), f"use_rnn {RNN_FLAGS}", "the core is your own"
-    yield bool(custom.model), f"{HEAD_FLAGS} nonlinearity precision", "the model is your own"
+    yield bool(custom.model), f"{HEAD_FLAGS} {INITIAL_FLAGS} nonlinearity precision", "the model is your own"
 
 
 def _place(recipe: ModelRecipe) -> str:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 
+from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
 from sf_core.runtime.channel import Channel
 from sf_core.runtime.cpus import keep_freed_memory, pin_to
@@ -76,6 +77,11 @@ def _work(station: Station) -> None:
     keep_freed_memory()
     if station.cpus:
         pin_to(station.cpus)
+    if station.niceness:
+        try:
+            os.nice(station.niceness)
+        except PermissionError:
+            raise UsageError("A negative --default_niceness needs privileges. Leave it out.") from None
     for _ in station.run():
         if station.stopping:
             break

@@ -34,7 +34,7 @@ PROGRESS_SECONDS = 5.0
 
 def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
     """Returns the signal that cut it short, if one did."""
-    config, count = settings.config, wanted.max_num_episodes
+    config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
     file = find_agent(settings.folder, config.location.load_checkpoint_kind)
     checkpoint, device = open_checkpoint(file.path), choose_device(wanted.device)
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
@@ -62,7 +62,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
     if episodes:
         log.info(interval_line(episodes))
     if episodes and wanted.csv_folder_name is not None:
-        path = settings.folder.path / wanted.csv_folder_name / "eval_p0.csv"
+        path = settings.folder.path / wanted.csv_folder_name / f"eval_p{config.location.policy_index}.csv"
         try:
             write_csv(path, episodes)
         except OSError as error:

@@ -67,6 +67,9 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
         raise UsageError("--exploration_loss=symmetric_kl needs discrete actions. Use --exploration_loss=entropy.")
     if config.loss.balance_loss_coeff and has_reals:
         raise UsageError("--balance_loss_coeff needs discrete actions. Set it to 0.")
+    keys = [field.key for field in spec.observations.fields]
+    for key in set(config.model.normalize_input_keys or ()) - set(keys):
+        raise UsageError(f"--normalize_input_keys names {key!r}, which is not observed. Choose from: {' '.join(keys)}.")
 
     layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", has_images, spec.slots)
     may_be_low = has_images and not code.custom.for_acting().names  # the user's modules were written for float32
@@ -91,7 +94,7 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
     config = dataclasses.replace(
         config,
         run=dataclasses.replace(config.run, seed=seed),
-        layout=dataclasses.replace(config.layout, **layout.as_flags()),
+        layout=dataclasses.replace(config.layout, device="cpu" if device == CPU else "gpu", **layout.as_flags()),
     )
     checkpointer = Checkpointer(
         store,

@@ -45,8 +45,8 @@ class Stopwatch:
 class Station:
     """The runner keeps it as it was wired, so a process that dies is replaced by starting its station again."""
 
-    def __init__(self, name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> None:
-        self.name, self.threads, self.cpus = name, threads, cpus
+    def __init__(self, name: str, threads: int = 1, cpus: tuple[int, ...] | None = None, niceness: int = 0) -> None:
+        self.name, self.threads, self.cpus, self.niceness = name, threads, cpus, niceness
         self.components: list[Component] = []
         self.peers: set[str] = set()  # the stations that it exchanges signals with
         self.restarts = 0

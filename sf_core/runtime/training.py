@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import signal
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +42,10 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals) -> Tr
         return TrainResult(folder.path, stopped_by=signals.received)
     run = job.config.run
     progress = Progress(job.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
-    with folder.claimed(run.restart_behavior, Path(job.config.location.train_dir)), log_to_file(folder.log):
+    with (
+        folder.claimed(run.restart_behavior, Path(job.config.location.train_dir)),
+        log_to_file(folder.log) if job.config.saving.log_to_file else nullcontext(),
+    ):
         if progress.budget_spent:
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "

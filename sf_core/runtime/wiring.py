@@ -65,7 +65,7 @@ def wire(job: Job) -> list[Station]:
     def station(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> Station:
         name = "trainer" if config.layout.serial_mode else name
         if name not in stations:
-            stations[name] = Station(name, threads, cpus)
+            stations[name] = Station(name, threads, cpus, config.layout.default_niceness)
         return stations[name]
 
     def add_inference(home: Station, index: int) -> InferenceComponent:
@@ -74,8 +74,9 @@ def wire(job: Job) -> list[Station]:
         return kind(home, recipe, slots, weights, seed, config.cuda.cuda_graphs)
 
     home = station(LEARNER, layout.learner_threads)
+    frameskip = spec.frameskip if config.saving.summaries_use_frameskip else 1
     learning = LearnerConfig(
-        config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, spec.frameskip, cuda=config.cuda
+        config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, frameskip, cuda=config.cuda
     )
     lends_early, (seed,) = config.layout.async_rl and not repeatable, seeds("learner", 1)
     learner = LearnerComponent(

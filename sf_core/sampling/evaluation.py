@@ -44,8 +44,16 @@ class Evaluation:
         return counted
 
     @torch.inference_mode()
+    def log_probs_and_values(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the last step's actions, and of the observations that they were taken on."""
+        policy, actions, values = self._last
+        return policy.log_prob(actions)[0].cpu().numpy(), self._model.returns_normalizer.invert(values)[0].cpu().numpy()
+
+    @torch.inference_mode()
     def _choose_actions(self) -> np.ndarray:
         obs = {key: torch.from_numpy(array).to(self._device) for key, array in self._obs.items()}
         starts = torch.from_numpy(self._out.terminated | self._out.truncated).to(self._device)
-        actions, _, self._state, _ = self._model.step(obs, self._state, starts)
-        return (actions.mode() if self._deterministic else actions.sample(self._generator))[0].cpu().numpy()
+        policy, values, self._state, _ = self._model.step(obs, self._state, starts)
+        actions = policy.mode() if self._deterministic else policy.sample(self._generator)
+        self._last = policy, actions, values
+        return actions[0].cpu().numpy()

@@ -1,22 +1,33 @@
 """Atari games, on ale-py."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import Any
 
-from sf_core import EnvFamily
-from sf_envs.atari.games import GAMES
-from sf_envs.atari.settings import DEFAULTS, AtariOptions
+from sf_core import EnvFamily, UsageError
+from sf_core.envs.pools import Pool
+from sf_envs.atari.games import GAMES, frame_limit
+from sf_envs.atari.settings import DEFAULTS, AtariOptions, sample_factory_defaults
 from sf_envs.extras import require_extra
 
-if TYPE_CHECKING:
-    import gymnasium as gym
 
-
-def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = None) -> "gym.Env":
+def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = None) -> Any:
+    if options.envpool:
+        return _make_pool(GAMES[name], options)
+    if options.env_agents:
+        raise UsageError("--env_agents sizes an Atari pool. Add --envpool, or use --num_envs_per_worker.")
     require_extra("atari", "ale_py", name)
     from sf_envs.atari.env import AtariEnv
 
     return AtariEnv(GAMES[name], options, render_mode)
+
+
+def _make_pool(rom: str, options: AtariOptions) -> Pool:
+    """As on our own env, an episode is a whole game and rewards are its points."""
+    skip = options.env_frameskip
+    arguments = {"frame_skip": skip, "stack_num": options.env_framestack, "max_episode_steps": frame_limit(rom) // skip}
+    pool = Pool(f"{rom.title().replace('_', '')}-v5", options, arguments)
+    pool.metadata["frameskip"] = skip
+    return pool
 
 
 def register_ale_ids(env_id: str) -> None:
@@ -27,4 +38,5 @@ def register_ale_ids(env_id: str) -> None:
         importlib.import_module("ale_py")
 
 
-FAMILY = EnvFamily(tuple(GAMES), make_atari_env, AtariOptions, DEFAULTS, register=register_ale_ids)
+PRESETS = {"sample_factory": sample_factory_defaults}
+FAMILY = EnvFamily(tuple(GAMES), make_atari_env, AtariOptions, DEFAULTS, register=register_ale_ids, presets=PRESETS)

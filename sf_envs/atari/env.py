@@ -20,7 +20,7 @@ MOST_NOOPS = 30
 class AtariEnv(gym.Env):
     """An episode is a whole game and rewards are its points, so a score is never clipped or cut at a life.
 
-    The learner does both: it clips by --reward_clip, and ends a return where the info says `life_lost`.
+    The learner does both: it takes each reward's sign, and ends a return where the info says `life_lost`.
     """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array_list"], "render_fps": 60}  # noqa: RUF012

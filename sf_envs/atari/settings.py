@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from sf_core import flag
+from sf_core.envs.gymnasium_envs import VectorOptions
 
 
 @dataclass(frozen=True)
-class AtariOptions:
+class AtariOptions(VectorOptions):
     """Atari"""
 
     env_frameskip: int = flag(4, "Frames that each action lasts.", at_least=1)
@@ -18,7 +19,7 @@ DEFAULTS = {
     "encoder_conv_architecture": "convnet_atari",
     "nonlinearity": "relu",
     "obs_scale": 255.0,
-    "reward_clip": 1.0,  # every reward is a whole number, so this is its sign
+    "reward_sign": True,
     "batch_size": 256,
     "num_batches_per_epoch": 4,
     "num_epochs": 2,
@@ -31,3 +32,17 @@ DEFAULTS = {
     "adam_eps": 1e-5,
     "stats_avg": 20,  # a game lasts thousands of steps
 }
+
+
+def sample_factory_defaults(name: str, options: AtariOptions) -> dict[str, object]:
+    pooled = {"num_workers": 4, "async_rl": True, "normalize_input": False, "normalize_returns": False}
+    return {
+        **{"env_frameskip": 4, "env_framestack": 4, "reward_sign": True, "train_for_env_steps": 10**7},
+        **{"num_workers": 8, "num_envs_per_worker": 1, "worker_num_splits": 1, "async_rl": False},
+        **{"encoder_conv_architecture": "convnet_atari", "nonlinearity": "relu", "obs_scale": 255.0},
+        **{"use_rnn": False, "adaptive_stddev": False, "experiment_summaries_interval": 3.0},
+        **{"rollout": 128, "batch_size": 256, "num_batches_per_epoch": 4, "num_epochs": 4},
+        **{"learning_rate": 2.5e-4, "lr_schedule": "linear_decay", "adam_eps": 1e-5, "max_grad_norm": 0.5},
+        "exploration_loss_coeff": 0.01,
+        **(pooled if options.envpool else {}),
+    }

@@ -1,10 +1,10 @@
-"""ViZDoom's single-player scenarios."""
+"""ViZDoom's scenarios for one agent."""
 
 from typing import TYPE_CHECKING
 
 from sf_core import EnvFamily
 from sf_envs.doom.scenarios import SCENARIOS
-from sf_envs.doom.settings import DEFAULTS, FAST, DoomOptions
+from sf_envs.doom.settings import DEFAULTS, FAST, SAMPLE_FACTORY, DoomOptions
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -21,6 +21,6 @@ FAMILY = EnvFamily(
     make=make_doom_env,
     options=DoomOptions,
     defaults=DEFAULTS,
-    presets={"fast": FAST},
-    encoder_names={"obs": "basic_encoder"},
+    presets={"fast": FAST, "sample_factory": SAMPLE_FACTORY},
+    encoder_names={"obs": "basic_encoder", "measurements": "measurements_head"},
 )

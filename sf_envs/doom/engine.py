@@ -16,22 +16,46 @@ import vizdoom
 
 from sf_core import UsageError
 from sf_envs.doom import sweeper
+from sf_envs.doom.controls import Controls
 from sf_envs.doom.scenarios import Scenario
+from sf_envs.doom.settings import DoomOptions
+from sf_envs.doom.wads import find_wad
 
 PACKAGE = Path(vizdoom.__file__).parent
 ENGINE_SHARED_BYTES = 2 << 20  # room for any engine; a small view takes far less
+MATCH_MINUTES = 4.0
+MATCH_RULES = (
+    "forcerespawn",
+    "noautoaim",
+    "respawnprotect",
+    "spawnfarthest",
+    "nocrouch",
+    "nojump",
+    "nofreelook",
+    "noexit",
+)
 
 
-def configure_engine(scenario: Scenario, resolution: vizdoom.ScreenResolution) -> vizdoom.DoomGame:
+def configure_engine(
+    scenario: Scenario, options: DoomOptions, resolution: vizdoom.ScreenResolution
+) -> vizdoom.DoomGame:
     game = vizdoom.DoomGame()
     game.set_doom_game_path(str(PACKAGE / scenario.game))
     if scenario.wad:
-        game.set_doom_scenario_path(str(PACKAGE / "scenarios" / scenario.wad))
+        game.set_doom_scenario_path(str(find_wad(scenario.wad, options.wad_dir)))
     game.set_doom_map(scenario.map)
     game.set_doom_skill(scenario.skill)
     game.set_doom_config_path(os.devnull)
     game.add_game_args(scenario.engine_arguments)
-    game.set_available_buttons([getattr(vizdoom.Button, name) for group in scenario.controls for name in group])
+    if scenario.bots is not None:
+        minutes = options.timelimit or MATCH_MINUTES
+        game.add_game_args(f"-host 1 -deathmatch +timelimit {minutes} +name AI0_host +colorset 0")
+        game.add_game_args(" ".join(f"+sv_{rule} 1" for rule in MATCH_RULES))
+        game.add_game_args(f"+viz_respawn_delay {scenario.respawn_seconds}")
+    elif options.timelimit or options.num_bots > 0:
+        raise UsageError("--num_bots and --timelimit are for the matches against bots. Leave them out.")
+    game.set_available_buttons([getattr(vizdoom.Button, name) for name in Controls(scenario.controls).buttons])
+    game.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in scenario.variables])
 
     game.set_living_reward(scenario.living_reward)
     game.set_death_penalty(scenario.death_penalty)
@@ -62,9 +86,9 @@ class Launcher:
 
     def __init__(self) -> None:
         # An engine makes a folder in its working directory, and those of two processes would race to make it.
-        self._scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
+        self.scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
         with _blocking(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            command = [sys.executable, "-I", "-S", sweeper.__file__, str(self._scratch)]
+            command = [sys.executable, "-I", "-S", sweeper.__file__, str(self.scratch)]
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )
@@ -72,10 +96,10 @@ class Launcher:
 
     def start(self, game: vizdoom.DoomGame) -> None:
         _require_shared_memory()
-        marker = self._scratch / sweeper.STARTING
+        marker = self.scratch / sweeper.STARTING
         marker.write_text("\n".join(map(str, sweeper.shared_files())))
         # Ctrl-C in a terminal must reach us alone, so that we close the engine in good order.
-        with contextlib.chdir(self._scratch), _blocking(signal.SIGINT):
+        with contextlib.chdir(self.scratch), _blocking(signal.SIGINT):
             game.init()
         # Both sides have these mapped now. Without names, they vanish however the processes end.
         for file in sweeper.SHARED_MEMORY.glob(f"ViZDoom*{game.get_instance_id()}"):

@@ -1,7 +1,5 @@
 """A Doom scenario as a Gymnasium env."""
 
-import functools
-import itertools
 from typing import Any
 
 import cv2
@@ -10,24 +8,18 @@ import numpy as np
 import vizdoom
 from gymnasium import spaces
 
+from sf_core import UsageError
+from sf_envs.doom.controls import Controls
+from sf_envs.doom.demos import Demos
 from sf_envs.doom.engine import Launcher, configure_engine
 from sf_envs.doom.scenarios import Scenario
 from sf_envs.doom.senses import SENSES
 from sf_envs.doom.settings import DoomOptions
+from sf_envs.doom.shaping import Scheme, Shaper, fighting_scheme
 
 cv2.setNumThreads(0)  # a frame is too small to share out, and every core has its own work
 
 Resolution = vizdoom.ScreenResolution
-
-
-@functools.cache
-def _button_table(controls: tuple[tuple[str, ...], ...]) -> dict[tuple[int, ...], list[float]]:
-    """The state of every button, for each combination of choices. Choice 0 presses none of its group."""
-    options = [range(len(group) + 1) for group in controls]
-    return {
-        choices: [float(choice == button) for choice, own in zip(choices, options, strict=True) for button in own[1:]]
-        for choices in itertools.product(*options)
-    }
 
 
 class DoomEnv(gym.Env):
@@ -47,49 +39,74 @@ class DoomEnv(gym.Env):
 
         screen = spaces.Box(0, 255, (3, options.res_h, options.res_w), np.uint8)
         self.observation_space = screen
-        choices = [spaces.Discrete(len(group) + 1) for group in scenario.controls]
-        self.action_space = choices[0] if len(choices) == 1 else spaces.Tuple(choices)
-        self._buttons = _button_table(scenario.controls)
+        self._controls = Controls(scenario.controls)
+        self.action_space = self._controls.space
+        self._shaper = Shaper(fighting_scheme()) if scenario.variables else None
 
         wide = options.wide_aspect_ratio
-        self.game = configure_engine(scenario, Resolution.RES_256X144 if wide else Resolution.RES_160X120)
+        self.game = configure_engine(scenario, options, Resolution.RES_256X144 if wide else Resolution.RES_160X120)
         if self._sense:
             self._sense.enable(self.game, options.env_frameskip)
             self.observation_space = spaces.Dict({"obs": screen, self._sense.key: self._sense.space})
         self.spectator = None
         if render_mode is not None:
-            self.spectator = configure_engine(scenario, Resolution.RES_640X360 if wide else Resolution.RES_512X384)
+            sharp = Resolution.RES_640X360 if wide else Resolution.RES_512X384
+            self.spectator = configure_engine(scenario, options, sharp)
         self._launcher: Launcher | None = None
+        self._demos: Demos | None = None
         self._frames: list[np.ndarray] = []
+        self._variables: dict[str, float] = {}
         self._health = self._true_objective = 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         episode_seed = int(self.np_random.integers(2**32))
+        self._launcher = self._launcher or Launcher.shared()
+        if self._options.record_to:
+            self._demos = self._demos or Demos(self._options.record_to, self._launcher.scratch)
         for game in filter(None, (self.game, self.spectator)):
             if not game.is_running():
-                self._launcher = self._launcher or Launcher.shared()
+                game.set_seed(episode_seed)  # which bots join depends on how the engine started
                 self._launcher.start(game)
             game.set_seed(episode_seed)
-            game.new_episode()
+            game.new_episode(self._demos.begin() if self._demos and game is self.game else "")
+            self._add_bots(game)
+        if self._demos:
+            self._demos.collect()
+        if self._shaper:
+            self._shaper.reset()
         self._frames.clear()
         self._collect_frame()
         self._health, self._true_objective = self._read_health(), 0.0
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        buttons = self._buttons[tuple(map(int, action)) if len(self._scenario.controls) > 1 else (int(action),)]
+        buttons = self._controls.press(action)
         reward = self.game.make_action(buttons, self._options.env_frameskip) * self._scenario.reward_scale
         self._true_objective += reward
         if self.spectator:
             self._show(self.spectator, buttons)
         if self.game.is_episode_finished():
+            if self._demos:
+                self._demos.finish()
+            objective = self._true_objective if self._scenario.bots is None else self._variables["FRAGCOUNT"]
             # A time-out terminates too: the engine gives no final frame to bootstrap from.
-            return self._blank(), reward, True, False, {"true_objective": self._true_objective}
+            return self._blank(), reward, True, False, {"true_objective": objective}
+        observation = self._observe()
+        if self._shaper:
+            reward += self._shaper.reward(self._variables)
         if self._scenario.rewards_healing:
             previous, self._health = self._health, self._read_health()
             reward += self._health > previous
-        return self._observe(), reward, False, False, {}
+        return observation, reward, False, False, {}
+
+    def get_default_reward_shaping(self) -> Scheme | None:
+        return fighting_scheme() if self._shaper else None
+
+    def set_reward_shaping(self, reward_shaping: Scheme, agent_idx: int = 0) -> None:
+        if self._shaper is None:
+            raise UsageError("Only the battles and the matches against bots have reward shaping to set.")
+        self._shaper.scheme = reward_shaping
 
     def render(self) -> Any:
         """The frames since the last call."""
@@ -99,18 +116,30 @@ class DoomEnv(gym.Env):
     def close(self) -> None:
         for game in filter(None, (self.game, self.spectator)):
             game.close()
-        self._launcher = None
+        if self._demos:
+            self._demos.collect()
+        self._launcher = self._demos = None
+
+    def _add_bots(self, game: vizdoom.DoomGame) -> None:
+        if self._scenario.bots is not None:
+            game.send_game_command("removebots")
+            for _ in range(self._scenario.bots if self._options.num_bots < 0 else self._options.num_bots):
+                game.send_game_command("addbot")
 
     def _read_health(self) -> float:
         return self.game.get_game_variable(vizdoom.GameVariable.HEALTH)
 
     def _observe(self) -> Any:
         state = self.game.get_state()
+        if self._scenario.variables:
+            self._variables = dict(
+                zip(self._scenario.variables, np.asarray(state.game_variables).tolist(), strict=True)
+            )
         size = (self._options.res_w, self._options.res_h)
         method = cv2.INTER_LINEAR if self._options.smooth_resize else cv2.INTER_NEAREST
         # A channels-first view of channels-last memory, which the sampler stores without reordering.
         screen = cv2.resize(state.screen_buffer, size, interpolation=method).transpose(2, 0, 1)
-        return {"obs": screen, self._sense.key: self._sense.read(state)} if self._sense else screen
+        return {"obs": screen, self._sense.key: self._sense.read(state, self._variables)} if self._sense else screen
 
     def _blank(self) -> Any:
         screen = np.zeros((3, self._options.res_h, self._options.res_w), np.uint8)

@@ -1,4 +1,4 @@
-"""The scenarios whose WADs ViZDoom ships.
+"""The scenarios that one agent plays.
 
 Buttons, rewards and rendering are set here, not read from ViZDoom's .cfg files, which differ from what
 Sample Factory's agents were trained on.
@@ -7,12 +7,16 @@ Sample Factory's agents were trained on.
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from sf_envs.doom.controls import Control, Mouse
+
+Shown = Literal["hud", "weapon", "crosshair"]
+
 
 @dataclass(frozen=True)
 class Scenario:
     wad: str | None  # None plays the base game's own map
-    controls: tuple[tuple[str, ...], ...]  # one choice from each group: none of its buttons, or one
-    shown: tuple[Literal["hud", "weapon", "crosshair"], ...] = ()
+    controls: tuple[Control, ...]
+    shown: tuple[Shown, ...] = ()
     living_reward: float = 0.0  # per frame
     death_penalty: float = 0.0
     exit_reward: float = 0.0
@@ -21,7 +25,10 @@ class Scenario:
     timeout: int = 2100  # frames; 0 is none
     start_time: int = 1
     skill: int = 3
-    sense: Literal["sound", "message"] | None = None  # observed beside the screen, where the task needs it
+    sense: Literal["sound", "message", "measurements"] | None = None  # observed beside the screen
+    variables: tuple[str, ...] = ()  # what measurements and shaping can see; with any, rewards are shaped
+    bots: int | None = None  # with a number, it is a deathmatch whose true objective is frags
+    respawn_seconds: int = 0
     game: str = "freedoom2.wad"
     map: str = "map01"
     engine_arguments: str = ""
@@ -32,8 +39,17 @@ WALK = ("MOVE_FORWARD", "MOVE_BACKWARD")
 STRAFE = ("MOVE_LEFT", "MOVE_RIGHT")
 ATTACK = ("ATTACK",)
 WEAPONS = tuple(f"SELECT_WEAPON{slot}" for slot in range(1, 8))
-FULL_CONTROLS = (TURN, WALK, STRAFE, ATTACK, ("SPEED",), WEAPONS)
+SIDESTEP = STRAFE[::-1]
+RUN = ("SPEED",)
+FULL_CONTROLS = (TURN, WALK, STRAFE, ATTACK, RUN, WEAPONS)
 NO_AUTOAIM = "+sv_noautoaim 1"
+EVERYTHING: tuple[Shown, ...] = ("hud", "weapon", "crosshair")
+BATTLE_VARIABLES = ("SELECTED_WEAPON", "SELECTED_WEAPON_AMMO", "HEALTH", "USER2")
+MATCH_VARIABLES = (
+    *BATTLE_VARIABLES,
+    *("ARMOR", "ATTACK_READY", "HITCOUNT", "DAMAGECOUNT", "PLAYER_COUNT", "FRAGCOUNT", "DEATHCOUNT", "DEAD"),
+    *(f"{kind}{slot}" for kind in ("WEAPON", "AMMO") for slot in range(8)),
+)
 
 _BASIC = Scenario(
     "basic.wad",
@@ -49,6 +65,24 @@ _GATHERING = Scenario("health_gathering.wad", (TURN + WALK,), living_reward=0.01
 _WAY_HOME = Scenario("my_way_home.wad", (TURN, WALK), ("weapon",), living_reward=-0.0001, start_time=10, skill=5)
 _CENTER = Scenario("defend_the_center.wad", (TURN, ATTACK), ("hud", "weapon"), death_penalty=1, start_time=10)
 _CAMPAIGN = Scenario(None, (*FULL_CONTROLS, ("USE",)), ("hud", "weapon"), exit_reward=1, timeout=126_000)
+_TWO_COLORS = replace(_GATHERING, wad="two_colors_easy.wad", controls=(TURN, WALK))
+_BATTLE = Scenario(
+    "battle.wad",
+    (WALK, SIDESTEP, ATTACK, RUN, Mouse(11, 10.0)),
+    EVERYTHING,
+    skill=2,
+    sense="measurements",
+    variables=BATTLE_VARIABLES,
+)
+_MATCH = Scenario(
+    "dwango5.wad",
+    (WALK, SIDESTEP, WEAPONS, ATTACK, RUN, Mouse(21, 12.5)),
+    EVERYTHING,
+    timeout=0,
+    sense="measurements",
+    variables=MATCH_VARIABLES,
+    bots=7,
+)
 
 SCENARIOS = {
     "doom_basic": _BASIC,
@@ -82,7 +116,20 @@ SCENARIOS = {
         engine_arguments=NO_AUTOAIM,
     ),
     "doom_take_cover": Scenario("take_cover.wad", (STRAFE,), living_reward=1, reward_scale=0.01, timeout=0, skill=4),
-    "doom_deathmatch": Scenario("deathmatch.wad", FULL_CONTROLS, ("hud", "weapon", "crosshair"), timeout=4200),
+    "doom_deathmatch": Scenario("deathmatch.wad", FULL_CONTROLS, EVERYTHING, timeout=4200),
     "doom_freedoom1": replace(_CAMPAIGN, game="freedoom1.wad", map="e1m1"),
     "doom_freedoom2": _CAMPAIGN,
+    "doom_two_colors_easy": _TWO_COLORS,
+    "doom_two_colors_hard": replace(_TWO_COLORS, wad="two_colors_hard.wad"),
+    "doom_battle": _BATTLE,
+    "doom_battle2": replace(_BATTLE, wad="battle2.wad"),
+    "doom_benchmark": Scenario("battle.wad", (WALK + SIDESTEP + TURN[::-1] + ATTACK + RUN,), EVERYTHING, skill=2),
+    "doom_deathmatch_bots": _MATCH,
+    "doom_duel_bots": replace(
+        _MATCH,
+        wad="ssl2.wad",
+        controls=(WALK, SIDESTEP, WEAPONS, ATTACK, RUN, ("USE",), Mouse(21, 12.5)),
+        bots=1,
+        respawn_seconds=2,
+    ),
 }

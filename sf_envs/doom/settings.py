@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sf_core import flag
+from sf_core.config.flags import Inherit
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,18 @@ class DoomOptions:
     res_h: int = flag(72, "Height of the agent's view.", at_least=1, at_most=2048)
     smooth_resize: bool = flag(False, "Interpolate the view, instead of taking the nearest pixel.", before=False)
     wide_aspect_ratio: bool = flag(False, "Render at 16:9, with a wider field of view, instead of 4:3.")
+    num_bots: int = flag(-1, "Bots in a match. -1: the scenario's own number.", at_least=-1, at_most=7)
+    timelimit: float | None = flag(None, "Minutes that a match against bots lasts. Default: 4.", above=0)
+    record_to: str = flag("", "Folder for Doom's own recording of each episode.", inherit=Inherit.NEVER)
+    wad_dir: str = flag("", "Folder of the WADs that ViZDoom lacks. Default: download them.", inherit=Inherit.NEVER)
 
+
+MEASUREMENT_LAYERS = (128, 128)
 
 DEFAULTS = {
     "train_for_env_steps": 4_000_000,
     "use_rnn": True,
+    "measurement_mlp_layers": MEASUREMENT_LAYERS,
     "num_epochs": 1,
     "obs_scale": 255.0,
     "batch_size": 512,
@@ -30,6 +38,12 @@ DEFAULTS = {
     "ppo_clip_value": 0.2,
     "exploration_loss": "symmetric_kl",
     "exploration_loss_coeff": 0.001,
+}
+
+SAMPLE_FACTORY = {
+    **{"env_frameskip": 4, "res_w": 128, "res_h": 72, "wide_aspect_ratio": False, "num_bots": -1, "timelimit": None},
+    **{"obs_scale": 255.0, "measurement_mlp_layers": MEASUREMENT_LAYERS, "heartbeat_reporting_interval": 600.0},
+    **{"ppo_clip_value": 0.2, "exploration_loss": "symmetric_kl", "exploration_loss_coeff": 0.001},
 }
 
 # docs/doom.md gives the reasons.

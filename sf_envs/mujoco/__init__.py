@@ -10,7 +10,7 @@ from sf_core import EnvFamily
 from sf_core.envs.gymnasium_envs import make_registered
 from sf_envs.extras import require_extra
 from sf_envs.mujoco.rendering import choose_backend
-from sf_envs.mujoco.settings import DEFAULTS, MujocoOptions
+from sf_envs.mujoco.settings import DEFAULTS, MujocoOptions, sample_factory_defaults
 
 # Version 4 is what Sample Factory's agents were trained on.
 IDS = {
@@ -48,4 +48,5 @@ def _warn_once(message: str) -> None:
         warnings.warn(f"MuJoCo: {message}", stacklevel=1)
 
 
-FAMILY = EnvFamily((*IDS, *sorted(OWN_IDS)), make_mujoco_env, MujocoOptions, DEFAULTS)
+PRESETS = {"sample_factory": sample_factory_defaults}
+FAMILY = EnvFamily((*IDS, *sorted(OWN_IDS)), make_mujoco_env, MujocoOptions, DEFAULTS, presets=PRESETS)

@@ -1,0 +1,97 @@
+"""Sample Factory's flags: their defaults there, those that have no purpose here, and reading the configs it saved."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sf_core.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+PRESET = "sample_factory"
+
+# Every one that a run passes on. The last four are flags of ours, set to what Sample Factory does.
+DEFAULTS: dict[str, object] = {
+    **{"env": "", "seed": None, "train_for_env_steps": 10**10, "async_rl": True, "num_batches_to_accumulate": 2},
+    **{"num_workers": None, "num_envs_per_worker": 2, "worker_num_splits": 2, "policy_workers_per_policy": 1},
+    **{"set_workers_cpu_affinity": True, "decorrelate_envs_on_one_worker": True, "max_policy_lag": 1000},
+    **{"batch_size": 1024, "num_batches_per_epoch": 1, "num_epochs": 1, "rollout": 32, "recurrence": -1},
+    **{"shuffle_minibatches": False, "gamma": 0.99, "gae_lambda": 0.95, "reward_scale": 1.0, "reward_clip": 1000.0},
+    **{"value_bootstrap": False, "normalize_returns": True, "value_loss_coeff": 0.5, "kl_loss_coeff": 0.0},
+    **{"exploration_loss": "entropy", "exploration_loss_coeff": 0.003, "ppo_clip_ratio": 0.1, "ppo_clip_value": 1.0},
+    **{"with_vtrace": False, "vtrace_rho": 1.0, "vtrace_c": 1.0, "optimizer": "adam", "max_grad_norm": 4.0},
+    **{"adam_eps": 1e-6, "adam_beta1": 0.9, "adam_beta2": 0.999, "learning_rate": 1e-4, "lr_schedule": "constant"},
+    **{"lr_schedule_kl_threshold": 0.008, "lr_adaptive_min": 1e-6, "lr_adaptive_max": 1e-2},
+    **{"obs_subtract_mean": 0.0, "obs_scale": 1.0, "normalize_input": True, "normalize_input_keys": None},
+    **{"experiment_summaries_interval": 10.0, "stats_avg": 100, "summaries_use_frameskip": True},
+    **{"save_every_sec": 120.0, "keep_checkpoints": 2, "save_milestones_sec": -1.0, "save_best_every_sec": 5.0},
+    **{"save_best_metric": "reward", "save_best_after": 100_000, "nonlinearity": "elu", "decoder_mlp_layers": ()},
+    **{"encoder_mlp_layers": (512, 512), "encoder_conv_architecture": "convnet_simple"},
+    **{"encoder_conv_mlp_layers": (512,), "use_rnn": True, "rnn_size": 512, "rnn_type": "gru", "rnn_num_layers": 1},
+    **{"policy_initialization": "orthogonal", "policy_init_gain": 1.0, "actor_critic_share_weights": True},
+    **{"adaptive_stddev": True, "continuous_tanh_scale": 0.0, "initial_stddev": 1.0},
+    **{"policy_head_gain": 1.0, "value_head_gain": 1.0, "rescale_actions": False, "recompute_values": False},
+}
+
+_ALONE = "one policy is trained, on envs of one agent"
+_POPULATION = """pbt_mix_policies_in_one_env pbt_period_env_steps pbt_start_mutation pbt_replace_fraction
+    pbt_mutation_rate pbt_replace_reward_gap pbt_replace_reward_gap_absolute pbt_optimize_gamma pbt_target_objective
+    pbt_perturb_min pbt_perturb_max"""
+_REASONS = {
+    "algo": "it is only a label",
+    "batched_sampling": "one sampler serves single and vector envs",
+    "decorrelate_experience_max_seconds benchmark": "--decorrelate_envs_on_one_worker staggers the envs of all workers",
+    "actor_worker_gpus": "every rollout worker sees every GPU",
+    "force_envs_single_thread": "envs always get one thread",
+    "heartbeat_interval": "heartbeats are sent twice a second",
+    "flush_summaries_interval": "every point is flushed as it is written",
+    "use_env_info_cache": "the env is tried afresh at each start",
+    "env_gpu_actions env_gpu_observations": "an env that observes tensors gets its actions on the same device",
+    "pixel_format": "an image's layout is read from its shape",
+    "use_record_episode_statistics": "scores are always those of whole, unscaled episodes",
+    "episode_counter": "no wrapper is added to an env",
+    "env_frameskip": "this env sets its own frameskip",
+    "env_framestack": "this env stacks no frames",
+    "eval_env_frameskip": "the agent plays as it was trained, and Doom and Atari draw every frame regardless",
+    "render_mode": "--no_render and --save_video choose what is shown",
+    "start_bot_difficulty": "Sample Factory does not use it either",
+    f"num_policies num_agents num_humans with_pbt {_POPULATION}": _ALONE,
+    "with_wandb wandb_user wandb_project wandb_group wandb_job_type wandb_tags wandb_dir": "curves go to TensorBoard",
+}
+NO_EFFECT = {name: reason for names, reason in _REASONS.items() for name in names.split()}
+# Any other value asks for another experiment than the one that would run.
+_ONLY = {"num_policies": ("1",), "num_agents": ("1", "-1"), "num_humans": ("0",), "with_pbt": ("false",)}
+
+_NOT_PASSED_ON = """experiment train_dir restart_behavior device serial_mode default_niceness log_to_file
+    heartbeat_reporting_interval train_for_seconds load_checkpoint_kind fps no_render save_video video_frames video_name
+    max_num_frames max_num_episodes push_to_hub hf_repository policy_index eval_deterministic train_script enjoy_script
+    sample_env_episodes csv_folder_name num_bots timelimit res_w res_h wide_aspect_ratio record_to"""
+
+
+def expand_prefix(prefix: str) -> str:
+    """Sample Factory takes any unique prefix. Its list of flags is fixed, so ours to come cannot make one ambiguous."""
+    matches = [name for name in (*DEFAULTS, *NO_EFFECT, *_NOT_PASSED_ON.split()) if name.startswith(prefix)]
+    return matches[0] if len(matches) == 1 else prefix
+
+
+def without_idle_flags(typed: Mapping[str, object], in_use: Collection[str]) -> dict[str, object]:
+    """Each says why it is left out. `in_use` are the flags of the env's family, which may give one a purpose."""
+    idle = sorted(typed.keys() & NO_EFFECT.keys() - set(in_use))
+    for name in idle:
+        value = typed[name]
+        text = " ".join(map(str, value)) or "true" if isinstance(value, list) else str(value)
+        if name in _ONLY and text.lower() not in _ONLY[name]:
+            raise UsageError(f"--{name}={text} is not supported: {_ALONE}. Leave it out.")
+    for name in idle:
+        log.warning("--%s has no effect, because %s.", name, NO_EFFECT[name])
+    return {name: value for name, value in typed.items() if name not in idle}
+
+
+def is_theirs(saved: Mapping[str, Any]) -> bool:
+    return "algo" in saved and "versions" not in saved
+
+
+def as_ours(saved: Mapping[str, Any], preset: Mapping[str, object], our_flags: Collection[str]) -> dict[str, Any]:
+    """What it lacks is as in the preset. A key of its author's own may happen to be spelled like a flag of ours."""
+    kept = {name: value for name, value in saved.items() if name in preset or name not in our_flags}
+    return {**preset, **kept, "preset": PRESET}

@@ -1,0 +1,55 @@
+"""An EnvPool pool as a Gymnasium vector env."""
+
+import os
+import warnings
+from typing import Any
+
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from sf_core.envs.context import env_context
+from sf_core.envs.episodes import LIFE_LOST
+from sf_core.envs.gymnasium_envs import VectorOptions
+from sf_core.errors import UsageError, did_you_mean
+
+DEFAULT_SIZE = 64
+
+
+class Pool(VectorEnv):
+    """A pool is seeded as it is built, not by `reset`."""
+
+    def __init__(self, env_id: str, options: VectorOptions, arguments: dict[str, Any]) -> None:
+        try:
+            import envpool
+        except ModuleNotFoundError:
+            raise UsageError(
+                "--envpool needs the envpool extra. In sample-forge's folder, run: pip install '.[envpool]'"
+            ) from None
+        if env_id not in (known := envpool.list_all_envs()):
+            raise UsageError(f"EnvPool has no {env_id}. {did_you_mean(env_id, known, 'Leave out --envpool.')}")
+        self.num_envs = options.env_agents or DEFAULT_SIZE
+        self._pool = envpool.make_gymnasium(
+            env_id,
+            num_envs=self.num_envs,
+            num_threads=options.envpool_num_threads or len(os.sched_getaffinity(0)),
+            thread_affinity_offset=options.envpool_thread_affinity_offset,
+            seed=env_context().seed % (2**31 - self.num_envs),  # its envs count on from this
+            **arguments,
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's own bounds, which users cannot change
+            self.single_observation_space = self._pool.observation_space
+            self.single_action_space = self._pool.action_space
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self._pool.reset()
+        self._lives = info.get("lives")
+        return observation, {}
+
+    def step(self, actions: Any) -> Any:
+        *results, info = self._pool.step(actions)
+        before, self._lives = self._lives, info.get("lives")
+        return *results, {} if before is None else {LIFE_LOST: info["lives"] < before}
+
+    def close_extras(self, **arguments: Any) -> None:
+        self._pool.close()

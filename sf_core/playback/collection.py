@@ -1,0 +1,110 @@
+"""Trajectories from a trained policy, with no learner, as the env gave and took them."""
+
+import contextlib
+import copy
+import math
+import secrets
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sf_core.config.playback import CollectConfig
+from sf_core.envs.batch import EnvBatch, EnvFactory
+from sf_core.envs.context import EnvContext
+from sf_core.envs.gymnasium_envs import for_one_env
+from sf_core.envs.leaves import parts_of
+from sf_core.envs.registry import Env, env_factory
+from sf_core.envs.seeds import derive_seeds, own_randomness
+from sf_core.envs.spec import EnvSpec
+from sf_core.envs.tensors import to_numpy
+from sf_core.errors import UsageError
+from sf_core.experiment.agent import agent_for_env, find_agent
+from sf_core.experiment.checkpoint_file import open_checkpoint
+from sf_core.experiment.settings import Settings
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.custom import CustomParts
+from sf_core.models.devices import choose_device
+from sf_core.sampling.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Arrays of steps x envs x ..., nested as the spaces are. Each batch carries on from the one before."""
+
+    obs: Any
+    actions: Any
+    rewards: np.ndarray
+    next_obs: Any  # at an episode's end, its final observation
+    terminated: np.ndarray
+    truncated: np.ndarray
+    log_probs: np.ndarray  # of the policy's own draw, before a Box action is rescaled and clipped
+    values: np.ndarray
+
+
+class _Recorded(gym.Wrapper):
+    """Keeps copies, because an env may write its next observation into the same array."""
+
+    def __init__(self, env: gym.Env, steps: list[tuple[Any, ...]]) -> None:
+        super().__init__(env)
+        self._steps = steps
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = self.env.reset(**arguments)
+        self._latest = copy.deepcopy(to_numpy(observation))
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        taken = copy.deepcopy(to_numpy(action))
+        observation, reward, terminated, truncated, _ = result = self.env.step(action)
+        acted_on, self._latest = self._latest, copy.deepcopy(to_numpy(observation))
+        self._steps.append((acted_on, taken, float(reward), self._latest, bool(terminated), bool(truncated)))
+        return result
+
+
+def open_collection(
+    settings: Settings, wanted: CollectConfig, env: Env, custom: CustomParts
+) -> Generator[Transitions, None, None]:
+    """No generator itself, so that a mistake is refused at once and not at the first batch."""
+    checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
+    model, spec = agent_for_env(settings, checkpoint, env, custom)
+    if spec.slots > 1:
+        raise UsageError("collect takes a single env, not a vector env. Pass env= a function that makes one.")
+    make_env = env_factory(env, for_one_env(settings.config.env_options))
+    return _batches(model.to(choose_device(wanted.device)), spec, make_env, wanted)
+
+
+def _batches(
+    model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, wanted: CollectConfig
+) -> Generator[Transitions, None, None]:
+    first = secrets.randbelow(2**31) if wanted.seed is None else wanted.seed
+    seed, *seeds = derive_seeds(first, 0, "collection", wanted.num_envs + 1)
+    steps: list[tuple[Any, ...]] = []
+    with contextlib.closing(EnvBatch(spec, wanted.num_envs)) as envs:
+        for index, own in enumerate(seeds):
+            with own_randomness(own):
+                envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own))
+        playing = Evaluation(envs, model, [math.inf] * envs.width, wanted.eval_deterministic, seed)
+        while True:
+            opinions = []
+            with own_randomness(seed := seed + 1):
+                for _ in range(wanted.rollout):
+                    playing.step()
+                    opinions.append(playing.log_probs_and_values())
+            kinds = spec.observation_space, spec.action_space, None, spec.observation_space, None, None
+            columns = zip(kinds, zip(*steps, strict=True), strict=True)
+            arrays = [_stacked(space, values, (wanted.rollout, envs.width)) for space, values in columns]
+            steps.clear()
+            yield Transitions(*arrays, *np.stack(opinions, 1))
+
+
+def _stacked(space: spaces.Space | None, values: Sequence[Any], leading: tuple[int, int]) -> Any:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = {name: _stacked(part, [value[name] for value in values], leading) for name, part in parts_of(space)}
+        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    is_object = isinstance(space, spaces.Text | spaces.OneOf)
+    array = np.fromiter(values, object) if is_object else np.array(values, getattr(space, "dtype", None))
+    return array.reshape(*leading, *array.shape[1:])

@@ -1,0 +1,82 @@
+"""The `export` command: a run's policy as an ONNX file."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sf_core.config.playback import ExportConfig
+from sf_core.envs.registry import Env
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import RunError, UsageError
+from sf_core.experiment.agent import agent_for_env, agent_for_spec, find_agent
+from sf_core.experiment.atomic import replacing
+from sf_core.experiment.checkpoint_file import open_checkpoint
+from sf_core.experiment.settings import Settings, require_trust
+from sf_core.models.custom import CustomParts
+from sf_core.playback.exported_policy import ExportedPolicy
+
+log = logging.getLogger(__name__)
+
+
+def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: CustomParts) -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise UsageError("export needs the onnx extra. In sample-forge's folder, run: pip install '.[onnx]'")
+    path = Path(wanted.output).expanduser() if wanted.output else settings.folder.path / "policy.onnx"
+    if path.suffix != ".onnx":
+        raise UsageError(f"--output must end in .onnx, so that no other kind of file is written over, not {path}.")
+    checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
+    if "spaces" in checkpoint:
+        stored = EnvSpec.from_plain(checkpoint["spaces"])
+        spec = dataclasses.replace(stored, rescale_actions=settings.config.model.rescale_actions)
+        model = agent_for_spec(settings, checkpoint, spec, custom)
+    else:
+        require_trust(settings)
+        model, spec = agent_for_env(settings, checkpoint, env, custom)
+
+    exported = _trace(ExportedPolicy(model, spec, wanted.eval_deterministic).eval())
+    try:
+        with replacing(path) as temporary:
+            temporary.write_bytes(exported.model_proto.SerializeToString())
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
+    log.info("Saved %s", path)
+    for role, values in (("Input", exported.model.graph.inputs), ("Output", exported.model.graph.outputs)):
+        for value in values:
+            log.info("  %s %s: %s %s", role, value.name, value.dtype.numpy(), value.shape)
+
+
+def _trace(policy: ExportedPolicy) -> Any:
+    batch = {0: torch.export.Dim("batch")}
+    try:
+        with torch.no_grad(), _quietly():
+            return torch.onnx.export(
+                policy,
+                (list(policy.examples.values()),),
+                input_names=list(policy.examples),
+                output_names=policy.output_names,
+                dynamic_shapes=([batch] * len(policy.examples),),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise RunError(f"The model cannot be traced ({cause}). Custom modules must work with torch.export.") from error
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's remarks are about its own workings."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
