@@ -1,0 +1,36 @@
+"""Sample Factory's Python names, as a thin layer over sf_core. A script needs only its imports changed."""
+
+from sf_compat.arguments import parse_full_cfg, parse_sf_args
+from sf_compat.doom import (
+    DOOM_ENVS,
+    add_doom_env_args,
+    doom_override_defaults,
+    make_doom_env_from_spec,
+    make_vizdoom_encoder,
+)
+from sf_compat.envs import RewardShapingInterface, TrainingInfoInterface, register_env
+from sf_compat.models import Encoder, create_mlp, global_model_factory, make_img_encoder, nonlinearity
+from sf_compat.running import AlgoObserver, Runner, enjoy, make_runner, run_rl
+
+__all__ = [
+    "DOOM_ENVS",
+    "AlgoObserver",
+    "Encoder",
+    "RewardShapingInterface",
+    "Runner",
+    "TrainingInfoInterface",
+    "add_doom_env_args",
+    "create_mlp",
+    "doom_override_defaults",
+    "enjoy",
+    "global_model_factory",
+    "make_doom_env_from_spec",
+    "make_img_encoder",
+    "make_runner",
+    "make_vizdoom_encoder",
+    "nonlinearity",
+    "parse_full_cfg",
+    "parse_sf_args",
+    "register_env",
+    "run_rl",
+]

@@ -1,0 +1,104 @@
+"""A script's parser and its `cfg`. It has Sample Factory's defaults, and may add flags and change any default."""
+
+import argparse
+import copy
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sf_core import UsageError, flag
+from sf_core.config import sample_factory
+from sf_core.config.command_line import argument_shape
+from sf_core.config.flags import Flag, flags_of
+from sf_core.config.playback import PLAYBACK_SECTIONS
+from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.runtime.cpus import Cpus
+
+TRAINING, PLAYBACK = flags_of(*TRAINING_SECTIONS.values()), flags_of(*reversed(PLAYBACK_SECTIONS))
+
+
+@dataclass(frozen=True)
+class ForTheEnv:
+    env_frameskip: int = flag(1, "Frames that the env makes each action last.", at_least=1)
+    env_framestack: int = flag(1, "For the env to read.")
+    pixel_format: str = flag("CHW", "For the env to read.")
+
+
+@dataclass(frozen=True)
+class OftenRead:
+    """Flags without effect, whose values scripts look at."""
+
+    algo: str = flag("APPO", argparse.SUPPRESS)
+    num_policies: int = flag(1, argparse.SUPPRESS)
+    with_pbt: bool = flag(False, argparse.SUPPRESS)
+    with_wandb: bool = flag(False, argparse.SUPPRESS)
+    batched_sampling: bool = flag(False, argparse.SUPPRESS)
+
+
+class Cfg(argparse.Namespace):
+    """Every flag as an attribute. One that the script sets after parsing counts as typed."""
+
+    __slots__ = ("as_parsed",)  # outside vars(cfg)
+    as_parsed: dict[str, Any]
+
+    def typed(self) -> dict[str, Any]:
+        changed = {name: value for name, value in vars(self).items() if value != self.as_parsed.get(name, Cfg)}
+        return self.cli_args | changed
+
+    def untyped(self) -> dict[str, Any]:
+        left_out = {"cli_args", *self.typed()}
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, evaluation: bool) -> None:
+        super().__init__(allow_abbrev=False, conflict_handler="resolve")  # a script's flag may have a name of ours
+        for name in sample_factory.NO_EFFECT:
+            self.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+        self.add_flags((PLAYBACK if evaluation else {}) | TRAINING | flags_of(ForTheEnv, OftenRead))
+        self.set_defaults(**stock_defaults())
+
+    def add_flags(self, flags: Mapping[str, Flag]) -> None:
+        for name, spec in flags.items():
+            shape: dict[str, Any] = argument_shape(spec) | {
+                "default": spec.default,
+                "help": spec.help.replace("%", "%%"),
+            }
+            vars(self.add_argument(f"--{name}", action=_Checked, **shape))["flag"] = spec
+
+
+class _Checked(argparse.Action):
+    flag: Flag
+
+    def __call__(self, parser: argparse.ArgumentParser, into: argparse.Namespace, text: Any, _: Any = None) -> None:
+        try:
+            setattr(into, self.dest, as_scripts_have_it(self.flag.parse(text)))
+        except UsageError as error:
+            parser.error(str(error))
+
+
+def stock_defaults() -> dict[str, Any]:
+    defaults = sample_factory.DEFAULTS | {"num_workers": Cpus.detect().usable}
+    return {name: as_scripts_have_it(value) for name, value in defaults.items()}
+
+
+def as_scripts_have_it(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def parse_sf_args(argv: Sequence[str] | None = None, evaluation: bool = False) -> tuple[Parser, argparse.Namespace]:
+    """The parser, and the flags that it knows so far."""
+    parser = Parser(evaluation)
+    arguments = sys.argv[1:] if argv is None else argv
+    return parser, parser.parse_known_args([each for each in arguments if each not in ("-h", "--help")])[0]
+
+
+def parse_full_cfg(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> Cfg:
+    cfg = parser.parse_args(argv, Cfg())
+    # An attribute that is there already gets no default, so those that keep this very list were not typed.
+    untyped: list[object] = []
+    again = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(vars(cfg), untyped)))
+    cfg.cli_args = {name: getattr(cfg, name) for name, value in vars(again).items() if value is not untyped}
+    cfg.as_parsed = {name: copy.copy(value) if isinstance(value, list) else value for name, value in vars(cfg).items()}
+    return cfg

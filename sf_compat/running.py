@@ -1,0 +1,113 @@
+"""Training and playing from a script, with Sample Factory's observers and statuses."""
+
+import sys
+import time
+from collections.abc import Callable
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from sf_compat.arguments import Cfg
+from sf_compat.translation import translated
+from sf_core import RunError
+from sf_core.api import enjoy_with, train_with
+from sf_core.experiment.logs import log_to_console
+
+if TYPE_CHECKING:
+    from sf_core.runtime.callback import TrainingRun
+
+SUCCESS, FAILURE, INTERRUPTED = 0, 1, 2
+TRAINING_INFO_SECONDS = 1.0
+
+
+class AlgoObserver:
+    """Its methods are called in the script's own process. The first three come before any other process starts."""
+
+    def on_init(self, runner: "Runner") -> None: ...
+
+    def on_connect_components(self, runner: "Runner") -> None: ...
+
+    def on_start(self, runner: "Runner") -> None: ...
+
+    def on_training_step(self, runner: "Runner", training_iteration_since_resume: int) -> None: ...
+
+    def extra_summaries(self, runner: "Runner", policy_id: int, writer: "Writer", env_steps: int) -> None: ...
+
+    def on_stop(self, runner: "Runner") -> None: ...
+
+
+class Writer:
+    def __init__(self, run: "TrainingRun") -> None:
+        self._run = run
+
+    def add_scalar(self, tag: str, scalar_value: float, global_step: int | None = None) -> None:
+        """The point is drawn at the current frame."""
+        self._run.log(tag, scalar_value)
+
+
+class Runner:
+    def __init__(self, cfg: Cfg) -> None:
+        self.cfg, self.env_steps = cfg, {0: 0}
+        self._observers: list[AlgoObserver] = []
+        self._shaping: dict[str, Any] | None = None
+        self._updates = 0
+        self._informed_at = self._summarized_at = -float("inf")
+
+    def register_observer(self, observer: AlgoObserver) -> None:
+        self._observers.append(observer)
+
+    def update_reward_shaping(self, policy_id: int, reward_shaping: dict[str, Any]) -> None:
+        """Every env's `set_reward_shaping` gets it, at the next update."""
+        self._shaping = reward_shaping
+
+    def init(self) -> int:
+        self._tell(lambda observer: observer.on_init(self))
+        self._tell(lambda observer: observer.on_connect_components(self))
+        return SUCCESS
+
+    def run(self) -> int:
+        """A mistake in the settings raises UsageError."""
+        try:
+            with log_to_console(), translated(self.cfg, trains=True) as (flags, code, resolved):
+                self._summary_seconds = resolved.experiment_summaries_interval
+                self._tell(lambda observer: observer.on_start(self))
+                stopped_by = train_with(flags, code | {"callback": self._after_update}).stopped_by
+            status = SUCCESS if stopped_by is None else INTERRUPTED
+        except RunError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            status = FAILURE
+        self._tell(lambda observer: observer.on_stop(self))
+        return status
+
+    def _after_update(self, run: "TrainingRun") -> None:
+        self._updates, self.env_steps[0], now = self._updates + 1, run.env_steps, time.monotonic()
+        self._tell(lambda observer: observer.on_training_step(self, self._updates))
+        if now - self._summarized_at >= self._summary_seconds:
+            self._summarized_at = now
+            self._tell(lambda observer: observer.extra_summaries(self, 0, Writer(run), run.env_steps))
+        if now - self._informed_at >= TRAINING_INFO_SECONDS:
+            self._informed_at = now
+            run.call_envs("set_training_info", {"approx_total_training_steps": run.env_steps})
+        if self._shaping is not None:
+            run.call_envs("set_reward_shaping", self._shaping, 0)
+            self._shaping = None
+
+    def _tell(self, call: Callable[[AlgoObserver], None]) -> None:
+        for observer in self._observers:
+            call(observer)
+
+
+def make_runner(cfg: Cfg) -> tuple[Cfg, Runner]:
+    return cfg, Runner(cfg)
+
+
+def run_rl(cfg: Cfg) -> int:
+    runner = Runner(cfg)
+    return runner.init() or runner.run()
+
+
+def enjoy(cfg: Cfg) -> tuple[int, float]:
+    """The status, and the mean reward."""
+    with log_to_console(), translated(cfg, trains=False) as (flags, code, _):
+        episodes, stopped_by = enjoy_with(flags, code)
+    reward = fmean(episode["reward"] for episode in episodes) if episodes else float("nan")
+    return SUCCESS if stopped_by is None else INTERRUPTED, reward

@@ -1,0 +1,70 @@
+"""From a script's `cfg` and what it has registered, to the flags, code and env family that sf_core takes."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sf_compat.arguments import PLAYBACK, TRAINING, Cfg, ForTheEnv, Parser, as_scripts_have_it, stock_defaults
+from sf_compat.doom import make_vizdoom_encoder
+from sf_compat.envs import REGISTERED, make_script_env
+from sf_compat.models import global_model_factory, make_script_encoder
+from sf_core import EnvFamily, UsageError, flag
+from sf_core.config import sample_factory
+from sf_core.config.flags import Inherit, flags_of
+from sf_core.config.sections import LocationConfig
+from sf_core.envs.registry import offering
+from sf_core.errors import did_you_mean
+from sf_core.experiment.settings import load_settings
+from sf_envs import doom
+
+READ_FIRST = {"env", "restart_behavior", "warm_start", *flags_of(LocationConfig)}  # before any family's defaults
+
+
+class Translation(NamedTuple):
+    flags: dict[str, Any]
+    code: dict[str, Any]
+    cfg: Cfg  # with a saved run's values
+
+
+@contextlib.contextmanager
+def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
+    """The script's env becomes a family. So its flags are saved with a run, and its defaults lose to a saved run's."""
+    if cfg.env not in REGISTERED:
+        raise UsageError(f"No env {cfg.env!r} is registered. {did_you_mean(cfg.env, REGISTERED, 'Call register_env.')}")
+    options, stock = _options_of(cfg), vars(Parser(evaluation=True).parse_args([]))
+    own, training = flags_of(options), TRAINING | flags_of(options)
+    chosen = {name: value for name, value in cfg.untyped().items() if name in own or value != stock.get(name)}
+    defaults = stock_defaults() | {name: chosen.pop(name) for name in chosen.keys() & training.keys() - READ_FIRST}
+    flags = sample_factory.without_idle_flags(chosen | cfg.typed(), own)
+    flags = {name: value for name, value in flags.items() if name in training or (name in PLAYBACK and not trains)}
+
+    resolved, make_encoder, code, names = copy.copy(cfg), global_model_factory().make_encoder, {}, {}
+    if make_encoder is make_vizdoom_encoder:  # the built-in encoder is the same, and faster
+        names = dict(doom.FAMILY.encoder_names)
+        defaults["measurement_mlp_layers"] = doom.FAMILY.defaults["measurement_mlp_layers"]
+    elif make_encoder is not None:
+        code["encoder"] = functools.partial(make_script_encoder, make_encoder, resolved)
+    make = functools.partial(make_script_env, REGISTERED[cfg.env], resolved)
+    with offering(EnvFamily((cfg.env,), make, options, defaults, names, presets={sample_factory.PRESET: defaults})):
+        config = load_settings({name: flags[name] for name in flags.keys() & training.keys()}, "read").config
+        vars(resolved).update({name: as_scripts_have_it(value) for name, value in config.flat().items()})
+        yield Translation(flags, code, resolved)
+
+
+def _options_of(cfg: Cfg) -> type:
+    """The script's own flags. One that JSON cannot hold reaches the env through `cfg`, and is not saved."""
+    ours = {"cli_args", *TRAINING, *PLAYBACK, *sample_factory.NO_EFFECT} - flags_of(ForTheEnv).keys()
+    rules = {name: spec.inherit for name, spec in flags_of(doom.FAMILY.options).items()}
+    names = [name for name, value in vars(cfg).items() if name not in ours and _is_plain(value)]
+    fields = [(name, Any, flag(None, "", inherit=rules.get(name, Inherit.ALWAYS))) for name in names]
+    return dataclasses.make_dataclass("ScriptOptions", fields, frozen=True)
+
+
+def _is_plain(value: object) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return json.loads(json.dumps(value)) == value
+    return False

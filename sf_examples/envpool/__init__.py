@@ -1,0 +1,1 @@
+"""Sample Factory's names for its EnvPool scripts."""
