@@ -2,10 +2,13 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
+import vizdoom
 from running import RECALL, run_command
+from stand_in_hub import StandInHub
 
 from sf_core.models import kernels
 
@@ -36,14 +39,26 @@ def either_kernels(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has an empty working directory, no display, no Hub login and no way to the real Hub."""
+    """Each test has an empty working directory, no display, no Hub login and no way to the Hub or to packages."""
     monkeypatch.chdir(tmp_path)
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path.with_name(f"{tmp_path.name}-hf")))
     monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with StandInHub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_writer")
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")  # the stand-in takes large files by LFS
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture
@@ -72,3 +87,14 @@ def recall_run(recall_run_original, tmp_path):
     """A trained agent for the memory task, moved to where a bare command looks."""
     shutil.copytree(recall_run_original, tmp_path / "train_dir")
     return tmp_path / "train_dir" / "default_experiment"
+
+
+@pytest.fixture
+def stand_in_wads():
+    """Maps that ViZDoom ships, put in the cache under the names of those that would be downloaded."""
+    stand_ins = {"two_colors_easy": "health_gathering", "two_colors_hard": "health_gathering", "dwango5": "cig"}
+    stand_ins |= {"ssl2": "multi_duel", "battle": "deathmatch", "battle2": "deathmatch"}
+    (cache := Path(os.environ["XDG_CACHE_HOME"], "sample-forge", "wads")).mkdir(parents=True)
+    for name, shipped in stand_ins.items():
+        (cache / f"{name}.wad").symlink_to(Path(vizdoom.scenarios_path, f"{shipped}.wad"))
+    return cache

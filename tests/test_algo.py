@@ -7,7 +7,7 @@ from torch import tensor
 from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
-from sf_core.algo.advantages import generalized_advantages
+from sf_core.algo.advantages import generalized_advantages, vtrace
 from sf_core.algo.losses import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
 from sf_core.algo.schedules import kl_adapted_rate, scheduled_discount, scheduled_rate
 from sf_core.envs.actions import ActionPart
@@ -133,3 +133,24 @@ def test_samples_follow_the_probabilities(device):
     probabilities = tensor([0.05, 0.25, 0.7], device=device)
     actions = ActionDistribution(probabilities.log().expand(50_000, 3), (ActionPart(3),)).sample()
     assert_close(actions.long().flatten().bincount() / 50_000, probabilities, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_vtrace_matches_the_papers_sum(seed):
+    torch.manual_seed(seed)
+    rewards, values, next_values = torch.randn(3, 7, 4)
+    continues, (rhos, traces) = torch.rand(7, 4) < 0.8, torch.rand(2, 7, 4)
+    next_values[:-1] = torch.where(continues[:-1], values[1:], next_values[:-1])
+    targets, expected = values.clone(), torch.zeros(7, 4)
+    for column in range(4):
+        for start in reversed(range(7)):
+            weight = 1.0
+            for step in range(start, 7):
+                at = step, column
+                targets[start, column] += weight * rhos[at] * (rewards[at] + 0.9 * next_values[at] - values[at])
+                weight *= 0.9 * traces[at] * continues[at]
+            at = start, column
+            following = targets[start + 1, column] if start < 6 and continues[at] else next_values[at]
+            expected[at] = rhos[at] * (rewards[at] + 0.9 * following - values[at])
+    advantages, corrections = vtrace(rewards, values, next_values, continues, 0.9, rhos, traces)
+    torch.testing.assert_close((advantages, values + corrections), (expected, targets))

@@ -33,13 +33,13 @@ def play(env, choose, seed=0):
 
 def test_every_single_player_wad_has_a_scenario():
     shipped = {path.name for path in Path(vizdoom.scenarios_path).glob("*.wad")}
-    assert shipped - MULTIPLAYER_WADS == {scenario.wad for scenario in SCENARIOS.values() if scenario.wad}
+    assert shipped - MULTIPLAYER_WADS <= {scenario.wad for scenario in SCENARIOS.values()}
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[NEEDS_OPENAL] * (s.sense == "sound")) for n, s in SCENARIOS.items()]
 )
-def test_a_scenario_runs_and_writes_nothing(name):
+def test_a_scenario_runs_and_writes_nothing(name, stand_in_wads):
     with make(name) as env:
         first, _ = env.reset(seed=0)
         env.action_space.seed(0)

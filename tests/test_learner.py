@@ -14,7 +14,9 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
+from sf_core.learning.lamb import Lamb
 from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.learning.targets import compute_targets
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.trajectories import Trajectories
 
@@ -280,3 +282,39 @@ def test_a_restored_learner_continues_exactly(device):
     for learner in (original, restored):
         learner.learn(random_batch(1))
     assert_close(packed(restored)["model"], packed(original)["model"], atol=1e-6, rtol=0)
+
+
+def test_vtrace_weighs_each_error_by_how_much_likelier_its_action_has_become():
+    model, batch = ActorCritic(SPEC, dataclasses.replace(MODEL, normalize_returns=False)), random_batch()
+    rows = batch.trajectories
+    weights = FORMAT.pack(model, Adam([], OPTIMIZER), 0, 0, 0.0)["model"]
+    logits, values = plain_model(weights, MODEL, rows.obs["obs"][:-1], rows.states[0], rows.episode_starts[:-1])
+    now, then = (Categorical(logits=each).log_prob(rows.actions[..., 0]) for each in (logits, rows.action_parameters))
+    errors = (now - then).exp().clamp(max=1.1) * (rows.rewards - values)
+    targets = compute_targets(model, batch, LossConfig(gamma=0, with_vtrace=True, vtrace_rho=1.1), True, None)
+    assert_close((targets.advantages, targets.returns), (errors, values + errors))
+
+
+def test_lamb_by_hand_and_past_a_step_that_is_not_finite(device):
+    weights, zeros = (torch.tensor(each, device=device, requires_grad=True) for each in ([3.0, 4.0], [0.0]))
+    lamb = Lamb([weights, zeros], OptimizerConfig(learning_rate=0.1, max_grad_norm=0))
+    lamb.descend(weights.sum() * torch.nan + zeros.sum())
+    lamb.descend(7 * weights[0] - 0.5 * weights[1] + zeros.sum())
+    # Adam's first direction is each gradient's sign. The step is a tenth as long as the weights, or Adam's own from 0.
+    direction = np.array([1 + 3e-4, -1 + 4e-4])
+    assert weights.tolist() == pytest.approx([3, 4] - 0.5 * direction / np.linalg.norm(direction), abs=1e-5)
+    assert zeros.item() == pytest.approx(-0.1, abs=1e-5)
+    large = torch.tensor([500.0], device=device, requires_grad=True)
+    Lamb([large], OptimizerConfig(learning_rate=0.1)).descend(large.sum())
+    assert large.item() == pytest.approx(499)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spread"), [("orthogonal", 2 / 200**0.5), ("xavier_uniform", 2 / 150**0.5), ("torch_default", 600**-0.5)]
+)
+def test_first_weights_have_the_spread_of_their_scheme(kind, spread):
+    config = ModelConfig(encoder_mlp_layers=(100,), policy_initialization=kind, policy_init_gain=2)
+    model = ActorCritic(EnvSpec(spaces.Box(0, 1, (200,)), spaces.Discrete(2)), config)
+    model.initialize()
+    weight, bias = model.network.first_trunk.encoder.parameters()
+    assert weight.std().item() == pytest.approx(spread, rel=0.02) and not bias.any()

@@ -6,20 +6,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 from running import RECALL, RUN, average_reward, run_command, run_program, run_python, train_quickly
-from stand_in_hub import Repository, StandInHub
+from stand_in_hub import Repository
 from toy_envs import Recall
 
+from sf_core.config.playback import PushConfig
 from sf_core.playback.card import model_card
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with StandInHub() as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_TOKEN", "hf_writer")
-        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")  # the stand-in takes large files by LFS
-        yield server
-        server.shutdown()
 
 
 def push(**flags):
@@ -53,16 +44,11 @@ def test_the_main_job_from_training_to_a_download_that_plays(hub, tmp_path, caps
     (result,) = ModelCard(repository.files["README.md"].decode()).data.eval_results
     assert float(result.metric_value.split()[0]) == pytest.approx(average_reward(output), abs=0.006)
 
-    for name, contents in repository.files.items():
-        path = Path("train_dir/downloaded", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(contents)
     capsys.readouterr()
-    scores = []
-    for experiment in ("default_experiment", "downloaded"):
-        assert run_command("enjoy", experiment=experiment, seed=3, max_num_episodes=2) == 0
-        scores.append(average_reward(capsys.readouterr().out))
-    assert scores[0] == scores[1]
+    assert run_command("enjoy", seed=3, max_num_episodes=2) == 0
+    status, output = run_program("sf_core", "enjoy", "tester/sample-forge-doom_basic", seed=3, max_num_episodes=2)
+    assert "train_dir/tester/sample-forge-doom_basic/checkpoint_p0" in output
+    assert average_reward(output) == average_reward(capsys.readouterr().out)
 
 
 def test_the_card_of_an_agent_for_own_code_has_the_raw_score_and_says_what_it_needs(hub):
@@ -115,7 +101,7 @@ def test_a_refused_upload_keeps_the_video(hub, recall_run):
 
 def test_the_card_reports_mean_and_spread_of_the_true_objective():
     episodes = [{"reward": 10.0, "true_objective": 2.0}, {"reward": 30.0, "true_objective": 5.0}]
-    card = ModelCard(model_card("tester/agent", "doom_basic", 1000, episodes, has_curve=False))
+    card = ModelCard(model_card("tester/agent", "doom_basic", 1000, episodes, [], PushConfig()))
     (result,) = card.data.eval_results
     assert (result.dataset_type, result.metric_type, result.metric_value) == (
         "doom_basic",
@@ -123,3 +109,48 @@ def test_the_card_reports_mean_and_spread_of_the_true_objective():
         "3.50 +/- 1.50",
     )
     assert "20.00 +/- 10.00" in card.text and "learning_curve" not in card.text
+
+
+def test_push_builds_no_env_names_the_scripts_and_outlasts_an_outage(hub, recall_run):
+    hub.outages["/commit"] = 1
+    status, output = run_program("sf_core", "push", "-r", "tester/mine", "-d", str(recall_run), enjoy_script="my.play")
+    assert status == 0 and "Trying again" in output
+    card = ModelCard(hub.repositories["tester/mine"].files["README.md"].decode())
+    assert card.data.eval_results is None and "replay.mp4" not in card.text
+    assert "sample-forge pull tester/mine\npython -m my.play --experiment=mine" in card.text
+
+
+def test_pull_takes_only_a_runs_files_and_writes_over_nothing(hub, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    agent = {"cfg.json": b"{}", "checkpoint_p0/best_1_2_reward_-3.5.pth": b"first", "README.md": b"card"}
+    hub.repositories["other/agent"] = Repository(files=agent | {"setup.py": b"", "checkpoint_p0/../../x.pth": b""})
+
+    def pull():
+        status, output = run_program("sf_core", "pull", "other/agent")
+        assert status == 0, output
+        return {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != ".lock"}
+
+    hub.outages["/resolve"] = 1
+    assert pull() == pull() == {f"train_dir/agent/{name}": contents for name, contents in agent.items()}
+    Path("train_dir/agent/cfg.json").write_text("mine")
+    files = pull()
+    assert (files["train_dir/agent/cfg.json"], files["train_dir/agent_old0001/cfg.json"]) == (b"{}", b"mine")
+
+
+@pytest.mark.parametrize(
+    ("token", "name", "status", "message"),
+    [
+        ("", "tester/secret", 2, "or it is private"),
+        ("hf_reader", "tester/secret", 0, "Downloaded"),
+        ("hf_reader", "tester/missing", 2, "There is no tester/missing"),
+        ("hf_reader", "tester/empty", 2, "not an agent"),
+        ("hf_reader", "../up", 2, "USER/NAME"),
+        ("hf_reader", "tester/down", 1, "Check the connection"),
+    ],
+)
+def test_pulling_what_is_private_missing_or_out_of_reach(hub, monkeypatch, token, name, status, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.repositories = {"tester/secret": Repository(True, {"checkpoint_p0/a.pth": b"a"}), "tester/empty": Repository()}
+    hub.outages["down"] = 99
+    result, output = run_program("sf_core", "pull", name)
+    assert (result, message in output, Path("train_dir").exists()) == (status, True, status == 0), output

@@ -106,7 +106,9 @@ def test_a_preset_wins_over_the_family_and_loses_to_typed_flags():
     assert (config.model.rnn_size, config.env_options.res_w, config.model.obs_scale) == (128, 80, 255)
 
 
-@pytest.mark.parametrize(("env", "remedy"), [("doom_basic", "It has: fast"), ("CartPole-v1", "It has none")])
+@pytest.mark.parametrize(
+    ("env", "remedy"), [("doom_basic", "It has: fast, sample_factory"), ("CartPole-v1", "It has: sample_factory")]
+)
 def test_an_unknown_preset_is_refused(env, remedy):
     with pytest.raises(UsageError, match=remedy):
         load_settings({"env": env, "preset": "quick"})
@@ -143,7 +145,7 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("train --env=doom_helth_gathering", "Did you mean doom_health_gathering or"),
         ("train --env=Cartpole-v1", "Did you mean CartPole-v1"),
         ("train --env=no_such_module:Env-v0", "cannot be imported"),
-        ("train --env=doom_basic --learning_rat=1", "Did you mean --learning_rate"),
+        ("train --env=doom_basic --learning_rte=1", "Did you mean --learning_rate"),
         ("train --env=doom_basic --num-workers 2", "Did you mean --num_workers"),
         ("train doom_basic", "Unexpected argument 'doom_basic'"),
         ("train --env", "expected one argument"),
@@ -165,6 +167,12 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("train --env=atari_brekout", "Did you mean atari_breakout"),
         ("train --env=CartPole-v1 --lr_adaptive_min=1", "above --lr_adaptive_max"),
         ("train --env=CartPole-v1 --eval_every_env_steps=9 --eval_env=Acrobot-v1", "Choose another --eval_env"),
+        ("train --env=CartPole-v1 --with_pbt", "--with_pbt=true is not supported"),
+        ("train --env=CartPole-v1 --train_for=1", "Unknown flag --train_for"),
+        ("train --env=CartPole-v1 --policy_index=1", "--warm_start"),
+        ("pull", "USER/NAME"),
+        ("push --train_script=$(x)", "a module's name"),
+        ("export", "There is no run at"),
         ("eval", "There is no run at"),
         ("enjoy", "There is no run at"),
         ("enjoy --save_vidoe", "Did you mean --save_video"),
