@@ -30,8 +30,6 @@ class OftenRead:
     """Flags without effect, whose values scripts look at."""
 
     algo: str = flag("APPO", argparse.SUPPRESS)
-    num_policies: int = flag(1, argparse.SUPPRESS)
-    with_pbt: bool = flag(False, argparse.SUPPRESS)
     with_wandb: bool = flag(False, argparse.SUPPRESS)
     batched_sampling: bool = flag(False, argparse.SUPPRESS)
 

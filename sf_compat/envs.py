@@ -57,8 +57,8 @@ def make_script_env(make: EnvMaker, cfg: Cfg, name: str, options: Any, render_mo
     place = env_context()
     env_config = EnvConfig(worker_index=place.worker_index, vector_index=place.slot_index, env_id=place.env_index)
     env = make(name, cfg, env_config, render_mode and "rgb_array")
-    if not isinstance(env, gym.Env) or getattr(env.unwrapped, "num_agents", 1) != 1:
-        raise UsageError(f"{name} must be a gymnasium.Env of one agent. Give a batched env to sf_core.train instead.")
+    if not isinstance(env, gym.Env):
+        raise UsageError(f"{name} must be a gymnasium.Env. Give any other kind to sf_core.train instead.")
     if render_mode and env.render_mode != "rgb_array_list":
         env = _Collected(env)
     return ScriptEnv(env, cfg.env_frameskip)

@@ -1,5 +1,6 @@
 """Training and playing from a script, with Sample Factory's observers and statuses."""
 
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -48,16 +49,16 @@ class Runner:
     def __init__(self, cfg: Cfg) -> None:
         self.cfg, self.env_steps = cfg, {0: 0}
         self._observers: list[AlgoObserver] = []
-        self._shaping: dict[str, Any] | None = None
+        self._shaping: dict[int, dict[str, Any]] = {}
         self._updates = 0
-        self._informed_at = self._summarized_at = -float("inf")
+        self._informed_at, self._summarized_at = -math.inf, dict[int, float]()
 
     def register_observer(self, observer: AlgoObserver) -> None:
         self._observers.append(observer)
 
     def update_reward_shaping(self, policy_id: int, reward_shaping: dict[str, Any]) -> None:
-        """Every env's `set_reward_shaping` gets it, at the next update."""
-        self._shaping = reward_shaping
+        """The envs get it for that policy's agents, at its next update."""
+        self._shaping[policy_id] = reward_shaping
 
     def init(self) -> int:
         self._tell(lambda observer: observer.on_init(self))
@@ -79,17 +80,17 @@ class Runner:
         return status
 
     def _after_update(self, run: "TrainingRun") -> None:
-        self._updates, self.env_steps[0], now = self._updates + 1, run.env_steps, time.monotonic()
+        self._updates, policy, now = self._updates + 1, run.policy_index, time.monotonic()
+        self.env_steps[policy] = run.env_steps
         self._tell(lambda observer: observer.on_training_step(self, self._updates))
-        if now - self._summarized_at >= self._summary_seconds:
-            self._summarized_at = now
-            self._tell(lambda observer: observer.extra_summaries(self, 0, Writer(run), run.env_steps))
+        if now - self._summarized_at.get(policy, -math.inf) >= self._summary_seconds:
+            self._summarized_at[policy] = now
+            self._tell(lambda observer: observer.extra_summaries(self, policy, Writer(run), run.env_steps))
         if now - self._informed_at >= TRAINING_INFO_SECONDS:
             self._informed_at = now
             run.call_envs("set_training_info", {"approx_total_training_steps": run.env_steps})
-        if self._shaping is not None:
-            run.call_envs("set_reward_shaping", self._shaping, 0)
-            self._shaping = None
+        if policy in self._shaping:
+            run.set_reward_shaping(self._shaping.pop(policy))
 
     def _tell(self, call: Callable[[AlgoObserver], None]) -> None:
         for observer in self._observers:

@@ -14,6 +14,7 @@ from sf_core.models import kernels
 
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in its background jobs
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

@@ -43,8 +43,8 @@ def train_quickly(env, steps, **flags):
     return sf_core.train(env, train_for_env_steps=steps, **QUICK | flags)
 
 
-def curve(tag, run=RUN):
-    return [point.value for point in read_curve(run / ".summary" / "0", tag)]
+def curve(tag, run=RUN, policy=0):
+    return [point.value for point in read_curve(run / ".summary" / str(policy), tag)]
 
 
 def run_python(*arguments, **environment):
@@ -64,8 +64,8 @@ def average_reward(output):
     return float(re.search(r"^Avg episode reward: (\S+), avg true_objective: \S+$", output, re.MULTILINE)[1])
 
 
-def checkpoints(pattern="checkpoint_*.pth", run=RUN):
-    return [torch.load(path, weights_only=True) for path in sorted((run / "checkpoint_p0").glob(pattern))]
+def checkpoints(pattern="checkpoint_*.pth", run=RUN, policy=0):
+    return [torch.load(path, weights_only=True) for path in sorted((run / f"checkpoint_p{policy}").glob(pattern))]
 
 
 def is_learning():

@@ -73,7 +73,7 @@ def test_our_name_and_ales_own_both_train_on_two_workers(env, line, capsys):
 
 
 def test_an_agent_is_recorded_at_game_speed_with_its_raw_score(capsys):
-    assert run_command("train", env="atari_spaceinvaders", **SMALL) == 0
+    assert run_command("train", env="atari_spaceinvaders", **SMALL, seed=1, deterministic=True) == 0
     assert run_command("enjoy", save_video=True, max_num_episodes=1, video_frames=20, seed=0) == 0
     score = average_reward(capsys.readouterr().out)
     assert score >= 5 and score % 5 == 0

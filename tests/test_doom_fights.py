@@ -62,7 +62,7 @@ def test_a_match_has_its_bots_and_its_length_and_the_video_follows_it(stand_in_w
                     assert env.game.get_game_variable(variable) == env.spectator.get_game_variable(variable)
             assert len(steps) == pytest.approx(6 * 35 / 4, abs=2) and steps[-1][6] == np.float32(4 / 5)
             assert step[4]["true_objective"] == env.game.get_game_variable(Variable.FRAGCOUNT)
-    with pytest.raises(UsageError, match="matches against bots"):
+    with pytest.raises(UsageError, match="for the matches"):
         make_doom_env("doom_basic", DoomOptions(num_bots=3))
 
 

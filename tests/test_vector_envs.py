@@ -28,7 +28,7 @@ def transitions(make_env, count, steps):
     envs = EnvBatch(spec, count)
     for index in range(count):
         envs.add(make_env, EnvContext(seed=10 + index * spec.slots))
-    obs, seen = envs.first_obs["obs"], [[] for _ in range(envs.width)]
+    obs, seen = envs.first.obs["obs"], [[] for _ in range(envs.width)]
     for _ in range(steps):
         out = StepOutputs.allocate(spec, envs.width)
         envs.step(np.full((envs.width, 1), 2, np.float32), out)

@@ -19,7 +19,15 @@ class PlayingConfig:
 
 
 @dataclass(frozen=True)
-class EvalConfig(PlayingConfig):
+class MatchConfig(PlayingConfig):
+    players: tuple[str, ...] = flag(
+        (), "Who plays each agent, in turn: a policy's index, a checkpoint, a run folder or random. Default: the run."
+    )
+    swap_seats: bool = flag(True, "Have --players change places after each game, if the agents are alike.")
+
+
+@dataclass(frozen=True)
+class EvalConfig(MatchConfig):
     """Evaluation"""
 
     max_num_episodes: int = flag(100, "Episodes to play.", at_least=1)
@@ -78,7 +86,7 @@ class PushConfig:
 
 
 @dataclass(frozen=True)
-class EnjoyConfig(PushConfig, PlayingConfig):
+class EnjoyConfig(PushConfig, MatchConfig):
     """Playback"""
 
     max_num_episodes: int | None = flag(
@@ -107,6 +115,8 @@ class EnjoyConfig(PushConfig, PlayingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.players and self.push_to_hub:
+            raise UsageError("A card's score must be the run's own. Leave out --players, or --push_to_hub.")
         if not self.video_name or {"/", "\\", "\0"} & set(self.video_name):
             raise UsageError(f"--video_name must be a file's name, without a folder, not {self.video_name!r}.")
         if self.video_frames == 0:

@@ -30,13 +30,13 @@ DEFAULTS: dict[str, object] = {
     **{"encoder_conv_mlp_layers": (512,), "use_rnn": True, "rnn_size": 512, "rnn_type": "gru", "rnn_num_layers": 1},
     **{"policy_initialization": "orthogonal", "policy_init_gain": 1.0, "actor_critic_share_weights": True},
     **{"adaptive_stddev": True, "continuous_tanh_scale": 0.0, "initial_stddev": 1.0},
+    **{"with_pbt": False, "pbt_mix_policies_in_one_env": True, "pbt_target_objective": "true_objective"},
+    **{"pbt_period_env_steps": 5_000_000, "pbt_start_mutation": 20_000_000, "pbt_replace_fraction": 0.3},
+    **{"pbt_replace_reward_gap": 0.1, "pbt_replace_reward_gap_absolute": 1e-6, "pbt_optimize_gamma": False},
+    **{"pbt_mutation_rate": 0.15, "pbt_perturb_min": 1.1, "pbt_perturb_max": 1.5, "num_policies": 1},
     **{"policy_head_gain": 1.0, "value_head_gain": 1.0, "rescale_actions": False, "recompute_values": False},
 }
 
-_ALONE = "one policy is trained, on envs of one agent"
-_POPULATION = """pbt_mix_policies_in_one_env pbt_period_env_steps pbt_start_mutation pbt_replace_fraction
-    pbt_mutation_rate pbt_replace_reward_gap pbt_replace_reward_gap_absolute pbt_optimize_gamma pbt_target_objective
-    pbt_perturb_min pbt_perturb_max"""
 _REASONS = {
     "algo": "it is only a label",
     "batched_sampling": "one sampler serves single and vector envs",
@@ -55,12 +55,13 @@ _REASONS = {
     "eval_env_frameskip": "the agent plays as it was trained, and Doom and Atari draw every frame regardless",
     "render_mode": "--no_render and --save_video choose what is shown",
     "start_bot_difficulty": "Sample Factory does not use it either",
-    f"num_policies num_agents num_humans with_pbt {_POPULATION}": _ALONE,
+    "num_agents": "this env sets its own number of agents",
+    "num_humans": "no person can join a match",
     "with_wandb wandb_user wandb_project wandb_group wandb_job_type wandb_tags wandb_dir": "curves go to TensorBoard",
 }
 NO_EFFECT = {name: reason for names, reason in _REASONS.items() for name in names.split()}
 # Any other value asks for another experiment than the one that would run.
-_ONLY = {"num_policies": ("1",), "num_agents": ("1", "-1"), "num_humans": ("0",), "with_pbt": ("false",)}
+_ONLY = {"num_agents": ("1", "-1"), "num_humans": ("0",)}
 
 _NOT_PASSED_ON = """experiment train_dir restart_behavior device serial_mode default_niceness log_to_file
     heartbeat_reporting_interval train_for_seconds load_checkpoint_kind fps no_render save_video video_frames video_name
@@ -81,7 +82,7 @@ def without_idle_flags(typed: Mapping[str, object], in_use: Collection[str]) -> 
         value = typed[name]
         text = " ".join(map(str, value)) or "true" if isinstance(value, list) else str(value)
         if name in _ONLY and text.lower() not in _ONLY[name]:
-            raise UsageError(f"--{name}={text} is not supported: {_ALONE}. Leave it out.")
+            raise UsageError(f"--{name}={text} is not supported: {NO_EFFECT[name]}. Leave it out.")
     for name in idle:
         log.warning("--%s has no effect, because %s.", name, NO_EFFECT[name])
     return {name: value for name, value in typed.items() if name not in idle}

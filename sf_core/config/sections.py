@@ -102,7 +102,7 @@ class LayoutConfig:
         inherit=IF_TYPED,
         at_least=1,
     )
-    policy_workers_per_policy: int = flag(1, "Inference workers, with --inference=worker.", at_least=1)
+    policy_workers_per_policy: int = flag(1, "Inference workers for each policy, with --inference=worker.", at_least=1)
     learner_threads: int | None = flag(
         None, "CPU threads of the learner. Default: as many as sampling leaves.", inherit=IF_TYPED, at_least=1
     )
@@ -126,7 +126,7 @@ class CudaConfig:
     overlap_copies: bool = flag(False, "Upload the next batch while the GPU learns from this one.", inherit=NEVER)
     cuda_graphs: bool = flag(False, "Replay each inference worker's pass as a CUDA graph.", inherit=NEVER)
     inference_gpus: tuple[int, ...] = flag(
-        (), "CUDA devices that inference workers take in turn. Default: the learner's, 0.", inherit=NEVER, at_least=0
+        (), "CUDA devices that inference workers take in turn. Default: the learners'.", inherit=NEVER, at_least=0
     )
 
 
@@ -298,6 +298,53 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
+class PoliciesConfig:
+    """Several policies, and self-play"""
+
+    num_policies: int | None = flag(
+        None, "Policies, each with its own learner. Default: as many as the agents need.", at_least=1, at_most=64
+    )
+    policy_mapping: dict[str, Any] | None = flag(
+        None, "AGENT=POLICY ..., where * matches any text and [0,1] is a choice. Default: at random.", inherit=FIXED
+    )
+    pbt_mix_policies_in_one_env: bool = flag(True, "Draw each agent's policy for every game. False: one for each env.")
+    self_play: bool = flag(False, "Play some games against frozen past versions.")
+    self_play_share: float = flag(0.5, "The share of games that are against the past.", above=0, at_most=1)
+    self_play_pool: int = flag(8, "Past versions that are kept, the newest.", at_least=1, at_most=64)
+    self_play_period_env_steps: int | None = flag(
+        None, "Frames between two of them. Default: a fortieth of the budget, at most 1M.", at_least=1
+    )
+
+
+@dataclass(frozen=True)
+class PbtConfig:
+    """Population-based training"""
+
+    with_pbt: bool = flag(False, "Replace weak policies with strong ones, and mutate their settings.")
+    pbt_period_env_steps: int | None = flag(
+        None, "Frames between a policy's reviews. Default: a fortieth of the budget, at most 5M.", at_least=1
+    )
+    pbt_start_mutation: int | None = flag(None, "Frames before its first. Default: two periods.", at_least=0)
+    pbt_target_objective: str = flag(
+        "true_objective", "Episode statistic to rank by. The reward stands in where an env has no true_objective."
+    )
+    pbt_replace_fraction: float = flag(0.3, "The share that counts as strong, and as weak.", above=0, at_most=0.5)
+    pbt_replace_reward_gap: float = flag(0.1, "Least lead of the strong policy, as a share of its score.", at_least=0)
+    pbt_replace_reward_gap_absolute: float = flag(1e-6, "Its least lead, in points.", at_least=0)
+    pbt_mutation_rate: float = flag(0.5, "The chance that each value changes at a review.", at_least=0, at_most=1)
+    pbt_perturb_min: float = flag(1.2, "The smallest factor that it is multiplied or divided by.", at_least=1)
+    pbt_perturb_max: float = flag(2.0, "The largest.", at_least=1)
+    pbt_optimize_gamma: bool = flag(False, "Mutate the discount too.")
+
+    def __post_init__(self) -> None:
+        if self.pbt_perturb_min > self.pbt_perturb_max:
+            raise UsageError(
+                f"--pbt_perturb_min ({self.pbt_perturb_min}) is above --pbt_perturb_max ({self.pbt_perturb_max}). "
+                "Change one of them."
+            )
+
+
+@dataclass(frozen=True)
 class SavingConfig:
     """Checkpoints and summaries"""
 
@@ -336,6 +383,8 @@ class Config:
     batch: BatchConfig
     loss: LossConfig
     optimizer: OptimizerConfig
+    policies: PoliciesConfig
+    pbt: PbtConfig
     saving: SavingConfig
     evaluation: PeriodicEvaluationConfig
     env_options: Any

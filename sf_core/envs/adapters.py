@@ -29,10 +29,11 @@ class StepOutputs:
     terminated: np.ndarray
     truncated: np.ndarray
     valid: np.ndarray
+    idle: np.ndarray  # whose agents do not act next
 
     @classmethod
     def allocate(cls, spec: EnvSpec, width: int) -> "StepOutputs":
-        flags = np.zeros((3, width), bool)
+        flags = np.zeros((4, width), bool)
         return cls(spec.allocate(width), spec.allocate(width), np.zeros(width, np.float32), *flags)
 
 
@@ -47,12 +48,14 @@ def batch_size_of(env: Any) -> int | None:
 
 
 class Adapter(ABC):
+    game_over = False  # whether the last step ended a game of several agents
+
     def __init__(self, env: Any, spec: EnvSpec, first_slot: int) -> None:
         self.env, self._calls, self._spec = env, NumpyCalls(env), spec
         self._slot, self.slots = first_slot, slice(first_slot, first_slot + spec.slots)
 
     @abstractmethod
-    def reset(self, seed: int, into: Arrays) -> None: ...
+    def reset(self, seed: int, into: StepOutputs) -> None: ...
 
     @abstractmethod
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
@@ -73,9 +76,9 @@ class Adapter(ABC):
 
 
 class SingleEnv(Adapter):
-    def reset(self, seed: int, into: Arrays) -> None:
+    def reset(self, seed: int, into: StepOutputs) -> None:
         self._score, self._steps, self._scored = 0.0, 0, True
-        self._write(self._spec.read(*self._calls.first_reset(seed)), into)
+        self._write(self._spec.read(*self._calls.first_reset(seed)), into.obs)
 
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
@@ -114,11 +117,11 @@ class VectorEnvs(Adapter):
         self._leading = (spec.slots,)
         self._warned = False
 
-    def reset(self, seed: int, into: Arrays) -> None:
+    def reset(self, seed: int, into: StepOutputs) -> None:
         self._scores, self._steps = np.zeros(self._leading), np.zeros(self._leading, np.int64)
         self._scored, self._resetting = np.ones(self._leading, bool), np.zeros(self._leading, bool)
         observation, info = self._calls.first_reset(seed)
-        self._write(self._spec.read(observation, info, self._leading), into)
+        self._write(self._spec.read(observation, info, self._leading), into.obs)
 
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
         acted_on = self._latest

@@ -1,6 +1,7 @@
 """The one shape that the sampler sees: a batch of agent slots that step together."""
 
 import contextlib
+import copy
 import dataclasses
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,8 @@ import numpy as np
 
 from sf_core.envs.adapters import Adapter, Finished, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
 from sf_core.envs.context import EnvContext, building
-from sf_core.envs.observations import MASK_KEY, Arrays
+from sf_core.envs.games import as_game
+from sf_core.envs.seats import Seats
 from sf_core.envs.seeds import seed_after
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
@@ -34,7 +36,7 @@ class _Member:
 
 
 class EnvBatch:
-    """Envs of one kind, added one by one. `first_obs` is what to act on first.
+    """Envs of one kind, added one by one. `first` holds what to act on first.
 
     With `on_fault`, an env that raises or gives a non-finite number is reported to it and rebuilt.
     `busy` is kept at the index of the env that is being called.
@@ -44,8 +46,7 @@ class EnvBatch:
         self, spec: EnvSpec, count: int, on_fault: Callable[[str], None] | None = None, busy: np.ndarray | None = None
     ) -> None:
         self.spec, self.width = spec, count * spec.slots
-        self._start = StepOutputs.allocate(spec, self.width)
-        self.first_obs = self._start.obs
+        self.first = StepOutputs.allocate(spec, self.width)
         self.rebuilt_slots: list[int] = []  # whose episodes the last step broke off
         self._on_fault, self._busy = on_fault, (np.zeros(1, np.int64) if busy is None else busy).data
         self._reals = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
@@ -54,12 +55,12 @@ class EnvBatch:
 
     def add(self, make_env: EnvFactory, context: EnvContext, random_steps: int = 0) -> None:
         self._members.append(member := _Member(make_env, context, len(self._members) * self.spec.slots))
-        self._build(member, self.first_obs, random_steps)
+        self._build(member, self.first, random_steps)
 
     def restart(self) -> None:
         """Reset every env with its first seed."""
         for member in self._members:
-            member.adapter.reset(member.context.seed, self.first_obs)
+            member.adapter.reset(member.context.seed, self.first)
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> Finished:
         out.terminated[:], out.truncated[:], out.valid[:] = False, False, True
@@ -82,6 +83,14 @@ class EnvBatch:
             self._rebuild(self._members[first_slot // self.spec.slots], fault, out)
         return [each for each in finished if each[0] - each[0] % self.spec.slots not in faults] if faults else finished
 
+    def ended_games(self) -> list[int]:
+        """The first slot of each env of several agents whose game the last step ended."""
+        return [member.first_slot for member in self._members if member.adapter.game_over]
+
+    def shape_rewards(self, slot: int, scheme: Any) -> None:
+        member = self._members[slot // self.spec.slots]
+        member.adapter.call("set_reward_shaping", (copy.deepcopy(scheme), slot - member.first_slot))
+
     def call(self, method: str, arguments: tuple[Any, ...]) -> None:
         self._calls.pop(method, None)
         self._calls[method] = arguments
@@ -93,25 +102,25 @@ class EnvBatch:
             for member in self._members:
                 closing.callback(member.close)
 
-    def _build(self, member: _Member, into: Arrays, random_steps: int = 0) -> None:
+    def _build(self, member: _Member, into: StepOutputs, random_steps: int = 0) -> None:
         context = member.context
         self._busy[0] = context.env_index
         with building(context):
             member.env = member.make_env()
-        size = batch_size_of(member.env)
+        game = as_game(member.env)
+        size = len(game.agents) if game else batch_size_of(member.env)
         if (size or 1) != self.spec.slots:
             raise EnvFault(f"One env has {size or 1} slots and another {self.spec.slots}. Make them all alike.")
         self._batched = size is not None
-        adapter = member.adapter = (VectorEnvs if self._batched else SingleEnv)(
-            member.env, self.spec, member.first_slot
-        )
+        place, plain = (self.spec, member.first_slot), VectorEnvs if self._batched else SingleEnv
+        adapter = member.adapter = Seats(game, *place) if game else plain(member.env, *place)
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
         with building(context):  # some envs start their simulator only now
             adapter.reset(context.seed, into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._reals:
-            if not np.isfinite(into[key][adapter.slots]).all():
+            if not np.isfinite(into.obs[key][adapter.slots]).all():
                 raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
         self._busy[0] = NO_ENV
 
@@ -123,7 +132,7 @@ class EnvBatch:
         with contextlib.suppress(Exception):  # it is broken already
             member.close()
         member.context = dataclasses.replace(member.context, seed=seed_after(member.context.seed, 1))
-        self._build(member, out.obs)
+        self._build(member, out)
         slots = member.adapter.slots
         out.rewards[slots], out.terminated[slots], out.truncated[slots], out.valid[slots] = 0, True, False, False
 
@@ -138,15 +147,17 @@ class EnvBatch:
 
     def _decode(self, rows: np.ndarray) -> Iterable[Any]:
         """An action for each env."""
+        if self.spec.seats:
+            return rows.reshape(-1, self.spec.slots, rows.shape[1])
         if self._batched:
             return map(self.spec.actions.decode, rows.reshape(-1, self.spec.slots, rows.shape[1]))
         return self.spec.actions.decode_each(rows)
 
     def _play_at_random(self, adapter: Adapter, steps: int, random: np.random.Generator) -> None:
-        allowed = self.first_obs[MASK_KEY][adapter.slots] if self.spec.masks else None
+        inputs = {key: array[adapter.slots] for key, array in self.first.obs.items()}
         for _ in range(steps):
-            (action,) = self._decode(self.spec.actions.sample(random, allowed, self.spec.slots))
-            adapter.step(action, self._start, [])
+            (action,) = self._decode(self.spec.random_actions(random, inputs))
+            adapter.step(action, self.first, [])
         adapter.forget_scores()  # an episode that began with random play is not the policy's score
 
 

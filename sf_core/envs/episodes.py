@@ -1,6 +1,7 @@
 """The score of an episode, counted the same way in training and in playback."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from sf_core.errors import EnvFault
@@ -27,3 +28,12 @@ def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> 
             f"An episode reported {reported}. Make true_objective a number, and {EXTRA_STATISTICS} a dict of numbers."
         ) from None
     return episode
+
+
+def mean_episode(episodes: Sequence[Episode]) -> Episode:
+    names = dict.fromkeys(name for episode in episodes for name in episode)
+    return {name: fmean(episode[name] for episode in episodes if name in episode) for name in names}
+
+
+def objective_of(episode: Episode) -> float:
+    return episode.get("true_objective", episode["reward"])

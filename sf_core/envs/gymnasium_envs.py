@@ -72,12 +72,14 @@ def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, rend
         if options.env_agents:
             return gym.vector.SyncVectorEnv([lambda: make(**arguments)] * options.env_agents)
         return make(**arguments)
-    if "render_mode" in inspect.signature(make).parameters:
+    parameters = inspect.signature(make).parameters.values()
+    if any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters):
         arguments["render_mode"] = "rgb_array"
     env = make(**arguments)
-    if env.render_mode not in ("rgb_array", "rgb_array_list"):
+    if getattr(env, "render_mode", None) not in ("rgb_array", "rgb_array_list"):
         raise UsageError(
             "The env is not set to draw. Let its factory take render_mode "
             "and keep it as an attribute, or use --no_render."
         )
-    return gym.wrappers.RenderCollection(env) if env.render_mode == "rgb_array" else env
+    collects = env.render_mode == "rgb_array" and isinstance(env, gym.Env)
+    return gym.wrappers.RenderCollection(env) if collects else env

@@ -1,27 +1,32 @@
 """Trying an env for one step, to read its spaces and to name its faults before training does."""
 
+import contextlib
 import dataclasses
 import inspect
+import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.adapters import batch_size_of
+from sf_core.envs.adapters import StepOutputs, batch_size_of
 from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
+from sf_core.envs.games import Game, as_game
 from sf_core.envs.leaves import refuse_variable_size
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
-from sf_core.envs.spec import EnvSpec
+from sf_core.envs.seats import Seats
+from sf_core.envs.spec import EnvSpec, Seat
 from sf_core.envs.tensors import NumpyCalls
 from sf_core.errors import EnvFault, UsageError
 
 log = logging.getLogger(__name__)
 
+SPACES = ("observation_space", "action_space")
 # They would trip over a fault before we could name it.
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
@@ -32,7 +37,9 @@ def probe_env(make_env: EnvFactory, rescale_actions: bool) -> EnvSpec:
     try:
         while type(env) in ADDED_BY_MAKE:
             env = env.env
-        spec = _try_a_step(env, _read_spaces(env, rescale_actions))
+        game = as_game(env)
+        spec = _try_a_turn(game, rescale_actions) if game else _try_a_step(env, _read_spaces(env, rescale_actions))
+        spec = dataclasses.replace(spec, reward_shaping=_default_shaping(env))
     except EnvFault as fault:
         raise UsageError(str(fault)) from None
     finally:
@@ -44,35 +51,79 @@ def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
         raise EnvFault(f"The env's factory returned {env!r}, which has no reset and step. Return a Gymnasium env.")
     size, found = batch_size_of(env), []
-    for name in ("observation_space", "action_space"):
+    for name in SPACES:
         holders = (env, getattr(env, "unwrapped", env)) if size else ()
         singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
-        space = next(singles, getattr(env, name, None))
-        if not isinstance(space, spaces.Space):
-            kind = f"{type(space).__module__}.{type(space).__name__}"
-            raise EnvFault(
-                f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
-            )
-        refuse_variable_size(space, name.partition("_")[0].title())
-        found.append(from_plain(to_plain(space)))  # as a checkpoint will hold it, and free of the user's classes
+        found.append(_checked_space(name, next(singles, getattr(env, name, None))))
+    spec = _spec_of(env, found, rescale_actions)
+    return dataclasses.replace(spec, slots=size, can_draw=False) if size else spec
+
+
+def _checked_space(name: str, space: Any) -> spaces.Space:
+    if not isinstance(space, spaces.Space):
+        kind = f"{type(space).__module__}.{type(space).__name__}"
+        raise EnvFault(
+            f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
+        )
+    refuse_variable_size(space, name.partition("_")[0].title())
+    return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
+
+
+def _spec_of(env: Any, both: Sequence[spaces.Space], rescale_actions: bool) -> EnvSpec:
     metadata = getattr(env, "metadata", {})
-    can_draw = size is None and bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
-    frameskip = metadata.get("frameskip", 1)
-    return EnvSpec(found[0], found[1], frameskip, slots=size or 1, rescale_actions=rescale_actions, can_draw=can_draw)
+    can_draw = bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
+    return EnvSpec(both[0], both[1], metadata.get("frameskip", 1), rescale_actions=rescale_actions, can_draw=can_draw)
 
 
-def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
+def _default_shaping(env: Any) -> Any:
+    while not hasattr(env, "get_default_reward_shaping") and hasattr(env, "env"):
+        env = env.env
+    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # there is none, or none that JSON holds
+        return json.loads(json.dumps(env.get_default_reward_shaping()))
+
+
+def _require_seeded_reset(env: Any) -> None:
     try:
         inspect.signature(env.reset).bind(seed=0)
     except TypeError:
         raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
+
+
+def _try_a_turn(game: Game, rescale_actions: bool) -> EnvSpec:
+    if not game.agents:
+        raise EnvFault("The env has no agents. List them in possible_agents.")
+    _require_seeded_reset(game.env)
+    waiting = game.reset(0)
+    pairs = [[_checked_space(name, game.space(name, agent)) for name in SPACES] for agent in game.agents]
+    distinct = [pair for seat, pair in enumerate(pairs) if pairs.index(pair) == seat]
+    gives_masks = any(MASK_KEY in info for _, info in waiting.values())
+    first, *others = (_with_mask(_spec_of(game.env, pair, rescale_actions), gives_masks) for pair in distinct)
+    seats = tuple(Seat(str(agent), distinct.index(pair)) for agent, pair in zip(game.agents, pairs, strict=True))
+    spec = dataclasses.replace(first, slots=len(seats), seats=seats, other_kinds=tuple(others))
+    notes = set()
+    for seat, (observation, _) in waiting.items():
+        notes |= _check_observation(spec.kinds[seats[seat].kind], observation, (), "reset")
+    for note in sorted(notes):
+        log.warning(note)
+    adapter, out = Seats(game, spec, 0), StepOutputs.allocate(spec, spec.slots)
+    adapter.reset(0, out)
+    adapter.step(spec.random_actions(np.random.default_rng(0), out.obs), out, [])
+    return spec
+
+
+def _with_mask(spec: EnvSpec, in_info: bool) -> EnvSpec:
+    in_info = in_info and not spec.observations.has_mask and bool(spec.actions.choices)
+    return dataclasses.replace(spec, mask_in_info=in_info)
+
+
+def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
+    _require_seeded_reset(env)
     calls, leading = NumpyCalls(env), () if batch_size_of(env) is None else (spec.slots,)
     result = calls.first_reset(0)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
     observation, info = result
-    in_info = MASK_KEY in info and not spec.observations.has_mask
-    spec = dataclasses.replace(spec, mask_in_info=in_info and bool(spec.actions.choices))
+    spec = _with_mask(spec, MASK_KEY in info)
     notes = _check_observation(spec, observation, leading, "reset")
 
     allowed = spec.read(observation, info, leading).get(MASK_KEY)

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 
-from sf_core.config.sections import ModelConfig
+from sf_core.config.flags import build_section, flags_of
+from sf_core.config.resolve import inherited
+from sf_core.config.sections import ModelConfig, RunConfig
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.probe import probe_env
-from sf_core.envs.registry import Env, env_factory
+from sf_core.envs.registry import Env, env_factory, family_of
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointFile, CheckpointStore
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.settings import Settings
+from sf_core.experiment.settings import Settings, read_saved
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 
@@ -23,17 +25,31 @@ def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
     return checkpoint
 
 
+def probe_one(settings: Settings, env: Env) -> EnvSpec:
+    """The env is tried in this process, as a single one."""
+    return probe_env(env_factory(env, for_one_env(settings.config.env_options)), settings.config.model.rescale_actions)
+
+
 def agent_for_env(
     settings: Settings, checkpoint: Checkpoint, env: Env, custom: CustomParts
 ) -> tuple[ActorCritic, EnvSpec]:
-    """The env is tried in this process, as a single one."""
-    spec = probe_env(env_factory(env, for_one_env(settings.config.env_options)), settings.config.model.rescale_actions)
-    return agent_for_spec(settings, checkpoint, spec, custom), spec
+    spec = probe_one(settings, env)
+    return agent_for_spec(settings, checkpoint, spec.kinds[0], custom), spec
 
 
 def agent_for_spec(settings: Settings, checkpoint: Checkpoint, spec: EnvSpec, custom: CustomParts) -> ActorCritic:
-    config = settings.for_env(spec.observations.has_images, spec.slots).config.model
+    config = settings.for_env(spec.has_images, spec.slots).config.model
     return load_agent(checkpoint, spec, config, settings.family.encoder_names, custom)
+
+
+def saved_model(folder: RunFolder) -> tuple[ModelConfig, Mapping[str, str]]:
+    """A run's model and the names of its encoders, from its config alone."""
+    saved = read_saved(folder)
+    if not saved:
+        raise UsageError(f"{folder.path} has no config.json to describe the model. Copy in the run's own.")
+    family = family_of(inherited(saved, flags_of(RunConfig)).get("env", ""))
+    config = build_section(ModelConfig, {**family.defaults, **inherited(saved, flags_of(ModelConfig))})
+    return config, family.encoder_names
 
 
 def load_agent(

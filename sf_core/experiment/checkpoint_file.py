@@ -30,6 +30,8 @@ _OPTIONAL: dict[str, Any] = {
     "best_performance": _NUMBER,
     "curr_lr": _NUMBER,
     "optimizer": dict,
+    "tuning": dict,
+    "rating": _NUMBER,
     "custom_parts": list,
 }
 
@@ -88,8 +90,9 @@ def _check_contents(checkpoint: Any, path: Path) -> None:
     for name, tensor in checkpoint["model"].items():
         if not (isinstance(name, str) and isinstance(tensor, torch.Tensor) and tensor.isfinite().all()):
             raise UnreadableCheckpoint(f"its {name!s:.100} is not a tensor of finite numbers")
-    if not math.isfinite(checkpoint.get("curr_lr", 0)):
-        raise UnreadableCheckpoint("its curr_lr is not finite")
+    for key in ("curr_lr", "rating"):
+        if not math.isfinite(checkpoint.get(key, 0)):
+            raise UnreadableCheckpoint(f"its {key} is not finite")
     if "spaces" in checkpoint:
         try:
             EnvSpec.from_plain(checkpoint["spaces"])

@@ -2,13 +2,17 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
+from sf_core.algo.population import Tuning
 from sf_core.config.sections import SavingConfig
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
+from sf_core.experiment.folder import RunFolder
 from sf_core.learning.learner import Learner
+from sf_core.models.actor_critic import ActorCritic
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +24,25 @@ class Checkpointer:
 
     def __init__(
         self,
-        store: CheckpointStore,
+        folder: RunFolder,
         format: CheckpointFormat,
         saving: SavingConfig,
         start: Path | None,
         warm_start: Path | None,
         keep_best: bool,
         keep_rate: bool,  # an adaptive rate carries on, unless the user asks for another
+        tuning: Tuning,
+        rating: float,
     ) -> None:
-        self._store, self._format, self._saving, self._start = store, format, saving, start
+        self.tuning, self.rating = tuning, rating  # the runner's to decide, and kept with the weights
+        self._folder, self._format, self._saving, self._start = folder, format, saving, start
+        self._store, self._pool = CheckpointStore(folder.checkpoints), CheckpointStore(folder.pool)
         self._warm_start, self._keep_best, self._keep_rate = warm_start, keep_best, keep_rate
         self._best = NO_BEST
         self._first_step = self._saved_step = 0
 
     def restore(self, learner: Learner) -> None:
+        learner.tune(self.tuning)
         if self._warm_start is not None:
             self._format.restore_model(open_checkpoint(self._warm_start), learner.model)
             self._saved_step = -1
@@ -68,5 +77,33 @@ class Checkpointer:
             self._best = score
             self._saved_step = min(self._saved_step, learner.train_step - 1)  # the latest must learn of the new best
 
+    def freeze(self, learner: Learner, keep: int) -> None:
+        self._pool.save_latest(self._pack(learner), keep)
+
+    def load_pool(self, into: ActorCritic, keep: int) -> Iterator[tuple[int, float]]:
+        """Loads each past version in turn, and yields its frames and its rating."""
+        for file in self._pool.files()[-keep:] if self._start else ():
+            checkpoint = open_checkpoint(file.path)
+            self._format.restore_model(checkpoint, into)
+            yield file.env_steps, float(checkpoint.get("rating", self.rating))
+
+    def bequeath(self, learner: Learner, heir: int) -> None:
+        self._store.write(self._pack(learner), self._folder.of_policy(heir).bequest)
+
+    def inherit(self, learner: Learner) -> None:
+        """The learner keeps its own counters, and moves on by one version."""
+        checkpoint = open_checkpoint(self._folder.bequest)
+        self._folder.bequest.unlink()
+        self._format.restore_model(checkpoint, learner.model)
+        self._format.restore_optimizer(checkpoint, learner.optimizer)
+        learner.set_rate(float(checkpoint["curr_lr"]))
+        learner.train_step += 1
+
+    def retune(self, learner: Learner, tuning: Tuning) -> None:
+        self.tuning = tuning
+        learner.tune(tuning)
+        self._saved_step = min(self._saved_step, learner.train_step - 1)
+
     def _pack(self, learner: Learner) -> Checkpoint:
-        return self._format.pack(learner.model, learner.optimizer, learner.train_step, learner.env_steps, self._best)
+        packed = self._format.pack(learner.model, learner.optimizer, learner.train_step, learner.env_steps, self._best)
+        return packed | {"tuning": self.tuning, "rating": self.rating}

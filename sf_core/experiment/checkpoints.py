@@ -52,10 +52,14 @@ class CheckpointStore:
             raise UsageError(f"{self.directory} holds no best checkpoint. Use --load_checkpoint_kind=latest.")
         return max(best, key=lambda file: file.best_performance)
 
-    def set_aside_after(self, start: CheckpointFile) -> None:
+    def files(self) -> list[CheckpointFile]:
+        """Those that can be read, oldest first."""
+        return self._scan()[0]
+
+    def set_aside_after(self, env_steps: int) -> None:
         """Training from an earlier checkpoint abandons the later ones, which would otherwise pass for the latest."""
         for file in self._scan()[0]:
-            if file.env_steps > start.env_steps:
+            if file.env_steps > env_steps:
                 destination = self.directory / "superseded" / file.path.name
                 destination.parent.mkdir(exist_ok=True)
                 log.info("Moved %s to %s", file.path.name, file.path.replace(destination).parent)
@@ -80,8 +84,11 @@ class CheckpointStore:
 
     def _write(self, checkpoint: Checkpoint, directory: Path, prefix: str, suffix: str = "") -> Path:
         path = directory / f"{_stem(prefix, checkpoint['train_step'], checkpoint['env_steps'])}{suffix}.pth"
+        return self.write(checkpoint, path)
+
+    def write(self, checkpoint: Checkpoint, path: Path) -> Path:
         try:
-            remove_partial_files(directory)
+            remove_partial_files(path.parent)
             if path.exists() and isinstance(self._look_at(path), str):
                 path.rename(path.with_suffix(".damaged"))
             with replacing(path) as temporary, temporary.open("wb") as file:

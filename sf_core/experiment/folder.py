@@ -23,11 +23,16 @@ class RunFolder:
         self.log = self.path / "sf_log.txt"
         self.summaries = self.path / ".summary" / str(policy)
         self.checkpoints = self.path / f"checkpoint_p{policy}"
+        self.pool = self.checkpoints / "pool"
+        self.bequest = self.checkpoints / "bequest.tmp"  # another policy's state, on its way to this one
         self._lock = self.path / ".lock"
 
     @classmethod
     def at(cls, location: LocationConfig) -> "RunFolder":
         return cls(Path(location.train_dir, location.experiment), location.policy_index)
+
+    def of_policy(self, policy: int) -> "RunFolder":
+        return RunFolder(self.path, policy)
 
     @property
     def config(self) -> Path:
@@ -42,6 +47,10 @@ class RunFolder:
 
     def contains(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.path.resolve())
+
+    @classmethod
+    def holding(cls, checkpoint: Path) -> "RunFolder | None":
+        return next((run for run in map(cls, checkpoint.absolute().parents[:3]) if run.is_run), None)
 
     def describe_absence(self, prefix: str = "--experiment=") -> str:
         siblings = sorted(path.name for path in self.path.parent.glob("*") if RunFolder(path).is_run)
@@ -79,7 +88,7 @@ class RunFolder:
 
     def refuse_if_unfit_for_training(self) -> None:
         """Asked before the slow part of start-up."""
-        subfolders = (self.checkpoints / name for name in ("milestones", "superseded"))
+        subfolders = (self.checkpoints / name for name in ("milestones", "superseded", "pool", "pool/superseded"))
         for path in (self.summaries.parent, self.summaries, self.checkpoints, *subfolders, self._lock):
             if path.is_symlink() and not self.contains(path):
                 raise UsageError(

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from sf_core.envs.episodes import Episode
+from sf_core.envs.episodes import Episode, objective_of
 from sf_core.experiment.atomic import replacing
 
 CONFIDENCE = 0.95
@@ -18,8 +18,18 @@ def average_line(episodes: Sequence[Episode]) -> str:
     if not episodes:
         return "No episode finished, so there is no score."
     reward = fmean(episode["reward"] for episode in episodes)
-    objective = fmean(episode.get("true_objective", episode["reward"]) for episode in episodes)
+    objective = fmean(map(objective_of, episodes))
     return f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}"
+
+
+def player_lines(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]:
+    """None for a lone player. The other lines are about the first."""
+    lines = []
+    for number, name in enumerate(names if len(names) > 1 and episodes else (), 1):
+        reward, wins = (sum(episode[f"{key}_{number}"] for episode in episodes) for key in ("reward", "wins"))
+        who = f"Policy {name}" if name.isdecimal() else name
+        lines.append(f"{who}: reward {reward / len(episodes):.3f}, won {wins:.0f} of {len(episodes)} games")
+    return lines
 
 
 def interval_line(episodes: Sequence[Episode]) -> str:

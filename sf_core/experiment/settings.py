@@ -153,9 +153,8 @@ def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: s
         raise UsageError(
             f"--warm_start is in the run that would be cleared, {folder.path}. Choose another --experiment."
         )
-    places = source.absolute().parents[:3] if source.is_file() else [source]
-    run = next((run for run in map(RunFolder, places) if run.is_run), None)
-    if run is None and not source.is_file():
+    run = RunFolder.holding(source) if source.is_file() else RunFolder(source)
+    if run and not run.is_run:
         raise UsageError(
             f"--warm_start needs a run or a checkpoint. {RunFolder(source).describe_absence(f'{source.parent}/')}"
         )

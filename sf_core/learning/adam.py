@@ -16,7 +16,7 @@ from sf_core.config.sections import OptimizerConfig
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig, fused: bool = True) -> None:
         self.rate: float | Tensor = config.learning_rate  # only the fused kernel takes one that stays on a GPU
-        self._parameters, self._config, self._fused = list(parameters), config, fused
+        self._parameters, self.config, self._fused = list(parameters), config, fused
         self._state: dict[int, dict[str, Tensor]] = {}
 
     def descend(self, loss: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Adam:
 
     def state_dict(self) -> dict[str, Any]:
         """As `torch.optim.Adam` writes it, and reads it."""
-        config = self._config
+        config = self.config
         group = {
             "lr": float(self.rate),
             "betas": (config.adam_beta1, config.adam_beta2),
@@ -47,7 +47,7 @@ class Adam:
                 tensor.copy_(torch.as_tensor(saved[name]).reshape(tensor.shape))
 
     def _step(self, by_index: dict[int, Tensor], loss: Tensor) -> Tensor:
-        config, gradients = self._config, list(by_index.values())
+        config, gradients = self.config, list(by_index.values())
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if config.max_grad_norm:
             torch._foreach_mul_(gradients, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0))
@@ -55,7 +55,7 @@ class Adam:
         return norm
 
     def _move(self, by_index: dict[int, Tensor], unfit: Tensor) -> None:
-        config, gradients = self._config, list(by_index.values())
+        config, gradients = self.config, list(by_index.values())
         if not self._fused:  # only the fused kernel can skip a step without the host's waiting to know
             for gradient in gradients:
                 gradient.masked_fill_(unfit, 0.0)

@@ -1,6 +1,7 @@
 """Gathering finished trajectories into the learner's batches."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,18 +34,24 @@ class Batch:
         return Batch(Trajectories.from_flat(move(self.trajectories.flat())), move(self.final_obs), steps, columns)
 
 
+Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the slots that are now free
+Finals = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]  # steps, columns and observations
+
+
 class Batcher:
     """Takes trajectories in the order that they finished. A slot may be split over two batches."""
 
-    def __init__(self, slots: TrajectorySlots, trajectories: int, device: torch.device, overlap: bool = False) -> None:
+    def __init__(
+        self, slots: TrajectorySlots, trajectories: int, device: torch.device, overlap: bool = False, kind: int = 0
+    ) -> None:
         self._slots, self._size, self._device, self._overlap = slots, trajectories, device, overlap
         self._stream = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
-        self._ahead: tuple[Batch, list[int]] | None = None
+        self._ahead: Taken | None = None
         self._waiting: deque[int] = deque()
         self._taken = 0  # trajectories of the first waiting slot that are in an earlier batch
         self._staging = {
             name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
-            for name, array in slots[0].flat().items()
+            for name, array in slots.seen_by(kind, 0).flat().items()
         }
 
     def add(self, slot: int) -> None:
@@ -59,43 +66,44 @@ class Batcher:
         if self._overlap and self.ready:
             self._ahead = self.take()
 
-    def take(self) -> tuple[Batch, list[int]]:
-        """The next batch, which holds until the next call, and the slots that are now free."""
+    def take(self) -> Taken:
+        """The batch holds until the next call."""
         if self._ahead is not None:
             taken, self._ahead = self._ahead, None
             return taken
         batch, freed = self._gather()
-        if self._overlap:
+        if self._overlap and batch is not None:
             with torch.cuda.stream(self._stream):
                 batch = replace(batch, uploaded=batch.to(self._device))
                 wait_for(self._device)  # for this stream alone: the update under way goes on
         return batch, freed
 
-    def _gather(self) -> tuple[Batch, list[int]]:
-        freed, filled = [], 0
-        steps, columns, final_obs = [], [], []
+    def _gather(self) -> Taken:
+        freed, finals, filled = [], [], 0
         while filled < self._size:
             slot = self._waiting[0]
             count = min(self._size - filled, self._slots.width - self._taken)
             source = slice(self._taken, self._taken + count)
             for name, array in self._slots[slot].flat().items():
                 self._staging[name].numpy()[:, filled : filled + count] = array[:, source]
-
-            step, column = self._slots[slot].truncated[:, source].nonzero()
-            steps.append(step)
-            columns.append(column + filled)
-            final_obs.append(
-                {key: array[:, source][step, column] for key, array in self._slots.final_obs(slot).items()}
-            )
+            finals.append(self._finals(self._slots[slot].truncated, self._slots.final_obs(slot), source, filled))
 
             filled += count
             self._taken = (self._taken + count) % self._slots.width
             if self._taken == 0:
                 freed.append(self._waiting.popleft())
+        return self._batch(finals), freed
 
+    @staticmethod
+    def _finals(truncated: np.ndarray, final_obs: dict[str, np.ndarray], source: slice, filled: int) -> Finals:
+        steps, columns = truncated[:, source].nonzero()
+        return steps, columns + filled, {key: array[:, source][steps, columns] for key, array in final_obs.items()}
+
+    def _batch(self, finals: list[Finals]) -> Batch:
+        steps, columns, final_obs = zip(*finals, strict=True)
         joined = {key: _join([part[key] for part in final_obs]) for key in final_obs[0]}
-        return Batch(Trajectories.from_flat(self._staging), joined, _join(steps), _join(columns)), freed
+        return Batch(Trajectories.from_flat(self._staging), joined, _join(steps), _join(columns))
 
 
-def _join(parts: list[np.ndarray]) -> Tensor:
+def _join(parts: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))

@@ -1,13 +1,14 @@
 """The PPO update. Between a batch's arrival on the device and its statistics, nothing waits for the host."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from sf_core.algo.schedules import faded, kl_adapted_rate, scheduled_discount, scheduled_rate
+from sf_core.config.flags import build_section
 from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
 from sf_core.errors import RunError
 from sf_core.learning.adam import Adam
@@ -48,6 +49,12 @@ class Learner:
     def set_rate(self, rate: float) -> None:
         adapts = self._config.optimizer.adapts_to_kl
         self.optimizer.rate = torch.tensor(rate, device=self._device) if adapts else rate
+
+    def tune(self, values: Mapping[str, object]) -> None:
+        """Change settings of the loss and the optimiser, by their flags' names."""
+        loss = build_section(LossConfig, {**vars(self._config.loss), **values})
+        optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
+        self._config, self.optimizer.config = replace(self._config, loss=loss, optimizer=optimizer), optimizer
 
     def learn(
         self,

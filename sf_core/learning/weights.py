@@ -53,6 +53,19 @@ class SharedWeights:
         self._read(self._arrays["stamps"].tolist().index(version), model)
         return version
 
+    def versions(self) -> list[int]:
+        """Of each copy; negative where there is none."""
+        return self._arrays["stamps"].tolist()
+
+    @torch.no_grad()
+    def follow(self, copy: int, model: nn.Module, version: int) -> int:
+        """As `refresh`, for one copy that has been written, whatever its age."""
+        stamps = self._arrays["stamps"]
+        while version == BEING_WRITTEN or stamps[copy] != version:
+            version = int(stamps[copy])
+            self._read(copy, model)
+        return version
+
     def _read(self, copy: int, model: nn.Module) -> None:
         tensors = _tensors(model)
         flat = torch.from_numpy(self._arrays["copies"][copy]).to(tensors[0].device)

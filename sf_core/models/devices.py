@@ -21,9 +21,14 @@ def choose_device(wanted: str) -> torch.device:
     return CPU
 
 
-def inference_devices(learners: torch.device, gpus: Sequence[int]) -> list[torch.device]:
-    if learners.type != "cuda" or not gpus:
-        return [learners]
+def learner_devices(device: torch.device, count: int) -> list[torch.device]:
+    """The GPUs in turn."""
+    return [torch.device("cuda", index % torch.cuda.device_count()) if device != CPU else CPU for index in range(count)]
+
+
+def inference_devices(learners: Sequence[torch.device], gpus: Sequence[int]) -> list[torch.device]:
+    if learners[0].type != "cuda" or not gpus:
+        return list(dict.fromkeys(learners))
     if max(gpus) >= (count := torch.cuda.device_count()):
         raise UsageError(f"--inference_gpus names GPU {max(gpus)}, but PyTorch finds {count}. Count them from 0.")
     return [torch.device("cuda", index) for index in gpus]

@@ -71,8 +71,8 @@ def open_collection(
     """No generator itself, so that a mistake is refused at once and not at the first batch."""
     checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
     model, spec = agent_for_env(settings, checkpoint, env, custom)
-    if spec.slots > 1:
-        raise UsageError("collect takes a single env, not a vector env. Pass env= a function that makes one.")
+    if spec.slots > 1 or spec.seats:
+        raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
     make_env = env_factory(env, for_one_env(settings.config.env_options))
     return _batches(model.to(choose_device(wanted.device)), spec, make_env, wanted)
 
@@ -87,7 +87,7 @@ def _batches(
         for index, own in enumerate(seeds):
             with own_randomness(own):
                 envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own))
-        playing = Evaluation(envs, model, [math.inf] * envs.width, wanted.eval_deterministic, seed)
+        playing = Evaluation(envs, [model], [math.inf] * envs.width, wanted.eval_deterministic, seed)
         while True:
             opinions = []
             with own_randomness(seed := seed + 1):

@@ -19,11 +19,12 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import Env, env_factory
 from sf_core.envs.seeds import own_randomness
+from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.agent import agent_for_env, find_agent
+from sf_core.experiment.agent import find_agent, probe_one
 from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.checkpoint_format import Checkpoint
-from sf_core.experiment.scores import average_line
+from sf_core.experiment.lineup import Lineup, load_lineup
+from sf_core.experiment.scores import average_line, player_lines
 from sf_core.experiment.settings import Settings
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device, limited_to
@@ -45,19 +46,24 @@ class Played(NamedTuple):
 
 def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> Played:
     folder = settings.folder
-    checkpoint = find_agent(folder, settings.config.location.load_checkpoint_kind)
-    contents = open_checkpoint(checkpoint.path)
+    checkpoint, contents = find_agent(folder, settings.config.location.load_checkpoint_kind), None
     if playback.push_to_hub:
         from sf_core.playback.publication import Publication  # slow to import, and most runs do not need it
 
         publication = Publication(settings, playback, checkpoint.path)
 
     video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
-    log.info(f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}")
+    if not playback.players:
+        contents = open_checkpoint(checkpoint.path)  # now: a trainer that is still running may delete the file
+        log.info(
+            f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}"
+        )
     seed = secrets.randbelow(2**31) if playback.seed is None else playback.seed
     with StopSignals() as signals, limited_to(1), own_randomness(seed % 2**32):
-        episodes = _play(settings, dataclasses.replace(playback, seed=seed), env, custom, contents, video, signals)
-    log.info(average_line(episodes))
+        spec = probe_one(settings, env)
+        lineup = load_lineup(settings, playback, spec, custom, contents)
+        episodes = _play(settings, dataclasses.replace(playback, seed=seed), env, spec, lineup, video, signals)
+    log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
 
     if playback.push_to_hub and video and signals.received is None:
         if not episodes:
@@ -70,14 +76,14 @@ def _play(
     settings: Settings,
     playback: EnjoyConfig,
     env: Env,
-    custom: CustomParts,
-    checkpoint: Checkpoint,
+    spec: EnvSpec,
+    lineup: Lineup,
     video: Path | None,
     signals: StopSignals,
 ) -> list[Episode]:
     name, options = settings.config.run.env, for_one_env(settings.config.env_options)
-    model, spec = agent_for_env(settings, checkpoint, env, custom)
-    model.to(choose_device(playback.device))
+    for entrant in filter(None, lineup.entrants):
+        entrant.model.to(choose_device(playback.device))
     if video and not spec.can_draw:
         raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")
     windowed = not (video or playback.no_render) and _window_possible(spec.can_draw)
@@ -97,7 +103,7 @@ def _play(
             dismissed = isinstance(screen, Window) and screen.dismissed
             return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
 
-        for episode in play_episodes(envs, model, count, playback.eval_deterministic, context.seed, stop):
+        for episode in play_episodes(envs, lineup, count, playback.eval_deterministic, context.seed, stop):
             episodes.append(episode)
             scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
             log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])

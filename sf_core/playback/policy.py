@@ -10,19 +10,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from sf_core.config.flags import build_section, flags_of
+from sf_core.config.flags import build_section
 from sf_core.config.playback import PlayingConfig
-from sf_core.config.resolve import inherited
-from sf_core.config.sections import LocationConfig, ModelConfig, RunConfig
+from sf_core.config.sections import LocationConfig
 from sf_core.envs.observations import MASK_KEY
-from sf_core.envs.registry import family_of
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
 from sf_core.errors import EnvFault, UsageError
-from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.agent import find_agent, load_agent, saved_model
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.settings import read_saved
 from sf_core.models.actor_critic import ActorCritic, ModelOutput
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
@@ -80,11 +77,7 @@ def open_policy(
     folder = RunFolder(Path(run_dir), location.policy_index)
     if not folder.is_run:
         raise UsageError(folder.describe_absence(prefix=""))
-    saved = read_saved(folder)
-    if not saved:
-        raise UsageError(f"{folder.path} has no config.json to describe the model. Copy in the run's own.")
-    family = family_of(inherited(saved, flags_of(RunConfig)).get("env", ""))
-    config = build_section(ModelConfig, {**family.defaults, **inherited(saved, flags_of(ModelConfig))})
+    config, encoder_names = saved_model(folder)
     checkpoint = open_checkpoint(find_agent(folder, location.load_checkpoint_kind).path)
 
     stored = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
@@ -95,6 +88,6 @@ def open_policy(
         raise UsageError("This checkpoint does not store its spaces. Pass observation_space= and action_space=.")
     masked = stored is not None and stored.mask_in_info
     spec = EnvSpec(observation_space, action_space, mask_in_info=masked, rescale_actions=config.rescale_actions)
-    model = load_agent(checkpoint, spec, config, family.encoder_names, custom)
+    model = load_agent(checkpoint, spec, config, encoder_names, custom)
     seed = secrets.randbelow(2**31) if playing.seed is None else playing.seed
     return Policy(model, spec, choose_device(playing.device), seed)

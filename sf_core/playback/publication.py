@@ -17,7 +17,7 @@ from sf_core.playback.card import CURVE_NAME, VIDEO_NAME, draw_curve, model_card
 
 log = logging.getLogger(__name__)
 
-REPLACED_PREFIXES = ("checkpoint_p0/", ".summary/0/", CURVE_NAME, VIDEO_NAME)  # an earlier agent's must not linger
+REPLACED_PREFIXES = ("checkpoint_p", ".summary/0/", CURVE_NAME, VIDEO_NAME)  # an earlier agent's must not linger
 
 
 class Publication:
@@ -25,6 +25,8 @@ class Publication:
 
     def __init__(self, settings: Settings, wanted: PushConfig, checkpoint: Path) -> None:
         self._settings, self._wanted, self._name = settings, wanted, checkpoint.name
+        # Policies that need each other go together. Otherwise the chosen one becomes policy 0 of a run of its own.
+        self._team = _team_of(settings)
         # Read now: a trainer that is still running may delete the file.
         self._contents, self._bytes = open_checkpoint(checkpoint), checkpoint.read_bytes()
         self._to = hub.check_destination(wanted.hf_repository, settings.config.run.env, wanted.hf_private)
@@ -32,9 +34,10 @@ class Publication:
 
     def upload(self, video: Path | None, episodes: Sequence[Episode]) -> None:
         folder, env = self._settings.folder, self._settings.config.run.env
+        alone = {} if self._team else {"num_policies": 1, "with_pbt": False}
         files: hub.Files = {
-            "config.json": (json.dumps(self._settings.to_share(), indent=2) + "\n").encode(),
-            f"checkpoint_p0/{self._name}": self._bytes,
+            "config.json": (json.dumps(self._settings.to_share() | alone, indent=2) + "\n").encode(),
+            **(self._team or {f"checkpoint_p0/{self._name}": self._bytes}),
         }
         if video:
             files[VIDEO_NAME] = video
@@ -48,6 +51,18 @@ class Publication:
         frames = self._contents["env_steps"]
         card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code)
         log.info("Published %s", hub.upload(self._to, files | {"README.md": card.encode()}, REPLACED_PREFIXES))
+
+
+def _team_of(settings: Settings) -> hub.Files:
+    """A checkpoint of every policy, if they play different agents. Otherwise nothing."""
+    config, files, spaces = settings.config, {}, []
+    for policy in range(config.policies.num_policies or 1):
+        folder = settings.folder.of_policy(policy)
+        if policy == config.location.policy_index or any(folder.checkpoints.glob("*.pth")):
+            path = find_agent(folder, config.location.load_checkpoint_kind).path
+            files[f"checkpoint_p{policy}/{path.name}"] = path.read_bytes()
+            spaces.append(open_checkpoint(path).get("spaces"))
+    return {**files} if config.policies.policy_mapping or any(each != spaces[0] for each in spaces) else {}
 
 
 def push(settings: Settings, wanted: PushConfig) -> None:

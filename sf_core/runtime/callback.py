@@ -1,9 +1,10 @@
 """What a user's callback can see and do."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sf_core.runtime.messages import CallEnvs
+from sf_core.runtime.messages import CallEnvs, ShapeRewards
 from sf_core.runtime.portable import Portable
 from sf_core.runtime.progress import Progress
 
@@ -11,7 +12,8 @@ from sf_core.runtime.progress import Progress
 class TrainingRun:
     """Passed to the callback after every update. The callback runs in the process that called `train`."""
 
-    def __init__(self, progress: Progress, broadcast: Callable[[CallEnvs], None]) -> None:
+    def __init__(self, progress: Progress, broadcast: Callable[[CallEnvs | ShapeRewards], None], policy: int) -> None:
+        self.policy_index = policy  # the one that was just updated, whose figures these are
         self._progress, self._broadcast = progress, broadcast
 
     @property
@@ -38,6 +40,10 @@ class TrainingRun:
         An env that is rebuilt after a fault is given the latest call of each method.
         """
         self._broadcast(CallEnvs(method, Portable(arguments, f"An argument of {method}")))
+
+    def set_reward_shaping(self, scheme: Any) -> None:
+        """Have the envs call `set_reward_shaping(scheme, agent_idx)` for each agent that this policy plays."""
+        self._broadcast(ShapeRewards(self.policy_index, copy.deepcopy(scheme)))
 
     def stop(self) -> None:
         """End the run with a checkpoint, as if its budget were spent."""

@@ -1,7 +1,9 @@
 """Showing progress: a live panel on a terminal, and plain lines everywhere else and in the log."""
 
 import logging
+from collections.abc import Sequence
 from datetime import timedelta
+from statistics import fmean
 from types import TracebackType
 
 from rich.console import Console
@@ -16,7 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Display:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Sequence[Progress]) -> None:
+        self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
         self._progress = progress
         console = Console()
         # Live also takes over sys.stdout, so log lines scroll above the panel.
@@ -34,41 +37,44 @@ class Display:
 
     def redraw(self) -> None:
         if self._live:
-            self._live.update(_panel(self._progress), refresh=True)
+            done = fmean(own.share_done() for own in self._progress)
+            table = Table.grid(padding=(0, 2))
+            table.add_column(style="dim", no_wrap=True)
+            table.add_row(f"{done:.0%} done", ProgressBar(1.0, done, width=44))
+            for label, text in self._readings().items():
+                table.add_row(label, Text(text))
+            self._live.update(table, refresh=True)
 
     def log_line(self) -> None:
-        line = " | ".join(f"{label} {text}" for label, text in _readings(self._progress).items())
+        line = " | ".join(f"{label} {text}" for label, text in self._readings().items())
         log.log(logging.DEBUG if self._live else logging.INFO, line)
 
+    def _readings(self) -> dict[str, str]:
+        """Frames and scores have a figure for each policy. Speed and lag are of all together."""
+        policies, updates = self._progress, [own.learner_stats for own in self._progress if own.learner_stats]
+        if self.starting and not updates:
+            name, state = next(iter(self.starting.items()))
+            others = f" (and {len(self.starting) - 1} more)" if len(self.starting) > 1 else ""
+            return {"starting": f"{name}: {state}{others}"}
 
-def _panel(progress: Progress) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_row(f"{progress.share_done():.0%} done", ProgressBar(1.0, progress.share_done(), width=44))
-    for label, text in _readings(progress).items():
-        table.add_row(label, Text(text))
-    return table
+        speeds = " / ".join(f"{sum(own.fps(window) for own in policies):,.0f}" for window in SPEED_WINDOWS)
+        readings = {
+            "frames": f"{_each([own.env_steps for own in policies], ',')} of {policies[0].step_budget:,}",
+            "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
+            "reward": _each([own.mean("reward") for own in policies], ".2f"),
+            "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
+            "rating": _each([own.rating for own in policies], ".0f"),
+        }
+        if updates:
+            mean, least, most = ([stats[f"version_diff_{kind}"] for stats in updates] for kind in ("avg", "min", "max"))
+            readings["policy lag"] = f"{fmean(mean):.1f} ({min(least):.0f} to {max(most):.0f})"
+        if policies[0].restarts:
+            readings["restarts"] = str(policies[0].restarts)
+        if left := [seconds for own in policies if (seconds := own.seconds_left()) is not None]:
+            readings["time left"] = str(timedelta(seconds=round(max(left))))
+        return {label: text for label, text in readings.items() if text}
 
 
-def _readings(progress: Progress) -> dict[str, str]:
-    if progress.starting and not progress.learner_stats:
-        name, state = next(iter(progress.starting.items()))
-        others = f" (and {len(progress.starting) - 1} more)" if len(progress.starting) > 1 else ""
-        return {"starting": f"{name}: {state}{others}"}
-
-    speeds = " / ".join(f"{progress.fps(window):,.0f}" for window in SPEED_WINDOWS)
-    readings = {
-        "frames": f"{progress.env_steps:,} of {progress.step_budget:,}",
-        "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
-    }
-    for name in ("reward", "true_objective"):
-        if (mean := progress.mean(name)) is not None:
-            readings[name] = f"{mean:.2f}"
-    if stats := progress.learner_stats:
-        lags = (stats[f"version_diff_{kind}"] for kind in ("avg", "min", "max"))
-        readings["policy lag"] = "{:.1f} ({:.0f} to {:.0f})".format(*lags)
-    if progress.restarts:
-        readings["restarts"] = str(progress.restarts)
-    if (left := progress.seconds_left()) is not None:
-        readings["time left"] = str(timedelta(seconds=round(left)))
-    return readings
+def _each(values: Sequence[float | None], form: str) -> str:
+    known = any(value is not None for value in values)
+    return " / ".join("-" if value is None else format(value, form) for value in values) if known else ""

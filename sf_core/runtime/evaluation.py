@@ -10,9 +10,10 @@ from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.errors import RunError
-from sf_core.experiment.agent import find_agent, load_agent
+from sf_core.experiment.agent import find_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.scores import average_line, interval_line, write_csv
+from sf_core.experiment.lineup import load_lineup
+from sf_core.experiment.scores import average_line, interval_line, player_lines, write_csv
 from sf_core.experiment.settings import Settings
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import choose_device
@@ -35,30 +36,33 @@ PROGRESS_SECONDS = 5.0
 def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
     """Returns the signal that cut it short, if one did."""
     config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
-    file = find_agent(settings.folder, config.location.load_checkpoint_kind)
-    checkpoint, device = open_checkpoint(file.path), choose_device(wanted.device)
+    file, device = find_agent(settings.folder, config.location.load_checkpoint_kind), choose_device(wanted.device)
+    checkpoint = None if wanted.players else open_checkpoint(file.path)
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     with StopSignals() as signals:
         spec = probe(make_env, config, signals)
         if spec is None:
             return signals.received
-        model_config = settings.for_env(spec.observations.has_images, spec.slots).config.model
-        model = load_agent(checkpoint, spec, model_config, settings.family.encoder_names, code.custom)
-        weights = SharedWeights(model)
-        weights.publish(model, file.env_steps)
-
-        recipe = ModelRecipe(spec, model_config, Portable(code.custom.for_acting(), "The custom model"), device)
-        workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.slots))
+        lineup, weights = load_lineup(settings, wanted, spec, code.custom, checkpoint), []
+        for entrant in filter(None, lineup.entrants):
+            weights.append(SharedWeights(entrant.model))
+            weights[-1].publish(entrant.model, 0)
+        recipes = [
+            ModelRecipe(each.spec, each.config, Portable(each.custom, "The custom model"), device) if each else None
+            for each in lineup.entrants
+        ]
+        workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.games))
         require_descriptors(workers)
         seed = secrets.randbelow(2**31) if wanted.seed is None else wanted.seed
-        log.info(f"Evaluating {file.path} ({file.env_steps:,} frames of training) on {config.run.env}, seed {seed}")
-        setup = EvaluationSetup(make_env, recipe, wanted.eval_deterministic)
+        who = f"{file.path} ({file.env_steps:,} frames of training)" if checkpoint else " and ".join(lineup.names)
+        log.info(f"Evaluating {who} on {config.run.env}, seed {seed}")
+        setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic)
         stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
         episodes = _collect(ProcessHost(stations, config.recovery.heartbeat_reporting_interval), count, signals)
 
     if 0 < len(episodes) < count:
         log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)
-    log.info(average_line(episodes))
+    log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
     if episodes:
         log.info(interval_line(episodes))
     if episodes and wanted.csv_folder_name is not None:

@@ -10,8 +10,8 @@ log = logging.getLogger(__name__)
 
 
 class EvaluationCurve:
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, whose: str = "") -> None:
+        self._progress, self._whose = progress, whose
         self._due: list[int] = []  # the frames of the snapshots that have no score yet
         self._episodes: list[Episode] = []
         self._scored_at = -1
@@ -41,7 +41,7 @@ class EvaluationCurve:
             scalars |= episode_scalars(f"eval/{name}", [each[name] for each in self._episodes if name in each])
         self._progress.points += [(tag, value, report.env_steps) for tag, value in scalars.items()]
         reward, count = scalars["eval/reward"], len(self._episodes)
-        log.info(f"Evaluation at {report.env_steps:,} frames: reward {reward:.2f} over {count} episodes")
+        log.info(f"Evaluation{self._whose} at {report.env_steps:,} frames: reward {reward:.2f} over {count} episodes")
 
         if any(due < report.env_steps for due in self._due) and not self._warned:
             self._warned = True

@@ -23,22 +23,23 @@ class EvaluatorComponent(Component):
         self,
         station: Station,
         setup: EvaluationSetup,
-        snapshots: SharedWeights,
+        snapshots: Sequence[SharedWeights],  # one for each model that does not play at random
         envs: Sequence[EnvContext],
-        quotas: Sequence[int],  # the episodes that each slot owes
+        quotas: Sequence[int],  # the episodes that each game owes
         seed: int,
+        policy: int,
     ) -> None:
         super().__init__(station)
         self._setup, self._snapshots, self._contexts, self._quotas, self._seed = setup, snapshots, envs, quotas, seed
         self._envs: EnvBatch | None = None
         self._evaluation: Evaluation | None = None
-        self._env_steps = -1
+        self._env_steps, self._policy = -1, policy
 
     def start(self) -> Iterator[str]:
         yield "building the model"
         with own_randomness(self._seed):
-            self._model = self._setup.model.build().to(self._setup.model.device).for_acting()
-        self._envs = EnvBatch(self._setup.model.spec, len(self._contexts), busy=self.station.busy_env)
+            self._models = [each.build().to(each.device).for_acting() if each else None for each in self._setup.models]
+        self._envs = EnvBatch(self._setup.spec, len(self._contexts), busy=self.station.busy_env)
         for number, context in enumerate(self._contexts, 1):
             yield f"env {number} of {len(self._contexts)}"
             with own_randomness(context.seed):
@@ -55,7 +56,7 @@ class EvaluatorComponent(Component):
                 if not self._evaluation.done:
                     episodes += self._evaluation.step()
         if episodes:
-            self.station.report(Evaluated(self._env_steps, episodes, self._evaluation.done))
+            self.station.report(Evaluated(self._env_steps, episodes, self._evaluation.done, self._policy))
         if self._evaluation.done:
             self._evaluation = None
         return True
@@ -66,10 +67,12 @@ class EvaluatorComponent(Component):
 
     def _begin(self) -> Evaluation | None:
         assert self._envs is not None
-        previous, self._env_steps = self._env_steps, self._snapshots.refresh(self._model, self._env_steps)
+        previous, pairs = self._env_steps, zip(self._snapshots, filter(None, self._models), strict=True)
+        self._env_steps = max((weights.refresh(model, previous) for weights, model in pairs), default=0)
         if self._env_steps == previous:
             return None
         self._turn_seeds = itertools.count(self._seed + 1)
         with own_randomness(self._seed):
             self._envs.restart()
-        return Evaluation(self._envs, self._model, self._quotas, self._setup.deterministic, self._seed)
+        setup = self._setup
+        return Evaluation(self._envs, self._models, self._quotas, setup.deterministic, self._seed, setup.seating)

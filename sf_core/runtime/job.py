@@ -19,6 +19,10 @@ from sf_core.models.devices import CPU
 from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.layout import Layout
 from sf_core.runtime.portable import Portable, PortableFactory
+from sf_core.sampling.evaluation import Seating
+from sf_core.sampling.roster import Roster
+
+ROUNDS = 40
 
 
 @dataclass(frozen=True)
@@ -55,18 +59,16 @@ class ModelRecipe:
 @dataclass(frozen=True)
 class EvaluationSetup:
     make_env: PortableFactory
-    model: ModelRecipe  # with the spec of this env
+    spec: EnvSpec
+    models: list[ModelRecipe | None]  # None plays at random
+    seating: Seating | None
     deterministic: bool
 
 
 @dataclass(frozen=True)
-class Job:
-    config: Config
-    layout: Layout
-    make_env: PortableFactory
+class PolicyJob:
     learner_model: ModelRecipe
     actor_models: list[ModelRecipe]  # one for each device that acts
-    evaluation: EvaluationSetup | None
     checkpointer: Checkpointer
     start: CheckpointFile | None
     warm_start: Path | None  # a checkpoint whose weights a new run begins with
@@ -74,3 +76,18 @@ class Job:
     @property
     def env_steps(self) -> int:
         return self.start.env_steps if self.start else 0
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    layout: Layout
+    make_env: PortableFactory
+    spec: EnvSpec
+    roster: Roster
+    policies: list[PolicyJob]
+    evaluation: EvaluationSetup | None
+
+    def period(self, wanted: int | None, longest: int) -> int:
+        """Frames between two rounds of something that a run should see many of."""
+        return wanted or max(1, min(longest, self.config.run.train_for_env_steps // ROUNDS))

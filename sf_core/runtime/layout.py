@@ -40,11 +40,18 @@ class Layout:
 
 
 def plan_layout(
-    wanted: LayoutConfig, batch: BatchConfig, cpus: Cpus, on_gpu: bool, has_images: bool, env_slots: int = 1
+    wanted: LayoutConfig,
+    batch: BatchConfig,
+    cpus: Cpus,
+    on_gpu: bool,
+    has_images: bool,
+    env_slots: int = 1,
+    policies: int = 1,
+    mixed: bool = False,
 ) -> Layout:
-    """`env_slots` is the width of one env: more than 1 for a vector env."""
+    """`env_slots` is the width of one env. `mixed` slots hold no fixed share of a batch."""
     inference = wanted.inference if wanted.inference != "auto" else "worker" if on_gpu else "inline"
-    inference_workers = wanted.policy_workers_per_policy if inference == "worker" else 0
+    inference_workers = wanted.policy_workers_per_policy * policies if inference == "worker" else 0
     can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
     envs_per_batch = max(1, batch.trajectories // env_slots)
     splits = wanted.worker_num_splits or (2 if can_split and envs_per_batch > 1 else 1)
@@ -52,20 +59,22 @@ def plan_layout(
     # Only convolutions on the CPU keep several threads busy, and they are about half of all the work.
     takes_turns = wanted.serial_mode or not wanted.async_rl
     threads = 1 if on_gpu or not has_images else cpus.usable if takes_turns else max(1, cpus.usable // 2)
-    threads = wanted.learner_threads or threads
-    may_grow = not (on_gpu or takes_turns or wanted.learner_threads)
+    threads = wanted.learner_threads or max(1, threads // (1 if wanted.serial_mode else policies))
+    may_grow = not (on_gpu or takes_turns or wanted.learner_threads or policies > 1)
     most_threads = max(threads, cpus.usable - inference_workers) if may_grow else threads
     # On the CPU, one of the learner's threads shares a core with a worker, which fills the gaps between updates.
-    reserved = inference_workers + (0 if takes_turns else threads if on_gpu else threads - 1)
+    reserved = inference_workers + (0 if takes_turns else policies * (threads if on_gpu else threads - 1))
     sampling_cpus = max(1, cpus.usable - reserved)
 
     workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
     if env_slots > 1 and not wanted.num_workers:  # a vector env is sized by its maker: more would only add lag
         workers = min(workers, max(1, envs_per_batch // splits))
-    if not wanted.async_rl and not wanted.num_workers:
+    if not (wanted.async_rl or wanted.num_workers or mixed):
         workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
     per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / env_slots) / (workers * splits))
-    if not wanted.async_rl:
+    if mixed:
+        per_group = max(per_group, math.ceil(policies / (workers * splits)))
+    elif not wanted.async_rl:
         per_group = _largest_divisor(envs_per_batch // (workers * splits), per_group)
     per_worker = wanted.num_envs_per_worker or per_group * splits
     if per_worker % splits:
@@ -74,7 +83,9 @@ def plan_layout(
             "Change one of them."
         )
 
-    slots = _slots_per_group(wanted, batch, workers * per_worker * env_slots, per_worker // splits * env_slots)
+    envs, group_size = workers * per_worker * env_slots, per_worker // splits * env_slots
+    slots = 1 if mixed and not wanted.async_rl else _slots_per_group(wanted, batch, envs, group_size)
+    inference_workers = min(inference_workers, max(workers, wanted.policy_workers_per_policy))
     pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
     shares = cpus.shares(workers, reserved) if pinned else None
     return Layout(

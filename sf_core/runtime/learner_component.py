@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,12 +12,25 @@ from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.learner import Learner, LearnerConfig, NonFiniteUpdate
 from sf_core.learning.loans import Loans
+from sf_core.learning.sorter import Sorter
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import make_repeatable
 from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.component import Component
 from sf_core.runtime.job import ModelRecipe
-from sf_core.runtime.messages import Command, Failed, Save, SaveIfBest, Updated
+from sf_core.runtime.messages import (
+    Bequeath,
+    Bequeathed,
+    Command,
+    Failed,
+    ForLearner,
+    Frozen,
+    Rate,
+    Save,
+    SaveIfBest,
+    Tune,
+    Updated,
+)
 from sf_core.runtime.station import Station
 from sf_core.runtime.time_report import LEARNING
 
@@ -25,10 +38,19 @@ log = logging.getLogger(__name__)
 
 
 class Snapshots(NamedTuple):
-    """Where weights go to be evaluated, each time that `every` more frames are learned from."""
+    """Where weights go each time that `every` more frames are learned from, with their frames as their version."""
 
     weights: SharedWeights
     every: int
+
+    def due(self, steps_before: int, steps: int) -> bool:
+        return steps // self.every > steps_before // self.every
+
+
+class Outlets(NamedTuple):
+    acting: SharedWeights
+    evaluation: Snapshots | None
+    pool: Snapshots | None
 
 
 class LearnerComponent(Component):
@@ -41,17 +63,17 @@ class LearnerComponent(Component):
         config: LearnerConfig,
         checkpointer: Checkpointer,
         loans: Loans,
-        weights: SharedWeights,
-        snapshots: Snapshots | None,
+        outlets: Outlets,
         balance: CpuBalance,
         lends_early: bool,  # before the update, so that sampling goes on with whichever weights are the newest
+        kind: int,
         seed: int,
     ) -> None:
         super().__init__(station)
         self._recipe, self._config, self._checkpointer, self._seed = recipe, config, checkpointer, seed
-        self._loans, self._weights, self._lends_early = loans, weights, lends_early
+        self._loans, self._lends_early, self._policy, self._kind = loans, lends_early, config.policy_id, kind
         self._whole = False  # whether the learner's state is fit to save: built, and not part-way through an update
-        self._snapshots, self._balance = snapshots, balance
+        (self._weights, self._snapshots, self._pool), self._balance = outlets, balance
         self._seconds_per_step = 0.0
         self._skipped = 0
 
@@ -66,8 +88,11 @@ class LearnerComponent(Component):
         self._learner = Learner(model, self._config, device, self._seed)
         self._checkpointer.restore(self._learner)
         overlap = self._config.cuda.overlap_copies and device.type == "cuda"
-        self._batcher = Batcher(self._loans.slots, self._config.batching.trajectories, device, overlap)
+        sizes = self._loans.slots, self._config.batching.trajectories, device, overlap
+        self._batcher = Sorter(*sizes, self._policy, self._kind) if self._loans.slots.mixed else Batcher(*sizes)
         self._weights.publish(model, self._learner.train_step)
+        if self._pool:
+            self._fill_pool(self._pool.weights)
         self._whole = True
         self._lend(self._loans.first_order())
 
@@ -81,38 +106,47 @@ class LearnerComponent(Component):
             self._batcher.add(ready)
 
     def work(self) -> bool:
-        if not self._batcher.ready or self._learner.env_steps >= self._config.env_step_budget:
+        finished = self._learner.env_steps >= self._config.env_step_budget
+        if not self._batcher.ready or (finished and self._loans.slots.policies == 1):  # others would need the slots
             return False
         with self.timed("batching"):
             batch, freed = self._batcher.take()
         if self._lends_early:
             self._lend(freed)
         steps_before = self._learner.env_steps
-        stats = self._learn(batch)
+        stats = None if batch is None or finished else self._learn(batch)
         with self.timed("publishing weights"):
             if freed or not self._loans.in_order:  # otherwise nobody will play it, and it would push out one in use
                 self._weights.publish(self._learner.model, self._learner.train_step)
             to_be_evaluated = self._snapshot_if_due(steps_before)
+            if self._pool and self._pool.due(steps_before, self._learner.env_steps):
+                self._freeze(self._pool.weights)
         if stats is not None:
-            self.station.report(Updated(self._learner.env_steps, stats, to_be_evaluated))
+            self.station.report(Updated(self._learner.env_steps, stats, to_be_evaluated, self._policy))
         if not self._lends_early:
             self._lend(freed)
         return self._batcher.ready
 
     def obey(self, command: Command) -> None:
-        if not self._whole:
+        if not (self._whole and isinstance(command, ForLearner) and command.policy == self._policy):
             return
-        try:
-            with self.timed("saving"):
-                match command:
-                    case Save("latest"):
-                        self._checkpointer.save_latest(self._learner)
-                    case Save("milestone"):
-                        self._checkpointer.save_milestone(self._learner)
-                    case SaveIfBest(score):
-                        self._checkpointer.save_if_best(self._learner, score)
-        except RunError as error:  # to stop now would lose what a later save can still keep
-            log.warning("%s Training goes on.", error)
+        checkpointer, learner = self._checkpointer, self._learner
+        with self.timed("saving"):
+            match command:
+                case Save(_, "latest"):
+                    _try_to(lambda: checkpointer.save_latest(learner))
+                case Save(_, "milestone"):
+                    _try_to(lambda: checkpointer.save_milestone(learner))
+                case SaveIfBest(_, score):
+                    _try_to(lambda: checkpointer.save_if_best(learner, score))
+                case Rate(_, rating):
+                    checkpointer.rating = rating
+                case Bequeath(_, heir):
+                    self.station.report(Bequeathed(heir, _try_to(lambda: checkpointer.bequeath(learner, heir))))
+                case Tune(_, tuning, inherits):
+                    if inherits:
+                        self._inherit()
+                    checkpointer.retune(learner, tuning)
 
     def save_work(self) -> None:
         if self._whole:
@@ -136,6 +170,27 @@ class LearnerComponent(Component):
         self._whole = True
         return stats
 
+    def _inherit(self) -> None:
+        assert isinstance(self._batcher, Sorter)
+        self._whole = False
+        self._checkpointer.inherit(self._learner)
+        self._whole = True
+        self._batcher.start_afresh(self._learner.train_step)
+        self._weights.publish(self._learner.model, self._learner.train_step)
+
+    def _fill_pool(self, pool: SharedWeights) -> None:
+        past = self._recipe.build()
+        for env_steps, rating in self._checkpointer.load_pool(past, len(pool.versions())):
+            pool.publish(past, env_steps)
+            self.station.report(Frozen(self._policy, env_steps, rating))
+        if max(pool.versions()) < 0:
+            self._freeze(pool)
+
+    def _freeze(self, pool: SharedWeights) -> None:
+        self.station.report(Frozen(self._policy, self._learner.env_steps, self._checkpointer.rating))
+        pool.publish(self._learner.model, self._learner.env_steps)
+        _try_to(lambda: self._checkpointer.freeze(self._learner, len(pool.versions())))
+
     def _lend(self, slots: Iterable[int]) -> None:
         for slot in slots:
             self._loans.lend(slot, self._learner.train_step)
@@ -146,7 +201,7 @@ class LearnerComponent(Component):
 
     def _snapshot_if_due(self, steps_before: int) -> bool:
         snapshots, steps = self._snapshots, self._learner.env_steps
-        if snapshots is None or steps // snapshots.every == steps_before // snapshots.every:
+        if snapshots is None or not snapshots.due(steps_before, steps):
             return False
         snapshots.weights.publish(self._learner.model, steps)
         return True
@@ -159,3 +214,12 @@ class LearnerComponent(Component):
                 "Raise --max_policy_lag, or use --async_rl=False.",
                 self._skipped,
             )
+
+
+def _try_to(write: Callable[[], None]) -> bool:
+    try:
+        write()
+    except RunError as error:  # to stop now would lose what a later save can still keep
+        log.warning("%s Training goes on.", error)
+        return False
+    return True

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sf_core.algo.population import Tuning
 from sf_core.envs.episodes import Episode
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.runtime.portable import Portable
+from sf_core.sampling.matchmaker import Standing
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Probed:
 class Sampled:
     steps: int
     episodes: list[Episode]
+    policy: int = 0
+
+
+@dataclass(frozen=True)
+class Competed:
+    games: list[list[Standing]]
 
 
 @dataclass(frozen=True)
@@ -39,13 +47,30 @@ class Updated:
     env_steps: int
     stats: dict[str, float]
     to_be_evaluated: bool = False
+    policy: int = 0
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A version has joined a policy's pool."""
+
+    policy: int
+    env_steps: int
+    rating: float
+
+
+@dataclass(frozen=True)
+class Bequeathed:
+    heir: int
+    succeeded: bool
 
 
 @dataclass(frozen=True)
 class Evaluated:
     env_steps: int  # that the weights were trained for
-    episodes: list[tuple[int, Episode]]  # since the last report, with the slot of each
+    episodes: list[tuple[int, Episode]]  # since the last report, with the game of each
     complete: bool
+    policy: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,18 +93,49 @@ def describe_failure(error: BaseException) -> Failed:
     return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())
 
 
-Report = Heartbeat | Logged | Probed | Sampled | Updated | Evaluated | Finished | Failed
+Report = (
+    Heartbeat | Logged | Probed | Sampled | Competed | Updated | Frozen | Bequeathed | Evaluated | Finished | Failed
+)
 Reporter = Callable[[Report], None]
 
 
 @dataclass(frozen=True)
-class Save:
+class ForLearner:
+    policy: int
+
+
+@dataclass(frozen=True)
+class Save(ForLearner):
     kind: Literal["latest", "milestone"]
 
 
 @dataclass(frozen=True)
-class SaveIfBest:
+class SaveIfBest(ForLearner):
     score: float
+
+
+@dataclass(frozen=True)
+class Rate(ForLearner):
+    rating: float
+
+
+@dataclass(frozen=True)
+class Bequeath(ForLearner):
+    """Leave a checkpoint for another policy to take."""
+
+    heir: int
+
+
+@dataclass(frozen=True)
+class Tune(ForLearner):
+    tuning: Tuning
+    inherits: bool
+
+
+@dataclass(frozen=True)
+class ShapeRewards:
+    policy: int
+    scheme: Any
 
 
 @dataclass(frozen=True)
@@ -98,4 +154,4 @@ class Stop:
     pass
 
 
-Command = Save | SaveIfBest | CallEnvs | Connect | Stop
+Command = ForLearner | ShapeRewards | CallEnvs | Connect | Stop

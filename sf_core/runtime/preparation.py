@@ -5,31 +5,40 @@ import logging
 import pickle
 import secrets
 import time
+from collections.abc import Collection
 from pathlib import Path
 
+import torch
+
+from sf_core.algo.population import FIRST_RATING
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
 from sf_core.envs.registry import env_factory
+from sf_core.envs.seeds import derive_seeds
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.agent import find_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.checkpoint_format import CheckpointFormat
+from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import Settings
-from sf_core.models.devices import CPU, choose_device, choose_precision, inference_devices
+from sf_core.experiment.tuning import tuning_at_start
+from sf_core.models.custom import CustomParts
+from sf_core.models.devices import CPU, choose_device, choose_precision, inference_devices, learner_devices
 from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.hosts import open_host
-from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, UserCode
+from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, PolicyJob, UserCode
 from sf_core.runtime.layout import Layout, plan_layout
 from sf_core.runtime.messages import Probed, Report
+from sf_core.runtime.misfits import refuse_misfits, refuse_too_few_envs
 from sf_core.runtime.portable import Portable, PortableFactory
 from sf_core.runtime.resources import require_descriptors, require_memory
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.wiring import wire_probe
+from sf_core.sampling.roster import Roster, make_roster
 from sf_core.sampling.shared_arrays import size_of
 from sf_core.sampling.trajectories import trajectory_shapes
 from sf_core.stopping import StopSignals
@@ -37,75 +46,99 @@ from sf_core.stopping import StopSignals
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5.0
+SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: two, with final observations
 START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
 
 
 def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job | None:
     """None if a signal came first."""
-    config, store = settings.config, CheckpointStore(settings.folder.checkpoints)
+    config = settings.config
     device = choose_device(config.layout.device)
-    start = store.find(config.location.load_checkpoint_kind) if config.run.restart_behavior == "resume" else None
-    changed = changes(config, settings.saved) if start else {}
+    resumes = config.run.restart_behavior == "resume" and any(settings.folder.path.glob("checkpoint_p*/*.pth"))
+    changed = changes(config, settings.saved) if resumes else {}
     for name, (flag, old, new) in changed.items():
         if flag.inherit is Inherit.FIXED:
             raise UsageError(
                 f"--{name} cannot change from {old} to {new}: the saved weights depend on it. {START_AFRESH}"
             )
 
-    warm_start = None if start else _find_warm_start(config)
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     spec = probe(make_env, config, signals)
     if spec is None:
         return None
-    has_images = spec.observations.has_images
     custom = Portable(code.custom, "The custom model")
     if not config.layout.serial_mode:
         pickle.dumps(custom)  # refuses what cannot be sent
-    config = settings.for_env(has_images, spec.slots, code.custom.has_memory(spec)).config
-    has_reals = any(part.continuous for part in spec.actions.parts)
-    if config.loss.exploration_loss == "symmetric_kl" and has_reals:
-        raise UsageError("--exploration_loss=symmetric_kl needs discrete actions. Use --exploration_loss=entropy.")
-    if config.loss.balance_loss_coeff and has_reals:
-        raise UsageError("--balance_loss_coeff needs discrete actions. Set it to 0.")
-    keys = [field.key for field in spec.observations.fields]
-    for key in set(config.model.normalize_input_keys or ()) - set(keys):
-        raise UsageError(f"--normalize_input_keys names {key!r}, which is not observed. Choose from: {' '.join(keys)}.")
+    config = settings.for_env(spec.has_images, spec.slots, code.custom.has_memory(spec.kinds[0])).config
+    roster = make_roster(config.policies, spec)
+    refuse_misfits(config, spec, roster)
 
-    layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", has_images, spec.slots)
-    may_be_low = has_images and not code.custom.for_acting().names  # the user's modules were written for float32
-    acting_on = inference_devices(device, config.cuda.inference_gpus) if layout.inference_workers else [CPU]
-    if len(acting_on) > max(1, layout.inference_workers):
-        raise UsageError(f"--inference_gpus needs a worker for each. Add --policy_workers_per_policy={len(acting_on)}.")
-    learner_model, *actor_models = (
-        ModelRecipe(spec, config.model, custom, place, choose_precision(config.layout.precision, place, may_be_low))
-        for place in (device, *acting_on)
-    )
-    format = CheckpointFormat(spec, settings.family.encoder_names)
-    _check_resources(config, layout, learner_model)
-    if start:
-        _check_weights(learner_model, format, start.path, START_AFRESH)
-    elif warm_start:
-        _check_weights(learner_model, format, warm_start, "Or leave out --warm_start.")
-    evaluation = _prepare_evaluation(settings, code, learner_model, signals)
-    if signals.received is not None:
-        return None
-
-    seed = secrets.randbelow(2**31) if config.run.seed is None else config.run.seed
+    mixed = roster.policies > 1 or bool(spec.seats)
+    sizes = spec.has_images, spec.slots, roster.policies, mixed
+    layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", *sizes)
+    refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
     config = dataclasses.replace(
         config,
-        run=dataclasses.replace(config.run, seed=seed),
+        run=dataclasses.replace(
+            config.run, seed=secrets.randbelow(2**31) if config.run.seed is None else config.run.seed
+        ),
         layout=dataclasses.replace(config.layout, device="cpu" if device == CPU else "gpu", **layout.as_flags()),
+        policies=dataclasses.replace(config.policies, num_policies=roster.policies),
     )
+    recipes = _model_recipes(config, spec, roster, layout, custom, device)
+    _check_resources(config, layout, spec, [own[0] for own in recipes], mixed)
+    policies = [_prepare_policy(settings, config, policy, own, changed) for policy, own in enumerate(recipes)]
+    evaluation = _prepare_evaluation(settings, code, recipes[0][0], signals)
+    return Job(config, layout, make_env, spec, roster, policies, evaluation) if signals.received is None else None
+
+
+def _model_recipes(
+    config: Config, spec: EnvSpec, roster: Roster, layout: Layout, custom: Portable[CustomParts], device: torch.device
+) -> list[list[ModelRecipe]]:
+    """For each policy: the learner's, then one for each device that acts."""
+    may_be_low = spec.has_images and not custom.value.for_acting().names  # the user's modules were written for float32
+    learning_on = learner_devices(device, roster.policies)
+    acting_on = inference_devices(learning_on, config.cuda.inference_gpus) if layout.inference_workers else [CPU]
+    if config.cuda.inference_gpus and len(acting_on) > max(1, layout.inference_workers):
+        raise UsageError(f"--inference_gpus needs a worker for each. Add --policy_workers_per_policy={len(acting_on)}.")
+
+    def recipe(kind: int, place: torch.device) -> ModelRecipe:
+        precision = choose_precision(config.layout.precision, place, may_be_low)
+        return ModelRecipe(spec.kinds[kind], config.model, custom, place, precision)
+
+    return [
+        [recipe(kind, place) for place in (own, *acting_on)]
+        for kind, own in zip(roster.kinds, learning_on, strict=True)
+    ]
+
+
+def _prepare_policy(
+    settings: Settings, config: Config, policy: int, recipes: list[ModelRecipe], changed: Collection[str]
+) -> PolicyJob:
+    assert config.run.seed is not None
+    folder, (learner_model, *actor_models) = settings.folder.of_policy(policy), recipes
+    folder.refuse_if_unfit_for_training()
+    resumes = config.run.restart_behavior == "resume"
+    start = CheckpointStore(folder.checkpoints).find(config.location.load_checkpoint_kind) if resumes else None
+    warm_start = None if start else _find_warm_start(config, policy)
+    format, stored = CheckpointFormat(learner_model.spec, settings.family.encoder_names), {}
+    if start:
+        stored = _check_weights(learner_model, format, start.path, START_AFRESH)
+    elif warm_start:
+        _check_weights(learner_model, format, warm_start, "Or leave out --warm_start.")
+    seed = derive_seeds(config.run.seed, 0, "first mutation", policy + 1)[policy] if policy else None
     checkpointer = Checkpointer(
-        store,
+        folder,
         format,
         config.saving,
         start.path if start else None,
         warm_start,
-        keep_best=not changed.keys() & {"env", "env_kwargs", "save_best_metric"},
-        keep_rate=not changed.keys() & {"learning_rate", "lr_schedule"},
+        keep_best={"env", "env_kwargs", "save_best_metric"}.isdisjoint(changed),
+        keep_rate={"learning_rate", "lr_schedule"}.isdisjoint(changed),
+        tuning=tuning_at_start(config, learner_model.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
+        rating=float(stored.get("rating", FIRST_RATING)),
     )
-    return Job(config, layout, make_env, learner_model, actor_models, evaluation, checkpointer, start, warm_start)
+    return PolicyJob(learner_model, actor_models, checkpointer, start, warm_start)
 
 
 def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> EnvSpec | None:
@@ -144,30 +177,37 @@ def _prepare_evaluation(
     spec = probe(make_env, config, signals)
     if spec is None:
         return None
-    if not spec.fits(trained.spec):
+    if len(spec.kinds) > 1 or not spec.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
-    recipe = ModelRecipe(spec, trained.config, trained.custom)
-    return EvaluationSetup(make_env, recipe, config.evaluation.eval_deterministic)
+    recipe = ModelRecipe(spec.kinds[0], trained.config, trained.custom)
+    return EvaluationSetup(make_env, spec, [recipe], None, config.evaluation.eval_deterministic)
 
 
-def _find_warm_start(config: Config) -> Path | None:
+def _find_warm_start(config: Config, policy: int) -> Path | None:
+    """From a run, the policy of the same index if it has one."""
     if not config.run.warm_start:
         return None
     path = Path(config.run.warm_start).expanduser().absolute()
-    return path if path.is_file() else find_agent(RunFolder(path), config.location.load_checkpoint_kind).path
+    run = RunFolder(path, policy if RunFolder(path, policy).checkpoints.is_dir() else 0)
+    return path if path.is_file() else find_agent(run, config.location.load_checkpoint_kind).path
 
 
-def _check_resources(config: Config, layout: Layout, recipe: ModelRecipe) -> None:
-    require_descriptors(1 if config.layout.serial_mode else layout.num_workers + layout.inference_workers + 2)
-    in_slots = layout.slots_per_group * layout.groups * layout.envs_per_group * recipe.spec.slots
-    state_size = recipe.template.state_size  # building it tries the user's modules
-    count = in_slots + config.batch.trajectories
-    require_memory(size_of(trajectory_shapes(recipe.spec, state_size, config.batch.rollout, count)))
+def _check_resources(config: Config, layout: Layout, spec: EnvSpec, recipes: list[ModelRecipe], mixed: bool) -> None:
+    processes = layout.num_workers + layout.inference_workers + 2 * len(recipes)
+    require_descriptors(1 if config.layout.serial_mode else processes)
+    state_size, *others = {recipe.template.state_size for recipe in recipes}  # building them tries the user's modules
+    if others:
+        raise UsageError("The custom model's state has another size for each kind of agent. Give it one size.")
+    columns = layout.groups * layout.envs_per_group * spec.slots
+    per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
+    count = layout.slots_per_group * columns + len(recipes) * per_learner
+    require_memory(size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))
 
 
-def _check_weights(recipe: ModelRecipe, format: CheckpointFormat, path: Path, remedy: str) -> None:
+def _check_weights(recipe: ModelRecipe, format: CheckpointFormat, path: Path, remedy: str) -> Checkpoint:
     checkpoint = open_checkpoint(path)
     try:
         format.restore_model(checkpoint, recipe.build())
     except UsageError as error:
         raise UsageError(f"{error} {remedy}") from None
+    return checkpoint

@@ -21,9 +21,9 @@ class Progress:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.env_steps, self.step_budget = env_steps, step_budget
-        self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
         self.learner_stats: dict[str, float] = {}
         self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
+        self.rating: float | None = None  # once it has played against another
         self.stop_requested = False
         self.restarts = 0
         self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
@@ -50,6 +50,9 @@ class Progress:
         self._history.append((now, self.env_steps))
         while len(self._history) > 2 and self._history[1][0] < now - max(SPEED_WINDOWS):
             self._history.popleft()
+
+    def forget_episodes(self) -> None:
+        self._episodes.clear()
 
     def record_restart(self) -> None:
         self.restarts += 1
@@ -103,6 +106,8 @@ class Progress:
         """Everything, under Sample Factory's TensorBoard tags."""
         scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
         scalars[RESTARTS_TAG] = self.restarts
+        if self.rating is not None:
+            scalars["self_play/rating"] = self.rating
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():
             tag = f"{name}/{name}" if name in ("reward", "len") else name if "/" in name else f"policy_stats/avg_{name}"

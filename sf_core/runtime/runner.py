@@ -2,33 +2,42 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from sf_core.experiment.summaries import Summaries
 from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.cpus import release_freed_memory
 from sf_core.runtime.display import Display
 from sf_core.runtime.evaluation_curve import EvaluationCurve
+from sf_core.runtime.evolution import Evolution
 from sf_core.runtime.hosts import Host, ProcessHost
 from sf_core.runtime.job import Job
 from sf_core.runtime.messages import (
+    Bequeathed,
     CallEnvs,
+    Competed,
     Evaluated,
     Failed,
     Finished,
+    ForLearner,
+    Frozen,
     Heartbeat,
+    Rate,
     Report,
     Sampled,
     Save,
     SaveIfBest,
+    ShapeRewards,
     Updated,
 )
 from sf_core.runtime.progress import Progress
+from sf_core.runtime.ratings import Ratings
 from sf_core.runtime.restarts import Restarts
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.time_report import WAITING, describe_times
-from sf_core.runtime.wiring import EVALUATOR, LEARNER
+from sf_core.runtime.wiring import EVALUATOR, LEARNER, learner_name
 from sf_core.stopping import StopSignals
 
 log = logging.getLogger(__name__)
@@ -46,33 +55,40 @@ class Chore:
 
 
 class Runner:
+    """`progress` and `summaries` have an item for each policy."""
+
     def __init__(
         self,
         host: Host,
-        progress: Progress,
-        summaries: Summaries,
+        progress: Sequence[Progress],
+        summaries: Sequence[Summaries],
         job: Job,
         callback: Callable[[TrainingRun], object] | None,
     ) -> None:
         self._host, self._progress, self._summaries, self._job = host, progress, summaries, job
         self._saving = saving = job.config.saving
-        self._callback, self._callback_view = callback, TrainingRun(progress, self._call_envs)
-        self._display, self._evaluations = Display(progress), EvaluationCurve(progress)
+        self._callback, self._display = callback, Display(progress)
+        self._callback_views = [TrainingRun(own, self._send, policy) for policy, own in enumerate(progress)]
+        self._evaluations = [
+            EvaluationCurve(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
+        ]
         self._restarts = Restarts(job.config.recovery.max_restarts, job.config.recovery.restart_window_sec)
-        self._env_calls: dict[str, CallEnvs] = {}  # the latest of each method, for a worker's replacement
+        self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
+        self._ratings = Ratings(job)
+        self._evolution = Evolution(job, progress, self._ratings.current, self._send)
         self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
         self._began, self._cpu_before = time.monotonic(), time.process_time()
-        self._summarized_at = progress.env_steps
+        self._summarized_at = [own.env_steps for own in progress]
         self._warned_of_metric = False
-        progress.starting = dict.fromkeys(host.names, "launching")
+        self._starting = self._display.starting = dict.fromkeys(host.names, "launching")
         chores: list[tuple[float, Callable[[], None]]] = [
             (REDRAW_SECONDS, self._display.redraw),
             (LOG_LINE_SECONDS, self._display.log_line),
             (saving.experiment_summaries_interval, self._summarize),
-            (saving.save_best_every_sec, self._offer_score),
-            (saving.save_every_sec, lambda: host.send(LEARNER, Save("latest"))),
-            (saving.save_milestones_sec, lambda: host.send(LEARNER, Save("milestone"))),
+            (saving.save_best_every_sec, self._offer_scores),
+            (saving.save_every_sec, lambda: self._save("latest")),
+            (saving.save_milestones_sec, lambda: self._save("milestone")),
         ]
         self._chores = [Chore(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
 
@@ -98,51 +114,72 @@ class Runner:
         match report:
             case Heartbeat(None, seconds):
                 self._times[name] = seconds
-                self._progress.starting.pop(name, None)
-                if not self._progress.starting:
-                    self._progress.start_clock()
+                self._starting.pop(name, None)
+                for own in () if self._starting else self._progress:
+                    own.start_clock()
             case Heartbeat(str(state)):
-                self._progress.starting[name] = state
+                self._starting[name] = state
             case Sampled():
-                self._progress.record_sampling(report)
+                self._progress[report.policy].record_sampling(report)
+            case Competed(games):
+                for policy in set().union(*map(self._ratings.record, games)):
+                    self._progress[policy].rating = self._ratings.current[policy]
             case Updated():
                 self._note_update(report)
+            case Frozen():
+                self._ratings.note_frozen(report)
+            case Bequeathed():
+                self._evolution.on_bequeathed(report)
             case Evaluated():
-                self._evaluations.record(report)
+                self._evaluations[report.policy].record(report)
             case Finished(seconds):
                 self._times[name] = seconds
 
     def _note_update(self, report: Updated) -> None:
-        self._progress.record_update(report)
+        progress = self._progress[report.policy]
+        progress.record_update(report)
         if report.to_be_evaluated:
-            self._evaluations.expect(report.env_steps)
-        if self._callback and not self._progress.stop_requested:
+            self._evaluations[report.policy].expect(report.env_steps)
+        if progress.rating is not None:
+            self._send(Rate(report.policy, progress.rating))
+        self._evolution.after_update(report.policy)
+        if self._callback and not self._stop_requested:
             callback, self._callback = self._callback, None  # one that raises is not called again
-            callback(self._callback_view)
+            callback(self._callback_views[report.policy])
             self._callback = callback
 
-    def _call_envs(self, call: CallEnvs) -> None:
+    @property
+    def _stop_requested(self) -> bool:
+        return any(own.stop_requested for own in self._progress)
+
+    def _send(self, command: ForLearner | CallEnvs | ShapeRewards) -> None:
+        if isinstance(command, ForLearner):
+            self._host.send(learner_name(command.policy, self._job), command)
+            return
         if self._job.config.layout.deterministic and not (self._env_calls or self._job.config.layout.serial_mode):
             log.warning("call_envs reaches the envs at no fixed step, so this run will not repeat exactly.")
-        self._env_calls.pop(call.method, None)
-        self._env_calls[call.method] = call
+        key = command.method if isinstance(command, CallEnvs) else command.policy
+        self._env_calls.pop(key, None)
+        self._env_calls[key] = command
         for name in self._host.names:
-            self._host.send(name, call)
+            self._host.send(name, command)
 
     def _recover(self, name: str, failure: Failed) -> bool:
         host = self._host
-        replaceable = isinstance(host, ProcessHost) and name != LEARNER and failure.kind in ("crash", "signal")
+        replaceable = isinstance(host, ProcessHost) and not name.startswith(LEARNER)
+        replaceable &= failure.kind in ("crash", "signal")
         if not replaceable and failure.kind != "mended":
             return False
         self._restarts.spend(f"The {name} {failure.cause}")
-        self._progress.record_restart()
+        for own in self._progress:
+            own.record_restart()
         if replaceable:
             assert isinstance(host, ProcessHost)
             host.replace(name)
             for call in self._env_calls.values():
                 host.send(name, call)
             if name.startswith(EVALUATOR):
-                self._evaluations.start_again()
+                self._evaluations[int(name.removeprefix(EVALUATOR))].start_again()
         return True
 
     def _tick(self, signals: StopSignals) -> bool:
@@ -153,14 +190,15 @@ class Runner:
             if now - chore.done_at >= chore.interval:
                 chore.done_at = now
                 chore.action()
-        done = self._progress.stop_requested or (self._progress.budget_spent and not self._awaits_evaluation(now))
-        if done:
-            self._offer_score()
+        spent = all(own.budget_spent for own in self._progress)
+        if done := self._stop_requested or (spent and not self._awaits_evaluation(now)):
+            self._offer_scores()
         return done
 
     def _awaits_evaluation(self, now: float) -> bool:
-        """The learner stops by itself at its last frame, so the last evaluation can finish. Time limits do not wait."""
-        if not self._evaluations.pending or self._progress.env_steps < self._progress.step_budget:
+        """A learner stops by itself at its last frame, so the last evaluation can finish. Time limits do not wait."""
+        pending = any(curve.pending for curve in self._evaluations)
+        if not pending or any(own.env_steps < own.step_budget for own in self._progress):
             return False
         self._last_frame_at = self._last_frame_at or now
         if gave_up := now - self._last_frame_at > LAST_EVALUATION_SECONDS:
@@ -168,19 +206,24 @@ class Runner:
         return not gave_up
 
     def _summarize(self) -> None:
-        progress = self._progress
-        points, progress.points = progress.points, []
-        if progress.env_steps > self._summarized_at:
-            self._summarized_at = progress.env_steps
-            points += [(tag, value, progress.env_steps) for tag, value in progress.scalars().items()]
-        self._summaries.write(points)
+        for policy, progress in enumerate(self._progress):
+            points, progress.points = progress.points, []
+            if progress.env_steps > self._summarized_at[policy]:
+                self._summarized_at[policy] = progress.env_steps
+                points += [(tag, value, progress.env_steps) for tag, value in progress.scalars().items()]
+            self._summaries[policy].write(points)
 
-    def _offer_score(self) -> None:
-        metric, known = self._saving.save_best_metric, self._progress.statistics
-        if (score := self._progress.settled_mean(metric)) is not None:
-            self._host.send(LEARNER, SaveIfBest(score))
-        elif known and metric not in known and not self._warned_of_metric:
-            self._warned_of_metric = True
-            log.warning(
-                "No best checkpoint is saved: --save_best_metric=%s is not one of %s.", metric, ", ".join(known)
-            )
+    def _save(self, kind: Literal["latest", "milestone"]) -> None:
+        for policy in range(len(self._progress)):
+            self._send(Save(policy, kind))
+
+    def _offer_scores(self) -> None:
+        for policy, progress in enumerate(self._progress):
+            metric, known = self._saving.save_best_metric, progress.statistics
+            if (score := progress.settled_mean(metric)) is not None:
+                self._send(SaveIfBest(policy, score))
+            elif known and metric not in known and not self._warned_of_metric:
+                self._warned_of_metric = True
+                log.warning(
+                    "No best checkpoint is saved: --save_best_metric=%s is not one of %s.", metric, ", ".join(known)
+                )

@@ -2,23 +2,26 @@
 
 import dataclasses
 import time
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
 from sf_core.envs.probe import probe_env
-from sf_core.envs.seeds import seed_after, seed_global_generators
+from sf_core.envs.seeds import derive_seeds, seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
+from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.component import Component
-from sf_core.runtime.messages import CallEnvs, Command, Failed, Probed, Sampled
+from sf_core.runtime.messages import CallEnvs, Command, Competed, Failed, Probed, Sampled, ShapeRewards
 from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.station import Station
 from sf_core.runtime.time_report import LENDING, STEPPING
+from sf_core.sampling.matchmaker import Matchmaker
 from sf_core.sampling.rollout import RolloutGroup
+from sf_core.sampling.roster import Roster
 from sf_core.sampling.trajectories import TrajectorySlots
 
 LENDING_POLL_SECONDS = 0.004
@@ -55,22 +58,28 @@ class RolloutComponent(Component):
         balance: CpuBalance,
         episode_window: int,
         repeatable: bool,
+        roster: Roster,
+        pools: Sequence[SharedWeights],
     ) -> None:
         super().__init__(station)
+        self._roster, self._pools = roster, pools
+        self._lenders: Counter[int] = Counter()  # how many learners are done with each slot
         self._reseeds = repeatable and len(starts) > 1  # groups share the global generators, in no fixed order
         self._worker, self._balance = worker, balance
         self._make_env, self._spec, self._slots, self._starts = make_env, spec, slots, starts
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
         self._freed: deque[int] = deque()
-        self._episodes: deque[Episode] = deque(maxlen=episode_window)  # the runner would keep no more
-        self._calls: deque[CallEnvs] = deque()  # held until every env exists
+        # For each policy. The runner would keep no more.
+        self._episodes: list[deque[Episode]] = [deque(maxlen=episode_window) for _ in range(roster.policies)]
+        self._calls: deque[CallEnvs | ShapeRewards] = deque()  # held until every env exists
 
     def start(self) -> Iterator[str]:
         for group, starts in self._starts.items():
-            self._groups[group] = RolloutGroup(
-                EnvBatch(self._spec, len(starts), self._report_rebuild, self.station.busy_env), self._slots
-            )
+            batch = EnvBatch(self._spec, len(starts), self._report_rebuild, self.station.busy_env)
+            (seed,) = derive_seeds(starts[0].context.seed, self.station.restarts, "matchmaking", 1)
+            matchmaker = Matchmaker(batch, self._roster, group, seed, lambda policy: self._pools[policy].versions())
+            self._groups[group] = RolloutGroup(batch, self._slots, matchmaker)
         envs = [(group, start) for group, starts in self._starts.items() for start in starts]
         for number, (group, start) in enumerate(envs, 1):
             yield f"env {number} of {len(envs)}"
@@ -84,20 +93,26 @@ class RolloutComponent(Component):
                 self._request_actions(group)
 
     def on_slot_free(self, slot: int) -> None:
-        self._freed.append(slot)
+        self._lenders[slot] += 1
+        if self._lenders[slot] == self._roster.policies:
+            self._lenders[slot] = 0
+            self._freed.append(slot)
 
     def on_actions_ready(self, slot: int) -> None:
         self._ready.append(slot)
 
     def obey(self, command: Command) -> None:
-        if isinstance(command, CallEnvs):
+        if isinstance(command, CallEnvs | ShapeRewards):
             self._calls.append(command)
 
     def work(self) -> bool:
         while self._calls:
             call = self._calls.popleft()
             for group in self._groups.values():
-                group.envs.call(call.method, call.arguments.value)
+                if isinstance(call, CallEnvs):
+                    group.envs.call(call.method, call.arguments.value)
+                else:
+                    group.matchmaker.shape_rewards(call.policy, call.scheme)
         if self._balance.must_stand_aside(self._worker):
             with self.timed(LENDING):
                 time.sleep(LENDING_POLL_SECONDS)
@@ -121,13 +136,23 @@ class RolloutComponent(Component):
         if self._reseeds and group.position:
             seed_global_generators(self._slots.seed_at(*group.position))
         with self.timed(STEPPING):
-            self._episodes += group.step()
+            for player, episode in group.step():
+                if player < self._roster.policies:
+                    self._episodes[player].append(episode)
         if group.position is not None:
             self._request_actions(group)
         else:
-            self.station.report(Sampled(self._slots.rollout * self._slots.width, list(self._episodes)))
-            self._episodes.clear()
-            self.send("slot_full", slot)
+            self._hand_in(slot, group.matchmaker)
+
+    def _hand_in(self, slot: int, matchmaker: Matchmaker) -> None:
+        for policy, episodes in enumerate(self._episodes):
+            steps = self._slots[slot].valid[self._slots.decisions_of(policy, slot, slice(None))].size
+            self.station.report(Sampled(steps, list(episodes), policy))
+            episodes.clear()
+            self.send(f"slot_full:{policy}", slot)
+        if matchmaker.results:
+            self.station.report(Competed(matchmaker.results))
+            matchmaker.results = []
 
     def _report_rebuild(self, fault: str) -> None:
         self.station.report(Failed(f"lost {fault}", "mended"))

@@ -46,7 +46,7 @@ def supervise(
         if not (errors or signals.received or stop_began):
             if not recover(name, failure):
                 errors.append(_as_error(name, failure))
-        elif failure.kind in ("usage", "final") or (failure.kind == "crash" and name == LEARNER):
+        elif failure.kind in ("usage", "final") or (failure.kind == "crash" and name.startswith(LEARNER)):
             errors.append(_as_error(name, failure))
         else:  # nothing is lost, and a signal to the whole job kills simulators too
             quiet = errors or signals.received or failure.kind == "signal"
@@ -64,7 +64,7 @@ def supervise(
             errors.append(_own(error))
         stop_began = time.monotonic()
         deadline = stop_began + WORKER_STOP_SECONDS
-        dispatch(host.stop(lambda name: name == LEARNER or time.monotonic() < deadline))
+        dispatch(host.stop(lambda name: name.startswith(LEARNER) or time.monotonic() < deadline))
     finally:
         host.close()
     if errors:

@@ -62,11 +62,11 @@ def _for_envs(job: Job) -> Iterator[str]:
 
 def _for_acting(job: Job) -> Iterator[str]:
     layout = job.layout
-    if layout.envs_per_group * job.learner_model.spec.slots < WIDE_GROUP:
+    if layout.envs_per_group * job.spec.slots < WIDE_GROUP:
         yield f"raise --num_envs_per_worker from {layout.num_envs_per_worker}"
     if layout.inference_workers:
         yield f"raise --policy_workers_per_policy from {layout.inference_workers}"
-    elif job.learner_model.device.type == "cuda":
+    elif job.policies[0].learner_model.device.type == "cuda":
         yield "use --inference=worker"
     yield _smaller_model(job)
 
@@ -81,8 +81,8 @@ def _for_learning(job: Job) -> Iterator[str]:
 
 
 def _smaller_model(job: Job) -> str:
-    if job.learner_model.custom.value.for_acting().names:
+    if job.policies[0].learner_model.custom.value.for_acting().names:
         return "make your model smaller"
-    images = job.learner_model.spec.observations.has_images
+    images = job.spec.has_images
     flags = ["encoder_conv_architecture" if images else "encoder_mlp_layers", *["rnn_size"] * job.config.model.use_rnn]
     return f"start a smaller model with {' and '.join(f'--{name}' for name in flags)}"

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import signal
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainResult:
+    """The frames and the reward are policy 0's, and the speed is that of all."""
+
     run_dir: Path
     env_steps: int = 0
     fps: float = 0.0
@@ -41,12 +43,13 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals) -> Tr
     if job is None:
         return TrainResult(folder.path, stopped_by=signals.received)
     run = job.config.run
-    progress = Progress(job.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
+    limits = run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg
+    progress = [Progress(policy.env_steps, *limits) for policy in job.policies]
     with (
         folder.claimed(run.restart_behavior, Path(job.config.location.train_dir)),
         log_to_file(folder.log) if job.config.saving.log_to_file else nullcontext(),
     ):
-        if progress.budget_spent:
+        if all(own.budget_spent for own in progress):
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
                 "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
@@ -59,20 +62,21 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals) -> Tr
                 announce(job, settings)
                 folder.write_config(dataclasses.replace(settings, config=job.config).to_save())
                 _train(job, settings, code, progress, signals)
-        log.info("Collected {0: %d}, FPS: %.1f", progress.env_steps, progress.overall_fps())
-    return TrainResult(
-        folder.path, progress.env_steps, progress.overall_fps(), progress.mean("reward"), signals.received
-    )
+        frames, fps = [own.env_steps for own in progress], sum(own.overall_fps() for own in progress)
+        log.info("Collected %s, FPS: %.1f", str(dict(enumerate(frames))), fps)
+    return TrainResult(folder.path, frames[0], fps, progress[0].mean("reward"), signals.received)
 
 
-def _train(job: Job, settings: Settings, code: UserCode, progress: Progress, signals: StopSignals) -> None:
-    config, folder = job.config, settings.folder
-    if job.start:
-        CheckpointStore(folder.checkpoints).set_aside_after(job.start)
-    with (
-        closing(Summaries(folder.summaries, job.env_steps)) as summaries,
-        closing(open_host(wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)) as host,
-    ):
+def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals) -> None:
+    serial, silence_limit = job.config.layout.serial_mode, job.config.recovery.heartbeat_reporting_interval
+    with ExitStack() as stack:
+        summaries = []
+        for index, policy in enumerate(job.policies):
+            folder = settings.folder.of_policy(index)
+            for directory in (folder.checkpoints, folder.pool):
+                CheckpointStore(directory).set_aside_after(policy.env_steps)
+            summaries.append(stack.enter_context(closing(Summaries(folder.summaries, policy.env_steps))))
+        host = stack.enter_context(closing(open_host(wire(job), serial, silence_limit)))
         try:
             Runner(host, progress, summaries, job, code.callback).run(signals)
         except RunError as error:

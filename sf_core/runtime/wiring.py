@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
 from sf_core.learning.learner import LearnerConfig
 from sf_core.learning.loans import Loans
 from sf_core.learning.weights import SharedWeights
+from sf_core.models.actor_critic import ActorCritic
 from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.evaluator_component import EvaluatorComponent
 from sf_core.runtime.inference_component import InferenceComponent, RepeatableInference
 from sf_core.runtime.job import EvaluationSetup, Job
-from sf_core.runtime.learner_component import LearnerComponent, Snapshots
+from sf_core.runtime.learner_component import LearnerComponent, Outlets, Snapshots
 from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.sampler_components import EnvStart, ProbeComponent, RolloutComponent
 from sf_core.runtime.station import Station
@@ -23,6 +24,11 @@ from sf_core.sampling.trajectories import TrajectorySlots
 LEARNER, EVALUATOR = "learner", "evaluator"
 DECORRELATION_ROLLOUTS = 4  # the envs' random starts are spread evenly over this many rollouts
 EVALUATION_ENVS = 4  # during training
+LONGEST_POOL_PERIOD = 1_000_000  # frames
+
+
+def learner_name(policy: int, job: Job) -> str:
+    return LEARNER if len(job.policies) == 1 else f"{LEARNER} {policy}"
 
 
 def wire_probe(make_env: PortableFactory, rescale_actions: bool) -> list[Station]:
@@ -31,34 +37,32 @@ def wire_probe(make_env: PortableFactory, rescale_actions: bool) -> list[Station
 
 def wire_evaluation(
     setup: EvaluationSetup,
-    snapshots: SharedWeights,
+    snapshots: Sequence[SharedWeights],
     episodes: int,
     workers: int,
     most_envs: int,
     seed: int,
     station: Callable[[str], Station] = Station,
+    policy: int = 0,
 ) -> list[Station]:
     """Evaluators that play `episodes` between them, on up to `most_envs` each."""
-    stations, slots = [], setup.model.spec.slots
+    stations, games = [], setup.spec.games
     for worker, share in enumerate(share_out(episodes, workers)):
-        count = math.ceil(min(share, most_envs) / slots)
+        count = math.ceil(min(share, most_envs) / games)
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
         envs = [EnvContext(worker, index, worker * most_envs + index, seeds[index]) for index in range(count)]
-        stations.append(home := station(f"{EVALUATOR} {worker}"))
-        EvaluatorComponent(home, setup, snapshots, envs, share_out(share, count * slots), own_seed)
+        stations.append(home := station(f"{EVALUATOR} {policy + worker}"))
+        EvaluatorComponent(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
     return stations
 
 
 def wire(job: Job) -> list[Station]:
-    config, layout, spec = job.config, job.layout, job.learner_model.spec
+    config, layout, spec, roster = job.config, job.layout, job.spec, job.roster
     assert config.run.seed is not None
-    seeds = functools.partial(derive_seeds, config.run.seed, job.env_steps)
-    model, repeatable = job.learner_model.template, config.layout.deterministic
-    width = layout.envs_per_group * spec.slots
-    slots = TrajectorySlots(spec, model.state_size, config.batch.rollout, width, layout.groups, layout.slots_per_group)
-    loans = Loans(slots, repeatable, *seeds("loans", 1))
-    weights = SharedWeights(model, 1 + (loans.versions_in_use(config.batch.trajectories) if repeatable else 1))
-    snapshots = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
+    seeds = functools.partial(derive_seeds, config.run.seed, sum(policy.env_steps for policy in job.policies))
+    repeatable, state_size = config.layout.deterministic, job.policies[0].learner_model.template.state_size
+    sizes = config.batch.rollout, layout.envs_per_group * spec.slots, layout.groups, layout.slots_per_group
+    slots = TrajectorySlots(spec, state_size, *sizes, roster.policies)
     balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads, not repeatable)
     stations: dict[str, Station] = {}
 
@@ -68,20 +72,24 @@ def wire(job: Job) -> list[Station]:
             stations[name] = Station(name, threads, cpus, config.layout.default_niceness)
         return stations[name]
 
-    def add_inference(home: Station, index: int) -> InferenceComponent:
-        (seed,), recipe = seeds(f"inference {index}", 1), job.actor_models[index % len(job.actor_models)]
-        kind = RepeatableInference if repeatable else InferenceComponent
-        return kind(home, recipe, slots, weights, seed, config.cuda.cuda_graphs)
-
-    home = station(LEARNER, layout.learner_threads)
+    learners, outlets = [], []
     frameskip = spec.frameskip if config.saving.summaries_use_frameskip else 1
-    learning = LearnerConfig(
-        config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, frameskip, cuda=config.cuda
-    )
-    lends_early, (seed,) = config.layout.async_rl and not repeatable, seeds("learner", 1)
-    learner = LearnerComponent(
-        home, job.learner_model, learning, job.checkpointer, loans, weights, snapshots, balance, lends_early, seed
-    )
+    lends_early = config.layout.async_rl and not repeatable
+    for index, policy in enumerate(job.policies):
+        home, seed = station(learner_name(index, job), layout.learner_threads), seeds("learner", index + 1)[index]
+        loans = Loans(slots, repeatable, seeds("loans", 1)[0], index)
+        outlets.append(_outlets(job, policy.learner_model.template, loans))
+        learning = LearnerConfig(
+            config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, frameskip, index, config.cuda
+        )
+        parts = policy.learner_model, learning, policy.checkpointer, loans, outlets[index], balance
+        learners.append(LearnerComponent(home, *parts, lends_early, roster.kinds[index], seed))
+    weights, pools = [own.acting for own in outlets], [own.pool.weights for own in outlets if own.pool]
+
+    def add_inference(home: Station, index: int) -> InferenceComponent:
+        recipes = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
+        kind, (seed,) = RepeatableInference if repeatable else InferenceComponent, seeds(f"inference {index}", 1)
+        return kind(home, slots, roster, recipes, weights, pools, seed, config.cuda.cuda_graphs)
 
     servers = [add_inference(station(f"inference worker {index}"), index) for index in range(layout.inference_workers)]
     env_seeds = seeds("envs", layout.num_workers * layout.num_envs_per_worker)
@@ -91,19 +99,33 @@ def wire(job: Job) -> list[Station]:
         starts = _env_starts(job, worker, env_seeds)
         envs = {group: starts[split :: layout.worker_num_splits] for split, group in enumerate(groups)}
         window = config.saving.stats_avg
-        rollout = RolloutComponent(home, worker, job.make_env, spec, slots, envs, balance, window, repeatable)
+        rollout = RolloutComponent(
+            home, worker, job.make_env, spec, slots, envs, balance, window, repeatable, roster, pools
+        )
         inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
 
         rollout.link("actions_needed", inference, inference.on_actions_needed)
-        rollout.link("slot_full", learner, learner.on_slot_full)
+        for index, learner in enumerate(learners):
+            rollout.link(f"slot_full:{index}", learner, learner.on_slot_full)
         for group in groups:
             inference.link(f"actions_ready:{group}", rollout, rollout.on_actions_ready)
-            learner.link(f"slot_free:{group}", rollout, rollout.on_slot_free)
+            for learner in learners:
+                learner.link(f"slot_free:{group}", rollout, rollout.on_slot_free)
 
-    if job.evaluation and snapshots:
-        episodes = config.evaluation.eval_episodes
-        wire_evaluation(job.evaluation, snapshots.weights, episodes, 1, EVALUATION_ENVS, config.run.seed, station)
+    for index, own in enumerate(outlets):
+        if job.evaluation and own.evaluation:
+            work = config.evaluation.eval_episodes, 1, EVALUATION_ENVS, config.run.seed
+            wire_evaluation(job.evaluation, [own.evaluation.weights], *work, station, index)
     return list(stations.values())
+
+
+def _outlets(job: Job, model: ActorCritic, loans: Loans) -> Outlets:
+    config = job.config
+    in_use = loans.versions_in_use(config.batch.trajectories) if loans.in_order else 1
+    evaluation = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
+    period = job.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
+    pool = Snapshots(SharedWeights(model, job.roster.pool), period) if job.roster.pool else None
+    return Outlets(SharedWeights(model, 1 + in_use), evaluation, pool)
 
 
 def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:

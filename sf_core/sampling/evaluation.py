@@ -1,59 +1,105 @@
 """Playing a batch of envs for its scores, with nothing stored."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.episodes import Episode
+from sf_core.envs.episodes import Episode, objective_of
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.sampling.scoreboard import Scoreboard
 
 
-def share_out(episodes: int, slots: int) -> list[int]:
-    return [episodes // slots + (slot < episodes % slots) for slot in range(slots)]
+class Seating(NamedTuple):
+    players: tuple[int, ...]  # for each seat; the scores are player 0's
+    swaps: bool = False  # after each game, each player takes the seats of another
+
+
+def share_out(episodes: int, games: int) -> list[int]:
+    return [episodes // games + (game < episodes % games) for game in range(games)]
 
 
 class Evaluation:
-    """Each slot owes a fixed number of episodes. Taking the first to finish instead would favour short ones."""
+    """Each of the games that go on side by side owes a fixed number of episodes.
+
+    Taking the first to finish instead would favour short ones. A model that is None plays at random.
+    """
 
     def __init__(
-        self, envs: EnvBatch, model: ActorCritic, quotas: Sequence[float], deterministic: bool, seed: int
+        self,
+        envs: EnvBatch,
+        models: Sequence[ActorCritic | None],
+        quotas: Sequence[float],
+        deterministic: bool,
+        seed: int,
+        seating: Seating | None = None,
     ) -> None:
-        self._envs, self._model, self._deterministic = envs, model, deterministic
-        self._owed = np.array(quotas, float)
-        self._device = model.returns_normalizer.scale.device
-        self._generator = torch.Generator(self._device).manual_seed(seed)
-        self._out = StepOutputs.allocate(envs.spec, envs.width)
-        self._obs = envs.first_obs
-        self._state = torch.zeros(envs.width, model.state_size, device=self._device)
+        self._envs, self._models, self._deterministic = envs, models, deterministic
+        self._seating = seating or Seating((0,) * len(envs.spec.seat_kinds))
+        self._seats, self._owed = len(self._seating.players), np.array(quotas, float)
+        self._device = next((model.returns_normalizer.scale.device for model in models if model), torch.device("cpu"))
+        self._generator, self._random = torch.Generator(self._device).manual_seed(seed), np.random.default_rng(seed)
+        self._out, self._next = StepOutputs.allocate(envs.spec, envs.width), envs.first
+        self._states = [torch.zeros(envs.width, each.state_size if each else 0, device=self._device) for each in models]
+        self._starts, self._scoreboard = np.ones(envs.width, bool), Scoreboard()
+        self._players = np.resize(self._seating.players, envs.width)
+        if self._seating.swaps:
+            self._players = (self._players + np.arange(envs.width) // self._seats) % len(models)
 
     @property
     def done(self) -> bool:
         return not self._owed.any()
 
     def step(self) -> list[tuple[int, Episode]]:
-        """The episodes that ended and count, with the slot of each."""
+        """The episodes that ended and count, with the number of each one's game among those side by side."""
+        self._starts, actions = self._starts & self._next.idle, self._choose_actions(self._starts)
+        finished, self._next = self._envs.step(actions, self._out), self._out
+        self._starts |= self._out.terminated | self._out.truncated
+        if self._envs.spec.seats:
+            self._scoreboard.note(finished)
+            finished = [(first // self._seats, self._close(first)) for first in self._envs.ended_games()]
         counted = []
-        for slot, episode in self._envs.step(self._choose_actions(), self._out):
-            if self._owed[slot]:
-                self._owed[slot] -= 1
-                counted.append((slot, episode))
-        self._obs = self._out.obs
+        for game, episode in finished:
+            if self._owed[game]:
+                self._owed[game] -= 1
+                counted.append((game, episode))
         return counted
 
     @torch.inference_mode()
     def log_probs_and_values(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the last step's actions, and of the observations that they were taken on."""
-        policy, actions, values = self._last
-        return policy.log_prob(actions)[0].cpu().numpy(), self._model.returns_normalizer.invert(values)[0].cpu().numpy()
+        """Of a lone player's last actions, and of the observations that they were taken on."""
+        model, policy, actions, values = self._last
+        return policy.log_prob(actions)[0].cpu().numpy(), model.returns_normalizer.invert(values)[0].cpu().numpy()
+
+    def _close(self, first: int) -> Episode:
+        """Player 0's episode. With others, each one's reward and whether it won outright, counting them from 1."""
+        seats = slice(first, first + self._seats)
+        played = self._scoreboard.close(range(first, seats.stop), self._players.tolist())
+        episodes = [played.get(player, {"reward": 0.0, "len": 0.0}) for player in range(len(self._models))]
+        if self._seating.swaps and self._starts[seats].all():
+            self._players[seats] = (self._players[seats] + 1) % len(self._models)
+        result, objectives = dict(episodes[0]), [objective_of(episode) for episode in episodes]
+        for number, episode in enumerate(episodes if len(episodes) > 1 else (), 1):
+            won = sum(other >= objective_of(episode) for other in objectives) == 1
+            result |= {f"reward_{number}": episode["reward"], f"wins_{number}": float(won)}
+        return result
 
     @torch.inference_mode()
-    def _choose_actions(self) -> np.ndarray:
-        obs = {key: torch.from_numpy(array).to(self._device) for key, array in self._obs.items()}
-        starts = torch.from_numpy(self._out.terminated | self._out.truncated).to(self._device)
-        policy, values, self._state, _ = self._model.step(obs, self._state, starts)
-        actions = policy.mode() if self._deterministic else policy.sample(self._generator)
-        self._last = policy, actions, values
-        return actions[0].cpu().numpy()
+    def _choose_actions(self, starts: np.ndarray) -> np.ndarray:
+        spec, device = self._envs.spec, self._device
+        rows = np.zeros((self._envs.width, spec.action_columns), np.float32)
+        for player, (model, states) in enumerate(zip(self._models, self._states, strict=True)):
+            (own,) = ((self._players == player) & ~self._next.idle).nonzero()
+            if model is None:
+                rows[own] = spec.random_actions(self._random, self._next.obs)[own]
+            elif len(own):
+                inputs = spec.inputs_of(spec.seat_kinds[own[0] % self._seats], self._next.obs)
+                obs = {key: torch.from_numpy(array[own]).to(device) for key, array in inputs.items()}
+                policy, values, states[own], _ = model.step(obs, states[own], torch.from_numpy(starts[own]).to(device))
+                actions = policy.mode() if self._deterministic else policy.sample(self._generator)
+                rows[own, : actions.shape[-1]] = actions[0].cpu().numpy()
+                self._last = model, policy, actions, values
+        return rows

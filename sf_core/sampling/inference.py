@@ -14,31 +14,39 @@ from sf_core.sampling.trajectories import TrajectorySlots
 
 
 class Actor:
+    """Acts for the slots of one player."""
+
     def __init__(
         self,
         model: ActorCritic,
         slots: TrajectorySlots,
         device: torch.device,
         seed: int,
-        policy_id: int = 0,
+        player: int = 0,
+        kind: int = 0,
         cuda_graphs: bool = False,
     ) -> None:
         self.model = model.to(device).for_acting()
         self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # optimiser steps behind the model's weights
-        self._slots, self._device, self._policy_id = slots, device, policy_id
+        self._slots, self._device, self._player, self._kind = slots, device, player, kind
         self.generator = torch.Generator(device).manual_seed(seed)
         self._staging: dict[str, Tensor] = {}
 
     @torch.inference_mode()
     def act(self, positions: Sequence[Position]) -> None:
-        waiting = [(self._slots[slot], step) for slot, step in positions]
+        slots = self._slots
+        waiting = [
+            (slots.seen_by(self._kind, slot), step, slots.decisions_of(self._player, slot, step))
+            for slot, step in positions
+        ]
         obs = {
-            key: self._upload(f"obs/{key}", [rows.obs[key][step] for rows, step in waiting])
+            key: self._upload(f"obs/{key}", [rows.obs[key][step, own] for rows, step, own in waiting])
             for key in waiting[0][0].obs
         }
-        states = self._upload("states", [rows.states[step] for rows, step in waiting])
-        starts = self._upload("starts", [rows.episode_starts[step] for rows, step in waiting])
+        states = self._upload("states", [rows.states[step, own] for rows, step, own in waiting])
+        each_starts = [rows.episode_starts[step, own] for rows, step, own in waiting]
+        starts = self._upload("starts", each_starts)
 
         output = self._step(obs, states, starts)
         actions = self._download("actions", output.actions.sample(self.generator)[0])
@@ -47,17 +55,18 @@ class Actor:
         next_states = self._download("next_states", output.state)
         wait_for(self._device)
 
-        for index, (rows, step) in enumerate(waiting):
-            group = slice(index * self._slots.width, (index + 1) * self._slots.width)
-            rows.actions[step], rows.action_parameters[step] = actions[group], parameters[group]
-            rows.values[step], rows.states[step + 1] = values[group], next_states[group]
-            rows.policy_ids[step], rows.policy_versions[step] = self._policy_id, self.version
+        group = slice(0, 0)
+        for (rows, step, own), count in zip(waiting, map(len, each_starts), strict=True):
+            group = slice(group.stop, group.stop + count)
+            rows.actions[step, own], rows.action_parameters[step, own] = actions[group], parameters[group]
+            rows.values[step, own], rows.states[step + 1, own] = values[group], next_states[group]
+            rows.policy_versions[step, own] = self.version
 
     def _upload(self, name: str, parts: list[np.ndarray]) -> Tensor:
         first = torch.from_numpy(parts[0])
         if len(parts) == 1 and self._device.type == "cpu":
             return first
-        staging = self._staged(name, len(parts) * len(first), first)
+        staging = self._staged(name, sum(map(len, parts)), first)
         np.concatenate(parts, out=staging.numpy())
         return staging.to(self._device, non_blocking=True)
 

@@ -9,6 +9,7 @@ import numpy as np
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
+from sf_core.sampling.matchmaker import Matchmaker
 from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
 
 
@@ -20,13 +21,14 @@ class Position(NamedTuple):
 class RolloutGroup:
     """The cycle is `begin`, then `step` each time the actions at `position` are in, until the slot is full."""
 
-    def __init__(self, envs: EnvBatch, slots: TrajectorySlots) -> None:
-        self.envs = envs
+    def __init__(self, envs: EnvBatch, slots: TrajectorySlots, matchmaker: Matchmaker | None = None) -> None:
+        self.envs, self.matchmaker = envs, matchmaker or Matchmaker(envs)
         self.position: Position | None = None  # None while it waits for a free slot
         self._slots = slots
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
-        self._carried_obs = envs.first_obs
+        self._carried_obs = envs.first.obs
+        self._carried_idle = envs.first.idle
         self._carried_state: np.ndarray | float = 0.0
         self._carried_starts: np.ndarray | bool = True
 
@@ -43,17 +45,28 @@ class RolloutGroup:
             array[0] = self._carried_obs[key]
         trajectories.states[0] = self._carried_state
         trajectories.episode_starts[0] = self._carried_starts
+        trajectories.idle[0], trajectories.policy_ids[:] = self._carried_idle, self.matchmaker.players
+        self.matchmaker.change_opponent()
         return True
 
-    def step(self) -> list[Episode]:
+    def step(self) -> list[tuple[int, Episode]]:
+        """The episodes that ended, with the player of each."""
         assert self.position is not None
         slot, step = self.position
         trajectories = self._slots[slot]
         out = self._outputs_at(slot, step)
         finished = self.envs.step(trajectories.actions[step], out)
-        trajectories.episode_starts[step + 1] = out.terminated | out.truncated
+        starts, players = trajectories.episode_starts[step + 1], self.matchmaker.players
+        starts[:] = out.terminated | out.truncated
+        if self.envs.spec.seats:  # an idle agent's memory waits for its next turn
+            idle = trajectories.idle[step]
+            starts |= trajectories.episode_starts[step] & idle
+            trajectories.states[step + 1, idle] = trajectories.states[step, idle]
         for column in self.envs.rebuilt_slots:
             self._discard_episode(trajectories, step, column)
+        episodes = [(players[column], episode) for column, episode in finished]
+        if self.matchmaker.after_step(finished, starts):
+            trajectories.policy_ids[step + 1 :] = players
 
         if step + 1 < self._slots.rollout:
             self.position = Position(slot, step + 1)
@@ -61,8 +74,8 @@ class RolloutGroup:
             self.position = None
             self._carried_obs = {key: array.copy() for key, array in out.obs.items()}
             self._carried_state = trajectories.states[-1].copy()
-            self._carried_starts = trajectories.episode_starts[-1].copy()
-        return [episode for _, episode in finished]
+            self._carried_starts, self._carried_idle = starts.copy(), out.idle.copy()
+        return episodes
 
     @staticmethod
     def _discard_episode(trajectories: Trajectories[np.ndarray], step: int, column: int) -> None:
@@ -82,4 +95,5 @@ class RolloutGroup:
             terminated=trajectories.terminated[step],
             truncated=trajectories.truncated[step],
             valid=trajectories.valid[step],
+            idle=trajectories.idle[step + 1],
         )

@@ -1,6 +1,6 @@
 """Trajectory slots: the shared memory that experience is written to once and learned from."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -19,7 +19,8 @@ class Trajectories(Generic[Array]):
     obs: dict[str, Array]
     states: Array
     episode_starts: Array
-    # What it chose, and which policy it was.
+    idle: Array
+    # What it chose, and which player it was. A seat has a player even while it is idle.
     actions: Array
     action_parameters: Array
     values: Array
@@ -46,9 +47,9 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
     return {
         **{f"obs/{key}": ((*inputs, *shape), dtype) for key, (shape, dtype) in spec.inputs.items()},
         "states": ((*inputs, state_size), np.float32),
-        "episode_starts": (inputs, np.bool_),
-        "actions": ((*steps, spec.actions.columns), np.float32),
-        "action_parameters": ((*steps, spec.actions.parameters), np.float32),
+        **dict.fromkeys(("episode_starts", "idle"), (inputs, np.bool_)),
+        "actions": ((*steps, spec.action_columns), np.float32),
+        "action_parameters": ((*steps, max(kind.actions.parameters for kind in spec.kinds)), np.float32),
         **dict.fromkeys(("values", "rewards"), (steps, np.float32)),
         **dict.fromkeys(("policy_ids", "policy_versions"), (steps, np.int64)),
         **dict.fromkeys(("terminated", "truncated", "valid"), (steps, np.bool_)),
@@ -58,14 +59,18 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
 class TrajectorySlots:
     """A slot holds one rollout of one group of envs. Each group owns `per_group` slots, which bounds the backlog."""
 
-    def __init__(self, spec: EnvSpec, state_size: int, rollout: int, width: int, groups: int, per_group: int) -> None:
+    def __init__(
+        self, spec: EnvSpec, state_size: int, rollout: int, width: int, groups: int, per_group: int, policies: int = 1
+    ) -> None:
         self.rollout, self.width, self.groups, self.per_group = rollout, width, groups, per_group
+        self.spec, self.state_size, self.policies = spec, state_size, policies
+        self.mixed = policies > 1 or bool(spec.seats)  # otherwise every sample is a decision of policy 0
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
-        shapes |= dict.fromkeys(("version", "seed"), ((), np.int64))
+        shapes |= {"version": ((policies,), np.int64), "seed": ((), np.int64)}
         self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
-        self._views: dict[int, Trajectories[np.ndarray]] = {}
+        self._views: dict[int | tuple[int, int], Trajectories[np.ndarray]] = {}
 
     def __len__(self) -> int:
         return self.groups * self.per_group
@@ -78,6 +83,28 @@ class TrajectorySlots:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": {}}  # a pickled view would be a private copy
 
+    def seen_by(self, kind: int, slot: int) -> Trajectories[np.ndarray]:
+        """With only the inputs and action columns of one kind of agent."""
+        if (kind, slot) not in self._views:
+            rows, actions = self[slot], self.spec.kinds[kind].actions
+            self._views[kind, slot] = replace(
+                rows,
+                obs=self.spec.inputs_of(kind, rows.obs),
+                actions=rows.actions[..., : actions.columns],
+                action_parameters=rows.action_parameters[..., : actions.parameters],
+            )
+        return self._views[kind, slot]
+
+    def players_at(self, slot: int, step: int) -> set[int]:
+        """Those that have to act."""
+        return set(self[slot].policy_ids[step, ~self[slot].idle[step]].tolist()) if self.mixed else {0}
+
+    def decisions_of(self, player: int, slot: int, steps: int | slice) -> np.ndarray | slice:
+        """An index of the samples at which the player acts."""
+        if not self.mixed:
+            return slice(None)
+        return (self[slot].policy_ids[steps] == player) & ~self[slot].idle[:-1][steps]
+
     def final_obs(self, slot: int) -> dict[str, np.ndarray]:
         """The last observation of each truncated episode, at the step that truncated it."""
         return {key: array[slot] for key, array in _under("final_obs/", self._arrays).items()}
@@ -85,12 +112,14 @@ class TrajectorySlots:
     def group_of(self, slot: int) -> int:
         return slot // self.per_group
 
-    def set_terms(self, slot: int, version: int, seed: int) -> None:
+    def set_terms(self, slot: int, policy: int, version: int, seed: int) -> None:
         """The oldest weights that may fill the slot, and its seed. A deterministic run uses exactly these."""
-        self._arrays["version"][slot], self._arrays["seed"][slot] = version, seed
+        self._arrays["version"][slot, policy] = version
+        if policy == 0:
+            self._arrays["seed"][slot] = seed
 
-    def version_of(self, slot: int) -> int:
-        return int(self._arrays["version"][slot])
+    def version_of(self, slot: int, policy: int) -> int:
+        return int(self._arrays["version"][slot, policy])
 
     def seed_at(self, slot: int, step: int) -> int:
         return int(self._arrays["seed"][slot]) + step

@@ -1,4 +1,4 @@
-"""ViZDoom's scenarios for one agent."""
+"""ViZDoom's scenarios."""
 
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,11 @@ if TYPE_CHECKING:
 
 def make_doom_env(name: str, options: DoomOptions, render_mode: str | None = None) -> "gym.Env":
     from sf_envs.doom.env import DoomEnv  # every command loads the family; only Doom runs pay for the engine
+    from sf_envs.doom.match import DoomMatch
 
-    return DoomEnv(SCENARIOS[name], options, render_mode)
+    scenario = SCENARIOS[name]
+    agents = options.num_agents if options.num_agents > 0 else scenario.agents
+    return DoomMatch(scenario, options, agents, render_mode) if agents > 1 else DoomEnv(scenario, options, render_mode)
 
 
 FAMILY = EnvFamily(

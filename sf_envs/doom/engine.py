@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import ClassVar
 
@@ -37,7 +38,11 @@ MATCH_RULES = (
 
 
 def configure_engine(
-    scenario: Scenario, options: DoomOptions, resolution: vizdoom.ScreenResolution
+    scenario: Scenario,
+    options: DoomOptions,
+    resolution: vizdoom.ScreenResolution,
+    seat: int = 0,
+    network: str = "-host 1",
 ) -> vizdoom.DoomGame:
     game = vizdoom.DoomGame()
     game.set_doom_game_path(str(PACKAGE / scenario.game))
@@ -49,11 +54,12 @@ def configure_engine(
     game.add_game_args(scenario.engine_arguments)
     if scenario.bots is not None:
         minutes = options.timelimit or MATCH_MINUTES
-        game.add_game_args(f"-host 1 -deathmatch +timelimit {minutes} +name AI0_host +colorset 0")
+        game.add_game_args(f"{network} -deathmatch +timelimit {minutes}")
+        game.add_game_args(f"+name AI{seat}{'' if seat else '_host'} +colorset {seat}")
         game.add_game_args(" ".join(f"+sv_{rule} 1" for rule in MATCH_RULES))
         game.add_game_args(f"+viz_respawn_delay {scenario.respawn_seconds}")
-    elif options.timelimit or options.num_bots > 0:
-        raise UsageError("--num_bots and --timelimit are for the matches against bots. Leave them out.")
+    elif options.timelimit or options.num_bots > 0 or options.num_agents > 1:
+        raise UsageError("--num_agents, --num_bots and --timelimit are for the matches. Leave them out.")
     game.set_available_buttons([getattr(vizdoom.Button, name) for name in Controls(scenario.controls).buttons])
     game.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in scenario.variables])
 
@@ -87,6 +93,7 @@ class Launcher:
     def __init__(self) -> None:
         # An engine makes a folder in its working directory, and those of two processes would race to make it.
         self.scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
+        (self.scratch / "_vizdoom").mkdir()  # so would those of one match
         with _blocking(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             command = [sys.executable, "-I", "-S", sweeper.__file__, str(self.scratch)]
             process = subprocess.Popen(
@@ -94,17 +101,30 @@ class Launcher:
             )
         weakref.finalize(self, _dismiss, process)
 
-    def start(self, game: vizdoom.DoomGame) -> None:
+    def start(self, *games: vizdoom.DoomGame) -> None:
+        """The players of a match must start together."""
         _require_shared_memory()
         marker = self.scratch / sweeper.STARTING
         marker.write_text("\n".join(map(str, sweeper.shared_files())))
         # Ctrl-C in a terminal must reach us alone, so that we close the engine in good order.
-        with contextlib.chdir(self.scratch), _blocking(signal.SIGINT):
-            game.init()
+        with contextlib.chdir(self.scratch), _blocking(signal.SIGINT), ThreadPoolExecutor(len(games)) as threads:
+            together(vizdoom.DoomGame.init, games, threads)
         # Both sides have these mapped now. Without names, they vanish however the processes end.
-        for file in sweeper.SHARED_MEMORY.glob(f"ViZDoom*{game.get_instance_id()}"):
-            file.unlink()
+        for game in games:
+            for file in sweeper.SHARED_MEMORY.glob(f"ViZDoom*{game.get_instance_id()}"):
+                file.unlink()
         marker.unlink()
+
+
+def together(call: Callable[[vizdoom.DoomGame], None], games: Sequence[vizdoom.DoomGame], threads: Executor) -> None:
+    """Each engine of a match waits for the others, so to call them one after another can hang."""
+    others = [threads.submit(call, game) for game in games[1:]]
+    try:
+        call(games[0])
+    finally:
+        wait(others)
+    for other in others:
+        other.result()
 
 
 @contextlib.contextmanager

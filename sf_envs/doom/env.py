@@ -39,12 +39,13 @@ class DoomEnv(gym.Env):
 
         screen = spaces.Box(0, 255, (3, options.res_h, options.res_w), np.uint8)
         self.observation_space = screen
-        self._controls = Controls(scenario.controls)
-        self.action_space = self._controls.space
-        self._shaper = Shaper(fighting_scheme()) if scenario.variables else None
+        self.controls = Controls(scenario.controls)
+        self.action_space = self.controls.space
+        self._shaper = Shaper(fighting_scheme(scenario.agents > 1)) if scenario.variables else None
 
         wide = options.wide_aspect_ratio
-        self.game = configure_engine(scenario, options, Resolution.RES_256X144 if wide else Resolution.RES_160X120)
+        self._resolution = Resolution.RES_256X144 if wide else Resolution.RES_160X120
+        self.game = configure_engine(scenario, options, self._resolution)
         if self._sense:
             self._sense.enable(self.game, options.env_frameskip)
             self.observation_space = spaces.Dict({"obs": screen, self._sense.key: self._sense.space})
@@ -70,18 +71,25 @@ class DoomEnv(gym.Env):
                 self._launcher.start(game)
             game.set_seed(episode_seed)
             game.new_episode(self._demos.begin() if self._demos and game is self.game else "")
-            self._add_bots(game)
+            self.add_bots(game)
         if self._demos:
             self._demos.collect()
-        if self._shaper:
-            self._shaper.reset()
         self._frames.clear()
         self._collect_frame()
+        return self.begin_episode(), {}
+
+    def join(self, seat: int, network: str) -> None:
+        """Become one player of a match, which then drives the engine."""
+        self.game = configure_engine(self._scenario, self._options, self._resolution, seat, network)
+
+    def begin_episode(self) -> Any:
+        if self._shaper:
+            self._shaper.reset()
         self._health, self._true_objective = self._read_health(), 0.0
-        return self._observe(), {}
+        return self._observe()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        buttons = self._controls.press(action)
+        buttons = self.controls.press(action)
         reward = self.game.make_action(buttons, self._options.env_frameskip) * self._scenario.reward_scale
         self._true_objective += reward
         if self.spectator:
@@ -92,20 +100,24 @@ class DoomEnv(gym.Env):
             objective = self._true_objective if self._scenario.bots is None else self._variables["FRAGCOUNT"]
             # A time-out terminates too: the engine gives no final frame to bootstrap from.
             return self._blank(), reward, True, False, {"true_objective": objective}
+        observation, reward = self.observe_and_shape(reward)
+        return observation, reward, False, False, {}
+
+    def observe_and_shape(self, reward: float = 0.0) -> tuple[Any, float]:
         observation = self._observe()
         if self._shaper:
             reward += self._shaper.reward(self._variables)
         if self._scenario.rewards_healing:
             previous, self._health = self._health, self._read_health()
             reward += self._health > previous
-        return observation, reward, False, False, {}
+        return observation, reward
 
     def get_default_reward_shaping(self) -> Scheme | None:
-        return fighting_scheme() if self._shaper else None
+        return fighting_scheme(self._scenario.agents > 1) if self._shaper else None
 
     def set_reward_shaping(self, reward_shaping: Scheme, agent_idx: int = 0) -> None:
         if self._shaper is None:
-            raise UsageError("Only the battles and the matches against bots have reward shaping to set.")
+            raise UsageError("Only the battles and the matches have reward shaping to set.")
         self._shaper.scheme = reward_shaping
 
     def render(self) -> Any:
@@ -120,7 +132,7 @@ class DoomEnv(gym.Env):
             self._demos.collect()
         self._launcher = self._demos = None
 
-    def _add_bots(self, game: vizdoom.DoomGame) -> None:
+    def add_bots(self, game: vizdoom.DoomGame) -> None:
         if self._scenario.bots is not None:
             game.send_game_command("removebots")
             for _ in range(self._scenario.bots if self._options.num_bots < 0 else self._options.num_bots):

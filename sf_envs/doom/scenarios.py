@@ -1,4 +1,4 @@
-"""The scenarios that one agent plays.
+"""The scenarios.
 
 Buttons, rewards and rendering are set here, not read from ViZDoom's .cfg files, which differ from what
 Sample Factory's agents were trained on.
@@ -27,7 +27,8 @@ class Scenario:
     skill: int = 3
     sense: Literal["sound", "message", "measurements"] | None = None  # observed beside the screen
     variables: tuple[str, ...] = ()  # what measurements and shaping can see; with any, rewards are shaped
-    bots: int | None = None  # with a number, it is a deathmatch whose true objective is frags
+    bots: int | None = None  # with a number, it is a deathmatch; the true objective of a lone agent is its frags
+    agents: int = 1
     respawn_seconds: int = 0
     game: str = "freedoom2.wad"
     map: str = "map01"
@@ -39,6 +40,7 @@ WALK = ("MOVE_FORWARD", "MOVE_BACKWARD")
 STRAFE = ("MOVE_LEFT", "MOVE_RIGHT")
 ATTACK = ("ATTACK",)
 WEAPONS = tuple(f"SELECT_WEAPON{slot}" for slot in range(1, 8))
+CYCLE_WEAPONS = ("SELECT_PREV_WEAPON", "SELECT_NEXT_WEAPON")
 SIDESTEP = STRAFE[::-1]
 RUN = ("SPEED",)
 FULL_CONTROLS = (TURN, WALK, STRAFE, ATTACK, RUN, WEAPONS)
@@ -83,6 +85,15 @@ _MATCH = Scenario(
     variables=MATCH_VARIABLES,
     bots=7,
 )
+_DUEL = replace(
+    _MATCH,
+    wad="ssl2.wad",
+    controls=(WALK, SIDESTEP, WEAPONS, ATTACK, RUN, ("USE",), Mouse(21, 12.5)),
+    agents=2,
+    bots=0,
+    respawn_seconds=2,
+)
+_CROWD = replace(_MATCH, controls=(WALK, SIDESTEP, CYCLE_WEAPONS, ATTACK, RUN, Mouse(21, 7.5)), agents=8, bots=0)
 
 SCENARIOS = {
     "doom_basic": _BASIC,
@@ -125,11 +136,10 @@ SCENARIOS = {
     "doom_battle2": replace(_BATTLE, wad="battle2.wad"),
     "doom_benchmark": Scenario("battle.wad", (WALK + SIDESTEP + TURN[::-1] + ATTACK + RUN,), EVERYTHING, skill=2),
     "doom_deathmatch_bots": _MATCH,
-    "doom_duel_bots": replace(
-        _MATCH,
-        wad="ssl2.wad",
-        controls=(WALK, SIDESTEP, WEAPONS, ATTACK, RUN, ("USE",), Mouse(21, 12.5)),
-        bots=1,
-        respawn_seconds=2,
-    ),
+    "doom_duel_bots": replace(_DUEL, agents=1, bots=1),
+    "doom_duel": _DUEL,
+    "doom_multi_duel": replace(_DUEL, wad="multi_duel.wad"),
+    "doom_deathmatch_full": replace(_DUEL, wad="freedm.wad", agents=4, bots=4),
+    "doom_dm": replace(_CROWD, wad="cig.wad"),
+    "doom_dwango5": _CROWD,
 }

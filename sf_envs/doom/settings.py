@@ -15,8 +15,9 @@ class DoomOptions:
     res_h: int = flag(72, "Height of the agent's view.", at_least=1, at_most=2048)
     smooth_resize: bool = flag(False, "Interpolate the view, instead of taking the nearest pixel.", before=False)
     wide_aspect_ratio: bool = flag(False, "Render at 16:9, with a wider field of view, instead of 4:3.")
+    num_agents: int = flag(-1, "Agents in a match. -1: the scenario's own number.", at_least=-1, at_most=8)
     num_bots: int = flag(-1, "Bots in a match. -1: the scenario's own number.", at_least=-1, at_most=7)
-    timelimit: float | None = flag(None, "Minutes that a match against bots lasts. Default: 4.", above=0)
+    timelimit: float | None = flag(None, "Minutes that a match lasts. Default: 4.", above=0)
     record_to: str = flag("", "Folder for Doom's own recording of each episode.", inherit=Inherit.NEVER)
     wad_dir: str = flag("", "Folder of the WADs that ViZDoom lacks. Default: download them.", inherit=Inherit.NEVER)
 

@@ -11,7 +11,7 @@ MOST_RISE = {"HITCOUNT": 5, "DAMAGECOUNT": 200}  # one lucky rocket should not o
 WEAPON_WORTH = (1, 1, 1, 5, 5, 5, 10, 10)
 
 
-def fighting_scheme() -> Scheme:
+def fighting_scheme(between_agents: bool = False) -> Scheme:
     """`delta` pays for each unit that a variable rises, and that it falls. `selected_weapon` pays for each step."""
     delta = {
         "FRAGCOUNT": (1.0, -1.5),
@@ -21,6 +21,9 @@ def fighting_scheme() -> Scheme:
         "HEALTH": (0.005, -0.003),
         "ARMOR": (0.005, -0.001),
     }
+    if between_agents:  # what one gains, the other loses
+        delta |= {"FRAGCOUNT": (1.0, -0.001), "DEATHCOUNT": (-1.0, 1.0), "HITCOUNT": (0.0, 0.0)}
+        delta |= dict.fromkeys(("DAMAGECOUNT", "HEALTH"), (0.01, -0.01))
     for slot, worth in enumerate(WEAPON_WORTH):
         delta |= {f"WEAPON{slot}": (0.02 * worth, -0.01 * worth), f"AMMO{slot}": (0.0002 * worth, -0.0001 * worth)}
     return {"delta": delta, "selected_weapon": {f"SELECTED{slot}": 0.002 for slot in range(len(WEAPON_WORTH))}}

@@ -24,7 +24,7 @@ def shared_files() -> set[Path]:
 def sweep(scratch: Path) -> None:
     """`scratch` is the working directory of the parent's engines, and of nothing else."""
     deadline = time.monotonic() + 5
-    while (engines := list(_working_in(scratch))) and time.monotonic() < deadline:
+    while (engines := list(working_in(scratch))) and time.monotonic() < deadline:
         for pid in engines:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -40,7 +40,7 @@ def sweep(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _working_in(folder: Path) -> Iterator[int]:
+def working_in(folder: Path) -> Iterator[int]:
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if (process / "cwd").readlink() == folder:

@@ -1,0 +1,67 @@
+"""The rule of population-based training (Jaderberg et al. 2017), and Elo ratings. Nothing here has any state."""
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+RESET_CHANCE = 0.01  # that a value which mutates goes back to where the run began
+GAMMA_FACTORS = (1.01, 1.2)  # of 1 - gamma
+FIRST_RATING, RATING_STEP, RATING_SCALE = 1000.0, 4.0, 400.0
+
+Tuning = dict[str, Any]  # values by their flags' names, and perhaps the nested "reward_shaping"
+
+
+@dataclass(frozen=True)
+class Rule:
+    replace_fraction: float
+    relative_gap: float
+    absolute_gap: float
+    mutation_rate: float
+    factors: tuple[float, float]
+
+
+class Verdict(NamedTuple):
+    tuning: Tuning
+    donor: int | None = None
+
+
+def review(
+    policy: int, scores: Mapping[int, float], tunings: Mapping[int, Tuning], first: Tuning, rule: Rule, seed: int
+) -> Verdict:
+    """The strong stay as they are, and the weak copy one of them if they lag far enough. All but the strong mutate.
+
+    Policy 0 never does, so that the population keeps one member that chance has not just moved.
+    """
+    draw, ranking = random.Random(seed), sorted(scores, key=lambda each: (-scores[each], each))
+    count = math.ceil(round(rule.replace_fraction * len(ranking), 9))
+    if policy in ranking[:count]:
+        return Verdict(tunings[policy])
+    source = policy
+    if policy in ranking[-count:]:
+        donor = draw.choice(ranking[:count])
+        if scores[donor] - scores[policy] > max(rule.absolute_gap, rule.relative_gap * abs(scores[donor])):
+            source = donor
+    tuning = mutate(tunings[source], first, rule, draw) if policy else tunings[source]
+    return Verdict(tuning, None if source == policy else source)
+
+
+def mutate(value: Any, first: Any, rule: Rule, draw: random.Random, name: str = "") -> Any:
+    """Each number in a tree, with the rule's chance. `first` is the same tree as the run began."""
+    if isinstance(value, dict):
+        return {key: mutate(each, first[key], rule, draw, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [mutate(each, began, rule, draw) for each, began in zip(value, first, strict=True)]
+    if type(value) not in (int, float) or draw.random() >= rule.mutation_rate:
+        return value
+    if draw.random() < RESET_CHANCE:
+        return first
+    factor = draw.uniform(*(GAMMA_FACTORS if name == "gamma" else rule.factors)) ** draw.choice((-1, 1))
+    return max(0.0, 1 - (1 - value) * factor) if name == "gamma" else value * factor
+
+
+def rating_change(rating: float, other: float, lead: float) -> float:
+    """After a game that was won if `lead` is positive, and drawn if it is zero."""
+    expected = (1 + math.tanh((rating - other) * math.log(10) / RATING_SCALE / 2)) / 2
+    return RATING_STEP * ((lead > 0) + (lead == 0) / 2 - expected)

@@ -1,0 +1,162 @@
+"""The three conventions for an env of several agents, behind one interface. Agents are numbered by their seats."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from sf_core.errors import EnvFault
+
+ACTIVE = "is_active"  # in an agent's info: false lets it sit out the next step
+
+Waiting = dict[int, tuple[Any, Mapping[str, Any]]]  # the observation and info of each agent that acts next
+
+
+class Exit(NamedTuple):
+    terminated: bool  # or else truncated
+    observation: Any  # the final one; None if the env does not give it
+    info: Mapping[str, Any]
+
+
+VANISHED = Exit(True, None, {})
+
+
+class Turn(NamedTuple):
+    rewards: dict[int, float]
+    exits: dict[int, Exit]
+    over: bool  # then `waiting` is of the next game
+    waiting: Waiting
+
+
+class Game(ABC):
+    def __init__(self, env: Any, agents: list[Any]) -> None:
+        self.env, self.agents = env, agents
+        self._seats = {agent: seat for seat, agent in enumerate(agents)}
+
+    @abstractmethod
+    def reset(self, seed: int | None = None) -> Waiting: ...
+
+    @abstractmethod
+    def step(self, action_of: Callable[[int], Any]) -> Turn: ...
+
+    def space(self, name: str, agent: Any) -> Any:
+        space = getattr(self.env, name, None)
+        return space(agent) if callable(space) else space
+
+    def _seat_of(self, agent: Any) -> int:
+        if agent not in self._seats:
+            raise EnvFault(f"Agent {agent!r} is not among the env's possible_agents. List every one that can join.")
+        return self._seats[agent]
+
+    def _start_again(self, rewards: dict[int, float], exits: dict[int, Exit]) -> Turn:
+        return Turn(rewards, dict.fromkeys(range(len(self.agents)), VANISHED) | exits, True, self.reset())
+
+
+class ParallelGame(Game):
+    """PettingZoo's parallel API."""
+
+    def reset(self, seed: int | None = None) -> Waiting:
+        observations, infos = _unpack(self.env.reset(seed=seed), "reset", "observations, infos")
+        self._live = list(self.env.agents)
+        return self._waiting(observations, infos)
+
+    def step(self, action_of: Callable[[int], Any]) -> Turn:
+        result = self.env.step({self.agents[seat]: action_of(seat) for seat in self._acting})
+        observations, rewards, terminations, truncations, infos = _unpack(result, "step", _FIVE)
+        before, staying = self._live, self.env.agents
+        self._live = [agent for agent in staying if not (terminations.get(agent) or truncations.get(agent))]
+        exits = {
+            self._seat_of(agent): Exit(
+                bool(terminations.get(agent) or not truncations.get(agent)),
+                observations.get(agent),
+                infos.get(agent, {}),
+            )
+            for agent in set(before).difference(self._live)
+        }
+        paid = {self._seat_of(agent): reward for agent, reward in rewards.items()}
+        return (
+            Turn(paid, exits, False, self._waiting(observations, infos))
+            if self._live
+            else self._start_again(paid, exits)
+        )
+
+    def _waiting(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Waiting:
+        self._acting = {
+            self._seat_of(agent): (observations[agent], infos.get(agent, {}))
+            for agent in self._live
+            if agent in observations and infos.get(agent, {}).get(ACTIVE, True)
+        }
+        return self._acting
+
+
+class TurnBasedGame(Game):
+    """PettingZoo's AEC API. What an agent earned since its last turn comes with its next, or with its exit."""
+
+    def reset(self, seed: int | None = None) -> Waiting:
+        self.env.reset(seed=seed)
+        observation, *_, info = self.env.last()
+        return {self._seat_of(self.env.agent_selection): (observation, info)}
+
+    def step(self, action_of: Callable[[int], Any]) -> Turn:
+        env, rewards, exits = self.env, {}, dict[int, Exit]()
+        env.step(action_of(self._seat_of(env.agent_selection)))
+        while env.agents:
+            seat = self._seat_of(env.agent_selection)
+            observation, rewards[seat], terminated, truncated, info = env.last()
+            if not (terminated or truncated):
+                return Turn(rewards, exits, False, {seat: (observation, info)})
+            if seat in exits:
+                raise EnvFault("An agent that is done stays in env.agents. Have step call _was_dead_step for it.")
+            exits[seat] = Exit(bool(terminated), observation, info)
+            env.step(None)
+        return self._start_again(rewards, exits)
+
+
+class ListGame(Game):
+    """Sample Factory's: a list with an item for each agent, idle or not, and the env resets itself."""
+
+    def reset(self, seed: int | None = None) -> Waiting:
+        self._unfinished = set(self.agents)
+        observations, infos = _unpack(self.env.reset(seed=seed), "reset", "observations, infos")
+        return self._waiting(observations, self._each(infos))
+
+    def step(self, action_of: Callable[[int], Any]) -> Turn:
+        result = self.env.step([action_of(seat) for seat in self.agents])
+        observations, rewards, terminated, truncated, infos = _unpack(result, "step", _FIVE)
+        infos = self._each(infos)
+        exits = {
+            seat: Exit(bool(terminated[seat]), infos[seat].get("final_obs"), infos[seat])
+            for seat in self.agents
+            if terminated[seat] or truncated[seat]
+        }
+        self._unfinished.difference_update(exits)
+        if over := not self._unfinished:
+            self._unfinished = set(self.agents)
+        return Turn(dict(enumerate(rewards)), exits, over, self._waiting(observations, infos))
+
+    def _each(self, infos: Any) -> list[Mapping[str, Any]]:
+        return [infos] * len(self.agents) if isinstance(infos, Mapping) else infos
+
+    def _waiting(self, observations: Any, infos: list[Mapping[str, Any]]) -> Waiting:
+        if isinstance(observations, Mapping) or len(observations) != len(self.agents):
+            raise EnvFault(f"The env has {len(self.agents)} agents. Return a list with an observation for each.")
+        return {seat: (observations[seat], infos[seat]) for seat in self.agents if infos[seat].get(ACTIVE, True)}
+
+
+def as_game(env: Any) -> Game | None:
+    """None for an env of one agent, or a vector of those."""
+    if hasattr(env, "possible_agents"):
+        return (TurnBasedGame if hasattr(env, "last") else ParallelGame)(env, list(env.possible_agents))
+    for holder in (env, getattr(env, "unwrapped", env)):
+        count = getattr(holder, "num_agents", 1)
+        if getattr(holder, "is_multiagent", count > 1) and not hasattr(holder, "num_envs"):
+            return ListGame(env, list(range(count)))
+    return None
+
+
+_FIVE = "observations, rewards, terminations, truncations, infos"
+
+
+def _unpack(result: Any, method: str, wanted: str) -> Any:
+    if not isinstance(result, tuple) or len(result) != wanted.count(",") + 1:
+        raise EnvFault(f"The env's {method} must return a tuple: {wanted}.")
+    return result

@@ -1,0 +1,85 @@
+"""An env of several agents, made to fill a slot for each."""
+
+from typing import Any
+
+import numpy as np
+
+from sf_core.envs.adapters import Adapter, Finished, StepOutputs
+from sf_core.envs.episodes import episode_record
+from sf_core.envs.games import Exit, Game, Waiting
+from sf_core.envs.observations import Arrays
+from sf_core.envs.spec import EnvSpec
+
+
+class _Agent:
+    """One agent's episode so far."""
+
+    def __init__(self) -> None:
+        self.score, self.steps, self.scored = 0.0, 0, True
+        self.acted_on: Arrays | None = None  # None until the policy has acted: there is nothing to credit before
+
+
+class Seats(Adapter):
+    """A slot is idle whenever its agent is not asked to act. Its reward or its end may still come then."""
+
+    def __init__(self, game: Game, spec: EnvSpec, first_slot: int) -> None:
+        super().__init__(game.env, spec, first_slot)
+        self._game, self._kinds = game, spec.seat_kinds
+
+    def reset(self, seed: int, into: StepOutputs) -> None:
+        self._agents = [_Agent() for _ in self._kinds]
+        for array in into.obs.values():  # a fault may have left NaN in a row that will be idle
+            array[self.slots] = 0
+        self._ask(self._game.reset(seed), into)
+
+    def step(self, action: np.ndarray, out: StepOutputs, finished: Finished) -> None:
+        """`action` has a row for each seat."""
+        for seat in self._waiting:
+            self._agents[seat].steps += 1
+            self._agents[seat].acted_on = self._latest
+        turn = self._game.step(lambda seat: self._decode(seat, action))
+        out.rewards[self.slots] = 0
+        for seat, reward in turn.rewards.items():
+            agent = self._agents[seat]
+            agent.score += float(reward)
+            if agent.acted_on is not None:
+                out.rewards[self._slot + seat] = reward
+        for seat, leaving in turn.exits.items():
+            self._see_off(seat, leaving, out, finished)
+        self.game_over = turn.over
+        self._ask(turn.waiting, out)
+
+    def forget_scores(self) -> None:
+        under_way = any(agent.steps for agent in self._agents)
+        for agent in self._agents:
+            agent.scored, agent.acted_on = not under_way, None
+
+    def _decode(self, seat: int, rows: np.ndarray) -> Any:
+        actions = self._spec.kinds[self._kinds[seat]].actions
+        return next(iter(actions.decode_each(rows[seat : seat + 1, : actions.columns])))
+
+    def _see_off(self, seat: int, leaving: Exit, out: StepOutputs, finished: Finished) -> None:
+        agent, self._agents[seat], slot = self._agents[seat], _Agent(), self._slot + seat
+        if agent.scored and (agent.steps or agent.score):
+            finished.append((slot, episode_record(agent.score, agent.steps * self._spec.frameskip, leaving.info)))
+        if agent.acted_on is None:
+            return
+        out.terminated[slot], out.truncated[slot] = leaving.terminated, not leaving.terminated
+        if not leaving.terminated and leaving.observation is not None:
+            self._write(seat, leaving.observation, leaving.info, out.final_obs, acts=False)
+        elif not leaving.terminated:  # the last that it acted on stands in
+            for key, array in out.final_obs.items():
+                array[slot] = agent.acted_on[key][slot]
+
+    def _ask(self, waiting: Waiting, out: StepOutputs) -> None:
+        self._waiting, self._latest = waiting, out.obs
+        out.idle[self.slots] = True
+        for seat, (observation, info) in waiting.items():
+            out.idle[self._slot + seat] = False
+            self._write(seat, observation, info, out.obs, acts=True)
+
+    def _write(self, seat: int, observation: Any, info: Any, into: Arrays, acts: bool) -> None:
+        kind = self._kinds[seat]
+        arrays = self._spec.inputs_of(kind, into)
+        for key, value in self._spec.kinds[kind].read(observation, info, acts=acts).items():
+            arrays[key][self._slot + seat] = value

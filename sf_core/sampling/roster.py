@@ -1,0 +1,94 @@
+"""Which policies may play which agents."""
+
+import fnmatch
+from dataclasses import dataclass
+from typing import Any
+
+from sf_core.config.sections import PoliciesConfig
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
+
+MOST_POLICIES = 64
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Players are numbered: first the policies, then the places in the pool of each."""
+
+    candidates: tuple[tuple[int, ...], ...] = ((0,),)  # for each seat
+    kinds: tuple[int, ...] = (0,)  # for each policy
+    mixes: bool = False  # whether seats are drawn for each game, or dealt once
+    pool: int = 0
+    past_share: float = 0.0
+
+    @property
+    def policies(self) -> int:
+        return len(self.kinds)
+
+    @property
+    def has_roles(self) -> bool:
+        return len(set(self.candidates)) > 1
+
+    def past(self, policy: int, place: int) -> int:
+        return self.policies + policy * self.pool + place
+
+    def origin(self, player: int) -> tuple[int, int | None]:
+        """The policy, and the place in its pool if the player is a past version."""
+        return (player, None) if player < self.policies else divmod(player - self.policies, self.pool)
+
+    def rivals(self, policy: int) -> list[int]:
+        """Those that play the same agents, itself included."""
+        return [
+            each for each in range(self.policies) if all((each in own) == (policy in own) for own in self.candidates)
+        ]
+
+
+def make_roster(config: PoliciesConfig, spec: EnvSpec) -> Roster:
+    seat_kinds, count = spec.seat_kinds, config.num_policies
+    if config.policy_mapping:
+        candidates = _mapped(config.policy_mapping, [seat.name for seat in spec.seats])
+        needed = 1 + max(map(max, candidates))
+        if count and count < needed:
+            raise UsageError(f"--policy_mapping names policy {needed - 1}. Raise --num_policies to {needed}.")
+        count = count or needed
+    else:
+        count = count or len(spec.kinds)
+        if count < len(spec.kinds):
+            unlike = " and ".join(spec.seats[seat_kinds.index(kind)].name for kind in range(len(spec.kinds)))
+            raise UsageError(
+                f"{unlike} have unlike spaces, and need a policy each. Set --num_policies={len(spec.kinds)}."
+            )
+        candidates = [tuple(range(kind, count, len(spec.kinds))) for kind in seat_kinds]
+
+    kinds: list[int] = []
+    for policy in range(count):
+        played = {seat_kinds[seat]: seat for seat, own in enumerate(candidates) if policy in own}
+        if not played:
+            raise UsageError(f"--policy_mapping gives policy {policy} no agent. Give it one, or lower --num_policies.")
+        if len(played) > 1:
+            unlike = " and ".join(spec.seats[seat].name for seat in played.values())
+            raise UsageError(f"--policy_mapping gives policy {policy} to {unlike}, whose spaces differ. Part them.")
+        kinds += played
+    if config.self_play and len(seat_kinds) < 2:
+        raise UsageError("--self_play needs an env of two agents or more. Leave it out.")
+    mixes = config.pbt_mix_policies_in_one_env and len(seat_kinds) > 1
+    return Roster(
+        tuple(candidates), tuple(kinds), mixes, config.self_play_pool * config.self_play, config.self_play_share
+    )
+
+
+def _mapped(mapping: dict[str, Any], agents: list[str]) -> list[tuple[int, ...]]:
+    if not agents:
+        raise UsageError("--policy_mapping needs an env of several agents. Leave it out.")
+    found: dict[str, tuple[int, ...]] = {}
+    for pattern, value in mapping.items():
+        policies = value if isinstance(value, list) else [value]
+        if not policies or not all(type(each) is int and 0 <= each < MOST_POLICIES for each in policies):
+            raise UsageError(f"--policy_mapping gives {pattern} {value!r:.60}. Give a policy's index, or a list.")
+        named = [pattern] if pattern in agents else fnmatch.filter(agents, pattern)
+        if not named:
+            raise UsageError(f"--policy_mapping's {pattern!r} names no agent. Choose from: {' '.join(agents)}.")
+        found = dict.fromkeys(named, tuple(sorted(set(policies)))) | found  # the first that matches wins
+    if missing := [agent for agent in agents if agent not in found]:
+        raise UsageError(f"--policy_mapping leaves out {' '.join(missing)}. Give each a policy, or end with '*=0'.")
+    return [found[agent] for agent in agents]

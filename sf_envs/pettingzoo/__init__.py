@@ -1,0 +1,36 @@
+"""Some of PettingZoo's envs by name. Any other trains as --env=module:function."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from sf_core import EnvFamily, flag
+from sf_core.envs.gymnasium_envs import GymnasiumOptions, make_from_callable
+from sf_envs.extras import require_extra
+
+MAKERS = {
+    "pettingzoo_connect_four": "pettingzoo.classic.connect_four.connect_four:env",
+    "pettingzoo_tictactoe": "pettingzoo.classic.tictactoe.tictactoe:env",
+    "pettingzoo_pursuit": "pettingzoo.sisl.pursuit.pursuit:parallel_env",
+    "pettingzoo_simple_spread": "mpe2.simple_spread.simple_spread:parallel_env",
+    "pettingzoo_simple_speaker_listener": "mpe2.simple_speaker_listener.simple_speaker_listener:parallel_env",
+    "pettingzoo_simple_tag": "mpe2.simple_tag.simple_tag:parallel_env",
+}
+DEFAULTS = {"train_for_env_steps": 2_000_000}
+
+
+@dataclass(frozen=True)
+class PettingZooOptions:
+    """PettingZoo"""
+
+    env_kwargs: dict[str, Any] | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
+
+
+def make_pettingzoo_env(name: str, options: PettingZooOptions, render_mode: str | None = None) -> Any:
+    module, _, function = MAKERS[name].partition(":")
+    require_extra("pettingzoo", module.partition(".")[0], name)
+    make = getattr(importlib.import_module(module), function)
+    return make_from_callable(make, GymnasiumOptions(env_kwargs=options.env_kwargs), render_mode)
+
+
+FAMILY = EnvFamily(tuple(MAKERS), make_pettingzoo_env, PettingZooOptions, DEFAULTS)
