@@ -55,6 +55,7 @@ def random_batch(seed=0, state_size=8):
         obs={"obs": torch.randint(0, 256, (STEPS + 1, WIDTH, 36, 44, 3), dtype=torch.uint8)},
         states=torch.randn(STEPS + 1, WIDTH, state_size),
         episode_starts=torch.cat([torch.zeros(1, WIDTH, dtype=torch.bool), terminated | truncated]),
+        idle=torch.zeros(STEPS + 1, WIDTH, dtype=torch.bool),
         actions=torch.randint(0, 3, (*steps, 1)).float(),
         action_parameters=0.3 * torch.randn(*steps, 3),
         values=torch.randn(steps),

@@ -150,8 +150,8 @@ def test_a_command_line_with_every_flag_that_it_saved_runs_and_idle_ones_say_so_
 
 
 def test_its_script_names_work():
-    result = run_python("-m", "sf_examples.vizdoom.train_vizdoom", "--env=doom_basic", "--num_policies", "2")
-    assert result.returncode == 2 and "--num_policies=2 is not supported" in result.stderr
+    result = run_python("-m", "sf_examples.vizdoom.train_vizdoom", "--env=doom_basic", "--num_humans", "2")
+    assert result.returncode == 2 and "--num_humans=2 is not supported" in result.stderr
 
 
 def test_only_the_named_observations_are_normalised():

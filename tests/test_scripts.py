@@ -150,4 +150,4 @@ def test_a_failure_is_a_status_and_a_mistake_an_exception():
     sf_compat.register_env("mine", lambda *_: 1 / 0)
     assert sf_compat.run_rl(configure(*QUICK)) == 1
     with pytest.raises(UsageError, match="not supported"):
-        sf_compat.run_rl(configure(with_pbt=True))
+        sf_compat.run_rl(configure(num_humans=1))

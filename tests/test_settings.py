@@ -167,7 +167,7 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("train --env=atari_brekout", "Did you mean atari_breakout"),
         ("train --env=CartPole-v1 --lr_adaptive_min=1", "above --lr_adaptive_max"),
         ("train --env=CartPole-v1 --eval_every_env_steps=9 --eval_env=Acrobot-v1", "Choose another --eval_env"),
-        ("train --env=CartPole-v1 --with_pbt", "--with_pbt=true is not supported"),
+        ("train --env=CartPole-v1 --num_agents=2", "--num_agents=2 is not supported"),
         ("train --env=CartPole-v1 --train_for=1", "Unknown flag --train_for"),
         ("train --env=CartPole-v1 --policy_index=1", "--warm_start"),
         ("pull", "USER/NAME"),

@@ -1,5 +1,6 @@
 """A Doom scenario as a Gymnasium env."""
 
+import math
 from typing import Any
 
 import cv2
@@ -85,7 +86,7 @@ class DoomEnv(gym.Env):
     def begin_episode(self) -> Any:
         if self._shaper:
             self._shaper.reset()
-        self._health, self._true_objective = self._read_health(), 0.0
+        self._health, self._true_objective = math.inf, 0.0  # as in Sample Factory, the first step earns no bonus
         return self._observe()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

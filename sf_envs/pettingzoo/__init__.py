@@ -16,7 +16,13 @@ MAKERS = {
     "pettingzoo_simple_speaker_listener": "mpe2.simple_speaker_listener.simple_speaker_listener:parallel_env",
     "pettingzoo_simple_tag": "mpe2.simple_tag.simple_tag:parallel_env",
 }
-DEFAULTS = {"train_for_env_steps": 2_000_000}
+# The envs are cheap, and a pass of the policy serves only the agents whose turn it is. So there are many.
+DEFAULTS = {
+    "train_for_env_steps": 2_000_000,
+    "num_envs_per_worker": 32,
+    "batch_size": 512,
+    "encoder_conv_mlp_layers": (128,),
+}
 
 
 @dataclass(frozen=True)
