@@ -37,7 +37,8 @@ def test_every_single_player_wad_has_a_scenario():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[NEEDS_OPENAL] * (s.sense == "sound")) for n, s in SCENARIOS.items() if s.agents == 1]
+    "name",
+    [pytest.param(n, marks=[NEEDS_OPENAL] * (s.sense == "sound")) for n, s in SCENARIOS.items() if s.agents == 1],
 )
 def test_a_scenario_runs_and_writes_nothing(name, stand_in_wads):
     with make(name) as env:

@@ -18,7 +18,9 @@ def refuse_misfits(config: Config, spec: EnvSpec, roster: Roster) -> None:
 
     if config.pbt.with_pbt and all(len(roster.rivals(policy)) == 1 for policy in range(roster.policies)):
         remedy = "Map agents to lists, as AGENT=[0,1]" if config.policies.policy_mapping else "Raise --num_policies"
-        raise UsageError(f"--with_pbt needs two policies or more that play the same agents. {remedy}.")
+        raise UsageError(
+            f"--with_pbt needs two policies or more that play the same agents. {remedy}, or set it to False."
+        )
     if config.layout.deterministic and (config.pbt.with_pbt or config.policies.self_play):
         raise UsageError("--with_pbt and --self_play swap weights at no fixed step. Leave out --deterministic.")
     if config.evaluation.eval_every_env_steps and roster.has_roles:
