@@ -47,9 +47,10 @@ def plan_layout(
     has_images: bool,
     env_slots: int = 1,
     policies: int = 1,
-    mixed: bool = False,
+    has_seats: bool = False,
 ) -> Layout:
-    """`env_slots` is the width of one env. `mixed` slots hold no fixed share of a batch."""
+    """`env_slots` is the width of one env: a vector env's, or its agents if it `has_seats`."""
+    mixed = has_seats or policies > 1  # then a slot holds no fixed share of a batch
     inference = wanted.inference if wanted.inference != "auto" else "worker" if on_gpu else "inline"
     inference_workers = wanted.policy_workers_per_policy * policies if inference == "worker" else 0
     can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
@@ -64,11 +65,12 @@ def plan_layout(
     most_threads = max(threads, cpus.usable - inference_workers) if may_grow else threads
     # On the CPU, one of the learner's threads shares a core with a worker, which fills the gaps between updates.
     reserved = inference_workers + (0 if takes_turns else policies * (threads if on_gpu else threads - 1))
+    reserved = min(reserved, cpus.usable // 2) if policies > 1 else reserved  # each has work only part of the time
     sampling_cpus = max(1, cpus.usable - reserved)
 
     workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
-    if env_slots > 1 and not wanted.num_workers:  # a vector env is sized by its maker: more would only add lag
-        workers = min(workers, max(1, envs_per_batch // splits))
+    if env_slots > 1 and not (wanted.num_workers or has_seats):  # more vector envs would only add lag
+        workers = min(workers, max(1, policies * envs_per_batch // splits))
     if not (wanted.async_rl or wanted.num_workers or mixed):
         workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
     per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / env_slots) / (workers * splits))

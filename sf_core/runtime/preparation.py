@@ -73,8 +73,7 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
     roster = make_roster(config.policies, spec)
     refuse_misfits(config, spec, roster)
 
-    mixed = roster.policies > 1 or bool(spec.seats)
-    sizes = spec.has_images, spec.slots, roster.policies, mixed
+    sizes = spec.has_images, spec.slots, roster.policies, bool(spec.seats)
     layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", *sizes)
     refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
     config = dataclasses.replace(
@@ -86,7 +85,7 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
         policies=dataclasses.replace(config.policies, num_policies=roster.policies),
     )
     recipes = _model_recipes(config, spec, roster, layout, custom, device)
-    _check_resources(config, layout, spec, [own[0] for own in recipes], mixed)
+    _check_resources(config, layout, spec, [own[0] for own in recipes])
     policies = [_prepare_policy(settings, config, policy, own, changed) for policy, own in enumerate(recipes)]
     evaluation = _prepare_evaluation(settings, code, recipes[0][0], signals)
     return Job(config, layout, make_env, spec, roster, policies, evaluation) if signals.received is None else None
@@ -192,13 +191,13 @@ def _find_warm_start(config: Config, policy: int) -> Path | None:
     return path if path.is_file() else find_agent(run, config.location.load_checkpoint_kind).path
 
 
-def _check_resources(config: Config, layout: Layout, spec: EnvSpec, recipes: list[ModelRecipe], mixed: bool) -> None:
+def _check_resources(config: Config, layout: Layout, spec: EnvSpec, recipes: list[ModelRecipe]) -> None:
     processes = layout.num_workers + layout.inference_workers + 2 * len(recipes)
     require_descriptors(1 if config.layout.serial_mode else processes)
     state_size, *others = {recipe.template.state_size for recipe in recipes}  # building them tries the user's modules
     if others:
         raise UsageError("The custom model's state has another size for each kind of agent. Give it one size.")
-    columns = layout.groups * layout.envs_per_group * spec.slots
+    columns, mixed = layout.groups * layout.envs_per_group * spec.slots, len(recipes) > 1 or bool(spec.seats)
     per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
     count = layout.slots_per_group * columns + len(recipes) * per_learner
     require_memory(size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))
