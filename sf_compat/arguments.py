@@ -63,7 +63,7 @@ class Parser(argparse.ArgumentParser):
                 "default": spec.default,
                 "help": spec.help.replace("%", "%%"),
             }
-            vars(self.add_argument(f"--{name}", action=_Checked, **shape))["flag"] = spec
+            vars(self.add_argument(f"--{name}", **shape | {"action": _Checked}))["flag"] = spec
 
 
 class _Checked(argparse.Action):

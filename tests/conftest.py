@@ -12,6 +12,8 @@ from stand_in_hub import StandInHub
 
 from sf_core.models import kernels
 
+# The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
+os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in its background jobs
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
@@ -45,7 +47,6 @@ def isolated(tmp_path, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path.with_name(f"{tmp_path.name}-hf")))
-    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
     monkeypatch.setenv("PIP_NO_INDEX", "1")

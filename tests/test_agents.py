@@ -6,7 +6,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
-from running import QUICK, RUN, average_reward, checkpoints, curve, run_command, train_quickly
+from running import QUICK, RUN, average_reward, checkpoints, curve, run_command, run_program, train_quickly
 from toy_games import Listed, Nim, Relay, Secrets, Unlike
 
 import sf_core
@@ -111,14 +111,14 @@ def test_turns_are_remembered_and_late_rewards_teach(capsys):
     assert probe_env(Secrets, True).slots == 2
 
 
-def test_unlike_agents_get_a_policy_each_and_are_published_together(hub, capsys):
+def test_unlike_agents_get_a_policy_each_and_are_published_together(hub):
     train_quickly(Unlike, 3000, serial_mode=False, inference="worker", learning_rate=5e-3)
     for index, size in enumerate((3, 5)):
         policy = sf_core.load_policy(RUN, policy_index=index)
         assert [policy.act(shown, deterministic=True)[0] for shown in range(size)] == list(range(size))
-    assert run_command("push", hf_repository="tester/pair") == 0
-    assert sf_core.main(["enjoy", "tester/pair", "--eval_deterministic"], env=Unlike) == 0
-    assert "Policy 1: reward 1.000, won 0 of 10 games" in capsys.readouterr().out
+    assert run_program("sf_core", "push", "tester/pair")[0] == 0
+    status, output = run_program("sf_core", "enjoy", "tester/pair", env="toy_games:Unlike", eval_deterministic=True)
+    assert status == 0 and "Policy 1: reward 1.000, won 0 of 10 games" in output
 
 
 def test_self_play_finds_the_winning_strategy_and_resumes_with_its_pool_and_rating(capsys):

@@ -123,7 +123,7 @@ def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
 
 
 def test_the_fast_preset_learns_plays_and_resumes_without_being_named_again(capsys):
-    flags = {"train_for_env_steps": 180_000, "serial_mode": True, "seed": 1}
+    flags = {"train_for_env_steps": 180_000, "serial_mode": True, "learner_threads": 1, "seed": 1}
     assert run_command("train", env="doom_basic", preset="fast", **flags) == 0
     assert "--preset" not in capsys.readouterr().out
     assert run_command("train", serial_mode=True, train_for_env_steps=184_000) == 0

@@ -87,7 +87,7 @@ def test_a_broken_episode_is_neither_scored_nor_learned_from(how, at, valid):
     group = RolloutGroup(envs, slots)
     group.give_back(0)
     group.begin()
-    episodes = [episode for _ in range(8) for episode in group.step()]
+    episodes = [episode for _ in range(8) for _, episode in group.step()]
 
     rows = slots[0]
     assert ["".join(map(str, column)) for column in rows.valid.T.astype(int)] == ["11111111", valid]
