@@ -25,9 +25,9 @@ SEEDS, POPULATION = (1, 2, 3), 4
 DUEL_SECONDS = 180
 
 
-def play(run_dir: Path, games: int, *players: object) -> list[dict[str, float]]:
+def play(run_dir: Path, games: int, *players: object, greedy: bool = False) -> list[dict[str, float]]:
     flags = [f"--max_num_episodes={games}", "--seed=0", "--csv_folder_name=.", "--num_envs_per_worker=16"]
-    run_command("eval", run_dir, *flags, "--players", *map(str, players))
+    run_command("eval", run_dir, *flags, f"--eval_deterministic={greedy}", "--players", *map(str, players))
     with (run_dir / "eval_p0.csv").open() as file:
         return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
@@ -48,8 +48,9 @@ def self_play(run_dir: Path) -> None:
     flags = ["--env=pettingzoo_connect_four", "--self_play", "--train_for_seconds=580", "--save_milestones_sec=30"]
     took, rows = timed_training(run_dir, *flags), []
     early = min(run_dir.glob("checkpoint_p0/milestones/*.pth"))
-    for label, opponent in (("A random player", "random"), ("Itself after 30 s", early)):
-        games = play(run_dir, GAMES, 0, opponent)
+    matches = [("A random player", "random", False), ("Itself after 30 s", early, False)]
+    for label, opponent, greedy in (*matches, ("A random player, with its most likely moves", "random", True)):
+        games = play(run_dir, GAMES, 0, opponent, greedy=greedy)
         won, lost = (round(sum(game[f"wins_{player}"] for game in games)) for player in (1, 2))
         rows.append([label, won, GAMES - won - lost, lost])
     rating = read_curve(RunFolder(run_dir).summaries, "self_play/rating")[-1].value

@@ -132,7 +132,7 @@ def test_self_play_finds_the_winning_strategy_and_resumes_with_its_pool_and_rati
 
     train_quickly("toy_games:Nim", 10240)
     pool = checkpoints("pool/*.pth")
-    assert [each["env_steps"] for each in pool] == [2048, 4096, 6144, 8192, 10240] and pool[-1]["rating"] > 1050
+    assert [each["env_steps"] for each in pool] == [0, 4096, 6144, 8192, 10240] and pool[-1]["rating"] > 1050
 
     capsys.readouterr()
     match = ["--env=toy_games:Nim", "--eval_deterministic", "--seed=0", "--max_num_episodes=20", "--players", "0"]

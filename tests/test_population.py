@@ -11,7 +11,7 @@ from running import ENDLESS, PROMISED_SECONDS, RUN, Program, checkpoints, curve,
 from toy_games import Listed, Unlike
 
 import sf_core
-from sf_core.algo.population import Rule, mutate, rating_change, review
+from sf_core.algo.population import Rule, mutate, rating_change, review, thinned
 
 STILL, RESTLESS = Rule(0.25, 0.1, 1e-6, 0.0, (2, 2)), Rule(0.25, 0.1, 1e-6, 1.0, (2, 2))
 TUNINGS = {policy: {"rate": 10.0**policy} for policy in range(4)}
@@ -41,6 +41,19 @@ def test_mutations_follow_their_seed_rate_and_limits():
     assert all(each == 7 or -3 <= each <= -2.2 or -2 / 1.1 <= each <= -2 / 1.5 for each in moved)
     assert sum(each < -2 for each in moved) == pytest.approx(500, rel=0.15)
     assert all(each["gamma"] == 0.5 or 0.88 <= each["gamma"] <= 1 - 0.1 / 1.2 for each in results)
+
+
+def test_a_pool_keeps_its_ends_and_spreads_the_rest():
+    assert [thinned([0, 10, 11, 13, 30], keep) for keep in (1, 2, 4, 9)] == [
+        [30],
+        [0, 30],
+        [0, 10, 13, 30],
+        [0, 10, 11, 13, 30],
+    ]
+    pool = []
+    for version in range(100):
+        pool = thinned([*pool, version], 8)
+    assert (len(pool), pool[0], pool[-1]) == (8, 0, 99) and max(map(int.__sub__, pool[1:], pool)) <= 2 * 99 / 7
 
 
 def test_elo_by_hand():

@@ -1,8 +1,8 @@
-"""The rule of population-based training (Jaderberg et al. 2017), and Elo ratings. Nothing here has any state."""
+"""The rule of population-based training (Jaderberg et al. 2017), the pool of self-play and Elo ratings, all pure."""
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +59,14 @@ def mutate(value: Any, first: Any, rule: Rule, draw: random.Random, name: str = 
         return first
     factor = draw.uniform(*(GAMMA_FACTORS if name == "gamma" else rule.factors)) ** draw.choice((-1, 1))
     return max(0.0, 1 - (1 - value) * factor) if name == "gamma" else value * factor
+
+
+def thinned(versions: Iterable[int], keep: int) -> list[int]:
+    """The newest, the oldest, and others spread between. A pool of recent ones alone gets beaten in circles."""
+    kept = sorted(versions)
+    while len(kept) > keep:
+        del kept[min(range(1, len(kept) - 1), key=lambda index: kept[index + 1] - kept[index - 1], default=0)]
+    return kept
 
 
 def rating_change(rating: float, other: float, lead: float) -> float:

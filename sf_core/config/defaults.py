@@ -12,10 +12,12 @@ IMAGE_DEFAULTS: dict[str, object] = {
     "num_epochs": 2,
     "learning_rate": 3e-4,
 }
+# A policy that grows sure of itself meets few positions, and forgets the rest.
+SELF_PLAY_DEFAULTS: dict[str, object] = {"exploration_loss_coeff": 0.07}
 
 
-def defaults_for(has_images: bool, slots: int, batch: BatchConfig) -> dict[str, object]:
-    defaults = dict(IMAGE_DEFAULTS) if has_images else {}
+def defaults_for(has_images: bool, slots: int, batch: BatchConfig, self_play: bool) -> dict[str, object]:
+    defaults = (IMAGE_DEFAULTS if has_images else {}) | (SELF_PLAY_DEFAULTS if self_play else {})
     if slots > batch.trajectories:  # one rollout of a wide vector env would last many batches, each staler
         defaults["batch_size"] = math.ceil(slots / batch.num_batches_per_epoch) * batch.rollout
     return defaults

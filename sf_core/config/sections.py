@@ -310,7 +310,9 @@ class PoliciesConfig:
     pbt_mix_policies_in_one_env: bool = flag(True, "Draw each agent's policy for every game. False: one for each env.")
     self_play: bool = flag(False, "Play some games against frozen past versions.")
     self_play_share: float = flag(0.5, "The share of games that are against the past.", above=0, at_most=1)
-    self_play_pool: int = flag(8, "Past versions that are kept, the newest.", at_least=1, at_most=64)
+    self_play_pool: int = flag(
+        8, "Past versions that are kept, spread from the first to the newest.", at_least=1, at_most=64
+    )
     self_play_period_env_steps: int | None = flag(
         None, "Frames between two of them. Default: a fortieth of the budget, at most 1M.", at_least=1
     )

@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from sf_core.algo.population import Tuning
+from sf_core.algo.population import Tuning, thinned
 from sf_core.config.sections import SavingConfig
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
@@ -77,12 +77,13 @@ class Checkpointer:
             self._best = score
             self._saved_step = min(self._saved_step, learner.train_step - 1)  # the latest must learn of the new best
 
-    def freeze(self, learner: Learner, keep: int) -> None:
-        self._pool.save_latest(self._pack(learner), keep)
+    def freeze(self, learner: Learner, kept: Collection[int]) -> None:
+        self._pool.save_among(self._pack(learner), kept)
 
     def load_pool(self, into: ActorCritic, keep: int) -> Iterator[tuple[int, float]]:
         """Loads each past version in turn, and yields its frames and its rating."""
-        for file in self._pool.files()[-keep:] if self._start else ():
+        files = {file.env_steps: file for file in self._pool.files()} if self._start else {}
+        for file in map(files.__getitem__, thinned(files, keep)):
             checkpoint = open_checkpoint(file.path)
             self._format.restore_model(checkpoint, into)
             yield file.env_steps, float(checkpoint.get("rating", self.rating))

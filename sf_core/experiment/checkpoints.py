@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,13 @@ class CheckpointStore:
             if file.path != path:
                 file.path.unlink()
         return path
+
+    def save_among(self, checkpoint: Checkpoint, kept: Collection[int]) -> None:
+        """Only those with the frames in `kept` stay beside it."""
+        self._write(checkpoint, self.directory, "checkpoint")
+        for file in self.files():
+            if file.named_by_us("checkpoint") and file.env_steps not in kept:
+                file.path.unlink()
 
     def save_best(self, checkpoint: Checkpoint, metric: str) -> Path:
         label = re.sub(r"\W", "_", metric)

@@ -41,7 +41,10 @@ class Settings:
 
     def for_env(self, has_images: bool, slots: int, has_memory: bool | None = None) -> "Settings":
         """With the defaults that depend on the env, once it has been seen."""
-        defaults = {**defaults_for(has_images, slots, self.config.batch), **self.defaults}
+        defaults = {
+            **defaults_for(has_images, slots, self.config.batch, self.config.policies.self_play),
+            **self.defaults,
+        }
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
         return dataclasses.replace(self, config=config)
 

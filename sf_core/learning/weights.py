@@ -22,11 +22,12 @@ class SharedWeights:
         self._arrays["stamps"][:] = BEING_WRITTEN
 
     @torch.no_grad()
-    def publish(self, model: nn.Module, version: int) -> None:
+    def publish(self, model: nn.Module, version: int, copy: int | None = None) -> None:
+        """Over the oldest copy, unless one is named."""
         stamps, tensors = self._arrays["stamps"], _tensors(model)
         if version in stamps.tolist():
             return
-        older = int(stamps.argmin())
+        older = int(stamps.argmin()) if copy is None else copy
         stamps[older] = BEING_WRITTEN
         shared = torch.from_numpy(self._arrays["copies"][older])
         flat = shared if tensors[0].is_cpu else torch.empty_like(shared, device=tensors[0].device)

@@ -77,7 +77,7 @@ def _describe_policies(job: Job) -> Iterator[str]:
         if index == roster.kinds.index(roster.kinds[index]):
             yield from describe_model(recipe.template, recipe.spec, job.config.model)
     if roster.pool:
-        yield f"Self-play: {roster.past_share:.0%} of games are against the last {roster.pool} frozen versions"
+        yield f"Self-play: {roster.past_share:.0%} of games are against up to {roster.pool} frozen versions"
 
 
 def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from sf_core.algo.population import thinned
 from sf_core.errors import RunError
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.batcher import Batch, Batcher
@@ -187,9 +188,11 @@ class LearnerComponent(Component):
             self._freeze(pool)
 
     def _freeze(self, pool: SharedWeights) -> None:
-        self.station.report(Frozen(self._policy, self._learner.env_steps, self._checkpointer.rating))
-        pool.publish(self._learner.model, self._learner.env_steps)
-        _try_to(lambda: self._checkpointer.freeze(self._learner, len(pool.versions())))
+        held, newest = pool.versions(), self._learner.env_steps
+        kept = thinned([newest, *(version for version in held if version >= 0)], len(held))
+        self.station.report(Frozen(self._policy, newest, self._checkpointer.rating))
+        pool.publish(self._learner.model, newest, next(copy for copy, each in enumerate(held) if each not in kept))
+        _try_to(lambda: self._checkpointer.freeze(self._learner, kept))
 
     def _lend(self, slots: Iterable[int]) -> None:
         for slot in slots:

@@ -18,9 +18,12 @@ MAKERS = {
 }
 # The envs are cheap, and a pass of the policy serves only the agents whose turn it is. So there are many.
 DEFAULTS = {
-    "train_for_env_steps": 2_000_000,
+    "train_for_env_steps": 2_500_000,
     "num_envs_per_worker": 32,
     "batch_size": 512,
+    "num_epochs": 4,
+    "learning_rate": 1e-3,
+    "lr_schedule": "linear_decay",
     "encoder_conv_mlp_layers": (128,),
 }
 
