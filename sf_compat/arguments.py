@@ -60,10 +60,11 @@ class Parser(argparse.ArgumentParser):
     def add_flags(self, flags: Mapping[str, Flag]) -> None:
         for name, spec in flags.items():
             shape: dict[str, Any] = argument_shape(spec) | {
+                "action": _Checked,
                 "default": spec.default,
                 "help": spec.help.replace("%", "%%"),
             }
-            vars(self.add_argument(f"--{name}", **shape | {"action": _Checked}))["flag"] = spec
+            vars(self.add_argument(f"--{name}", **shape))["flag"] = spec
 
 
 class _Checked(argparse.Action):

@@ -1,6 +1,8 @@
 """Doom between agents, on the multiplayer maps that ViZDoom ships."""
 
+import itertools
 import signal
+import threading
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -79,3 +81,18 @@ def test_two_runs_share_the_machine_and_a_lost_player_restarts_its_match_alone(s
     metadata = next(frames)
     frames.close()
     assert metadata["size"] == (960, 360) and metadata["duration"] == pytest.approx(3, abs=0.2)
+
+
+def test_a_start_that_never_returns_is_tried_again(monkeypatch):
+    def stuck_once(game):
+        if next(calls) == 0:
+            threading.Event().wait()
+        if next(calls) == 2:  # the other player of that first try
+            raise vizdoom.ViZDoomErrorException("lost")
+        init(game)
+
+    init, calls = vizdoom.DoomGame.init, itertools.count()
+    monkeypatch.setattr(vizdoom.DoomGame, "init", stuck_once)
+    with make_doom_env("doom_multi_duel", DoomOptions()) as env:
+        env.reset(seed=0)
+        assert len(env.step([STILL] * 2)[0]) == len(engines(psutil.Process().children())) == 2

@@ -8,8 +8,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -101,30 +100,23 @@ class Launcher:
             )
         weakref.finalize(self, _dismiss, process)
 
-    def start(self, *games: vizdoom.DoomGame) -> None:
-        """The players of a match must start together."""
+    def start(self, game: vizdoom.DoomGame) -> None:
+        with self.starting([game]):
+            game.init()
+
+    @contextlib.contextmanager
+    def starting(self, games: Sequence[vizdoom.DoomGame]) -> Iterator[None]:
         _require_shared_memory()
         marker = self.scratch / sweeper.STARTING
         marker.write_text("\n".join(map(str, sweeper.shared_files())))
         # Ctrl-C in a terminal must reach us alone, so that we close the engine in good order.
-        with contextlib.chdir(self.scratch), _blocking(signal.SIGINT), ThreadPoolExecutor(len(games)) as threads:
-            together(vizdoom.DoomGame.init, games, threads)
+        with contextlib.chdir(self.scratch), _blocking(signal.SIGINT):
+            yield
         # Both sides have these mapped now. Without names, they vanish however the processes end.
         for game in games:
             for file in sweeper.SHARED_MEMORY.glob(f"ViZDoom*{game.get_instance_id()}"):
                 file.unlink()
         marker.unlink()
-
-
-def together(call: Callable[[vizdoom.DoomGame], None], games: Sequence[vizdoom.DoomGame], threads: Executor) -> None:
-    """Each engine of a match waits for the others, so to call them one after another can hang."""
-    others = [threads.submit(call, game) for game in games[1:]]
-    try:
-        call(games[0])
-    finally:
-        wait(others)
-    for other in others:
-        other.result()
 
 
 @contextlib.contextmanager

@@ -79,9 +79,9 @@ class DoomEnv(gym.Env):
         self._collect_frame()
         return self.begin_episode(), {}
 
-    def join(self, seat: int, network: str) -> None:
-        """Become one player of a match, which then drives the engine."""
-        self.game = configure_engine(self._scenario, self._options, self._resolution, seat, network)
+    def configure(self, seat: int, network: str) -> vizdoom.DoomGame:
+        """An engine for one player of a match. The match starts it, makes it this env's `game`, and drives it."""
+        return configure_engine(self._scenario, self._options, self._resolution, seat, network)
 
     def begin_episode(self) -> Any:
         if self._shaper:

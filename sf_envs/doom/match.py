@@ -1,6 +1,5 @@
 """A deathmatch between agents, each on an engine of its own, as an env that takes and gives lists."""
 
-import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import vizdoom
 
 from sf_core import UsageError
-from sf_envs.doom.engine import Launcher, together
+from sf_envs.doom.engine import Launcher
 from sf_envs.doom.env import DoomEnv
 from sf_envs.doom.network import Network
 from sf_envs.doom.scenarios import Scenario
@@ -45,11 +44,10 @@ class DoomMatch(gym.Env):
         super().reset(seed=seed)
         episode_seed = int(self.np_random.integers(2**32))
         self._network = self._network or self._start(episode_seed)
-        with self._network.watched():
-            for game in self._games:
-                game.set_seed(episode_seed)
-            together(vizdoom.DoomGame.new_episode, self._games, self._network.threads)
-            self.players[0].add_bots(self._games[0])
+        for game in self._games:
+            game.set_seed(episode_seed)
+        self._network.call(vizdoom.DoomGame.new_episode, self._games)
+        self.players[0].add_bots(self._games[0])
         return [player.begin_episode() for player in self.players], [{} for _ in self.players]
 
     def step(self, action: Sequence[Any]) -> Any:
@@ -57,15 +55,13 @@ class DoomMatch(gym.Env):
         games = self._games
         for player, own in zip(self.players, action, strict=True):
             player.game.set_action(player.controls.press(own))
-        with self._network.watched():
-            # No engine can run more than a frame ahead of the others.
-            for left in reversed(range(self._options.env_frameskip)):
-                draws = left == 0 or self.render_mode is not None
-                together(operator.methodcaller("advance_action", 1, draws), games, self._network.threads)
-                if over := any(game.is_episode_finished() for game in games):
-                    break
-                if self.render_mode:
-                    self._frames.append(_side_by_side([game.get_state().screen_buffer for game in games]))
+        for left in reversed(range(self._options.env_frameskip)):  # no engine can run more than a frame ahead
+            draws = left == 0 or self.render_mode is not None
+            self._network.call(operator.methodcaller("advance_action", 1, draws), games)
+            if over := any(game.is_episode_finished() for game in games):
+                break
+            if self.render_mode:
+                self._frames.append(_side_by_side([game.get_state().screen_buffer for game in games]))
         ends, cuts = [over] * self.num_agents, [False] * self.num_agents
         if over:
             infos = [_standing(game) for game in games]
@@ -98,14 +94,20 @@ class DoomMatch(gym.Env):
     def _start(self, seed: int) -> Network:
         self._launcher = Launcher.shared()
         for attempts_left in reversed(range(START_ATTEMPTS)):
-            self._network = network = Network(self.num_agents, self._launcher.scratch)
-            for seat, player in enumerate(self.players):
-                player.join(seat, network.arguments(seat))
-                player.game.set_seed(seed)
-            with contextlib.suppress(*ENGINE_ERRORS * bool(attempts_left)), network.starting():
-                self._launcher.start(*self._games)
+            network = Network(self.num_agents, self._launcher.scratch)
+            games = [player.configure(seat, network.arguments(seat)) for seat, player in enumerate(self.players)]
+            for game in games:
+                game.set_seed(seed)
+            try:
+                with self._launcher.starting(games):
+                    network.start(games)
                 break
-            self.close()
+            except (*ENGINE_ERRORS, TimeoutError):
+                network.close()
+                if not attempts_left:
+                    raise
+        for player, game in zip(self.players, games, strict=True):
+            player.game = game
         return network
 
 

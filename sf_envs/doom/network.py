@@ -6,16 +6,19 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+
+import vizdoom
 
 from sf_envs.doom import sweeper
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.25
 STALL_SECONDS = 30
-LEAST_START_SECONDS = 5  # before which an engine that is missing may not have been launched yet
+LAUNCH_SECONDS = 5
 
 
 class Network:
@@ -25,40 +28,48 @@ class Network:
         self._players, self._scratch = players, scratch
         self._reservation = _reserve_port()
         self._port = self._reservation.getsockname()[1]
-        self.threads = ThreadPoolExecutor(players)
+        self._threads = ThreadPoolExecutor(players)
         self._call: object = None  # the one under way
-        self._patience, self._closed = 0.0, threading.Event()
+        self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def arguments(self, seat: int) -> str:
         role = f"-join {LOOPBACK}:{self._port}" if seat else f"-host {self._players} -port {self._port} -netmode 0"
         return f"{role} +viz_connect_timeout {STALL_SECONDS}"
 
-    @contextlib.contextmanager
-    def watched(self, patience: float = 0.0) -> Iterator[None]:
-        self._call, self._patience = object(), patience
-        try:
-            yield
-        finally:
-            self._call = None
+    def start(self, games: Sequence[vizdoom.DoomGame]) -> None:
+        """An `init` whose engine is lost may never return. So each has a thread that can be left behind."""
+        starts: list[Future[None]] = []
+        with _silenced():
+            for game in games:
+                starts.append(start := Future[None]())
+                threading.Thread(target=_fulfil, args=(start, game.init), daemon=True).start()
+                deadline = time.monotonic() + LAUNCH_SECONDS  # launches are kept apart, lest they race
+                while len(self._engines()) < len(starts) and not start.done() and time.monotonic() < deadline:
+                    time.sleep(0.01)
+        done, waiting = wait(starts, STALL_SECONDS + LAUNCH_SECONDS, FIRST_EXCEPTION)
+        for start in done:
+            start.result()
+        if waiting:
+            raise TimeoutError("The engines of a match did not find each other.")
 
-    @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
-        """The engines inherit no terminal, or they would fill it with their handshakes."""
-        sys.stdout.flush()
-        with self.watched(LEAST_START_SECONDS), contextlib.ExitStack() as undo:
-            nowhere = undo.enter_context(Path(os.devnull).open("wb"))
-            for stream in (1, 2):
-                undo.callback(os.close, kept := os.dup(stream))
-                undo.callback(os.dup2, kept, stream)
-                os.dup2(nowhere.fileno(), stream)
-            yield
+    def call(self, function: Callable[[vizdoom.DoomGame], None], games: Sequence[vizdoom.DoomGame]) -> None:
+        """On all at once. One after another, they can hang."""
+        self._call = object()
+        others = [self._threads.submit(function, game) for game in games[1:]]
+        try:
+            function(games[0])
+        finally:
+            wait(others)
+            self._call = None
+        for other in others:
+            other.result()
 
     def close(self) -> None:
         self._closed.set()
         self._kill()
         self._reservation.close()
-        self.threads.shutdown(wait=False)
+        self._threads.shutdown(wait=False)
 
     def _watch(self) -> None:
         """It counts its own polls, so that time in which the whole job was suspended is no stall."""
@@ -66,7 +77,7 @@ class Network:
         while not self._closed.wait(POLL_SECONDS):
             seconds = seconds + POLL_SECONDS if self._call is not None and self._call is call else 0.0
             call = self._call
-            if seconds > STALL_SECONDS or (seconds > self._patience and len(self._engines()) < self._players):
+            if seconds > STALL_SECONDS or (seconds and len(self._engines()) < self._players):
                 self._kill()
 
     def _kill(self) -> None:
@@ -81,6 +92,27 @@ class Network:
                 command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
                 found += [pid] * any(mark in command for mark in marks)
         return found
+
+
+def _fulfil(future: Future[None], function: Callable[[], None]) -> None:
+    try:
+        function()
+        future.set_result(None)
+    except Exception as error:
+        future.set_exception(error)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Engines that are launched meanwhile inherit no terminal, which they would fill with their handshakes."""
+    sys.stdout.flush()
+    with contextlib.ExitStack() as undo:
+        nowhere = undo.enter_context(Path(os.devnull).open("wb"))
+        for stream in (1, 2):
+            undo.callback(os.close, kept := os.dup(stream))
+            undo.callback(os.dup2, kept, stream)
+            os.dup2(nowhere.fileno(), stream)
+        yield
 
 
 def _reserve_port() -> socket.socket:
