@@ -35,6 +35,11 @@ class PettingZooOptions:
     env_kwargs: dict[str, Any] | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
 
 
+@dataclass(frozen=True)
+class ParticleOptions(PettingZooOptions):
+    """PettingZoo's particles"""
+
+
 def make_pettingzoo_env(name: str, options: PettingZooOptions, render_mode: str | None = None) -> Any:
     module, _, function = MAKERS[name].partition(":")
     require_extra("pettingzoo", module.partition(".")[0], name)
@@ -42,4 +47,8 @@ def make_pettingzoo_env(name: str, options: PettingZooOptions, render_mode: str 
     return make_from_callable(make, GymnasiumOptions(env_kwargs=options.env_kwargs), render_mode)
 
 
-FAMILY = EnvFamily(tuple(MAKERS), make_pettingzoo_env, PettingZooOptions, DEFAULTS)
+_PARTICLES = tuple(name for name, maker in MAKERS.items() if maker.startswith("mpe2."))
+_OTHERS = tuple(name for name in MAKERS if name not in _PARTICLES)
+FAMILY = EnvFamily(_OTHERS, make_pettingzoo_env, PettingZooOptions, DEFAULTS)
+# Their episodes are cut off after 25 steps. With a horizon of 100, simple_spread got worse than random play.
+PARTICLES = EnvFamily(_PARTICLES, make_pettingzoo_env, ParticleOptions, DEFAULTS | {"gamma": 0.9})
