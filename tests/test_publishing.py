@@ -66,13 +66,13 @@ def test_a_private_repository(hub, recall_run):
 
 
 def test_pushing_again_replaces_the_agent_and_nothing_else(hub, recall_run):
-    earlier = {"checkpoint_p0/checkpoint_999999999_9.pth": b"", "LICENSE": b"mine"}
+    earlier = {"checkpoint_p0/checkpoint_999999999_9.pth": b"", "checkpoint_plot.png": b"mine"}
     hub.repositories["tester/mine"] = repository = Repository(files=earlier)
     assert push(hf_repository="tester/mine")[0] == 0
     assert [name for name in repository.files if name.endswith(".pth")] == [
         "checkpoint_p0/checkpoint_000000098_25088.pth"
     ]
-    assert repository.files["LICENSE"] == b"mine"
+    assert repository.files["checkpoint_plot.png"] == b"mine"
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def check_name(name: str) -> None:
     raise UsageError(f"--hf_repository must be USER/NAME, in letters, digits and '-_.', not {name!r}.")
 
 
-def upload(destination: Destination, files: Files, replaced_prefixes: tuple[str, ...]) -> str:
+def upload(destination: Destination, files: Files, replaced: re.Pattern[str]) -> str:
     """Replace the agent in the repository in one commit, and return its address."""
     api = HfApi()
 
@@ -74,7 +74,7 @@ def upload(destination: Destination, files: Files, replaced_prefixes: tuple[str,
         stale = [
             CommitOperationDelete(path)
             for path in api.list_repo_files(url.repo_id)
-            if path.startswith(replaced_prefixes) and path not in files
+            if replaced.fullmatch(path) and path not in files
         ]
         additions = [CommitOperationAdd(path, source) for path, source in files.items()]
         api.create_commit(url.repo_id, [*stale, *additions], commit_message="Publish an agent from sample-forge")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from sf_core.playback.card import CURVE_NAME, VIDEO_NAME, draw_curve, model_card
 
 log = logging.getLogger(__name__)
 
-REPLACED_PREFIXES = ("checkpoint_p", ".summary/0/", CURVE_NAME, VIDEO_NAME)  # an earlier agent's must not linger
+# An earlier agent's files must not linger.
+REPLACED = re.compile(rf"checkpoint_p\d+/.*|\.summary/0/.*|{re.escape(CURVE_NAME)}|{re.escape(VIDEO_NAME)}")
 
 
 class Publication:
@@ -50,7 +52,7 @@ class Publication:
         needs_code = is_label(env) or any(part != "extra_head" for part in self._contents.get("custom_parts", ()))
         frames = self._contents["env_steps"]
         card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code)
-        log.info("Published %s", hub.upload(self._to, files | {"README.md": card.encode()}, REPLACED_PREFIXES))
+        log.info("Published %s", hub.upload(self._to, files | {"README.md": card.encode()}, REPLACED))
 
 
 def _team_of(settings: Settings) -> hub.Files:
