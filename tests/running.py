@@ -1,8 +1,10 @@
 """Running the product as its users do: a command in this process, or a process of its own."""
 
 import contextlib
+import functools
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -85,14 +87,25 @@ def wait_until(condition, seconds=90):
     return result
 
 
+@functools.cache
+def may_mount():
+    trial = [*with_shared_memory_in("/dev/shm"), "true"]
+    return bool(shutil.which("unshare")) and subprocess.run(trial, capture_output=True).returncode == 0
+
+
+def with_shared_memory_in(folder):
+    """A prefix for a command. The machine's /dev/shm is shared with the tests that run beside this one."""
+    return ["unshare", "-rm", "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"', str(folder)]
+
+
 class Program:
     """`python -m MODULE` in a process group of its own, as a terminal would start it."""
 
-    def __init__(self, module, *arguments, **flags):
+    def __init__(self, module, *arguments, prefix=(), **flags):
         self._mark = uuid.uuid4().hex  # inherited by all that it starts, so orphans can be found
         self._output = Path.cwd().with_name(f"{self._mark}.txt")
         environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "TEST_MARK": self._mark}
-        command = [sys.executable, "-m", module, *arguments, *as_arguments(flags)]
+        command = [*prefix, sys.executable, "-m", module, *arguments, *as_arguments(flags)]
         with self._output.open("w") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, start_new_session=True)
 

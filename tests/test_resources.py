@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
-from running import RECALL, as_arguments, pid_of, run_command
+from running import RECALL, as_arguments, may_mount, pid_of, run_command
 from toy_envs import Strict
 
 import sf_core
@@ -32,10 +31,9 @@ def train_after(shell_command, flags, prefix=()):
 
 def train_with_shared_memory(size, **flags):
     """In a mount namespace of its own."""
-    mount, prefix = f"mount -t tmpfs -o size={size} tmpfs /dev/shm", ("unshare", "-rm")
-    if not shutil.which("unshare") or subprocess.run([*prefix, "sh", "-c", mount], capture_output=True).returncode:
+    if not may_mount():
         pytest.skip("mount namespaces are not allowed")
-    return train_after(mount, flags, prefix)
+    return train_after(f"mount -t tmpfs -o size={size} tmpfs /dev/shm", flags, ("unshare", "-rm"))
 
 
 def test_64_envs_of_frames_need_no_room_in_dev_shm():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,18 +18,22 @@ from running import (
     Program,
     checkpoints,
     is_learning,
+    may_mount,
     pid_of,
     run_command,
     wait_until,
+    with_shared_memory_in,
 )
 
 
-@pytest.fixture(autouse=True)
-def no_shared_memory_is_left():
-    before = set(Path("/dev/shm").glob("*"))
-    yield
-    new = set(Path("/dev/shm").glob("*")) - before
-    wait_until(lambda: not any(path.exists() for path in new), 5)
+@pytest.fixture
+def shared_memory():
+    """The /dev/shm of one program, which must leave it empty."""
+    if not may_mount():
+        pytest.skip("mount namespaces are not allowed")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+        assert not list(Path(folder).iterdir())
 
 
 def has_updated():
@@ -52,9 +57,10 @@ def engines_of(program):
         (signal.SIGTERM, True, False),
     ],
 )
-def test_a_signal_saves(stop, serial, everyone):
+def test_a_signal_saves(stop, serial, everyone, shared_memory):
     layout = {"serial_mode": True} if serial else {"num_workers": 2, "num_envs_per_worker": 1}
-    with Program("sf_examples.train_vizdoom", **SMALL_DOOM | layout, experiment_summaries_interval=0.1) as program:
+    flags = SMALL_DOOM | layout | {"experiment_summaries_interval": 0.1}
+    with Program("sf_examples.train_vizdoom", prefix=with_shared_memory_in(shared_memory), **flags) as program:
         wait_until(has_updated)
         assert len(engines_of(program)) == 2 and not is_learning()
         if "pinned to CPUs 0 1" in program.output:
@@ -76,9 +82,10 @@ def test_a_signal_saves(stop, serial, everyone):
 
 
 @pytest.mark.parametrize(("stop", "serial"), [(signal.SIGINT, False), (signal.SIGKILL, False), (signal.SIGKILL, True)])
-def test_a_signal_while_engines_start_leaves_nothing(stop, serial):
-    with Program("sf_core", "train", **SMALL_DOOM | {"num_envs_per_worker": 16}, serial_mode=serial) as program:
-        wait_until(lambda: len(engines_of(program)) > 2 and list(Path("/dev/shm").glob("ViZDoom*")))
+def test_a_signal_while_engines_start_leaves_nothing(stop, serial, shared_memory):
+    flags = SMALL_DOOM | {"num_envs_per_worker": 16, "serial_mode": serial}
+    with Program("sf_core", "train", prefix=with_shared_memory_in(shared_memory), **flags) as program:
+        wait_until(lambda: len(engines_of(program)) > 2 and list(shared_memory.glob("ViZDoom*")))
         program.process.send_signal(stop)
         assert program.process.wait(PROMISED_SECONDS) in (-signal.SIGKILL, 128 + signal.SIGINT)
         wait_until(lambda: not program.processes(), PROMISED_SECONDS)
