@@ -1,5 +1,6 @@
 """The library's functions. PyTorch is imported only when one is called."""
 
+import contextlib
 import os
 import signal
 from collections.abc import Callable, Generator
@@ -8,13 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from sf_core.config.flags import build_section
 from sf_core.config.playback import CollectConfig, EnjoyConfig
-from sf_core.config.sections import LocationConfig
+from sf_core.config.sections import LocationConfig, RecoveryConfig
 from sf_core.envs.registry import Env, env_factory, name_of
 from sf_core.errors import UsageError
+from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_console
-from sf_core.experiment.settings import load_playback_settings, load_settings
+from sf_core.experiment.settings import load_playback_settings, load_settings, saved_for
+from sf_core.runtime.rank import Rank
+from sf_core.runtime.rendezvous import Rendezvous
+from sf_core.runtime.result import TrainResult
 from sf_core.runtime.spawning import warm_up
-from sf_core.stopping import StopSignals
+from sf_core.stopping import Interrupted, StopSignals
 
 if TYPE_CHECKING:
     from gymnasium import spaces
@@ -25,7 +30,6 @@ if TYPE_CHECKING:
     from sf_core.playback.policy import Policy
     from sf_core.runtime.callback import TrainingRun
     from sf_core.runtime.job import UserCode
-    from sf_core.runtime.training import TrainResult
 
 Factory = Callable[..., "nn.Module"]
 
@@ -43,7 +47,7 @@ def train(
     extra_head: Factory | None = None,
     callback: "Callable[[TrainingRun], object] | None" = None,
     **flags: Any,
-) -> "TrainResult":
+) -> TrainResult:
     """Train an agent, or carry on training one. Any flag of `sample-forge train` is a keyword.
 
     `env` is a name, or a callable that returns a Gymnasium env or vector env. Bad input raises UsageError, and a
@@ -131,17 +135,22 @@ def pull_with(repository: str, flags: dict[str, Any]) -> None:
     download.pull(repository, build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags}))
 
 
-def train_with(flags: dict[str, Any], code: dict[str, Any]) -> "TrainResult":
+def train_with(flags: dict[str, Any], code: dict[str, Any]) -> TrainResult:
     flags, code = with_env_names(flags, code)
-    settings = load_settings(flags)
-    env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses an unknown name now
+    rank, patience = Rank.detect(), build_section(RecoveryConfig, flags).rank_timeout_sec
     with StopSignals() as signals:  # first, because PyTorch's import does not take kindly to an interruption
-        if not settings.config.layout.serial_mode:
-            warm_up()
+        with contextlib.suppress(Interrupted):
+            rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
+            with rendezvous.telling_of_failure():
+                settings = load_settings(flags, saved=rendezvous.exchange(saved_for(flags) if rank.leads else None)[0])
+                env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
+                if not settings.config.layout.serial_mode:
+                    warm_up()
 
-        from sf_core.runtime.training import run_training
+                from sf_core.runtime.training import run_training
 
-        return run_training(settings, user_code(code), signals)
+                return run_training(settings, user_code(code), signals, rendezvous)
+        return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
 
 
 def with_env_names(flags: dict[str, Any], code: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -16,6 +16,10 @@ class EnvFault(RunError):
     """An env broke Gymnasium's contract. The message names the fault and the fix."""
 
 
+class PeersLost(RunError):
+    """Another rank is gone. No exchange is half done, so the weights are those of the last whole step."""
+
+
 def did_you_mean(name: str, candidates: Iterable[str], otherwise: str, prefix: str = "") -> str:
     matches = difflib.get_close_matches(name, list(candidates), n=3, cutoff=0.6)
     return f"Did you mean {' or '.join(prefix + match for match in matches)}?" if matches else otherwise

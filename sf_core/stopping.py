@@ -8,6 +8,10 @@ from types import FrameType, TracebackType
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 
 
+class Interrupted(BaseException):
+    """A signal came during start-up, when there is nothing to save."""
+
+
 class StopSignals:
     """While active, the first signal asks for an orderly stop, and a second Ctrl-C raises KeyboardInterrupt.
 
@@ -30,6 +34,10 @@ class StopSignals:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def interrupt_if_received(self) -> None:
+        if self.received is not None:
+            raise Interrupted
 
     def take_request_for_report(self) -> bool:
         requested, self._report_requested = self._report_requested, False

@@ -66,10 +66,10 @@ def test_ratio_is_bounded():
 
 def test_masked_statistics_ignore_invalid_entries():
     values, valid = tensor([1.0, math.nan, 3, 5]), tensor([True, False, True, True])
-    assert ValidSamples(valid).mean(values) == 3
-    assert ValidSamples(valid).standardized(values, least_deviation=1).tolist() == [-1, 0, 0, 1]
-    assert ValidSamples(valid).standardized(values, least_deviation=8).tolist() == [-0.25, 0, 0, 0.25]
-    assert ValidSamples(torch.zeros_like(valid)).mean(values) == 0
+    assert ValidSamples(valid, values).mean(values) == 3
+    assert ValidSamples(valid, values).standardized_advantages(1).tolist() == [-1, 0, 0, 1]
+    assert ValidSamples(valid, values).standardized_advantages(8).tolist() == [-0.25, 0, 0, 0.25]
+    assert ValidSamples(torch.zeros_like(valid), values).mean(values) == 0
 
 
 def test_linear_decay_follows_the_budget():

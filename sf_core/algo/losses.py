@@ -6,31 +6,37 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sf_core.algo.ranks import ALONE, Moments, Ranks
+
 RATIO_LIMIT = 20.0  # the clipped objective is unbounded where the ratio is large and the advantage negative
 
 
 class ValidSamples:
-    """Statistics over the valid entries alone."""
+    """Statistics over the valid entries of a minibatch, on all ranks together."""
 
-    def __init__(self, valid: Tensor) -> None:
-        self._valid, self._count = valid, valid.sum(dtype=torch.float32).clamp_(min=1)
+    def __init__(self, valid: Tensor, advantages: Tensor, ranks: Ranks = ALONE) -> None:
+        count = valid.sum(dtype=torch.float32)
+        mean = torch.where(valid, advantages, 0.0).sum() / count.clamp(min=1)
+        squares = torch.where(valid, advantages - mean, 0.0).square().sum()
+        count, mean, self._squares = ranks.merge(Moments(count, mean, squares))
+        self._valid, self._count, self._ranks = valid, count.clamp(min=1), ranks
+        self._centred = torch.where(valid, advantages - mean, 0.0)
 
     def mean(self, values: Tensor) -> Tensor:
-        return self.means([values])[0]
+        return self._ranks.total(self.shares([values])[0])
 
-    def means(self, several: Sequence[Tensor]) -> Tensor:
-        """One for each tensor, in as few operations as one alone would take."""
+    def shares(self, several: Sequence[Tensor]) -> Tensor:
+        """This rank's part of each tensor's mean, in as few operations as one alone would take."""
         return torch.where(self._valid, torch.stack(list(several)), 0.0).flatten(1).sum(1) / self._count
 
     def weights(self) -> Tensor:
         """They sum to one."""
         return self._valid / self._count
 
-    def standardized(self, values: Tensor, least_deviation: float) -> Tensor:
+    def standardized_advantages(self, least_deviation: float) -> Tensor:
         """Zero mean, and unit deviation unless theirs is below `least_deviation`."""
-        centred = torch.where(self._valid, values - self.mean(values), 0.0)
-        variance = centred.square().sum() / (self._count - 1).clamp_(min=1)
-        return centred / variance.sqrt_().clamp_(min=least_deviation)
+        variance = self._squares / (self._count - 1).clamp_(min=1)
+        return self._centred / variance.sqrt_().clamp_(min=least_deviation)
 
 
 def probability_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:

@@ -63,6 +63,9 @@ class RecoveryConfig:
     heartbeat_reporting_interval: float = flag(
         180.0, "A process that sends no heartbeat for this many seconds has hung.", inherit=NEVER, above=0
     )
+    rank_timeout_sec: float = flag(
+        300.0, "Under torchrun, a rank that keeps the others waiting this long is lost.", inherit=NEVER, above=0
+    )
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,15 @@
 
 import contextlib
 import random
+import secrets
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+
+
+def seed_or_random(seed: int | None) -> int:
+    return secrets.randbelow(2**31) if seed is None else seed
 
 
 def derive_seeds(seed: int, env_steps: int, purpose: str, count: int) -> list[int]:

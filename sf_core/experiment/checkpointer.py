@@ -1,9 +1,12 @@
 """Saving and restoring a learner's state, with the counters that belong to it."""
 
+import io
 import logging
 import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+import torch
 
 from sf_core.algo.population import Tuning, thinned
 from sf_core.config.sections import SavingConfig
@@ -20,7 +23,7 @@ BEST_MARGIN = 0.001  # smaller gains are not worth a write
 
 
 class Checkpointer:
-    """Writes nothing for a learner that has learned nothing since it started."""
+    """Writes nothing for a learner that has learned nothing since it started, nor on any rank but the first."""
 
     def __init__(
         self,
@@ -33,7 +36,9 @@ class Checkpointer:
         keep_rate: bool,  # an adaptive rate carries on, unless the user asks for another
         tuning: Tuning,
         rating: float,
+        writes: bool = True,
     ) -> None:
+        self._writes = writes
         self.tuning, self.rating = tuning, rating  # the runner's to decide, and kept with the weights
         self._folder, self._format, self._saving, self._start = folder, format, saving, start
         self._store, self._pool = CheckpointStore(folder.checkpoints), CheckpointStore(folder.pool)
@@ -47,9 +52,20 @@ class Checkpointer:
             self._format.restore_model(open_checkpoint(self._warm_start), learner.model)
             self._saved_step = -1
             self.save_latest(learner)  # so that a resume, however soon, does not begin with random weights
-        if self._start is None:
-            return
-        checkpoint = open_checkpoint(self._start)
+        if self._start is not None:
+            self._resume(learner, open_checkpoint(self._start))
+
+    def to_bytes(self, learner: Learner) -> bytes:
+        """For the other ranks, which have no run folder."""
+        torch.save(self._pack(learner), packed := io.BytesIO())
+        return packed.getvalue()
+
+    def take_over(self, learner: Learner, packed: bytes) -> None:
+        checkpoint = torch.load(io.BytesIO(packed), weights_only=True)
+        self.retune(learner, checkpoint["tuning"])
+        self._resume(learner, checkpoint)
+
+    def _resume(self, learner: Learner, checkpoint: Checkpoint) -> None:
         self._format.restore_model(checkpoint, learner.model)
         self._format.restore_optimizer(checkpoint, learner.optimizer)
         learner.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
@@ -60,18 +76,18 @@ class Checkpointer:
             self._best = float(checkpoint.get("best_performance", NO_BEST))
 
     def save_latest(self, learner: Learner) -> None:
-        if learner.train_step > self._saved_step:
+        if self._writes and learner.train_step > self._saved_step:
             path = self._store.save_latest(self._pack(learner), self._saving.keep_checkpoints)
             self._saved_step = learner.train_step
             log.info("Saved %s", path)
 
     def save_milestone(self, learner: Learner) -> None:
-        if learner.train_step > self._first_step:
+        if self._writes and learner.train_step > self._first_step:
             log.info("Saved %s", self._store.save_milestone(self._pack(learner)))
 
     def save_if_best(self, learner: Learner, score: float) -> None:
         due = learner.train_step > self._first_step and learner.env_steps >= self._saving.save_best_after
-        if due and self._best + BEST_MARGIN < score < math.inf:
+        if self._writes and due and self._best + BEST_MARGIN < score < math.inf:
             checkpoint = self._pack(learner) | {"best_performance": score}
             log.debug("Saved %s", self._store.save_best(checkpoint, self._saving.save_best_metric))
             self._best = score

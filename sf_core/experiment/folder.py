@@ -42,8 +42,12 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        has_checkpoints = any(path.is_dir() for path in self.path.glob("checkpoint_p[0-9]*"))
-        return has_checkpoints or (self.config.is_file() and (self.log.is_file() or self.summaries.is_dir()))
+        has_policies = any(path.is_dir() for path in self.path.glob("checkpoint_p[0-9]*"))
+        return has_policies or (self.config.is_file() and (self.log.is_file() or self.summaries.is_dir()))
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(self.path.glob("checkpoint_p*/*.pth"))
 
     def contains(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.path.resolve())

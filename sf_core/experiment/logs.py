@@ -34,6 +34,24 @@ def log_to_console() -> contextlib.AbstractContextManager[None]:
     return _attached(_Console(logging.INFO))
 
 
+@contextlib.contextmanager
+def only_warnings(prefix: str) -> Iterator[None]:
+    """For a process that shares its console with one that reports for both."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        record.msg, record.args = prefix + record.getMessage(), ()
+        return record.levelno >= logging.WARNING
+
+    handlers = list(_LOGGER.handlers)
+    for handler in handlers:
+        handler.addFilter(passes)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(passes)
+
+
 def log_to_file(path: Path) -> contextlib.AbstractContextManager[None]:
     if path.is_symlink() or path.is_fifo():  # a run from elsewhere must not make us write outside it, or wait
         path.unlink()

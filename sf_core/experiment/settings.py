@@ -66,11 +66,16 @@ class Settings:
         versions = {"python": platform.python_version(), **{name: _version(name) for name in RECORDED_LIBRARIES}}
         return {**self.saved, **values, TYPED_KEY: typed, "versions": versions, "git_hash": _git_commit()}
 
+    def passed_on(self) -> list[str]:
+        """The flags that describe the experiment, wherever it is run."""
+        flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
+        return [name for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)]
+
     def to_share(self) -> dict[str, Any]:
         """What another user's run would inherit, and so no path, device or unknown key of this machine's."""
         flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
-        shared = {name: values[name] for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)}
+        shared = {name: values[name] for name in self.passed_on()}
         shared |= {name: without_paths(shared[name]) for name in self.free_form() if name in shared}
         return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
@@ -95,21 +100,29 @@ def load_playback_settings(
     return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
 
 
-def load_settings(typed: Mapping[str, object], purpose: Purpose = "train") -> Settings:
+def saved_for(typed: Mapping[str, object]) -> dict[str, Any]:
+    """The saved settings that these flags build on: the run's own, those of a warm start, or none."""
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
     saved = read_saved(folder) if run.restart_behavior == "resume" else {}
     earlier = inherited(saved, flags_of(RunConfig))
     differs = any(typed[name] != earlier.get(name, "") for name in ("env", "preset") if name in typed)
-    if differs and not any(folder.path.glob("checkpoint_p*/*.pth")):
+    if differs and not folder.has_checkpoints:
         saved = {}  # a false start on another env or recipe has nothing to pass on
     if run.warm_start and not (run.restart_behavior == "resume" and any(folder.checkpoints.glob("*.pth"))):
         saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
-        earlier = inherited(saved, flags_of(RunConfig))
-        if run.preset and run.preset != earlier.get("preset"):
+        if run.preset and run.preset != inherited(saved, flags_of(RunConfig)).get("preset"):
             saved = {}
+    return saved
 
-    env = run.env or earlier.get("env")
+
+def load_settings(
+    typed: Mapping[str, object], purpose: Purpose = "train", saved: Mapping[str, Any] | None = None
+) -> Settings:
+    """`saved` is given where another machine has the run folder."""
+    folder, run = RunFolder.at(build_section(LocationConfig, typed)), build_section(RunConfig, typed)
+    saved = saved_for(typed) if saved is None else saved
+    env = run.env or inherited(saved, flags_of(RunConfig)).get("env")
     if not env:
         context = "" if folder.is_run else f"{folder.describe_absence()} "
         raise UsageError(f"{context}To start a run, name an env with --env.")

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -20,6 +20,11 @@ class Point(NamedTuple):
     env_steps: int
     value: float
     wall_time: float
+
+
+class CurveWriter(Protocol):
+    def write(self, points: Iterable[tuple[str, float, int]]) -> None:
+        """Each point is a tag, a value and frames."""
 
 
 class Summaries:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.config.sections import OptimizerConfig
 
 
@@ -19,14 +20,16 @@ class Adam:
         self._parameters, self.config, self._fused = list(parameters), config, fused
         self._state: dict[int, dict[str, Tensor]] = {}
 
-    def descend(self, loss: Tensor) -> Tensor:
+    def descend(self, loss: Tensor, ranks: Ranks = ALONE) -> Tensor:
         """Take one step, unless the loss or its gradient is not finite. Returns the norm before clipping."""
         for parameter in self._parameters:
-            parameter.grad = None
+            # Ranks must add up the same tensors, even if one of them has no use for a parameter.
+            parameter.grad = torch.zeros_like(parameter) if ranks.size > 1 and parameter.requires_grad else None
         loss.backward()
         gradients = {index: each.grad for index, each in enumerate(self._parameters) if each.grad is not None}
         with torch.no_grad():
-            return self._step(gradients, loss)
+            ranks.add_up([*gradients.values(), total := loss.clone()])
+            return self._step(gradients, total)
 
     def state_dict(self) -> dict[str, Any]:
         """As `torch.optim.Adam` writes it, and reads it."""

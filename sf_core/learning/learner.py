@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.algo.schedules import faded, kl_adapted_rate, scheduled_discount, scheduled_rate
 from sf_core.config.flags import build_section
 from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
@@ -35,11 +36,14 @@ class LearnerConfig:
 
 
 class Learner:
-    def __init__(self, model: ActorCritic, config: LearnerConfig, device: torch.device, seed: int = 0) -> None:
+    def __init__(
+        self, model: ActorCritic, config: LearnerConfig, device: torch.device, seed: int = 0, ranks: Ranks = ALONE
+    ) -> None:
         self.model = model.to(device)
         self.train_step = 0  # optimiser steps so far, which is also the policy's version
         self.env_steps = 0  # frames learned from
         self._config, self._batching, self._device = config, config.batching, device
+        self._ranks = ranks
         self._shuffling = torch.Generator().manual_seed(seed)
         settings = config.optimizer
         fused = device.type == "cpu" or settings.adapts_to_kl or config.cuda.fused_optimizer
@@ -68,10 +72,12 @@ class Learner:
         `out_of_time` is asked at each minibatch, and ends the update early.
         """
         rows, config = batch.trajectories, self._config
-        lags = self.train_step - rows.policy_versions
-        rows.valid.logical_and_((rows.policy_ids == config.policy_id) & (lags <= self._batching.max_policy_lag))
-        lags = lags[rows.valid]
-        if len(lags) < 2:
+        ages = self.train_step - rows.policy_versions
+        rows.valid.logical_and_((rows.policy_ids == config.policy_id) & (ages <= self._batching.max_policy_lag))
+        lags = ages[rows.valid].numpy()
+        own = len(lags), lags.sum(), lags.min(initial=self.train_step), lags.max(initial=0)
+        counts, sums, least, most = zip(*self._ranks.table(own), strict=True)
+        if (count := int(sum(counts))) < 2:
             return None
 
         if not config.optimizer.adapts_to_kl:
@@ -82,23 +88,23 @@ class Learner:
         stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))  # the only wait
         if not all(map(math.isfinite, stats.values())):
             raise self._diagnose(stats)
-        self.env_steps += len(lags) * config.frameskip
+        self.env_steps += count * config.frameskip
         return stats | {
             "lr": float(self.optimizer.rate),
-            "valids_fraction": len(lags) / rows.valid.numel(),
-            "version_diff_min": float(lags.min()),
-            "version_diff_avg": float(lags.float().mean()),
-            "version_diff_max": float(lags.max()),
+            "valids_fraction": count / (rows.valid.numel() * self._ranks.size),
+            "version_diff_min": min(least),
+            "version_diff_avg": sum(sums) / count,
+            "version_diff_max": max(most),
         }
 
     def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
         """The part of `learn` that runs on the device. The statistics are means over the last epoch."""
         for key, normalizer in self.model.normalizers.items():
-            normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1))
+            normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1), ranks=self._ranks)
 
         history, earlier = [], []
         for objective, in_last_epoch in self._objectives(batch):
-            grad_norm = self.optimizer.descend(objective.loss)
+            grad_norm = self.optimizer.descend(objective.loss, self._ranks) / self._ranks.size  # a share, like the rest
             self.train_step += 1
             cut_short = out_of_time()
             if in_last_epoch or cut_short:
@@ -108,10 +114,11 @@ class Learner:
                 earlier.append(grad_norm + objective.loss.detach())
             if cut_short:
                 break
-        means = dict(zip(stats, torch.stack(history).mean(0), strict=True))
-        if earlier:  # adds nothing, unless a step of an earlier epoch was not finite
-            means["grad_norm"] = means["grad_norm"] + 0 * torch.stack(earlier).sum()
-        return means
+        means = torch.stack(history).mean(0)
+        if earlier:  # adds nothing to the gradient's norm, unless a step of an earlier epoch was not finite
+            means[-1] += 0 * torch.stack(earlier).sum()
+        self._ranks.add_up([means])
+        return dict(zip(stats, means, strict=True))
 
     def _objectives(self, batch: Batch) -> Iterator[tuple[Objective, bool]]:
         """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
@@ -121,10 +128,10 @@ class Learner:
         for epoch in range(epochs):
             if targets is None or recompute:
                 with self.model.evaluating():
-                    targets = compute_targets(self.model, batch, loss, recompute, targets)
+                    targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks)
             divergences = []
             for samples in self._minibatches():
-                objective = Objective(self.model, batch.trajectories, targets, samples, loss)
+                objective = Objective(self.model, batch.trajectories, targets, samples, loss, self._ranks)
                 yield objective, epoch == epochs - 1
                 if schedule == "kl_adaptive_minibatch":
                     self._adapt_rate(objective.divergence())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sf_core.algo.losses import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
+from sf_core.algo.ranks import Ranks
 from sf_core.config.sections import LossConfig
 from sf_core.learning.targets import Targets
 from sf_core.models.actor_critic import ActorCritic
@@ -16,20 +17,30 @@ SYMMETRIC_KL_LIMIT = 30.0  # the divergence grows without bound as an action die
 
 
 class Objective:
-    """`samples` are numbers in the flattened batch, recurrence x sequence. Statistics are worked out on demand."""
+    """`samples` are numbers in the flattened batch, recurrence x sequence. Statistics are worked out on demand.
+
+    The loss and the statistics are this rank's share: their sum over the ranks is that of the joined minibatch.
+    """
 
     def __init__(
-        self, model: ActorCritic, rows: Trajectories[Tensor], targets: Targets, samples: Tensor, config: LossConfig
+        self,
+        model: ActorCritic,
+        rows: Trajectories[Tensor],
+        targets: Targets,
+        samples: Tensor,
+        config: LossConfig,
+        ranks: Ranks,
     ) -> None:
         self._model, self._rows, self._config = model, rows, config
         self._shape, self._numbers = samples.shape, samples.view(-1)
-        self._valid, self._old_values = ValidSamples(self._pick(rows.valid)), self._pick(targets.values)
+        self._valid = ValidSamples(self._pick(rows.valid), self._pick(targets.advantages), ranks)
+        self._old_values = self._pick(targets.values)
         self._obs = {key: self._pick(values) for key, values in rows.obs.items()}
         state = rows.states.flatten(0, 1).index_select(0, samples[0])
         self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
 
         self._ratio = probability_ratio(self._policy.log_prob(self._pick(rows.actions)), self._pick(targets.log_probs))
-        advantages = self._valid.standardized(self._pick(targets.advantages), config.advantage_floor)
+        advantages = self._valid.standardized_advantages(config.advantage_floor)
         returns = self._pick(targets.returns)
         value_errors = clipped_value_loss(self._values, self._old_values, returns, config.ppo_clip_value)
         losses = {
@@ -42,14 +53,14 @@ class Objective:
             mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
             losses["exploration_loss"] = (config.exploration_loss_coeff * mean).expand(self._shape)
         if config.balance_loss_coeff:
-            entropy = self._policy.entropy_of_mean(self._valid.weights())
+            entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
             losses["balance_loss"] = (-config.balance_loss_coeff * entropy).expand(self._shape)
         if config.kl_loss_coeff:
             losses["kl_loss"] = config.kl_loss_coeff * self._divergences
         if model.extra_head:
             for name, extra in model.extra_head(features.flatten(0, 1), self._for_extra_head()).items():
                 losses[f"extra/{name}"] = extra.view(self._shape)
-        self._names, self._terms = list(losses), self._valid.means(list(losses.values()))
+        self._names, self._terms = list(losses), self._valid.shares(list(losses.values()))
         self.loss = self._terms.sum()
 
     @torch.no_grad()
@@ -68,7 +79,7 @@ class Objective:
             "ratio_mean": (self._ratio - 1).abs(),
             "fraction_clipped": ((self._ratio > limit) | (self._ratio < 1 / limit)).float(),
         }
-        means = torch.cat([self.loss[None], self._terms, self._valid.means(list(each.values()))])
+        means = torch.cat([self.loss[None], self._terms, self._valid.shares(list(each.values()))])
         return dict(zip(["loss", *self._names, *each], means.unbind(), strict=True))
 
     @cached_property

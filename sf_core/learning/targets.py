@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sf_core.algo.advantages import generalized_advantages, vtrace
 from sf_core.algo.losses import probability_ratio
+from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.config.sections import LossConfig
 from sf_core.learning.batcher import Batch
 from sf_core.models.actor_critic import ActorCritic
@@ -22,7 +23,7 @@ class Targets:
 
 @torch.no_grad()
 def compute_targets(
-    model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, earlier: Targets | None
+    model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, earlier: Targets | None, ranks: Ranks = ALONE
 ) -> Targets:
     """Values are the sampler's unless `recompute`, as V-trace must. `earlier` are this batch's, of an earlier epoch."""
     rows, normalizer = batch.trajectories, model.returns_normalizer
@@ -58,5 +59,5 @@ def compute_targets(
         advantages = gains = generalized_advantages(*steps_taken, config.gae_lambda)
     returns = values + torch.where(rows.valid, gains, 0.0)
     if earlier is None:
-        normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1))
+        normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1), ranks)
     return Targets(advantages, normalizer(returns), every_value[:-1], log_probs)

@@ -21,9 +21,11 @@ def choose_device(wanted: str) -> torch.device:
     return CPU
 
 
-def learner_devices(device: torch.device, count: int) -> list[torch.device]:
+def learner_devices(device: torch.device, count: int, first: int = 0) -> list[torch.device]:
     """The GPUs in turn."""
-    return [torch.device("cuda", index % torch.cuda.device_count()) if device != CPU else CPU for index in range(count)]
+    if device == CPU:
+        return [CPU] * count
+    return [torch.device("cuda", (first + index) % torch.cuda.device_count()) for index in range(count)]
 
 
 def inference_devices(learners: Sequence[torch.device], gpus: Sequence[int]) -> list[torch.device]:

@@ -12,6 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.envs.actions import ActionPart
 
 BARRED = -1e9  # the logit of a masked action: its probability is exactly zero, and nothing becomes NaN
@@ -41,8 +42,8 @@ class Choices:
     def entropy(self) -> Tensor:
         return -(self._log_probs.exp() * self._log_probs).sum((-2, -1))
 
-    def entropy_of_mean(self, weights: Tensor) -> Tensor:
-        mean = torch.tensordot(weights, self._log_probs.exp(), weights.dim())
+    def entropy_of_mean(self, weights: Tensor, ranks: Ranks) -> Tensor:
+        mean = ranks.total(torch.tensordot(weights, self._log_probs.exp(), weights.dim()))
         return -(mean * mean.clamp(min=1e-30).log()).sum()
 
     def kl_from(self, other: Self) -> Tensor:
@@ -107,9 +108,9 @@ class ActionDistribution:
     def entropy(self) -> Tensor:
         return _total(factor.entropy() for factor in self._factors)
 
-    def entropy_of_mean(self, weights: Tensor) -> Tensor:
+    def entropy_of_mean(self, weights: Tensor, ranks: Ranks = ALONE) -> Tensor:
         """Of each choice, averaged over the leading axes. It is high if samples differ, however sure each one is."""
-        return _total(factor.entropy_of_mean(weights) for factor in self._factors)
+        return _total(factor.entropy_of_mean(weights, ranks) for factor in self._factors)
 
     def kl_from(self, other: Self) -> Tensor:
         """KL(self || other)."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from sf_core.algo.ranks import ALONE, Moments, Ranks
 from sf_core.models.kernels import deviation_sums, normalize
 
 CLIP = 5.0  # standard deviations
@@ -47,13 +48,13 @@ class Normalizer(nn.Module):
         return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
 
     @torch.no_grad()
-    def update(self, batch: Tensor, valid: Tensor | None = None) -> None:
+    def update(self, batch: Tensor, valid: Tensor | None = None, ranks: Ranks = ALONE) -> None:
         """Merge a batch, or its two or more `valid` samples, into the statistics by the parallel-variance rule."""
-        if not self.running or len(batch) < 2:
+        if not self.running or len(batch) * ranks.size < 2:
             return
-        size: Tensor | int = len(batch)
+        size = torch.full_like(self.count, len(batch))
         if valid is not None:  # the others become the centre below, so they add nothing to the sums
-            batch, size = torch.where(valid, batch, batch[0]), valid.sum()
+            batch, size = torch.where(valid, batch, batch[0]), valid.sum().view(1).double()
         # Sums are taken around a sample, so that float32 loses nothing to a large mean.
         centre = batch[0]
         total, squares = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_mean)
@@ -61,8 +62,10 @@ class Normalizer(nn.Module):
             own_total, own_squares = deviation_sums(piece, centre)
             total += own_total
             squares += own_squares
-        mean = (centre + total / size - self.offset) / self.divisor
-        variance = (squares - total.square() / size).clamp_(min=0) / ((size - 1) * self.divisor**2)
+        some = size.clamp(min=1)  # a rank may have no valid sample
+        size, mean, squares = ranks.merge(Moments(size, centre + total / some, squares - total.square() / some))
+        mean = (mean - self.offset) / self.divisor
+        variance = squares.clamp_(min=0) / ((size - 1) * self.divisor**2)
 
         count = self.count + size
         delta = mean - self.running_mean

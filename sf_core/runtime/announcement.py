@@ -25,6 +25,12 @@ HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_st
 
 def announce(job: Job, settings: Settings) -> None:
     config, layout, spec, first = job.config, job.layout, job.spec, job.policies[0]
+    if (rank := job.venue.rank).size > 1:
+        where = f", on CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
+        envs = _count(layout.num_workers * layout.num_envs_per_worker, "env")
+        log.info(f"Rank {rank.index} of {rank.size}: {_place(first.learner_model)}, with {envs}{where}")
+    if not rank.leads:
+        return
     log.info("Training on %s, seed %s, in %s", config.run.env, config.run.seed, settings.folder.path)
     if first.start:
         log.info(f"Resuming from {first.start.path.name} at {first.env_steps:,} frames")
@@ -115,6 +121,7 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield first.start is not None, "warm_start", "this run has a checkpoint of its own"
     yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
     yield not config.recovery.max_restarts, "restart_window_sec", "--max_restarts is 0"
+    yield job.venue.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
     adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
     evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"

@@ -24,6 +24,12 @@ class Cpus:
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         return cls(tuple(sorted(allowed)), max(1, math.ceil(min(len(allowed), cgroup_quota()))))
 
+    def part(self, index: int, parts: int) -> "Cpus":
+        """For one of several that divide them evenly. If there are too few, they take turns."""
+        count = max(1, len(self.allowed) // parts)
+        first = index * count % len(self.allowed)
+        return Cpus(self.allowed[first : first + count], max(1, self.usable // parts))
+
     def shares(self, workers: int, reserved: int) -> list[tuple[int, ...]]:
         """Divide the CPUs among workers, leaving the worth of `reserved` usable ones to the other processes."""
         skipped = len(self.allowed) * min(reserved, self.usable - 1) // self.usable
@@ -75,9 +81,13 @@ def pin_to(cpus: Sequence[int]) -> None:
     """Simulators that the process starts inherit this, so they share its cache and take turns with it."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
-        with contextlib.suppress(OSError):
-            # Otherwise each message preempts its sender, which still holds the lock that the receiver needs.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        wake_without_preempting()
+
+
+def wake_without_preempting() -> None:
+    """For this thread and what it starts. A sender that is preempted still holds the lock that the receiver needs."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def release_freed_memory() -> None:

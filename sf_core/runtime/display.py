@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 
 class Display:
-    def __init__(self, progress: Sequence[Progress]) -> None:
+    def __init__(self, progress: Sequence[Progress], may_draw: bool = True) -> None:
         self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
         self._progress = progress
         console = Console()
         # Live also takes over sys.stdout, so log lines scroll above the panel.
-        self._live = Live(console=console, auto_refresh=False) if console.is_interactive else None
+        self._live = Live(console=console, auto_refresh=False) if may_draw and console.is_interactive else None
 
     def __enter__(self) -> "Display":
         if self._live:

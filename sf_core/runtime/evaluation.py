@@ -2,13 +2,13 @@
 
 import logging
 import math
-import secrets
 import signal
 import time
 
 from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
+from sf_core.envs.seeds import seed_or_random
 from sf_core.errors import RunError
 from sf_core.experiment.agent import find_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
@@ -26,7 +26,7 @@ from sf_core.runtime.preparation import probe
 from sf_core.runtime.resources import require_descriptors
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.wiring import wire_evaluation
-from sf_core.stopping import StopSignals
+from sf_core.stopping import Interrupted, StopSignals
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,9 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
     checkpoint = None if wanted.players else open_checkpoint(file.path)
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     with StopSignals() as signals:
-        spec = probe(make_env, config, signals)
-        if spec is None:
+        try:
+            spec = probe(make_env, config, signals)
+        except Interrupted:
             return signals.received
         lineup, weights = load_lineup(settings, wanted, spec, code.custom, checkpoint), []
         for entrant in filter(None, lineup.entrants):
@@ -53,7 +54,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
         ]
         workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.games))
         require_descriptors(workers)
-        seed = secrets.randbelow(2**31) if wanted.seed is None else wanted.seed
+        seed = seed_or_random(wanted.seed)
         who = f"{file.path} ({file.env_steps:,} frames of training)" if checkpoint else " and ".join(lineup.names)
         log.info(f"Evaluating {who} on {config.run.env}, seed {seed}")
         setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic)

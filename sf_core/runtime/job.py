@@ -19,6 +19,7 @@ from sf_core.models.devices import CPU
 from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.layout import Layout
 from sf_core.runtime.portable import Portable, PortableFactory
+from sf_core.runtime.rendezvous import Venue
 from sf_core.sampling.evaluation import Seating
 from sf_core.sampling.roster import Roster
 
@@ -72,10 +73,7 @@ class PolicyJob:
     checkpointer: Checkpointer
     start: CheckpointFile | None
     warm_start: Path | None  # a checkpoint whose weights a new run begins with
-
-    @property
-    def env_steps(self) -> int:
-        return self.start.env_steps if self.start else 0
+    env_steps: int
 
 
 @dataclass(frozen=True)
@@ -87,6 +85,8 @@ class Job:
     roster: Roster
     policies: list[PolicyJob]
     evaluation: EvaluationSetup | None
+    venue: Venue
+    first_env: int = 0  # the envs of lower ranks come before
 
     def period(self, wanted: int | None, longest: int) -> int:
         """Frames between two rounds of something that a run should see many of."""

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 
 from sf_core.algo.population import thinned
+from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.errors import RunError
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.learner import Learner, LearnerConfig, NonFiniteUpdate
 from sf_core.learning.loans import Loans
+from sf_core.learning.peers import digest_of
 from sf_core.learning.sorter import Sorter
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import make_repeatable
@@ -23,6 +25,7 @@ from sf_core.runtime.messages import (
     Bequeath,
     Bequeathed,
     Command,
+    Digested,
     Failed,
     ForLearner,
     Frozen,
@@ -77,6 +80,7 @@ class LearnerComponent(Component):
         (self._weights, self._snapshots, self._pool), self._balance = outlets, balance
         self._seconds_per_step = 0.0
         self._skipped = 0
+        self._ranks: Ranks = ALONE
 
     def start(self) -> Iterator[str]:
         yield "building the model"
@@ -86,8 +90,8 @@ class LearnerComponent(Component):
         torch.manual_seed(self._seed)
         model = self._recipe.build()
         model.initialize()
-        self._learner = Learner(model, self._config, device, self._seed)
-        self._checkpointer.restore(self._learner)
+        self._learner = Learner(model, self._config, device, self._seed, self._ranks)
+        self._restore()
         overlap = self._config.cuda.overlap_copies and device.type == "cuda"
         sizes = self._loans.slots, self._config.batching.trajectories, device, overlap
         self._batcher = Sorter(*sizes, self._policy, self._kind) if self._loans.slots.mixed else Batcher(*sizes)
@@ -107,7 +111,7 @@ class LearnerComponent(Component):
             self._batcher.add(ready)
 
     def work(self) -> bool:
-        finished = self._learner.env_steps >= self._config.env_step_budget
+        finished = self._is_finished()
         if not self._batcher.ready or (finished and self._loans.slots.policies == 1):  # others would need the slots
             return False
         with self.timed("batching"):
@@ -151,8 +155,15 @@ class LearnerComponent(Component):
 
     def save_work(self) -> None:
         if self._whole:
+            self.station.report(Digested(digest_of(self._learner.model)))
             with self.timed("saving"):
                 self._checkpointer.save_latest(self._learner)
+
+    def _restore(self) -> None:
+        self._checkpointer.restore(self._learner)
+
+    def _is_finished(self) -> bool:
+        return self._learner.env_steps >= self._config.env_step_budget
 
     def _learn(self, batch: Batch) -> dict[str, float] | None:
         version_before, began = self._learner.train_step, time.thread_time()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sf_core.algo.population import Tuning
 from sf_core.envs.episodes import Episode
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import RunError, UsageError
+from sf_core.errors import PeersLost, RunError, UsageError
 from sf_core.runtime.portable import Portable
 from sf_core.sampling.matchmaker import Standing
 
@@ -35,6 +35,14 @@ class Sampled:
     steps: int
     episodes: list[Episode]
     policy: int = 0
+
+
+@dataclass(frozen=True)
+class Met:
+    """What all ranks have sampled since their learners last met."""
+
+    sampled: Sampled
+    concluded: bool  # whether any has asked to end the run
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,11 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class Digested:
+    digest: str  # of the final weights
+
+
+@dataclass(frozen=True)
 class Finished:
     seconds: dict[str, float]  # where the process's time went
 
@@ -82,20 +95,20 @@ class Finished:
 class Failed:
     cause: str  # follows "The NAME "
     # mended: the process has dealt with it. crash, signal: the process is over. final, usage: no restart would help.
-    kind: Literal["mended", "crash", "signal", "final", "usage"] = "crash"
+    # peers: nor would it, but that is to be expected while all ranks are stopping.
+    kind: Literal["mended", "crash", "signal", "final", "usage", "peers"] = "crash"
 
 
 def describe_failure(error: BaseException) -> Failed:
     if isinstance(error, UsageError):
         return Failed(str(error), "usage")
     if isinstance(error, RunError):
-        return Failed(f"stopped. {error}", "final")
+        return Failed(f"stopped. {error}", "peers" if isinstance(error, PeersLost) else "final")
     return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())
 
 
-Report = (
-    Heartbeat | Logged | Probed | Sampled | Competed | Updated | Frozen | Bequeathed | Evaluated | Finished | Failed
-)
+FromLearner = Updated | Met | Frozen | Bequeathed | Digested
+Report = Heartbeat | Logged | Probed | Sampled | Competed | FromLearner | Evaluated | Finished | Failed
 Reporter = Callable[[Report], None]
 
 
@@ -130,6 +143,16 @@ class Bequeath(ForLearner):
 class Tune(ForLearner):
     tuning: Tuning
     inherits: bool
+
+
+@dataclass(frozen=True)
+class TellPeers(ForLearner):
+    sampled: Sampled
+
+
+@dataclass(frozen=True)
+class Conclude(ForLearner):
+    """End the run on every rank, at the same update."""
 
 
 @dataclass(frozen=True)

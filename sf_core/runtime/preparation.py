@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import pickle
-import secrets
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -15,7 +14,7 @@ from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
 from sf_core.envs.registry import env_factory
-from sf_core.envs.seeds import derive_seeds
+from sf_core.envs.seeds import derive_seeds, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.agent import find_agent
@@ -28,6 +27,7 @@ from sf_core.experiment.settings import Settings
 from sf_core.experiment.tuning import tuning_at_start
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_device, choose_precision, inference_devices, learner_devices
+from sf_core.runtime.agreement import agree, refuse_across_ranks
 from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.hosts import open_host
 from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, PolicyJob, UserCode
@@ -35,6 +35,7 @@ from sf_core.runtime.layout import Layout, plan_layout
 from sf_core.runtime.messages import Probed, Report
 from sf_core.runtime.misfits import refuse_misfits, refuse_too_few_envs
 from sf_core.runtime.portable import Portable, PortableFactory
+from sf_core.runtime.rendezvous import Rendezvous
 from sf_core.runtime.resources import require_descriptors, require_memory
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.wiring import wire_probe
@@ -50,11 +51,10 @@ SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: 
 START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
 
 
-def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job | None:
-    """None if a signal came first."""
-    config = settings.config
+def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> Job:
+    config, rank = settings.config, rendezvous.rank
     device = choose_device(config.layout.device)
-    resumes = config.run.restart_behavior == "resume" and any(settings.folder.path.glob("checkpoint_p*/*.pth"))
+    resumes = rank.leads and config.run.restart_behavior == "resume" and settings.folder.has_checkpoints
     changed = changes(config, settings.saved) if resumes else {}
     for name, (flag, old, new) in changed.items():
         if flag.inherit is Inherit.FIXED:
@@ -64,8 +64,6 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
 
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     spec = probe(make_env, config, signals)
-    if spec is None:
-        return None
     custom = Portable(code.custom, "The custom model")
     if not config.layout.serial_mode:
         pickle.dumps(custom)  # refuses what cannot be sent
@@ -73,30 +71,40 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals) -> Job
     roster = make_roster(config.policies, spec)
     refuse_misfits(config, spec, roster)
 
+    cpus = Cpus.detect().part(rank.local_index, rank.local_size)
     sizes = spec.has_images, spec.slots, roster.policies, bool(spec.seats)
-    layout = plan_layout(config.layout, config.batch, Cpus.detect(), device.type == "cuda", *sizes)
+    layout = plan_layout(config.layout, config.batch, cpus, device.type == "cuda", *sizes)
     refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
+    seed = rendezvous.exchange(seed_or_random(config.run.seed))[0]
     config = dataclasses.replace(
         config,
-        run=dataclasses.replace(
-            config.run, seed=secrets.randbelow(2**31) if config.run.seed is None else config.run.seed
-        ),
+        run=dataclasses.replace(config.run, seed=seed if config.run.seed is None else config.run.seed),
         layout=dataclasses.replace(config.layout, device="cpu" if device == CPU else "gpu", **layout.as_flags()),
         policies=dataclasses.replace(config.policies, num_policies=roster.policies),
     )
-    recipes = _model_recipes(config, spec, roster, layout, custom, device)
-    _check_resources(config, layout, spec, [own[0] for own in recipes])
-    policies = [_prepare_policy(settings, config, policy, own, changed) for policy, own in enumerate(recipes)]
-    evaluation = _prepare_evaluation(settings, code, recipes[0][0], signals)
-    return Job(config, layout, make_env, spec, roster, policies, evaluation) if signals.received is None else None
+    refuse_across_ranks(config, rank, device)
+    learning_on = learner_devices(device, roster.policies, rank.local_index)
+    recipes = _model_recipes(config, spec, roster, layout, custom, learning_on)
+    _check_resources(config, layout, spec, [own[0] for own in recipes], rank.local_size)
+    policies = [_prepare_policy(settings, config, index, own, changed, rank.leads) for index, own in enumerate(recipes)]
+    evaluation = _prepare_evaluation(settings, code, recipes[0][0], signals) if rank.leads else None
+    job = agree(
+        Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue), settings, rendezvous
+    )
+    signals.interrupt_if_received()
+    return job
 
 
 def _model_recipes(
-    config: Config, spec: EnvSpec, roster: Roster, layout: Layout, custom: Portable[CustomParts], device: torch.device
+    config: Config,
+    spec: EnvSpec,
+    roster: Roster,
+    layout: Layout,
+    custom: Portable[CustomParts],
+    learning_on: list[torch.device],
 ) -> list[list[ModelRecipe]]:
     """For each policy: the learner's, then one for each device that acts."""
     may_be_low = spec.has_images and not custom.value.for_acting().names  # the user's modules were written for float32
-    learning_on = learner_devices(device, roster.policies)
     acting_on = inference_devices(learning_on, config.cuda.inference_gpus) if layout.inference_workers else [CPU]
     if config.cuda.inference_gpus and len(acting_on) > max(1, layout.inference_workers):
         raise UsageError(f"--inference_gpus needs a worker for each. Add --policy_workers_per_policy={len(acting_on)}.")
@@ -112,14 +120,16 @@ def _model_recipes(
 
 
 def _prepare_policy(
-    settings: Settings, config: Config, policy: int, recipes: list[ModelRecipe], changed: Collection[str]
+    settings: Settings, config: Config, policy: int, recipes: list[ModelRecipe], changed: Collection[str], leads: bool
 ) -> PolicyJob:
     assert config.run.seed is not None
     folder, (learner_model, *actor_models) = settings.folder.of_policy(policy), recipes
-    folder.refuse_if_unfit_for_training()
-    resumes = config.run.restart_behavior == "resume"
-    start = CheckpointStore(folder.checkpoints).find(config.location.load_checkpoint_kind) if resumes else None
-    warm_start = None if start else _find_warm_start(config, policy)
+    start = warm_start = None
+    if leads:
+        folder.refuse_if_unfit_for_training()
+        if config.run.restart_behavior == "resume":
+            start = CheckpointStore(folder.checkpoints).find(config.location.load_checkpoint_kind)
+        warm_start = None if start else _find_warm_start(config, policy)
     format, stored = CheckpointFormat(learner_model.spec, settings.family.encoder_names), {}
     if start:
         stored = _check_weights(learner_model, format, start.path, START_AFRESH)
@@ -136,12 +146,12 @@ def _prepare_policy(
         keep_rate={"learning_rate", "lr_schedule"}.isdisjoint(changed),
         tuning=tuning_at_start(config, learner_model.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
         rating=float(stored.get("rating", FIRST_RATING)),
+        writes=leads,
     )
-    return PolicyJob(learner_model, actor_models, checkpointer, start, warm_start)
+    return PolicyJob(learner_model, actor_models, checkpointer, start, warm_start, start.env_steps if start else 0)
 
 
-def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> EnvSpec | None:
-    """None if a signal came first."""
+def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> EnvSpec:
     specs: list[EnvSpec] = []
     began = told_at = time.monotonic()
 
@@ -162,7 +172,8 @@ def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> En
         config.recovery.heartbeat_reporting_interval,
     )
     supervise(open_host(stations, config.layout.serial_mode, silence_limit), signals, handle, tick)
-    return specs[0] if signals.received is None else None
+    signals.interrupt_if_received()
+    return specs[0]
 
 
 def _prepare_evaluation(
@@ -174,8 +185,6 @@ def _prepare_evaluation(
     env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
     make_env = PortableFactory(env_factory(env, settings.evaluation_env_options()))
     spec = probe(make_env, config, signals)
-    if spec is None:
-        return None
     if len(spec.kinds) > 1 or not spec.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
     recipe = ModelRecipe(spec.kinds[0], trained.config, trained.custom)
@@ -191,7 +200,9 @@ def _find_warm_start(config: Config, policy: int) -> Path | None:
     return path if path.is_file() else find_agent(run, config.location.load_checkpoint_kind).path
 
 
-def _check_resources(config: Config, layout: Layout, spec: EnvSpec, recipes: list[ModelRecipe]) -> None:
+def _check_resources(
+    config: Config, layout: Layout, spec: EnvSpec, recipes: list[ModelRecipe], ranks_here: int
+) -> None:
     processes = layout.num_workers + layout.inference_workers + 2 * len(recipes)
     require_descriptors(1 if config.layout.serial_mode else processes)
     state_size, *others = {recipe.template.state_size for recipe in recipes}  # building them tries the user's modules
@@ -200,7 +211,7 @@ def _check_resources(config: Config, layout: Layout, spec: EnvSpec, recipes: lis
     columns, mixed = layout.groups * layout.envs_per_group * spec.slots, len(recipes) > 1 or bool(spec.seats)
     per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
     count = layout.slots_per_group * columns + len(recipes) * per_learner
-    require_memory(size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))
+    require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))
 
 
 def _check_weights(recipe: ModelRecipe, format: CheckpointFormat, path: Path, remedy: str) -> Checkpoint:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sf_core.experiment.summaries import Summaries
+from sf_core.experiment.summaries import CurveWriter
 from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.cpus import release_freed_memory
 from sf_core.runtime.display import Display
@@ -18,18 +18,22 @@ from sf_core.runtime.messages import (
     Bequeathed,
     CallEnvs,
     Competed,
+    Conclude,
+    Digested,
     Evaluated,
     Failed,
     Finished,
     ForLearner,
     Frozen,
     Heartbeat,
+    Met,
     Rate,
     Report,
     Sampled,
     Save,
     SaveIfBest,
     ShapeRewards,
+    TellPeers,
     Updated,
 )
 from sf_core.runtime.progress import Progress
@@ -55,19 +59,21 @@ class Chore:
 
 
 class Runner:
-    """`progress` and `summaries` have an item for each policy."""
+    """`progress` and `curves` have an item for each policy."""
 
     def __init__(
         self,
         host: Host,
         progress: Sequence[Progress],
-        summaries: Sequence[Summaries],
+        curves: Sequence[Sequence[CurveWriter]],
         job: Job,
         callback: Callable[[TrainingRun], object] | None,
     ) -> None:
-        self._host, self._progress, self._summaries, self._job = host, progress, summaries, job
+        self._host, self._progress, self._curves, self._job = host, progress, curves, job
         self._saving = saving = job.config.saving
-        self._callback, self._display = callback, Display(progress)
+        self._callback, self._display = callback, Display(progress, job.venue.rank.leads)
+        self._has_peers, self._concluded = job.venue.rank.size > 1, False
+        self.digest: str | None = None
         self._callback_views = [TrainingRun(own, self._send, policy) for policy, own in enumerate(progress)]
         self._evaluations = [
             EvaluationCurve(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
@@ -119,6 +125,13 @@ class Runner:
                     own.start_clock()
             case Heartbeat(str(state)):
                 self._starting[name] = state
+            case Sampled() if self._has_peers:
+                self._send(TellPeers(0, report))
+            case Met(sampled, concluded):
+                self._concluded = concluded
+                self._progress[0].record_sampling(sampled)
+            case Digested(digest):
+                self.digest = digest
             case Sampled():
                 self._progress[report.policy].record_sampling(report)
             case Competed(games):
@@ -190,15 +203,21 @@ class Runner:
             if now - chore.done_at >= chore.interval:
                 chore.done_at = now
                 chore.action()
-        spent = all(own.budget_spent for own in self._progress)
-        if done := self._stop_requested or (spent and not self._awaits_evaluation(now)):
+        if done := self._is_done(now):
             self._offer_scores()
         return done
 
-    def _awaits_evaluation(self, now: float) -> bool:
+    def _is_done(self, now: float) -> bool:
         """A learner stops by itself at its last frame, so the last evaluation can finish. Time limits do not wait."""
-        pending = any(curve.pending for curve in self._evaluations)
-        if not pending or any(own.env_steps < own.step_budget for own in self._progress):
+        if all(own.env_steps >= own.step_budget for own in self._progress):
+            return self._stop_requested or not self._awaits_evaluation(now)
+        wants_to_end = self._stop_requested or all(own.budget_spent for own in self._progress)
+        if wants_to_end and self._has_peers:
+            self._send(Conclude(0))
+        return self._concluded if self._has_peers else wants_to_end
+
+    def _awaits_evaluation(self, now: float) -> bool:
+        if not any(curve.pending for curve in self._evaluations):
             return False
         self._last_frame_at = self._last_frame_at or now
         if gave_up := now - self._last_frame_at > LAST_EVALUATION_SECONDS:
@@ -211,7 +230,8 @@ class Runner:
             if progress.env_steps > self._summarized_at[policy]:
                 self._summarized_at[policy] = progress.env_steps
                 points += [(tag, value, progress.env_steps) for tag, value in progress.scalars().items()]
-            self._summaries[policy].write(points)
+            for writer in self._curves[policy]:
+                writer.write(points)
 
     def _save(self, kind: Literal["latest", "milestone"]) -> None:
         for policy in range(len(self._progress)):

@@ -10,6 +10,7 @@ Times = Mapping[str, Mapping[str, float]]  # seconds, by process and activity
 
 STARTING, WAITING, LENDING = "starting", "waiting", "lending its CPU to the learner"
 STEPPING, ACTING, LEARNING = "stepping envs", "choosing actions", "learning"
+MEETING = "waiting for the other ranks"
 BUSY = 0.3  # a stage that fills less of its processes' time than this is not what they wait for
 WIDE_GROUP = 64  # slots, beyond which a wider group spreads the cost of a pass no further
 
@@ -37,6 +38,8 @@ def busiest_stage(times: Times) -> str | None:
     stages = {stage: [own[stage] for own in shares if stage in own] for stage in (STEPPING, ACTING, LEARNING)}
     if not all(stages.values()):
         return None
+    if any(own[MEETING] > max(BUSY, own[LEARNING]) for own in shares):
+        return MEETING
     stage = max(stages, key=lambda stage: fmean(stages[stage]))
     return stage if fmean(stages[stage]) >= BUSY else WAITING
 
@@ -44,6 +47,8 @@ def busiest_stage(times: Times) -> str | None:
 def _describe_bottleneck(stage: str | None, job: Job) -> Iterator[str]:
     if stage == WAITING:
         yield "Bottleneck: the hand-overs between processes. Raise --num_envs_per_worker."
+    elif stage == MEETING:
+        yield "Bottleneck: a slower rank. Give the ranks equal CPUs, or raise --num_batches_to_accumulate."
     elif stage:
         remedies = {STEPPING: _for_envs, ACTING: _for_acting, LEARNING: _for_learning}[stage](job)
         yield f"Bottleneck: {stage}. {', or '.join(remedies).capitalize()}."

@@ -16,6 +16,7 @@ from sf_core.runtime.inference_component import InferenceComponent, RepeatableIn
 from sf_core.runtime.job import EvaluationSetup, Job
 from sf_core.runtime.learner_component import LearnerComponent, Outlets, Snapshots
 from sf_core.runtime.portable import PortableFactory
+from sf_core.runtime.rank_component import RankComponent
 from sf_core.runtime.sampler_components import EnvStart, ProbeComponent, RolloutComponent
 from sf_core.runtime.station import Station
 from sf_core.sampling.evaluation import share_out
@@ -59,7 +60,11 @@ def wire_evaluation(
 def wire(job: Job) -> list[Station]:
     config, layout, spec, roster = job.config, job.layout, job.spec, job.roster
     assert config.run.seed is not None
-    seeds = functools.partial(derive_seeds, config.run.seed, sum(policy.env_steps for policy in job.policies))
+    rank, own_seed = job.venue.rank, config.run.seed
+    if not rank.leads:
+        (own_seed,) = derive_seeds(own_seed, 0, f"rank {rank.index}", 1)
+    seeds = functools.partial(derive_seeds, own_seed, sum(policy.env_steps for policy in job.policies))
+    new_learner = functools.partial(RankComponent, job.venue) if rank.size > 1 else LearnerComponent
     repeatable, state_size = config.layout.deterministic, job.policies[0].learner_model.template.state_size
     sizes = config.batch.rollout, layout.envs_per_group * spec.slots, layout.groups, layout.slots_per_group
     slots = TrajectorySlots(spec, state_size, *sizes, roster.policies)
@@ -83,7 +88,7 @@ def wire(job: Job) -> list[Station]:
             config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, frameskip, index, config.cuda
         )
         parts = policy.learner_model, learning, policy.checkpointer, loans, outlets[index], balance
-        learners.append(LearnerComponent(home, *parts, lends_early, roster.kinds[index], seed))
+        learners.append(new_learner(home, *parts, lends_early, roster.kinds[index], seed))
     weights, pools = [own.acting for own in outlets], [own.pool.weights for own in outlets if own.pool]
 
     def add_inference(home: Station, index: int) -> InferenceComponent:
@@ -131,9 +136,10 @@ def _outlets(job: Job, model: ActorCritic, loans: Loans) -> Outlets:
 def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:
     span = DECORRELATION_ROLLOUTS * job.config.batch.rollout if job.config.layout.decorrelate_envs_on_one_worker else 0
     workers, per_worker = job.layout.num_workers, job.layout.num_envs_per_worker
+    first = worker * per_worker
     return [
         EnvStart(
-            EnvContext(worker, slot, worker * per_worker + slot, seeds[worker * per_worker + slot], training=True),
+            EnvContext(worker, slot, job.first_env + first + slot, seeds[first + slot], training=True),
             random_steps=(slot * workers + worker) * span // len(seeds),
         )
         for slot in range(per_worker)

@@ -1,0 +1,122 @@
+"""The learners of the other ranks, reached through torch.distributed: Gloo on the CPU, and NCCL between GPUs."""
+
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from sf_core.algo.ranks import Ranks
+from sf_core.errors import PeersLost
+
+POLL = timedelta(seconds=0.1)
+
+
+class Peers(Ranks):
+    """`give_up` is asked before each exchange and while it is awaited."""
+
+    def __init__(
+        self,
+        store: distributed.Store,
+        index: int,
+        size: int,
+        device: torch.device,
+        timeout: float,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.index, self.size, self._timeout, self._give_up = index, size, timeout, give_up
+        self._abandoned = False
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(
+            backend, store=store, rank=index, world_size=size, timeout=timedelta(seconds=timeout)
+        )
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        self._in_one_piece(tensors, lambda flat: distributed.all_reduce(flat, async_op=True))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value. It travels as JSON, so no rank can make another run code."""
+        own = _as_tensor(json.dumps(value).encode())
+        lengths = [int(length) for (length,) in self.table([len(own)])]
+        padded, texts = torch.zeros(max(lengths), dtype=torch.uint8), torch.empty(self.size, max(lengths)).byte()
+        padded[: len(own)] = own
+        self._carry_out(lambda: distributed.all_gather(list(texts), padded, async_op=True))
+        return [json.loads(text[:length].numpy().tobytes()) for text, length in zip(texts, lengths, strict=True)]
+
+    def broadcast(self, data: bytes) -> bytes:
+        """Rank 0's."""
+        length = int(self.table([len(data)])[0][0])
+        buffer = torch.empty(length, dtype=torch.uint8) if self.index else _as_tensor(data)
+        self._carry_out(lambda: distributed.broadcast(buffer, 0, async_op=True))
+        return buffer.numpy().tobytes()
+
+    def align(self, model: nn.Module) -> bool:
+        """Take rank 0's weights if any differ, and return whether they did.
+
+        Unlike processors round a step differently, and a layer such as BatchNorm keeps statistics of its own.
+        """
+        tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+        checksum = int(torch.stack([_bits(tensor).sum() for tensor in tensors]).sum()) % 2**53
+        if len({theirs for (theirs,) in self.table([checksum])}) == 1:
+            return False
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            self._in_one_piece(alike, lambda flat: distributed.broadcast(flat, 0, async_op=True))
+        return True
+
+    def close(self) -> None:
+        if not self._abandoned:  # it would wait for that exchange
+            distributed.destroy_process_group()
+
+    @torch.no_grad()
+    def _in_one_piece(self, tensors: Sequence[Tensor], start: Callable[[Tensor], Any]) -> None:
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        if flat.is_cuda:  # only the stream waits. NCCL's watchdog ends the process if a rank is lost
+            start(flat).wait()
+        else:
+            self._carry_out(lambda: start(flat))
+        for tensor, values in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(values.view(tensor.shape))
+
+    def _carry_out(self, start: Callable[[], Any]) -> None:
+        began, work = time.monotonic(), None
+        while not self._give_up():
+            try:
+                work = work or start()
+                with contextlib.suppress(RuntimeError):  # it only says that the poll is over
+                    work.wait(POLL)
+                if work.is_completed():
+                    work.wait()
+                    return
+            except RuntimeError as error:
+                if time.monotonic() - began < self._timeout:
+                    raise PeersLost("Another rank has died or stopped. Its own output says why.") from error
+                raise PeersLost(
+                    f"Another rank has not answered for {self._timeout:g} s, so it is stuck or cut off. "
+                    "If it was only slow, raise --rank_timeout_sec."
+                ) from error
+        self._abandoned = True
+        raise PeersLost("This rank is stopping.")
+
+
+def digest_of(model: nn.Module) -> str:
+    """Of the weights and the normalisers."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(_bits(tensor).cpu().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.int32 if tensor.element_size() % 4 == 0 else torch.uint8)
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
