@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ import psutil
 from sf_core.experiment.checkpoint_file import UnreadableCheckpoint, read_checkpoint
 
 ENDING_SECONDS, CLEARING_SECONDS = 60, 15
+TRAIN = (sys.executable, "-m", "sf_core", "train")
 
 Result = TypeVar("Result")
 
@@ -29,10 +30,10 @@ def wait_for(condition: Callable[[], Result], seconds: float) -> Result:
 
 
 class WatchedRun:
-    def __init__(self, folder: Path, flags: list[str]) -> None:
+    def __init__(self, folder: Path, flags: list[str], program: Sequence[str] = TRAIN) -> None:
         self.run_dir, self._output = folder / "train_dir" / "default_experiment", folder / "output.txt"
         self._mark, self._shared_before = uuid.uuid4().hex, set(Path("/dev/shm").iterdir())
-        command, environment = [sys.executable, "-m", "sf_core", "train", *flags], os.environ | {"RUN_MARK": self._mark}
+        command, environment = [*program, *flags], os.environ | {"RUN_MARK": self._mark}
         with self._output.open("w") as file:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=environment, stdout=file, stderr=file, start_new_session=True

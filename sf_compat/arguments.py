@@ -30,7 +30,6 @@ class OftenRead:
     """Flags without effect, whose values scripts look at."""
 
     algo: str = flag("APPO", argparse.SUPPRESS)
-    with_wandb: bool = flag(False, argparse.SUPPRESS)
     batched_sampling: bool = flag(False, argparse.SUPPRESS)
 
 

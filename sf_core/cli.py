@@ -1,5 +1,6 @@
 """The command line. PyTorch is imported only after the flags have been checked, so mistakes are answered at once."""
 
+import itertools
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from sf_core.config.playback import (
     RunPathConfig,
 )
 from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
+from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.logs import log_to_console
@@ -90,7 +92,35 @@ def pull(arguments: Sequence[str], code: Code) -> StoppedBy:
     return None
 
 
+def sweep(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Train over a grid of flags and seeds, here or on Slurm, and rank the runs. Flags may come from FILE.toml."""
+    from sf_core.sweeping.sweep import run_sweep
+    from sf_core.sweeping.sweep_file import with_file
+
+    if any(code.values()):
+        raise UsageError("A sweep's runs are programs of their own, and get no code. Name one with --train_script.")
+    files, flags = _leading_names(arguments, most=1)
+    training = [*TRAINING_SECTIONS.values(), *(family.options for family in installed_families())]
+    about = f"{sweep.__doc__} Every flag of `sample-forge train` applies too."
+    typed = parse_flags(flags, "sample-forge sweep", about, SWEEP_SECTIONS, {}, training)
+    return run_sweep(with_file(Path(files[0]).expanduser(), typed) if files else typed)
+
+
+def report(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Rank the runs in FOLDER ..., and plot their curves."""
+    places, flags = _leading_names(arguments)
+    wanted = build_section(
+        ReportConfig, parse_flags(flags, "sample-forge report", str(report.__doc__), [ReportConfig], {})
+    )
+
+    from sf_core.sweeping import report as ranking
+
+    ranking.report([Path(place) for place in places or ["train_dir"]], wanted.metric, Path(wanted.output).expanduser())
+    return None
+
+
 COMMANDS = {"train": train, "enjoy": enjoy, "eval": evaluate, "export": export, "push": push, "pull": pull}
+COMMANDS |= {"sweep": sweep, "report": report}
 
 
 def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
@@ -128,5 +158,11 @@ def _parse_playback(arguments: Sequence[str], command: str, *own: type) -> dict[
 
 def _with_repository(arguments: Sequence[str]) -> list[str]:
     """USER/NAME straight after the command is short for --hf_repository."""
-    is_named = arguments and not arguments[0].startswith("-")
-    return ["--hf_repository", *arguments] if is_named else list(arguments)
+    names, flags = _leading_names(arguments, most=1)
+    return [*(f"--hf_repository={name}" for name in names), *flags]
+
+
+def _leading_names(arguments: Sequence[str], most: int | None = None) -> tuple[list[str], list[str]]:
+    """Those that come before the first flag, and the rest."""
+    names = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))[:most]
+    return names, list(arguments[len(names) :])

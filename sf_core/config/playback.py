@@ -8,6 +8,11 @@ from sf_core.config.flags import flag
 from sf_core.errors import UsageError
 
 
+def check_module_name(name: str, module: str | None) -> None:
+    if module is not None and not re.fullmatch(r"\w[\w.]*", module):
+        raise UsageError(f"--{name} must be a module's name, such as my_project.train, not {module!r}.")
+
+
 @dataclass(frozen=True)
 class PlayingConfig:
     env: str = flag("", "Env to play. Default: the one that the run was trained on.")
@@ -80,9 +85,8 @@ class PushConfig:
     enjoy_script: str | None = flag(None, "Module that it names for watching.")
 
     def __post_init__(self) -> None:
-        for name, script in (("train_script", self.train_script), ("enjoy_script", self.enjoy_script)):
-            if script is not None and not re.fullmatch(r"\w[\w.]*", script):
-                raise UsageError(f"--{name} must be a module's name, such as my_project.train, not {script!r}.")
+        check_module_name("train_script", self.train_script)
+        check_module_name("enjoy_script", self.enjoy_script)
 
 
 @dataclass(frozen=True)

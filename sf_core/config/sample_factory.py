@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 PRESET = "sample_factory"
 
-# Every one that a run passes on. The last four are flags of ours, set to what Sample Factory does.
+# Every one that a run passes on, and W&B's names. The last four are flags of ours, set to what Sample Factory does.
 DEFAULTS: dict[str, object] = {
     **{"env": "", "seed": None, "train_for_env_steps": 10**10, "async_rl": True, "num_batches_to_accumulate": 2},
     **{"num_workers": None, "num_envs_per_worker": 2, "worker_num_splits": 2, "policy_workers_per_policy": 1},
@@ -34,6 +34,7 @@ DEFAULTS: dict[str, object] = {
     **{"pbt_period_env_steps": 5_000_000, "pbt_start_mutation": 20_000_000, "pbt_replace_fraction": 0.3},
     **{"pbt_replace_reward_gap": 0.1, "pbt_replace_reward_gap_absolute": 1e-6, "pbt_optimize_gamma": False},
     **{"pbt_mutation_rate": 0.15, "pbt_perturb_min": 1.1, "pbt_perturb_max": 1.5, "num_policies": 1},
+    **{"wandb_project": "sample_factory", "wandb_job_type": "SF"},
     **{"policy_head_gain": 1.0, "value_head_gain": 1.0, "rescale_actions": False, "recompute_values": False},
 }
 
@@ -57,7 +58,6 @@ _REASONS = {
     "start_bot_difficulty": "Sample Factory does not use it either",
     "num_agents": "this env sets its own number of agents",
     "num_humans": "no person can join a match",
-    "with_wandb wandb_user wandb_project wandb_group wandb_job_type wandb_tags wandb_dir": "curves go to TensorBoard",
 }
 NO_EFFECT = {name: reason for names, reason in _REASONS.items() for name in names.split()}
 # Any other value asks for another experiment than the one that would run.
@@ -66,7 +66,8 @@ _ONLY = {"num_agents": ("1", "-1"), "num_humans": ("0",)}
 _NOT_PASSED_ON = """experiment train_dir restart_behavior device serial_mode default_niceness log_to_file
     heartbeat_reporting_interval train_for_seconds load_checkpoint_kind fps no_render save_video video_frames video_name
     max_num_frames max_num_episodes push_to_hub hf_repository policy_index eval_deterministic train_script enjoy_script
-    sample_env_episodes csv_folder_name num_bots timelimit res_w res_h wide_aspect_ratio record_to"""
+    sample_env_episodes csv_folder_name num_bots timelimit res_w res_h wide_aspect_ratio record_to
+    with_wandb wandb_user wandb_group wandb_tags wandb_dir"""
 
 
 def expand_prefix(prefix: str) -> str:

@@ -366,6 +366,19 @@ class SavingConfig:
 
 
 @dataclass(frozen=True)
+class WandbConfig:
+    """Weights & Biases"""
+
+    with_wandb: bool = flag(False, "Send the settings and the curves there too.", inherit=NEVER)
+    wandb_user: str | None = flag(None, "User or team. Default: that of your login.", inherit=NEVER)
+    wandb_project: str = flag("sample-forge", "Project.", inherit=NEVER)
+    wandb_group: str | None = flag(None, "Group. Default: the env's name.", inherit=NEVER)
+    wandb_job_type: str = flag("train", "Job type.", inherit=NEVER)
+    wandb_tags: tuple[str, ...] = flag((), "Tags.", inherit=NEVER)
+    wandb_dir: str = flag(".", "Folder in which its client makes a folder called wandb.", inherit=NEVER)
+
+
+@dataclass(frozen=True)
 class PeriodicEvaluationConfig:
     """Evaluation during training"""
 
@@ -391,6 +404,7 @@ class Config:
     policies: PoliciesConfig
     pbt: PbtConfig
     saving: SavingConfig
+    wandb: WandbConfig
     evaluation: PeriodicEvaluationConfig
     env_options: Any
 

@@ -10,6 +10,7 @@ from sf_core.envs.context import env_context
 from sf_core.envs.episodes import LIFE_LOST
 from sf_core.envs.gymnasium_envs import VectorOptions
 from sf_core.errors import UsageError, did_you_mean
+from sf_core.extras import require_extra
 
 DEFAULT_SIZE = 64
 
@@ -18,12 +19,9 @@ class Pool(VectorEnv):
     """A pool is seeded as it is built, not by `reset`."""
 
     def __init__(self, env_id: str, options: VectorOptions, arguments: dict[str, Any]) -> None:
-        try:
-            import envpool
-        except ModuleNotFoundError:
-            raise UsageError(
-                "--envpool needs the envpool extra. In sample-forge's folder, run: pip install '.[envpool]'"
-            ) from None
+        require_extra("envpool", "envpool", "--envpool")
+        import envpool
+
         if env_id not in (known := envpool.list_all_envs()):
             raise UsageError(f"EnvPool has no {env_id}. {did_you_mean(env_id, known, 'Leave out --envpool.')}")
         self.num_envs = options.env_agents or DEFAULT_SIZE

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from sf_core.experiment.agent import agent_for_env, agent_for_spec, find_agent
 from sf_core.experiment.atomic import replacing
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.settings import Settings, require_trust
+from sf_core.extras import require_extra
 from sf_core.models.custom import CustomParts
 from sf_core.playback.exported_policy import ExportedPolicy
 
@@ -26,8 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: CustomParts) -> None:
-    if importlib.util.find_spec("onnxscript") is None:
-        raise UsageError("export needs the onnx extra. In sample-forge's folder, run: pip install '.[onnx]'")
+    require_extra("onnx", "onnxscript", "export")
     path = Path(wanted.output).expanduser() if wanted.output else settings.folder.path / "policy.onnx"
     if path.suffix != ".onnx":
         raise UsageError(f"--output must end in .onnx, so that no other kind of file is written over, not {path}.")

@@ -8,7 +8,7 @@ import torch
 
 from sf_core.config.flags import flags_of
 from sf_core.config.resolve import changes
-from sf_core.config.sections import CudaConfig, PbtConfig
+from sf_core.config.sections import CudaConfig, PbtConfig, WandbConfig
 from sf_core.experiment.settings import Settings
 from sf_core.models.description import describe_model
 from sf_core.models.encoders import MEASUREMENTS_KEY
@@ -93,6 +93,7 @@ def _idle_flags(job: Job) -> Iterator[tuple[bool, str, str]]:
     images = [field.is_image for kind in spec.kinds for field in kind.observations.fields]
     has_reals = any(part.continuous for kind in spec.kinds for part in kind.actions.parts)
     yield not config.pbt.with_pbt, " ".join(flags_of(PbtConfig).keys() - {"with_pbt"}), "--with_pbt is off"
+    yield not config.wandb.with_wandb, " ".join(flags_of(WandbConfig).keys() - {"with_wandb"}), "--with_wandb is off"
     yield not job.roster.pool, "self_play_share self_play_pool self_play_period_env_steps", "--self_play is off"
     yield not spec.seats or job.roster.policies == 1, "pbt_mix_policies_in_one_env", "no env has several policies"
     yield not job.layout.inference_workers, "policy_workers_per_policy", "inference is inline. Add --inference=worker"

@@ -10,6 +10,8 @@ from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.logs import log_to_file, only_warnings
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.summaries import CurveWriter, Summaries
+from sf_core.experiment.wandb_curves import wandb_curves
+from sf_core.extras import require_extra
 from sf_core.runtime.announcement import announce
 from sf_core.runtime.cpus import claiming
 from sf_core.runtime.hosts import open_host
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 
 def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:
     folder, leads = settings.folder, rendezvous.rank.leads
+    if leads and settings.config.wandb.with_wandb:
+        require_extra("wandb", "wandb", "--with_wandb")
     if leads:
         folder.refuse_if_unfit_for_training()
     signals.interrupt_if_received()
@@ -82,4 +86,8 @@ def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[C
         for directory in (folder.checkpoints, folder.pool):
             CheckpointStore(directory).set_aside_after(policy.env_steps)
         curves.append([stack.enter_context(closing(Summaries(folder.summaries, policy.env_steps)))])
+    if job.config.wandb.with_wandb:
+        about = settings.folder, job.config.location.experiment, settings.to_share(), len(curves)
+        for own, writer in zip(curves, stack.enter_context(wandb_curves(job.config.wandb, *about)), strict=True):
+            own.append(writer)
     return curves

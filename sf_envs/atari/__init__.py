@@ -5,9 +5,9 @@ from typing import Any
 
 from sf_core import EnvFamily, UsageError
 from sf_core.envs.pools import Pool
+from sf_core.extras import require_extra
 from sf_envs.atari.games import GAMES, frame_limit
 from sf_envs.atari.settings import DEFAULTS, AtariOptions, sample_factory_defaults
-from sf_envs.extras import require_extra
 
 
 def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = None) -> Any:

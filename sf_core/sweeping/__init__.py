@@ -1,0 +1,1 @@
+"""Many runs: planning them, running them here or on Slurm, and ranking them."""

@@ -1,0 +1,52 @@
+"""The picture of a report: each setting's mean curve, in a band from its lowest run to its highest."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sf_core.errors import RunError
+from sf_core.experiment.atomic import replacing
+from sf_core.experiment.summaries import Point
+
+MOST_DRAWN = 10  # there are no more colours
+
+Curves = Sequence[Sequence[Point]]
+
+
+def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path: Path) -> None:
+    """A panel for each env, with its settings best first."""
+    figure = Figure(figsize=(9, 4.5 * len(panels)), dpi=110, layout="constrained")
+    for axes, (env, settings) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
+        for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
+            frames, values = aligned(curves)
+            (line,) = axes.plot(
+                frames, values.mean(0), marker="o", markevery=[-1], label=_plain(f"{rank}. {label:.90}")
+            )
+            axes.fill_between(frames, values.min(0), values.max(0), color=line.get_color(), alpha=0.15, linewidth=0)
+        title = env + f", the best {MOST_DRAWN} of {len(settings)}" * (len(settings) > MOST_DRAWN)
+        axes.set(title=_plain(title), xlabel="Frames", ylabel=_plain(metric), xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small", title="Mean, and range over seeds", title_fontsize="small")
+    try:
+        with replacing(path) as temporary:
+            figure.savefig(temporary, format=path.suffix[1:])
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
+
+
+def aligned(curves: Curves) -> tuple[np.ndarray, np.ndarray]:
+    """The frames that every curve spans, and each one's values there."""
+    end = min(curve[-1].env_steps for curve in curves)
+    start = min(end, max(curve[0].env_steps for curve in curves))
+    frames = np.unique(np.clip([point.env_steps for curve in curves for point in curve], start, end))
+    return frames, np.array([np.interp(frames, points[:, 0], points[:, 1]) for points in map(np.array, curves)])
+
+
+def _plain(text: str) -> str:
+    """Between two dollar signs, Matplotlib would read a formula."""
+    return text.replace("$", r"\$")

@@ -1,0 +1,100 @@
+"""Running trials as a Slurm job array, through submitit."""
+
+import logging
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import submitit
+
+from sf_core.config.sweep import SlurmConfig
+from sf_core.errors import UsageError
+from sf_core.sweeping.trial import Trial
+
+log = logging.getLogger(__name__)
+
+MOST_REQUEUES = 1000  # for running out of time. A sweep's runs have a budget, so they end anyway
+SAVING_SECONDS = 60  # before a job's time is up
+LINGERING_SECONDS = 60
+POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 30.0  # of this process, and between questions to the controller
+
+
+class Job:
+    """What runs on a node. On Slurm's warning, submitit calls `checkpoint` from a signal handler, and requeues."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __call__(self) -> None:
+        if self._trial.finished:
+            return
+        self._process = self._trial.start()
+        if self._wait() == 128 + signal.SIGTERM:
+            time.sleep(LINGERING_SECONDS)  # Slurm sent that, and does not requeue a job that has ended by itself
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        if self._process:
+            self._process.terminate()
+            self._wait()
+        return submitit.helpers.DelayedSubmission(Job(self._trial))
+
+    def _wait(self) -> int:
+        assert self._process is not None
+        while (status := self._process.poll()) is None:  # `wait` holds a lock, which the signal handler would need
+            time.sleep(POLL_SECONDS)
+        self._trial.record(status)
+        return status
+
+
+def run_on_slurm(
+    trials: Sequence[Trial], most: int | None, must_stop: Callable[[], bool], config: SlurmConfig, folder: Path
+) -> Iterator[Trial]:
+    """Yields each as it leaves the queue. When told to stop, or closed, it cancels the rest, which save first."""
+    queued = dict(zip(_submit(trials, most, config, folder / "slurm"), trials, strict=True))
+    array = next(iter(queued)).partition("_")[0]
+    log.info("Submitted Slurm job %s, whose own logs are in %s", array, folder / "slurm")
+    began = asked_at = time.monotonic()
+    try:
+        while queued and not must_stop():
+            time.sleep(POLL_SECONDS)
+            if time.monotonic() - asked_at > min(LONGEST_POLL_SECONDS, 1 + (asked_at - began) / 30):
+                asked_at, present = time.monotonic(), _in_queue(array)
+                yield from (queued.pop(job) for job in list(queued) if present is not None and job not in present)
+    finally:
+        if queued:
+            subprocess.run(["scancel", array])
+            log.info("Cancelled Slurm job %s", array)
+
+
+def _submit(trials: Sequence[Trial], most: int | None, config: SlurmConfig, folder: Path) -> list[str]:
+    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+        raise UsageError("--backend=slurm finds no sbatch, srun or squeue. Run it on a login node, or leave it out.")
+    if "%" in str(folder):
+        raise UsageError(f"Slurm reads the % in {folder} as a pattern. Choose another --train_dir or --experiment.")
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=MOST_REQUEUES)
+    executor.update_parameters(
+        job_name="sample-forge",
+        partition=config.slurm_partition,
+        cpus_per_task=config.slurm_cpus_per_job,
+        srun_args=[f"--cpus-per-task={config.slurm_cpus_per_job}"],  # since 22.05, srun does not inherit it
+        gpus_per_node=config.slurm_gpus_per_job or None,
+        time=config.slurm_timeout,
+        signal_delay_s=SAVING_SECONDS,
+        array_parallelism=most or 256,
+        additional_parameters={"requeue": True, **(config.slurm_options or {})},
+    )
+    try:
+        return [job.job_id for job in executor.submit_array([Job(trial) for trial in trials])]
+    except submitit.core.utils.FailedJobError as error:
+        raise UsageError(f"Slurm refused the jobs: {str(error).strip()}. Change the --slurm_ flags.") from None
+
+
+def _in_queue(array: str) -> set[str] | None:
+    """None if the controller did not answer. submitit would ask sacct, which needs a database that not all have."""
+    answer = subprocess.run(["squeue", "--noheader", "--array", "--format=%i", f"--jobs={array}"], capture_output=True)
+    forgotten = b"Invalid job id" in answer.stderr
+    return set(answer.stdout.decode().split()) if answer.returncode == 0 or forgotten else None

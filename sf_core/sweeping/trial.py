@@ -1,0 +1,71 @@
+"""One run of a sweep: its command, and the record in its folder of whether it has finished."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sf_core.errors import RunError
+from sf_core.experiment.atomic import replacing
+
+BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    flags: dict[str, Any]  # as JSON holds them
+    script: str | None
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.flags["train_dir"], self.flags["experiment"])
+
+    @property
+    def output(self) -> Path:
+        return self.folder / "sweep_output.txt"
+
+    @property
+    def finished(self) -> bool:
+        """With this budget, since a larger one trains it on."""
+        record = self.recorded()
+        same = all(record.get("flags", {}).get(name) == self.flags.get(name) for name in BUDGETS)
+        return same and record.get("status") == 0
+
+    def recorded(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError):
+            record = json.loads((self.folder / "sweep.json").read_bytes())
+            if isinstance(record, dict) and isinstance(record.get("flags"), dict):
+                return record
+        return {}
+
+    def record(self, status: int | None) -> None:
+        """The exit status, or None while it runs."""
+        with self._writing(), replacing(self.folder / "sweep.json") as temporary:
+            temporary.write_text(json.dumps({"flags": self.flags, "status": status}, indent=2) + "\n")
+
+    def start(self, environment: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
+        self.record(None)
+        command = [sys.executable, "-m", *([self.script] if self.script else ["sf_core", "train"]), *self._arguments()]
+        if self.output.is_symlink():
+            self.output.unlink()
+        with self._writing(), self.output.open("ab") as file:
+            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
+
+    def _arguments(self) -> Iterator[str]:
+        for name, value in self.flags.items():
+            if isinstance(value, list):
+                yield from (f"--{name}", *map(str, value))
+            else:
+                yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --train_dir.") from None
