@@ -55,8 +55,9 @@ def start_node(node: int, folder: Path, module: str, flags: list[str]) -> Watche
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=5", "--rdzv-backend=c10d"]
     torchrun += [f"--rdzv-endpoint={ADDRESSES[0]}", f"--rdzv-conf=is_host={node == 0}"]
     torchrun += [f"--local-addr={ADDRESSES[node]}", "-m", module]
+    own_store = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]  # or torchrun cannot take a node back
     (home := folder / f"node {node}").mkdir(exist_ok=True)
-    return WatchedRun(home, flags, ["ip", "netns", "exec", NAMES[node], "taskset", "-c", cpus, *torchrun])
+    return WatchedRun(home, flags, ["ip", "netns", "exec", NAMES[node], "taskset", "-c", cpus, *own_store, *torchrun])
 
 
 def seconds_until(condition: Callable[[], object], nodes: list[WatchedRun]) -> float:

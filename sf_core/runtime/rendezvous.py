@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 POLL_SECONDS = 0.02
+LINGERING_SECONDS = 0.5  # for the others to read the last of a store that ends with this process
 SIOCGIFADDR = 0x8915  # from Linux's sockios.h
 
 
@@ -105,6 +106,9 @@ class Rendezvous:
                 with contextlib.suppress(RuntimeError):
                     self._store.compare_set("failure", "", message)
             raise
+        finally:
+            if self.rank.hosts_store and self.rank.size > 1:
+                time.sleep(LINGERING_SECONDS)
 
     def _invite(self) -> str:
         """Each rank knocks with a word of its own, so it can never take the answer that an earlier one was given."""
@@ -136,4 +140,4 @@ class Rendezvous:
             yield
         except DistError as error:
             host, port = self.rank.address
-            raise RunError(f"Cannot reach torchrun at {host}:{port}. See the output of its node.") from error
+            raise RunError(f"Cannot reach the first node at {host}:{port}. See its own output.") from error

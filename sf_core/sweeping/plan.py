@@ -23,7 +23,7 @@ from sf_core.sweeping.trial import BUDGETS, Trial
 
 MOST_RUNS = 10_000
 LONGEST_NAME = 120
-SUMMARY_SECONDS = 2.0  # a sweep's runs are often short, and are compared by their curves
+SUMMARY_SECONDS = 1.0  # a sweep's runs are often short, and are compared by their curves
 
 
 def plan_trials(typed: Mapping[str, Any], sweep: SweepConfig) -> list[Trial]:
@@ -60,10 +60,10 @@ def _choices(flag: Flag, values: object) -> list[Any]:
 
 
 def _refuse_misfits(shared: Mapping[str, Any], grid: Mapping[str, list[Any]], sweep: SweepConfig) -> None:
-    for name in grid.keys() & shared.keys():
-        raise UsageError(f"--{name} is given one value and is also in the grid. Leave out one of them.")
     for name in grid.keys() & {"experiment", "train_dir", "restart_behavior"}:
         raise UsageError(f"--grid cannot vary {name}: the sweep names its own folders. Leave it out.")
+    for name in grid.keys() & shared.keys():
+        raise UsageError(f"--{name} is given one value and is also in the grid. Leave out one of them.")
     if "seed" in grid and (sweep.num_seeds > 1 or None in grid["seed"]):
         raise UsageError("--grid lists seeds, so give it numbers alone, and leave out --num_seeds.")
     if build_section(RunConfig, shared).restart_behavior != "resume":
