@@ -59,13 +59,4 @@ def make_script_env(make: EnvMaker, cfg: Cfg, name: str, options: Any, render_mo
     env = make(name, cfg, env_config, render_mode and "rgb_array")
     if not isinstance(env, gym.Env):
         raise UsageError(f"{name} must be a gymnasium.Env. Give any other kind to sf_core.train instead.")
-    if render_mode and env.render_mode != "rgb_array_list":
-        env = _Collected(env)
     return ScriptEnv(env, cfg.env_frameskip)
-
-
-class _Collected(gym.Wrapper):
-    """Playback asks for the frames since its last call, once after each step."""
-
-    def render(self) -> Any:
-        return [self.env.render()]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sf_compat.arguments import Cfg
 from sf_compat.translation import translated
 from sf_core import RunError
-from sf_core.api import enjoy_with, train_with
+from sf_core.commands import enjoy_with, train_with
 from sf_core.experiment.logs import log_to_console
 
 if TYPE_CHECKING:

@@ -1,10 +1,47 @@
 """sample-forge: asynchronous reinforcement learning. The names here are the whole public API."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from sf_core.api import collect, load_policy, train
 from sf_core.cli import main
-from sf_core.config.flags import flag
-from sf_core.envs.context import env_context
+from sf_core.config.flags import Inherit, flag
+from sf_core.envs.context import EnvContext, env_context
 from sf_core.envs.family import EnvFamily
 from sf_core.errors import RunError, UsageError
+from sf_core.runtime.result import TrainResult
 
-__all__ = ["EnvFamily", "RunError", "UsageError", "collect", "env_context", "flag", "load_policy", "main", "train"]
+if TYPE_CHECKING:
+    from sf_core.models.custom import Samples
+    from sf_core.playback.collection import Transitions
+    from sf_core.playback.policy import Policy
+    from sf_core.runtime.callback import TrainingRun
+else:
+    # These need PyTorch, which takes seconds to import.
+    _HOMES = {"Samples": "models.custom", "Transitions": "playback.collection", "Policy": "playback.policy"}
+    _HOMES["TrainingRun"] = "runtime.callback"
+
+    def __getattr__(name: str) -> type:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'sf_core' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"sf_core.{_HOMES[name]}"), name)
+
+
+__all__ = [
+    "EnvContext",
+    "EnvFamily",
+    "Inherit",
+    "Policy",
+    "RunError",
+    "Samples",
+    "TrainResult",
+    "TrainingRun",
+    "Transitions",
+    "UsageError",
+    "collect",
+    "env_context",
+    "flag",
+    "load_policy",
+    "main",
+    "train",
+]

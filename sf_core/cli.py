@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sf_core.api import CODE_KEYWORDS, enjoy_with, pull_with, train_with, user_code, with_env_names
+from sf_core import commands
+from sf_core.commands import CODE_KEYWORDS, Code
 from sf_core.config.command_line import parse_flags
 from sf_core.config.defaults import IMAGE_DEFAULTS
 from sf_core.config.flags import build_section
@@ -25,10 +26,7 @@ from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.logs import log_to_console
-from sf_core.experiment.settings import load_playback_settings
-from sf_core.runtime.spawning import warm_up
 
-Code = dict[str, Any]
 StoppedBy = signal.Signals | None
 
 
@@ -38,48 +36,30 @@ def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     sections = [*TRAINING_SECTIONS.values(), *(family.options for family in families)]
     defaults = {"images": IMAGE_DEFAULTS} | {str(family.options.__doc__): family.defaults for family in families}
     typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults)
-    return train_with(typed, code).stopped_by
+    return commands.train_with(typed, code).stopped_by
 
 
 def enjoy(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Watch a trained agent, or USER/NAME from the Hub. Record it, or score and publish it."""
-    return enjoy_with(_parse_playback(_with_repository(arguments), "enjoy", EnjoyConfig), code).stopped_by
+    return commands.enjoy_with(_parse_playback(_with_repository(arguments), "enjoy", EnjoyConfig), code).stopped_by
 
 
 def evaluate(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Score a trained agent over many episodes, played in parallel."""
-    typed, code = with_env_names(_parse_playback(arguments, "eval", EvalConfig), {**code, "eval_env": None})
-    wanted = build_section(EvalConfig, typed)
-    settings = load_playback_settings(typed, EvalConfig, {})
-    warm_up()
-
-    from sf_core.runtime.evaluation import run_evaluation
-
-    return run_evaluation(settings, wanted, user_code(code))
+    return commands.evaluate_with(_parse_playback(arguments, "eval", EvalConfig), code)
 
 
 def export(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Write a trained agent as ONNX, from raw observation to action."""
-    typed, code = with_env_names(_parse_playback(arguments, "export", ExportConfig), {**code, "eval_env": None})
-    wanted, settings = build_section(ExportConfig, typed), load_playback_settings(typed, ExportConfig, {}, "read")
-
-    from sf_core.playback.export import run_export
-
-    run_export(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+    commands.export_with(_parse_playback(arguments, "export", ExportConfig), code)
     return None
 
 
 def push(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Publish a trained agent on the Hugging Face Hub as USER/NAME, without playing it."""
     typed = _parse_playback(_with_repository(arguments), "push", PushConfig, RunPathConfig)
-    if path := typed.pop("experiment_dir", None):
-        place = Path(path).expanduser().resolve()
-        typed |= {"train_dir": place.parent, "experiment": place.name}
-    wanted, settings = build_section(PushConfig, typed), load_playback_settings(typed, PushConfig, {}, "read")
-
-    from sf_core.playback import publication
-
-    publication.push(settings, wanted)
+    path = typed.pop("experiment_dir", None)
+    commands.push_with(typed | (commands.location_of(path) if path else {}))
     return None
 
 
@@ -88,7 +68,7 @@ def pull(arguments: Sequence[str], code: Code) -> StoppedBy:
     typed = parse_flags(_with_repository(arguments), "sample-forge pull", str(pull.__doc__), [PullConfig], {})
     if "hf_repository" not in typed:
         raise UsageError("Name the repository to download: sample-forge pull USER/NAME")
-    pull_with(typed["hf_repository"], typed)
+    commands.pull_with(typed["hf_repository"], typed)
     return None
 
 

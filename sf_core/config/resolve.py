@@ -1,12 +1,15 @@
 """Combining settings: a typed flag wins over the saved run, then the given defaults, then the flag's own."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sf_core.config.flags import Flag, Inherit, build_section, flags_of
 from sf_core.config.sections import TRAINING_SECTIONS, Config
 from sf_core.errors import UsageError, did_you_mean
+
+log = logging.getLogger(__name__)
 
 TYPED_KEY = "cli_args"  # where a saved config lists the flags that were typed
 
@@ -16,6 +19,13 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
     for name in names:
         if name not in known:
             raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help lists them.', '--')}")
+
+
+def without_idle(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:
+    """Each typed flag that has a reason to do nothing says it, and is left out."""
+    for name in sorted(typed.keys() & reasons.keys()):
+        log.warning("--%s has no effect, because %s.", name, reasons[name])
+    return {name: value for name, value in typed.items() if name not in reasons}
 
 
 def inherited(saved: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:

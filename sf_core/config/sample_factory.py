@@ -1,12 +1,10 @@
 """Sample Factory's flags: their defaults there, those that have no purpose here, and reading the configs it saved."""
 
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from sf_core.config.resolve import without_idle
 from sf_core.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 PRESET = "sample_factory"
 
@@ -78,15 +76,12 @@ def expand_prefix(prefix: str) -> str:
 
 def without_idle_flags(typed: Mapping[str, object], in_use: Collection[str]) -> dict[str, object]:
     """Each says why it is left out. `in_use` are the flags of the env's family, which may give one a purpose."""
-    idle = sorted(typed.keys() & NO_EFFECT.keys() - set(in_use))
-    for name in idle:
-        value = typed[name]
-        text = " ".join(map(str, value)) or "true" if isinstance(value, list) else str(value)
-        if name in _ONLY and text.lower() not in _ONLY[name]:
-            raise UsageError(f"--{name}={text} is not supported: {NO_EFFECT[name]}. Leave it out.")
-    for name in idle:
-        log.warning("--%s has no effect, because %s.", name, NO_EFFECT[name])
-    return {name: value for name, value in typed.items() if name not in idle}
+    reasons = {name: reason for name, reason in NO_EFFECT.items() if name not in in_use}
+    for name in typed.keys() & reasons.keys() & _ONLY.keys():
+        text = " ".join(map(str, value)) if isinstance(value := typed[name], list) else str(value)
+        if text not in _ONLY[name]:
+            raise UsageError(f"--{name}={text} is not supported: {reasons[name]}. Leave it out.")
+    return without_idle(typed, reasons)
 
 
 def is_theirs(saved: Mapping[str, Any]) -> bool:

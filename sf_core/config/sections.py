@@ -11,6 +11,8 @@ NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
 
 _SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # a saved config may ask for anything
 
+MOST_POLICIES = 64
+
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
 
 
@@ -305,7 +307,10 @@ class PoliciesConfig:
     """Several policies, and self-play"""
 
     num_policies: int | None = flag(
-        None, "Policies, each with its own learner. Default: as many as the agents need.", at_least=1, at_most=64
+        None,
+        "Policies, each with its own learner. Default: as many as the agents need.",
+        at_least=1,
+        at_most=MOST_POLICIES,
     )
     policy_mapping: dict[str, Any] | None = flag(
         None, "AGENT=POLICY ..., where * matches any text and [0,1] is a choice. Default: at random.", inherit=FIXED

@@ -47,6 +47,13 @@ def batch_size_of(env: Any) -> int | None:
     return None
 
 
+def holder_of(method: str, env: Any) -> Any:
+    """The outermost of an env's wrappers that has the method, or else the env itself."""
+    while not hasattr(env, method) and hasattr(env, "env"):
+        env = env.env
+    return env
+
+
 class Adapter(ABC):
     game_over = False  # whether the last step ended a game of several agents
 
@@ -66,9 +73,7 @@ class Adapter(ABC):
         """Leave the episodes that are under way unscored."""
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> None:
-        env = self.env
-        while not hasattr(env, method) and hasattr(env, "env"):
-            env = env.env
+        env = holder_of(method, self.env)
         if hasattr(env, method) or not hasattr(env, "call"):
             getattr(env, method)(*arguments)
         else:

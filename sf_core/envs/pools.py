@@ -28,7 +28,8 @@ class Pool(VectorEnv):
         self._pool = envpool.make_gymnasium(
             env_id,
             num_envs=self.num_envs,
-            num_threads=options.envpool_num_threads or len(os.sched_getaffinity(0)),
+            num_threads=options.envpool_num_threads
+            or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0),
             thread_affinity_offset=options.envpool_thread_affinity_offset,
             seed=env_context().seed % (2**31 - self.num_envs),  # its envs count on from this
             **arguments,

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.adapters import StepOutputs, batch_size_of
+from sf_core.envs.adapters import StepOutputs, batch_size_of, holder_of
 from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import Game, as_game
@@ -76,8 +76,7 @@ def _spec_of(env: Any, both: Sequence[spaces.Space], rescale_actions: bool) -> E
 
 
 def _default_shaping(env: Any) -> Any:
-    while not hasattr(env, "get_default_reward_shaping") and hasattr(env, "env"):
-        env = env.env
+    env = holder_of("get_default_reward_shaping", env)
     with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # there is none, or none that JSON holds
         return json.loads(json.dumps(env.get_default_reward_shaping()))
 

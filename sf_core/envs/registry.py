@@ -20,6 +20,7 @@ ENTRY_POINT_GROUP = "sample_forge.env_families"
 
 Env = str | Callable[..., Any]  # a name, or what makes one
 
+# It has no names: it takes every env that no other family does.
 GYMNASIUM = EnvFamily((), lambda name, options, mode: env_factory(name, options, mode)(), GymnasiumOptions)
 
 

@@ -72,6 +72,10 @@ class EnvSpec:
         return any(kind.observations.has_images for kind in self.kinds)
 
     @property
+    def has_box_actions(self) -> bool:
+        return any(part.continuous for kind in self.kinds for part in kind.actions.parts)
+
+    @property
     def action_columns(self) -> int:
         return max(kind.actions.columns for kind in self.kinds)
 

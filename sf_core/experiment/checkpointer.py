@@ -3,17 +3,18 @@
 import io
 import logging
 import math
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 
 from sf_core.algo.population import Tuning, thinned
 from sf_core.config.sections import SavingConfig
+from sf_core.errors import RunError
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.starting_point import StartingPoint
 from sf_core.learning.learner import Learner
 from sf_core.models.actor_critic import ActorCritic
 
@@ -26,34 +27,22 @@ class Checkpointer:
     """Writes nothing for a learner that has learned nothing since it started, nor on any rank but the first."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        format: CheckpointFormat,
-        saving: SavingConfig,
-        start: Path | None,
-        warm_start: Path | None,
-        keep_best: bool,
-        keep_rate: bool,  # an adaptive rate carries on, unless the user asks for another
-        tuning: Tuning,
-        rating: float,
-        writes: bool = True,
+        self, folder: RunFolder, format: CheckpointFormat, saving: SavingConfig, start: StartingPoint, writes: bool
     ) -> None:
-        self._writes = writes
-        self.tuning, self.rating = tuning, rating  # the runner's to decide, and kept with the weights
-        self._folder, self._format, self._saving, self._start = folder, format, saving, start
+        self.tuning, self.rating = start.tuning, start.rating  # the runner's to decide, and kept with the weights
+        self._folder, self._format, self._saving, self._start, self._writes = folder, format, saving, start, writes
         self._store, self._pool = CheckpointStore(folder.checkpoints), CheckpointStore(folder.pool)
-        self._warm_start, self._keep_best, self._keep_rate = warm_start, keep_best, keep_rate
         self._best = NO_BEST
         self._first_step = self._saved_step = 0
 
     def restore(self, learner: Learner) -> None:
         learner.tune(self.tuning)
-        if self._warm_start is not None:
-            self._format.restore_model(open_checkpoint(self._warm_start), learner.model)
+        if self._start.checkpoint:
+            self._resume(learner, open_checkpoint(self._start.checkpoint))
+        elif self._start.warm_start:
+            self._format.restore_model(open_checkpoint(self._start.warm_start), learner.model)
             self._saved_step = -1
             self.save_latest(learner)  # so that a resume, however soon, does not begin with random weights
-        if self._start is not None:
-            self._resume(learner, open_checkpoint(self._start))
 
     def to_bytes(self, learner: Learner) -> bytes:
         """For the other ranks, which have no run folder."""
@@ -70,9 +59,9 @@ class Checkpointer:
         self._format.restore_optimizer(checkpoint, learner.optimizer)
         learner.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
         learner.env_steps = checkpoint["env_steps"]
-        if self._keep_rate and "curr_lr" in checkpoint:
+        if self._start.keeps_rate and "curr_lr" in checkpoint:
             learner.set_rate(float(checkpoint["curr_lr"]))
-        if self._keep_best:
+        if self._start.keeps_best:
             self._best = float(checkpoint.get("best_performance", NO_BEST))
 
     def save_latest(self, learner: Learner) -> None:
@@ -98,7 +87,7 @@ class Checkpointer:
 
     def load_pool(self, into: ActorCritic, keep: int) -> Iterator[tuple[int, float]]:
         """Loads each past version in turn, and yields its frames and its rating."""
-        files = {file.env_steps: file for file in self._pool.files()} if self._start else {}
+        files = {file.env_steps: file for file in self._pool.files()} if self._start.checkpoint else {}
         for file in map(files.__getitem__, thinned(files, keep)):
             checkpoint = open_checkpoint(file.path)
             self._format.restore_model(checkpoint, into)
@@ -124,3 +113,12 @@ class Checkpointer:
     def _pack(self, learner: Learner) -> Checkpoint:
         packed = self._format.pack(learner.model, learner.optimizer, learner.train_step, learner.env_steps, self._best)
         return packed | {"tuning": self.tuning, "rating": self.rating}
+
+
+def try_to(write: Callable[[], None]) -> bool:
+    try:
+        write()
+    except RunError as error:  # to stop now would lose what a later save can still keep
+        log.warning("%s Training goes on.", error)
+        return False
+    return True

@@ -14,7 +14,7 @@ from sf_core.config.resolve import TYPED_KEY
 from sf_core.config.sections import LocationConfig
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.atomic import replacing
-from sf_core.experiment.limits import MOST_CONFIG_BYTES, PastALimit, check_nesting, check_size
+from sf_core.experiment.limits import MOST_CONFIG_BYTES, PastALimit, check_nesting, check_size, read_settings_file
 
 
 class RunFolder:
@@ -65,15 +65,7 @@ class RunFolder:
         """The saved settings; none if there is no config.json."""
         if not self.config.is_file():
             return {}
-        try:
-            check_size("it takes", self.config.stat().st_size, MOST_CONFIG_BYTES)
-            saved = json.loads(self.config.read_bytes(), object_pairs_hook=_without_conflicts)
-            check_nesting(saved)
-        except UnicodeDecodeError as error:
-            line = error.object[: error.start].count(b"\n") + 1
-            raise UsageError(f"Line {line} of {self.config} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise UsageError(f"{self.config} cannot be read: {error}. Correct it, or remove it.") from None
+        saved = read_settings_file(self.config, lambda text: json.loads(text, object_pairs_hook=_without_conflicts))
         if not isinstance(saved, dict) or not isinstance(saved.get(TYPED_KEY, {}), dict):
             raise UsageError(f"{self.config} is not a JSON object of flags and values. Correct it, or remove it.")
         return saved

@@ -1,6 +1,12 @@
-"""How large and how deeply nested a run's files may be. They may come from anywhere."""
+"""How large and how deeply nested a run's files may be, and reading within that. They may come from anywhere."""
 
-from collections.abc import Iterator
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sf_core.errors import UsageError
 
 MOST_CONFIG_BYTES = 1 << 20
 MOST_CHECKPOINT_BYTES = 16 << 30
@@ -38,3 +44,18 @@ def leaves_of(tree: object) -> Iterator[object]:
 def check_nesting(tree: object) -> None:
     for _ in leaves_of(tree):
         pass
+
+
+def read_settings_file(path: Path, parse: Callable[[str], Any]) -> Any:
+    """Editors on Windows add a byte-order mark, or save UTF-16."""
+    try:
+        check_size("it takes", path.stat().st_size, MOST_CONFIG_BYTES)
+        data = path.read_bytes()
+        values = parse(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
+        check_nesting(values)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UsageError(f"Line {line} of {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read: {error}. Correct it, or remove it.") from None
+    return values

@@ -41,7 +41,7 @@ class Lineup:
 def load_lineup(
     settings: Settings, wanted: MatchConfig, spec: EnvSpec, custom: CustomParts, own: Checkpoint | None = None
 ) -> Lineup:
-    """`own` is the checkpoint of --policy_index, if it has been opened."""
+    """`own` is the checkpoint of --policy_index, where exactly that one must play."""
     config, kinds = settings.config, spec.seat_kinds
     if wanted.players and len(kinds) % len(wanted.players):
         raise UsageError(
@@ -60,7 +60,7 @@ def load_lineup(
             agents = " ".join(seat.name for seat in spec.seats)
             raise UsageError(f"--players gives {name} agents with unlike spaces. Name a player for each of: {agents}.")
         opened = own if name == first else None
-        entrants.append(None if name == RANDOM else _load(name, opened, settings, spec, kind, custom))
+        entrants.append(None if name == RANDOM else _enter(name, opened, settings, spec, kind, custom))
     return Lineup(names, entrants, Seating(tuple(map(names.index, seated)), swaps))
 
 
@@ -75,29 +75,31 @@ def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
     return [str(chosen if chosen in own else own[0]) for own in roster.candidates]
 
 
-def _load(
-    name: str, checkpoint: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
-) -> Entrant:
-    path, which = Path(name).expanduser(), settings.config.location.load_checkpoint_kind
+def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
+    """With the run that it belongs to, if any."""
+    path = Path(name).expanduser()
     run: RunFolder | None = settings.folder.of_policy(int(name)) if name.isdecimal() else RunFolder(path)
     if path.is_file() and not name.isdecimal():
         run = RunFolder.holding(path)
-    elif run is None or not run.is_run:
+    elif run and run.is_run:
+        path = find_agent(run, settings.config.location.load_checkpoint_kind).path
+    else:
         raise UsageError(f"--players has {name!r}. Give a policy's index, a checkpoint, a run folder or {RANDOM}.")
-    elif checkpoint is None:
-        path = find_agent(run, which).path
-    if checkpoint is None:
-        checkpoint = open_checkpoint(path)
-        log.info(f"Playing {path} ({checkpoint['env_steps']:,} frames of training)")
+    checkpoint = open_checkpoint(path)
+    log.info(f"Playing {path} ({checkpoint['env_steps']:,} frames of training) on {settings.config.run.env}")
+    return checkpoint, run
 
+
+def _enter(
+    name: str, opened: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
+) -> Entrant:
+    checkpoint, run = (opened, settings.folder) if opened else _open(name, settings)
     own = config = settings.for_env(spec.has_images, spec.slots).config.model
     encoder_names = settings.family.encoder_names
     if run and run.path.resolve() != settings.folder.path.resolve():
         config, encoder_names = saved_model(run)
         custom = custom if checkpoint.get("custom_parts", True) else CustomParts()
-    if config.rescale_actions != own.rescale_actions and any(
-        part.continuous for part in spec.kinds[kind].actions.parts
-    ):
+    if config.rescale_actions != own.rescale_actions and spec.kinds[kind].has_box_actions:
         raise UsageError(f"{name} was trained with another --rescale_actions, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
     return Entrant(model, spec.kinds[kind], config, custom.for_acting())

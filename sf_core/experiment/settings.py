@@ -1,7 +1,6 @@
 """From typed flags and a run folder to a config, and back to what config.json holds. Nothing is created here."""
 
 import dataclasses
-import logging
 import platform
 import subprocess
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from sf_core.config import sample_factory
 from sf_core.config.defaults import defaults_for
 from sf_core.config.flags import Inherit, build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
-from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config
+from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_idle
 from sf_core.config.sections import TRAINING_SECTIONS, Config, LocationConfig, ModelConfig, RunConfig
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
@@ -22,8 +21,6 @@ from sf_core.envs.registry import family_of, installed_families
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.trust import refuse_untyped_code, refuse_untyped_paths, without_paths
-
-log = logging.getLogger(__name__)
 
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
 
@@ -94,9 +91,7 @@ def load_playback_settings(
     others |= dict.fromkeys((*flags_of(*TRAINING_SECTIONS.values()), "eval_env_kwargs"), "it applies to training")
     used = {"preset", *flags_of(LocationConfig, ModelConfig, own)}
     no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
-    for name in sorted(typed.keys() & no_effect.keys()):
-        log.warning("--%s has no effect: %s.", name, no_effect[name])
-    left_out = no_effect.keys() | flags_of(own).keys() - {"env"}
+    typed, left_out = without_idle(typed, no_effect), flags_of(own).keys() - {"env"}
     return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
 
 

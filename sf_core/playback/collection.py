@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import secrets
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from sf_core.envs.context import EnvContext
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.leaves import parts_of
 from sf_core.envs.registry import Env, env_factory
-from sf_core.envs.seeds import derive_seeds, own_randomness
+from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
 from sf_core.errors import UsageError
@@ -80,7 +79,7 @@ def open_collection(
 def _batches(
     model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, wanted: CollectConfig
 ) -> Generator[Transitions, None, None]:
-    first = secrets.randbelow(2**31) if wanted.seed is None else wanted.seed
+    first = seed_or_random(wanted.seed)
     seed, *seeds = derive_seeds(first, 0, "collection", wanted.num_envs + 1)
     steps: list[tuple[Any, ...]] = []
     with contextlib.closing(EnvBatch(spec, wanted.num_envs)) as envs:

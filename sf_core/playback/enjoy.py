@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import secrets
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +17,10 @@ from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import Env, env_factory
-from sf_core.envs.seeds import own_randomness
+from sf_core.envs.seeds import own_randomness, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.agent import find_agent, probe_one
-from sf_core.experiment.checkpoint_file import open_checkpoint
+from sf_core.experiment.agent import probe_one
 from sf_core.experiment.lineup import Lineup, load_lineup
 from sf_core.experiment.scores import average_line, player_lines
 from sf_core.experiment.settings import Settings
@@ -45,27 +43,21 @@ class Played(NamedTuple):
 
 
 def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> Played:
-    folder = settings.folder
-    checkpoint, contents = find_agent(folder, settings.config.location.load_checkpoint_kind), None
+    publication = None
     if playback.push_to_hub:
         from sf_core.playback.publication import Publication  # slow to import, and most runs do not need it
 
-        publication = Publication(settings, playback, checkpoint.path)
+        publication = Publication(settings, playback)
 
-    video = folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
-    if not playback.players:
-        contents = open_checkpoint(checkpoint.path)  # now: a trainer that is still running may delete the file
-        log.info(
-            f"Playing {checkpoint.path} ({checkpoint.env_steps:,} frames of training) on {settings.config.run.env}"
-        )
-    seed = secrets.randbelow(2**31) if playback.seed is None else playback.seed
+    video = settings.folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
+    seed = seed_or_random(playback.seed)
     with StopSignals() as signals, limited_to(1), own_randomness(seed % 2**32):
         spec = probe_one(settings, env)
-        lineup = load_lineup(settings, playback, spec, custom, contents)
+        lineup = load_lineup(settings, playback, spec, custom, publication.checkpoint if publication else None)
         episodes = _play(settings, dataclasses.replace(playback, seed=seed), env, spec, lineup, video, signals)
     log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
 
-    if playback.push_to_hub and video and signals.received is None:
+    if publication and signals.received is None:
         if not episodes:
             raise RunError("Nothing was published, because the card needs a score. Raise --max_num_frames.")
         publication.upload(video, episodes)

@@ -1,7 +1,6 @@
 """A trained policy that takes raw observations and gives env-ready actions."""
 
 import os
-import secrets
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from sf_core.config.flags import build_section
 from sf_core.config.playback import PlayingConfig
 from sf_core.config.sections import LocationConfig
 from sf_core.envs.observations import MASK_KEY
+from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
 from sf_core.errors import EnvFault, UsageError
@@ -89,5 +89,5 @@ def open_policy(
     masked = stored is not None and stored.mask_in_info
     spec = EnvSpec(observation_space, action_space, mask_in_info=masked, rescale_actions=config.rescale_actions)
     model = load_agent(checkpoint, spec, config, encoder_names, custom)
-    seed = secrets.randbelow(2**31) if playing.seed is None else playing.seed
+    seed = seed_or_random(playing.seed)
     return Policy(model, spec, choose_device(playing.device), seed)

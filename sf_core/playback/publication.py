@@ -25,21 +25,34 @@ REPLACED = re.compile(rf"checkpoint_p\d+/.*|\.summary/0/.*|{re.escape(CURVE_NAME
 class Publication:
     """Made before any episode is played, so that what can be refused is refused first."""
 
-    def __init__(self, settings: Settings, wanted: PushConfig, checkpoint: Path) -> None:
-        self._settings, self._wanted, self._name = settings, wanted, checkpoint.name
+    def __init__(self, settings: Settings, wanted: PushConfig) -> None:
+        self._settings, self._wanted = settings, wanted
+        config, chosen = settings.config, settings.config.location.policy_index
+        folders = {
+            policy: settings.folder.of_policy(policy) for policy in (*range(config.policies.num_policies or 1), chosen)
+        }
+        paths = {
+            policy: find_agent(folder, config.location.load_checkpoint_kind).path
+            for policy, folder in folders.items()
+            if policy == chosen or any(folder.checkpoints.glob("*.pth"))
+        }
+        opened = {policy: open_checkpoint(path) for policy, path in paths.items()}
+        self.checkpoint = opened[chosen]
         # Policies that need each other go together. Otherwise the chosen one becomes policy 0 of a run of its own.
-        self._team = _team_of(settings)
-        # Read now: a trainer that is still running may delete the file.
-        self._contents, self._bytes = open_checkpoint(checkpoint), checkpoint.read_bytes()
+        unlike = any(each.get("spaces") != self.checkpoint.get("spaces") for each in opened.values())
+        self._is_team = unlike or bool(config.policies.policy_mapping)
+        sent = paths if self._is_team else {0: paths[chosen]}
+        # Read now: a trainer that is still running may delete the files.
+        self._files = {f"checkpoint_p{policy}/{path.name}": path.read_bytes() for policy, path in sent.items()}
         self._to = hub.check_destination(wanted.hf_repository, settings.config.run.env, wanted.hf_private)
-        log.info("Will publish to %s%s", self._to.repository, ", privately" if self._to.private else "")
+        log.info("Will publish %s to %s%s", paths[chosen], self._to.repository, ", privately" * self._to.private)
 
     def upload(self, video: Path | None, episodes: Sequence[Episode]) -> None:
         folder, env = self._settings.folder, self._settings.config.run.env
-        alone = {} if self._team else {"num_policies": 1, "with_pbt": False}
+        alone = {} if self._is_team else {"num_policies": 1, "with_pbt": False}
         files: hub.Files = {
             "config.json": (json.dumps(self._settings.to_share() | alone, indent=2) + "\n").encode(),
-            **(self._team or {f"checkpoint_p0/{self._name}": self._bytes}),
+            **self._files,
         }
         if video:
             files[VIDEO_NAME] = video
@@ -49,28 +62,16 @@ class Publication:
         inside = [path for path in sorted(folder.summaries.glob("events.out.tfevents.*")) if folder.contains(path)]
         for number, path in enumerate(inside):
             files[f".summary/0/events.out.tfevents.{number:010d}"] = path
-        needs_code = is_label(env) or any(part != "extra_head" for part in self._contents.get("custom_parts", ()))
-        frames = self._contents["env_steps"]
+        needs_code = is_label(env) or any(part != "extra_head" for part in self.checkpoint.get("custom_parts", ()))
+        frames = self.checkpoint["env_steps"]
         card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code)
         log.info("Published %s", hub.upload(self._to, files | {"README.md": card.encode()}, REPLACED))
-
-
-def _team_of(settings: Settings) -> hub.Files:
-    """A checkpoint of every policy, if they play different agents. Otherwise nothing."""
-    config, files, spaces = settings.config, {}, []
-    for policy in range(config.policies.num_policies or 1):
-        folder = settings.folder.of_policy(policy)
-        if policy == config.location.policy_index or any(folder.checkpoints.glob("*.pth")):
-            path = find_agent(folder, config.location.load_checkpoint_kind).path
-            files[f"checkpoint_p{policy}/{path.name}"] = path.read_bytes()
-            spaces.append(open_checkpoint(path).get("spaces"))
-    return {**files} if config.policies.policy_mapping or any(each != spaces[0] for each in spaces) else {}
 
 
 def push(settings: Settings, wanted: PushConfig) -> None:
     """The `push` command, which builds no env."""
     folder = settings.folder
-    publication = Publication(settings, wanted, find_agent(folder, settings.config.location.load_checkpoint_kind).path)
+    publication = Publication(settings, wanted)
     video = folder.path / VIDEO_NAME
     publication.upload(video if video.is_file() and folder.contains(video) else None, [])
     log.info("The card has no score. `sample-forge enjoy --push_to_hub` plays episodes for one.")

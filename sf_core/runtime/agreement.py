@@ -38,7 +38,7 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
     own = {
         "terms": _terms(job, settings),
         "envs": job.layout.num_workers * job.layout.num_envs_per_worker,
-        "env_steps": job.policies[0].env_steps,
+        "env_steps": job.policies[0].start.env_steps,
         "has_run": settings.folder.has_checkpoints,
     }
     everyone = rendezvous.exchange(own)
@@ -55,7 +55,8 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
                 f"The run's checkpoints are on the node of rank {index}, and only rank 0 reads them. "
                 "Copy the run folder to rank 0's node, or choose another --experiment."
             )
-    policies = [dataclasses.replace(job.policies[0], env_steps=first["env_steps"])]
+    start = dataclasses.replace(job.policies[0].start, env_steps=first["env_steps"])
+    policies = [dataclasses.replace(job.policies[0], start=start)]
     first_env = sum(other["envs"] for other in everyone[: rendezvous.rank.index])
     return dataclasses.replace(job, policies=policies, first_env=first_env)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 _LENGTH = struct.Struct("I")
 _READ_BYTES = 1 << 16
-_DESCRIPTOR_BYTES = socket.CMSG_SPACE(16 * array.array("i").itemsize)
+_DESCRIPTOR_BYTES = 128  # room for the few that one read can bring
 
 
 class Channel:

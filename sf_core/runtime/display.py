@@ -63,7 +63,7 @@ class Display:
             "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
             "reward": _each([own.mean("reward") for own in policies], ".2f"),
             "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
-            "rating": _each([own.rating for own in policies], ".0f"),
+            "rating": _each([own.rating if own.has_competed else None for own in policies], ".0f"),
         }
         if updates:
             mean, least, most = ([stats[f"version_diff_{kind}"] for stats in updates] for kind in ("avg", "min", "max"))

@@ -10,8 +10,6 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
 from sf_core.errors import RunError
-from sf_core.experiment.agent import find_agent
-from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.lineup import load_lineup
 from sf_core.experiment.scores import average_line, interval_line, player_lines, write_csv
 from sf_core.experiment.settings import Settings
@@ -22,7 +20,7 @@ from sf_core.runtime.hosts import ProcessHost
 from sf_core.runtime.job import EvaluationSetup, ModelRecipe, UserCode
 from sf_core.runtime.messages import Evaluated, Report
 from sf_core.runtime.portable import Portable, PortableFactory
-from sf_core.runtime.preparation import probe
+from sf_core.runtime.probing import Prober
 from sf_core.runtime.resources import require_descriptors
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.wiring import wire_evaluation
@@ -36,15 +34,14 @@ PROGRESS_SECONDS = 5.0
 def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
     """Returns the signal that cut it short, if one did."""
     config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
-    file, device = find_agent(settings.folder, config.location.load_checkpoint_kind), choose_device(wanted.device)
-    checkpoint = None if wanted.players else open_checkpoint(file.path)
+    device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     with StopSignals() as signals:
         try:
-            spec = probe(make_env, config, signals)
+            spec = Prober(config.model.rescale_actions, False, silence_limit, signals).spec_of(make_env)
         except Interrupted:
             return signals.received
-        lineup, weights = load_lineup(settings, wanted, spec, code.custom, checkpoint), []
+        lineup, weights = load_lineup(settings, wanted, spec, code.custom), []
         for entrant in filter(None, lineup.entrants):
             weights.append(SharedWeights(entrant.model))
             weights[-1].publish(entrant.model, 0)
@@ -55,11 +52,10 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
         workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.games))
         require_descriptors(workers)
         seed = seed_or_random(wanted.seed)
-        who = f"{file.path} ({file.env_steps:,} frames of training)" if checkpoint else " and ".join(lineup.names)
-        log.info(f"Evaluating {who} on {config.run.env}, seed {seed}")
+        log.info(f"Evaluating over {count:,} episodes, seed {seed}")
         setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic)
         stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
-        episodes = _collect(ProcessHost(stations, config.recovery.heartbeat_reporting_interval), count, signals)
+        episodes = _collect(ProcessHost(stations, silence_limit), count, signals)
 
     if 0 < len(episodes) < count:
         log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)

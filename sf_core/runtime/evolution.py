@@ -20,15 +20,14 @@ class Evolution:
         self,
         job: Job,
         progress: Sequence[Progress],
-        ratings: list[float],
         send: Callable[[ForLearner | ShapeRewards], None],
     ) -> None:
-        self._job, self._progress, self._ratings, self._send = job, progress, ratings, send
+        self._job, self._progress, self._send = job, progress, send
         self._config = config = job.config.pbt
         self._period = job.period(config.pbt_period_env_steps, LONGEST_PERIOD)
         start = 2 * self._period if config.pbt_start_mutation is None else config.pbt_start_mutation
-        self._due = [max(start, policy.env_steps + self._period) for policy in job.policies]
-        self._tunings = {index: policy.checkpointer.tuning for index, policy in enumerate(job.policies)}
+        self._due = [max(start, policy.start.env_steps + self._period) for policy in job.policies]
+        self._tunings = {index: policy.start.tuning for index, policy in enumerate(job.policies)}
         self._first = first_tuning(job.config, job.spec.reward_shaping)
         self._promised: dict[int, tuple[int, Tuning, str]] = {}  # to each heir: the donor, the tuning and the reason
         self._warned = False
@@ -60,7 +59,7 @@ class Evolution:
         if report.succeeded:
             log.info("Policy %d takes the weights of policy %d: %s.", report.heir, donor, reason)
             self._progress[report.heir].forget_episodes()
-            self._ratings[report.heir] = self._ratings[donor]
+            self._progress[report.heir].rating = self._progress[donor].rating
             self._retune(report.heir, tuning, True)
 
     def _objective(self, policy: int) -> str:

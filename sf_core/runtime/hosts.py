@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 
+from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
 from sf_core.runtime.child_handle import ChildHandle
 from sf_core.runtime.cpus import keep_freed_memory
@@ -46,6 +47,8 @@ class ProcessHost(Host):
     """Each pair of processes has a channel of its own, so one that dies takes nothing from the others."""
 
     def __init__(self, stations: Sequence[Station], silence_limit: float) -> None:
+        if not hasattr(socket, "SCM_RIGHTS"):
+            raise UsageError("This system cannot pass sockets between processes. Use WSL, or add --serial_mode=True.")
         self._stations = {station.name: station for station in stations}
         self.names = list(self._stations)
         self._silence_limit = silence_limit

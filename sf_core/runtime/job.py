@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from sf_core.config.sections import Config, ModelConfig
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpointer import Checkpointer
-from sf_core.experiment.checkpoints import CheckpointFile
+from sf_core.experiment.starting_point import StartingPoint
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU
@@ -71,9 +70,7 @@ class PolicyJob:
     learner_model: ModelRecipe
     actor_models: list[ModelRecipe]  # one for each device that acts
     checkpointer: Checkpointer
-    start: CheckpointFile | None
-    warm_start: Path | None  # a checkpoint whose weights a new run begins with
-    env_steps: int
+    start: StartingPoint
 
 
 @dataclass(frozen=True)

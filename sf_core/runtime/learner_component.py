@@ -2,15 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from sf_core.algo.population import thinned
 from sf_core.algo.ranks import ALONE, Ranks
-from sf_core.errors import RunError
-from sf_core.experiment.checkpointer import Checkpointer
+from sf_core.experiment.checkpointer import Checkpointer, try_to
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.learner import Learner, LearnerConfig, NonFiniteUpdate
 from sf_core.learning.loans import Loans
@@ -28,27 +26,17 @@ from sf_core.runtime.messages import (
     Digested,
     Failed,
     ForLearner,
-    Frozen,
     Rate,
     Save,
     SaveIfBest,
     Tune,
     Updated,
 )
+from sf_core.runtime.snapshots import PastVersions, Snapshots
 from sf_core.runtime.station import Station
 from sf_core.runtime.time_report import LEARNING
 
 log = logging.getLogger(__name__)
-
-
-class Snapshots(NamedTuple):
-    """Where weights go each time that `every` more frames are learned from, with their frames as their version."""
-
-    weights: SharedWeights
-    every: int
-
-    def due(self, steps_before: int, steps: int) -> bool:
-        return steps // self.every > steps_before // self.every
 
 
 class Outlets(NamedTuple):
@@ -97,7 +85,8 @@ class LearnerComponent(Component):
         self._batcher = Sorter(*sizes, self._policy, self._kind) if self._loans.slots.mixed else Batcher(*sizes)
         self._weights.publish(model, self._learner.train_step)
         if self._pool:
-            self._fill_pool(self._pool.weights)
+            self._past = PastVersions(self._pool, self._policy, self._learner, self._checkpointer, self.station.report)
+            self._past.fill(self._recipe.build())
         self._whole = True
         self._lend(self._loans.first_order())
 
@@ -124,8 +113,8 @@ class LearnerComponent(Component):
             if freed or not self._loans.in_order:  # otherwise nobody will play it, and it would push out one in use
                 self._weights.publish(self._learner.model, self._learner.train_step)
             to_be_evaluated = self._snapshot_if_due(steps_before)
-            if self._pool and self._pool.due(steps_before, self._learner.env_steps):
-                self._freeze(self._pool.weights)
+            if self._pool:
+                self._past.freeze_if_due(steps_before)
         if stats is not None:
             self.station.report(Updated(self._learner.env_steps, stats, to_be_evaluated, self._policy))
         if not self._lends_early:
@@ -139,15 +128,15 @@ class LearnerComponent(Component):
         with self.timed("saving"):
             match command:
                 case Save(_, "latest"):
-                    _try_to(lambda: checkpointer.save_latest(learner))
+                    try_to(lambda: checkpointer.save_latest(learner))
                 case Save(_, "milestone"):
-                    _try_to(lambda: checkpointer.save_milestone(learner))
+                    try_to(lambda: checkpointer.save_milestone(learner))
                 case SaveIfBest(_, score):
-                    _try_to(lambda: checkpointer.save_if_best(learner, score))
+                    try_to(lambda: checkpointer.save_if_best(learner, score))
                 case Rate(_, rating):
                     checkpointer.rating = rating
                 case Bequeath(_, heir):
-                    self.station.report(Bequeathed(heir, _try_to(lambda: checkpointer.bequeath(learner, heir))))
+                    self.station.report(Bequeathed(heir, try_to(lambda: checkpointer.bequeath(learner, heir))))
                 case Tune(_, tuning, inherits):
                     if inherits:
                         self._inherit()
@@ -190,21 +179,6 @@ class LearnerComponent(Component):
         self._batcher.start_afresh(self._learner.train_step)
         self._weights.publish(self._learner.model, self._learner.train_step)
 
-    def _fill_pool(self, pool: SharedWeights) -> None:
-        past = self._recipe.build()
-        for env_steps, rating in self._checkpointer.load_pool(past, len(pool.versions())):
-            pool.publish(past, env_steps)
-            self.station.report(Frozen(self._policy, env_steps, rating))
-        if max(pool.versions()) < 0:
-            self._freeze(pool)
-
-    def _freeze(self, pool: SharedWeights) -> None:
-        held, newest = pool.versions(), self._learner.env_steps
-        kept = thinned([newest, *(version for version in held if version >= 0)], len(held))
-        self.station.report(Frozen(self._policy, newest, self._checkpointer.rating))
-        pool.publish(self._learner.model, newest, next(copy for copy, each in enumerate(held) if each not in kept))
-        _try_to(lambda: self._checkpointer.freeze(self._learner, kept))
-
     def _lend(self, slots: Iterable[int]) -> None:
         for slot in slots:
             self._loans.lend(slot, self._learner.train_step)
@@ -228,12 +202,3 @@ class LearnerComponent(Component):
                 "Raise --max_policy_lag, or use --async_rl=False.",
                 self._skipped,
             )
-
-
-def _try_to(write: Callable[[], None]) -> bool:
-    try:
-        write()
-    except RunError as error:  # to stop now would lose what a later save can still keep
-        log.warning("%s Training goes on.", error)
-        return False
-    return True

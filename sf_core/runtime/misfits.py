@@ -7,10 +7,9 @@ from sf_core.sampling.roster import Roster
 
 
 def refuse_misfits(config: Config, spec: EnvSpec, roster: Roster) -> None:
-    has_reals = any(part.continuous for kind in spec.kinds for part in kind.actions.parts)
-    if config.loss.exploration_loss == "symmetric_kl" and has_reals:
+    if config.loss.exploration_loss == "symmetric_kl" and spec.has_box_actions:
         raise UsageError("--exploration_loss=symmetric_kl needs discrete actions. Use --exploration_loss=entropy.")
-    if config.loss.balance_loss_coeff and has_reals:
+    if config.loss.balance_loss_coeff and spec.has_box_actions:
         raise UsageError("--balance_loss_coeff needs discrete actions. Set it to 0.")
     keys = dict.fromkeys(field.key for kind in spec.kinds for field in kind.observations.fields)
     for key in set(config.model.normalize_input_keys or ()) - set(keys):

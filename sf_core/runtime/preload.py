@@ -5,6 +5,7 @@ import gc
 import os
 
 import sf_core.runtime.child
+import sf_core.runtime.probing
 import sf_core.runtime.wiring  # noqa: F401
 
 gc.freeze()  # a child's collections would write to these objects, and so copy the pages that hold them

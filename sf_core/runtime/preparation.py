@@ -1,98 +1,89 @@
 """From settings to a job. Everything that can be refused is refused here, before the run folder is touched."""
 
 import dataclasses
-import logging
 import pickle
-import time
 from collections.abc import Collection
-from pathlib import Path
 
 import torch
 
-from sf_core.algo.population import FIRST_RATING
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
 from sf_core.envs.registry import env_factory
-from sf_core.envs.seeds import derive_seeds, seed_or_random
+from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.experiment.agent import find_agent
-from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
+from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.checkpointer import Checkpointer
-from sf_core.experiment.checkpoints import CheckpointStore
-from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import Settings
-from sf_core.experiment.tuning import tuning_at_start
+from sf_core.experiment.starting_point import START_AFRESH, StartingPoint, find_starting_point
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_device, choose_precision, inference_devices, learner_devices
 from sf_core.runtime.agreement import agree, refuse_across_ranks
 from sf_core.runtime.cpus import Cpus
-from sf_core.runtime.hosts import open_host
 from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, PolicyJob, UserCode
 from sf_core.runtime.layout import Layout, plan_layout
-from sf_core.runtime.messages import Probed, Report
 from sf_core.runtime.misfits import refuse_misfits, refuse_too_few_envs
 from sf_core.runtime.portable import Portable, PortableFactory
+from sf_core.runtime.probing import Prober
 from sf_core.runtime.rendezvous import Rendezvous
 from sf_core.runtime.resources import require_descriptors, require_memory
-from sf_core.runtime.supervisor import supervise
-from sf_core.runtime.wiring import wire_probe
 from sf_core.sampling.roster import Roster, make_roster
 from sf_core.sampling.shared_arrays import size_of
 from sf_core.sampling.trajectories import trajectory_shapes
 from sf_core.stopping import StopSignals
 
-log = logging.getLogger(__name__)
-
-PROGRESS_SECONDS = 5.0
 SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: two, with final observations
-START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
 
 
 def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> Job:
     config, rank = settings.config, rendezvous.rank
     device = choose_device(config.layout.device)
-    resumes = rank.leads and config.run.restart_behavior == "resume" and settings.folder.has_checkpoints
-    changed = changes(config, settings.saved) if resumes else {}
+    changed = _allowed_changes(settings) if rank.leads else ()
+    silence_limit = config.recovery.heartbeat_reporting_interval
+    prober = Prober(config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals)
+    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
+    spec = prober.spec_of(make_env)
+    custom = Portable(code.custom, "The custom model")
+    if not config.layout.serial_mode:
+        pickle.dumps(custom)  # refuses what cannot be sent
+
+    config = settings.for_env(spec.has_images, spec.slots, code.custom.has_memory(spec.kinds[0])).config
+    roster = make_roster(config.policies, spec)
+    refuse_misfits(config, spec, roster)
+    cpus = Cpus.detect().part(rank.local_index, rank.local_size)
+    sizes = spec.has_images, spec.slots, roster.policies, bool(spec.seats)
+    layout = plan_layout(config.layout, config.batch, cpus, device.type == "cuda", *sizes)
+    refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
+    drawn = rendezvous.exchange(seed_or_random(config.run.seed))[0]
+    config = dataclasses.replace(
+        config,
+        run=dataclasses.replace(config.run, seed=drawn if config.run.seed is None else config.run.seed),
+        layout=dataclasses.replace(config.layout, device="cpu" if device == CPU else "gpu", **layout.as_flags()),
+        policies=dataclasses.replace(config.policies, num_policies=roster.policies),
+    )
+    refuse_across_ranks(config, rank, device)
+
+    learning_on = learner_devices(device, roster.policies, rank.local_index)
+    recipes = _model_recipes(config, spec, roster, layout, custom, learning_on)
+    _check_resources(config, layout, spec, [own[0] for own in recipes], rank.local_size)
+    settings = dataclasses.replace(settings, config=config)
+    policies = [_prepare_policy(settings, index, own, changed, rank.leads) for index, own in enumerate(recipes)]
+    evaluation = _prepare_evaluation(settings, code, recipes[0][0], prober) if rank.leads else None
+    job = Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue)
+    return agree(job, settings, rendezvous)
+
+
+def _allowed_changes(settings: Settings) -> Collection[str]:
+    """The flags that a resume gives new values."""
+    resumes = settings.config.run.restart_behavior == "resume" and settings.folder.has_checkpoints
+    changed = changes(settings.config, settings.saved) if resumes else {}
     for name, (flag, old, new) in changed.items():
         if flag.inherit is Inherit.FIXED:
             raise UsageError(
                 f"--{name} cannot change from {old} to {new}: the saved weights depend on it. {START_AFRESH}"
             )
-
-    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
-    spec = probe(make_env, config, signals)
-    custom = Portable(code.custom, "The custom model")
-    if not config.layout.serial_mode:
-        pickle.dumps(custom)  # refuses what cannot be sent
-    config = settings.for_env(spec.has_images, spec.slots, code.custom.has_memory(spec.kinds[0])).config
-    roster = make_roster(config.policies, spec)
-    refuse_misfits(config, spec, roster)
-
-    cpus = Cpus.detect().part(rank.local_index, rank.local_size)
-    sizes = spec.has_images, spec.slots, roster.policies, bool(spec.seats)
-    layout = plan_layout(config.layout, config.batch, cpus, device.type == "cuda", *sizes)
-    refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
-    seed = rendezvous.exchange(seed_or_random(config.run.seed))[0]
-    config = dataclasses.replace(
-        config,
-        run=dataclasses.replace(config.run, seed=seed if config.run.seed is None else config.run.seed),
-        layout=dataclasses.replace(config.layout, device="cpu" if device == CPU else "gpu", **layout.as_flags()),
-        policies=dataclasses.replace(config.policies, num_policies=roster.policies),
-    )
-    refuse_across_ranks(config, rank, device)
-    learning_on = learner_devices(device, roster.policies, rank.local_index)
-    recipes = _model_recipes(config, spec, roster, layout, custom, learning_on)
-    _check_resources(config, layout, spec, [own[0] for own in recipes], rank.local_size)
-    policies = [_prepare_policy(settings, config, index, own, changed, rank.leads) for index, own in enumerate(recipes)]
-    evaluation = _prepare_evaluation(settings, code, recipes[0][0], signals) if rank.leads else None
-    job = agree(
-        Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue), settings, rendezvous
-    )
-    signals.interrupt_if_received()
-    return job
+    return changed
 
 
 def _model_recipes(
@@ -120,84 +111,28 @@ def _model_recipes(
 
 
 def _prepare_policy(
-    settings: Settings, config: Config, policy: int, recipes: list[ModelRecipe], changed: Collection[str], leads: bool
+    settings: Settings, policy: int, recipes: list[ModelRecipe], changed: Collection[str], leads: bool
 ) -> PolicyJob:
-    assert config.run.seed is not None
-    folder, (learner_model, *actor_models) = settings.folder.of_policy(policy), recipes
-    start = warm_start = None
-    if leads:
-        folder.refuse_if_unfit_for_training()
-        if config.run.restart_behavior == "resume":
-            start = CheckpointStore(folder.checkpoints).find(config.location.load_checkpoint_kind)
-        warm_start = None if start else _find_warm_start(config, policy)
-    format, stored = CheckpointFormat(learner_model.spec, settings.family.encoder_names), {}
-    if start:
-        stored = _check_weights(learner_model, format, start.path, START_AFRESH)
-    elif warm_start:
-        _check_weights(learner_model, format, warm_start, "Or leave out --warm_start.")
-    seed = derive_seeds(config.run.seed, 0, "first mutation", policy + 1)[policy] if policy else None
-    checkpointer = Checkpointer(
-        folder,
-        format,
-        config.saving,
-        start.path if start else None,
-        warm_start,
-        keep_best={"env", "env_kwargs", "save_best_metric"}.isdisjoint(changed),
-        keep_rate={"learning_rate", "lr_schedule"}.isdisjoint(changed),
-        tuning=tuning_at_start(config, learner_model.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
-        rating=float(stored.get("rating", FIRST_RATING)),
-        writes=leads,
-    )
-    return PolicyJob(learner_model, actor_models, checkpointer, start, warm_start, start.env_steps if start else 0)
-
-
-def probe(make_env: PortableFactory, config: Config, signals: StopSignals) -> EnvSpec:
-    specs: list[EnvSpec] = []
-    began = told_at = time.monotonic()
-
-    def handle(name: str, report: Report) -> None:
-        if isinstance(report, Probed):
-            specs.append(report.spec)
-
-    def tick() -> bool:
-        nonlocal told_at
-        if not specs and time.monotonic() - told_at > PROGRESS_SECONDS:
-            told_at = time.monotonic()
-            log.info("starting env probe: trying the env, %.0f s so far", told_at - began)
-        return bool(specs)
-
-    require_descriptors(1)
-    stations, silence_limit = (
-        wire_probe(make_env, config.model.rescale_actions),
-        config.recovery.heartbeat_reporting_interval,
-    )
-    supervise(open_host(stations, config.layout.serial_mode, silence_limit), signals, handle, tick)
-    signals.interrupt_if_received()
-    return specs[0]
+    learner_model, *actor_models = recipes
+    format = CheckpointFormat(learner_model.spec, settings.family.encoder_names)
+    start = find_starting_point(settings, policy, format, learner_model.build, changed) if leads else StartingPoint()
+    checkpointer = Checkpointer(settings.folder.of_policy(policy), format, settings.config.saving, start, leads)
+    return PolicyJob(learner_model, actor_models, checkpointer, start)
 
 
 def _prepare_evaluation(
-    settings: Settings, code: UserCode, trained: ModelRecipe, signals: StopSignals
+    settings: Settings, code: UserCode, trained: ModelRecipe, prober: Prober
 ) -> EvaluationSetup | None:
     config = settings.config
     if not config.evaluation.eval_every_env_steps:
         return None
     env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
     make_env = PortableFactory(env_factory(env, settings.evaluation_env_options()))
-    spec = probe(make_env, config, signals)
+    spec = prober.spec_of(make_env)
     if len(spec.kinds) > 1 or not spec.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
     recipe = ModelRecipe(spec.kinds[0], trained.config, trained.custom)
     return EvaluationSetup(make_env, spec, [recipe], None, config.evaluation.eval_deterministic)
-
-
-def _find_warm_start(config: Config, policy: int) -> Path | None:
-    """From a run, the policy of the same index if it has one."""
-    if not config.run.warm_start:
-        return None
-    path = Path(config.run.warm_start).expanduser().absolute()
-    run = RunFolder(path, policy if RunFolder(path, policy).checkpoints.is_dir() else 0)
-    return path if path.is_file() else find_agent(run, config.location.load_checkpoint_kind).path
 
 
 def _check_resources(
@@ -212,12 +147,3 @@ def _check_resources(
     per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
     count = layout.slots_per_group * columns + len(recipes) * per_learner
     require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))
-
-
-def _check_weights(recipe: ModelRecipe, format: CheckpointFormat, path: Path, remedy: str) -> Checkpoint:
-    checkpoint = open_checkpoint(path)
-    try:
-        format.restore_model(checkpoint, recipe.build())
-    except UsageError as error:
-        raise UsageError(f"{error} {remedy}") from None
-    return checkpoint

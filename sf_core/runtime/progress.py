@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from statistics import fmean
 
+from sf_core.algo.population import FIRST_RATING
 from sf_core.runtime.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
@@ -23,7 +24,7 @@ class Progress:
         self.env_steps, self.step_budget = env_steps, step_budget
         self.learner_stats: dict[str, float] = {}
         self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
-        self.rating: float | None = None  # once it has played against another
+        self.rating, self.has_competed = FIRST_RATING, False
         self.stop_requested = False
         self.restarts = 0
         self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
@@ -72,6 +73,8 @@ class Progress:
         if len(self._history) < 2:
             return 0.0
         end, last = self._history[-1]
+        if self._clock() - end > max(window, 2 * (end - self._history[-2][0])):  # it has stalled
+            return 0.0
         start, first = next((point for point in reversed(self._history) if point[0] <= end - window), self._history[0])
         return (last - first) / max(end - start, 1e-9)
 
@@ -106,7 +109,7 @@ class Progress:
         """Everything, under Sample Factory's TensorBoard tags."""
         scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
         scalars[RESTARTS_TAG] = self.restarts
-        if self.rating is not None:
+        if self.has_competed:
             scalars["self_play/rating"] = self.rating
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():

@@ -80,8 +80,8 @@ class Runner:
         ]
         self._restarts = Restarts(job.config.recovery.max_restarts, job.config.recovery.restart_window_sec)
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
-        self._ratings = Ratings(job)
-        self._evolution = Evolution(job, progress, self._ratings.current, self._send)
+        self._ratings = Ratings(progress, job.roster.kinds)
+        self._evolution = Evolution(job, progress, self._send)
         self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
         self._began, self._cpu_before = time.monotonic(), time.process_time()
@@ -135,8 +135,8 @@ class Runner:
             case Sampled():
                 self._progress[report.policy].record_sampling(report)
             case Competed(games):
-                for policy in set().union(*map(self._ratings.record, games)):
-                    self._progress[policy].rating = self._ratings.current[policy]
+                for game in games:
+                    self._ratings.record(game)
             case Updated():
                 self._note_update(report)
             case Frozen():
@@ -153,7 +153,7 @@ class Runner:
         progress.record_update(report)
         if report.to_be_evaluated:
             self._evaluations[report.policy].expect(report.env_steps)
-        if progress.rating is not None:
+        if progress.has_competed:
             self._send(Rate(report.policy, progress.rating))
         self._evolution.after_update(report.policy)
         if self._callback and not self._stop_requested:

@@ -35,9 +35,12 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
         folder.refuse_if_unfit_for_training()
     signals.interrupt_if_received()
     job = prepare_job(settings, code, signals, rendezvous)
+    signals.interrupt_if_received()
     run = job.config.run
     limits = run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg
-    progress = [Progress(policy.env_steps, *limits) for policy in job.policies]
+    progress = [Progress(policy.start.env_steps, *limits) for policy in job.policies]
+    for own, policy in zip(progress, job.policies, strict=True):
+        own.rating = policy.start.rating
     with ExitStack() as stack:
         if leads:
             stack.enter_context(folder.claimed(run.restart_behavior, Path(job.config.location.train_dir)))
@@ -84,8 +87,8 @@ def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[C
     for index, policy in enumerate(job.policies):
         folder = settings.folder.of_policy(index)
         for directory in (folder.checkpoints, folder.pool):
-            CheckpointStore(directory).set_aside_after(policy.env_steps)
-        curves.append([stack.enter_context(closing(Summaries(folder.summaries, policy.env_steps)))])
+            CheckpointStore(directory).set_aside_after(policy.start.env_steps)
+        curves.append([stack.enter_context(closing(Summaries(folder.summaries, policy.start.env_steps)))])
     if job.config.wandb.with_wandb:
         about = settings.folder, job.config.location.experiment, settings.to_share(), len(curves)
         for own, writer in zip(curves, stack.enter_context(wandb_curves(job.config.wandb, *about)), strict=True):

@@ -14,10 +14,10 @@ from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.evaluator_component import EvaluatorComponent
 from sf_core.runtime.inference_component import InferenceComponent, RepeatableInference
 from sf_core.runtime.job import EvaluationSetup, Job
-from sf_core.runtime.learner_component import LearnerComponent, Outlets, Snapshots
-from sf_core.runtime.portable import PortableFactory
+from sf_core.runtime.learner_component import LearnerComponent, Outlets
 from sf_core.runtime.rank_component import RankComponent
-from sf_core.runtime.sampler_components import EnvStart, ProbeComponent, RolloutComponent
+from sf_core.runtime.rollout_component import EnvStart, RolloutComponent
+from sf_core.runtime.snapshots import Snapshots
 from sf_core.runtime.station import Station
 from sf_core.sampling.evaluation import share_out
 from sf_core.sampling.trajectories import TrajectorySlots
@@ -30,10 +30,6 @@ LONGEST_POOL_PERIOD = 1_000_000  # frames
 
 def learner_name(policy: int, job: Job) -> str:
     return LEARNER if len(job.policies) == 1 else f"{LEARNER} {policy}"
-
-
-def wire_probe(make_env: PortableFactory, rescale_actions: bool) -> list[Station]:
-    return [ProbeComponent(Station("env probe"), make_env, rescale_actions).station]
 
 
 def wire_evaluation(
@@ -63,7 +59,7 @@ def wire(job: Job) -> list[Station]:
     rank, own_seed = job.venue.rank, config.run.seed
     if not rank.leads:
         (own_seed,) = derive_seeds(own_seed, 0, f"rank {rank.index}", 1)
-    seeds = functools.partial(derive_seeds, own_seed, sum(policy.env_steps for policy in job.policies))
+    seeds = functools.partial(derive_seeds, own_seed, sum(policy.start.env_steps for policy in job.policies))
     new_learner = functools.partial(RankComponent, job.venue) if rank.size > 1 else LearnerComponent
     repeatable, state_size = config.layout.deterministic, job.policies[0].learner_model.template.state_size
     sizes = config.batch.rollout, layout.envs_per_group * spec.slots, layout.groups, layout.slots_per_group

@@ -4,11 +4,9 @@ import fnmatch
 from dataclasses import dataclass
 from typing import Any
 
-from sf_core.config.sections import PoliciesConfig
+from sf_core.config.sections import MOST_POLICIES, PoliciesConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-
-MOST_POLICIES = 64
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sf_core.config.flags import build_section, flags_of
+from sf_core.config.resolve import without_idle
 from sf_core.config.sections import LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, RankingConfig, SlurmConfig, SweepConfig
 from sf_core.errors import RunError, UsageError
@@ -34,8 +35,7 @@ def run_sweep(typed: Mapping[str, Any]) -> signal.Signals | None:
     if sweep.backend == "slurm":
         require_extra("slurm", "submitit", "--backend=slurm")
     else:
-        for name in sorted(typed.keys() & flags_of(SlurmConfig).keys()):
-            log.warning("--%s has no effect without --backend=slurm.", name)
+        typed = without_idle(typed, dict.fromkeys(flags_of(SlurmConfig), "--backend is local"))
     own = flags_of(*SWEEP_SECTIONS)
     trials = plan_trials({name: value for name, value in typed.items() if name not in own}, sweep)
     folder = RunFolder.at(build_section(LocationConfig, typed))

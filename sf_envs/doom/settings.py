@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from sf_core import flag
-from sf_core.config.flags import Inherit
+from sf_core import Inherit, flag
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The components that step envs. A signal names a slot and a step; the data stays in shared memory."""
+"""The component that steps envs. A signal names a slot and a step; the data stays in shared memory."""
 
 import dataclasses
 import time
@@ -9,13 +9,12 @@ from typing import NamedTuple
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
-from sf_core.envs.probe import probe_env
 from sf_core.envs.seeds import derive_seeds, seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
 from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.component import Component
-from sf_core.runtime.messages import CallEnvs, Command, Competed, Failed, Probed, Sampled, ShapeRewards
+from sf_core.runtime.messages import CallEnvs, Command, Competed, Failed, Sampled, ShapeRewards
 from sf_core.runtime.portable import PortableFactory
 from sf_core.runtime.station import Station
 from sf_core.runtime.time_report import LENDING, STEPPING
@@ -30,18 +29,6 @@ LENDING_POLL_SECONDS = 0.004
 class EnvStart(NamedTuple):
     context: EnvContext
     random_steps: int
-
-
-class ProbeComponent(Component):
-    """Tries the env, so that no user's env is ever built, or crashes, inside the runner."""
-
-    def __init__(self, station: Station, make_env: PortableFactory, rescale_actions: bool) -> None:
-        super().__init__(station)
-        self._make_env, self._rescale_actions = make_env, rescale_actions
-
-    def start(self) -> Iterator[str]:
-        yield "trying the env"
-        self.station.report(Probed(probe_env(self._make_env, self._rescale_actions)))
 
 
 class RolloutComponent(Component):

@@ -1,0 +1,79 @@
+"""Where a policy's training starts from: its own checkpoint, another run's weights, or nothing."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sf_core.algo.population import FIRST_RATING, Tuning
+from sf_core.envs.seeds import derive_seeds
+from sf_core.errors import UsageError
+from sf_core.experiment.agent import find_agent
+from sf_core.experiment.checkpoint_file import open_checkpoint
+from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
+from sf_core.experiment.checkpoints import CheckpointStore
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.settings import Settings
+from sf_core.experiment.tuning import tuning_at_start
+from sf_core.models.actor_critic import ActorCritic
+
+START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: Path | None = None  # to resume from
+    warm_start: Path | None = None  # or whose weights a new run begins with
+    env_steps: int = 0
+    tuning: Tuning = field(default_factory=dict)
+    rating: float = FIRST_RATING
+    keeps_best: bool = False  # the best score, unless it now means something else
+    keeps_rate: bool = True  # an adaptive rate, unless the user asks for another
+
+
+def find_starting_point(
+    settings: Settings,
+    policy: int,
+    format: CheckpointFormat,
+    build: Callable[[], ActorCritic],
+    changed: Collection[str],
+) -> StartingPoint:
+    """Weights that would not fit are refused now. `changed` are the flags that differ from the saved run's."""
+    config, folder, kind = (
+        settings.config,
+        settings.folder.of_policy(policy),
+        settings.config.location.load_checkpoint_kind,
+    )
+    assert config.run.seed is not None
+    folder.refuse_if_unfit_for_training()
+    own = CheckpointStore(folder.checkpoints).find(kind) if config.run.restart_behavior == "resume" else None
+    warm_start, stored = None, Checkpoint()
+    if own:
+        stored = _open_if_it_fits(own.path, format, build(), START_AFRESH)
+    elif config.run.warm_start:
+        warm_start = _weights_at(Path(config.run.warm_start).expanduser().absolute(), policy, kind)
+        _open_if_it_fits(warm_start, format, build(), "Or leave out --warm_start.")
+    seed = derive_seeds(config.run.seed, 0, "first mutation", policy + 1)[policy] if policy else None
+    return StartingPoint(
+        own.path if own else None,
+        warm_start,
+        stored.get("env_steps", 0),
+        tuning_at_start(config, format.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
+        float(stored.get("rating", FIRST_RATING)),
+        keeps_best={"env", "env_kwargs", "save_best_metric"}.isdisjoint(changed),
+        keeps_rate={"learning_rate", "lr_schedule"}.isdisjoint(changed),
+    )
+
+
+def _weights_at(path: Path, policy: int, kind: str) -> Path:
+    """From a run, the policy of the same index if it has one."""
+    run = RunFolder(path, policy if RunFolder(path, policy).checkpoints.is_dir() else 0)
+    return path if path.is_file() else find_agent(run, kind).path
+
+
+def _open_if_it_fits(path: Path, format: CheckpointFormat, model: ActorCritic, remedy: str) -> Checkpoint:
+    checkpoint = open_checkpoint(path)
+    try:
+        format.restore_model(checkpoint, model)
+    except UsageError as error:
+        raise UsageError(f"{error} {remedy}") from None
+    return checkpoint
