@@ -100,3 +100,13 @@ def stand_in_wads():
     for name, shipped in stand_ins.items():
         (cache / f"{name}.wad").symlink_to(Path(vizdoom.scenarios_path, f"{shipped}.wad"))
     return cache
+
+
+@pytest.fixture
+def offline_wandb(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:1"}
+    settings |= dict.fromkeys(("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path / "client"))
+    for name, value in settings.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)

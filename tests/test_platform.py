@@ -27,11 +27,26 @@ def test_training_needs_no_compiler_and_no_other_program(flags):
     assert result.returncode == 0, result.stderr
 
 
-def test_training_needs_no_unix_only_module_and_no_gpu():
-    hidden = "sys.modules.update(pwd=None, fcntl=None, resource=None); del os.sched_setaffinity, os.sched_getaffinity"
-    result = run_with(hidden, "train", "--env=CartPole-v1", "--train_for_env_steps=2048", CUDA_VISIBLE_DEVICES="")
-    assert result.returncode == 0, result.stderr
-    assert "Learner: CPU" in result.stdout and "Collected {0: 2048}" in result.stdout
+WITHOUT_POSIX = """
+import multiprocessing, signal, socket, subprocess, multiprocessing.popen_spawn_posix
+multiprocessing.get_all_start_methods = lambda: ["spawn"]
+sys.modules.update(dict.fromkeys(["pwd", "grp", "fcntl", "resource", "termios", "multiprocessing.forkserver"]))
+for name in "fork setsid killpg nice getuid memfd_create sched_setaffinity sched_getaffinity".split():
+    delattr(os, name)
+del os.sched_setscheduler, os.SCHED_BATCH, signal.SIGHUP, signal.SIGUSR1, signal.pthread_sigmask
+"""
+
+
+def test_training_runs_under_spawn_without_posix_modules_or_calls():
+    result = run_with(WITHOUT_POSIX, "train", "--env=CartPole-v1", "--train_for_env_steps=2048", "--num_workers=1")
+    assert result.returncode == 0 and "Collected {0: 2048}" in result.stdout, result.stderr
+
+
+def test_without_unix_sockets_it_names_the_serial_mode_which_works():
+    hidden, flags = f"{WITHOUT_POSIX}del socket.SCM_RIGHTS, socket.CMSG_SPACE", ["train", "--env=CartPole-v1"]
+    refused = run_with(hidden, *flags)
+    assert refused.returncode == 2 and "--serial_mode=True" in refused.stderr
+    assert "Collected {0: 1024}" in run_with(hidden, *flags, "--serial_mode", "--train_for_env_steps=1").stdout
 
 
 def test_an_import_that_fails_only_in_workers_is_reported(monkeypatch, capsys):

@@ -1,7 +1,6 @@
 """Weights & Biases in its offline mode, read back from the files that it would upload."""
 
 import json
-import os
 import struct
 from pathlib import Path
 
@@ -13,16 +12,6 @@ from sf_core.experiment.summaries import read_curve
 
 BLOCK_BYTES, HEADER = 32_768, struct.Struct("<IHB")  # LevelDB's log: a checksum, a length and the kind of piece
 WHOLE, LAST = 1, 4
-
-
-@pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:
-        monkeypatch.delenv(name)
-    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:1"}
-    settings |= dict.fromkeys(("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path / "client"))
-    for name, value in settings.items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
 
 
 def records_in(folder):
@@ -45,7 +34,7 @@ def train(**flags):
     assert status == 0, output
 
 
-def test_it_gets_tensorboards_points_and_a_resume_carries_on_the_same_run():
+def test_it_gets_tensorboards_points_and_a_resume_carries_on_the_same_run(offline_wandb):
     names = {"wandb_user": "team", "wandb_project": "memory", "wandb_tags": "quick", "with_wandb": True}
     train(**names, wandb_dir="first", train_for_env_steps=2000, experiment_summaries_interval=0.02)
     train(**names, wandb_dir="second", train_for_env_steps=3000, experiment_summaries_interval=0.02)

@@ -1,0 +1,48 @@
+"""Writes flags.md, beside this file, from the dataclasses that define the flags."""
+
+from pathlib import Path
+
+from sf_core.config import playback, sweep
+from sf_core.config.command_line import argument_shape, describe_default
+from sf_core.config.defaults import IMAGE_DEFAULTS
+from sf_core.config.flags import flags_of
+from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.envs.registry import installed_families
+
+HEAD = """# Flag reference
+
+`python docs/make_flags.py` writes this page. A default may be followed by those for an env with images, and for env
+families. Every command but `pull` and `report` takes the flags of the run folder, and `sweep` those of `train`.
+"""
+
+
+def page() -> str:
+    families = sorted(installed_families(), key=lambda family: str(family.options.__doc__))
+    tuned = {"images": IMAGE_DEFAULTS} | {str(family.options.__doc__): family.defaults for family in families}
+    commands = {
+        "train": [*TRAINING_SECTIONS.values(), *(family.options for family in families)],
+        "enjoy": [playback.EnjoyConfig],
+        "eval": [playback.EvalConfig],
+        "export": [playback.ExportConfig],
+        "push": [playback.PushConfig, playback.RunPathConfig],
+        "pull": [playback.PullConfig],
+        "sweep": list(sweep.SWEEP_SECTIONS),
+        "report": [sweep.ReportConfig],
+    }
+    lines = [HEAD]
+    for command, sections in commands.items():
+        lines.append(f"## {command}\n")
+        for section in dict.fromkeys(sections):
+            lines += [f"### {section.__doc__}\n"] * (len(sections) > 1) + ["| Flag | Default | Meaning |", "|-|-|-|"]
+            for flag in flags_of(section).values():
+                default = describe_default(flag, tuned if command == "train" else {})[1:-1]
+                shape = argument_shape(flag)["metavar"]
+                choices = f" One of {shape.replace('|', ', ')}." * ("|" in shape and flag.type is not bool)
+                meaning = (flag.help + choices).replace("*", r"\*")
+                lines.append(f"| `--{flag.name}`{f', `{flag.short}`' * bool(flag.short)} | {default} | {meaning} |")
+            lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("flags.md").write_text(page())
