@@ -1,8 +1,10 @@
 """Turning Ctrl-C and its kin into a request to stop."""
 
+import contextlib
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
@@ -50,3 +52,13 @@ class StopSignals:
             self.received, self._received_at = signal.Signals(number), time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.2:  # a wrapper may repeat the first
             raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def blocking(*signals: signal.Signals) -> Iterator[None]:
+    """A process that is started meanwhile inherits the mask."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

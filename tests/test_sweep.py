@@ -142,7 +142,9 @@ def test_a_preempted_slurm_job_saves_and_is_requeued(monkeypatch, tmp_path):
     slurm = "--backend=slurm", "--slurm_partition=long", "--slurm_options", "mem=1G"
     with Program("sf_core", "sweep", *slurm, "--num_seeds=2", **flags) as program:
         wait_until(lambda: curve("perf/_fps", SWEEP / "seed=1"))
-        psutil.Process(int((queue / "7_0").read_text())).send_signal(signal.SIGUSR2)
+        task = psutil.Process(int((queue / "7_0").read_text()))
+        for process in (*task.children(recursive=True), task):  # as Slurm does
+            process.send_signal(signal.SIGUSR2)
         assert program.wait() == 0, program.output
     logs = [(SWEEP / f"seed={seed}" / "sf_log.txt").read_text() for seed in (1, 2)]
     assert re.search(r"Stopping on SIGTERM.*Saved.*Resuming from", logs[0], re.DOTALL) and "Resuming" not in logs[1]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from sf_core.stopping import STOP_SIGNALS
+from sf_core.stopping import STOP_SIGNALS, blocking
 
 HAS_FORK_SERVER = "forkserver" in multiprocessing.get_all_start_methods()
 # A heap in huge pages spares address translations, which cost most in virtual machines. glibc reads this at launch.
@@ -28,18 +28,16 @@ def warm_up() -> None:
 
     forkserver.set_forkserver_preload(["sf_core.runtime.preload"])
     resource_tracker.ensure_running()  # first, because it unblocks signals
-    # The server inherits the mask. It reports the children's exits, so it must outlive a signal to our whole group.
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     tuned = {name: value for name, value in HUGE_PAGES.items() if name not in os.environ}
     os.environ.update(tuned)
     try:
-        forkserver.ensure_running()
+        with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
+            forkserver.ensure_running()
         if server := getattr(forkserver._forkserver, "_forkserver_pid", None):
             os.kill(server, signal.SIGCONT)  # asking a stopped one for a child would wait for ever
     finally:
         for name in tuned:
             del os.environ[name]
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def start_process(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess:

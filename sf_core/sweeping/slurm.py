@@ -12,6 +12,7 @@ import submitit
 
 from sf_core.config.sweep import SlurmConfig
 from sf_core.errors import UsageError
+from sf_core.stopping import blocking
 from sf_core.sweeping.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ class Job:
     def __call__(self) -> None:
         if self._trial.finished:
             return
-        self._process = self._trial.start()
+        with blocking(signal.SIGUSR2):  # Slurm's warning goes to every process, and would kill those before they save
+            self._process = self._trial.start()
         if self._wait() == 128 + signal.SIGTERM:
             time.sleep(LINGERING_SECONDS)  # Slurm sent that, and does not requeue a job that has ended by itself
 

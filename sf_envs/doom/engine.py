@@ -15,6 +15,7 @@ from typing import ClassVar
 import vizdoom
 
 from sf_core import UsageError
+from sf_core.stopping import STOP_SIGNALS, blocking
 from sf_envs.doom import sweeper
 from sf_envs.doom.controls import Controls
 from sf_envs.doom.scenarios import Scenario
@@ -93,7 +94,7 @@ class Launcher:
         # An engine makes a folder in its working directory, and those of two processes would race to make it.
         self.scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
         (self.scratch / "_vizdoom").mkdir()  # so would those of one match
-        with _blocking(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        with blocking(*STOP_SIGNALS):
             command = [sys.executable, "-I", "-S", sweeper.__file__, str(self.scratch)]
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
@@ -110,23 +111,13 @@ class Launcher:
         marker = self.scratch / sweeper.STARTING
         marker.write_text("\n".join(map(str, sweeper.shared_files())))
         # Ctrl-C in a terminal must reach us alone, so that we close the engine in good order.
-        with contextlib.chdir(self.scratch), _blocking(signal.SIGINT):
+        with contextlib.chdir(self.scratch), blocking(signal.SIGINT):
             yield
         # Both sides have these mapped now. Without names, they vanish however the processes end.
         for game in games:
             for file in sweeper.SHARED_MEMORY.glob(f"ViZDoom*{game.get_instance_id()}"):
                 file.unlink()
         marker.unlink()
-
-
-@contextlib.contextmanager
-def _blocking(*signals: signal.Signals) -> Iterator[None]:
-    """A process that is started meanwhile inherits the mask."""
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def _dismiss(process: subprocess.Popen) -> None:
