@@ -16,6 +16,8 @@ def test_speed_and_time_left_leave_out_start_up_and_earlier_runs():
     assert (progress.fps(10), progress.fps(60), progress.overall_fps()) == (300, 200, 200)
     assert progress.seconds_left() == pytest.approx(45)
     assert not progress.budget_spent
+    now += 30
+    assert (progress.fps(10), progress.fps(60)) == (0, 200)  # it has stalled
 
 
 def test_scores_cover_the_last_episodes_and_settle_when_the_window_is_full():

@@ -12,6 +12,7 @@ NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
 _SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # a saved config may ask for anything
 
 MOST_POLICIES = 64
+NO_BUDGET = 10**10  # frames
 
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
 
@@ -45,7 +46,7 @@ class RunConfig:
     restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
         "resume", "If the run exists: carry it on, move it to NAME_old0001, or delete it.", inherit=NEVER
     )
-    train_for_env_steps: int = flag(10**10, "Stop after this many frames in all, earlier runs included.", at_least=1)
+    train_for_env_steps: int = flag(NO_BUDGET, "Stop after this many frames in all, earlier runs included.", at_least=1)
     train_for_seconds: float | None = flag(
         None, "Stop after training for this long, start-up left out.", inherit=NEVER, above=0
     )

@@ -9,6 +9,7 @@ from sf_core.errors import UsageError
 
 Path = tuple[str | int, ...]
 
+FILTER = "gymnasium.wrappers.FilterObservation"
 FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.OneOf)
 
 
@@ -32,7 +33,10 @@ def refuse_variable_size(space: spaces.Space, role: str, within: Path = ()) -> N
             isinstance(leaf, spaces.Text) and leaf.min_length == leaf.max_length
         ):
             where = f"{role} {'/'.join(map(str, path))!r}" if path else f"The {role.lower()} space"
+            drop = f" If the agent can do without it, leave it out with {FILTER}." * (
+                role == "Observation" and bool(path)
+            )
             raise UsageError(
                 f"{where} is a {type(leaf).__name__} space, which has no fixed size. "
-                "Wrap the env so that it uses a Box or a discrete space, padded to its largest size."
+                f"Wrap the env so that it uses a Box or a discrete space, padded to its largest size.{drop}"
             )

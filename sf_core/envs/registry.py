@@ -95,7 +95,9 @@ def _look_up(name: str) -> Any:
         return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
 
     known = [*(each for family in installed_families() for each in family.names), *gym.registry]
-    hint = did_you_mean(env_id, dict.fromkeys(known), "Give one of our env names, a Gymnasium id, or module:Id.")
+    hint = did_you_mean(env_id, dict.fromkeys(known), "Give one of our env names, or a Gymnasium id.")
+    if not module_name and "-v" in env_id:
+        hint += f" If a package registers it, name that too: --env=PACKAGE:{env_id}."
     if len(installed_families()) == 1:
         hint += " Our own envs are found only once sample-forge is installed: run `pip install -e .` in its folder."
     raise UsageError(f"Unknown env {name!r}. {hint}")

@@ -48,7 +48,10 @@ def find_starting_point(
     own = CheckpointStore(folder.checkpoints).find(kind) if config.run.restart_behavior == "resume" else None
     warm_start, stored = None, Checkpoint()
     if own:
-        stored = _open_if_it_fits(own.path, format, build(), START_AFRESH)
+        other_env = (
+            "env" in changed and f"{folder.path} holds an agent for {settings.saved['env']}, which does not fit."
+        )
+        stored = _open_if_it_fits(own.path, format, build(), START_AFRESH, other_env or None)
     elif config.run.warm_start:
         warm_start = _weights_at(Path(config.run.warm_start).expanduser().absolute(), policy, kind)
         _open_if_it_fits(warm_start, format, build(), "Or leave out --warm_start.")
@@ -70,10 +73,12 @@ def _weights_at(path: Path, policy: int, kind: str) -> Path:
     return path if path.is_file() else find_agent(run, kind).path
 
 
-def _open_if_it_fits(path: Path, format: CheckpointFormat, model: ActorCritic, remedy: str) -> Checkpoint:
+def _open_if_it_fits(
+    path: Path, format: CheckpointFormat, model: ActorCritic, remedy: str, cause: str | None = None
+) -> Checkpoint:
     checkpoint = open_checkpoint(path)
     try:
         format.restore_model(checkpoint, model)
     except UsageError as error:
-        raise UsageError(f"{error} {remedy}") from None
+        raise UsageError(f"{cause or error} {remedy}") from None
     return checkpoint

@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sf_core.config.sections import NO_BUDGET
 from sf_core.runtime.progress import SPEED_WINDOWS, Progress
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ class Display:
     def __init__(self, progress: Sequence[Progress], may_draw: bool = True) -> None:
         self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
         self._progress = progress
-        console = Console()
+        console = Console(soft_wrap=True)  # so that a long path can be copied whole
         # Live also takes over sys.stdout, so log lines scroll above the panel.
         self._live = Live(console=console, auto_refresh=False) if may_draw and console.is_interactive else None
 
@@ -40,7 +41,9 @@ class Display:
             done = fmean(own.share_done() for own in self._progress)
             table = Table.grid(padding=(0, 2))
             table.add_column(style="dim", no_wrap=True)
-            table.add_row(f"{done:.0%} done", ProgressBar(1.0, done, width=44))
+            table.add_column(overflow="fold")
+            if self._progress[0].has_an_end:
+                table.add_row(f"{done:.0%} done", ProgressBar(1.0, done, width=44))
             for label, text in self._readings().items():
                 table.add_row(label, Text(text))
             self._live.update(table, refresh=True)
@@ -58,8 +61,9 @@ class Display:
             return {"starting": f"{name}: {state}{others}"}
 
         speeds = " / ".join(f"{sum(own.fps(window) for own in policies):,.0f}" for window in SPEED_WINDOWS)
+        budget = f" of {policies[0].step_budget:,}" * (policies[0].step_budget != NO_BUDGET)
         readings = {
-            "frames": f"{_each([own.env_steps for own in policies], ',')} of {policies[0].step_budget:,}",
+            "frames": _each([own.env_steps for own in policies], ",") + budget,
             "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
             "reward": _each([own.mean("reward") for own in policies], ".2f"),
             "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
@@ -70,7 +74,9 @@ class Display:
             readings["policy lag"] = f"{fmean(mean):.1f} ({min(least):.0f} to {max(most):.0f})"
         if policies[0].restarts:
             readings["restarts"] = str(policies[0].restarts)
-        if left := [seconds for own in policies if (seconds := own.seconds_left()) is not None]:
+        if not policies[0].has_an_end:
+            readings["ends"] = "on Ctrl-C, which saves"
+        elif left := [seconds for own in policies if (seconds := own.seconds_left()) is not None]:
             readings["time left"] = str(timedelta(seconds=round(max(left))))
         return {label: text for label, text in readings.items() if text}
 

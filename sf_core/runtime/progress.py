@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from statistics import fmean
 
 from sf_core.algo.population import FIRST_RATING
+from sf_core.config.sections import NO_BUDGET
 from sf_core.runtime.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
@@ -63,6 +64,10 @@ class Progress:
     def seconds(self) -> float:
         """Time spent training, start-up left out."""
         return 0.0 if self._started_at is None else self._clock() - self._started_at
+
+    @property
+    def has_an_end(self) -> bool:
+        return self.step_budget != NO_BUDGET or self._time_budget is not None
 
     @property
     def budget_spent(self) -> bool:
