@@ -12,7 +12,7 @@ from sf_core.config.sections import LocationConfig, RecoveryConfig
 from sf_core.envs.registry import env_factory, name_of
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.settings import load_playback_settings, load_settings, saved_for
+from sf_core.experiment.settings import earlier_for, load_playback_settings, load_settings
 from sf_core.runtime.rank import Rank
 from sf_core.runtime.rendezvous import Rendezvous
 from sf_core.runtime.result import TrainResult
@@ -37,7 +37,9 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
         with contextlib.suppress(Interrupted):
             rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
             with rendezvous.telling_of_failure():
-                settings = load_settings(flags, saved=rendezvous.exchange(saved_for(flags) if rank.leads else None)[0])
+                settings = load_settings(
+                    flags, earlier=rendezvous.exchange(earlier_for(flags) if rank.leads else None)[0]
+                )
                 env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
                 if not settings.config.layout.serial_mode:
                     warm_up()

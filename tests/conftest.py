@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -15,6 +16,8 @@ from sf_core.models import kernels
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"
 torch.set_num_threads(1)
+with contextlib.suppress(ImportError):  # it comes with a CUDA build, and crashes if it is loaded after OSMesa
+    import triton  # noqa: F401
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in its background jobs
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
 

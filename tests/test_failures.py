@@ -18,7 +18,7 @@ from running import (
     wait_until,
 )
 
-from sf_core.runtime import preparation
+from sf_core.runtime import probing
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_the_loss_of_the_learner_ends_the_run(how):
 
 def test_a_slow_start_shows_progress_or_names_the_flag(fault, monkeypatch, capsys):
     fault("dawdle", "constructor")
-    monkeypatch.setattr(preparation, "PROGRESS_SECONDS", 0.5)
+    monkeypatch.setattr(probing, "PROGRESS_SECONDS", 0.5)
     flags = FAULTY | {"num_envs_per_worker": 4, "train_for_env_steps": 256}
     assert run_command("train", **flags, heartbeat_reporting_interval=1) == 1
     assert "raise --heartbeat_reporting_interval" in capsys.readouterr().err

@@ -18,7 +18,9 @@ def run_with(start_up_code, *arguments, **environment):
     folder = Path.cwd().with_name(f"{Path.cwd().name}-site")
     folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(f"import os, sys\n{start_up_code}\n")
-    return run_python("-m", "sf_core", *arguments, PYTHONPATH=f"{folder}:{Path(__file__).parent}", **environment)
+    result = run_python("-m", "sf_core", *arguments, PYTHONPATH=f"{folder}:{Path(__file__).parent}", **environment)
+    assert "Error in sitecustomize" not in result.stderr
+    return result
 
 
 @pytest.mark.parametrize("flags", ["--env=CartPole-v1 --num_workers=2", "--env=doom_basic --num_envs_per_worker=2"])
@@ -28,10 +30,11 @@ def test_training_needs_no_compiler_and_no_other_program(flags):
 
 
 WITHOUT_POSIX = """
-import multiprocessing, signal, socket, subprocess, multiprocessing.popen_spawn_posix
+import ctypes, multiprocessing, signal, socket, subprocess, multiprocessing.popen_spawn_posix
 multiprocessing.get_all_start_methods = lambda: ["spawn"]
+ctypes.CDLL.memfd_create = None
 sys.modules.update(dict.fromkeys(["pwd", "grp", "fcntl", "resource", "termios", "multiprocessing.forkserver"]))
-for name in "fork setsid killpg nice getuid memfd_create sched_setaffinity sched_getaffinity".split():
+for name in "fork setsid killpg nice getuid sched_setaffinity sched_getaffinity".split():
     delattr(os, name)
 del os.sched_setscheduler, os.SCHED_BATCH, signal.SIGHUP, signal.SIGUSR1, signal.pthread_sigmask
 """
@@ -43,10 +46,13 @@ def test_training_runs_under_spawn_without_posix_modules_or_calls():
 
 
 def test_without_unix_sockets_it_names_the_serial_mode_which_works():
-    hidden, flags = f"{WITHOUT_POSIX}del socket.SCM_RIGHTS, socket.CMSG_SPACE", ["train", "--env=CartPole-v1"]
+    hidden, flags = (
+        f"{WITHOUT_POSIX}del socket.SCM_RIGHTS, socket.CMSG_SPACE",
+        ["train", "--env=CartPole-v1", "--train_for_env_steps=1"],
+    )
     refused = run_with(hidden, *flags)
     assert refused.returncode == 2 and "--serial_mode=True" in refused.stderr
-    assert "Collected {0: 1024}" in run_with(hidden, *flags, "--serial_mode", "--train_for_env_steps=1").stdout
+    assert "Collected {0: 1024}" in run_with(hidden, *flags, "--serial_mode").stdout
 
 
 def test_an_import_that_fails_only_in_workers_is_reported(monkeypatch, capsys):

@@ -139,7 +139,7 @@ def test_what_was_rebuilt_is_told_what_the_envs_were_told():
         if len(told) == 3:
             os.kill(pid_of("rollout worker 0"), signal.SIGKILL)
 
-    flags = {"serial_mode": False, "num_workers": 1, "num_envs_per_worker": 2, "stats_avg": 20}
+    flags = {"serial_mode": False, "num_workers": 1, "num_envs_per_worker": 2, "stats_avg": 20, "max_restarts": 50}
     assert train_quickly(Mortal, 3000, **flags, callback=teach).mean_reward == 15
     assert curve("perf/restarts")[-1] >= 3
 

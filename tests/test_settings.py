@@ -103,6 +103,7 @@ def test_a_false_start_on_another_env_is_forgotten():
 def test_a_preset_wins_over_the_family_and_loses_to_typed_flags():
     save_config(rnn_size=512)  # a false start, which must not override the recipe
     config = load_settings({"preset": "fast", "res_w": 80}).for_env(True, 1).config
+    assert config.run.env.startswith("doom_")
     assert (config.model.rnn_size, config.env_options.res_w, config.model.obs_scale) == (128, 80, 255)
 
 

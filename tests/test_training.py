@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,7 @@ def test_resuming_carries_on_and_typed_flags_win(recall_run, capsys):
     assert after["model"]["returns_normalizer.count"] == 102 * 256 + 1
     assert after["best_performance"] >= before["best_performance"] > 0.9
     saved = json.loads((RUN / "config.json").read_text())
-    assert (saved["rnn_size"], saved["num_workers"], saved["versions"]["torch"]) == (32, 2, torch.__version__)
+    assert (saved["rnn_size"], saved["num_workers"], saved["versions"]["torch"]) == (32, 2, metadata.version("torch"))
 
 
 def test_resumes_from_a_checkpoint_copied_in_under_a_wrong_name(recall_run, capsys):

@@ -49,7 +49,7 @@ class SlurmConfig:
     slurm_partition: str | None = flag(None, "Partition. Default: the cluster's.")
     slurm_cpus_per_job: int = flag(8, "CPUs for each run.", at_least=1)
     slurm_gpus_per_job: int = flag(0, "GPUs for each run.", at_least=0)
-    slurm_timeout: int = flag(240, "Minutes after which a job saves, and goes back into the queue.", at_least=2)
+    slurm_timeout: int = flag(240, "Minutes after which a job saves, and goes back into the queue.", at_least=3)
     slurm_options: dict[str, Any] | None = flag(None, "NAME=VALUE for other options of sbatch, such as mem=16G.")
 
     def __post_init__(self) -> None:

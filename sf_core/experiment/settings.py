@@ -24,6 +24,7 @@ from sf_core.experiment.trust import refuse_untyped_code, refuse_untyped_paths, 
 
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
 
+Earlier = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
 Purpose = Literal["train", "play", "read"]  # reading builds no env
 
 
@@ -95,8 +96,8 @@ def load_playback_settings(
     return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
 
 
-def saved_for(typed: Mapping[str, object]) -> dict[str, Any]:
-    """The saved settings that these flags build on: the run's own, those of a warm start, or none."""
+def earlier_for(typed: Mapping[str, object]) -> Earlier:
+    """What these flags build on: the run's own settings, those of a warm start, or none."""
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
     saved = read_saved(folder) if run.restart_behavior == "resume" else {}
@@ -106,18 +107,17 @@ def saved_for(typed: Mapping[str, object]) -> dict[str, Any]:
         saved = {}  # a false start on another env or recipe has nothing to pass on
     if run.warm_start and not (run.restart_behavior == "resume" and any(folder.checkpoints.glob("*.pth"))):
         saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
-        if run.preset and run.preset != inherited(saved, flags_of(RunConfig)).get("preset"):
+        earlier = inherited(saved, flags_of(RunConfig))
+        if run.preset and run.preset != earlier.get("preset"):
             saved = {}
-    return saved
+    return saved, earlier.get("env", "")
 
 
-def load_settings(
-    typed: Mapping[str, object], purpose: Purpose = "train", saved: Mapping[str, Any] | None = None
-) -> Settings:
-    """`saved` is given where another machine has the run folder."""
+def load_settings(typed: Mapping[str, object], purpose: Purpose = "train", earlier: Earlier | None = None) -> Settings:
+    """`earlier` is given where another machine has the run folder."""
     folder, run = RunFolder.at(build_section(LocationConfig, typed)), build_section(RunConfig, typed)
-    saved = saved_for(typed) if saved is None else saved
-    env = run.env or inherited(saved, flags_of(RunConfig)).get("env")
+    saved, earlier_env = earlier or earlier_for(typed)
+    env = run.env or earlier_env
     if not env:
         context = "" if folder.is_run else f"{folder.describe_absence()} "
         raise UsageError(f"{context}To start a run, name an env with --env.")
@@ -130,7 +130,7 @@ def load_settings(
     # A saved config holds what its preset set, so it opens even if its family has that preset no more.
     preset = run.preset or next((name for name in family.preset_names if name == saved.get("preset")), "")
     options: Any = build_section(family.options, {**inherited(saved, flags_of(family.options)), **typed})
-    defaults = family.defaults_under(preset, env, options)
+    defaults = family.defaults_under(preset, env, options) | {"env": env}
     config = resolve_config(typed, saved, defaults, family.options)
     if purpose == "train" and config.location.policy_index:
         raise UsageError("--policy_index picks a policy to play. To train from one, give its file to --warm_start.")

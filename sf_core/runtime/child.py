@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+from multiprocessing.connection import Connection
 
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
@@ -40,7 +41,7 @@ class _Reporter(logging.Handler):
         self.send(Logged(record.levelno, record.getMessage()))
 
 
-def serve(station: Station, end: socket.socket, stacks: socket.socket, environment: dict[str, str]) -> None:
+def serve(station: Station, end: socket.socket, stacks: Connection, environment: dict[str, str]) -> None:
     signals = _detach(station, stacks)
     os.environ.clear()
     os.environ.update(HUGE_PAGES | environment)  # the fork server's may be from an earlier run
@@ -87,7 +88,7 @@ def _work(station: Station) -> None:
             break
 
 
-def _detach(station: Station, stacks: socket.socket) -> list[signal.Signals]:
+def _detach(station: Station, stacks: Connection) -> list[signal.Signals]:
     """Leave the terminal's reach, and lead a process group. Returns where signals that stop it will be noted."""
     received: list[signal.Signals] = []
 
@@ -97,7 +98,8 @@ def _detach(station: Station, stacks: socket.socket) -> list[signal.Signals]:
 
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the learner must still save
         signal.signal(number, note)
-    stacks.set_inheritable(False)
+    os.set_inheritable(stacks.fileno(), False)
+    os.set_blocking(stacks.fileno(), False)  # what does not fit is lost
     faulthandler.enable(stacks.fileno())
     if hasattr(signal, "SIGUSR1"):
         faulthandler.register(signal.SIGUSR1, stacks.fileno())  # how the runner asks a silent process for its stack

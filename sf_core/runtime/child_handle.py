@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import time
-from multiprocessing.connection import wait
+from multiprocessing.connection import Pipe, wait
 
 from sf_core.envs.batch import NO_ENV
 from sf_core.runtime.channel import Channel
@@ -28,7 +28,8 @@ class ChildHandle:
         self.gone = False
         self._station, self._silent_for = station, 0.0
         self._failed = self._finished = False
-        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), socket.socketpair()
+        # A stack is written a word at a time, which would soon fill a socket and hold up a crashing process.
+        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), Pipe(duplex=False)
         self.channel = Channel(ours)
         with theirs, their_stacks:
             self._process = start_process(station.name, serve, station, theirs, their_stacks, dict(os.environ))
@@ -98,5 +99,5 @@ class ChildHandle:
         return "" if (env := self._station.busy_env[0]) == NO_ENV else f", in env {env}"
 
     def _stack(self) -> str:
-        text = self._stacks.recv(1 << 16).decode(errors="replace") if wait([self._stacks], 0) else ""
+        text = os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace") if wait([self._stacks], 0) else ""
         return "\n" + text.partition("Extension modules:")[0].strip() if text else ""

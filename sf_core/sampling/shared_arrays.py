@@ -1,8 +1,10 @@
 """NumPy arrays in memory that child processes share."""
 
+import ctypes
 import math
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -13,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 ALIGNMENT = 64  # a cache line
+MFD_CLOEXEC = 1
 
 Shapes = Mapping[str, tuple[tuple[int, ...], npt.DTypeLike]]
 
@@ -49,9 +52,9 @@ def _attach(shapes: Shapes, duplicate: Any) -> SharedArrays:
 
 
 def _nameless_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):  # not limited by the size of /dev/shm, which containers keep small
-        descriptor = os.memfd_create("sample-forge")
-    else:
+    # It is not limited by the size of /dev/shm, which containers keep small. Conda's Python lacks os.memfd_create.
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    if (descriptor := memfd_create(b"sample-forge", MFD_CLOEXEC) if memfd_create else -1) < 0:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, size)
