@@ -60,7 +60,11 @@ def wandb_curves(
             f"Weights & Biases did not start: {error} Run `wandb login`, set WANDB_MODE=offline, or drop --with_wandb."
         ) from None
     prefixes = [f"p{policy}/" if policy else "" for policy in range(policies)]
-    with run:
+    status = 1
+    try:
         for prefix in prefixes:
             run.define_metric(f"{prefix}*", step_metric=prefix + STEP)
         yield [WandbCurves(run, prefix) for prefix in prefixes]
+        status = 0
+    finally:
+        run.finish(status)

@@ -144,9 +144,9 @@ class LearnerComponent(Component):
 
     def save_work(self) -> None:
         if self._whole:
-            self.station.report(Digested(digest_of(self._learner.model)))
             with self.timed("saving"):
                 self._checkpointer.save_latest(self._learner)
+            self.station.report(Digested(digest_of(self._learner.model)))
 
     def _restore(self) -> None:
         self._checkpointer.restore(self._learner)
