@@ -11,6 +11,7 @@ import sf_compat
 import sf_core
 
 ENV = "doom_health_gathering_supreme"
+EPISODES = 10
 
 
 def register_doom() -> None:
@@ -33,7 +34,7 @@ def main(repository: str, *training: str) -> None:
     if sf_compat.run_rl(configure(*budget, *training)):
         sys.exit(1)
 
-    watching = ["--num_workers=1", "--save_video", "--no_render", "--max_num_episodes=10"]
+    watching = ["--num_workers=1", "--save_video", "--no_render", f"--max_num_episodes={EPISODES}"]
     sf_compat.enjoy(configure(*watching, evaluation=True))
     publishing = ["--max_num_frames=100000", "--push_to_hub", f"--hf_repository={repository}"]
     sf_compat.enjoy(configure(*watching, *publishing, evaluation=True))

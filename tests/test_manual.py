@@ -19,9 +19,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 TINY = {"train_for_env_steps": 1, "batch_size": 32, "num_batches_per_epoch": 1, "rollout": 8, "num_epochs": 1}
-TINY |= {"num_workers": 1, "num_envs_per_worker": 2, "serial_mode": True}
+TINY |= {"num_workers": 1, "num_envs_per_worker": 2, "serial_mode": True, "learner_threads": 1}
 SHORT = {"train": [f"--{name}={value}" for name, value in TINY.items()], "eval": ["--max_num_episodes=1"]}
-SHORT |= {"sweep": [*SHORT["train"], "--backend=local"], "enjoy": ["--max_num_episodes=1", "--max_num_frames=1500"]}
+SHORT |= {"sweep": [*SHORT["train"], "--backend=local"], "enjoy": ["--max_num_episodes=1", "--max_num_frames=16"]}
 # What a page takes for granted.
 GIVEN = {"watching": "sample-forge train --env=doom_basic --preset=fast"}
 
@@ -54,6 +54,10 @@ def run_line(line, monkeypatch):
     arguments += SHORT.get(verb, [])
     if "--with_pbt" in arguments:
         arguments += ["--num_envs_per_worker=1", "--timelimit=0.05"]
+    if "--envpool" in arguments:
+        arguments += ["--num_envs_per_worker=1", "--env_agents=2", "--envpool_num_threads=1"]
+    if "--push_to_hub" in arguments:  # the card needs a whole episode
+        arguments += ["--max_num_frames=10000", "--video_frames=10"]
     if any(
         word in line for word in ("USER/NAME", "--push_to_hub", "--with_wandb")
     ):  # clients that read the environment

@@ -8,7 +8,7 @@ import pytest
 import torch
 from expected_outputs import difference_of
 from huggingface_hub import ModelCard
-from running import RUN, checkpoints, curve, run_command, run_program
+from running import RUN, checkpoints, curve, run_command, run_python
 from toy_envs import Recall, Steady
 
 import sf_compat
@@ -45,8 +45,11 @@ def saved():
 def test_the_courses_lesson_runs_in_one_process(hub):
     small = ["--num_workers=2", "--num_envs_per_worker=2", "--batch_size=128", "--train_for_env_steps=1000"]
     small += ["--rnn_size=16", "--encoder_conv_mlp_layers=16"]
-    status, output = run_program("sf_examples.course_lesson", "tester/lesson", *small)
-    assert status == 0, output
+    script = (
+        f"from sf_examples import course_lesson as lesson; lesson.EPISODES = 2; lesson.main('tester/lesson', *{small})"
+    )
+    ran = run_python("-c", script)
+    assert ran.returncode == 0, ran.stderr
     files = hub.repositories["tester/lesson"].files
     card = ModelCard(files["README.md"].decode()).data
     (result,) = card.eval_results
@@ -54,7 +57,7 @@ def test_the_courses_lesson_runs_in_one_process(hub):
     assert {"deep-reinforcement-learning", "reinforcement-learning", "sample-factory"} <= set(card.tags)
     assert (result.dataset_name, result.task_type) == ("doom_health_gathering_supreme", "reinforcement-learning")
     assert 2.8 < float(result.metric_value.split(" +/- ")[0]) < 21  # standing still lasts 284 frames
-    assert files["replay.mp4"][4:8] == b"ftyp" and "The downloaded agent scores" in output
+    assert files["replay.mp4"][4:8] == b"ftyp" and "The downloaded agent scores" in ran.stdout
     assert [saved()[name] for name in ("ppo_clip_ratio", "ppo_clip_value", "env_frameskip")] == [0.1, 0.2, 4]
     assert run_command("enjoy", experiment="lesson", max_num_episodes=1) == 0
 

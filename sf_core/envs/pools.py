@@ -51,4 +51,5 @@ class Pool(VectorEnv):
         return *results, {} if before is None else {LIFE_LOST: info["lives"] < before}
 
     def close_extras(self, **arguments: Any) -> None:
-        self._pool.close()
+        if hasattr(self, "_pool"):  # Gymnasium 1.1 closes even one that was refused
+            self._pool.close()
