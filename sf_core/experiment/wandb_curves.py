@@ -57,7 +57,7 @@ def wandb_curves(
         )
     except (wandb.Error, ValueError, OSError) as error:
         raise UsageError(
-            f"Weights & Biases did not start: {error} Run `wandb login`, set WANDB_MODE=offline, or drop --with_wandb."
+            f"Weights & Biases did not start: {error} Or set WANDB_MODE=offline, or leave out --with_wandb."
         ) from None
     prefixes = [f"p{policy}/" if policy else "" for policy in range(policies)]
     status = 1
