@@ -45,6 +45,11 @@ class Flag:
     at_most: float | None
     short: str | None
 
+    @property
+    def is_passed_on(self) -> bool:
+        """Whether it describes the experiment, wherever that is run."""
+        return self.inherit in (Inherit.ALWAYS, Inherit.FIXED)
+
     def parse(self, value: object) -> Any:
         """Convert text from a command line, or a value from JSON or Python, and check it."""
         try:

@@ -92,14 +92,14 @@ class RunFolder:
                     "Replace it with a copy, or link the whole run folder instead."
                 )
         if self._lock.exists():
-            with self._locked():
+            with locked(self._lock, "trainer"):
                 pass
 
     @contextmanager
     def claimed(self, restart_behavior: str, train_dir: Path) -> Iterator[None]:
         """Hold the folder for one trainer, after clearing it if the run is to start again."""
         self.clear(restart_behavior, train_dir)
-        with self._locked():
+        with locked(self._lock, "trainer"):
             yield
 
     def clear(self, restart_behavior: str, train_dir: Path) -> Path | None:
@@ -108,7 +108,7 @@ class RunFolder:
             return None
         if not self.is_run:
             raise UsageError(f"{self.path} is not a run, so it is left alone. Choose another --experiment.")
-        with self._locked():
+        with locked(self._lock, "trainer"):
             if restart_behavior == "overwrite" and not self.path.is_symlink():
                 self._delete(train_dir)
                 return None
@@ -123,22 +123,22 @@ class RunFolder:
             raise UsageError(f"{self.path} holds another run, {inner.parent}, {remedy}")
         shutil.rmtree(self.path)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = FileLock(self._lock, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"Another trainer is using {self.path}. Stop it, or choose another --experiment."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --train_dir.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+
+@contextmanager
+def locked(file: Path, user: str) -> Iterator[None]:
+    """Hold the file's folder, and refuse a second `user` of it."""
+    lock, folder = FileLock(file, timeout=0), file.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"Another {user} is using {folder}. Stop it, or choose another --experiment.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another --train_dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

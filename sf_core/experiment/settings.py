@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from sf_core.config import sample_factory
 from sf_core.config.defaults import defaults_for
-from sf_core.config.flags import Inherit, build_section, flags_of
+from sf_core.config.flags import build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_idle
 from sf_core.config.sections import TRAINING_SECTIONS, Config, LocationConfig, ModelConfig, RunConfig
@@ -67,7 +67,7 @@ class Settings:
     def passed_on(self) -> list[str]:
         """The flags that describe the experiment, wherever it is run."""
         flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
-        return [name for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)]
+        return [name for name, spec in flags.items() if spec.is_passed_on]
 
     def to_share(self) -> dict[str, Any]:
         """What another user's run would inherit, and so no path, device or unknown key of this machine's."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sf_core.config.flags import Flag, Inherit, build_section, flags_of
+from sf_core.config.flags import Flag, build_section, flags_of
 from sf_core.config.resolve import refuse_unknown
 from sf_core.config.sample_factory import without_idle_flags
 from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig, RunConfig
@@ -92,7 +92,7 @@ def _check(trial: Trial, flags: Mapping[str, Flag]) -> None:
     before = trial.recorded().get("flags", trial.flags) if RunFolder(trial.folder).has_checkpoints else trial.flags
     for name in sorted((before.keys() | trial.flags.keys()) & flags.keys() - BUDGETS):
         old, new = (each.get(name, "the default") for each in (before, trial.flags))
-        if old != new and flags[name].inherit in (Inherit.ALWAYS, Inherit.FIXED):
+        if old != new and flags[name].is_passed_on:
             raise UsageError(f"It was trained with --{name} at {old}, not {new}. Choose another --experiment.")
 
 

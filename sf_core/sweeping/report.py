@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from sf_core.config.flags import Inherit, flags_of
+from sf_core.config.flags import flags_of
 from sf_core.config.resolve import TYPED_KEY
 from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig, RecoveryConfig, SavingConfig, WandbConfig
 from sf_core.envs.registry import installed_families
@@ -69,7 +69,7 @@ def _describe(folder: RunFolder, curve: list[Point]) -> Run:
     saved = read_saved(folder)
     typed = set(saved.get(TYPED_KEY, saved))
     flags = flags_of(*TRAINING_SECTIONS.values(), *(family.options for family in installed_families()))
-    counted = typed | {name for name, spec in flags.items() if spec.inherit in (Inherit.ALWAYS, Inherit.FIXED)}
+    counted = typed | {name for name, spec in flags.items() if spec.is_passed_on}
     return Run({name: saved[name] for name in saved.keys() & counted - BESIDE_THE_POINT}, typed, curve)
 
 

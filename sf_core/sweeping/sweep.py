@@ -7,14 +7,12 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.resolve import without_idle
 from sf_core.config.sections import LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, RankingConfig, SlurmConfig, SweepConfig
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.folder import RunFolder, locked
 from sf_core.extras import require_extra
 from sf_core.stopping import StopSignals
 from sf_core.sweeping.local import run_locally
@@ -42,7 +40,7 @@ def run_sweep(typed: Mapping[str, Any]) -> signal.Signals | None:
     if folder.is_run:
         raise UsageError(f"{folder.path} is a run, and a sweep needs a folder of its own. Choose another --experiment.")
 
-    with _claimed(folder.path), StopSignals() as signals:
+    with locked(folder.path / ".sweep.lock", "sweep"), StopSignals() as signals:
         left = [trial for trial in trials if not trial.finished]
         log.info("Sweep in %s: %d of %d runs are finished", folder.path, len(trials) - len(left), len(trials))
         if left:
@@ -73,13 +71,3 @@ def _start(
         from sf_core.sweeping.slurm import run_on_slurm
 
         yield from run_on_slurm(trials, sweep.max_parallel, must_stop, slurm, folder)
-
-
-def _claimed(folder: Path) -> contextlib.AbstractContextManager[object]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(folder / ".sweep.lock", timeout=0).acquire()
-    except Timeout:
-        raise UsageError(f"Another sweep is using {folder}. Stop it, or choose another --experiment.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another --train_dir.") from None
