@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,13 @@ from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.time_report import ACTING, LEARNING, LENDING, STEPPING, WAITING, busiest_stage
 
 SLOW_STEP = 1.0
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = SimpleNamespace(wall=0.0, cpu=0.0, perf_counter=lambda: clock.wall, thread_time=lambda: clock.cpu)
+    monkeypatch.setattr("sf_core.runtime.balance.time", clock)
+    return clock
 
 
 def balance_of(*has_work, fewest=1):
@@ -35,6 +43,16 @@ def test_the_learner_takes_each_cpu_that_falls_idle_and_gives_them_back():
             counts.append(threads_in_a_pass())
     assert counts == [1, 1, 2, 3]
     assert threads_in_a_pass() == 1
+
+
+def test_no_thread_is_added_while_another_program_has_a_share_of_the_cpus(clock):
+    balance, counts = balance_of(False, False), []
+    for wall, cpu in [(1, 0.95), (1, 0.5), (1, 0.95), (3, 2.9)]:
+        clock.wall += 0.9  # waiting for a batch is no sign of it
+        with balance.updating(SLOW_STEP):
+            clock.wall, clock.cpu = clock.wall + wall, clock.cpu + cpu
+            counts.append(threads_in_a_pass())
+    assert counts == [2, 1, 1, 2]
 
 
 def test_gradients_survive_a_change_of_threads_between_the_passes():

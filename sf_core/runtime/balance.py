@@ -5,6 +5,7 @@ each worker that has run out of free slots. So no CPU idles, and none is torn be
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,30 @@ from sf_core.sampling.shared_arrays import SharedArrays
 
 SHORTEST_SHARED_STEP = 0.01  # seconds; below it an optimiser step is mostly overhead, which threads do not divide
 NOBODY = -1
+CROWDED_SHARE, WINDOW_SECONDS = 0.75, 0.25  # a thread that runs for less of a window than this is sharing its CPU
+CROWDED_SECONDS = 3.0  # for which that is then taken to last
+
+
+class Crowding:
+    """Threads wait for each other at every operation. Beside a busy program, two are several times slower than one."""
+
+    def __init__(self) -> None:
+        self._passed = self._ran = self._until = 0.0
+
+    def resume(self) -> None:
+        """Time since the last question does not count."""
+        self._asked_at = time.perf_counter(), time.thread_time()
+
+    def is_crowded(self) -> bool:
+        before = self._asked_at
+        self.resume()
+        now, ran = self._asked_at
+        self._passed, self._ran = self._passed + now - before[0], self._ran + ran - before[1]
+        if self._passed > WINDOW_SECONDS:
+            if self._ran < CROWDED_SHARE * self._passed:
+                self._until = now + CROWDED_SECONDS
+            self._passed = self._ran = 0.0
+        return now < self._until
 
 
 class CpuBalance:
@@ -25,7 +50,7 @@ class CpuBalance:
         self._flags["lender"][0] = NOBODY
         self._workers, self._fewest, self._most = workers, fewest_threads, most_threads
         self._may_grow = may_grow  # the number of threads changes how sums are rounded
-        self._updates = 0
+        self._updates, self._crowding = 0, Crowding()
 
     def note(self, worker: int, has_work: bool) -> None:
         self._flags["has_work"][worker] = has_work
@@ -40,6 +65,7 @@ class CpuBalance:
             return
         self._updates += 1
         self._flags["lender"][0] = self._updates % self._workers  # in turn, so that all envs give as many samples
+        self._crowding.resume()
         try:
             # Autograd calls these at each tensor that it stores or fetches: all through both passes, in any model.
             hooks = torch.autograd.graph.saved_tensors_hooks(self._rebalanced, self._rebalanced)
@@ -53,7 +79,7 @@ class CpuBalance:
         return self._most - int(np.count_nonzero(self._flags["has_work"]))
 
     def _rebalanced(self, tensor: Tensor) -> Tensor:
-        threads = max(self._fewest, self._spare_cpus())
+        threads = self._fewest if self._crowding.is_crowded() else max(self._fewest, self._spare_cpus())
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         return tensor.detach()
