@@ -12,10 +12,10 @@ from sf_core.config import sample_factory
 from sf_core.config.command_line import argument_shape
 from sf_core.config.flags import Flag, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
-from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.config.sections import training_flags
 from sf_core.runtime.cpus import Cpus
 
-TRAINING, PLAYBACK = flags_of(*TRAINING_SECTIONS.values()), flags_of(*reversed(PLAYBACK_SECTIONS))
+TRAINING, PLAYBACK = training_flags(), flags_of(*reversed(PLAYBACK_SECTIONS))
 
 
 @dataclass(frozen=True)

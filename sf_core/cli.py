@@ -23,7 +23,7 @@ from sf_core.config.playback import (
 )
 from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
-from sf_core.envs.registry import installed_families
+from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.logs import log_to_console
 
@@ -32,9 +32,9 @@ StoppedBy = signal.Signals | None
 
 def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train an agent, or carry on training one."""
-    families = installed_families()
-    sections = [*TRAINING_SECTIONS.values(), *(family.options for family in families)]
-    defaults = {"images": IMAGE_DEFAULTS} | {str(family.options.__doc__): family.defaults for family in families}
+    sections = [*TRAINING_SECTIONS.values(), *installed_options()]
+    of_families = {str(family.options.__doc__): family.defaults for family in installed_families()}
+    defaults = {"images": IMAGE_DEFAULTS} | of_families
     typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults)
     return commands.train_with(typed, code).stopped_by
 
@@ -80,7 +80,7 @@ def sweep(arguments: Sequence[str], code: Code) -> StoppedBy:
     if any(code.values()):
         raise UsageError("A sweep's runs are programs of their own, and get no code. Name one with --train_script.")
     files, flags = _leading_names(arguments, most=1)
-    training = [*TRAINING_SECTIONS.values(), *(family.options for family in installed_families())]
+    training = [*TRAINING_SECTIONS.values(), *installed_options()]
     about = f"{sweep.__doc__} Every flag of `sample-forge train` applies too."
     typed = parse_flags(flags, "sample-forge sweep", about, SWEEP_SECTIONS, {}, training)
     return run_sweep(with_file(Path(files[0]).expanduser(), typed) if files else typed)
@@ -99,8 +99,16 @@ def report(arguments: Sequence[str], code: Code) -> StoppedBy:
     return None
 
 
-COMMANDS = {"train": train, "enjoy": enjoy, "eval": evaluate, "export": export, "push": push, "pull": pull}
-COMMANDS |= {"sweep": sweep, "report": report}
+COMMANDS = {
+    "train": train,
+    "enjoy": enjoy,
+    "eval": evaluate,
+    "export": export,
+    "push": push,
+    "pull": pull,
+    "sweep": sweep,
+    "report": report,
+}
 
 
 def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
@@ -130,7 +138,7 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
 
 
 def _parse_playback(arguments: Sequence[str], command: str, *own: type) -> dict[str, Any]:
-    families = [family.options for family in installed_families()]
+    families = installed_options()
     sections = [LocationConfig, *own, *(families if command in ("enjoy", "eval") else [])]
     others = [*families, *TRAINING_SECTIONS.values(), *PLAYBACK_SECTIONS]
     return parse_flags(arguments, f"sample-forge {command}", str(COMMANDS[command].__doc__), sections, {}, others)

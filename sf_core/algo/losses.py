@@ -17,10 +17,10 @@ class ValidSamples:
     def __init__(self, valid: Tensor, advantages: Tensor, ranks: Ranks = ALONE) -> None:
         count = valid.sum(dtype=torch.float32)
         mean = torch.where(valid, advantages, 0.0).sum() / count.clamp(min=1)
-        squares = torch.where(valid, advantages - mean, 0.0).square().sum()
-        count, mean, self._squares = ranks.merge(Moments(count, mean, squares))
+        centred = torch.where(valid, advantages - mean, 0.0)
+        count, mean, self._squares = ranks.merge(Moments(count, mean, centred.square().sum()))
         self._valid, self._count, self._ranks = valid, count.clamp(min=1), ranks
-        self._centred = torch.where(valid, advantages - mean, 0.0)
+        self._centred = centred if ranks.size == 1 else torch.where(valid, advantages - mean, 0.0)
 
     def mean(self, values: Tensor) -> Tensor:
         return self._ranks.total(self.shares([values])[0])

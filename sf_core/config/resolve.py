@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sf_core.config.flags import Flag, Inherit, build_section, flags_of
-from sf_core.config.sections import TRAINING_SECTIONS, Config
+from sf_core.config.flags import Flag, Inherit, build_section
+from sf_core.config.sections import TRAINING_SECTIONS, Config, training_flags
 from sf_core.errors import UsageError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def resolve_config(
     env_options: type,
     has_memory: bool | None = None,  # of a custom model; None follows --use_rnn
 ) -> Config:
-    flags = flags_of(*TRAINING_SECTIONS.values(), env_options)
+    flags = training_flags(env_options)
     refuse_unknown(typed, flags)
     kept = inherited(saved, flags)
     _forget_derived_recurrence(kept, saved)
@@ -64,7 +64,7 @@ def resolve_config(
 
 def changes(config: Config, saved: Mapping[str, Any]) -> dict[str, tuple[Flag, Any, Any]]:
     """The settings that differ from what the saved run passes on, as (flag, old, new)."""
-    flags = flags_of(*TRAINING_SECTIONS.values(), type(config.env_options))
+    flags = training_flags(type(config.env_options))
     now = config.flat()
     return {name: (flags[name], old, now[name]) for name, old in inherited(saved, flags).items() if now[name] != old}
 

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sf_core.config.flags import Inherit, flag
+from sf_core.config.flags import Flag, Inherit, flag, flags_of
 from sf_core.errors import UsageError
 
 NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
@@ -13,6 +13,7 @@ _SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # 
 
 MOST_POLICIES = 64
 NO_BUDGET = 10**10  # frames
+ROUNDS = 40
 
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
 
@@ -53,6 +54,10 @@ class RunConfig:
     warm_start: str = flag(
         "", "Another run's folder, or a checkpoint, whose weights and settings a new run begins with.", inherit=NEVER
     )
+
+    def period(self, wanted: int | None, longest: int) -> int:
+        """Frames between two rounds of something that a run should see many of."""
+        return wanted or max(1, min(longest, self.train_for_env_steps // ROUNDS))
 
 
 @dataclass(frozen=True)
@@ -421,3 +426,7 @@ class Config:
 TRAINING_SECTIONS: dict[str, Any] = {
     field.name: field.type for field in dataclasses.fields(Config) if field.name != "env_options"
 }
+
+
+def training_flags(*env_options: type) -> dict[str, Flag]:
+    return flags_of(*TRAINING_SECTIONS.values(), *env_options)

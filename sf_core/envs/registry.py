@@ -42,6 +42,10 @@ def installed_families() -> tuple[EnvFamily, ...]:
     return (GYMNASIUM, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)))
 
 
+def installed_options() -> list[type]:
+    return [family.options for family in installed_families()]
+
+
 def family_of(name: str) -> EnvFamily:
     """The family that makes `name`. This imports no module that the name mentions."""
     return next((family for family in (*_offered, *installed_families()) if name in family.names), GYMNASIUM)

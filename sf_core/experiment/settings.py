@@ -14,7 +14,7 @@ from sf_core.config.defaults import defaults_for
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_idle
-from sf_core.config.sections import TRAINING_SECTIONS, Config, LocationConfig, ModelConfig, RunConfig
+from sf_core.config.sections import Config, LocationConfig, ModelConfig, RunConfig, training_flags
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import family_of, installed_families
@@ -66,12 +66,12 @@ class Settings:
 
     def passed_on(self) -> list[str]:
         """The flags that describe the experiment, wherever it is run."""
-        flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
+        flags = training_flags(self.family.options)
         return [name for name, spec in flags.items() if spec.is_passed_on]
 
     def to_share(self) -> dict[str, Any]:
         """What another user's run would inherit, and so no path, device or unknown key of this machine's."""
-        flags = flags_of(*TRAINING_SECTIONS.values(), self.family.options)
+        flags = training_flags(self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
         shared = {name: values[name] for name in self.passed_on()}
         shared |= {name: without_paths(shared[name]) for name in self.free_form() if name in shared}
@@ -89,7 +89,7 @@ def load_playback_settings(
         raise UsageError(f"{folder.path} has no config.json to take the env from. Name it with --env.")
 
     others = dict.fromkeys(flags_of(*PLAYBACK_SECTIONS), "it belongs to another command")
-    others |= dict.fromkeys((*flags_of(*TRAINING_SECTIONS.values()), "eval_env_kwargs"), "it applies to training")
+    others |= dict.fromkeys((*training_flags(), "eval_env_kwargs"), "it applies to training")
     used = {"preset", *flags_of(LocationConfig, ModelConfig, own)}
     no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
     typed, left_out = without_idle(typed, no_effect), flags_of(own).keys() - {"env"}
@@ -155,7 +155,7 @@ def read_saved(folder: RunFolder) -> dict[str, Any]:
     env = str(saved.get("env"))
     family = family_of(env)
     preset = family.defaults_under(sample_factory.PRESET, env, family.options())
-    return sample_factory.as_ours(saved, preset, flags_of(*TRAINING_SECTIONS.values(), family.options))
+    return sample_factory.as_ours(saved, preset, training_flags(family.options))
 
 
 def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 
 from sf_core.algo.population import Tuning, review
+from sf_core.config.sections import PbtConfig, RunConfig
 from sf_core.envs.seeds import derive_seeds
-from sf_core.experiment.tuning import SHAPING, first_tuning, numbers_in, rule_of
-from sf_core.runtime.job import Job
+from sf_core.experiment.tuning import SHAPING, numbers_in, rule_of
 from sf_core.runtime.messages import Bequeath, Bequeathed, ForLearner, ShapeRewards, Tune
 from sf_core.runtime.progress import Progress
+from sf_core.sampling.roster import Roster
 
 log = logging.getLogger(__name__)
 
@@ -18,33 +19,35 @@ LONGEST_PERIOD = 5_000_000  # frames
 class Evolution:
     def __init__(
         self,
-        job: Job,
+        config: PbtConfig,
+        run: RunConfig,
+        roster: Roster,
+        first: Tuning,  # as the flags give it
+        starts: Sequence[Tuning],  # this and `progress` have an item for each policy
         progress: Sequence[Progress],
         send: Callable[[ForLearner | ShapeRewards], None],
     ) -> None:
-        self._job, self._progress, self._send = job, progress, send
-        self._config = config = job.config.pbt
-        self._period = job.period(config.pbt_period_env_steps, LONGEST_PERIOD)
+        self._config, self._roster, self._progress, self._send = config, roster, progress, send
+        self._first, self._tunings, self._seed = first, dict(enumerate(starts)), run.seed or 0
+        self._period = run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
         start = 2 * self._period if config.pbt_start_mutation is None else config.pbt_start_mutation
-        self._due = [max(start, policy.start.env_steps + self._period) for policy in job.policies]
-        self._tunings = {index: policy.start.tuning for index, policy in enumerate(job.policies)}
-        self._first = first_tuning(job.config, job.spec.reward_shaping)
+        self._due = [max(start, own.env_steps + self._period) for own in progress]
         self._promised: dict[int, tuple[int, Tuning, str]] = {}  # to each heir: the donor, the tuning and the reason
         self._warned = False
         for policy, tuning in self._tunings.items():
             self._put_to_use(policy, tuning, self._first)
-        if config.with_pbt and start >= job.config.run.train_for_env_steps:
+        if config.with_pbt and start >= run.train_for_env_steps:
             log.warning(f"The run ends before its first review, at {start:,} frames. Lower --pbt_start_mutation.")
 
     def after_update(self, policy: int) -> None:
         progress = self._progress[policy]
         if not self._config.with_pbt or progress.env_steps < self._due[policy] or progress.budget_spent:
             return
-        scores = {each: score for each in self._job.roster.rivals(policy) if (score := self._score(each)) is not None}
+        scores = {each: score for each in self._roster.rivals(policy) if (score := self._score(each)) is not None}
         if policy not in scores or len(scores) < 2:
             return
         self._due[policy] = progress.env_steps + self._period
-        (seed,) = derive_seeds(self._job.config.run.seed or 0, progress.env_steps, f"review {policy}", 1)
+        (seed,) = derive_seeds(self._seed, progress.env_steps, f"review {policy}", 1)
         tunings = {each: {name: self._tunings[each][name] for name in self._first} for each in scores}
         tuning, donor = review(policy, scores, tunings, self._first, rule_of(self._config), seed)
         if donor is None:

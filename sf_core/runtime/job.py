@@ -22,8 +22,6 @@ from sf_core.runtime.rendezvous import Venue
 from sf_core.sampling.evaluation import Seating
 from sf_core.sampling.roster import Roster
 
-ROUNDS = 40
-
 
 @dataclass(frozen=True)
 class UserCode:
@@ -84,7 +82,3 @@ class Job:
     evaluation: EvaluationSetup | None
     venue: Venue
     first_env: int = 0  # the envs of lower ranks come before
-
-    def period(self, wanted: int | None, longest: int) -> int:
-        """Frames between two rounds of something that a run should see many of."""
-        return wanted or max(1, min(longest, self.config.run.train_for_env_steps // ROUNDS))

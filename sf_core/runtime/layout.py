@@ -8,6 +8,7 @@ from sf_core.config.flags import flags_of
 from sf_core.config.sections import BatchConfig, LayoutConfig
 from sf_core.errors import UsageError
 from sf_core.runtime.cpus import Cpus
+from sf_core.sampling.trajectories import are_mixed
 
 MOST_DEFAULT_ENVS = 32  # to fill a batch; more workers than that still get an env for each group
 
@@ -50,7 +51,7 @@ def plan_layout(
     has_seats: bool = False,
 ) -> Layout:
     """`env_slots` is the width of one env: a vector env's, or its agents if it `has_seats`."""
-    mixed = has_seats or policies > 1  # then a slot holds no fixed share of a batch
+    mixed = are_mixed(policies, has_seats)  # then a slot holds no fixed share of a batch
     inference = wanted.inference if wanted.inference != "auto" else "worker" if on_gpu else "inline"
     inference_workers = wanted.policy_workers_per_policy * policies if inference == "worker" else 0
     can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0

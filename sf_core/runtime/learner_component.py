@@ -146,7 +146,8 @@ class LearnerComponent(Component):
         if self._whole:
             with self.timed("saving"):
                 self._checkpointer.save_latest(self._learner)
-            self.station.report(Digested(digest_of(self._learner.model)))
+            if self._loans.slots.policies == 1 and (self._loans.in_order or self._ranks.size > 1):
+                self.station.report(Digested(digest_of(self._learner.model)))
 
     def _restore(self) -> None:
         self._checkpointer.restore(self._learner)

@@ -30,7 +30,7 @@ from sf_core.runtime.rendezvous import Rendezvous
 from sf_core.runtime.resources import require_descriptors, require_memory
 from sf_core.sampling.roster import Roster, make_roster
 from sf_core.sampling.shared_arrays import size_of
-from sf_core.sampling.trajectories import trajectory_shapes
+from sf_core.sampling.trajectories import are_mixed, trajectory_shapes
 from sf_core.stopping import StopSignals
 
 SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: two, with final observations
@@ -143,7 +143,7 @@ def _check_resources(
     state_size, *others = {recipe.template.state_size for recipe in recipes}  # building them tries the user's modules
     if others:
         raise UsageError("The custom model's state has another size for each kind of agent. Give it one size.")
-    columns, mixed = layout.groups * layout.envs_per_group * spec.slots, len(recipes) > 1 or bool(spec.seats)
+    columns, mixed = layout.groups * layout.envs_per_group * spec.slots, are_mixed(len(recipes), bool(spec.seats))
     per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
     count = layout.slots_per_group * columns + len(recipes) * per_learner
     require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))

@@ -18,7 +18,6 @@ class RankComponent(LearnerComponent):
     def __init__(self, venue: Venue, *parts: Any) -> None:
         super().__init__(*parts)
         self._venue = venue
-        self._peers: Peers | None = None
         self._untold: list[Sampled] = []
         self._wants_to_end = self._concluded = False
 
@@ -28,7 +27,7 @@ class RankComponent(LearnerComponent):
         venue.choose_interface()
         wake_without_preempting()  # Gloo's threads spin while they wait for such a lock
         place = venue.rank.index, venue.rank.size, self._recipe.device
-        self._ranks = self._peers = Peers(store, *place, venue.timeout, self.station.is_out_of_time)
+        self._ranks = Peers(store, *place, venue.timeout, self.station.is_out_of_time)
         yield from super().start()
 
     def obey(self, command: Command) -> None:
@@ -38,11 +37,15 @@ class RankComponent(LearnerComponent):
         super().obey(command)
 
     def close(self) -> None:
-        if self._peers:
-            self._peers.close()
+        if isinstance(self._ranks, Peers):
+            self._ranks.close()
+
+    @property
+    def _peers(self) -> Peers:
+        assert isinstance(self._ranks, Peers)
+        return self._ranks
 
     def _restore(self) -> None:
-        assert self._peers is not None
         super()._restore()
         if self._venue.rank.leads:
             self._peers.broadcast(self._checkpointer.to_bytes(self._learner))
@@ -53,9 +56,8 @@ class RankComponent(LearnerComponent):
         return self._concluded or super()._is_finished()
 
     def _learn(self, batch: Batch) -> dict[str, float] | None:
-        assert self._peers is not None
         with self.timed(MEETING):
-            self._meet(self._peers)
+            self._meet()
         if self._concluded:
             return None
         try:
@@ -67,10 +69,10 @@ class RankComponent(LearnerComponent):
             realigned = self._peers.align(self._learner.model)
         return stats and stats | {"ranks_realigned": float(realigned)}
 
-    def _meet(self, peers: Peers) -> None:
+    def _meet(self) -> None:
         own, self._untold = self._untold, []
         news = sum(each.steps for each in own), [episode for each in own for episode in each.episodes]
-        steps, episodes, wishes = zip(*peers.exchange([*news, self._wants_to_end]), strict=True)
+        steps, episodes, wishes = zip(*self._peers.exchange([*news, self._wants_to_end]), strict=True)
         # Dealt in turn from the newest back, so that a window of recent episodes holds some of every rank's.
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*map(reversed, episodes)))
         self._concluded = any(wishes)

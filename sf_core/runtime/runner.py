@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from sf_core.experiment.summaries import CurveWriter
+from sf_core.experiment.tuning import first_tuning
 from sf_core.runtime.callback import TrainingRun
 from sf_core.runtime.cpus import release_freed_memory
 from sf_core.runtime.display import Display
@@ -30,14 +30,14 @@ from sf_core.runtime.messages import (
     Rate,
     Report,
     Sampled,
-    Save,
-    SaveIfBest,
     ShapeRewards,
     TellPeers,
     Updated,
 )
 from sf_core.runtime.progress import Progress
 from sf_core.runtime.ratings import Ratings
+from sf_core.runtime.records import Records
+from sf_core.runtime.remedies import remedies_for
 from sf_core.runtime.restarts import Restarts
 from sf_core.runtime.supervisor import supervise
 from sf_core.runtime.time_report import WAITING, describe_times
@@ -69,8 +69,10 @@ class Runner:
         job: Job,
         callback: Callable[[TrainingRun], object] | None,
     ) -> None:
-        self._host, self._progress, self._curves, self._job = host, progress, curves, job
-        self._saving = saving = job.config.saving
+        config, saving = job.config, job.config.saving
+        self._host, self._progress, self._remedies = host, progress, remedies_for(job)
+        self._records = Records(progress, curves, saving.save_best_metric, self._send)
+        self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
         self._callback, self._display = callback, Display(progress, job.venue.rank.leads)
         self._has_peers, self._concluded = job.venue.rank.size > 1, False
         self.digest: str | None = None
@@ -78,23 +80,22 @@ class Runner:
         self._evaluations = [
             EvaluationCurve(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
         ]
-        self._restarts = Restarts(job.config.recovery.max_restarts, job.config.recovery.restart_window_sec)
+        self._restarts = Restarts(config.recovery.max_restarts, config.recovery.restart_window_sec)
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
         self._ratings = Ratings(progress, job.roster.kinds)
-        self._evolution = Evolution(job, progress, self._send)
+        tunings = first_tuning(config, job.spec.reward_shaping), [policy.start.tuning for policy in job.policies]
+        self._evolution = Evolution(config.pbt, config.run, job.roster, *tunings, progress, self._send)
         self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
         self._began, self._cpu_before = time.monotonic(), time.process_time()
-        self._summarized_at = [own.env_steps for own in progress]
-        self._warned_of_metric = False
         self._starting = self._display.starting = dict.fromkeys(host.names, "launching")
         chores: list[tuple[float, Callable[[], None]]] = [
             (REDRAW_SECONDS, self._display.redraw),
             (LOG_LINE_SECONDS, self._display.log_line),
-            (saving.experiment_summaries_interval, self._summarize),
-            (saving.save_best_every_sec, self._offer_scores),
-            (saving.save_every_sec, lambda: self._save("latest")),
-            (saving.save_milestones_sec, lambda: self._save("milestone")),
+            (saving.experiment_summaries_interval, self._records.summarize),
+            (saving.save_best_every_sec, self._records.offer_scores),
+            (saving.save_every_sec, lambda: self._records.save("latest")),
+            (saving.save_milestones_sec, lambda: self._records.save("milestone")),
         ]
         self._chores = [Chore(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
 
@@ -105,7 +106,7 @@ class Runner:
                 supervise(self._host, signals, self._handle, lambda: self._tick(signals), self._recover)
                 self._display.log_line()
         finally:
-            self._summarize()
+            self._records.summarize()
             if self._times:
                 self._report_times()
 
@@ -114,7 +115,7 @@ class Runner:
         if len(self._host.names) > 1:  # otherwise this process does all the work, and has reported it
             busy = time.process_time() - self._cpu_before
             times["runner"] = {"supervising": busy, WAITING: time.monotonic() - self._began - busy}
-        log.info(describe_times(times, self._job))
+        log.info(describe_times(times, self._remedies))
 
     def _handle(self, name: str, report: Report) -> None:
         match report:
@@ -167,9 +168,9 @@ class Runner:
 
     def _send(self, command: ForLearner | CallEnvs | ShapeRewards) -> None:
         if isinstance(command, ForLearner):
-            self._host.send(learner_name(command.policy, self._job), command)
+            self._host.send(learner_name(command.policy, len(self._progress)), command)
             return
-        if self._job.config.layout.deterministic and not (self._env_calls or self._job.config.layout.serial_mode):
+        if self._calls_spoil_repeats and not self._env_calls:
             log.warning("call_envs reaches the envs at no fixed step, so this run will not repeat exactly.")
         key = command.method if isinstance(command, CallEnvs) else command.policy
         self._env_calls.pop(key, None)
@@ -204,7 +205,7 @@ class Runner:
                 chore.done_at = now
                 chore.action()
         if done := self._is_done(now):
-            self._offer_scores()
+            self._records.offer_scores()
         return done
 
     def _is_done(self, now: float) -> bool:
@@ -223,27 +224,3 @@ class Runner:
         if gave_up := now - self._last_frame_at > LAST_EVALUATION_SECONDS:
             log.warning("The last evaluation did not end within %g s. Run `eval` for it.", LAST_EVALUATION_SECONDS)
         return not gave_up
-
-    def _summarize(self) -> None:
-        for policy, progress in enumerate(self._progress):
-            points, progress.points = progress.points, []
-            if progress.env_steps > self._summarized_at[policy]:
-                self._summarized_at[policy] = progress.env_steps
-                points += [(tag, value, progress.env_steps) for tag, value in progress.scalars().items()]
-            for writer in self._curves[policy]:
-                writer.write(points)
-
-    def _save(self, kind: Literal["latest", "milestone"]) -> None:
-        for policy in range(len(self._progress)):
-            self._send(Save(policy, kind))
-
-    def _offer_scores(self) -> None:
-        for policy, progress in enumerate(self._progress):
-            metric, known = self._saving.save_best_metric, progress.statistics
-            if (score := progress.settled_mean(metric)) is not None:
-                self._send(SaveIfBest(policy, score))
-            elif known and metric not in known and not self._warned_of_metric:
-                self._warned_of_metric = True
-                log.warning(
-                    "No best checkpoint is saved: --save_best_metric=%s is not one of %s.", metric, ", ".join(known)
-                )

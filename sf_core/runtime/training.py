@@ -2,11 +2,14 @@
 
 import dataclasses
 import logging
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
+from sf_core.config.sections import Config
 from sf_core.errors import RunError
 from sf_core.experiment.checkpoints import CheckpointStore
+from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_file, only_warnings
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.summaries import CurveWriter, Summaries
@@ -29,9 +32,9 @@ log = logging.getLogger(__name__)
 
 def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:
     folder, leads = settings.folder, rendezvous.rank.leads
-    if leads and settings.config.wandb.with_wandb:
-        require_extra("wandb", "wandb", "--with_wandb")
     if leads:
+        if settings.config.wandb.with_wandb:
+            require_extra("wandb", "wandb", "--with_wandb")
         folder.refuse_if_unfit_for_training()
     signals.interrupt_if_received()
     job = prepare_job(settings, code, signals, rendezvous)
@@ -41,11 +44,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
     progress = [Progress(policy.start.env_steps, *limits) for policy in job.policies]
     for own, policy in zip(progress, job.policies, strict=True):
         own.rating = policy.start.rating
-    with ExitStack() as stack:
-        if leads:
-            stack.enter_context(folder.claimed(run.restart_behavior, Path(job.config.location.train_dir)))
-        if leads and job.config.saving.log_to_file:
-            stack.enter_context(log_to_file(folder.log))
+    with _holding(folder, job.config) if leads else nullcontext():
         if not all(own.budget_spent for own in progress):
             _train(job, dataclasses.replace(settings, config=job.config), code, progress, signals)
         elif leads:
@@ -57,6 +56,15 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
         if leads:
             log.info("Collected %s, FPS: %.1f", str(dict(enumerate(frames))), fps)
     return TrainResult(folder.path, frames[0], fps, progress[0].mean("reward"), signals.received)
+
+
+@contextmanager
+def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
+    with (
+        folder.claimed(config.run.restart_behavior, Path(config.location.train_dir)),
+        log_to_file(folder.log) if config.saving.log_to_file else nullcontext(),
+    ):
+        yield
 
 
 def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals) -> None:
@@ -76,7 +84,7 @@ def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress
             log.debug("%s", error)  # for sf_log.txt; the caller shows it
             raise
         finally:
-            if runner.digest and len(job.policies) == 1 and (rank.size > 1 or config.layout.deterministic):
+            if runner.digest:
                 log.info("Weights digest: %s", runner.digest)
 
 

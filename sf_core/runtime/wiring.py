@@ -28,8 +28,8 @@ EVALUATION_ENVS = 4  # during training
 LONGEST_POOL_PERIOD = 1_000_000  # frames
 
 
-def learner_name(policy: int, job: Job) -> str:
-    return LEARNER if len(job.policies) == 1 else f"{LEARNER} {policy}"
+def learner_name(policy: int, policies: int) -> str:
+    return LEARNER if policies == 1 else f"{LEARNER} {policy}"
 
 
 def wire_evaluation(
@@ -77,7 +77,8 @@ def wire(job: Job) -> list[Station]:
     frameskip = spec.frameskip if config.saving.summaries_use_frameskip else 1
     lends_early = config.layout.async_rl and not repeatable
     for index, policy in enumerate(job.policies):
-        home, seed = station(learner_name(index, job), layout.learner_threads), seeds("learner", index + 1)[index]
+        home = station(learner_name(index, roster.policies), layout.learner_threads)
+        seed = seeds("learner", index + 1)[index]
         loans = Loans(slots, repeatable, seeds("loans", 1)[0], index)
         outlets.append(_outlets(job, policy.learner_model.template, loans))
         learning = LearnerConfig(
@@ -124,7 +125,7 @@ def _outlets(job: Job, model: ActorCritic, loans: Loans) -> Outlets:
     config = job.config
     in_use = loans.versions_in_use(config.batch.trajectories) if loans.in_order else 1
     evaluation = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
-    period = job.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
+    period = config.run.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
     pool = Snapshots(SharedWeights(model, job.roster.pool), period) if job.roster.pool else None
     return Outlets(SharedWeights(model, 1 + in_use), evaluation, pool)
 

@@ -56,6 +56,11 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
     }
 
 
+def are_mixed(policies: int, has_seats: bool) -> bool:
+    """Whether slots hold anything but decisions of policy 0: other players' steps, or idle ones."""
+    return policies > 1 or has_seats
+
+
 class TrajectorySlots:
     """A slot holds one rollout of one group of envs. Each group owns `per_group` slots, which bounds the backlog."""
 
@@ -64,7 +69,7 @@ class TrajectorySlots:
     ) -> None:
         self.rollout, self.width, self.groups, self.per_group = rollout, width, groups, per_group
         self.spec, self.state_size, self.policies = spec, state_size, policies
-        self.mixed = policies > 1 or bool(spec.seats)  # otherwise every sample is a decision of policy 0
+        self.mixed = are_mixed(policies, bool(spec.seats))
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sf_core.config.flags import Flag, build_section, flags_of
+from sf_core.config.flags import Flag, build_section
 from sf_core.config.resolve import refuse_unknown
 from sf_core.config.sample_factory import without_idle_flags
-from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig, RunConfig
+from sf_core.config.sections import LocationConfig, RunConfig, training_flags
 from sf_core.config.sweep import SweepConfig
-from sf_core.envs.registry import env_factory, installed_families
+from sf_core.envs.registry import env_factory, installed_options
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import load_settings
@@ -28,7 +28,7 @@ SUMMARY_SECONDS = 1.0  # a sweep's runs are often short, and are compared by the
 
 def plan_trials(typed: Mapping[str, Any], sweep: SweepConfig) -> list[Trial]:
     """`typed` holds the flags of training, which all runs share."""
-    flags = flags_of(*TRAINING_SECTIONS.values(), *(family.options for family in installed_families()))
+    flags = training_flags(*installed_options())
     typed = without_idle_flags(typed, flags)
     refuse_unknown([*typed, *(sweep.grid or ())], flags)
     shared = {name: flags[name].parse(value) for name, value in typed.items()}

@@ -12,8 +12,8 @@ from typing import Any
 
 from sf_core.config.flags import flags_of
 from sf_core.config.resolve import TYPED_KEY
-from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig, RecoveryConfig, SavingConfig, WandbConfig
-from sf_core.envs.registry import installed_families
+from sf_core.config.sections import LocationConfig, RecoveryConfig, SavingConfig, WandbConfig, training_flags
+from sf_core.envs.registry import installed_options
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import read_saved
@@ -68,7 +68,7 @@ def _describe(folder: RunFolder, curve: list[Point]) -> Run:
     """What was sized for a machine counts only if it was typed."""
     saved = read_saved(folder)
     typed = set(saved.get(TYPED_KEY, saved))
-    flags = flags_of(*TRAINING_SECTIONS.values(), *(family.options for family in installed_families()))
+    flags = training_flags(*installed_options())
     counted = typed | {name for name, spec in flags.items() if spec.is_passed_on}
     return Run({name: saved[name] for name in saved.keys() & counted - BESIDE_THE_POINT}, typed, curve)
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sf_core.errors import RunError
+from sf_core.errors import RunError, UsageError
 from sf_core.experiment.atomic import replacing
+from sf_core.experiment.limits import read_settings_file
 
 BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
 
@@ -37,8 +38,8 @@ class Trial:
         return same and record.get("status") == 0
 
     def recorded(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            record = json.loads((self.folder / "sweep.json").read_bytes())
+        with contextlib.suppress(UsageError):
+            record = read_settings_file(self.folder / "sweep.json", json.loads)
             if isinstance(record, dict) and isinstance(record.get("flags"), dict):
                 return record
         return {}
