@@ -4,18 +4,21 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import runpy
 import signal
 import statistics
 import subprocess
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 from reporting import ROOT
+from watched_run import roles_in
 from workloads import BASELINES, OURS, SAMPLE_FACTORY, Flags
 
 from sf_core.experiment.summaries import Point, read_curve
@@ -36,7 +39,8 @@ WARM_UP_SHARE = 0.2
 class Run:
     folder: Path
     launched_at: float
-    peak_memory: int  # bytes of proportional set size, over the whole process tree
+    pid: int
+    peak_memory: dict[tuple[int, str], int]  # bytes of proportional set size, by id and name, when the sum was highest
 
     @property
     def run_dir(self) -> Path:
@@ -56,6 +60,22 @@ class Run:
 
     def seconds_to_first_update(self) -> float:
         return self.curve("train/loss")[0].wall_time - self.launched_at
+
+    def memory_by_role(self) -> Counter[str]:
+        """Of a run of ours, as `time_shares` is."""
+        role_of, sizes = roles_in((self.run_dir / "sf_log.txt").read_text(), self.pid), Counter[str]()
+        for process, size in self.peak_memory.items():
+            sizes[role_of(*process)] += size
+        return sizes
+
+    def time_shares(self) -> dict[str, dict[str, float]]:
+        """The report at the end of the run: percentages by role and activity, averaged over the role's processes."""
+        report = (self.folder / "output.txt").read_text().rpartition("Where the time went:")[2]
+        processes = re.findall(r"^  ([a-z ]+?)(?: \d+)?: .*\n((?:    .*\n)*)", report, re.MULTILINE)
+        counts, shares = Counter(role for role, _ in processes), defaultdict(Counter)
+        for role, lines in processes:
+            shares[role].update({what: int(share) / counts[role] for share, what in re.findall(r"(\d+)% (.+)", lines)})
+        return shares
 
 
 def python_of(tool: str, device: str = "cpu") -> Path:
@@ -86,14 +106,14 @@ def run(
         environment["PYTHONPATH"] = str(ROOT)
 
     folder.mkdir(parents=True, exist_ok=True)
-    log, launched_at, peak = folder / "output.txt", time.time(), 0
+    log, launched_at, peak = folder / "output.txt", time.time(), {}
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
         )
     try:
         while process.poll() is None:
-            peak = max(peak, _memory_of_tree(process.pid))
+            peak = max(peak, _memory_of_tree(process.pid), key=lambda sizes: sum(sizes.values()))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(MEMORY_SECONDS)
             if stop_when and stop_when(log.read_text()):
@@ -104,7 +124,7 @@ def run(
             os.killpg(process.pid, signal.SIGKILL)  # engines that a peer left behind
     if process.returncode not in (0, 128 + signal.SIGTERM if stop_when else 0):
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
-    return Run(folder, launched_at, peak)
+    return Run(folder, launched_at, process.pid, peak)
 
 
 def _arguments(flags: Flags) -> list[str]:
@@ -115,10 +135,10 @@ def _arguments(flags: Flags) -> list[str]:
     ]
 
 
-def _memory_of_tree(pid: int) -> int:
-    total = 0
+def _memory_of_tree(pid: int) -> dict[tuple[int, str], int]:
+    sizes = {}
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
+                sizes[process.pid, process.name()] = process.memory_full_info().pss
+    return sizes

@@ -2,22 +2,20 @@
 
     python benchmarks/doom_fast.py
 
-Run speed.py first, for Sample Factory's speed. It takes about 40 minutes. Keep the machine otherwise idle.
+It takes about 35 minutes. Keep the machine otherwise idle.
 """
 
 import argparse
-import json
 import math
 import re
-import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean, median, stdev
 
 from contenders import Run, run
 from reporting import describe_machine, draw_curves, evaluate, table, write_section
-from speed import middle, results_file, verdict
-from workloads import OURS, SAMPLE_FACTORY, Flags
+from speed import time_once, verdict
+from workloads import OURS, SAMPLE_FACTORY, Flags, workloads
 
 from sf_core.runtime.cpus import Cpus
 from sf_envs.doom.settings import DEFAULTS, FAST
@@ -54,12 +52,15 @@ def shown(number: float, unit: float = 1) -> str:
     return "not reached" if math.isinf(number) else f"{number / unit:,.0f}"
 
 
+def peers_speed() -> float:
+    """With its default recipe, in the fastest of its layouts."""
+    work = workloads(Cpus.detect().usable, bfloat16=False)["doom"]
+    return max(time_once(SAMPLE_FACTORY, work, layout, "cpu")["speed"] for layout in work.layouts[SAMPLE_FACTORY])
+
+
 def time_the_maze(scratch: Path) -> None:
-    if not results_file("cpu").exists():
-        sys.exit("Sample Factory's speed is not known yet. Run: python benchmarks/speed.py --only doom")
-    peers_seconds = PEERS_FRAMES_TO_GOOD / middle(
-        json.loads(results_file("cpu").read_text())["doom"][SAMPLE_FACTORY], "speed"
-    )
+    speed = peers_speed()
+    peers_seconds = PEERS_FRAMES_TO_GOOD / speed
     runs = [train_fast(MAZE, seed, LONG_SECONDS, scratch / str(seed), until_good=seed != SEEDS[0]) for seed in SEEDS]
     seconds, frames = zip(*map(when_good, runs), strict=True)
     sooner, (mean, scored), curve = peers_seconds / median(seconds), score(runs[0], 1), runs[0].curve("reward/reward")
@@ -71,8 +72,9 @@ def time_the_maze(scratch: Path) -> None:
     write_section(
         "fast_maze",
         table(["Seed", *map(str, SEEDS), "Median"], rows),
-        f"On {describe_machine()}, Sample Factory's default recipe takes {peers_seconds:,.0f} s, so this is "
-        f"**{sooner:.1f} times** sooner (target {SOONER_TARGET}: {verdict(sooner >= SOONER_TARGET)}).",
+        f"On {describe_machine()}, Sample Factory's default recipe runs at {speed:,.0f} frames/s and would take "
+        f"{peers_seconds:,.0f} s, so this is **{sooner:.1f} times** sooner "
+        f"(target {SOONER_TARGET}: {verdict(sooner >= SOONER_TARGET)}).",
         f"Left running, seed {SEEDS[0]} ends after {curve[-1].wall_time - runs[0].launched_at:.0f} s and "
         f"{curve[-1].env_steps / 1e6:.1f}M frames, with a training reward of {curve[-1].value:.1f}. It then scores "
         f"**{scored}** over 100 episodes (target {LONG_TARGET}: {verdict(mean >= LONG_TARGET)}).",

@@ -7,7 +7,6 @@ It takes about five minutes. Keep the machine otherwise idle.
 
 import contextlib
 import functools
-import re
 import tempfile
 from pathlib import Path
 
@@ -42,9 +41,8 @@ FRAMESKIP = 4
 def cost_of_a_step(flags: Flags, frameskip: int, cpus: int) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         done = run(OURS, flags, Path(scratch))
-        report = Path(scratch, "output.txt").read_text().partition("  runner:")[2]
-        runner = re.search(r"(\d+)% supervising", report)
-        return [f"{1e6 * cpus * frameskip / done.speed():,.1f}", f"{runner[1]}%" if runner else "under 1%"]
+        runner = done.time_shares()["runner"].get("supervising")
+        return [f"{1e6 * cpus * frameskip / done.speed():,.1f}", f"{runner:.0f}%" if runner else "under 1%"]
 
 
 def measure_flatness(cpus: int) -> str:

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py
 
-The peers are installed on first use. It takes about 25 minutes on two cores. Keep the machine otherwise idle.
+The peers are installed on first use. It takes about 35 minutes on two cores. Keep the machine otherwise idle.
 """
 
 import argparse
@@ -11,7 +11,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import median
 
@@ -24,49 +25,44 @@ from sf_core.runtime.cpus import Cpus
 
 TOOLS = (OURS, SAMPLE_FACTORY, BASELINES)
 START_TARGET, MEMORY_TARGET = 0.5, 0.6  # of Sample Factory's, on Doom
+LEAST_SHOWN = 5  # percent of a process's time
 
 Runs = dict[str, list[dict]]  # by tool, and under "limit"
-
-
-def results_name(device: str) -> str:
-    """The two kinds of CPU have different targets, so each keeps its own results."""
-    return "speed_cpu_bfloat16" if device == "cpu" and has_native_bfloat16() else f"speed_{device}"
-
-
-def results_file(device: str) -> Path:
-    return ROOT / "train_dir" / f"{results_name(device)}.json"
 
 
 def time_once(tool: str, work: Workload, layout: Flags, device: str) -> dict:
     flags = work.flags | layout | {"train_for_env_steps": work.frames[tool], "device": device}
     with tempfile.TemporaryDirectory() as scratch:
         done = run(tool, flags | (work.own_flags if tool == OURS else {}), Path(scratch), work.peer_script)
-        result = {"speed": done.speed(), "start": done.seconds_to_first_update(), "memory": done.peak_memory / 2**30}
+        memory = sum(done.peak_memory.values()) / 2**30
+        result = {"speed": done.speed(), "start": done.seconds_to_first_update(), "memory": memory}
+        profile = {"shares": done.time_shares(), "sizes": done.memory_by_role()} if tool == OURS else {}
     print(f"{work.title}, {tool} {layout}: {', '.join(f'{k} {v:,.2f}' for k, v in result.items())}", flush=True)
-    return result | {"layout": layout}
+    return result | profile | {"layout": layout}
 
 
 def measure_limit(work: Workload) -> dict:
-    flags = json.dumps(work.flags | work.layouts[OURS][0] | {"restart_behavior": "restart"})
+    flags = json.dumps(work.flags | work.own_flags | work.layouts[OURS][0] | {"restart_behavior": "restart"})
     command = [sys.executable, str(Path(__file__).with_name("limits.py")), flags]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def compare(work: Workload, rounds: int, device: str) -> Runs:
+def add_round(runs: Runs, work: Workload, device: str) -> None:
     """In the first round a tool tries each of its layouts, and then it keeps the best."""
-    runs: Runs = {name: [] for name in (*work.layouts, "limit")}
-    for _ in range(rounds):
-        for tool, layouts in work.layouts.items():
-            layouts = [runs[tool][0]["layout"]] if runs[tool] else layouts
-            tried = [time_once(tool, work, layout, device) for layout in layouts]
-            runs[tool].append(max(tried, key=lambda result: result["speed"]) | {"tried": tried})
-        if device == "cpu":
-            runs["limit"].append(measure_limit(work))
-    return runs
+    for tool, layouts in work.layouts.items():
+        layouts = [runs[tool][0]["layout"]] if runs[tool] else layouts
+        tried = [time_once(tool, work, layout, device) for layout in layouts]
+        runs[tool].append(max(tried, key=lambda result: result["speed"]) | {"tried": tried})
+    if device == "cpu":
+        runs["limit"].append(measure_limit(work))
 
 
 def middle(runs: Iterable[dict], figure: str) -> float:
     return median(each[figure] for each in runs)
+
+
+def middle_run(runs: list[dict], figure: str) -> dict:
+    return sorted(runs, key=lambda each: each[figure])[len(runs) // 2]
 
 
 def verdict(met: bool) -> str:
@@ -74,7 +70,7 @@ def verdict(met: bool) -> str:
 
 
 def write_up(results: dict[str, Runs], works: dict[str, Workload], cpus: int, device: str) -> None:
-    speeds, costs, ratios = [], [], {}
+    speeds, costs, profiles, overheads, ratios = [], [], [], [], {}
     for name, work in works.items():
         if name not in results or (work.peers_of or name) not in results:
             continue
@@ -94,16 +90,28 @@ def write_up(results: dict[str, Runs], works: dict[str, Workload], cpus: int, de
         )
         memory = " / ".join(f"{middle(runs[tool], 'memory'):.2f}" for tool in TOOLS if tool in results[name])
         costs.append([work.title, memory, *describe_limit(runs["limit"], medians[OURS], cpus)])
+        profiles.append([work.title, *describe_shares(middle_run(runs[OURS], "speed"))])
+        if "doom" in (name, work.peers_of):
+            overheads += describe_overheads(work.title, runs)
 
     parts = [
         f"On {describe_machine()}{', and a GPU' * (device == 'gpu')}. Medians, with the lowest and highest run:",
         table(["Work", *TOOLS, "Times the faster peer", "Target"], speeds),
-        draw_ratios(f"{results_name(device)}.png", ratios),
+        draw_ratios(f"speed_{device}.png", ratios),
         table(["Work", "Peak memory, GiB, in the same order", "Limit", "Of it, simulation", "Our share of it"], costs),
+        table(["Work", "A rollout worker's time", "The learner's time"], profiles),
     ]
-    if "doom" in results:
-        parts.append(describe_doom_overheads(results["doom"]))
-    write_section(results_name(device), *parts)
+    if overheads:
+        sizes = Counter(middle_run(results["doom"][OURS], "memory")["sizes"]).most_common()
+        parts.append(table(["Work", "Cost", *TOOLS[:2], "Share", "Target"], overheads))
+        parts.append(f"Our memory on Doom, in MiB by role: {', '.join(f'{k} {v / 2**20:.0f}' for k, v in sizes)}.")
+    write_section(f"speed_{device}", *parts)
+
+
+def describe_shares(run: dict) -> Iterator[str]:
+    for role in ("rollout worker", "learner"):
+        shares = Counter(run["shares"][role]).most_common()
+        yield ", ".join(f"{share:.0f}% {activity}" for activity, share in shares if share >= LEAST_SHOWN)
 
 
 def describe_limit(runs: list[dict], speed: float, cpus: int) -> list[str]:
@@ -114,8 +122,7 @@ def describe_limit(runs: list[dict], speed: float, cpus: int) -> list[str]:
     return [f"{limit:,.0f}", f"{simulation / (simulation + arithmetic):.0%}", f"{speed / limit:.0%}"]
 
 
-def describe_doom_overheads(runs: Runs) -> str:
-    rows = []
+def describe_overheads(work: str, runs: Runs) -> Iterator[list[str]]:
     for title, figure, target in (
         ("Launch to first update, s", "start", START_TARGET),
         ("Peak memory, GiB", "memory", MEMORY_TARGET),
@@ -127,10 +134,8 @@ def describe_doom_overheads(runs: Runs) -> str:
         ]
         theirs = min([theirs, *(each[figure] for each in others)])
         share = ours / theirs
-        rows.append(
-            [title, f"{ours:.2f}", f"{theirs:.2f}", f"**{share:.0%}**", f"{target:.0%}: {verdict(share <= target)}"]
-        )
-    return table(["Doom, 32 envs", *TOOLS[:2], "Share", "Target"], rows)
+        outcome = f"{target:.0%}: {verdict(share <= target)}"
+        yield [work, title, f"{ours:.2f}", f"{theirs:.2f}", f"**{share:.0%}**", outcome]
 
 
 def draw_ratios(file_name: str, ratios: dict[str, dict[str, float]]) -> str:
@@ -160,11 +165,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the run under way is ended too
     for tool in TOOLS:
         python_of(tool, arguments.device)
-    file = results_file(arguments.device)
+    file = ROOT / "train_dir" / f"speed_{arguments.device}.json"
     results = json.loads(file.read_text()) if arguments.only is not None and file.exists() else {}
-    for name in works if arguments.only is None else arguments.only:
-        results[name] = compare(works[name], arguments.rounds, arguments.device)
-        file.write_text(json.dumps(results, indent=1))
+    chosen = list(works) if arguments.only is None else arguments.only
+    results |= {name: {each: [] for each in (*works[name].layouts, "limit")} for name in chosen}
+    for _ in range(arguments.rounds):
+        for name in chosen:
+            add_round(results[name], works[name], arguments.device)
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(json.dumps(results, indent=1))
     write_up(results, works, cpus, arguments.device)
 
 

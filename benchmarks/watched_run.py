@@ -29,6 +29,13 @@ def wait_for(condition: Callable[[], Result], seconds: float) -> Result:
     return result
 
 
+def roles_in(log: str, runner: int) -> Callable[[int, str], str]:
+    """What a process of that id and name does in the run."""
+    started = re.findall(r"Started the ([a-z ]+?)(?: \d+)? as process (\d+)", log)
+    roles = {int(pid): role for role, pid in started} | {runner: "runner"}
+    return lambda pid, name: roles.get(pid, "engine" if name == "vizdoom" else "helper")
+
+
 class WatchedRun:
     def __init__(self, folder: Path, flags: list[str], program: Sequence[str] = TRAIN) -> None:
         self.run_dir, self._output = folder / "train_dir" / "default_experiment", folder / "output.txt"
@@ -59,13 +66,10 @@ class WatchedRun:
         return found
 
     def processes_by_role(self) -> dict[str, list[psutil.Process]]:
-        started = re.findall(
-            r"Started the ([a-z ]+?)(?: \d+)? as process (\d+)", (self.run_dir / "sf_log.txt").read_text()
-        )
-        roles, found = {int(pid): role for role, pid in started} | {self.process.pid: "runner"}, defaultdict(list)
+        role_of, found = roles_in((self.run_dir / "sf_log.txt").read_text(), self.process.pid), defaultdict(list)
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                found[roles.get(process.pid, "engine" if process.name() == "vizdoom" else "helper")].append(process)
+                found[role_of(process.pid, process.name())].append(process)
         return found
 
     def own_memory(self) -> int:

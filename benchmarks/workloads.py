@@ -1,10 +1,11 @@
 """The work that every tool is timed on, in Sample Factory's flags, and the layouts that each tool may try."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Flags = dict[str, object]
 
 OURS, SAMPLE_FACTORY, BASELINES = "sample-forge", "Sample Factory", "Stable-Baselines3"
+FLOAT32_TARGETS = {"doom": 2.5, "pong": 1.5}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
 
     half = max(1, workers // 2)
     cartpole = _flags("CartPole-v1", rollout=32, batch_size=2048, num_batches_per_epoch=2, num_epochs=1, **_SMALL_MLP)
-    return {
+    works = {
         "doom": Workload(
             "Doom",
             "frames/s",
@@ -42,7 +43,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 SAMPLE_FACTORY: [spread(32), spread(32, half), spread(32, half, worker_num_splits=1)],
                 BASELINES: baselines(32, cpus),
             },
-            4 if bfloat16 else 2.5,
+            4 if bfloat16 else FLOAT32_TARGETS["doom"],
             "sf_examples.vizdoom.train_vizdoom",
         ),
         "ant": Workload(
@@ -95,10 +96,23 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 SAMPLE_FACTORY: [spread(8, async_rl=overlap, worker_num_splits=1) for overlap in (False, True)],
                 BASELINES: baselines(8, cpus)[1:],
             },
-            2 if bfloat16 else 1.5,
+            2 if bfloat16 else FLOAT32_TARGETS["pong"],
             "sf_examples.atari.train_atari",
         ),
     }
+    in_turn = {}
+    for name, work in works.items():
+        in_turn[name] = work
+        if bfloat16 and name in FLOAT32_TARGETS:
+            in_turn[f"{name}_float32"] = replace(
+                work,
+                title=f"{work.title} in float32",
+                layouts={OURS: work.layouts[OURS]},
+                target=FLOAT32_TARGETS[name],
+                peers_of=name,
+                own_flags={"precision": "float32"},
+            )
+    return in_turn
 
 
 def _flags(env: str, **flags: object) -> Flags:
