@@ -169,11 +169,11 @@ def main() -> None:
     results = json.loads(file.read_text()) if arguments.only is not None and file.exists() else {}
     chosen = list(works) if arguments.only is None else arguments.only
     results |= {name: {each: [] for each in (*works[name].layouts, "limit")} for name in chosen}
+    file.parent.mkdir(exist_ok=True)
     for _ in range(arguments.rounds):
         for name in chosen:
             add_round(results[name], works[name], arguments.device)
-    file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps(results, indent=1))
+        file.write_text(json.dumps(results, indent=1))
     write_up(results, works, cpus, arguments.device)
 
 

@@ -13,7 +13,7 @@ class Workload:
     title: str
     unit: str
     flags: Flags
-    frames: dict[str, int]  # in one run of each tool, so that all take about as long
+    frames: dict[str, int]  # in one run of each tool. Sample Factory reports nothing in its first seconds
     layouts: dict[str, list[Flags]]
     target: float  # times the faster peer
     peer_script: str = ""
@@ -50,7 +50,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             "MuJoCo Ant",
             "steps/s",
             _ANT,
-            {OURS: 60_000, SAMPLE_FACTORY: 40_000, BASELINES: 28_000},
+            {OURS: 60_000, SAMPLE_FACTORY: 60_000, BASELINES: 28_000},
             {
                 OURS: [spread(64)],
                 SAMPLE_FACTORY: [spread(64), spread(64, worker_num_splits=1, batched_sampling=True)],
@@ -64,7 +64,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             "CartPole, single envs",
             "steps/s",
             cartpole,
-            {OURS: 600_000, SAMPLE_FACTORY: 200_000, BASELINES: 200_000},
+            {OURS: 600_000, SAMPLE_FACTORY: 500_000, BASELINES: 200_000},
             {
                 OURS: [spread(128)],
                 SAMPLE_FACTORY: [
