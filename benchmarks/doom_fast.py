@@ -26,7 +26,10 @@ SEEDS = (1, 2, 3, 4, 5)
 GOOD, PEERS_FRAMES_TO_GOOD, SOONER_TARGET = 20, 2_200_000, 20
 LONG_SECONDS, LONG_TARGET = 600, 35
 SHARED_FRAMES = 800_000
-OURS_ALONE = ("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff", "advantage_floor")
+OURS_ALONE = (
+    *("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff", "advantage_floor"),
+    "measurement_mlp_layers",  # the maze has no measurements
+)
 
 
 def train_fast(env: str, seed: int, seconds: int, folder: Path, until_good: bool = False) -> Run:
