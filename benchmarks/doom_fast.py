@@ -2,10 +2,11 @@
 
     python benchmarks/doom_fast.py
 
-It takes about 35 minutes. Keep the machine otherwise idle.
+It takes about 45 minutes. Keep the machine otherwise idle.
 """
 
 import argparse
+import itertools
 import math
 import re
 import tempfile
@@ -102,20 +103,20 @@ def show_other_scenarios(scratch: Path) -> None:
 def share_the_recipe(scratch: Path) -> None:
     """Both tools get the flags that both have, and the smallest convnet that both have."""
     flags: Flags = {name: value for name, value in (DEFAULTS | FAST).items() if name not in OURS_ALONE}
-    flags |= {"env": MAZE, "device": "cpu", "seed": SEEDS[0], "encoder_conv_architecture": "convnet_impala"}
+    flags |= {"env": MAZE, "device": "cpu", "encoder_conv_architecture": "convnet_impala"}
     workers = min(4, Cpus.detect().usable)
     flags |= {
         "num_workers": workers,
         "num_envs_per_worker": 32 // workers // 2 * 2,
         "train_for_env_steps": SHARED_FRAMES,
     }
+    flags["lr_schedule"] = "constant"  # its command line refuses linear_decay
     rows = []
-    for tool in (SAMPLE_FACTORY, OURS):
-        constant = {"lr_schedule": "constant"}  # its command line refuses linear_decay
-        done = run(tool, flags | constant, scratch / tool, "sf_examples.vizdoom.train_vizdoom")
+    for seed, tool in itertools.product(SEEDS[:3], (SAMPLE_FACTORY, OURS)):
+        done = run(tool, flags | {"seed": seed}, scratch / f"{tool} {seed}", "sf_examples.vizdoom.train_vizdoom")
         last = done.curve("reward/reward")[-1]
-        rows.append([tool, f"{done.speed():,.0f}", shown(when_good(done)[0]), f"{last.value:.1f}"])
-    header = ["Tool", "Frames/s", f"Seconds to a reward of {GOOD}", f"Reward at {SHARED_FRAMES // 1000}k frames"]
+        rows.append([seed, tool, f"{done.speed():,.0f}", shown(when_good(done)[0]), f"{last.value:.1f}"])
+    header = ["Seed", "Tool", "Frames/s", f"Seconds to a reward of {GOOD}", f"Reward at {SHARED_FRAMES:,} frames"]
     write_section("fast_shared", table(header, rows))
 
 
