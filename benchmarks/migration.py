@@ -2,7 +2,7 @@
 
     python benchmarks/migration.py
 
-It installs Sample Factory in a virtual environment of its own, and takes about 15 minutes.
+It installs Sample Factory in a virtual environment of its own, and takes 15 to 30 minutes.
 `--only fixtures` writes the small runs in tests/sample_factory_runs afresh.
 """
 
