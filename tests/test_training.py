@@ -132,12 +132,14 @@ def test_resumes_from_a_checkpoint_copied_in_under_a_wrong_name(recall_run, caps
 
 
 def test_training_from_the_best_sets_later_checkpoints_aside(recall_run):
+    (best,) = checkpoints("best_*.pth")
     torch.save(
         checkpoints()[0] | {"env_steps": 10**6}, recall_run / "checkpoint_p0" / "checkpoint_000000098_1000000.pth"
     )
     assert run_command("train", **SHORT | {"train_for_env_steps": 26_000}, load_checkpoint_kind="best") == 0
     assert checkpoints()[-1]["env_steps"] == 26_112
-    assert checkpoints("superseded/*.pth")[-1]["env_steps"] == 10**6
+    # The run's own last checkpoint is later too, if the best was saved before the end.
+    assert {saved["env_steps"] for saved in checkpoints("superseded/*.pth")} == {25_088, 10**6} - {best["env_steps"]}
 
 
 @pytest.mark.parametrize(
