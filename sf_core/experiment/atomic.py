@@ -22,9 +22,9 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Those that a kill left behind."""
-    for path in folder.glob(".*.partial"):
+def remove_partial_files(folder: Path, suffix: str) -> None:
+    """Those that a kill left behind. Files of another kind may be under way in another process."""
+    for path in folder.glob(f".*{suffix}.partial"):
         path.unlink(missing_ok=True)
 
 

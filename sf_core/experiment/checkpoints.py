@@ -96,7 +96,7 @@ class CheckpointStore:
 
     def write(self, checkpoint: Checkpoint, path: Path) -> Path:
         try:
-            remove_partial_files(path.parent)
+            remove_partial_files(path.parent, path.suffix)
             if path.exists() and isinstance(self._look_at(path), str):
                 path.rename(path.with_suffix(".damaged"))
             with replacing(path) as temporary, temporary.open("wb") as file:
