@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from sf_core.errors import RunError, UsageError
+from sf_core.experiment.atomic import replacing
 from sf_core.experiment.checkpoints import CheckpointStore
 
 
@@ -88,3 +89,13 @@ def test_a_newer_format_is_refused(store):
     torch.save(checkpoint(1, format_version=99), store.directory / "checkpoint.pth")
     with pytest.raises(UsageError, match="Upgrade"):
         store.find("latest")
+
+
+@pytest.mark.parametrize(("slow", "quick"), [("latest.pth", "bequest.tmp"), ("bequest.tmp", "latest.pth")])
+def test_a_save_and_a_bequest_may_overlap(store, tmp_path, slow, quick):
+    """In a population, a donor writes into its heir's folder while the heir may be saving."""
+    with replacing(tmp_path / slow) as temporary:
+        temporary.write_text("under way")
+        store.write({}, tmp_path / quick)
+    assert (tmp_path / slow).read_text() == "under way"
+    assert (tmp_path / quick).is_file()
