@@ -1,7 +1,7 @@
 """Asks Sample Factory, through its public names, what migration.py compares with. It runs in that tool's environment.
 
 in_sample_factory.py outputs RUN        writes RUN/expected.npz: 12 observations, and what the model gives for them
-in_sample_factory.py score RUN COUNT    prints the mean reward of its own enjoy
+in_sample_factory.py score RUN COUNT    prints the mean reward of its own enjoy, with any flags that follow
 in_sample_factory.py frames ENV FILE    plays random actions, and writes every step to FILE
 """
 
@@ -63,8 +63,9 @@ def outputs(run):
     np.savez_compressed(run / "expected.npz", **{key: torch.cat([step[key] for step in steps]) for key in steps[0]})
 
 
-def score(run, episodes):
-    print(enjoy(parse_run(Path(run), "--no_render", "--fps=0", f"--max_num_episodes={episodes}"))[1])
+def score(run, episodes, *flags):
+    # Not --fps=0: its Doom engine would then play on in real time while the agent thinks, which lowers the score.
+    print(enjoy(parse_run(Path(run), "--no_render", "--fps=1000", f"--max_num_episodes={episodes}", *flags))[1])
 
 
 def frames(name, file):

@@ -82,11 +82,12 @@ def exchange_agents(scratch: Path) -> None:
             run_dir, own = train(tool, env, flags, scratch), tool == SAMPLE_FACTORY
             ask_them(scratch, "outputs", run_dir, own_files=own)
             difference = largest_difference(run_dir)
-            theirs = float(ask_them(scratch, "score", run_dir, EPISODES, own_files=own))
+            ways = ([], ["--eval_env_frameskip=4"]) if env.startswith("doom") else ([],)
+            theirs = [float(ask_them(scratch, "score", run_dir, EPISODES, *way, own_files=own)) for way in ways]
             ours = evaluate(run_dir, EPISODES)
             run_command("export", run_dir)
             run_command("train", run_dir, f"--train_for_env_steps={1.25 * flags['train_for_env_steps']}")
-            rows.append([f"`{env}`", tool, f"{difference:.0e}", f"{theirs:.2f}"])
+            rows.append([f"`{env}`", tool, f"{difference:.0e}", " / ".join(f"{each:.2f}" for each in theirs)])
             rows[-1] += [summary(ours), summary(evaluate(run_dir, EPISODES))]
             print(*rows[-1], flush=True)
     differences = []
