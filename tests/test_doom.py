@@ -122,6 +122,7 @@ def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
             )
 
 
+@pytest.mark.timeout(720)  # three times as long as any other test, and the limit is there to catch hangs alone
 def test_the_fast_preset_learns_plays_and_resumes_without_being_named_again(capsys):
     flags = {"train_for_env_steps": 180_000, "serial_mode": True, "learner_threads": 1, "seed": 1}
     assert run_command("train", env="doom_basic", preset="fast", **flags) == 0
