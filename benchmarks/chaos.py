@@ -121,24 +121,29 @@ def interrupt(folder: Path, seed: int, count: int) -> list[str]:
 
 def watch_memory(folder: Path, seed: int, count: int) -> list[str]:
     run = WatchedRun(folder, [MAZE, f"--seed={seed}", "--train_for_env_steps=1e9"])
-    by_minute = {}
+    by_role = defaultdict(dict)
     try:
         for minute in range(1, MEMORY_MINUTES + 1):
             time.sleep(60)
-            by_minute[minute] = run.own_memory() / 2**20
+            sizes = run.own_memory_by_role()
+            for role, size in (*sorted(sizes.items()), ("all", sum(sizes.values()))):
+                by_role[role][minute] = size
         run.process.terminate()
         problems = run.check_the_end({128 + signal.SIGTERM})
     finally:
         run.kill_all()
-    settled = {minute: size for minute, size in by_minute.items() if minute >= WARM_UP_MINUTES}
-    slope = statistics.linear_regression(list(settled), list(settled.values())).slope
-    shown, curve = [1, *range(5, MEMORY_MINUTES + 1, 5)], reward_curve(run.run_dir)
-    good = next((f"at {point.env_steps / 1e6:.2f}M" for point in curve if point.value >= 20), "never")
+    shown, settled = [1, *range(5, MEMORY_MINUTES + 1, 5)], range(WARM_UP_MINUTES, MEMORY_MINUTES + 1)
+    rows = []
+    for role, by_minute in by_role.items():
+        slope = statistics.linear_regression(settled, [by_minute[minute] for minute in settled]).slope
+        rows.append([role.capitalize(), *(f"{by_minute[minute]:,.0f}" for minute in shown), f"{slope:+.2f}"])
+    good = next(
+        (f"at {point.env_steps / 1e6:.2f}M" for point in reward_curve(run.run_dir) if point.value >= 20), "never"
+    )
     write_section(
         "chaos_memory",
-        table(["Minute", *map(str, shown)], [["MiB", *(f"{by_minute[minute]:,.0f}" for minute in shown)]]),
-        f"From minute {WARM_UP_MINUTES} on, the trend is {slope:+.2f} MiB a minute. The run learns from "
-        f"{run.frames() / 1e6:.1f}M frames, and passes a reward of 20 {good}.",
+        table(["MiB at minute", *map(str, shown), f"MiB a minute, from minute {WARM_UP_MINUTES} on"], rows),
+        f"The run learns from {run.frames() / 1e6:.1f}M frames, and passes a reward of 20 {good}.",
     )
     return problems
 

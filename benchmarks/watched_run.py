@@ -72,10 +72,13 @@ class WatchedRun:
                 found[role_of(process.pid, process.name())].append(process)
         return found
 
-    def own_memory(self) -> int:
-        """Bytes of proportional set size, less files: the share of those changes with what else is running."""
-        rollups = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in self.processes())
-        return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollups)))
+    def own_memory_by_role(self) -> dict[str, float]:
+        """MiB of proportional set size, less files: the share of those changes with what else is running."""
+        sizes = {}
+        for role, processes in self.processes_by_role().items():
+            rollups = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in processes)
+            sizes[role] = sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollups))) / 1024
+        return sizes
 
     def check_the_end(self, statuses: set[int]) -> list[str]:
         """Wait for the run to end, and name all that is wrong with how it did."""
