@@ -16,7 +16,8 @@ from sf_core.models import kernels
 
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a learner's threads would spin on the core that another test is using
+# In the programs that we start, idle threads would spin on the core that another test is using.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
 torch.set_num_threads(1)
 gc.set_threshold(100_000)  # as in sitecustomize.py
 with contextlib.suppress(ImportError):  # it comes with a CUDA build, and crashes if it is loaded after OSMesa
