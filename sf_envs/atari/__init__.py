@@ -15,7 +15,8 @@ def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = N
         return _make_pool(GAMES[name], options)
     if options.env_agents:
         raise UsageError("--env_agents sizes an Atari pool. Add --envpool, or use --num_envs_per_worker.")
-    require_extra("atari", "ale_py", name)
+    for module in ("ale_py", "cv2"):
+        require_extra("atari", module, name)
     from sf_envs.atari.env import AtariEnv
 
     return AtariEnv(GAMES[name], options, render_mode)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import cv2
 import gymnasium as gym
 import numpy as np
 import vizdoom
@@ -13,12 +12,11 @@ from sf_core import UsageError
 from sf_envs.doom.controls import Controls
 from sf_envs.doom.demos import Demos
 from sf_envs.doom.engine import Launcher, configure_engine
+from sf_envs.doom.resizing import resize_bilinear, resize_nearest
 from sf_envs.doom.scenarios import Scenario
 from sf_envs.doom.senses import SENSES
 from sf_envs.doom.settings import DoomOptions
 from sf_envs.doom.shaping import Scheme, Shaper, fighting_scheme
-
-cv2.setNumThreads(0)  # a frame is too small to share out, and every core has its own work
 
 Resolution = vizdoom.ScreenResolution
 
@@ -148,10 +146,9 @@ class DoomEnv(gym.Env):
             self._variables = dict(
                 zip(self._scenario.variables, np.asarray(state.game_variables).tolist(), strict=True)
             )
-        size = (self._options.res_w, self._options.res_h)
-        method = cv2.INTER_LINEAR if self._options.smooth_resize else cv2.INTER_NEAREST
+        resize = resize_bilinear if self._options.smooth_resize else resize_nearest
         # A channels-first view of channels-last memory, which the sampler stores without reordering.
-        screen = cv2.resize(state.screen_buffer, size, interpolation=method).transpose(2, 0, 1)
+        screen = resize(state.screen_buffer, self._options.res_h, self._options.res_w).transpose(2, 0, 1)
         return {"obs": screen, self._sense.key: self._sense.read(state, self._variables)} if self._sense else screen
 
     def _blank(self) -> Any:

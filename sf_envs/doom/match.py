@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import gymnasium as gym
 import numpy as np
 import vizdoom
@@ -124,4 +123,4 @@ def _side_by_side(views: list[np.ndarray]) -> np.ndarray:
     views = views + [np.zeros_like(views[0])] * (len(views) % VIEWS_ACROSS)
     grid = np.vstack([np.hstack(views[first : first + VIEWS_ACROSS]) for first in range(0, len(views), VIEWS_ACROSS)])
     scale = round(VIDEO_WIDTH / grid.shape[1])
-    return cv2.resize(grid, None, fx=scale, fy=scale, interpolation=cv2.INTER_NEAREST)
+    return grid.repeat(scale, 0).repeat(scale, 1)

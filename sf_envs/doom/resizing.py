@@ -1,0 +1,47 @@
+"""Resizing a uint8 frame, height x width x channels, to the very pixels that OpenCV gives and agents learned from.
+
+OpenCV is not a dependency: its newest builds make pip replace NumPy 1, and its two builds overwrite each other.
+"""
+
+import functools
+
+import numpy as np
+
+ONE = 2048  # interpolation weights are fixed-point numbers
+
+
+def resize_nearest(frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    return frame.take(_nearest_pixels(frame.shape, height, width))
+
+
+def resize_bilinear(frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    corners, across, down = _bilinear_plan(frame.shape, height, width)
+    left, right = frame.take(corners) * across
+    above, below = ((left + right) >> 4) * down >> 16
+    return ((above + below + 2) >> 2).astype(np.uint8)
+
+
+@functools.cache
+def _nearest_pixels(shape: tuple[int, ...], height: int, width: int) -> np.ndarray:
+    """Indices into the flattened frame."""
+    rows, columns = (np.arange(new) * (1 / (new / old)) for old, new in ((shape[0], height), (shape[1], width)))
+    return np.arange(np.prod(shape)).reshape(shape)[np.ix_(rows.astype(int), columns.astype(int))]
+
+
+@functools.cache
+def _bilinear_plan(shape: tuple[int, ...], height: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The indices of each pixel's four neighbours, 2 x 2 x height x width x channels, and their two weights."""
+    (rows, down), (columns, across) = _neighbours(shape[0], height), _neighbours(shape[1], width)
+    across[:, columns[0] == columns[1]] = [[ONE], [0]]
+    corners = np.arange(np.prod(shape)).reshape(shape)[rows[None, :, :, None], columns[:, None, None, :]]
+    # Weights of the full shape are quicker than broadcast ones.
+    across = np.broadcast_to(across[:, None, None, :, None], corners.shape).copy()
+    return corners, across, np.broadcast_to(down[:, :, None, None], corners.shape[1:]).copy()
+
+
+def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis: the two old pixels around each new one's centre, and their weights. Both are 2 x new."""
+    centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    before, share = np.divmod(centres, np.float32(1))
+    pixels = np.clip([before, before + 1], 0, old - 1).astype(int)
+    return pixels, np.rint(np.array([1 - share, share]) * ONE).astype(np.int32)
