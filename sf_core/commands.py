@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sf_core.config.flags import build_section
-from sf_core.config.playback import EnjoyConfig, EvalConfig, ExportConfig, PushConfig
+from sf_core.config.playback import EnjoyConfig, EvalConfig, ExportConfig, PushConfig, TrustConfig
 from sf_core.config.sections import LocationConfig, RecoveryConfig
 from sf_core.envs.registry import env_factory, name_of
 from sf_core.errors import UsageError
@@ -94,7 +94,8 @@ def pull_with(repository: str, flags: Flags) -> None:
     from sf_core.playback import download, hub
 
     hub.check_name(repository)
-    download.pull(repository, build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags}))
+    location = build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags})
+    download.pull(repository, location, build_section(TrustConfig, flags).trust_author)
 
 
 def location_of(run_dir: str | Path) -> Flags:

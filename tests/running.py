@@ -36,6 +36,7 @@ RECALL = {
 ENDLESS = RECALL | {"train_for_env_steps": 10**9}
 FAULTY = ENDLESS | {"env": "toy_envs:Faulty-v0", "num_workers": 1}
 SMALL_DOOM = {"env": "doom_basic", "num_workers": 1, "num_envs_per_worker": 2, "batch_size": 32, "rnn_size": 16}
+TRUST = ["--trust_author"] * (torch.__version__ < "2.10")  # what a download needs there
 PROMISED_SECONDS = 10
 QUICK = {"serial_mode": True, "seed": 1, "rollout": 8, "batch_size": 128, "num_batches_per_epoch": 2}
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from running import run_program
+from running import TRUST, run_program
 from stand_in_hub import Repository
 
 import sf_core
@@ -52,6 +52,8 @@ def run_line(line, monkeypatch):
     module, *arguments = command
     verb = arguments[0] if module == "sf_core" else module.rpartition(".")[2].partition("_")[0]
     arguments += SHORT.get(verb, [])
+    if verb in ("pull", "enjoy") and "USER/NAME" in line:
+        arguments += TRUST
     if "--with_pbt" in arguments:
         arguments += ["--num_envs_per_worker=1", "--timelimit=0.05"]
     if "--envpool" in arguments:

@@ -207,11 +207,11 @@ def test_bfloat16_is_chosen_only_where_it_is_native_and_pays(monkeypatch, native
 
 @pytest.mark.parametrize("instructions", ["avx512_bf16", "amx_bf16"])
 def test_native_bfloat16_needs_both_the_instructions_and_a_library_that_uses_them(monkeypatch, instructions):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True}, raising=False)
     assert devices.cpu_has_native_bfloat16() == torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def test_emulated_bfloat16_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": False})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": False}, raising=False)
     with pytest.raises(UsageError, match="emulates"):
         devices.choose_precision("bfloat16", torch.device("cpu"), True)

@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
-from running import RECALL, RUN, average_reward, run_command, run_program, run_python, train_quickly
+from running import RECALL, RUN, TRUST, average_reward, run_command, run_program, run_python, train_quickly
 from stand_in_hub import Repository
 from toy_envs import Recall
 
+import sf_core
 from sf_core.config.playback import PushConfig
 from sf_core.playback.card import model_card
 
@@ -46,7 +48,9 @@ def test_the_main_job_from_training_to_a_download_that_plays(hub, tmp_path, caps
 
     capsys.readouterr()
     assert run_command("enjoy", seed=3, max_num_episodes=2) == 0
-    status, output = run_program("sf_core", "enjoy", "tester/sample-forge-doom_basic", seed=3, max_num_episodes=2)
+    status, output = run_program(
+        "sf_core", "enjoy", "tester/sample-forge-doom_basic", *TRUST, seed=3, max_num_episodes=2
+    )
     assert "train_dir/tester/sample-forge-doom_basic/checkpoint_p0" in output
     assert average_reward(output) == average_reward(capsys.readouterr().out)
 
@@ -126,7 +130,7 @@ def test_pull_takes_only_a_runs_files_and_writes_over_nothing(hub, monkeypatch):
     hub.repositories["other/agent"] = Repository(files=agent | {"setup.py": b"", "checkpoint_p0/../../x.pth": b""})
 
     def pull():
-        status, output = run_program("sf_core", "pull", "other/agent")
+        status, output = run_program("sf_core", "pull", "other/agent", *TRUST)
         assert status == 0, output
         return {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != ".lock"}
 
@@ -152,5 +156,22 @@ def test_pulling_what_is_private_missing_or_out_of_reach(hub, monkeypatch, token
     monkeypatch.setenv("HF_TOKEN", token)
     hub.repositories = {"tester/secret": Repository(True, {"checkpoint_p0/a.pth": b"a"}), "tester/empty": Repository()}
     hub.outages["down"] = 99
-    result, output = run_program("sf_core", "pull", name)
+    result, output = run_program("sf_core", "pull", name, *TRUST)
     assert (result, message in output, Path("train_dir").exists()) == (status, True, status == 0), output
+
+
+@pytest.mark.parametrize("command", ["pull", "enjoy"])
+@pytest.mark.parametrize(
+    ("version", "trust", "refused"),
+    [("2.9.1+cu128", [], True), ("2.7.0", ["--trust_author"], False), ("2.10.0", [], False)],
+)
+def test_a_pytorch_that_loads_unsafely_downloads_only_on_trust(monkeypatch, capsys, command, version, trust, refused):
+    def reached(*arguments):
+        raise sf_core.RunError("The Hub was reached.")
+
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    monkeypatch.setattr("sf_core.playback.hub.download", reached)
+    assert sf_core.main([command, "other/agent", *trust]) == (2 if refused else 1)
+    said = capsys.readouterr().err
+    assert ("PyTorch 2.10 or newer, or add --trust_author" if refused else "The Hub was reached") in said
+    assert said.count("\n") == 1

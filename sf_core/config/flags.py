@@ -8,6 +8,7 @@ import functools
 import json
 import math
 import os
+import re
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -110,9 +111,9 @@ def _convert(value: object, kind: Any) -> Any:
         is_none = value is None or (arguments[0] is not str and value in ("None", "null"))
         return None if is_none else _convert(value, arguments[0])
     if origin is Literal:
-        if value not in arguments:
+        if not any(re.fullmatch(re.escape(choice).replace(":N", r":(0|[1-9]\d?)"), str(value)) for choice in arguments):
             raise ValueError(f"one of {', '.join(arguments)}")
-        return value
+        return str(value)
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if len(items) > MOST_ITEMS:

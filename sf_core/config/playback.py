@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from sf_core.config.flags import flag
+from sf_core.config.sections import DeviceName
 from sf_core.errors import UsageError
 
 
@@ -19,7 +19,7 @@ class PlayingConfig:
     seed: int | None = flag(
         None, "Seeds the envs and the policy's sampling. Default: random.", at_least=0, at_most=2**63
     )
-    device: Literal["auto", "cpu", "gpu"] = flag("cpu", "Where the policy runs.")
+    device: DeviceName = flag("cpu", "Where the policy runs.")
     eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
 
 
@@ -60,7 +60,12 @@ class ExportConfig:
 
 
 @dataclass(frozen=True)
-class PullConfig:
+class TrustConfig:
+    trust_author: bool = flag(False, "Download a run although PyTorch before 2.10 cannot read its checkpoints safely.")
+
+
+@dataclass(frozen=True)
+class PullConfig(TrustConfig):
     """Download"""
 
     hf_repository: str = flag("", "USER/NAME to download.", short="-r")
@@ -90,7 +95,7 @@ class PushConfig:
 
 
 @dataclass(frozen=True)
-class EnjoyConfig(PushConfig, MatchConfig):
+class EnjoyConfig(TrustConfig, PushConfig, MatchConfig):
     """Playback"""
 
     max_num_episodes: int | None = flag(
@@ -113,6 +118,8 @@ class EnjoyConfig(PushConfig, MatchConfig):
         idle: dict[str, str] = {}
         if not self.push_to_hub:
             idle |= dict.fromkeys(PushConfig.__annotations__, "nothing is published without --push_to_hub")
+        if self.push_to_hub or not self.hf_repository:
+            idle["trust_author"] = "nothing is downloaded"
         if not self.records:
             idle |= dict.fromkeys(("video_name", "video_frames"), "nothing is recorded without --save_video")
         return idle

@@ -16,6 +16,7 @@ NO_BUDGET = 10**10  # frames
 ROUNDS = 40
 
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
+DeviceName = Literal["auto", "cpu", "gpu", "cuda", "cuda:N"]  # N stands for a number
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,10 @@ class RecoveryConfig:
 class LayoutConfig:
     """Processes and devices"""
 
-    device: Literal["auto", "cpu", "gpu"] = flag(
-        "auto", "Where the learner and inference workers run. auto: CUDA when there is one.", inherit=NEVER
+    device: DeviceName = flag(
+        "auto",
+        "Where the learner and inference workers run. auto: a GPU if there is one, unless the model is too small.",
+        inherit=NEVER,
     )
     precision: Literal["auto", "float32", "bfloat16"] = flag(
         "auto",

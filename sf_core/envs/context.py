@@ -13,6 +13,7 @@ class EnvContext:
     env_index: int = 0  # among all the envs of the run
     seed: int = 0  # what its first reset is given
     training: bool = False  # false in the start-up check, evaluation and playback
+    device: str = "cpu"  # for an env that lives on a GPU: PyTorch's name for the one to use, such as "cuda:1"
 
 
 _current = ContextVar("env_context", default=EnvContext())  # noqa: B039

@@ -31,8 +31,8 @@ SPACES = ("observation_space", "action_space")
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
-def probe_env(make_env: EnvFactory, rescale_actions: bool) -> EnvSpec:
-    with building(EnvContext()):
+def probe_env(make_env: EnvFactory, rescale_actions: bool, device: str = "cpu") -> EnvSpec:
+    with building(EnvContext(device=device)):
         env = make_env()
     try:
         while type(env) in ADDED_BY_MAKE:

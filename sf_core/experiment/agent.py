@@ -25,15 +25,16 @@ def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
     return checkpoint
 
 
-def probe_one(settings: Settings, env: Env) -> EnvSpec:
+def probe_one(settings: Settings, env: Env, device: str) -> EnvSpec:
     """The env is tried in this process, as a single one."""
-    return probe_env(env_factory(env, for_one_env(settings.config.env_options)), settings.config.model.rescale_actions)
+    make_env = env_factory(env, for_one_env(settings.config.env_options))
+    return probe_env(make_env, settings.config.model.rescale_actions, device)
 
 
 def agent_for_env(
-    settings: Settings, checkpoint: Checkpoint, env: Env, custom: CustomParts
+    settings: Settings, checkpoint: Checkpoint, env: Env, custom: CustomParts, device: str = "cpu"
 ) -> tuple[ActorCritic, EnvSpec]:
-    spec = probe_one(settings, env)
+    spec = probe_one(settings, env, device)
     return agent_for_spec(settings, checkpoint, spec.kinds[0], custom), spec
 
 

@@ -13,12 +13,28 @@ from sf_core.errors import UsageError
 CPU = torch.device("cpu")
 
 
+def usable_gpus(wanted: str, count: int) -> list[torch.device]:
+    """The GPUs that a value of --device allows, on a machine that has `count`."""
+    if wanted == "cpu" or (wanted == "auto" and not count):
+        return []
+    if not count:
+        raise UsageError(
+            f"--device={wanted}, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build."
+        )
+    named = wanted.partition(":")[2]
+    if named and int(named) >= count:
+        raise UsageError(f"--device={wanted}, but the last GPU that PyTorch finds is cuda:{count - 1}. Choose another.")
+    return [torch.device("cuda", index) for index in ([int(named)] if named else range(count))]
+
+
+def count_gpus(wanted: str) -> int:
+    """A run that is told to stay on the CPU never loads CUDA's driver."""
+    return torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+
+
 def choose_device(wanted: str) -> torch.device:
-    if wanted != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", 0)
-    if wanted == "gpu":
-        raise UsageError("--device=gpu, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build.")
-    return CPU
+    """The one device that plays a trained agent."""
+    return next(iter(usable_gpus(wanted, count_gpus(wanted))), CPU)
 
 
 def learner_devices(device: torch.device, count: int, first: int = 0) -> list[torch.device]:
@@ -37,8 +53,10 @@ def inference_devices(learners: Sequence[torch.device], gpus: Sequence[int]) -> 
 
 
 def cpu_has_native_bfloat16() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    in_hardware = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    if hasattr(torch.cpu, "get_capabilities"):
+        in_hardware = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    else:  # older releases of PyTorch
+        in_hardware = any(getattr(torch.cpu, f"_is_{name}_supported")() for name in ("avx512_bf16", "amx_tile"))
     # oneDNN does the arithmetic, and can be absent or held to older instructions.
     return bool(in_hardware and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 

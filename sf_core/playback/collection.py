@@ -69,15 +69,16 @@ def open_collection(
 ) -> Generator[Transitions, None, None]:
     """No generator itself, so that a mistake is refused at once and not at the first batch."""
     checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
-    model, spec = agent_for_env(settings, checkpoint, env, custom)
+    device = str(choose_device(wanted.device))
+    model, spec = agent_for_env(settings, checkpoint, env, custom, device)
     if spec.slots > 1 or spec.seats:
         raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
     make_env = env_factory(env, for_one_env(settings.config.env_options))
-    return _batches(model.to(choose_device(wanted.device)), spec, make_env, wanted)
+    return _batches(model.to(device), spec, make_env, wanted, device)
 
 
 def _batches(
-    model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, wanted: CollectConfig
+    model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, wanted: CollectConfig, device: str
 ) -> Generator[Transitions, None, None]:
     first = seed_or_random(wanted.seed)
     seed, *seeds = derive_seeds(first, 0, "collection", wanted.num_envs + 1)
@@ -85,7 +86,7 @@ def _batches(
     with contextlib.closing(EnvBatch(spec, wanted.num_envs)) as envs:
         for index, own in enumerate(seeds):
             with own_randomness(own):
-                envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own))
+                envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own, device=device))
         playing = Evaluation(envs, [model], [math.inf] * envs.width, wanted.eval_deterministic, seed)
         while True:
             opinions = []

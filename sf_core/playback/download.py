@@ -7,6 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import torch
+
 from sf_core.config.sections import LocationConfig
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.folder import RunFolder
@@ -17,10 +19,12 @@ log = logging.getLogger(__name__)
 # A stranger names the files, so only those that a run is known to have are taken.
 AGENT = re.compile(r"(config|cfg)\.json|checkpoint_p\d+/\w[\w.+-]*\.pth")
 EXTRAS = re.compile(r"README\.md|replay\.mp4|learning_curve\.png|\.summary/\d+/events\.out\.tfevents\.[\w.-]+")
+SAFE_TORCH = "2.10"  # before it, a crafted checkpoint can run code despite weights_only=True
 
 
-def pull(repository: str, location: LocationConfig) -> None:
+def pull(repository: str, location: LocationConfig, trust_author: bool) -> None:
     """A different run that is in the way is moved aside, never written over."""
+    _require_safe_loading(repository, trust_author)
 
     def choose(names: list[str]) -> list[str]:
         if not any(AGENT.fullmatch(name) and name.endswith(".pth") for name in names):
@@ -44,6 +48,18 @@ def pull(repository: str, location: LocationConfig) -> None:
     except OSError as error:
         raise RunError(f"Cannot write {folder.path}: {error.strerror}. Choose another --train_dir.") from None
     log.info("Downloaded %s to %s", repository, folder.path)
+
+
+def _require_safe_loading(repository: str, trust_author: bool) -> None:
+    is_safe = torch.__version__ >= SAFE_TORCH  # PyTorch's own class compares them as versions
+    if is_safe and trust_author:
+        log.warning("--trust_author has no effect, because PyTorch %s reads checkpoints safely.", torch.__version__)
+    if not (is_safe or trust_author):
+        raise UsageError(
+            f"{repository} was not downloaded: with PyTorch {torch.__version__}, opening a crafted checkpoint can run "
+            f"its author's code (GHSA-63cw-57p8-fm3p). Upgrade to PyTorch {SAFE_TORCH} or newer, or add --trust_author "
+            "if you trust whoever published it."
+        )
 
 
 def _same(here: Path, downloaded: Path) -> bool:

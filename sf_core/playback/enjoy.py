@@ -52,7 +52,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     video = settings.folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
     seed = seed_or_random(playback.seed)
     with StopSignals() as signals, limited_to(1), own_randomness(seed % 2**32):
-        spec = probe_one(settings, env)
+        spec = probe_one(settings, env, str(choose_device(playback.device)))
         lineup = load_lineup(settings, playback, spec, custom, publication.checkpoint if publication else None)
         episodes = _play(settings, dataclasses.replace(playback, seed=seed), env, spec, lineup, video, signals)
     log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
@@ -74,15 +74,16 @@ def _play(
     signals: StopSignals,
 ) -> list[Episode]:
     name, options = settings.config.run.env, for_one_env(settings.config.env_options)
+    device = choose_device(playback.device)
     for entrant in filter(None, lineup.entrants):
-        entrant.model.to(choose_device(playback.device))
+        entrant.model.to(device)
     if video and not spec.can_draw:
         raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")
     windowed = not (video or playback.no_render) and _window_possible(spec.can_draw)
     count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
 
     episodes: list[Episode] = []
-    context = EnvContext(seed=playback.seed or 0)
+    context = EnvContext(seed=playback.seed or 0, device=str(device))
     with building(context):
         made = env_factory(env, options, "rgb_array_list" if video or windowed else None)()
     with (

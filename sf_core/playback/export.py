@@ -61,6 +61,7 @@ def _trace(policy: ExportedPolicy) -> Any:
                 input_names=list(policy.examples),
                 output_names=policy.output_names,
                 dynamic_shapes=([batch] * len(policy.examples),),
+                dynamo=True,  # the default only from PyTorch 2.9
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

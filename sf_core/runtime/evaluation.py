@@ -38,7 +38,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     with StopSignals() as signals:
         try:
-            spec = Prober(config.model.rescale_actions, False, silence_limit, signals).spec_of(make_env)
+            spec = Prober(config.model.rescale_actions, False, silence_limit, signals, str(device)).spec_of(make_env)
         except Interrupted:
             return signals.received
         lineup, weights = load_lineup(settings, wanted, spec, code.custom), []
@@ -53,7 +53,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
         require_descriptors(workers)
         seed = seed_or_random(wanted.seed)
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
-        setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic)
+        setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic, str(device))
         stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
         episodes = _collect(ProcessHost(stations, silence_limit), count, signals)
 

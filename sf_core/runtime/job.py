@@ -61,6 +61,7 @@ class EvaluationSetup:
     models: list[ModelRecipe | None]  # None plays at random
     seating: Seating | None
     deterministic: bool
+    env_device: str
 
 
 @dataclass(frozen=True)
@@ -81,4 +82,5 @@ class Job:
     policies: list[PolicyJob]
     evaluation: EvaluationSetup | None
     venue: Venue
+    env_device: str
     first_env: int = 0  # the envs of lower ranks come before

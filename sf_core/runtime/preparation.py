@@ -41,7 +41,7 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendez
     device = choose_device(config.layout.device)
     changed = _allowed_changes(settings) if rank.leads else ()
     silence_limit = config.recovery.heartbeat_reporting_interval
-    prober = Prober(config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals)
+    prober = Prober(config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals, str(device))
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     spec = prober.spec_of(make_env)
     custom = Portable(code.custom, "The custom model")
@@ -70,7 +70,7 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendez
     settings = dataclasses.replace(settings, config=config)
     policies = [_prepare_policy(settings, index, own, changed, rank.leads) for index, own in enumerate(recipes)]
     evaluation = _prepare_evaluation(settings, code, recipes[0][0], prober) if rank.leads else None
-    job = Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue)
+    job = Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue, prober.device)
     return agree(job, settings, rendezvous)
 
 
@@ -132,7 +132,7 @@ def _prepare_evaluation(
     if len(spec.kinds) > 1 or not spec.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
     recipe = ModelRecipe(spec.kinds[0], trained.config, trained.custom)
-    return EvaluationSetup(make_env, spec, [recipe], None, config.evaluation.eval_deterministic)
+    return EvaluationSetup(make_env, spec, [recipe], None, config.evaluation.eval_deterministic, prober.device)
 
 
 def _check_resources(

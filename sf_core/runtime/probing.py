@@ -22,13 +22,13 @@ PROGRESS_SECONDS = 5.0
 
 
 class ProbeComponent(Component):
-    def __init__(self, station: Station, make_env: PortableFactory, rescale_actions: bool) -> None:
+    def __init__(self, station: Station, make_env: PortableFactory, rescale_actions: bool, device: str) -> None:
         super().__init__(station)
-        self._make_env, self._rescale_actions = make_env, rescale_actions
+        self._make_env, self._rescale_actions, self._device = make_env, rescale_actions, device
 
     def start(self) -> Iterator[str]:
         yield "trying the env"
-        self.station.report(Probed(probe_env(self._make_env, self._rescale_actions)))
+        self.station.report(Probed(probe_env(self._make_env, self._rescale_actions, self._device)))
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Prober:
     serial: bool
     silence_limit: float
     signals: StopSignals
+    device: str
 
     def spec_of(self, make_env: PortableFactory) -> EnvSpec:
         specs: list[EnvSpec] = []
@@ -54,7 +55,7 @@ class Prober:
             return bool(specs)
 
         require_descriptors(1)
-        station = ProbeComponent(Station("env probe"), make_env, self.rescale_actions).station
+        station = ProbeComponent(Station("env probe"), make_env, self.rescale_actions, self.device).station
         supervise(open_host([station], self.serial, self.silence_limit), self.signals, handle, tick)
         self.signals.interrupt_if_received()
         return specs[0]

@@ -47,7 +47,10 @@ def wire_evaluation(
     for worker, share in enumerate(share_out(episodes, workers)):
         count = math.ceil(min(share, most_envs) / games)
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
-        envs = [EnvContext(worker, index, worker * most_envs + index, seeds[index]) for index in range(count)]
+        envs = [
+            EnvContext(worker, index, worker * most_envs + index, seeds[index], device=setup.env_device)
+            for index in range(count)
+        ]
         stations.append(home := station(f"{EVALUATOR} {policy + worker}"))
         EvaluatorComponent(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
     return stations
@@ -136,7 +139,7 @@ def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:
     first = worker * per_worker
     return [
         EnvStart(
-            EnvContext(worker, slot, job.first_env + first + slot, seeds[first + slot], training=True),
+            EnvContext(worker, slot, job.first_env + first + slot, seeds[first + slot], True, job.env_device),
             random_steps=(slot * workers + worker) * span // len(seeds),
         )
         for slot in range(per_worker)
