@@ -4,8 +4,11 @@ import math
 import pytest
 
 from sf_core.config.sections import BatchConfig, LayoutConfig
+from sf_core.experiment.settings import load_settings
+from sf_core.models.devices import usable_gpus
 from sf_core.runtime.cpus import Cpus, cgroup_quota
 from sf_core.runtime.layout import plan_layout
+from sf_core.runtime.placement import gpus_of_rank, place
 
 
 def plan(cpus, on_gpu=False, batch=None, **flags):
@@ -13,10 +16,45 @@ def plan(cpus, on_gpu=False, batch=None, **flags):
     return plan_layout(LayoutConfig(**flags), batch or BatchConfig(), cpus, on_gpu, has_images=True)
 
 
-def test_a_gpu_gets_an_inference_worker_and_double_buffering():
-    layout = plan(16, on_gpu=True)
-    assert (layout.inference, layout.inference_workers, layout.worker_num_splits) == ("worker", 1, 2)
-    assert layout.worker_cpus == [(cpu,) for cpu in range(2, 16)]
+def plan_doom(cpus, gpus, **flags):
+    """With no flags but these, on a machine that is described by two numbers."""
+    config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(True, 1).config
+    usable = usable_gpus(config.layout.device, gpus)
+    layout = plan_layout(config.layout, config.batch, Cpus(tuple(range(cpus)), cpus), bool(usable), True)
+    return layout, *([device.index for device in role] for role in place(usable, 1, layout.inference_workers))
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gpus", "workers", "envs", "acting_on"),
+    [(2, 1, 2, 16, [0]), (4, 1, 3, 12, [0]), (16, 1, 14, 8, [0]), (16, 4, 14, 8, [0]), (64, 4, 61, 4, [1, 2])],
+)
+def test_dooms_defaults_on_a_machine_with_gpus(cpus, gpus, workers, envs, acting_on):
+    layout, learners, actors = plan_doom(cpus, gpus)
+    assert (layout.num_workers, layout.num_envs_per_worker, layout.worker_num_splits) == (workers, envs, 2)
+    assert layout.worker_cpus == [(cpu,) for cpu in range(cpus - workers, cpus)]
+    assert (learners, actors, layout.inference_workers) == ([0], acting_on, len(acting_on))
+
+
+@pytest.mark.parametrize("cpus", [1, 3, 8, 24, 48, 96, 256])
+def test_more_cpus_add_only_so_much_policy_lag(cpus):
+    layout, *_ = plan_doom(cpus, 1)
+    assert 32 <= layout.num_workers * layout.num_envs_per_worker <= 8 * 32
+
+
+def test_a_named_gpu_is_the_only_one_used():
+    assert plan_doom(64, 4, device="cuda:2")[1:] == ([2], [2])
+
+
+def test_a_deterministic_run_learns_on_the_gpu_and_acts_in_every_worker():
+    layout, learners, actors = plan_doom(16, 1, deterministic=True)
+    assert (layout.inference, layout.num_workers, learners, actors) == ("inline", 15, [0], [None])
+
+
+def test_policies_and_ranks_take_the_gpus_in_turn():
+    gpus = usable_gpus("auto", 2)
+    assert place(gpus, 3, 3) == ([*gpus, gpus[0]], gpus)
+    assert [gpus_of_rank(gpus, index, 8) for index in (0, 1)] == [gpus[:1], gpus[1:]]
+    assert gpus_of_rank(gpus[:1], 5, 8) == gpus[:1]  # the launcher shows each rank only its own
 
 
 def test_without_a_gpu_every_cpu_samples_or_learns_and_one_does_both():

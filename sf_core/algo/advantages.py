@@ -9,14 +9,20 @@ from torch import Tensor
 
 
 def generalized_advantages(
-    rewards: Tensor, values: Tensor, next_values: Tensor, continues: Tensor, gamma: float, gae_lambda: float
+    rewards: Tensor, values: Tensor, next_values: Tensor, continues: Tensor, gamma: float | Tensor, gae_lambda: float
 ) -> Tensor:
     """GAE (Schulman et al. 2016): A_t = r_t + gamma V'_t - V_t + gamma lambda c_t A_(t+1)."""
     return _sum_backwards(rewards + gamma * next_values - values, continues * (gamma * gae_lambda))
 
 
 def vtrace(
-    rewards: Tensor, values: Tensor, next_values: Tensor, continues: Tensor, gamma: float, rhos: Tensor, traces: Tensor
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    continues: Tensor,
+    gamma: float | Tensor,
+    rhos: Tensor,
+    traces: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """V-trace (Espeholt et al. 2018): the advantages, and by how much each value should rise.
 

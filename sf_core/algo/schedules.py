@@ -1,8 +1,17 @@
 """Settings that change as training goes on. `progress` is the share of some frames that are spent."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 ADAPTATION_FACTOR = 1.5
+
+
+class Scheduled(NamedTuple):
+    """The loss's settings that change between updates. They are tensors in a CUDA graph, which would fix a float."""
+
+    gamma: float | Tensor
+    balance_loss_coeff: float | Tensor | None  # None leaves that loss out
 
 
 def scheduled_rate(schedule: str, base_rate: float, progress: float) -> float:

@@ -93,7 +93,8 @@ class LayoutConfig:
     )
     inference: Literal["auto", "worker", "inline"] = flag(
         "auto",
-        "Choose actions in inference workers, or on the CPU inside each rollout worker. auto: worker with a GPU.",
+        "Choose actions in inference workers, or on the CPU inside each rollout worker. "
+        "auto: worker with a GPU, unless the run is deterministic.",
         inherit=IF_TYPED,
     )
     async_rl: bool = flag(True, "Keep sampling while the learner works. False is synchronous PPO.")
@@ -116,7 +117,12 @@ class LayoutConfig:
         inherit=IF_TYPED,
         at_least=1,
     )
-    policy_workers_per_policy: int = flag(1, "Inference workers for each policy, with --inference=worker.", at_least=1)
+    policy_workers_per_policy: int | None = flag(
+        None,
+        "Inference workers for each policy, with --inference=worker. Default: 1, or more on a large GPU machine.",
+        inherit=IF_TYPED,
+        at_least=1,
+    )
     learner_threads: int | None = flag(
         None, "CPU threads of the learner. Default: as many as sampling leaves.", inherit=IF_TYPED, at_least=1
     )
@@ -134,13 +140,18 @@ class LayoutConfig:
 
 @dataclass(frozen=True)
 class CudaConfig:
-    """GPU optimisations, which are off because they have not been run on a GPU"""
+    """GPU optimisations"""
 
-    fused_optimizer: bool = flag(False, "Take Adam's step in one kernel.", inherit=NEVER)
+    fused_rnn: bool = flag(True, "Take each step of a GRU or an LSTM with PyTorch's fused cell.", inherit=NEVER)
+    fused_optimizer: bool = flag(False, "No effect: Adam's step is always one kernel.", inherit=NEVER)
     overlap_copies: bool = flag(False, "Upload the next batch while the GPU learns from this one.", inherit=NEVER)
     cuda_graphs: bool = flag(False, "Replay each inference worker's pass as a CUDA graph.", inherit=NEVER)
+    cuda_graph_updates: bool = flag(False, "Replay the learner's whole update as a CUDA graph.", inherit=NEVER)
     inference_gpus: tuple[int, ...] = flag(
-        (), "CUDA devices that inference workers take in turn. Default: the learners'.", inherit=NEVER, at_least=0
+        (),
+        "CUDA devices that inference workers take in turn. Default: the learners', or spare ones.",
+        inherit=NEVER,
+        at_least=0,
     )
 
 

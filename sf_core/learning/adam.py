@@ -15,9 +15,9 @@ from sf_core.config.sections import OptimizerConfig
 
 
 class Adam:
-    def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig, fused: bool = True) -> None:
-        self.rate: float | Tensor = config.learning_rate  # only the fused kernel takes one that stays on a GPU
-        self._parameters, self.config, self._fused = list(parameters), config, fused
+    def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig) -> None:
+        self.rate: float | Tensor = config.learning_rate
+        self._parameters, self.config = list(parameters), config
         self._state: dict[int, dict[str, Tensor]] = {}
 
     def descend(self, loss: Tensor, ranks: Ranks = ALONE) -> Tensor:
@@ -58,10 +58,8 @@ class Adam:
         return norm
 
     def _move(self, by_index: dict[int, Tensor], unfit: Tensor) -> None:
+        """Only the fused kernel can skip an unfit step, moments and all, without the host's waiting to know."""
         config, gradients = self.config, list(by_index.values())
-        if not self._fused:  # only the fused kernel can skip a step without the host's waiting to know
-            for gradient in gradients:
-                gradient.masked_fill_(unfit, 0.0)
         states = [self._state_of(index) for index in by_index]
         means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         adam(
@@ -71,8 +69,8 @@ class Adam:
             squares,
             [],
             steps,
-            fused=self._fused or None,
-            found_inf=unfit.float() if self._fused else None,
+            fused=True,
+            found_inf=unfit.float(),
             amsgrad=False,
             beta1=config.adam_beta1,
             beta2=config.adam_beta2,
@@ -86,7 +84,7 @@ class Adam:
         if index not in self._state:
             # The fused kernel walks memory in order, so a moment is laid out as its parameter is.
             parameter = self._parameters[index]
-            step = torch.zeros((), device=parameter.device if self._fused else "cpu")
+            step = torch.zeros((), device=parameter.device)
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._state[index] = {"step": step, **moments}
         return self._state[index]

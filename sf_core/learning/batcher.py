@@ -11,6 +11,8 @@ from torch import Tensor
 from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
 
+FINAL = "final_obs/"
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -24,14 +26,30 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         if self.uploaded is not None:
-            self.uploaded.trajectories.valid.copy_(self.trajectories.valid)  # stale samples were marked since
+            # Stale samples were marked since. The copy is of memory that the next batch cannot write over.
+            self.uploaded.trajectories.valid.copy_(self.trajectories.valid.clone(), non_blocking=True)
             return self.uploaded
+        return Batch.from_flat({name: tensor.to(device, non_blocking=True) for name, tensor in self.flat().items()})
 
-        def move(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+    def flat(self) -> dict[str, Tensor]:
+        finals = {f"{FINAL}{key}": tensor for key, tensor in self.final_obs.items()}
+        return (
+            self.trajectories.flat() | finals | {"final_steps": self.final_steps, "final_columns": self.final_columns}
+        )
 
-        steps, columns = move({"steps": self.final_steps, "columns": self.final_columns}).values()
-        return Batch(Trajectories.from_flat(move(self.trajectories.flat())), move(self.final_obs), steps, columns)
+    @classmethod
+    def from_flat(cls, tensors: dict[str, Tensor]) -> "Batch":
+        finals = {name.removeprefix(FINAL): tensor for name, tensor in tensors.items() if name.startswith(FINAL)}
+        return cls(Trajectories.from_flat(tensors), finals, tensors["final_steps"], tensors["final_columns"])
+
+    def padded(self, finals: int) -> "Batch":
+        """With this many final observations. The added ones are blank, and belong to step -1."""
+
+        def pad(tensor: Tensor, value: int = 0) -> Tensor:
+            return torch.cat([tensor, tensor.new_full((finals - len(tensor), *tensor.shape[1:]), value)])
+
+        final_obs = {key: pad(tensor) for key, tensor in self.final_obs.items()}
+        return Batch(self.trajectories, final_obs, pad(self.final_steps, -1), pad(self.final_columns))
 
 
 Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the slots that are now free

@@ -17,8 +17,7 @@ class Lamb(Adam):
         for index, gradient in by_index.items():
             weights, state = self._parameters[index], self._state_of(index)
             gradient.masked_fill_(unfit, 0.0)
-            state["step"] = state["step"].to(fit.device, non_blocking=True) + fit
-            steps = state["step"].clamp(min=1)
+            steps = state["step"].add_(fit).clamp(min=1)
             mean = state["exp_avg"].lerp_(gradient, fit * (1 - beta1)) / (1 - beta1**steps)
             square = state["exp_avg_sq"].lerp_(gradient.square(), fit * (1 - beta2)) / (1 - beta2**steps)
             direction = mean / (square.sqrt() + self.config.adam_eps) + WEIGHT_DECAY * weights

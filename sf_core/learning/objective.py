@@ -30,6 +30,7 @@ class Objective:
         samples: Tensor,
         config: LossConfig,
         ranks: Ranks,
+        balance_loss_coeff: float | Tensor | None,  # as its schedule has it now
     ) -> None:
         self._model, self._rows, self._config = model, rows, config
         self._shape, self._numbers = samples.shape, samples.view(-1)
@@ -52,9 +53,9 @@ class Objective:
         elif config.exploration_loss_coeff:
             mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
             losses["exploration_loss"] = (config.exploration_loss_coeff * mean).expand(self._shape)
-        if config.balance_loss_coeff:
+        if balance_loss_coeff is not None:
             entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
-            losses["balance_loss"] = (-config.balance_loss_coeff * entropy).expand(self._shape)
+            losses["balance_loss"] = (-balance_loss_coeff * entropy).expand(self._shape)
         if config.kl_loss_coeff:
             losses["kl_loss"] = config.kl_loss_coeff * self._divergences
         if model.extra_head:

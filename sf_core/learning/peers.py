@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,6 +16,7 @@ from sf_core.algo.ranks import Ranks
 from sf_core.errors import PeersLost
 
 POLL = timedelta(seconds=0.1)
+GPU_POLL_SECONDS = 5e-5
 
 
 class Peers(Ranks):
@@ -32,7 +34,8 @@ class Peers(Ranks):
         self.index, self.size, self._timeout, self._give_up = index, size, timeout, give_up
         self._abandoned = False
         if device.type == "cuda":
-            torch.cuda.set_device(device)
+            # NCCL's watchdog would end the process when a rank is lost, before it could save.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
             backend, store=store, rank=index, world_size=size, timeout=timedelta(seconds=timeout)
@@ -78,31 +81,34 @@ class Peers(Ranks):
     @torch.no_grad()
     def _in_one_piece(self, tensors: Sequence[Tensor], start: Callable[[Tensor], Any]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        if flat.is_cuda:  # only the stream waits. NCCL's watchdog ends the process if a rank is lost
-            start(flat).wait()
-        else:
-            self._carry_out(lambda: start(flat))
+        self._carry_out(lambda: start(flat), flat.is_cuda)
         for tensor, values in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(values.view(tensor.shape))
 
-    def _carry_out(self, start: Callable[[], Any]) -> None:
-        began, work = time.monotonic(), None
+    def _carry_out(self, start: Callable[[], Any], on_gpu: bool = False) -> None:
+        """The GPU's stream is made to wait only for an exchange that has ended, so it can still save after a loss."""
+        deadline, work = time.monotonic() + self._timeout, None
+        self._abandoned = True  # unless it ends
         while not self._give_up():
             try:
                 work = work or start()
-                with contextlib.suppress(RuntimeError):  # it only says that the poll is over
-                    work.wait(POLL)
+                if not on_gpu:
+                    with contextlib.suppress(RuntimeError):  # it only says that the poll is over
+                        work.wait(POLL)
                 if work.is_completed():
                     work.wait()
+                    self._abandoned = False
                     return
             except RuntimeError as error:
-                if time.monotonic() - began < self._timeout:
+                if time.monotonic() < deadline:
                     raise PeersLost("Another rank has died or stopped. Its own output says why.") from error
+            if time.monotonic() >= deadline:
                 raise PeersLost(
                     f"Another rank has not answered for {self._timeout:g} s, so it is stuck or cut off. "
                     "If it was only slow, raise --rank_timeout_sec."
-                ) from error
-        self._abandoned = True
+                )
+            if on_gpu:  # NCCL takes a wait that times out for a failure
+                time.sleep(GPU_POLL_SECONDS)
         raise PeersLost("This rank is stopping.")
 
 

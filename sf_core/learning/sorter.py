@@ -7,10 +7,8 @@ the first. So the learner sees what it would see of an env with one agent.
 import numpy as np
 import torch
 
-from sf_core.learning.batcher import Batch, Batcher, Taken
+from sf_core.learning.batcher import FINAL, Batch, Batcher, Taken
 from sf_core.sampling.trajectories import Trajectories, TrajectorySlots, trajectory_shapes
-
-FINAL = "final_obs/"
 
 Columns = dict[str, np.ndarray]  # time x seat x ...
 

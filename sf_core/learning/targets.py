@@ -23,9 +23,18 @@ class Targets:
 
 @torch.no_grad()
 def compute_targets(
-    model: ActorCritic, batch: Batch, config: LossConfig, recompute: bool, earlier: Targets | None, ranks: Ranks = ALONE
+    model: ActorCritic,
+    batch: Batch,
+    config: LossConfig,
+    recompute: bool,
+    earlier: Targets | None,
+    ranks: Ranks = ALONE,
+    gamma: float | Tensor | None = None,
 ) -> Targets:
-    """Values are the sampler's unless `recompute`, as V-trace must. `earlier` are this batch's, of an earlier epoch."""
+    """Values are the sampler's unless `recompute`, as V-trace must. `earlier` are this batch's, of an earlier epoch.
+
+    `gamma` replaces the config's, where a schedule has moved it.
+    """
     rows, normalizer = batch.trajectories, model.returns_normalizer
     acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
 
@@ -38,20 +47,21 @@ def compute_targets(
     else:
         last_obs = {key: obs[-1] for key, obs in rows.obs.items()}
         every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
-    next_values = every_value[1:].clone()
+    next_values = every_value.clone()  # row 0 follows no step, so it takes the padding's values and is dropped
     if len(batch.final_steps) and config.value_bootstrap:
         # A truncated episode would have gone on, from its true final observation and with its own memory.
-        steps, columns = batch.final_steps, batch.final_columns
+        steps, columns = batch.final_steps + 1, batch.final_columns
         no_restart = torch.zeros_like(steps, dtype=torch.bool)
-        next_values[steps, columns] = model.step(batch.final_obs, rows.states[steps + 1, columns], no_restart).values[0]
+        next_values[steps, columns] = model.step(batch.final_obs, rows.states[steps, columns], no_restart).values[0]
 
     ended = rows.terminated | rows.truncated
     values = normalizer.invert(every_value[:-1])
-    next_values = normalizer.invert(next_values).masked_fill(rows.terminated if config.value_bootstrap else ended, 0.0)
+    worthless = rows.terminated if config.value_bootstrap else ended
+    next_values = normalizer.invert(next_values[1:]).masked_fill(worthless, 0.0)
     rewards = rows.rewards.sign() if config.reward_sign else rows.rewards
     rewards = (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
     continues = ~ended & rows.valid.roll(-1, 0)
-    steps_taken = rewards, values, next_values, continues, config.gamma
+    steps_taken = rewards, values, next_values, continues, config.gamma if gamma is None else gamma
     if config.with_vtrace:
         ratios = probability_ratio(log_probs_under(policy.parameters[:-1]), log_probs)
         advantages, gains = vtrace(*steps_taken, ratios.clamp(max=config.vtrace_rho), ratios.clamp(max=config.vtrace_c))

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from sf_core.config.sections import ModelConfig
 from sf_core.models.kernels import activate
-from sf_core.models.layers import linear
+from sf_core.models.layers import concatenate, linear
 
 
 class Core(nn.Module):
@@ -42,7 +42,12 @@ class _BiasOfEachStep(torch.autograd.Function):
 
 
 class RecurrentCore(Core):
-    """The parameters are those of torch's GRU or LSTM; the loop is ours, since theirs cannot reset mid-sequence."""
+    """The parameters are those of torch's GRU or LSTM; the loop is ours, since theirs cannot reset mid-sequence.
+
+    On CUDA, a step's elementwise work is one of PyTorch's fused kernels, unless `fused` is false.
+    """
+
+    fused = True
 
     def __init__(self, in_size: int, size: int, state_size: int, gates: int) -> None:
         super().__init__(size, state_size)
@@ -61,20 +66,31 @@ class RecurrentCore(Core):
         if torch.is_grad_enabled():
             biases = _BiasOfEachStep.apply(self.weight_hh, self.bias_hh, hiddens, input_gates.detach())
         continues = (~episode_starts).unsqueeze(-1).float()
+        cell = self.fused_cell if self.fused and inputs.is_cuda else self.cell
         outputs = []
         for gates, bias, keep in zip(input_gates.unbind(), biases, continues.unbind(), strict=True):
             state = state * keep
             hidden = self.hidden(state).to(weight.dtype)
             hiddens.append(hidden.detach())
-            output, state = self.cell(_dense_float(gates), _dense_float(linear(hidden, weight, bias)), state)
+            output, state = cell(_dense_float(gates), _dense_float(linear(hidden, weight, bias)), state)
             outputs.append(output)
-        return torch.stack(outputs), state
+        return torch.stack(outputs) if len(outputs) > 1 else output[None], state
 
     def hidden(self, state: Tensor) -> Tensor:
         return state
 
     def cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the next state, batch x size, from the gates' two products with their biases."""
         raise NotImplementedError
+
+    def fused_cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The same in one kernel. The public `torch.gru_cell` would repeat the input's product at every step."""
+        raise NotImplementedError
+
+
+def _in_float32() -> torch.autocast:
+    """Autocast would round a fused cell's state to bfloat16."""
+    return torch.autocast("cuda", enabled=False)
 
 
 def _dense_float(gates: Tensor) -> Tensor:
@@ -93,6 +109,11 @@ class GruCore(RecurrentCore):
         state = torch.lerp(activate("tanh", torch.addcmul(input_candidate, reset, state_candidate)), state, update)
         return state, state
 
+    def fused_cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        with _in_float32():
+            state, _ = torch.ops.aten._thnn_fused_gru_cell.default(input_gates, state_gates, state)
+        return state, state
+
 
 class LstmCore(RecurrentCore):
     """The state is the hidden vector, then the cell vector."""
@@ -109,6 +130,12 @@ class LstmCore(RecurrentCore):
         hidden = read.sigmoid() * activate("tanh", memory)
         return hidden, torch.cat([hidden, memory], -1)
 
+    def fused_cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        memory = state[:, self.out_size :]
+        with _in_float32():
+            hidden, memory, _ = torch.ops.aten._thnn_fused_lstm_cell.default(input_gates, state_gates, memory)
+        return hidden, torch.cat([hidden, memory], -1)
+
 
 class StackedCore(Core):
     """Each layer reads the outputs of the one before. The state is theirs, layer after layer."""
@@ -122,7 +149,7 @@ class StackedCore(Core):
         for layer, own in zip(self.layers, state.chunk(len(self.layers), -1), strict=True):
             inputs, own = layer(inputs, own, episode_starts)
             states.append(own)
-        return inputs, torch.cat(states, -1)
+        return inputs, concatenate(states, -1)
 
 
 def build_core(in_size: int, config: ModelConfig) -> Core:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -11,6 +11,7 @@ from torch import Tensor
 from sf_core.errors import UsageError
 
 CPU = torch.device("cpu")
+CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def usable_gpus(wanted: str, count: int) -> list[torch.device]:
@@ -37,21 +38,6 @@ def choose_device(wanted: str) -> torch.device:
     return next(iter(usable_gpus(wanted, count_gpus(wanted))), CPU)
 
 
-def learner_devices(device: torch.device, count: int, first: int = 0) -> list[torch.device]:
-    """The GPUs in turn."""
-    if device == CPU:
-        return [CPU] * count
-    return [torch.device("cuda", (first + index) % torch.cuda.device_count()) for index in range(count)]
-
-
-def inference_devices(learners: Sequence[torch.device], gpus: Sequence[int]) -> list[torch.device]:
-    if learners[0].type != "cuda" or not gpus:
-        return list(dict.fromkeys(learners))
-    if max(gpus) >= (count := torch.cuda.device_count()):
-        raise UsageError(f"--inference_gpus names GPU {max(gpus)}, but PyTorch finds {count}. Count them from 0.")
-    return [torch.device("cuda", index) for index in gpus]
-
-
 def cpu_has_native_bfloat16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         in_hardware = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
@@ -61,10 +47,18 @@ def cpu_has_native_bfloat16() -> bool:
     return bool(in_hardware and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def _gpu_has_native_bfloat16(device: torch.device) -> bool:
+    """As `is_bf16_supported(including_emulation=False)`, which can ask only of the current device."""
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def choose_precision(wanted: str, device: torch.device, has_images: bool) -> torch.dtype:
     on_cpu = device.type == "cpu"
     if wanted == "bfloat16" and on_cpu and not cpu_has_native_bfloat16():
         raise UsageError("This CPU only emulates bfloat16, about 50 times slower than float32. Use --precision=auto.")
+    if wanted == "bfloat16" and not on_cpu and not _gpu_has_native_bfloat16(device):
+        name = torch.cuda.get_device_name(device)
+        raise UsageError(f"This GPU ({name}) only emulates bfloat16, more slowly than float32. Use --precision=auto.")
     # A small vector model spends more on conversions than it saves.
     pays_off = on_cpu and has_images and cpu_has_native_bfloat16()
     return torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and pays_off) else torch.float32
@@ -88,11 +82,22 @@ def limited_to(threads: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-def make_repeatable(device: torch.device) -> None:
-    """Call it before the device is used. The CPU's kernels repeat anyway, on a fixed number of threads."""
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
+@contextlib.contextmanager
+def working_on(device: torch.device, repeatable: bool) -> Iterator[None]:
+    """Make a GPU the current one, or pinned memory and streams would take a CUDA context on GPU 0 as well.
+
+    The CPU's kernels repeat without being asked, on a fixed number of threads.
+    """
+    with contextlib.ExitStack() as undo:
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+        if device.type == "cuda" and repeatable and not torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        if device.type == "cuda" and repeatable and CUBLAS_WORKSPACE not in os.environ:
+            os.environ[CUBLAS_WORKSPACE] = ":4096:8"
+            undo.callback(os.environ.pop, CUBLAS_WORKSPACE, None)
+        yield
 
 
 def staging_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

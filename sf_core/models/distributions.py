@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.envs.actions import ActionPart
+from sf_core.models.layers import concatenate
 
 BARRED = -1e9  # the logit of a masked action: its probability is exactly zero, and nothing becomes NaN
 LOG_STDDEV_LIMIT = math.log(1e4)
@@ -96,10 +97,10 @@ class ActionDistribution:
             options += own.shape[-1]
 
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
-        return torch.cat([factor.sample(generator) for factor in self._factors], -1)
+        return concatenate([factor.sample(generator) for factor in self._factors], -1)
 
     def mode(self) -> Tensor:
-        return torch.cat([factor.mode() for factor in self._factors], -1)
+        return concatenate([factor.mode() for factor in self._factors], -1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         own = _split(actions, [factor.columns for factor in self._factors])

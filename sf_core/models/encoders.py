@@ -7,7 +7,7 @@ from sf_core.config.sections import ModelConfig
 from sf_core.envs.observations import ObservationField
 from sf_core.models.convnets import build_convnet
 from sf_core.models.inputs import Inputs
-from sf_core.models.layers import mlp
+from sf_core.models.layers import concatenate, mlp
 
 MEASUREMENTS_KEY = "measurements"
 
@@ -48,7 +48,7 @@ class ImageEncoder(Encoder):
             for layer in others:
                 maps = layer(maps)
             features.append(_flattened(maps))
-        return self.head(torch.cat(features))
+        return self.head(concatenate(features))
 
 
 def _flattened(maps: Tensor) -> Tensor:
@@ -72,5 +72,4 @@ class JoinedEncoder(Encoder):
         self.out_size = sum(part.out_size for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        features = [encoder(inputs) for encoder in self.fields]
-        return torch.cat(features, -1) if len(features) > 1 else features[0]
+        return concatenate([encoder(inputs) for encoder in self.fields], -1)

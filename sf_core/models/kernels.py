@@ -30,7 +30,10 @@ LIBRARY = _load()
 def normalize(batch: Tensor, shift: Tensor, scale: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
     """(batch - shift) * scale in float32, held within the limit."""
     if not (_is_native_bytes(batch) and batch.shape[1:] == shift.shape and shift.dtype is torch.float32):
-        return batch.to(torch.float32, copy=True).sub_(shift).mul_(scale).clamp_(-limit, limit).to(dtype)
+        # A GPU converts bytes as it subtracts, which saves a kernel. On a CPU that is slower.
+        is_direct = batch.is_cuda and batch.dtype is not torch.float64
+        centred = batch - shift if is_direct else batch.to(torch.float32, copy=True).sub_(shift)
+        return centred.mul_(scale).clamp_(-limit, limit).to(dtype)
     out = torch.empty(batch.shape, dtype=dtype)
     pointers = (tensor.data_ptr() for tensor in (batch, out, shift, scale))
     _kernel("normalize", dtype)(*pointers, len(batch), shift.numel(), limit)

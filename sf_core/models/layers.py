@@ -21,6 +21,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return columns.T.unflatten(0, x.shape[:-1])
 
 
+def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """As `torch.cat`, but a lone tensor is not copied."""
+    return torch.cat(list(tensors), axis) if len(tensors) > 1 else tensors[0]
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

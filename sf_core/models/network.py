@@ -12,7 +12,7 @@ from sf_core.envs.actions import ActionLayout
 from sf_core.models.cores import Core
 from sf_core.models.encoders import Encoder
 from sf_core.models.inputs import Inputs
-from sf_core.models.layers import mlp
+from sf_core.models.layers import concatenate, mlp
 
 
 class NetworkOutput(NamedTuple):
@@ -116,7 +116,7 @@ class StandardNetwork(Network):
                 output, own = trunk(inputs, own, episode_starts)
             features.append(decoder(output.float()))
             states.append(own)
-        state = torch.cat(states, -1) if self.state_size else state
+        state = concatenate(states, -1) if self.state_size else state
         values = self.value_head(features[-1]).squeeze(-1)
         return NetworkOutput(self.policy_head(features[0]), values, state, features[0])
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import socket
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from sf_core.runtime.rank import Rank
 from sf_core.runtime.rendezvous import Rendezvous
 
 
-def refuse_across_ranks(config: Config, rank: Rank, device: torch.device) -> None:
+def refuse_across_ranks(config: Config, rank: Rank) -> None:
     if rank.may_restart and config.run.restart_behavior != "resume":
         raise UsageError(
             f"--restart_behavior={config.run.restart_behavior} would clear the run whenever torchrun restarts it. "
@@ -27,8 +29,26 @@ def refuse_across_ranks(config: Config, rank: Rank, device: torch.device) -> Non
         raise UsageError(f"Ranks train one policy together, and this run has {policies}. Start it without torchrun.")
     if config.policies.self_play:
         raise UsageError("--self_play keeps its past versions on one machine. Leave it out, or start without torchrun.")
-    if device.type == "cuda" and rank.local_size > (gpus := torch.cuda.device_count()):
-        raise UsageError(f"Each rank needs a GPU of its own, and PyTorch finds {gpus}. Set --nproc-per-node={gpus}.")
+
+
+def ranks_on_this_host(rendezvous: Rendezvous) -> int:
+    """Launchers other than torchrun may set LOCAL_RANK without LOCAL_WORLD_SIZE."""
+    rank, host = rendezvous.rank, socket.gethostname()
+    indices = [index for theirs, index in rendezvous.exchange([host, rank.local_index]) if theirs == host]
+    return max(rank.local_size, 1 + max(indices)) if rank.size > 1 else 1
+
+
+def refuse_shared_gpu(gpus: Sequence[torch.device], rendezvous: Rendezvous) -> None:
+    """NCCL needs a GPU for each rank. Their numbers say nothing, since each rank may see other GPUs."""
+    if rendezvous.rank.size == 1:
+        return
+    ids = rendezvous.exchange(str(torch.cuda.get_device_properties(gpus[0]).uuid) if gpus else None)
+    for index, own in enumerate(ids):
+        if own and ids.index(own) != index:
+            raise UsageError(
+                f"Ranks {ids.index(own)} and {index} would share a GPU, and each needs its own. Start at most one rank "
+                "for each GPU, give each its own LOCAL_RANK, and name no GPU in --device."
+            )
 
 
 def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:

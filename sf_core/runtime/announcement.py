@@ -45,6 +45,8 @@ def announce(job: Job, settings: Settings) -> None:
         f"Learner{'s' * (len(job.policies) > 1)}: {places}, {threads}, {mode}"
         + (", everything in one process" if config.layout.serial_mode else "")
     )
+    if job.too_small_for_gpu:
+        log.info("The model stays on the CPU, because it is too small to gain from the GPU. --device=cuda overrides.")
     where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
     log.info(f"Inference: {' and '.join(map(_place, first.actor_models))}, {where}")
     pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
@@ -78,7 +80,8 @@ def _describe_policies(job: Job) -> Iterator[str]:
 
 
 def _place(recipe: ModelRecipe) -> str:
-    device = f"CUDA ({torch.cuda.get_device_name(recipe.device)})" if recipe.device.type == "cuda" else "CPU"
+    place = recipe.device
+    device = f"CUDA {place.index} ({torch.cuda.get_device_name(place)})" if place.type == "cuda" else "CPU"
     return f"{device}, {str(recipe.precision).removeprefix('torch.')}"
 
 

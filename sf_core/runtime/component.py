@@ -1,6 +1,7 @@
 """The base of everything that runs on a station: how it starts, works, signals others and stops."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from sf_core.runtime.messages import Command
@@ -15,6 +16,7 @@ class Component:
     def __init__(self, station: "Station") -> None:
         self.station, self.timed = station, station.timed
         self.links: dict[str, tuple[str, int]] = {}  # for each signal, the station that gets it and its address there
+        self.cleanup = ExitStack()  # what `close` undoes
         station.components.append(self)
 
     def link(self, signal: str, receiver: "Component", handler: Callable[..., None]) -> None:
@@ -44,3 +46,4 @@ class Component:
 
     def close(self) -> None:
         """Release resources, however far `start` came."""
+        self.cleanup.close()

@@ -8,7 +8,7 @@ from sf_core.models.encoders import MEASUREMENTS_KEY
 from sf_core.runtime.job import Job
 
 IMAGE_FLAGS = "encoder_conv_architecture encoder_conv_mlp_layers"
-RNN_FLAGS = "rnn_type rnn_size rnn_num_layers"
+RNN_FLAGS = "rnn_type rnn_size rnn_num_layers fused_rnn"
 INITIAL_FLAGS = "policy_initialization policy_init_gain initial_stddev policy_head_gain value_head_gain"
 HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev continuous_tanh_scale"
 
@@ -31,6 +31,8 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     on_cpu = first.learner_model.device.type == "cpu"
     yield not job.layout.inference_workers, "cuda_graphs inference_gpus", "inference is inline. Add --inference=worker"
     yield not config.layout.async_rl, "overlap_copies", "synchronous training has no next batch to upload"
+    yield job.venue.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
+    yield True, "fused_optimizer", "Adam's step is always one kernel"
     yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
     yield not any(images), IMAGE_FLAGS, "no observation is an image"
     yield all(images), "encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers"
@@ -39,7 +41,6 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
     yield not config.loss.with_vtrace, "vtrace_rho vtrace_c", "--with_vtrace is off"
     yield config.loss.with_vtrace, "gae_lambda recompute_values", "V-trace takes its place"
-    yield config.optimizer.optimizer == "lamb", "fused_optimizer", "only Adam has a fused kernel"
     yield not config.model.normalize_input, "normalize_input_keys", "--normalize_input is off"
     yield MEASUREMENTS_KEY not in spec.inputs, "measurement_mlp_layers", "no observation is called 'measurements'"
     yield config.model.policy_initialization == "torch_default", "policy_init_gain", "PyTorch's first weights are kept"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from sf_core.envs.seeds import seed_after
 from sf_core.learning.weights import SharedWeights
-from sf_core.models.devices import make_repeatable
+from sf_core.models.devices import working_on
 from sf_core.runtime.component import Component
 from sf_core.runtime.job import ModelRecipe
 from sf_core.runtime.station import Station
@@ -18,6 +18,8 @@ from sf_core.sampling.trajectories import TrajectorySlots
 
 class InferenceComponent(Component):
     """Answers every waiting request in one pass for each player, with the newest weights."""
+
+    repeatable = False
 
     def __init__(
         self,
@@ -37,6 +39,7 @@ class InferenceComponent(Component):
 
     def start(self) -> Iterator[str]:
         yield "building the model"
+        self.cleanup.enter_context(working_on(self._recipes[0].device, self.repeatable))
         self._actors = {policy: [self._new_actor(policy)] for policy in range(self._roster.policies)}
 
     def on_actions_needed(self, slot: int, step: int) -> None:
@@ -82,8 +85,9 @@ class InferenceComponent(Component):
 class RepeatableInference(InferenceComponent):
     """Answers each request alone, with the weights and the seed that the learner chose for its slot."""
 
+    repeatable = True
+
     def start(self) -> Iterator[str]:
-        make_repeatable(self._recipes[0].device)
         self._playing: dict[int, dict[int, int]] = defaultdict(dict)  # each policy's version in each group
         yield from super().start()
 

@@ -13,6 +13,7 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.starting_point import StartingPoint
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.cores import RecurrentCore
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU
 from sf_core.runtime.callback import TrainingRun
@@ -40,10 +41,15 @@ class ModelRecipe:
     custom: Portable[CustomParts]
     device: torch.device = CPU
     precision: torch.dtype = torch.float32
+    fused_rnn: bool = True
 
     def build(self) -> ActorCritic:
         """A model on the CPU, to be moved to `device` by its user."""
-        return ActorCritic(self.spec, self.config, self.precision, self.custom.value)
+        model = ActorCritic(self.spec, self.config, self.precision, self.custom.value)
+        for core in model.modules():
+            if isinstance(core, RecurrentCore):
+                core.fused = self.fused_rnn
+        return model
 
     @functools.cached_property
     def template(self) -> ActorCritic:
@@ -83,4 +89,5 @@ class Job:
     evaluation: EvaluationSetup | None
     venue: Venue
     env_device: str
+    too_small_for_gpu: bool  # so --device=auto left one unused
     first_env: int = 0  # the envs of lower ranks come before

@@ -11,6 +11,11 @@ from sf_core.runtime.cpus import Cpus
 from sf_core.sampling.trajectories import are_mixed
 
 MOST_DEFAULT_ENVS = 32  # to fill a batch; more workers than that still get an env for each group
+# With a GPU, a group must take longer to step than the other's actions take to arrive, or its worker waits.
+GPU_GROUP = 4  # envs
+MOST_BATCHES_IN_PLAY = 8  # that one rollout of all those envs may fill; more would only add policy lag
+WORKERS_PER_INFERENCE_WORKER = 32  # whose frames one core can copy towards the GPU
+CPUS_PER_RESERVED_CPU = 4  # with fewer workers to serve, a process that only launches kernels is mostly idle
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Layout:
     learner_threads: int
     most_learner_threads: int  # while rollout workers are paused
     sampling_cpus: int
+    policy_workers_per_policy: int
     inference_workers: int
     slots_per_group: int
     worker_cpus: list[tuple[int, ...]] | None
@@ -52,8 +58,16 @@ def plan_layout(
 ) -> Layout:
     """`env_slots` is the width of one env: a vector env's, or its agents if it `has_seats`."""
     mixed = are_mixed(policies, has_seats)  # then a slot holds no fixed share of a batch
-    inference = wanted.inference if wanted.inference != "auto" else "worker" if on_gpu else "inline"
-    inference_workers = wanted.policy_workers_per_policy * policies if inference == "worker" else 0
+    # A deterministic run takes one pass for each group, and a single process could launch too few of those.
+    usual_inference = "worker" if on_gpu and not wanted.deterministic else "inline"
+    inference = usual_inference if wanted.inference == "auto" else wanted.inference
+    serves_from_gpu = on_gpu and inference == "worker" and not wanted.serial_mode
+    per_policy = wanted.policy_workers_per_policy or 1
+    if serves_from_gpu and not wanted.policy_workers_per_policy and wanted.async_rl and env_slots == 1:
+        per_policy = math.ceil(
+            min(wanted.num_workers or cpus.usable, cpus.usable) / WORKERS_PER_INFERENCE_WORKER / policies
+        )
+    inference_workers = per_policy * policies if inference == "worker" else 0
     can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
     envs_per_batch = max(1, batch.trajectories // env_slots)
     splits = wanted.worker_num_splits or (2 if can_split and envs_per_batch > 1 else 1)
@@ -67,14 +81,20 @@ def plan_layout(
     # On the CPU, one of the learner's threads shares a core with a worker, which fills the gaps between updates.
     reserved = inference_workers + (0 if takes_turns else policies * (threads if on_gpu else threads - 1))
     reserved = min(reserved, cpus.usable // 2) if policies > 1 else reserved  # each has work only part of the time
+    reserved = min(reserved, cpus.usable // CPUS_PER_RESERVED_CPU) if on_gpu else reserved
     sampling_cpus = max(1, cpus.usable - reserved)
 
     workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
     if env_slots > 1 and not (wanted.num_workers or has_seats):  # more vector envs would only add lag
         workers = min(workers, max(1, policies * envs_per_batch // splits))
+    fills_gpu, most_envs = serves_from_gpu and wanted.async_rl and env_slots == 1, MOST_BATCHES_IN_PLAY * envs_per_batch
+    if fills_gpu and not wanted.num_workers:
+        workers = min(workers, max(1, most_envs // splits))
     if not (wanted.async_rl or wanted.num_workers or mixed):
         workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
     per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / env_slots) / (workers * splits))
+    if fills_gpu:
+        per_group = max(per_group, min(GPU_GROUP, most_envs // (workers * splits)))
     if mixed:
         per_group = max(per_group, math.ceil(policies / (workers * splits)))
     elif not wanted.async_rl:
@@ -88,12 +108,11 @@ def plan_layout(
 
     envs, group_size = workers * per_worker * env_slots, per_worker // splits * env_slots
     slots = 1 if mixed and not wanted.async_rl else _slots_per_group(wanted, batch, envs, group_size)
-    inference_workers = min(inference_workers, max(workers, wanted.policy_workers_per_policy))
+    inference_workers = min(inference_workers, max(workers, per_policy))
     pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
     shares = cpus.shares(workers, reserved) if pinned else None
-    return Layout(
-        inference, workers, per_worker, splits, threads, most_threads, sampling_cpus, inference_workers, slots, shares
-    )
+    sizes = workers, per_worker, splits, threads, most_threads, sampling_cpus, per_policy, inference_workers
+    return Layout(inference, *sizes, slots, shares)
 
 
 def _slots_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:

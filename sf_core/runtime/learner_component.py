@@ -15,7 +15,7 @@ from sf_core.learning.loans import Loans
 from sf_core.learning.peers import digest_of
 from sf_core.learning.sorter import Sorter
 from sf_core.learning.weights import SharedWeights
-from sf_core.models.devices import make_repeatable
+from sf_core.models.devices import working_on
 from sf_core.runtime.balance import CpuBalance
 from sf_core.runtime.component import Component
 from sf_core.runtime.job import ModelRecipe
@@ -73,8 +73,7 @@ class LearnerComponent(Component):
     def start(self) -> Iterator[str]:
         yield "building the model"
         device = self._recipe.device
-        if self._loans.in_order:
-            make_repeatable(device)
+        self.cleanup.enter_context(working_on(device, repeatable=self._loans.in_order))
         torch.manual_seed(self._seed)
         model = self._recipe.build()
         model.initialize()

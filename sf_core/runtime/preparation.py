@@ -18,12 +18,13 @@ from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import START_AFRESH, StartingPoint, find_starting_point
 from sf_core.models.custom import CustomParts
-from sf_core.models.devices import CPU, choose_device, choose_precision, inference_devices, learner_devices
-from sf_core.runtime.agreement import agree, refuse_across_ranks
+from sf_core.models.devices import CPU, choose_precision, count_gpus, usable_gpus
+from sf_core.runtime.agreement import agree, ranks_on_this_host, refuse_across_ranks, refuse_shared_gpu
 from sf_core.runtime.cpus import Cpus
 from sf_core.runtime.job import EvaluationSetup, Job, ModelRecipe, PolicyJob, UserCode
 from sf_core.runtime.layout import Layout, plan_layout
 from sf_core.runtime.misfits import refuse_misfits, refuse_too_few_envs
+from sf_core.runtime.placement import gains_from_gpu, gpus_of_rank, named_inference_gpus, place
 from sf_core.runtime.portable import Portable, PortableFactory
 from sf_core.runtime.probing import Prober
 from sf_core.runtime.rendezvous import Rendezvous
@@ -38,10 +39,13 @@ SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: 
 
 def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> Job:
     config, rank = settings.config, rendezvous.rank
-    device = choose_device(config.layout.device)
+    gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
+    gpus, ranks_here = gpus_of_rank(gpus, rank.local_index, rank.size), ranks_on_this_host(rendezvous)
     changed = _allowed_changes(settings) if rank.leads else ()
     silence_limit = config.recovery.heartbeat_reporting_interval
-    prober = Prober(config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals, str(device))
+    prober = Prober(
+        config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU)
+    )
     make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
     spec = prober.spec_of(make_env)
     custom = Portable(code.custom, "The custom model")
@@ -51,26 +55,28 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendez
     config = settings.for_env(spec.has_images, spec.slots, code.custom.has_memory(spec.kinds[0])).config
     roster = make_roster(config.policies, spec)
     refuse_misfits(config, spec, roster)
-    cpus = Cpus.detect().part(rank.local_index, rank.local_size)
+    too_small = bool(gpus) and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom)
+    gpus = [] if too_small else gpus
+    cpus = Cpus.detect().part(rank.local_index, ranks_here)
     sizes = spec.has_images, spec.slots, roster.policies, bool(spec.seats)
-    layout = plan_layout(config.layout, config.batch, cpus, device.type == "cuda", *sizes)
+    layout = plan_layout(config.layout, config.batch, cpus, bool(gpus), *sizes)
     refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
     drawn = rendezvous.exchange(seed_or_random(config.run.seed))[0]
     config = dataclasses.replace(
         config,
         run=dataclasses.replace(config.run, seed=drawn if config.run.seed is None else config.run.seed),
-        layout=dataclasses.replace(config.layout, device="cpu" if device == CPU else "gpu", **layout.as_flags()),
+        layout=dataclasses.replace(config.layout, device="gpu" if gpus else "cpu", **layout.as_flags()),
         policies=dataclasses.replace(config.policies, num_policies=roster.policies),
     )
-    refuse_across_ranks(config, rank, device)
+    refuse_across_ranks(config, rank)
+    refuse_shared_gpu(gpus, rendezvous)
 
-    learning_on = learner_devices(device, roster.policies, rank.local_index)
-    recipes = _model_recipes(config, spec, roster, layout, custom, learning_on)
-    _check_resources(config, layout, spec, [own[0] for own in recipes], rank.local_size)
+    recipes = _model_recipes(config, spec, roster, layout, custom, gpus)
+    _check_resources(config, layout, spec, [own[0] for own in recipes], ranks_here)
     settings = dataclasses.replace(settings, config=config)
     policies = [_prepare_policy(settings, index, own, changed, rank.leads) for index, own in enumerate(recipes)]
     evaluation = _prepare_evaluation(settings, code, recipes[0][0], prober) if rank.leads else None
-    job = Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue, prober.device)
+    job = Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue, prober.device, too_small)
     return agree(job, settings, rendezvous)
 
 
@@ -86,26 +92,32 @@ def _allowed_changes(settings: Settings) -> Collection[str]:
     return changed
 
 
+def _gains_from_gpu(config: Config, spec: EnvSpec, custom: Portable[CustomParts]) -> bool:
+    models = (ModelRecipe(kind, config.model, custom).template for kind in spec.kinds)
+    parameters = max(sum(each.numel() for each in model.parameters()) for model in models)
+    return gains_from_gpu(spec.has_images, parameters, config.batch.batch_size)
+
+
 def _model_recipes(
     config: Config,
     spec: EnvSpec,
     roster: Roster,
     layout: Layout,
     custom: Portable[CustomParts],
-    learning_on: list[torch.device],
+    gpus: list[torch.device],
 ) -> list[list[ModelRecipe]]:
     """For each policy: the learner's, then one for each device that acts."""
     may_be_low = spec.has_images and not custom.value.for_acting().names  # the user's modules were written for float32
-    acting_on = inference_devices(learning_on, config.cuda.inference_gpus) if layout.inference_workers else [CPU]
-    if config.cuda.inference_gpus and len(acting_on) > max(1, layout.inference_workers):
-        raise UsageError(f"--inference_gpus needs a worker for each. Add --policy_workers_per_policy={len(acting_on)}.")
+    learning_on, acting_on = place(gpus, roster.policies, layout.inference_workers)
+    if gpus and layout.inference_workers and config.cuda.inference_gpus:
+        acting_on = named_inference_gpus(config.cuda.inference_gpus, count_gpus("gpu"), layout.inference_workers)
 
-    def recipe(kind: int, place: torch.device) -> ModelRecipe:
-        precision = choose_precision(config.layout.precision, place, may_be_low)
-        return ModelRecipe(spec.kinds[kind], config.model, custom, place, precision)
+    def recipe(kind: int, device: torch.device) -> ModelRecipe:
+        precision = choose_precision(config.layout.precision, device, may_be_low)
+        return ModelRecipe(spec.kinds[kind], config.model, custom, device, precision, config.cuda.fused_rnn)
 
     return [
-        [recipe(kind, place) for place in (own, *acting_on)]
+        [recipe(kind, device) for device in (own, *acting_on)]
         for kind, own in zip(roster.kinds, learning_on, strict=True)
     ]
 

@@ -13,7 +13,7 @@ class Rank:
     index: int = 0
     size: int = 1
     local_index: int = 0  # among the ranks of this host
-    local_size: int = 1
+    local_size: int = 1  # too low where the launcher does not say
     address: tuple[str, int] = ("", 0)  # of the store where ranks meet
     hosts_store: bool = False
     may_restart: bool = False
@@ -27,13 +27,14 @@ class Rank:
     def detect(cls) -> "Rank":
         if not all(name in os.environ for name in LAUNCH_VARIABLES):
             return cls()
-        index, size, local_size = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_WORLD_SIZE", 1)
+        index, size, local_index = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")
+        local_size = _number("LOCAL_WORLD_SIZE", 1)
         if not 0 <= index < size:
             raise UsageError(f"RANK is {index} and WORLD_SIZE is {size}. Unset them, or start this with torchrun.")
         return cls(
             index,
             size,
-            _number("LOCAL_RANK") % local_size,
+            local_index,
             local_size,
             (os.environ["MASTER_ADDR"], _number("MASTER_PORT")),
             hosts_store=index == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",

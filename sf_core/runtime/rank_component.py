@@ -27,7 +27,8 @@ class RankComponent(LearnerComponent):
         venue.choose_interface()
         wake_without_preempting()  # Gloo's threads spin while they wait for such a lock
         place = venue.rank.index, venue.rank.size, self._recipe.device
-        self._ranks = Peers(store, *place, venue.timeout, self.station.is_out_of_time)
+        self._ranks = peers = Peers(store, *place, venue.timeout, self.station.is_out_of_time)
+        self.cleanup.callback(peers.close)
         yield from super().start()
 
     def obey(self, command: Command) -> None:
@@ -35,10 +36,6 @@ class RankComponent(LearnerComponent):
             self._untold.append(command.sampled)
         self._wants_to_end |= isinstance(command, Conclude)
         super().obey(command)
-
-    def close(self) -> None:
-        if isinstance(self._ranks, Peers):
-            self._ranks.close()
 
     @property
     def _peers(self) -> Peers:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.cuda_graphs import GraphedSteps
 from sf_core.models.devices import staging_buffer, wait_for
-from sf_core.sampling.cuda_graphs import GraphedSteps
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.trajectories import TrajectorySlots
 

@@ -1,0 +1,44 @@
+"""Which device each learner and inference worker takes. These are pure functions of a machine's description."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from sf_core.errors import UsageError
+from sf_core.models.devices import CPU
+
+# Parameters times samples in a minibatch. Below it, one core takes an optimiser step in about the time that launching
+# its kernels would.
+LEAST_GPU_WORK = 30_000_000
+
+
+class Placement(NamedTuple):
+    learners: list[torch.device]  # one for each policy
+    actors: list[torch.device]  # which those who choose actions take in turn
+
+
+def gpus_of_rank(gpus: Sequence[torch.device], local_index: int, ranks: int) -> list[torch.device]:
+    """A rank among several has one. A launcher may have hidden the others from it."""
+    return [gpus[local_index % len(gpus)]] if gpus and ranks > 1 else list(gpus)
+
+
+def gains_from_gpu(has_images: bool, parameters: int, batch_size: int) -> bool:
+    """A convolution uses each of its parameters hundreds of times, so images always do."""
+    return has_images or parameters * batch_size >= LEAST_GPU_WORK
+
+
+def place(gpus: Sequence[torch.device], policies: int, inference_workers: int) -> Placement:
+    """Learners take the GPUs in turn. Several inference workers would slow one down, so they take the spare GPUs."""
+    learners = [gpus[policy % len(gpus)] if gpus else CPU for policy in range(policies)]
+    spare = list(gpus[policies:][:inference_workers]) if inference_workers > policies else []
+    return Placement(learners, (spare or list(dict.fromkeys(learners))) if inference_workers else [CPU])
+
+
+def named_inference_gpus(indices: Sequence[int], count: int, inference_workers: int) -> list[torch.device]:
+    """Those of --inference_gpus, on a machine that has `count`."""
+    if max(indices) >= count:
+        raise UsageError(f"--inference_gpus names GPU {max(indices)}, but PyTorch finds {count}. Count them from 0.")
+    if len(indices) > inference_workers:
+        raise UsageError(f"--inference_gpus needs a worker for each. Add --policy_workers_per_policy={len(indices)}.")
+    return [torch.device("cuda", index) for index in indices]
