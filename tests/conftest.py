@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import vizdoom
+from pretend_cuda import pretending
 from running import RECALL, run_command
 from stand_in_hub import StandInHub
 
@@ -25,18 +26,48 @@ with contextlib.suppress(ImportError):  # it comes with a CUDA build, and crashe
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in its background jobs
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
 
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+HAS_CUDA = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
-def device(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the references are exact float32
-    return torch.device(request.param)
+@pytest.fixture(autouse=True)
+def gpus_only_if_marked(request, monkeypatch):
+    """Otherwise --device=auto would make every test a GPU run, with another layout."""
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    elif not HAS_CUDA:
+        pytest.skip("no CUDA device")
+    else:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the references are exact float32
 
 
 @pytest.fixture
-def device_flag(device):
-    return "gpu" if device.type == "cuda" else "cpu"
+def pretend_gpu(gpus_only_if_marked):
+    with pretending() as driver:
+        yield driver
+
+
+def device_for(request):
+    if request.param == "pretend":
+        request.getfixturevalue("pretend_gpu")
+    return torch.device({"cpu": "cpu", "pretend": "cuda:1", "cuda": "cuda:0"}[request.param])
+
+
+@pytest.fixture(params=["cpu", "pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return device_for(request)
+
+
+@pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    return device_for(request)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
+def device_flag(request):
+    """For whole runs, which are slow on the pretend GPU. test_gpu_runs.py has those."""
+    return request.param
 
 
 @pytest.fixture(params=["compiled", "pytorch"])

@@ -204,7 +204,7 @@ def test_acting_stays_on_its_device_and_never_reads_from_it():
     assert {tensor.device.type for tensor in results} == {"meta"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("schedule", ["constant", "kl_adaptive_minibatch"])
 def test_an_update_never_waits_for_the_gpu(schedule):
     batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2)
