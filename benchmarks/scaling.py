@@ -18,7 +18,7 @@ from limits import seconds_per_call, simulation_seconds
 from reporting import describe_machine, has_native_bfloat16, table, write_section
 from workloads import OURS, Flags, workloads
 
-from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
+from sf_core.config.sections import BatchConfig, LayoutConfig, LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.probe import probe_env
@@ -28,12 +28,13 @@ from sf_core.learning.learner import Learner, LearnerConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, limited_to
 from sf_core.runtime.cpus import Cpus, pin_to
+from sf_core.runtime.layout import GPU_GROUP, plan_layout
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
 from sf_core.sampling.trajectories import TrajectorySlots
 from sf_envs.doom import DoomOptions, make_doom_env
 
-GROUP = 8  # envs; a worker that feeds a GPU has two such groups
+GROUP = GPU_GROUP  # envs; a worker that feeds a GPU has two such groups
 BATCH = BatchConfig(rollout=32, recurrence=32, batch_size=1024, num_batches_per_epoch=1, num_epochs=1)
 FRAMESKIP = 4
 
@@ -123,15 +124,18 @@ def project() -> list[str]:
     ]
     rows = []
     for cores in (16, 64):
-        workers = cores - 2
+        layout = plan_layout(LayoutConfig(), BATCH, Cpus(tuple(range(cores)), cores), on_gpu=True, has_images=True)
+        workers, servers = layout.num_workers, layout.inference_workers
         seconds = {
             "rollout workers": step / workers,
-            "the inference worker": host["copy"] + host["pass"] / (workers * GROUP),
+            "inference": host["copy"] / servers + host["pass"] / (workers * layout.envs_per_group),
             "the learner": host["copy"] + host["update"] / BATCH.samples,
         }
         ceilings = (f"{FRAMESKIP / each:,.0f}" for each in seconds.values())
-        rows.append([cores, *ceilings, max(seconds, key=seconds.__getitem__)])
-    header = ["Cores", "Rollout workers", "Inference worker", "Learner", "First to saturate"]
+        rows.append(
+            [cores, f"{workers} x {layout.num_envs_per_worker}", *ceilings, max(seconds, key=seconds.__getitem__)]
+        )
+    header = ["Cores", "Workers x envs", "Rollout workers", "Inference", "Learner", "First to saturate"]
     return [table(["Measured service time", "Microseconds"], services), "Projected frames/s:", table(header, rows)]
 
 
