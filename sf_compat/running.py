@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sf_compat.arguments import Cfg
 from sf_compat.translation import translated
 from sf_core import RunError
-from sf_core.commands import enjoy_with, train_with
-from sf_core.experiment.logs import log_to_console
+from sf_core.commands import command, enjoy_with, train_with
 
 if TYPE_CHECKING:
     from sf_core.runtime.callback import TrainingRun
@@ -68,7 +67,7 @@ class Runner:
     def run(self) -> int:
         """A mistake in the settings raises UsageError."""
         try:
-            with log_to_console(), translated(self.cfg, trains=True) as (flags, code, resolved):
+            with command(), translated(self.cfg, trains=True) as (flags, code, resolved):
                 self._summary_seconds = resolved.experiment_summaries_interval
                 self._tell(lambda observer: observer.on_start(self))
                 stopped_by = train_with(flags, code | {"callback": self._after_update}).stopped_by
@@ -108,7 +107,7 @@ def run_rl(cfg: Cfg) -> int:
 
 def enjoy(cfg: Cfg) -> tuple[int, float]:
     """The status, and the mean reward."""
-    with log_to_console(), translated(cfg, trains=False) as (flags, code, _):
+    with command(), translated(cfg, trains=False) as (flags, code, _):
         episodes, stopped_by = enjoy_with(flags, code)
     reward = fmean(episode["reward"] for episode in episodes) if episodes else float("nan")
     return SUCCESS if stopped_by is None else INTERRUPTED, reward

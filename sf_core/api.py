@@ -5,11 +5,10 @@ import signal
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
-from sf_core.commands import location_of, train_with, user_code, with_env_names
+from sf_core.commands import command, location_of, train_with, user_code, with_env_names
 from sf_core.config.flags import build_section
 from sf_core.config.playback import CollectConfig
 from sf_core.envs.registry import Env
-from sf_core.experiment.logs import log_to_console
 from sf_core.experiment.settings import load_playback_settings
 from sf_core.runtime.result import TrainResult
 
@@ -41,7 +40,7 @@ def train(
     failure raises RunError with the worker's traceback. Ctrl-C saves, then raises KeyboardInterrupt.
     """
     code = {"encoder": encoder, "core": core, "model": model, "extra_head": extra_head, "callback": callback}
-    with log_to_console():
+    with command():
         result = train_with(flags, code | {"env": env, "eval_env": eval_env})
     if result.stopped_by is not None:
         signal.raise_signal(result.stopped_by)  # we only put it off, to save first
@@ -70,7 +69,7 @@ def load_policy(
     from sf_core.playback.policy import open_policy
 
     flags = {"load_checkpoint_kind": load_checkpoint_kind, "policy_index": policy_index, "device": device, "seed": seed}
-    with log_to_console():
+    with command():
         return open_policy(run_dir, flags, observation_space, action_space, CustomParts(encoder, core, model))
 
 
@@ -96,6 +95,6 @@ def collect(
     flags |= location_of(os.fspath(run_dir)) | {"num_envs": num_envs, "rollout": rollout}
     flags |= {"eval_deterministic": deterministic, "seed": seed}
     flags, code = with_env_names(flags, {"env": env, "encoder": encoder, "core": core, "model": model})
-    with log_to_console():
+    with command():
         wanted, settings = build_section(CollectConfig, flags), load_playback_settings(flags, CollectConfig, {})
         return open_collection(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)

@@ -25,7 +25,6 @@ from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
-from sf_core.experiment.logs import log_to_console
 
 StoppedBy = signal.Signals | None
 
@@ -124,16 +123,17 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
         print(*(f"  {name:8}{function.__doc__}" for name, function in COMMANDS.items()), sep="\n")
         print("\nsample-forge COMMAND --help lists a command's flags.")
         return 0
-    try:
-        if command not in COMMANDS:
-            raise UsageError(f"Unknown command {command!r}. {did_you_mean(command, COMMANDS, '--help lists them.')}")
-        with log_to_console():
+    with commands.command():
+        try:
+            if command not in COMMANDS:
+                hint = did_you_mean(command, COMMANDS, "--help lists them.")
+                raise UsageError(f"Unknown command {command!r}. {hint}")
             stopped_by = COMMANDS[command](flags, code)
-    except (UsageError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        stopped_by = signal.SIGINT
+        except (UsageError, RunError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, UsageError) else 1
+        except KeyboardInterrupt:
+            stopped_by = signal.SIGINT
     return 0 if stopped_by is None else 128 + stopped_by
 
 

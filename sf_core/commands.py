@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,14 @@ from sf_core.config.sections import LocationConfig, RecoveryConfig
 from sf_core.envs.registry import env_factory, name_of
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.logs import log_to_console
 from sf_core.experiment.settings import earlier_for, load_playback_settings, load_settings
+from sf_core.process_state import searching_the_working_directory
 from sf_core.runtime.rank import Rank
 from sf_core.runtime.rendezvous import Rendezvous
+from sf_core.runtime.resources import restoring_descriptor_limit
 from sf_core.runtime.result import TrainResult
-from sf_core.runtime.spawning import warm_up
+from sf_core.runtime.spawning import fork_server
 from sf_core.stopping import Interrupted, StopSignals
 
 if TYPE_CHECKING:
@@ -30,6 +34,13 @@ ENV_KEYWORDS = ("env", "eval_env")
 CODE_KEYWORDS = (*ENV_KEYWORDS, "encoder", "core", "model", "extra_head", "callback")
 
 
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """What every command runs within. It leaves the caller's process as it was."""
+    with log_to_console(), searching_the_working_directory(), restoring_descriptor_limit():
+        yield
+
+
 def train_with(flags: Flags, code: Code) -> TrainResult:
     flags, code = with_env_names(flags, code)
     rank, patience = Rank.detect(), build_section(RecoveryConfig, flags).rank_timeout_sec
@@ -41,12 +52,10 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
                     flags, earlier=rendezvous.exchange(earlier_for(flags) if rank.leads else None)[0]
                 )
                 env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
-                if not settings.config.layout.serial_mode:
-                    warm_up()
+                with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
+                    from sf_core.runtime.training import run_training
 
-                from sf_core.runtime.training import run_training
-
-                return run_training(settings, user_code(code), signals, rendezvous)
+                    return run_training(settings, user_code(code), signals, rendezvous)
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
 
 
@@ -66,11 +75,10 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
 def evaluate_with(flags: Flags, code: Code) -> signal.Signals | None:
     flags, code = with_env_names(flags, {**code, "eval_env": None})
     wanted, settings = build_section(EvalConfig, flags), load_playback_settings(flags, EvalConfig, {})
-    warm_up()
+    with fork_server():
+        from sf_core.runtime.evaluation import run_evaluation
 
-    from sf_core.runtime.evaluation import run_evaluation
-
-    return run_evaluation(settings, wanted, user_code(code))
+        return run_evaluation(settings, wanted, user_code(code))
 
 
 def export_with(flags: Flags, code: Code) -> None:

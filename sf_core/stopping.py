@@ -1,17 +1,23 @@
 """Turning Ctrl-C and its kin into a request to stop."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
+from typing import Any
 
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 
 
 class Interrupted(BaseException):
     """A signal came during start-up, when there is nothing to save."""
+
+
+class SecondInterrupt(KeyboardInterrupt):
+    """The user wants to leave at once, without saving."""
 
 
 class StopSignals:
@@ -30,7 +36,8 @@ class StopSignals:
         wanted = [s for s in STOP_SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
         if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # a caller's own stays
             wanted.append(signal.SIGUSR1)
-        self._previous = {number: signal.signal(number, self._note) for number in wanted if on_main_thread}
+        wanted = [number for number in wanted if signal.getsignal(number) is not None]  # C's could not be put back
+        self._previous = handle_in_this_process(wanted if on_main_thread else (), self._note)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -45,18 +52,36 @@ class StopSignals:
         requested, self._report_requested = self._report_requested, False
         return requested
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _note(self, number: int) -> None:
         if number not in STOP_SIGNALS:
             self._report_requested = True
         elif self.received is None:
             self.received, self._received_at = signal.Signals(number), time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.2:  # a wrapper may repeat the first
-            raise KeyboardInterrupt
+            raise SecondInterrupt
+
+
+def handle_in_this_process(numbers: Iterable[int], handler: Callable[[int], None]) -> dict[int, Any]:
+    """Returns the earlier handlers. They still apply in a process that an env or a callback forks meanwhile."""
+    owner = os.getpid()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == owner:
+            handler(number)
+        else:
+            signal.signal(number, previous[number])
+            signal.raise_signal(number)
+
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    return previous
 
 
 @contextlib.contextmanager
 def blocking(*signals: signal.Signals) -> Iterator[None]:
     """A process that is started meanwhile inherits the mask."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield

@@ -14,6 +14,7 @@ from running import RECALL, run_command
 from stand_in_hub import StandInHub
 
 from sf_core.models import kernels
+from sf_core.runtime.spawning import fork_server
 
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"
@@ -27,6 +28,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it i
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
 
 HAS_CUDA = torch.cuda.is_available()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_fork_server():
+    """Each run would start its own, and import PyTorch again. Programs that the tests start still do."""
+    with fork_server():
+        yield
 
 
 @pytest.fixture(autouse=True)

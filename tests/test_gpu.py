@@ -1,7 +1,6 @@
 """The code for GPUs, on the pretend one and, where there is one, on a real one."""
 
 import dataclasses
-import os
 import types
 from pathlib import Path
 
@@ -179,11 +178,10 @@ def test_an_exchange_between_gpus_that_never_ends_is_given_up(pretend_gpu, monke
     monkeypatch.setattr(distributed, "init_process_group", lambda *arguments, **named: None)
     # Waiting on it would hold up the GPU's stream for good, so it has no `wait`.
     monkeypatch.setattr(distributed, "all_reduce", lambda *_, **__: types.SimpleNamespace(is_completed=lambda: False))
-    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun sets it
     peers = Peers(None, 0, 2, GPU, 0.3, give_up=lambda: asked.append(1) or (stops and len(asked) > 3))
     with pytest.raises(PeersLost, match=message):
         peers.add_up([torch.ones(2, device=GPU)])
-    assert len(asked) > 3 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    assert len(asked) > 3
 
 
 @pytest.mark.parametrize(

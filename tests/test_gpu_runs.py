@@ -47,7 +47,7 @@ def test_ranks_with_only_a_local_rank_take_a_gpu_each_or_are_refused(start_rank,
 
 def run_benchmark(*flags):
     """With the extras' packages out of reach."""
-    hidden = "import sys; sys.modules.update(psutil=None, cv2=None); from benchmarks.gpu.__main__ import main"
+    hidden = "import sys; sys.modules.update(cv2=None); from benchmarks.gpu.__main__ import main"
     command = [sys.executable, "-c", f"{hidden}; sys.exit(main(sys.argv[1:]))", f"--output={Path.cwd()}/rows.json"]
     tests = {"PYTHONPATH": str(ROOT / "tests")}
     result = subprocess.run([*command, *flags], cwd=ROOT, capture_output=True, text=True, env=os.environ | tests)

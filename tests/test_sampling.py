@@ -93,7 +93,7 @@ def wide_model():
     return nn.Linear(1000, 200).requires_grad_(False)
 
 
-def publish_many(weights, count):
+def publish_many(link, weights, count):
     torch.set_num_threads(1)
     model = wide_model()
     for version in range(1, count + 1):
@@ -108,10 +108,11 @@ def test_weights_are_never_read_half_written(device):
     assert weights.refresh(model, version) == -1
     writer = start_process("writer", publish_many, weights, 4000)
     while version < 4000:
-        assert not writer.exitcode
+        assert not writer.poll()
         version = weights.refresh(model, version)
         if version > 0:
             seen.add(version)
             assert model.weight.min() == model.weight.max() == model.bias[-1] == version
-    writer.join()
+    assert writer.poll(None) == 0
+    writer.close()
     assert len(seen) > 5

@@ -7,7 +7,6 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -108,8 +107,6 @@ def _look_up(name: str) -> Any:
 
 
 def _import(module: str, name: str) -> Any:
-    if str(Path.cwd()) not in sys.path:  # an installed command, unlike `python -m`, does not look here
-        sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from sf_core.process_state import shared_between_threads
+
 
 def seed_or_random(seed: int | None) -> int:
     return secrets.randbelow(2**31) if seed is None else seed
@@ -29,6 +31,25 @@ def seed_global_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+@shared_between_threads
+def restoring_global_generators() -> Iterator[None]:
+    """For work in the caller's process that seeds them."""
+    python, numpy, uses_cuda = random.getstate(), np.random.get_state(), torch.cuda.is_initialized()
+    with torch.random.fork_rng(range(torch.cuda.device_count() * uses_cuda)):
+        yield
+    if not uses_cuda:  # its generators could not be read, and would start from our seed
+        torch.cuda.manual_seed_all(torch.initial_seed())
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
+@shared_between_threads
+def restoring_torch_generator() -> Iterator[None]:
+    """For building a model whose first weights are thrown away."""
+    with torch.random.fork_rng(()):
+        yield
 
 
 @contextlib.contextmanager

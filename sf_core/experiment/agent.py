@@ -8,6 +8,7 @@ from sf_core.config.sections import ModelConfig, RunConfig
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env, env_factory, family_of
+from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
@@ -56,7 +57,8 @@ def saved_model(folder: RunFolder) -> tuple[ModelConfig, Mapping[str, str]]:
 def load_agent(
     checkpoint: Checkpoint, spec: EnvSpec, config: ModelConfig, encoder_names: Mapping[str, str], custom: CustomParts
 ) -> ActorCritic:
-    model = ActorCritic(spec, config, custom=custom.for_acting())
+    with restoring_torch_generator():
+        model = ActorCritic(spec, config, custom=custom.for_acting())
     weights = {name: tensor for name, tensor in checkpoint["model"].items() if not name.startswith("extra_head.")}
     parts = [name for name in checkpoint.get("custom_parts", model.custom_parts) if name != "extra_head"]
     CheckpointFormat(spec, encoder_names).restore_model(checkpoint | {"model": weights, "custom_parts": parts}, model)

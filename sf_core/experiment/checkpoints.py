@@ -69,7 +69,7 @@ class CheckpointStore:
         path = self._write(checkpoint, self.directory, "checkpoint")
         for file in [file for file in self._scan()[0] if file.named_by_us("checkpoint")][:-keep]:
             if file.path != path:
-                file.path.unlink()
+                _delete(file.path)
         return path
 
     def save_among(self, checkpoint: Checkpoint, kept: Collection[int]) -> None:
@@ -77,14 +77,14 @@ class CheckpointStore:
         self._write(checkpoint, self.directory, "checkpoint")
         for file in self.files():
             if file.named_by_us("checkpoint") and file.env_steps not in kept:
-                file.path.unlink()
+                _delete(file.path)
 
     def save_best(self, checkpoint: Checkpoint, metric: str) -> Path:
         label = re.sub(r"\W", "_", metric)
         path = self._write(checkpoint, self.directory, "best", f"_{label}_{checkpoint['best_performance']:.3f}")
         for file in self._scan()[0]:
             if file.named_by_us("best") and file.path != path:
-                file.path.unlink()
+                _delete(file.path)
         return path
 
     def save_milestone(self, checkpoint: Checkpoint) -> Path:
@@ -126,6 +126,13 @@ class CheckpointStore:
             except UnreadableCheckpoint as reason:
                 self._seen[key] = str(reason)
         return self._seen[key]
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:  # the new checkpoint is safe, which is what matters
+        log.warning("Cannot delete the older %s: %s. Delete it yourself.", path, error.strerror)
 
 
 def _stem(prefix: str, train_step: int, env_steps: int) -> str:

@@ -1,20 +1,44 @@
-"""Where the log goes: the console, and the run's sf_log.txt, which gets every detail."""
+"""Where the log goes: the console, and the run's sf_log.txt, which gets every detail.
+
+Each thread has its own destination, so runs that share a process share no log.
+"""
 
 import contextlib
 import logging
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+from sf_core.process_state import forgiving_console, shared_between_threads
 
 _LOGGER = logging.getLogger("sf_core")
 
 
-class _Console(logging.Handler):
+@dataclass(frozen=True)
+class _Destination:
+    file: logging.Handler | None = None
+    prefix: str = ""  # with one, only warnings are shown
+    warnings: dict[str, logging.LogRecord] = field(default_factory=dict)  # so far, by their text
+
+
+_destination: ContextVar[_Destination | None] = ContextVar("log_destination", default=None)
+
+
+class _Router(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        with contextlib.suppress(OSError):  # a closed terminal must not cost the run its last checkpoint
-            print(prefix + record.getMessage(), file=stream, flush=True)
+        destination, text = _destination.get() or _Destination(), record.getMessage()
+        is_warning = record.levelno >= logging.WARNING
+        if is_warning and destination.warnings.setdefault(text, record) is not record:
+            return  # every worker may have the same to say
+        if destination.file:
+            destination.file.handle(record)
+        if is_warning:
+            print(f"Warning: {destination.prefix}{text}", file=sys.stderr, flush=True)
+        elif record.levelno >= logging.INFO and not destination.prefix:
+            print(text, flush=True)
 
 
 class _File(logging.FileHandler):
@@ -28,45 +52,46 @@ class _File(logging.FileHandler):
             super().close()
 
 
-def log_to_console() -> contextlib.AbstractContextManager[None]:
-    if any(isinstance(handler, _Console) for handler in _LOGGER.handlers):  # a callback may call us in its turn
-        return contextlib.nullcontext()
-    return _attached(_Console(logging.INFO))
+@contextlib.contextmanager
+def log_to_console() -> Iterator[None]:
+    """For one command. One that a callback gives also writes to the file of its run."""
+    with forgiving_console(), _routed(), _sending(warnings={}):
+        yield
+
+
+def only_warnings(prefix: str) -> contextlib.AbstractContextManager[None]:
+    """For a process that shares its console with one that reports for both."""
+    return _sending(prefix=prefix)
 
 
 @contextlib.contextmanager
-def only_warnings(prefix: str) -> Iterator[None]:
-    """For a process that shares its console with one that reports for both."""
-
-    def passes(record: logging.LogRecord) -> bool:
-        record.msg, record.args = prefix + record.getMessage(), ()
-        return record.levelno >= logging.WARNING
-
-    handlers = list(_LOGGER.handlers)
-    for handler in handlers:
-        handler.addFilter(passes)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(passes)
-
-
-def log_to_file(path: Path) -> contextlib.AbstractContextManager[None]:
+def log_to_file(path: Path) -> Iterator[None]:
+    """It begins with the warnings from before the run had a folder."""
     if path.is_symlink() or path.is_fifo():  # a run from elsewhere must not make us write outside it, or wait
         path.unlink()
-    handler = _File(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
-    return _attached(handler)
+    with contextlib.closing(_File(path, encoding="utf-8", errors="backslashreplace")) as file, _sending(file=file):
+        file.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
+        for record in (_destination.get() or _Destination()).warnings.values():
+            file.handle(record)
+        yield
 
 
 @contextlib.contextmanager
-def _attached(handler: logging.Handler) -> Iterator[None]:
-    _LOGGER.setLevel(logging.DEBUG)
-    _LOGGER.propagate = False
-    _LOGGER.addHandler(handler)
+def _sending(**changes: Any) -> Iterator[None]:
+    token = _destination.set(replace(_destination.get() or _Destination(), **changes))
     try:
         yield
     finally:
-        _LOGGER.removeHandler(handler)
-        handler.close()
+        _destination.reset(token)
+
+
+@shared_between_threads
+def _routed() -> Iterator[None]:
+    level, propagates, router = _LOGGER.level, _LOGGER.propagate, _Router()
+    _LOGGER.setLevel(logging.DEBUG)
+    _LOGGER.propagate = False
+    _LOGGER.addHandler(router)
+    yield
+    _LOGGER.removeHandler(router)
+    _LOGGER.propagate = propagates
+    _LOGGER.setLevel(level)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -33,9 +32,6 @@ class Peers(Ranks):
     ) -> None:
         self.index, self.size, self._timeout, self._give_up = index, size, timeout, give_up
         self._abandoned = False
-        if device.type == "cuda":
-            # NCCL's watchdog would end the process when a rank is lost, before it could save.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
             backend, store=store, rank=index, world_size=size, timeout=timedelta(seconds=timeout)

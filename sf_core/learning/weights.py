@@ -1,5 +1,7 @@
 """Weights on their way from the learner to the actors, through host shared memory and without a lock."""
 
+import threading
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -29,10 +31,12 @@ class SharedWeights:
             return
         older = int(stamps.argmin()) if copy is None else copy
         stamps[older] = BEING_WRITTEN
+        _fence()
         shared = torch.from_numpy(self._arrays["copies"][older])
         flat = shared if tensors[0].is_cpu else torch.empty_like(shared, device=tensors[0].device)
         torch._foreach_copy_(_laid_out(flat, tensors), tensors)
         shared.copy_(flat)  # one transfer from a GPU, and nothing to do otherwise
+        _fence()
         stamps[older] = version
 
     @torch.no_grad()
@@ -69,9 +73,19 @@ class SharedWeights:
 
     def _read(self, copy: int, model: nn.Module) -> None:
         tensors = _tensors(model)
+        _fence()
         flat = torch.from_numpy(self._arrays["copies"][copy]).to(tensors[0].device)
         for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
             tensor.copy_(values)
+        _fence()
+
+
+def _fence() -> None:
+    """A memory barrier, since ARM may reorder a stamp and the weights. Nothing passes a release, then an acquire."""
+    lock = threading.Lock()
+    for _ in range(2):
+        with lock:
+            pass
 
 
 def _laid_out(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from sf_core.errors import UsageError
+from sf_core.process_state import environment_variable, shared_between_threads
 
 CPU = torch.device("cpu")
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -73,13 +74,27 @@ def dtype_of_products(operand: Tensor) -> torch.dtype:
 @contextlib.contextmanager
 def limited_to(threads: int) -> Iterator[None]:
     """Left alone, PyTorch and BLAS each start a thread per core in every process."""
-    before = torch.get_num_threads()
-    with threadpool_limits(threads):
+    with _restoring_threads_at_last(), _restoring_threads():
+        threadpool_limits(threads)
         torch.set_num_threads(threads)
+        yield
+
+
+@contextlib.contextmanager
+def _restoring_threads() -> Iterator[None]:
+    before = torch.get_num_threads()
+    with threadpool_limits():
         try:
             yield
         finally:
             torch.set_num_threads(before)
+
+
+@shared_between_threads
+def _restoring_threads_at_last() -> Iterator[None]:
+    """Runs in several threads need not end in the reverse of the order that they began in."""
+    with _restoring_threads():
+        yield
 
 
 @contextlib.contextmanager
@@ -95,8 +110,7 @@ def working_on(device: torch.device, repeatable: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(True, warn_only=True)
             undo.callback(torch.use_deterministic_algorithms, False)
         if device.type == "cuda" and repeatable and CUBLAS_WORKSPACE not in os.environ:
-            os.environ[CUBLAS_WORKSPACE] = ":4096:8"
-            undo.callback(os.environ.pop, CUBLAS_WORKSPACE, None)
+            undo.enter_context(environment_variable(CUBLAS_WORKSPACE, ":4096:8"))
         yield
 
 

@@ -15,12 +15,15 @@ def _load() -> ctypes.CDLL | None:
     found = importlib.util.find_spec("sf_core.models._kernels")
     if found is None or found.origin is None:
         return None
-    library, pointer, count = ctypes.CDLL(found.origin), ctypes.c_void_p, ctypes.c_int64
-    library.add_deviations.argtypes = [*[pointer] * 4, count, count]
-    for kind in C_TYPES.values():
-        getattr(library, f"normalize_{kind}").argtypes = [*[pointer] * 4, count, count, ctypes.c_float]
-        for name in ("elu", "tanh"):
-            getattr(library, f"{name}_{kind}").argtypes = [pointer, pointer, count]
+    try:
+        library, pointer, count = ctypes.CDLL(found.origin), ctypes.c_void_p, ctypes.c_int64
+        library.add_deviations.argtypes = [*[pointer] * 4, count, count]
+        for kind in C_TYPES.values():
+            getattr(library, f"normalize_{kind}").argtypes = [*[pointer] * 4, count, count, ctypes.c_float]
+            for name in ("elu", "tanh"):
+                getattr(library, f"{name}_{kind}").argtypes = [pointer, pointer, count]
+    except (OSError, AttributeError):  # built for another machine, or by a Clang that gives its functions other names
+        return None
     return library
 
 

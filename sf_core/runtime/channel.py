@@ -2,11 +2,14 @@
 
 import array
 import pickle
+import select
 import socket
 import struct
+import sys
 from collections import deque
 from typing import Any
 
+KEEPS_ATTACHMENTS = sys.platform == "darwin"  # where one that its sender closes too soon is lost
 _LENGTH = struct.Struct("I")
 _READ_BYTES = 1 << 16
 _DESCRIPTOR_BYTES = 128  # room for the few that one read can bring
@@ -16,12 +19,13 @@ class Channel:
     """Receiving never waits, even for the rest of a message. Sending waits for room only if `patient`."""
 
     def __init__(self, end: socket.socket, patient: bool = False) -> None:
-        end.setblocking(True)
+        end.setblocking(False)  # macOS ignores MSG_DONTWAIT when it sends
         end.set_inheritable(False)
         self.ended = False  # whether the other process has gone, and all that it sent has been read
         self.attachments: deque[socket.socket] = deque()  # in the order of their messages
-        self._socket, self._sending = end, 0 if patient else socket.MSG_DONTWAIT
+        self._socket, self._patient = end, patient
         self._received = bytearray()
+        self._on_their_way: deque[socket.socket] = deque()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
 
     def fileno(self) -> int:
@@ -41,22 +45,37 @@ class Channel:
                 [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [attachment.fileno()]))] if attachment else []
             )
             try:
-                sent = self._socket.sendmsg([data], rights, self._sending)
+                sent = self._socket.sendmsg([data], rights)
             except BlockingIOError:
-                return False
+                if not self._patient:
+                    return False
+                self._wait_for_room()
+                continue
             except ConnectionError:  # `receive` notices
                 sent = len(data)
-            if attachment:
+            if attachment and KEEPS_ATTACHMENTS:
+                self._on_their_way.append(attachment)
+            elif attachment:
                 attachment.close()
             self._unsent[0] = data[sent:], None
             if sent == len(data):
                 self._unsent.popleft()
         return True
 
+    def close_delivered(self) -> None:
+        """Call it when the other process says that an attachment has arrived."""
+        if self._on_their_way:
+            self._on_their_way.popleft().close()
+
+    def _wait_for_room(self) -> None:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLOUT)
+        poller.poll()
+
     def receive(self) -> list[Any]:
         """The whole messages among one read's worth, so that a talkative peer starves no other."""
         try:
-            data, rights, *_ = self._socket.recvmsg(_READ_BYTES, _DESCRIPTOR_BYTES, socket.MSG_DONTWAIT)
+            data, rights, *_ = self._socket.recvmsg(_READ_BYTES, _DESCRIPTOR_BYTES)
         except BlockingIOError:
             return []
         except ConnectionError:
@@ -77,6 +96,7 @@ class Channel:
         return messages
 
     def close(self) -> None:
-        for end in filter(None, (self._socket, *self.attachments, *(attachment for _, attachment in self._unsent))):
+        unsent = (attachment for _, attachment in self._unsent)
+        for end in filter(None, (self._socket, *self.attachments, *self._on_their_way, *unsent)):
             end.close()
         self._unsent.clear()

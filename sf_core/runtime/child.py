@@ -3,24 +3,23 @@
 import contextlib
 import faulthandler
 import logging
-import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from multiprocessing.connection import Connection
 
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
+from sf_core.process_state import forgiving_console
 from sf_core.runtime.channel import Channel
 from sf_core.runtime.cpus import keep_freed_memory, pin_to
 from sf_core.runtime.messages import Failed, Logged, Report, describe_failure
+from sf_core.runtime.portable import send_script_code_by_value
 from sf_core.runtime.resources import allow_most_descriptors
-from sf_core.runtime.spawning import HUGE_PAGES
 from sf_core.runtime.station import Station
-from sf_core.stopping import STOP_SIGNALS
+from sf_core.stopping import STOP_SIGNALS, handle_in_this_process
 
 ORPHAN_SECONDS = 6  # after the runner's death, for a process to save and close
 _GUARD = f"trap '' HUP INT TERM; read line; command -p sleep {ORPHAN_SECONDS}; kill -KILL 0"
@@ -31,24 +30,26 @@ class _Reporter(logging.Handler):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._channel, self._sending = channel, threading.Lock()
+        self._channel, self._sending, self._warned = channel, threading.Lock(), set[str]()
 
     def send(self, report: Report) -> None:
         with self._sending:
             self._channel.send(report)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(Logged(record.levelno, record.getMessage()))
+        if (text := record.getMessage()) not in self._warned:  # the runner would show it once anyway
+            self._warned.update([text] * (record.levelno >= logging.WARNING))
+            self.send(Logged(record.levelno, text))
 
 
-def serve(station: Station, end: socket.socket, stacks: Connection, environment: dict[str, str]) -> None:
-    signals = _detach(station, stacks)
-    os.environ.clear()
-    os.environ.update(HUGE_PAGES | environment)  # the fork server's may be from an earlier run
+def serve(link: socket.socket, station: Station, end: int, stacks: int) -> None:
+    """`end` is its socket to the runner, and `stacks` a pipe to it. `link` closes when the runner is gone."""
+    signals = _detach(station, stacks, link)
+    send_script_code_by_value()
     for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
         os.environ.setdefault(f"{library}_NUM_THREADS", str(station.threads))
     allow_most_descriptors()
-    runner = Channel(end, patient=True)
+    runner = Channel(socket.socket(fileno=end), patient=True)
     reporter = _Reporter(runner)
     station.attach(reporter.send, runner)
     logger = logging.getLogger("sf_core")
@@ -57,7 +58,7 @@ def serve(station: Station, end: socket.socket, stacks: Connection, environment:
     logger.propagate = False
 
     try:
-        with limited_to(station.threads), contextlib.closing(station):
+        with forgiving_console(), limited_to(station.threads), contextlib.closing(station):
             try:
                 _work(station)
             except BaseException as error:  # reported before closing, which may hang or fail in its turn
@@ -65,7 +66,7 @@ def serve(station: Station, end: socket.socket, stacks: Connection, environment:
             station.save_work()
             if signals:
                 reporter.send(Failed(f"was stopped by {signals[0].name}.", "signal"))
-    except Exception as error:
+    except BaseException as error:
         reporter.send(describe_failure(error))
     with contextlib.suppress(OSError):
         sys.stdout.flush()
@@ -88,27 +89,25 @@ def _work(station: Station) -> None:
             break
 
 
-def _detach(station: Station, stacks: Connection) -> list[signal.Signals]:
+def _detach(station: Station, stacks: int, link: socket.socket) -> list[signal.Signals]:
     """Leave the terminal's reach, and lead a process group. Returns where signals that stop it will be noted."""
     received: list[signal.Signals] = []
 
-    def note(number: int, frame: object) -> None:
+    def note(number: int) -> None:
         received.append(signal.Signals(number))
         station.stop()
 
-    for number in STOP_SIGNALS:  # a scheduler signals every process, and the learner must still save
-        signal.signal(number, note)
-    os.set_inheritable(stacks.fileno(), False)
-    os.set_blocking(stacks.fileno(), False)  # what does not fit is lost
-    faulthandler.enable(stacks.fileno())
+    handle_in_this_process(STOP_SIGNALS, note)  # a scheduler signals every process, and the learner must still save
+    os.set_blocking(stacks, False)  # what does not fit is lost
+    faulthandler.enable(stacks)
     if hasattr(signal, "SIGUSR1"):
-        faulthandler.register(signal.SIGUSR1, stacks.fileno())  # how the runner asks a silent process for its stack
-    if hasattr(os, "setsid") and (runner := multiprocessing.parent_process()):
+        faulthandler.register(signal.SIGUSR1, stacks)  # how the runner asks a silent process for its stack
+    if hasattr(os, "setsid"):
         os.setsid()
         # A shell waits for the runner's end and then kills the group, which works however this process is stuck.
         with contextlib.suppress(FileNotFoundError):
             quiet = subprocess.DEVNULL
-            subprocess.Popen(_GUARD, shell=True, stdin=runner.sentinel, stdout=quiet, stderr=quiet)
+            subprocess.Popen(_GUARD, shell=True, stdin=link.fileno(), stdout=quiet, stderr=quiet)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the fork server blocks them
     return received

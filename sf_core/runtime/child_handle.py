@@ -6,18 +6,18 @@ import os
 import signal
 import socket
 import time
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 
 from sf_core.envs.batch import NO_ENV
 from sf_core.runtime.channel import Channel
 from sf_core.runtime.child import kill_with_descendants, serve
-from sf_core.runtime.messages import Failed, Finished, Report
-from sf_core.runtime.spawning import start_process
+from sf_core.runtime.messages import Connected, Failed, Finished, Report
+from sf_core.runtime.spawning import UNKNOWN_STATUS, start_process
 from sf_core.runtime.station import Station
+from sf_core.sampling.shared_arrays import Descriptor
 
 log = logging.getLogger(__name__)
 
-UNKNOWN_STATUS = 255  # what every child seems to have exited with, once the fork server is gone
 CLOSING_SECONDS = 1.0  # for a process that has reported its failure to close its envs
 STACK_SECONDS = 0.3
 MOST_LAST_READS = 100  # what a dead process left unread fits in far fewer
@@ -29,17 +29,23 @@ class ChildHandle:
         self._station, self._silent_for = station, 0.0
         self._failed = self._finished = False
         # A stack is written a word at a time, which would soon fill a socket and hold up a crashing process.
-        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), Pipe(duplex=False)
+        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), os.pipe()
         self.channel = Channel(ours)
-        with theirs, their_stacks:
-            self._process = start_process(station.name, serve, station, theirs, their_stacks, dict(os.environ))
-        assert self._process.pid is not None
+        try:
+            ends = Descriptor(theirs.fileno()), Descriptor(their_stacks)
+            self._process = start_process(station.name, serve, station, *ends)
+        except BaseException:
+            self._close_ends()
+            raise
+        finally:
+            theirs.close()
+            os.close(their_stacks)
         self._pid = self._process.pid
         log.debug("Started the %s as process %s", station.name, self._pid)
 
     def poll(self, seconds_passed: float, silence_limit: float) -> list[Report]:
         """What it has said, with one `Failed` for whatever ends its life, be that a death or a silence."""
-        exited = self._process.exitcode not in (None, UNKNOWN_STATUS)  # read first: all that it said has arrived
+        exited = self._process.poll() not in (None, UNKNOWN_STATUS)  # read first: all that it said has arrived
         self.channel.flush()
         reports = self.channel.receive()
         for _ in range(MOST_LAST_READS if exited else 0):
@@ -56,6 +62,8 @@ class ChildHandle:
 
         kept = []
         for report in reports:
+            if isinstance(report, Connected):
+                self.channel.close_delivered()
             fatal = isinstance(report, Failed) and report.kind != "mended"
             if not (fatal and self._failed):
                 kept.append(report)
@@ -63,18 +71,21 @@ class ChildHandle:
         return kept
 
     def let_it_close(self) -> None:
-        self._process.join(0 if self.gone else CLOSING_SECONDS)
+        self._process.poll(0 if self.gone else CLOSING_SECONDS)
 
     def discard(self) -> None:
         self._process.kill()
         kill_with_descendants(self._pid)  # simulators outlive the process that started them
-        self._process.join(1.0)
+        self._process.poll(1.0)
+        self._process.close()
+        self._close_ends()
+
+    def _close_ends(self) -> None:
         self.channel.close()
-        self._stacks.close()
+        os.close(self._stacks)
 
     def _describe_exit(self) -> str:
-        self._process.join(1.0)
-        code = self._process.exitcode
+        code = self._process.poll(1.0)
         if code is None or code == UNKNOWN_STATUS:
             return f"died{self._where()}.{self._stack()}"
         if code >= 0:
@@ -99,5 +110,5 @@ class ChildHandle:
         return "" if (env := self._station.busy_env[0]) == NO_ENV else f", in env {env}"
 
     def _stack(self) -> str:
-        text = os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace") if wait([self._stacks], 0) else ""
+        text = os.read(self._stacks, 1 << 16).decode(errors="replace") if wait([self._stacks], 0) else ""
         return "\n" + text.partition("Extension modules:")[0].strip() if text else ""

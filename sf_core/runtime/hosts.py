@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 
+from sf_core.envs.seeds import restoring_global_generators
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
 from sf_core.runtime.child_handle import ChildHandle
-from sf_core.runtime.cpus import keep_freed_memory
 from sf_core.runtime.messages import Command, Connect, Report, Stop, describe_failure
 from sf_core.runtime.station import Station
+from sf_core.stopping import SecondInterrupt
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,7 @@ class ProcessHost(Host):
     def close(self) -> None:
         while self._children:
             self._children.popitem()[1].discard()
+        self._stations.clear()  # a traceback or a callback may keep this host, which must not keep the shared memory
 
     def _start(self, station: Station) -> None:
         peers = sorted(station.peers & self._children.keys())
@@ -113,16 +115,18 @@ class SerialHost(Host):
         station.attach(self._reports.append)
         self._turns = station.run()
         self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._forget_station)
+        self._cleanup.enter_context(restoring_global_generators())
         self._cleanup.enter_context(limited_to(station.threads))
         self._cleanup.callback(station.close)
-        keep_freed_memory()
 
     def poll(self) -> Reports:
         self._guarded(self._work_until_there_is_news)
         return self._take_reports()
 
     def send(self, name: str, command: Command) -> None:
-        self._guarded(lambda: self._station.obey(command))
+        if hasattr(self, "_station"):
+            self._guarded(lambda: self._station.obey(command))
 
     def stop(self, may_wait: Callable[[str], bool]) -> Reports:
         self._guarded(self._station.save_work)
@@ -132,6 +136,11 @@ class SerialHost(Host):
     def close(self) -> None:
         self._cleanup.close()
 
+    def _forget_station(self) -> None:
+        """A traceback or a callback may keep this host, which must not keep the shared memory."""
+        self._turns.close()
+        del self._station
+
     def _work_until_there_is_news(self) -> None:
         for _ in self._turns:
             if self._reports:
@@ -140,12 +149,14 @@ class SerialHost(Host):
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except Exception as error:
+        except SecondInterrupt:
+            raise
+        except BaseException as error:  # the user's code may call sys.exit
             self._reports.append(describe_failure(error))
 
     def _take_reports(self) -> Reports:
         while self._reports:
-            yield self._station.name, self._reports.pop(0)
+            yield self.names[0], self._reports.pop(0)
 
 
 def open_host(stations: Sequence[Station], serial: bool, silence_limit: float) -> Host:

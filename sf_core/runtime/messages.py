@@ -26,6 +26,11 @@ class Logged:
 
 
 @dataclass(frozen=True)
+class Connected:
+    """The socket that came with a `Connect` has arrived."""
+
+
+@dataclass(frozen=True)
 class Probed:
     spec: EnvSpec
 
@@ -108,7 +113,7 @@ def describe_failure(error: BaseException) -> Failed:
 
 
 FromLearner = Updated | Met | Frozen | Bequeathed | Digested
-Report = Heartbeat | Logged | Probed | Sampled | Competed | FromLearner | Evaluated | Finished | Failed
+Report = Heartbeat | Logged | Connected | Probed | Sampled | Competed | FromLearner | Evaluated | Finished | Failed
 Reporter = Callable[[Report], None]
 
 

@@ -8,6 +8,7 @@ import os
 import types
 import warnings
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -24,6 +25,17 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which a traceback needs
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
+
+
+def send_script_code_by_value() -> None:
+    """For the processes that an env starts in a worker, whose `__main__` lacks the functions of the user's script."""
+
+    def reduce(pickler: object, value: object) -> Any:
+        if isinstance(value, types.FunctionType | type) and value.__module__ == "__main__":
+            return cloudpickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
 class Portable(Generic[Value]):

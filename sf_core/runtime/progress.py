@@ -7,9 +7,11 @@ from statistics import fmean
 
 from sf_core.algo.population import FIRST_RATING
 from sf_core.config.sections import NO_BUDGET
+from sf_core.envs.episodes import Episode
 from sf_core.runtime.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
+MOST_NEW_EPISODES = 100_000
 RESTARTS_TAG = "perf/restarts"
 
 
@@ -32,6 +34,7 @@ class Progress:
         self._started_at: float | None = None
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
         self._sampled = 0
+        self.new_episodes: deque[Episode] = deque(maxlen=MOST_NEW_EPISODES)  # since the last update
         self._episodes: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=episode_window))
 
     def start_clock(self) -> None:
@@ -41,6 +44,7 @@ class Progress:
 
     def record_sampling(self, report: Sampled) -> None:
         self._sampled += report.steps
+        self.new_episodes += report.episodes
         for episode in report.episodes:
             for name, value in episode.items():
                 self._episodes[name].append(value)

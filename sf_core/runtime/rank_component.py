@@ -1,17 +1,21 @@
 """The learner of one rank among several. Before each update they meet, to pool their scores and agree when to end."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from sf_core.errors import PeersLost
 from sf_core.learning.batcher import Batch
 from sf_core.learning.peers import Peers
+from sf_core.process_state import environment_variable
 from sf_core.runtime.cpus import wake_without_preempting
 from sf_core.runtime.learner_component import LearnerComponent
 from sf_core.runtime.messages import Command, Conclude, Met, Sampled, TellPeers
 from sf_core.runtime.rendezvous import Venue
 from sf_core.runtime.time_report import MEETING
+
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class RankComponent(LearnerComponent):
@@ -24,8 +28,12 @@ class RankComponent(LearnerComponent):
     def start(self) -> Iterator[str]:
         venue, store = self._venue, self._venue.connect()
         yield from venue.roll_call(store, "learners")  # joining the group waits in silence, and hears no stop
-        venue.choose_interface()
-        wake_without_preempting()  # Gloo's threads spin while they wait for such a lock
+        if interface := os.environ.get(GLOO_INTERFACE) or venue.interface():
+            self.cleanup.enter_context(environment_variable(GLOO_INTERFACE, interface))
+        # NCCL's watchdog would end the process when a rank is lost, before it could save.
+        self.cleanup.enter_context(environment_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"))
+        if self.station.has_own_process:
+            wake_without_preempting()  # Gloo's threads spin while they wait for such a lock
         place = venue.rank.index, venue.rank.size, self._recipe.device
         self._ranks = peers = Peers(store, *place, venue.timeout, self.station.is_out_of_time)
         self.cleanup.callback(peers.close)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import secrets
 import socket
 import struct
@@ -55,7 +54,7 @@ class Venue:
         time.sleep(POLL_SECONDS)
         return f"waiting for {who}"
 
-    def choose_interface(self) -> None:
+    def interface(self) -> str | None:
         """The one that reaches the store. Left alone, Gloo goes by the host's name, which often means loopback."""
         with contextlib.suppress(OSError, ImportError), socket.socket(type=socket.SOCK_DGRAM) as trial:
             import fcntl
@@ -65,7 +64,8 @@ class Venue:
                 with contextlib.suppress(OSError):
                     address = fcntl.ioctl(trial, SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
                     if socket.inet_ntoa(address) == trial.getsockname()[0]:
-                        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                        return name
+        return None
 
 
 class Rendezvous:

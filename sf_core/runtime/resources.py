@@ -3,9 +3,11 @@
 import contextlib
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from sf_core.errors import UsageError
+from sf_core.process_state import shared_between_threads
 from sf_core.runtime.cpus import control_groups
 
 BASE_DESCRIPTORS, DESCRIPTORS_PER_PROCESS = 40, 8  # in the runner, which holds the most
@@ -25,6 +27,19 @@ def allow_most_descriptors() -> float:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+@shared_between_threads
+def restoring_descriptor_limit() -> Iterator[None]:
+    try:
+        import resource
+    except ImportError:
+        yield
+    else:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        yield
+        with contextlib.suppress(ValueError):  # the caller has lowered the hard limit meanwhile
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def require_descriptors(processes: int) -> None:

@@ -68,6 +68,7 @@ class Runner:
         curves: Sequence[Sequence[CurveWriter]],
         job: Job,
         callback: Callable[[TrainingRun], object] | None,
+        keep_config: Callable[[], None],
     ) -> None:
         config, saving = job.config, job.config.saving
         self._host, self._progress, self._remedies = host, progress, remedies_for(job)
@@ -75,6 +76,7 @@ class Runner:
         self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
         self._callback, self._display = callback, Display(progress, job.venue.rank.leads)
         self._has_peers, self._concluded = job.venue.rank.size > 1, False
+        self._keep_config = keep_config
         self.digest: str | None = None
         self._callback_views = [TrainingRun(own, self._send, policy) for policy, own in enumerate(progress)]
         self._evaluations = [
@@ -92,6 +94,7 @@ class Runner:
         chores: list[tuple[float, Callable[[], None]]] = [
             (REDRAW_SECONDS, self._display.redraw),
             (LOG_LINE_SECONDS, self._display.log_line),
+            (REDRAW_SECONDS, keep_config),
             (saving.experiment_summaries_interval, self._records.summarize),
             (saving.save_best_every_sec, self._records.offer_scores),
             (saving.save_every_sec, lambda: self._records.save("latest")),
@@ -106,6 +109,7 @@ class Runner:
                 supervise(self._host, signals, self._handle, lambda: self._tick(signals), self._recover)
                 self._display.log_line()
         finally:
+            self._keep_config()
             self._records.summarize()
             if self._times:
                 self._report_times()
@@ -161,6 +165,7 @@ class Runner:
             callback, self._callback = self._callback, None  # one that raises is not called again
             callback(self._callback_views[report.policy])
             self._callback = callback
+        progress.new_episodes.clear()
 
     @property
     def _stop_requested(self) -> bool:

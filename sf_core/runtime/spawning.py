@@ -1,53 +1,187 @@
 """Starting processes quickly and cleanly. This module imports no PyTorch, so it can act before the runner does.
 
-Children are forked from a server that has imported PyTorch and run none of it: they start in milliseconds
-and share those pages, yet inherit no threads and no CUDA state from the user's process.
+Children are forked from a server that has imported PyTorch and run none of it: they start in milliseconds and share
+those pages, yet inherit no threads and no CUDA state from the user's process, and never run the user's script again.
+
+The server is our own because multiprocessing's belongs to the whole process: it would fix the user's start method, pass
+our signal mask to their children, and refuse to work inside one of their pools.
 """
 
-import multiprocessing
+import contextlib
+import io
 import os
+import pickle
 import signal
+import socket
+import subprocess
 import sys
-import types
-from collections.abc import Callable
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
+from sf_core.errors import RunError
+from sf_core.runtime.fork_server import NUMBER
+from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import STOP_SIGNALS, blocking
 
-HAS_FORK_SERVER = "forkserver" in multiprocessing.get_all_start_methods()
+HAS_FORK_SERVER = hasattr(os, "fork")
+UNKNOWN_STATUS = 255  # what every child seems to have exited with, once the fork server is gone
 # A heap in huge pages spares address translations, which cost most in virtual machines. glibc reads this at launch.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[3:]
+import socket, sf_core.runtime.fork_server as server
+server.main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "True")
+"""
 
 
-def warm_up() -> None:
-    """Let the server do its imports while the caller does its own."""
-    if not HAS_FORK_SERVER:
+class Process:
+    """A child of the fork server. `link` is the socket whose closing tells it that this process is gone."""
+
+    def __init__(self, link: socket.socket, status: int) -> None:
+        self._link, self._status = link, status
+        self._exit_status: int | None = None
+        self.pid = self._read_number() or 0
+
+    def poll(self, seconds: float | None = 0) -> int | None:
+        """Its exit status, if it ends within that time. A signal's is negative."""
+        if self._exit_status is None and wait([self._status], seconds):
+            number = self._read_number()
+            self._exit_status = UNKNOWN_STATUS if number is None else number
+        return self._exit_status
+
+    def kill(self) -> None:
+        if self.poll() in (None, UNKNOWN_STATUS):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._link.close()
+        os.close(self._status)
+
+    def _read_number(self) -> int | None:
+        data = os.read(self._status, NUMBER.size)
+        return NUMBER.unpack(data)[0] if data else None
+
+
+class _UnforkedProcess(Process):
+    """One that imports everything for itself, where there is no server."""
+
+    def __init__(self, link: socket.socket, their_link: socket.socket) -> None:
+        self._link, self._program = link, _launch(their_link, forks=False)
+        self.pid = self._program.pid
+
+    def poll(self, seconds: float | None = 0) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._program.wait(seconds)
+        return self._program.returncode
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._start()
+
+    def fork(self, link: socket.socket, their_link: socket.socket) -> Process:
+        if self._program.poll() is not None:
+            self.close()
+            self._start()
+        self._program.send_signal(signal.SIGCONT)  # asking a stopped one for a child would wait for ever
+        status, their_status = os.pipe()
+        try:
+            with contextlib.suppress(ConnectionError):  # then no id comes back
+                socket.send_fds(self._control, [b"?"], [their_status, their_link.fileno()])
+                self._control.recv(1)  # macOS loses a descriptor that its sender closes before it is received
+        finally:
+            os.close(their_status)
+        return Process(link, status)
+
+    def close(self) -> None:
+        self._control.close()
+        self._program.kill()
+        self._program.wait()
+
+    def _start(self) -> None:
+        self._control, theirs = _socket_pair()
+        with theirs:
+            self._program = _launch(theirs, forks=True)
+
+
+_server: ContextVar[_ForkServer | None] = ContextVar("fork_server", default=None)
+
+
+@contextlib.contextmanager
+def fork_server() -> Iterator[None]:
+    """Meanwhile, this thread's processes are forked from one server. It imports while the caller does."""
+    if _current_server() or not (HAS_FORK_SERVER and hasattr(socket, "SCM_RIGHTS")):
+        yield
         return
-    from multiprocessing import forkserver, resource_tracker
-
-    forkserver.set_forkserver_preload(["sf_core.runtime.preload"])
-    resource_tracker.ensure_running()  # first, because it unblocks signals
-    tuned = {name: value for name, value in HUGE_PAGES.items() if name not in os.environ}
-    os.environ.update(tuned)
-    try:
-        with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
-            forkserver.ensure_running()
-        if server := getattr(forkserver._forkserver, "_forkserver_pid", None):
-            os.kill(server, signal.SIGCONT)  # asking a stopped one for a child would wait for ever
-    finally:
-        for name in tuned:
-            del os.environ[name]
+    with contextlib.closing(_ForkServer()) as server:
+        token = _server.set(server)
+        try:
+            yield
+        finally:
+            _server.reset(token)
 
 
-def start_process(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess:
-    warm_up()
-    context: Any = multiprocessing.get_context("forkserver" if HAS_FORK_SERVER else "spawn")
-    process = context.Process(name=name, target=target, args=arguments)
-    # A child would run the user's script again to find its names. Ours need none, so it needs no __main__ guard.
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    try:
-        process.start()
-    finally:
-        sys.modules["__main__"] = main
+def start_process(name: str, function: Callable[..., None], *arguments: Any) -> Process:
+    """It calls `function(link, *arguments)`, with its own copy of each `Descriptor`, and with stop signals blocked.
+
+    `link` is a socket that reaches its end when this process is gone.
+    """
+    (pickler := _Pickler(work := io.BytesIO())).dump((function, arguments))
+    link, theirs = _socket_pair()
+    with theirs:
+        server = _current_server()
+        process = server.fork(link, theirs) if server else _UnforkedProcess(link, theirs)
+    surroundings = Path.cwd(), sys.path, sys.argv, HUGE_PAGES | dict(os.environ)
+    # If it is killed meanwhile, that shows as any later death does.
+    with Connection(os.dup(link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
+        connection.send((*surroundings, len(pickler.descriptors), work.getvalue()))
+        for descriptor in pickler.descriptors:
+            socket.send_fds(link, [b"d"], [descriptor])
+        connection.recv_bytes()
+    if not process.pid:
+        process.close()
+        raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
     return process
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.descriptors: list[int] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Descriptor):
+            return None
+        self.descriptors.append(value)
+        return len(self.descriptors) - 1
+
+
+def _current_server() -> _ForkServer | None:
+    """A forked copy of the caller must not share its parent's."""
+    server = _server.get()
+    return server if server and server.owner == os.getpid() else None
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # whatever default time-out the caller has set
+    return pair
+
+
+def _launch(end: socket.socket, forks: bool) -> "subprocess.Popen[bytes]":
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    command = [sys.executable, *options, "-c", _PROGRAM, str(end.fileno()), str(forks), *map(str, sys.path)]
+    with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[end.fileno()], env=HUGE_PAGES | dict(os.environ)
+        )

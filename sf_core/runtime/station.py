@@ -4,17 +4,19 @@ import math
 import selectors
 import socket
 import time
+import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 
 import numpy as np
 
 from sf_core.envs.batch import NO_ENV
+from sf_core.errors import RunError, UsageError
 from sf_core.runtime.channel import Channel
 from sf_core.runtime.component import Component
 from sf_core.runtime.cpus import release_freed_memory
-from sf_core.runtime.messages import Command, Connect, Finished, Heartbeat, Reporter, Stop
+from sf_core.runtime.messages import Command, Connect, Connected, Finished, Heartbeat, Reporter, Stop
 from sf_core.runtime.time_report import STARTING, WAITING
 from sf_core.sampling.shared_arrays import SharedArrays
 
@@ -65,6 +67,10 @@ class Station:
         return self._shared["busy_env"]
 
     @property
+    def has_own_process(self) -> bool:
+        return self._runner is not None
+
+    @property
     def stopping(self) -> bool:
         return self._stopped_at < math.inf
 
@@ -80,7 +86,7 @@ class Station:
         if runner:
             self._selector.register(runner, selectors.EVENT_READ, runner)
 
-    def run(self) -> Iterator[None]:
+    def run(self) -> Generator[None, None, None]:
         """Start the components and serve them, yielding between turns for as long as the caller goes on."""
         with self.timed(STARTING):
             for component in self.components:
@@ -126,8 +132,13 @@ class Station:
             component.obey(command)
 
     def save_work(self) -> None:
-        for component in self.components:
-            component.save_work()
+        try:
+            for component in self.components:
+                component.save_work()
+        except (RunError, UsageError):
+            raise
+        except Exception as error:  # unlike other faults while stopping, this one loses work
+            raise RunError(f"The last save failed:\n{''.join(traceback.format_exception(error)).rstrip()}") from error
 
     def close(self) -> None:
         with ExitStack() as closing:  # one component's failure must not keep another's simulators running
@@ -149,6 +160,10 @@ class Station:
     def _listen(self, seconds: float) -> None:
         if self._congested:
             self._congested = {channel for channel in self._congested if not channel.flush()}
+        if not self._selector.get_map():  # as in serial mode. Windows cannot select on nothing
+            if seconds:
+                time.sleep(seconds)
+            return
         for key, _ in self._selector.select(0 if self._commands else seconds):
             channel: Channel = key.data
             messages = channel.receive()
@@ -168,6 +183,7 @@ class Station:
             if isinstance(command, Connect):
                 assert self._runner is not None
                 self._connect(command.peer, self._runner.attachments.popleft())
+                self.report(Connected())
             else:
                 self.obey(command)
 

@@ -9,7 +9,7 @@ from sf_core.runtime.hosts import Host, Reports
 from sf_core.runtime.messages import Failed, Logged, Report, describe_failure
 from sf_core.runtime.restarts import TooManyFaults
 from sf_core.runtime.wiring import LEARNER
-from sf_core.stopping import StopSignals
+from sf_core.stopping import SecondInterrupt, StopSignals
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def supervise(
 
     Raises the first failure that `recover` declines, after everything has stopped.
     """
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
     stop_began: float | None = None
 
     def dispatch(reports: Reports) -> None:
@@ -39,7 +39,9 @@ def supervise(
                     note_failure(name, report)
                 else:
                     handle(name, report)
-            except Exception as error:  # a callback's, perhaps while the others are stopping
+            except SecondInterrupt:
+                raise
+            except BaseException as error:  # a callback's, perhaps while the others are stopping
                 errors.append(_own(error))
 
     def note_failure(name: str, failure: Failed) -> None:
@@ -75,5 +77,7 @@ def _as_error(name: str, failure: Failed) -> Exception:
     return UsageError(failure.cause) if failure.kind == "usage" else RunError(f"The {name} {failure.cause}")
 
 
-def _own(error: Exception) -> Exception:
+def _own(error: BaseException) -> BaseException:
+    if not isinstance(error, Exception):  # a callback's sys.exit goes on its way, now that the run is saved
+        return error
     return RunError(str(error)) if isinstance(error, TooManyFaults) else _as_error("runner", describe_failure(error))

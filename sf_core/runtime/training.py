@@ -1,13 +1,17 @@
 """One training run, from its settings to its last line."""
 
 import dataclasses
+import functools
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from sf_core.config.sections import Config
+from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.errors import RunError
+from sf_core.experiment.checkpointer import try_to
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_file, only_warnings
@@ -15,6 +19,7 @@ from sf_core.experiment.settings import Settings
 from sf_core.experiment.summaries import CurveWriter, Summaries
 from sf_core.experiment.wandb_curves import wandb_curves
 from sf_core.extras import require_extra
+from sf_core.models.devices import limited_to
 from sf_core.runtime.announcement import announce
 from sf_core.runtime.cpus import claiming
 from sf_core.runtime.hosts import open_host
@@ -37,7 +42,9 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
             require_extra("wandb", "wandb", "--with_wandb")
         folder.refuse_if_unfit_for_training()
     signals.interrupt_if_received()
-    job = prepare_job(settings, code, signals, rendezvous)
+    # One thread, because OpenMP's others hang in a process that was forked after using them.
+    with restoring_torch_generator(), limited_to(1):
+        job = prepare_job(settings, code, signals, rendezvous)
     signals.interrupt_if_received()
     run = job.config.run
     limits = run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg
@@ -70,13 +77,15 @@ def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
 def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals) -> None:
     config, rank = job.config, job.venue.rank
     with ExitStack() as stack:
+        stack.callback(gc.collect)  # stations and components refer to each other, and hold the shared memory
         if not stack.enter_context(claiming(cpu for share in job.layout.worker_cpus or () for cpu in share)):
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
         announce(job, settings)
         curves = _open_records(job, settings, stack) if rank.leads else [[]]
+        keep_config = functools.partial(_keep_config, settings) if rank.leads else lambda: None
         host = open_host(wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)
-        runner = Runner(stack.enter_context(closing(host)), progress, curves, job, code.callback)
+        runner = Runner(stack.enter_context(closing(host)), progress, curves, job, code.callback, keep_config)
         try:
             with nullcontext() if rank.leads else only_warnings(f"On rank {rank.index}: "):
                 runner.run(signals)
@@ -86,6 +95,17 @@ def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress
         finally:
             if runner.digest:
                 log.info("Weights digest: %s", runner.digest)
+
+
+def _keep_config(settings: Settings) -> None:
+    """Checkpoints without their config would be played with the wrong model."""
+    if not settings.folder.config.exists():
+        log.warning(
+            "%s was deleted or moved during the run. Its config.json and later checkpoints are written there again, "
+            "but the log and the curves are not.",
+            settings.folder.path,
+        )
+        try_to(lambda: settings.folder.write_config(settings.to_save()))
 
 
 def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[CurveWriter]]:

@@ -8,8 +8,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Mapping
-from multiprocessing import reduction
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -22,6 +21,13 @@ Shapes = Mapping[str, tuple[tuple[int, ...], npt.DTypeLike]]
 
 def size_of(shapes: Shapes) -> int:
     return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes.values())
+
+
+class Descriptor(int):
+    """An open file that a new process gets a copy of, if it is among that process's arguments."""
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Shared memory can be passed to a process only as it starts.")
 
 
 class SharedArrays(dict[str, np.ndarray]):
@@ -42,13 +48,7 @@ class SharedArrays(dict[str, np.ndarray]):
         super().__init__({name: np.ndarray(*shapes[name], memory, offset) for name, offset in offsets.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self._shapes, reduction.DupFd(self._descriptor))
-
-
-def _attach(shapes: Shapes, duplicate: Any) -> SharedArrays:
-    descriptor = duplicate.detach()
-    os.set_inheritable(descriptor, False)
-    return SharedArrays(shapes, descriptor)
+        return SharedArrays, (self._shapes, Descriptor(self._descriptor))
 
 
 def _nameless_file(size: int) -> int:

@@ -95,7 +95,7 @@ class Launcher:
         self.scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
         (self.scratch / "_vizdoom").mkdir()  # so would those of one match
         with blocking(*STOP_SIGNALS):
-            command = [sys.executable, "-I", "-S", sweeper.__file__, str(self.scratch)]
+            command = [sys.executable, "-I", "-S", sweeper.__file__, str(self.scratch), *map(os.path.abspath, sys.path)]
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )

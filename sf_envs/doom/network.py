@@ -86,12 +86,9 @@ class Network:
                 os.kill(pid, signal.SIGKILL)
 
     def _engines(self) -> list[int]:
-        marks, found = (f"\0-port\0{self._port}\0", f"\0{LOOPBACK}:{self._port}\0"), []
-        for pid in sweeper.working_in(self._scratch):
-            with contextlib.suppress(OSError):
-                command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-                found += [pid] * any(mark in command for mark in marks)
-        return found
+        marks = f" -port {self._port} ", f" {LOOPBACK}:{self._port} "
+        commands = sweeper.working_in(self._scratch)
+        return [pid for pid, words in commands.items() if any(mark in " ".join([*words, ""]) for mark in marks)]
 
 
 def _fulfil(future: Future[None], function: Callable[[], None]) -> None:

@@ -24,7 +24,7 @@ def shared_files() -> set[Path]:
 def sweep(scratch: Path) -> None:
     """`scratch` is the working directory of the parent's engines, and of nothing else."""
     deadline = time.monotonic() + 5
-    while (engines := list(working_in(scratch))) and time.monotonic() < deadline:
+    while (engines := working_in(scratch)) and time.monotonic() < deadline:
         for pid in engines:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -40,11 +40,16 @@ def sweep(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def working_in(folder: Path) -> Iterator[int]:
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (process / "cwd").readlink() == folder:
-                yield int(process.name)
+def working_in(folder: Path) -> dict[int, list[str]]:
+    """The command line of each process whose working directory it is, by its id."""
+    import psutil  # only now, since a sweeper waits for as long as the run lasts
+
+    found = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if (process := psutil.Process(pid)).cwd() == str(folder):
+                found[pid] = process.cmdline()
+    return found
 
 
 def _memory_maps() -> Iterator[str]:
@@ -55,4 +60,5 @@ def _memory_maps() -> Iterator[str]:
 
 if __name__ == "__main__":
     sys.stdin.read()  # until the parent closes it, or dies
+    sys.path[:] = sys.argv[2:]
     sweep(Path(sys.argv[1]))
