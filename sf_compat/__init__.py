@@ -10,20 +10,39 @@ from sf_compat.doom import (
 )
 from sf_compat.envs import RewardShapingInterface, TrainingInfoInterface, register_env
 from sf_compat.models import Encoder, create_mlp, global_model_factory, make_img_encoder, nonlinearity
+from sf_compat.names import (
+    Config,
+    Env,
+    ExperimentStatus,
+    ObsSpace,
+    PolicyID,
+    calc_num_elements,
+    convert_space,
+    log,
+    str2bool,
+)
 from sf_compat.running import AlgoObserver, Runner, enjoy, make_runner, run_rl
 
 __all__ = [
     "DOOM_ENVS",
     "AlgoObserver",
+    "Config",
     "Encoder",
+    "Env",
+    "ExperimentStatus",
+    "ObsSpace",
+    "PolicyID",
     "RewardShapingInterface",
     "Runner",
     "TrainingInfoInterface",
     "add_doom_env_args",
+    "calc_num_elements",
+    "convert_space",
     "create_mlp",
     "doom_override_defaults",
     "enjoy",
     "global_model_factory",
+    "log",
     "make_doom_env_from_spec",
     "make_img_encoder",
     "make_runner",
@@ -33,4 +52,5 @@ __all__ = [
     "parse_sf_args",
     "register_env",
     "run_rl",
+    "str2bool",
 ]

@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium as gym
 
 from sf_compat.arguments import Cfg
-from sf_core import UsageError, env_context
+from sf_core import env_context
+from sf_core.envs.adapters import agent_count, holder_of
 
 EnvMaker = Callable[[str, Any, Any, str | None], gym.Env]
 
@@ -41,22 +42,25 @@ class EnvConfig(dict[str, int]):
         return self[name]
 
 
-class ScriptEnv(gym.Wrapper):
-    """Declares the frameskip that the script's env applies, and takes training info whether or not that env does."""
+class ScriptEnv:
+    """Declares the frameskip that the script's env applies, and takes training info whether or not that env does.
 
-    def __init__(self, env: gym.Env, frameskip: int) -> None:
-        super().__init__(env)
-        self.metadata = {"frameskip": frameskip, **env.metadata}
+    It is no gymnasium.Wrapper, because many scripts' envs are no gymnasium.Env, or take no options in `reset`.
+    """
+
+    def __init__(self, env: Any, cfg: Cfg) -> None:
+        self.env, self.metadata = env, {"frameskip": cfg.env_frameskip, **(getattr(env, "metadata", None) or {})}
+        if cfg.batched_sampling and (agents := agent_count(env) or 1) > 1:
+            self.num_envs = agents  # so one array for all agents is a batch, and not a list
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
 
     def set_training_info(self, training_info: dict[str, Any]) -> None:
-        if self.env.has_wrapper_attr("set_training_info"):
-            self.env.get_wrapper_attr("set_training_info")(training_info)
+        getattr(holder_of("set_training_info", self.env), "set_training_info", lambda info: None)(training_info)
 
 
-def make_script_env(make: EnvMaker, cfg: Cfg, name: str, options: Any, render_mode: str | None) -> gym.Env:
+def make_script_env(make: EnvMaker, cfg: Cfg, name: str, options: Any, render_mode: str | None) -> ScriptEnv:
     place = env_context()
     env_config = EnvConfig(worker_index=place.worker_index, vector_index=place.slot_index, env_id=place.env_index)
-    env = make(name, cfg, env_config, render_mode and "rgb_array")
-    if not isinstance(env, gym.Env):
-        raise UsageError(f"{name} must be a gymnasium.Env. Give any other kind to sf_core.train instead.")
-    return ScriptEnv(env, cfg.env_frameskip)
+    return ScriptEnv(make(name, cfg, env_config, render_mode and "rgb_array"), cfg)

@@ -3,11 +3,13 @@
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from sf_compat.arguments import Cfg
+from sf_compat.names import ExperimentStatus
 from sf_compat.translation import translated
 from sf_core import RunError
 from sf_core.commands import command, enjoy_with, train_with
@@ -15,7 +17,7 @@ from sf_core.commands import command, enjoy_with, train_with
 if TYPE_CHECKING:
     from sf_core.runtime.callback import TrainingRun
 
-SUCCESS, FAILURE, INTERRUPTED = 0, 1, 2
+SUCCESS, FAILURE, INTERRUPTED = ExperimentStatus.SUCCESS, ExperimentStatus.FAILURE, ExperimentStatus.INTERRUPTED
 TRAINING_INFO_SECONDS = 1.0
 
 
@@ -47,6 +49,8 @@ class Writer:
 class Runner:
     def __init__(self, cfg: Cfg) -> None:
         self.cfg, self.env_steps = cfg, {0: 0}
+        self.policy_avg_stats: dict[str, list[deque[float]]] = {}  # each statistic's last values, for each policy
+        self._episode_handlers: list[Callable[[Runner, dict[str, Any], int], None]] = []
         self._observers: list[AlgoObserver] = []
         self._shaping: dict[int, dict[str, Any]] = {}
         self._updates = 0
@@ -54,6 +58,10 @@ class Runner:
 
     def register_observer(self, observer: AlgoObserver) -> None:
         self._observers.append(observer)
+
+    def register_episodic_stats_handler(self, func: Callable[["Runner", dict[str, Any], int], None]) -> None:
+        """It is called as func(runner, msg, policy_id) for each episode, whose statistics are msg["episodic"]."""
+        self._episode_handlers.append(func)
 
     def update_reward_shaping(self, policy_id: int, reward_shaping: dict[str, Any]) -> None:
         """The envs get it for that policy's agents, at its next update."""
@@ -68,7 +76,7 @@ class Runner:
         """A mistake in the settings raises UsageError."""
         try:
             with command(), translated(self.cfg, trains=True) as (flags, code, resolved):
-                self._summary_seconds = resolved.experiment_summaries_interval
+                self._summary_seconds, self._window = resolved.experiment_summaries_interval, resolved.stats_avg
                 self._tell(lambda observer: observer.on_start(self))
                 stopped_by = train_with(flags, code | {"callback": self._after_update}).stopped_by
             status = SUCCESS if stopped_by is None else INTERRUPTED
@@ -81,6 +89,8 @@ class Runner:
     def _after_update(self, run: "TrainingRun") -> None:
         self._updates, policy, now = self._updates + 1, run.policy_index, time.monotonic()
         self.env_steps[policy] = run.env_steps
+        for episode in run._progress.new_episodes:
+            self._note_episode(episode, policy)
         self._tell(lambda observer: observer.on_training_step(self, self._updates))
         if now - self._summarized_at.get(policy, -math.inf) >= self._summary_seconds:
             self._summarized_at[policy] = now
@@ -90,6 +100,16 @@ class Runner:
             run.call_envs("set_training_info", {"approx_total_training_steps": run.env_steps})
         if policy in self._shaping:
             run.set_reward_shaping(self._shaping.pop(policy))
+
+    def _note_episode(self, episode: dict[str, float], policy: int) -> None:
+        for name, value in episode.items():
+            windows = self.policy_avg_stats.setdefault(name, [])
+            windows += [deque(maxlen=self._window) for _ in range(len(windows), max(policy + 1, self.cfg.num_policies))]
+            windows[policy].append(value)
+        extra = {name: value for name, value in episode.items() if name not in ("reward", "len", "true_objective")}
+        stats = {"true_objective": episode["reward"], **episode, "episode_extra_stats": extra}
+        for handler in self._episode_handlers:
+            handler(self, {"episodic": stats, "policy_id": policy}, policy)
 
     def _tell(self, call: Callable[[AlgoObserver], None]) -> None:
         for observer in self._observers:

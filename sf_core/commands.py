@@ -15,7 +15,7 @@ from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_console
 from sf_core.experiment.settings import earlier_for, load_playback_settings, load_settings
-from sf_core.process_state import searching_the_working_directory
+from sf_core.process_state import restoring_python_generator, searching_the_working_directory
 from sf_core.runtime.rank import Rank
 from sf_core.runtime.rendezvous import Rendezvous
 from sf_core.runtime.resources import restoring_descriptor_limit
@@ -53,7 +53,8 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
                 )
                 env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
                 with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
-                    from sf_core.runtime.training import run_training
+                    with restoring_python_generator():  # rich draws from it when it is first imported
+                        from sf_core.runtime.training import run_training
 
                     return run_training(settings, user_code(code), signals, rendezvous)
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)

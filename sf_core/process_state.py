@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -45,6 +46,13 @@ def environment_variable(name: str, value: str) -> Iterator[None]:
     finally:
         os.environ.pop(name, None)
         os.environ.update({} if before is None else {name: before})
+
+
+@shared_between_threads
+def restoring_python_generator() -> Iterator[None]:
+    state = random.getstate()
+    yield
+    random.setstate(state)
 
 
 @shared_between_threads

@@ -7,6 +7,8 @@ import functools
 import sys
 from typing import Any
 
+import torch
+
 import sf_compat
 import sf_core
 
@@ -39,7 +41,8 @@ def main(repository: str, *training: str) -> None:
     publishing = ["--max_num_frames=100000", "--push_to_hub", f"--hf_repository={repository}"]
     sf_compat.enjoy(configure(*watching, *publishing, evaluation=True))
 
-    if sf_core.main(["pull", "-r", repository, "-d", "./train_dir"]):
+    trust = ["--trust_author"] * (torch.__version__ < "2.10")  # the author is you
+    if sf_core.main(["pull", "-r", repository, "-d", "./train_dir", *trust]):
         sys.exit(1)
     downloaded = [f"--experiment={repository.rpartition('/')[2]}", "--train_dir=train_dir"]
     print("The downloaded agent scores", sf_compat.enjoy(configure(*watching, *downloaded, evaluation=True))[1])

@@ -12,7 +12,7 @@ from sf_core.models.custom import CustomParts
 def largest_difference(run_dir, **flags):
     settings = load_settings({"train_dir": run_dir.parent, "experiment": run_dir.name, **flags}, "play")
     checkpoint = open_checkpoint(find_agent(settings.folder, "latest").path)
-    return difference_of(*agent_for_env(settings, checkpoint, settings.config.run.env, CustomParts()), run_dir)
+    return difference_of(*agent_for_env(settings, checkpoint, settings.config.run.env, CustomParts())[:2], run_dir)
 
 
 def difference_of(model, spec, run_dir):

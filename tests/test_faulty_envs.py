@@ -72,6 +72,6 @@ def test_a_harmless_dtype_is_converted_with_one_warning(capsys):
     assert capsys.readouterr().err.count("has dtype float64, but its space says float32. It is converted.") == 1
 
 
-def test_a_statistic_that_is_not_a_number_is_named():
-    with pytest.raises(sf_core.RunError, match="'level': 'hard'"):
-        train_quickly(env_with(step=(GOOD, 0, True, False, {"episode_extra_stats": {"level": "hard"}})), 100)
+def test_a_statistic_that_is_not_a_number_is_named_once(capsys):
+    train_quickly(env_with(step=(GOOD, 0, True, False, {"episode_extra_stats": {"level": "hard"}})), 100)
+    assert capsys.readouterr().err.count("statistic 'level' is left out") == 1

@@ -279,7 +279,7 @@ def test_a_restored_learner_continues_exactly(device):
     original.learn(random_batch(0))
     checkpoint = copy.deepcopy(packed(original))
     FORMAT.restore_model(checkpoint, restored.model)
-    FORMAT.restore_optimizer(checkpoint, restored.optimizer)
+    FORMAT.restore_optimizer(checkpoint, restored.model, restored.optimizer)
     for learner in (original, restored):
         learner.learn(random_batch(1))
     assert_close(packed(restored)["model"], packed(original)["model"], atol=1e-6, rtol=0)

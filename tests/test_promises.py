@@ -38,7 +38,7 @@ def members_of(name, value):
     yield name
     if inspect.isfunction(value):
         yield from arguments_of(name, value)
-    elif inspect.isclass(value) and not issubclass(value, Exception):
+    elif inspect.isclass(value) and value.__module__.startswith("sf_") and not issubclass(value, Exception):
         if not (value.__name__ in MADE_BY_US or issubclass(value, enum.Enum)) and "__init__" in vars(value):
             yield from arguments_of(name, value.__init__)
         fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None

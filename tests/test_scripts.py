@@ -144,7 +144,7 @@ def test_the_doom_encoder_as_a_module_gives_sample_factorys_outputs(stand_in_wad
     own = CustomParts(
         lambda shapes: models.make_script_encoder(sf_compat.make_vizdoom_encoder, settings.config.model, shapes)
     )
-    assert difference_of(*agent_for_env(settings, checkpoint, "doom_battle", own), RUN) < 1e-4
+    assert difference_of(*agent_for_env(settings, checkpoint, "doom_battle", own)[:2], RUN) < 1e-4
 
 
 def test_a_failure_is_a_status_and_a_mistake_an_exception():

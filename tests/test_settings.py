@@ -130,7 +130,7 @@ def test_recurrence_keeps_following_the_rollout():
         ("encoder_mlp_layers", [], ()),
         ("env_kwargs", ["g=9.8", "on=True", "off=false", "name=8x8", "sum=a=b"], KWARGS),
         ("env_kwargs", [json.dumps(KWARGS)], KWARGS),
-        ("env_kwargs", {"size": (2, 3)}, {"size": [2, 3]}),
+        ("env_kwargs", {"size": (2, 3)}, {"size": {"$type": "tuple", "value": [2, 3]}}),
         ("train_dir", Path("a/b"), "a/b"),
     ],
 )

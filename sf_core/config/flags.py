@@ -10,16 +10,20 @@ import math
 import os
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
+import numpy as np
+
+from sf_core.config import keywords
 from sf_core.errors import UsageError
 
 Section = TypeVar("Section")
 
 MOST_ITEMS = 64
+NO_VALUE = ("None", "null", ["None"])
 
 _types_of = functools.cache(get_type_hints)
 
@@ -57,6 +61,8 @@ class Flag:
             parsed = _convert(value, self.type)
             for item in parsed if isinstance(parsed, tuple) else (parsed,):
                 self._check_limits(item)
+        except UsageError:
+            raise
         except ValueError as expected:
             raise UsageError(f"--{self.name} must be {expected}, not {value!r:.200}.") from None
         return parsed
@@ -108,19 +114,20 @@ def _convert(value: object, kind: Any) -> Any:
     if kind is Any:
         return value
     if origin is types.UnionType:
-        is_none = value is None or (arguments[0] is not str and value in ("None", "null"))
+        is_none = value is None or (arguments[0] is not str and isinstance(value, str | list) and value in NO_VALUE)
         return None if is_none else _convert(value, arguments[0])
     if origin is Literal:
         if not any(re.fullmatch(re.escape(choice).replace(":N", r":(0|[1-9]\d?)"), str(value)) for choice in arguments):
             raise ValueError(f"one of {', '.join(arguments)}")
         return str(value)
     if origin is tuple:
+        value = value.tolist() if isinstance(value, np.ndarray) else value
         items = value if isinstance(value, list | tuple) else [value]
         if len(items) > MOST_ITEMS:
             raise ValueError(f"at most {MOST_ITEMS} values")
         return tuple(_convert(item, arguments[0]) for item in items)
     if origin is dict:
-        return _convert_arguments(value)
+        return _convert_arguments(value, keywords.encode if kind == keywords.Keywords else _as_json)
     if kind is bool:
         if str(value).lower() not in ("true", "false"):
             raise ValueError("True or False")
@@ -132,8 +139,8 @@ def _convert(value: object, kind: Any) -> Any:
     return _convert_number(value, kind)
 
 
-def _convert_arguments(value: Any) -> dict[str, Any]:
-    """Keyword arguments that JSON can hold, so that a saved run passes on exactly what this one uses."""
+def _convert_arguments(value: Any, encode: Callable[[Any], Any]) -> dict[str, Any]:
+    """Names and values, in a form that JSON holds."""
     arguments: dict[str, Any] = {}
     try:
         for item in value if isinstance(value, list | tuple) else [value]:
@@ -144,9 +151,15 @@ def _convert_arguments(value: Any) -> dict[str, Any]:
             else:
                 name, text = item.split("=", 1)
                 arguments[name] = _literal(text)
-        return json.loads(json.dumps(arguments))
-    except (TypeError, ValueError):
+        return {str(name): encode(each) for name, each in arguments.items()}
+    except UsageError:
+        raise
+    except (RecursionError, TypeError, ValueError):
         raise ValueError("NAME=VALUE pairs or a JSON object, of numbers, text, booleans and lists") from None
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
 
 
 def _literal(text: str) -> Any:

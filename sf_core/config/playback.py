@@ -57,6 +57,7 @@ class ExportConfig:
     env: str = flag("", "Env to read the spaces from, if the checkpoint stores none. Default: the run's.")
     output: str = flag("", "File to write. Default: policy.onnx in the run folder.")
     eval_deterministic: bool = flag(True, "Give the most likely action. False samples one inside the model.")
+    opset: int = flag(18, "ONNX operator set. ONNX Runtime 1.15 runs 18.", at_least=18, at_most=23)
 
 
 @dataclass(frozen=True)

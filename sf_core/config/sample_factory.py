@@ -38,7 +38,7 @@ DEFAULTS: dict[str, object] = {
 
 _REASONS = {
     "algo": "it is only a label",
-    "batched_sampling": "one sampler serves single and vector envs",
+    "batched_sampling": "one sampler serves single and batched envs",
     "decorrelate_experience_max_seconds benchmark": "--decorrelate_envs_on_one_worker staggers the envs of all workers",
     "actor_worker_gpus": "every rollout worker sees every GPU",
     "force_envs_single_thread": "envs always get one thread",

@@ -12,6 +12,8 @@ NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
 _SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # a saved config may ask for anything
 
 MOST_POLICIES = 64
+MOST_PROCESSES = 4096
+LARGEST_FLOAT, LARGEST_INT = 3.4e38, 2**63 - 1  # that PyTorch holds
 NO_BUDGET = 10**10  # frames
 ROUNDS = 40
 
@@ -103,7 +105,11 @@ class LayoutConfig:
     )
     serial_mode: bool = flag(False, "Run everything in one process, for debuggers.", inherit=NEVER)
     num_workers: int | None = flag(
-        None, "Rollout workers. Default: sized from the usable CPUs.", inherit=IF_TYPED, at_least=1
+        None,
+        "Rollout workers. Default: sized from the usable CPUs.",
+        inherit=IF_TYPED,
+        at_least=1,
+        at_most=MOST_PROCESSES,
     )
     num_envs_per_worker: int | None = flag(
         None,
@@ -122,9 +128,14 @@ class LayoutConfig:
         "Inference workers for each policy, with --inference=worker. Default: 1, or more on a large GPU machine.",
         inherit=IF_TYPED,
         at_least=1,
+        at_most=MOST_PROCESSES,
     )
     learner_threads: int | None = flag(
-        None, "CPU threads of the learner. Default: as many as sampling leaves.", inherit=IF_TYPED, at_least=1
+        None,
+        "CPU threads of the learner. Default: as many as sampling leaves.",
+        inherit=IF_TYPED,
+        at_least=1,
+        at_most=MOST_PROCESSES,
     )
     num_batches_to_accumulate: int = flag(
         2, "Batches that may wait for the learner before asynchronous sampling pauses.", at_least=1
@@ -199,7 +210,7 @@ class ModelConfig:
         True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
     )
     obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
-    obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0)
+    obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0, at_most=LARGEST_FLOAT)
     normalize_input: bool = flag(True, "Standardise each observed value by its running statistics.", inherit=FIXED)
     normalize_input_keys: tuple[str, ...] | None = flag(None, "Standardise only these. Default: all.", inherit=FIXED)
     normalize_returns: bool = flag(True, "Train the critic on standardised returns.", inherit=FIXED)
@@ -216,12 +227,14 @@ class BatchConfig:
     recurrence: int = flag(-1, "Steps of backpropagation through time. -1: the rollout with an RNN, else 1.")
     batch_size: int = flag(256, "Samples in a minibatch.", at_least=2)
     num_batches_per_epoch: int = flag(4, "Minibatches in the batch that the learner collects.", at_least=1)
-    num_epochs: int = flag(4, "Passes over each batch.", at_least=1)
+    num_epochs: int = flag(4, "Passes over each batch.", at_least=1, at_most=LARGEST_INT)
     shuffle_minibatches: bool = flag(True, "Deal the batch into minibatches at random in each epoch.")
     recompute_values: bool = flag(
         False, "Estimate values and advantages afresh before each epoch, at the cost of a forward pass.", before=False
     )
-    max_policy_lag: int = flag(1000, "Leave out samples from a policy more optimiser steps old than this.", at_least=0)
+    max_policy_lag: int = flag(
+        1000, "Leave out samples from a policy more optimiser steps old than this.", at_least=0, at_most=LARGEST_INT
+    )
 
     @property
     def samples(self) -> int:
@@ -259,21 +272,28 @@ class LossConfig:
     )
     gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
     with_vtrace: bool = flag(False, "Estimate returns by V-trace instead, afresh before each epoch.")
-    vtrace_rho: float = flag(1.0, "V-trace's limit on the probability ratio that weighs an error.", above=0)
-    vtrace_c: float = flag(1.0, "Its limit on the ratio that passes later errors back.", above=0)
+    vtrace_rho: float = flag(
+        1.0, "V-trace's limit on the probability ratio that weighs an error.", above=0, at_most=LARGEST_FLOAT
+    )
+    vtrace_c: float = flag(1.0, "Its limit on the ratio that passes later errors back.", above=0, at_most=LARGEST_FLOAT)
     advantage_floor: float = flag(
         1e-7,
         "Least deviation that advantages are divided by, so that noise between rare rewards is not magnified.",
         above=0,
+        at_most=LARGEST_FLOAT,
     )
     reward_sign: bool = flag(False, "Learn from each reward's sign alone. Scores are shown whole.")
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
-    reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0)
+    reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0, at_most=LARGEST_FLOAT)
     value_bootstrap: bool = flag(
         True, "A truncated episode is worth its final observation's value. False treats it as terminated."
     )
-    ppo_clip_ratio: float = flag(0.2, "Clips the probability ratio to [1 / (1 + x), 1 + x].", above=0)
-    ppo_clip_value: float = flag(1.0, "Clips the critic's change from the sampled value.", above=0)
+    ppo_clip_ratio: float = flag(
+        0.2, "Clips the probability ratio to [1 / (1 + x), 1 + x].", above=0, at_most=LARGEST_FLOAT
+    )
+    ppo_clip_value: float = flag(
+        1.0, "Clips the critic's change from the sampled value.", above=0, at_most=LARGEST_FLOAT
+    )
     value_loss_coeff: float = flag(0.5, "Weight of the value loss.", at_least=0)
     exploration_loss: Literal["entropy", "symmetric_kl"] = flag(
         "entropy", "Reward entropy, or penalise the symmetric KL divergence from uniform (discrete actions only)."
@@ -304,7 +324,7 @@ class OptimizerConfig:
     )
     lr_schedule_kl_threshold: float = flag(0.008, "The KL divergence that an adaptive rate aims at.", above=0)
     lr_adaptive_min: float = flag(1e-6, "The lowest adaptive rate.", above=0)
-    lr_adaptive_max: float = flag(1e-2, "The highest adaptive rate.", above=0)
+    lr_adaptive_max: float = flag(1e-2, "The highest adaptive rate.", above=0, at_most=LARGEST_FLOAT)
     adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", at_least=0, at_most=0.999999)
     adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", at_least=0, at_most=0.999999)
     adam_eps: float = flag(1e-6, "Added to Adam's denominator.", above=0)
@@ -384,7 +404,7 @@ class SavingConfig:
     save_best_every_sec: float = flag(5.0, "Seconds between checks for a new best score.", above=0)
     save_best_metric: str = flag("reward", "Episode statistic that decides the best, such as true_objective.")
     save_best_after: int = flag(100_000, "Frames before a best checkpoint is saved.", at_least=0)
-    stats_avg: int = flag(100, "Episodes that scores are averaged over.", at_least=1)
+    stats_avg: int = flag(100, "Episodes that scores are averaged over.", at_least=1, at_most=LARGEST_INT)
     experiment_summaries_interval: float = flag(10.0, "Seconds between TensorBoard points.", above=0)
     summaries_use_frameskip: bool = flag(True, "Count frames in curves and budgets. False counts the agent's steps.")
     log_to_file: bool = flag(True, "Keep the log in the run's sf_log.txt.", inherit=NEVER)
@@ -408,7 +428,7 @@ class PeriodicEvaluationConfig:
     """Evaluation during training"""
 
     eval_every_env_steps: int = flag(0, "Frames between evaluations, whose curves are eval/*. 0: none.", at_least=0)
-    eval_episodes: int = flag(10, "Episodes in each evaluation.", at_least=1)
+    eval_episodes: int = flag(10, "Episodes in each evaluation.", at_least=1, at_most=1_000_000)
     eval_env: str = flag("", "Env to evaluate on. Default: the one that is trained on.")
     eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
 

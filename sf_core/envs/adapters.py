@@ -2,17 +2,28 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from sf_core.envs.episodes import LIFE_LOST, REPORTED_KEYS, Episode, episode_record
+from sf_core.envs.episodes import Episode, episode_record
+from sf_core.envs.infos import (
+    FINAL_OBSERVATION_KEYS,
+    LIFE_LOST,
+    REPORTED_KEYS,
+    TIME_LIMIT_KEYS,
+    Info,
+    first_of,
+    gathered,
+    info_of,
+    only,
+)
 from sf_core.envs.observations import Arrays
 from sf_core.envs.spec import EnvSpec
-from sf_core.envs.tensors import NumpyCalls
+from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +55,14 @@ def batch_size_of(env: Any) -> int | None:
             hasattr(holder, "single_observation_space") or getattr(holder, "num_envs") > 1  # noqa: B009
         ):
             return int(holder.num_envs)
-    return None
+    is_multiagent = getattr(getattr(env, "unwrapped", env), "is_multiagent", True)
+    return agents if is_multiagent and (agents := agent_count(env) or 0) > 1 else None
+
+
+def agent_count(env: Any) -> int | None:
+    """Of an env in one of Sample Factory's two conventions, which gives lists or else batches."""
+    counts = (getattr(holder, "num_agents", None) for holder in (env, getattr(env, "unwrapped", env)))
+    return next((int(count) for count in counts if isinstance(count, int | np.integer)), None)
 
 
 def holder_of(method: str, env: Any) -> Any:
@@ -88,9 +106,11 @@ class SingleEnv(Adapter):
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
         slot = self._slot
-        out.rewards[slot] = reward
-        self._score += float(reward)
+        out.rewards[slot] = reward = as_reward(reward)
+        self._score += reward
         self._steps += 1
+        if terminated and first_of(TIME_LIMIT_KEYS, info):
+            terminated, truncated = False, True
         if terminated or info.get(LIFE_LOST):
             out.terminated[slot] = True
         elif truncated:
@@ -117,28 +137,33 @@ class VectorEnvs(Adapter):
 
     def __init__(self, env: Any, spec: EnvSpec, first_slot: int) -> None:
         super().__init__(env, spec, first_slot)
+        self._declared_mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
         usual = AutoresetMode.NEXT_STEP if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP
-        self._mode = AutoresetMode(getattr(env, "metadata", {}).get("autoreset_mode", usual))
+        self._mode = AutoresetMode(self._declared_mode or usual)
         self._leading = (spec.slots,)
-        self._warned = False
 
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._scores, self._steps = np.zeros(self._leading), np.zeros(self._leading, np.int64)
         self._scored, self._resetting = np.ones(self._leading, bool), np.zeros(self._leading, bool)
         observation, info = self._calls.first_reset(seed)
-        self._write(self._spec.read(observation, info, self._leading), into.obs)
+        self._write(self._spec.read(observation, gathered(info), self._leading), into.obs)
 
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
         acted_on = self._latest
         observation, rewards, terminated, truncated, info = self._calls.step(action)
-        real = ~self._resetting
-        rewards, terminated, truncated = (np.reshape(each, self._leading) for each in (rewards, terminated, truncated))
+        final = first_of(FINAL_OBSERVATION_KEYS, gathered_info := gathered(info))
+        if not self._declared_mode and (final is not None or gathered_info is not info):
+            self._mode = AutoresetMode.SAME_STEP  # the conventions from before Gymnasium 1.0, which SuperSuit keeps
+        info, real = gathered_info, ~self._resetting
+        rewards, terminated, truncated = (self._each(values) for values in (rewards, terminated, truncated))
         ended = np.logical_or(terminated, truncated) & real
         truncated = ended & np.logical_not(terminated)
+        if (timed_out := first_of(TIME_LIMIT_KEYS, info)) is not None:
+            truncated |= ended & self._each(timed_out).astype(bool)
         # The step that only resets is an episode of its own, never learned from, so memory restarts after it too.
         out.terminated[self.slots], out.truncated[self.slots] = (ended & ~truncated) | ~real, truncated
         if LIFE_LOST in info:
-            out.terminated[self.slots] |= info[LIFE_LOST] & ~truncated
+            out.terminated[self.slots] |= self._each(info[LIFE_LOST]).astype(bool) & ~truncated
         out.valid[self.slots] = real
         out.rewards[self.slots] = rewards = np.where(real, rewards, 0)
         self._scores += rewards
@@ -147,14 +172,15 @@ class VectorEnvs(Adapter):
         has_reset = self._mode is AutoresetMode.SAME_STEP
         inputs = self._spec.read(observation, info, self._leading, True if has_reset else ~ended)
         if truncated.any():
-            final = self._final_inputs(info, truncated, acted_on) if has_reset else inputs
-            self._write(final, out.final_obs, truncated)
+            self._write(
+                self._final_inputs(final, truncated, acted_on) if has_reset else inputs, out.final_obs, truncated
+            )
         self._write(inputs, out.obs)
         if ended.any():
             self._score_episodes(ended, info.get("final_info", info), finished)
             if self._mode is AutoresetMode.DISABLED:
                 observation, info = self._calls.reset(options={"reset_mask": ended})
-                self._write(self._spec.read(observation, info, self._leading, ended), out.obs, ended)
+                self._write(self._spec.read(observation, gathered(info), self._leading, ended), out.obs, ended)
         self._resetting = ended & (self._mode is AutoresetMode.NEXT_STEP)
 
     def forget_scores(self) -> None:
@@ -165,39 +191,32 @@ class VectorEnvs(Adapter):
         for key, value in inputs.items():
             into[key][self.slots][chosen] = value[chosen]
 
-    def _final_inputs(self, info: Mapping[str, Any], truncated: np.ndarray, acted_on: Arrays) -> Arrays:
-        final = info.get("final_obs", info.get("final_observation"))
-        if final is not None and not (isinstance(final, np.ndarray) and final.dtype == object):
+    def _each(self, values: Any) -> np.ndarray:
+        return np.asarray(values if isinstance(values, np.ndarray) else to_numpy(values)).reshape(self._leading)
+
+    def _final_inputs(self, final: Any, truncated: np.ndarray, acted_on: Arrays) -> Arrays:
+        """`final` is a batch of observations, or has one or None for each slot."""
+        is_one_by_one = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+        if final is not None and not is_one_by_one:
             return self._spec.read(final, {}, self._leading, acts=False)
         inputs = {key: array[self.slots].copy() for key, array in acted_on.items()}
-        if final is not None:
-            for slot in truncated.nonzero()[0]:
-                for key, value in self._spec.read(final[slot], {}, acts=False).items():
-                    inputs[key][slot] = value
-        elif not self._warned:
-            self._warned = True
-            log.warning(
-                "The env truncates episodes without giving info['final_obs'], so the observation before the last "
-                "stands in for it. Add it, for exact values."
-            )
+        for slot in truncated.nonzero()[0]:
+            if final is None or final[slot] is None:
+                log.warning(
+                    "The env truncates episodes without giving info['final_obs'], so the observation before the last "
+                    "stands in for it. Add it, for exact values."
+                )
+                continue
+            for key, value in self._spec.read(final[slot], {}, acts=False).items():
+                inputs[key][slot] = value
         return inputs
 
-    def _score_episodes(self, ended: np.ndarray, info: Any, finished: Finished) -> None:
+    def _score_episodes(self, ended: np.ndarray, info: Info | Sequence[Info | None], finished: Finished) -> None:
         """`info` is a dict of arrays, or a dict for each slot."""
-        if isinstance(info, Mapping):
-            info = {key: value for key, value in info.items() if str(key).lstrip("_") in REPORTED_KEYS}
+        info = only(REPORTED_KEYS, info) if isinstance(info, Mapping) else info
         (slots,) = (ended & self._scored).nonzero()
         scores, frames = self._scores[slots].tolist(), (self._steps[slots] * self._spec.frameskip).tolist()
         for slot, score, length in zip(slots.tolist(), scores, frames, strict=True):
-            own = {} if not len(info) else _info_of(slot, info) if isinstance(info, Mapping) else info[slot] or {}
-            finished.append((self._slot + slot, episode_record(score, length, own)))
+            own = {} if not len(info) else info_of(slot, len(ended), info) if isinstance(info, Mapping) else info[slot]
+            finished.append((self._slot + slot, episode_record(score, length, own or {})))
         self._scores[ended], self._steps[ended], self._scored[ended] = 0, 0, True
-
-
-def _info_of(slot: int, info: Mapping[str, Any]) -> dict[str, Any]:
-    """A vector env's info has an array for each key, and under "_key" which slots gave one."""
-    return {
-        key: _info_of(slot, value) if isinstance(value, Mapping) else value[slot] if np.ndim(value) else value
-        for key, value in info.items()
-        if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][slot])
-    }

@@ -70,7 +70,11 @@ class EnvBatch:
             self._busy[0] = member.context.env_index
             try:
                 member.adapter.step(action, out, finished)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
+                if self._on_fault is None and isinstance(error, SystemExit):  # its status might say that all went well
+                    raise EnvFault(
+                        f"Env {member.context.env_index} called sys.exit. Have it end its episode instead."
+                    ) from error
                 if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # a new env would do the same
                     raise
                 faults[member.first_slot] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
@@ -107,7 +111,7 @@ class EnvBatch:
         self._busy[0] = context.env_index
         with building(context):
             member.env = member.make_env()
-        game = as_game(member.env)
+        game = as_game(member.env) if self.spec.seats else None
         size = len(game.agents) if game else batch_size_of(member.env)
         if (size or 1) != self.spec.slots:
             raise EnvFault(f"One env has {size or 1} slots and another {self.spec.slots}. Make them all alike.")
@@ -129,7 +133,7 @@ class EnvBatch:
             raise EnvFault(f"Env {member.context.env_index} {fault} Return finite numbers.")
         self._on_fault(f"env {member.context.env_index}, which {fault}")
         self._busy[0] = member.context.env_index
-        with contextlib.suppress(Exception):  # it is broken already
+        with contextlib.suppress(Exception, SystemExit):  # it is broken already
             member.close()
         member.context = dataclasses.replace(member.context, seed=seed_after(member.context.seed, 1))
         self._build(member, out)

@@ -1,33 +1,56 @@
 """The score of an episode, counted the same way in training and in playback."""
 
-from collections.abc import Mapping, Sequence
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from sf_core.errors import EnvFault
+import numpy as np
+
+from sf_core.envs.infos import EXTRA_STATISTICS, MONITOR
+from sf_core.envs.tensors import to_numpy
+
+log = logging.getLogger(__name__)
 
 Episode = dict[str, float]  # reward, len (in frames), and whatever the env reports in its last info
 
-LIFE_LOST = "life_lost"  # in an info: learn as if the episode had ended, while the game and its score go on
-EXTRA_STATISTICS = "episode_extra_stats"
-REPORTED_KEYS = ("true_objective", EXTRA_STATISTICS)
+MONITOR_NAMES = {"r": "RecordEpisodeStatistics_reward", "l": "RecordEpisodeStatistics_len"}  # Sample Factory's
 
 
 def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> Episode:
     episode = {"reward": reward, "len": float(frames)}
     if not last_info:
         return episode
-    try:
-        if "true_objective" in last_info:
-            episode["true_objective"] = float(last_info["true_objective"])
-        for name, value in last_info.get(EXTRA_STATISTICS, {}).items():
-            episode.setdefault(str(name), float(value))
-    except (TypeError, ValueError, AttributeError):
-        reported = {key: last_info[key] for key in REPORTED_KEYS if key in last_info}
-        raise EnvFault(
-            f"An episode reported {reported}. Make true_objective a number, and {EXTRA_STATISTICS} a dict of numbers."
-        ) from None
+    reported = {name: last_info[name] for name in ("true_objective", "is_success") if name in last_info}
+    if isinstance(monitor := last_info.get(MONITOR), Mapping):
+        reported |= {name: monitor[key] for key, name in MONITOR_NAMES.items() if key in monitor}
+    extra = last_info.get(EXTRA_STATISTICS, {})
+    for name, value in (
+        *_numbers(reported),
+        *_numbers(extra if isinstance(extra, Mapping) else {EXTRA_STATISTICS: extra}),
+    ):
+        episode[f"{EXTRA_STATISTICS}/{name}" if name in episode else name] = value
     return episode
+
+
+def _numbers(statistics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Nested names are joined by "/", and an array stands for its mean."""
+    for key, value in statistics.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{key}/")
+        elif math.isfinite(number := _mean(value)):
+            yield f"{prefix}{key}", number
+        else:
+            log.warning("The episode statistic '%s%s' is left out where it is not a finite number.", prefix, key)
+
+
+def _mean(value: Any) -> float:
+    try:
+        numbers = np.asarray(to_numpy(value), float)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+    return float(numbers.mean()) if numbers.size else math.nan
 
 
 def mean_episode(episodes: Sequence[Episode]) -> Episode:

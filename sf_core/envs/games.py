@@ -4,6 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from sf_core.envs.adapters import agent_count
+from sf_core.envs.infos import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS, first_of, is_list_of_infos
 from sf_core.errors import EnvFault
 
 ACTIVE = "is_active"  # in an agent's info: false lets it sit out the next step
@@ -124,7 +128,11 @@ class ListGame(Game):
         observations, rewards, terminated, truncated, infos = _unpack(result, "step", _FIVE)
         infos = self._each(infos)
         exits = {
-            seat: Exit(bool(terminated[seat]), infos[seat].get("final_obs"), infos[seat])
+            seat: Exit(
+                bool(terminated[seat] and not first_of(TIME_LIMIT_KEYS, infos[seat])),
+                first_of(FINAL_OBSERVATION_KEYS, infos[seat]),
+                infos[seat],
+            )
             for seat in self.agents
             if terminated[seat] or truncated[seat]
         }
@@ -142,15 +150,26 @@ class ListGame(Game):
         return {seat: (observations[seat], infos[seat]) for seat in self.agents if infos[seat].get(ACTIVE, True)}
 
 
-def as_game(env: Any) -> Game | None:
-    """None for an env of one agent, or a vector of those."""
+def is_game(env: Any) -> bool:
+    """False for an env of one agent, or a batch of those. It may reset the env, to see which that is."""
+    holders, count = (env, getattr(env, "unwrapped", env)), agent_count(env)
+    if hasattr(env, "possible_agents") or count is None:
+        return hasattr(env, "possible_agents")
+    declared = next((holder.is_multiagent for holder in holders if hasattr(holder, "is_multiagent")), None)
+    result = env.reset(seed=0)
+    observations, infos = result if isinstance(result, tuple) and len(result) == 2 else ([], None)
+    if isinstance(observations, list) and is_list_of_infos(infos):
+        return True
+    is_batch = any(hasattr(holder, "num_envs") for holder in holders) or not isinstance(
+        observations, list | tuple | np.ndarray
+    )
+    return not is_batch and bool(count > 1 if declared is None else declared)
+
+
+def as_game(env: Any) -> Game:
     if hasattr(env, "possible_agents"):
         return (TurnBasedGame if hasattr(env, "last") else ParallelGame)(env, list(env.possible_agents))
-    for holder in (env, getattr(env, "unwrapped", env)):
-        count = getattr(holder, "num_agents", 1)
-        if getattr(holder, "is_multiagent", count > 1) and not hasattr(holder, "num_envs"):
-            return ListGame(env, list(range(count)))
-    return None
+    return ListGame(env, list(range(agent_count(env) or 1)))
 
 
 _FIVE = "observations, rewards, terminations, truncations, infos"

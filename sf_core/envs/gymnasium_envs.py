@@ -1,15 +1,24 @@
 """The envs that belong to no family of their own: Gymnasium ids, and the user's functions and classes."""
 
 import dataclasses
+import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 
 from sf_core.config.flags import Inherit, flag
+from sf_core.config.keywords import Keywords, decode
+from sf_core.envs.context import building, env_context
 from sf_core.errors import UsageError
+
+CANNOT_DRAW = (
+    "The env is not set to draw. Let its factory take render_mode and keep it as an attribute, or use --no_render."
+)
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,8 @@ class VectorOptions:
 class GymnasiumOptions(VectorOptions):
     """Gymnasium"""
 
-    env_kwargs: dict[str, Any] | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
-    eval_env_kwargs: dict[str, Any] | None = flag(
+    env_kwargs: Keywords | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
+    eval_env_kwargs: Keywords | None = flag(
         None, "The same for evaluation during training. Default: --env_kwargs, unless --eval_env is given."
     )
 
@@ -43,43 +52,80 @@ def for_one_env(options: Any) -> Any:
     return options
 
 
+def as_batch_of_one(options: Any) -> Any:
+    """The batched env itself, for where it differs from the single one. None if training is not batched."""
+    if isinstance(options, VectorOptions) and (options.env_agents or options.envpool):
+        return dataclasses.replace(options, env_agents=1)
+    return None
+
+
 def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptions, render_mode: str | None) -> Any:
-    arguments = dict(options.env_kwargs or {})
+    arguments = decode(options.env_kwargs or {})
     if options.envpool:
         from sf_core.envs.pools import Pool
 
         return Pool(spec.id, options, arguments)
     try:
-        if render_mode:  # not every constructor takes it, so it is passed only when frames are wanted
-            arguments["render_mode"] = render_mode
-        if options.env_agents or spec.entry_point is None:
+        if spec.entry_point is None:
             return gym.make_vec(spec, options.env_agents or 1, **arguments)
+        make = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        if options.env_agents:
+            spec = dataclasses.replace(spec, entry_point=_numbered(make, options.env_agents))
+            return gym.make_vec(spec, options.env_agents, **arguments)
+        if render_mode:  # not every constructor takes it, so it is passed only when frames are wanted
+            modes = (getattr(make, "metadata", None) or {}).get("render_modes", ())
+            arguments["render_mode"] = render_mode if render_mode in modes else "rgb_array"
         arguments.setdefault("disable_env_checker", True)  # our own check runs once, not in every env
-        return gym.make(spec, **arguments)
+        env = gym.make(spec, **arguments)
     except gym.error.DependencyNotInstalled as error:
         raise UsageError(f"{spec.id} needs a package that is missing: {' '.join(str(error).split())}") from None
     except TypeError as error:
+        if render_mode and "unexpected keyword argument 'render_mode'" in str(error):
+            raise UsageError(CANNOT_DRAW) from None
         if any(f"unexpected keyword argument {name!r}" in str(error) for name in arguments):
             raise UsageError(f"--env_kwargs does not fit {spec.id}: {error.__cause__ or error}.") from None
         raise
+    return _collecting_frames(env) if render_mode else env
 
 
 def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, render_mode: str | None) -> Any:
-    arguments = dict(options.env_kwargs or {})
+    arguments, signature = decode(options.env_kwargs or {}), inspect.signature(make)
     if options.envpool:
         raise UsageError("--envpool needs the id of an env that EnvPool has, not code. Use --env_agents alone.")
-    if render_mode is None:
-        if options.env_agents:
-            return gym.vector.SyncVectorEnv([lambda: make(**arguments)] * options.env_agents)
-        return make(**arguments)
-    parameters = inspect.signature(make).parameters.values()
-    if any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters):
+    own = signature.parameters.get("render_mode")
+    if render_mode and (own or any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())):
         arguments["render_mode"] = "rgb_array"
-    env = make(**arguments)
-    if getattr(env, "render_mode", None) not in ("rgb_array", "rgb_array_list"):
+    elif own and own.default is own.empty:
+        arguments.setdefault("render_mode", None)
+    try:  # a decorator may take other arguments than the function that it wraps
+        inspect.signature(make, follow_wrapped=False).bind(**arguments)
+    except TypeError as error:
         raise UsageError(
-            "The env is not set to draw. Let its factory take render_mode "
-            "and keep it as an attribute, or use --no_render."
+            f"The env's factory cannot be called: {error}. Name its arguments in --env_kwargs, or wrap it in a "
+            "function that needs none."
+        ) from None
+    if options.env_agents:
+        return gym.vector.SyncVectorEnv(
+            [functools.partial(_numbered(make, options.env_agents), **arguments)] * options.env_agents
         )
-    collects = env.render_mode == "rgb_array" and isinstance(env, gym.Env)
-    return gym.wrappers.RenderCollection(env) if collects else env
+    return _collecting_frames(make(**arguments)) if render_mode else make(**arguments)
+
+
+def _numbered(make: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """For the envs of one vector, which each get an index and a seed of their own."""
+    context, numbers = env_context(), itertools.count()
+
+    def make_next(**arguments: Any) -> Any:
+        number = next(numbers) % count
+        index, slot = context.env_index * count + number, context.slot_index * count + number
+        with building(dataclasses.replace(context, seed=context.seed + number, env_index=index, slot_index=slot)):
+            return make(**arguments)
+
+    return make_next
+
+
+def _collecting_frames(env: Any) -> Any:
+    if getattr(env, "render_mode", None) not in ("rgb_array", "rgb_array_list"):
+        getattr(env, "close", lambda: None)()
+        raise UsageError(CANNOT_DRAW)
+    return gym.wrappers.RenderCollection(env) if env.render_mode == "rgb_array" and isinstance(env, gym.Env) else env

@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from sf_core.envs.context import env_context
-from sf_core.envs.episodes import LIFE_LOST
 from sf_core.envs.gymnasium_envs import VectorOptions
+from sf_core.envs.infos import LIFE_LOST
 from sf_core.errors import UsageError, did_you_mean
 from sf_core.extras import require_extra
 

@@ -15,13 +15,15 @@ from gymnasium import spaces
 from sf_core.envs.adapters import StepOutputs, batch_size_of, holder_of
 from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
-from sf_core.envs.games import Game, as_game
+from sf_core.envs.games import Game, as_game, is_game
+from sf_core.envs.infos import gathered, is_list_of_infos
 from sf_core.envs.leaves import refuse_variable_size
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
 from sf_core.envs.seats import Seats
 from sf_core.envs.spec import EnvSpec, Seat
-from sf_core.envs.tensors import NumpyCalls
+from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
+from sf_core.envs.wrappers import warn_of_ignored_conventions
 from sf_core.errors import EnvFault, UsageError
 
 log = logging.getLogger(__name__)
@@ -37,8 +39,13 @@ def probe_env(make_env: EnvFactory, rescale_actions: bool, device: str = "cpu") 
     try:
         while type(env) in ADDED_BY_MAKE:
             env = env.env
-        game = as_game(env)
-        spec = _try_a_turn(game, rescale_actions) if game else _try_a_step(env, _read_spaces(env, rescale_actions))
+        _require_methods(env)
+        with building(EnvContext(device=device)):  # some envs start their simulator only at the first reset
+            if is_game(env):
+                spec = _try_a_turn(as_game(env), rescale_actions)
+            else:
+                spec = _try_a_step(env, _read_spaces(env, rescale_actions))
+        warn_of_ignored_conventions(env, spec)
         spec = dataclasses.replace(spec, reward_shaping=_default_shaping(env))
     except EnvFault as fault:
         raise UsageError(str(fault)) from None
@@ -47,9 +54,20 @@ def probe_env(make_env: EnvFactory, rescale_actions: bool, device: str = "cpu") 
     return spec
 
 
-def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
+def _require_methods(env: Any) -> None:
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
-        raise EnvFault(f"The env's factory returned {env!r}, which has no reset and step. Return a Gymnasium env.")
+        raise EnvFault(f"The env's factory returned {env!r:.100}, which has no reset and step. Return a Gymnasium env.")
+    try:
+        inspect.signature(env.reset).bind(seed=0)
+    except TypeError:
+        if hasattr(env, "step_async"):
+            raise EnvFault(
+                "The env is a VecEnv of Stable-Baselines3. Return one plain env: each worker makes several."
+            ) from None
+        raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
+
+
+def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
     size, found = batch_size_of(env), []
     for name in SPACES:
         holders = (env, getattr(env, "unwrapped", env)) if size else ()
@@ -70,7 +88,7 @@ def _checked_space(name: str, space: Any) -> spaces.Space:
 
 
 def _spec_of(env: Any, both: Sequence[spaces.Space], rescale_actions: bool) -> EnvSpec:
-    metadata = getattr(env, "metadata", {})
+    metadata = getattr(env, "metadata", None) or {}
     can_draw = bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
     return EnvSpec(both[0], both[1], metadata.get("frameskip", 1), rescale_actions=rescale_actions, can_draw=can_draw)
 
@@ -81,17 +99,9 @@ def _default_shaping(env: Any) -> Any:
         return json.loads(json.dumps(env.get_default_reward_shaping()))
 
 
-def _require_seeded_reset(env: Any) -> None:
-    try:
-        inspect.signature(env.reset).bind(seed=0)
-    except TypeError:
-        raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
-
-
 def _try_a_turn(game: Game, rescale_actions: bool) -> EnvSpec:
     if not game.agents:
         raise EnvFault("The env has no agents. List them in possible_agents.")
-    _require_seeded_reset(game.env)
     waiting = game.reset(0)
     pairs = [[_checked_space(name, game.space(name, agent)) for name in SPACES] for agent in game.agents]
     distinct = [pair for seat, pair in enumerate(pairs) if pairs.index(pair) == seat]
@@ -101,7 +111,7 @@ def _try_a_turn(game: Game, rescale_actions: bool) -> EnvSpec:
     spec = dataclasses.replace(first, slots=len(seats), seats=seats, other_kinds=tuple(others))
     notes = set()
     for seat, (observation, _) in waiting.items():
-        notes |= _check_observation(spec.kinds[seats[seat].kind], observation, (), "reset")
+        notes |= check_observation(spec.kinds[seats[seat].kind], observation, (), "from reset")
     for note in sorted(notes):
         log.warning(note)
     adapter, out = Seats(game, spec, 0), StepOutputs.allocate(spec, spec.slots)
@@ -116,14 +126,13 @@ def _with_mask(spec: EnvSpec, in_info: bool) -> EnvSpec:
 
 
 def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
-    _require_seeded_reset(env)
     calls, leading = NumpyCalls(env), () if batch_size_of(env) is None else (spec.slots,)
-    result = calls.first_reset(0)
+    result = _with_one_info(calls.first_reset(0), leading)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
     observation, info = result
     spec = _with_mask(spec, MASK_KEY in info)
-    notes = _check_observation(spec, observation, leading, "reset")
+    notes = check_observation(spec, observation, leading, "from reset")
 
     allowed = spec.read(observation, info, leading).get(MASK_KEY)
     rows = spec.actions.sample(np.random.default_rng(0), allowed, spec.slots)
@@ -135,9 +144,9 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
             f"The env's step returns {count} value{'s' * (count != 1)}, and must return 5: "
             f"observation, reward, terminated, truncated, info.{old}"
         )
-    observation, reward, terminated, truncated, info = result
-    notes |= _check_observation(spec, observation, leading, "step")
-    _check_numbers("reward", reward, leading, "a float")
+    observation, reward, terminated, truncated, info = _with_one_info(result, leading)
+    notes |= check_observation(spec, observation, leading, "from step")
+    _check_numbers("reward", reward if leading else as_reward(reward), leading, "a float")
     _check_numbers("terminated", terminated, leading, "a bool")
     _check_numbers("truncated", truncated, leading, "a bool")
     if not isinstance(info, Mapping):
@@ -151,31 +160,49 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-def _check_observation(spec: EnvSpec, observation: Any, leading: tuple[int, ...], method: str) -> set[str]:
-    """Returns what is amiss but harmless."""
+def _with_one_info(result: Any, leading: tuple[int, ...]) -> Any:
+    has_several = leading and isinstance(result, tuple | list) and result and is_list_of_infos(result[-1])
+    return (*result[:-1], gathered(result[-1])) if has_several else result
+
+
+def check_observation(
+    spec: EnvSpec, observation: Any, leading: tuple[int, ...], source: str, strict: bool = True
+) -> set[str]:
+    """Returns what is amiss but harmless. `source` says where it came from.
+
+    With `strict`, floats are refused for a space of integers even if they are whole, since later ones may not be.
+    """
     notes = set()
     for field in spec.observations.fields:
+        given, name = field.find(observation), f"Observation {field.key!r}"
         if isinstance(field, ObjectField):
+            if not (leading or given in field.space):
+                raise EnvFault(f"{name} {source} is {given!r:.60}, which is not in {field.space}. Correct one of them.")
             continue
-        given = field.find(observation)
-        value, wanted = np.asarray(given), field.space.dtype
+        value, wanted = _as_array(given), field.space.dtype
         fix = f"Convert it with .astype(np.{wanted}), or correct observation_space."
-        mismatch = f"Observation {field.key!r} from {method} has dtype {value.dtype}, but its space says {wanted}."
+        mismatch = f"has dtype {value.dtype}, but its space says {wanted}."
         if value.dtype.kind not in "biuf":
-            raise EnvFault(f"Observation {field.key!r} from {method} is {given!r:.60}. Return numbers, as an array.")
+            raise EnvFault(f"{name} {source} is {given!r:.60}. It must be numbers, as an array.")
         if not np.isfinite(value).all():
-            raise EnvFault(f"Observation {field.key!r} from {method} holds NaN or infinity. Return finite numbers.")
-        if wanted.kind != "f" and (value.dtype.kind == "f" or (value.astype(wanted) != value).any()):
-            raise EnvFault(f"{mismatch} {fix}")
+            raise EnvFault(f"{name} {source} holds NaN or infinity. It must be finite numbers.")
+        if wanted.kind != "f" and ((value.dtype.kind == "f" and strict) or (value.astype(wanted) != value).any()):
+            raise EnvFault(f"{name} {source} {mismatch} {fix}")
         field.read(observation, leading)
         if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and value.dtype != wanted:
-            notes.add(f"{mismatch.replace(f' from {method}', '')} It is converted. {fix}")
+            notes.add(f"{name} {mismatch} It is converted. {fix}")
     return notes
 
 
+def _as_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # its parts have different lengths
+        return np.array(None)
+
+
 def _check_numbers(name: str, value: Any, leading: tuple[int, ...], wanted: str) -> None:
-    array = np.asarray(value)
-    shapes = (leading, (*leading, 1)) if leading else ((),)
+    array, shapes = _as_array(to_numpy(value)), (leading, (*leading, 1))
     if array.dtype.kind not in "biuf" or array.shape not in shapes or not np.isfinite(array).all():
         each = f" for each of its {leading[0]} slots" if leading else ""
         raise EnvFault(f"The env's step gives {value!r:.60} as {name}. Return {wanted}{each}.")

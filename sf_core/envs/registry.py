@@ -78,18 +78,23 @@ def env_factory(env: Env, options: Any, render_mode: str | None = None) -> Calla
 
 def self_contained(spec: gym.envs.registration.EnvSpec) -> gym.envs.registration.EnvSpec:
     """A worker's __main__ is not the user's, so "__main__:MyEnv" must travel as the class itself."""
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        name, spec = spec.entry_point.partition(":")[2], copy.copy(spec)
-        spec.entry_point = getattr(sys.modules["__main__"], name, spec.entry_point)
+    for role in ("entry_point", "vector_entry_point"):
+        if isinstance(entry := getattr(spec, role), str) and entry.startswith("__main__:"):
+            spec = copy.copy(spec)
+            setattr(spec, role, _attribute(sys.modules["__main__"], entry.partition(":")[2]) or entry)
     return spec
+
+
+def _attribute(module: object, dotted_name: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted_name.split("."), module)
 
 
 def _look_up(name: str) -> Any:
     """The spec that Gymnasium has under the id, or else the module's function or class of that name."""
     module_name, _, env_id = name.rpartition(":")
     module = _import(module_name, name) if module_name else None
-    if env_id not in gym.registry and callable(getattr(module, env_id, None)):  # first: it may be called Pong
-        return getattr(module, env_id)
+    if env_id not in gym.registry and module and callable(found := _attribute(module, env_id)):  # it may be called Pong
+        return found
     for family in installed_families():
         if family.register and env_id not in gym.registry:
             family.register(env_id)
@@ -107,6 +112,8 @@ def _look_up(name: str) -> Any:
 
 
 def _import(module: str, name: str) -> Any:
+    if module.endswith(".py") or not all(part for part in module.split(".")) or "/" in module:
+        raise UsageError(f"--env={name} must begin with a module's name, not a file's: my_package.my_module:make_env.")
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -9,6 +9,7 @@ from sf_core.envs.episodes import episode_record
 from sf_core.envs.games import Exit, Game, Waiting
 from sf_core.envs.observations import Arrays
 from sf_core.envs.spec import EnvSpec
+from sf_core.envs.tensors import as_reward
 
 
 class _Agent:
@@ -41,7 +42,8 @@ class Seats(Adapter):
         out.rewards[self.slots] = 0
         for seat, reward in turn.rewards.items():
             agent = self._agents[seat]
-            agent.score += float(reward)
+            reward = as_reward(reward)
+            agent.score += reward
             if agent.acted_on is not None:
                 out.rewards[self._slot + seat] = reward
         for seat, leaving in turn.exits.items():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from sf_core.process_state import shared_between_threads
+from sf_core.process_state import restoring_python_generator, shared_between_threads
 
 
 def seed_or_random(seed: int | None) -> int:
@@ -36,12 +36,14 @@ def seed_global_generators(seed: int) -> None:
 @shared_between_threads
 def restoring_global_generators() -> Iterator[None]:
     """For work in the caller's process that seeds them."""
-    python, numpy, uses_cuda = random.getstate(), np.random.get_state(), torch.cuda.is_initialized()
-    with torch.random.fork_rng(range(torch.cuda.device_count() * uses_cuda)):
+    numpy = np.random.get_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    with restoring_python_generator(), restoring_torch_generator():
         yield
-    if not uses_cuda:  # its generators could not be read, and would start from our seed
+    if gpus is None:  # they could not be read, and would start from our seed
         torch.cuda.manual_seed_all(torch.initial_seed())
-    random.setstate(python)
+    else:
+        torch.cuda.set_rng_state_all(gpus)
     np.random.set_state(numpy)
 
 

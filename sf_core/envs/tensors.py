@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sf_core.envs.episodes import LIFE_LOST, REPORTED_KEYS
-from sf_core.envs.observations import MASK_KEY
-
-INFO_KEYS = (MASK_KEY, LIFE_LOST, *REPORTED_KEYS, "final_obs", "final_observation", "final_info")
+from sf_core.envs.infos import INFO_KEYS, only
+from sf_core.errors import EnvFault
 
 
 class NumpyCalls:
@@ -40,12 +38,28 @@ class NumpyCalls:
             return result
         *values, info = result
         if isinstance(info, Mapping):  # the rest of it may be large, and on a GPU
-            info = {key: value for key, value in info.items() if str(key).lstrip("_") in INFO_KEYS}
+            info = only(INFO_KEYS, info)
         return to_numpy((*values, info))
 
 
 def to_numpy(tree: Any) -> Any:
-    return _map(lambda tensor: tensor.numpy(force=True), tree, torch.Tensor)
+    return _map(_array_of, tree, torch.Tensor)
+
+
+def _array_of(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)  # NumPy has no bfloat16
+
+
+def as_reward(value: Any) -> float:
+    """From any kind of number, or an array or a tensor of one."""
+    if isinstance(value, float | int | np.floating):
+        return float(value)
+    try:
+        if not isinstance(value, str | bytes):
+            return float(np.asarray(to_numpy(value)).item())
+    except (TypeError, ValueError):
+        pass
+    raise EnvFault(f"The env's step gives {value!r:.60} as reward. Return a float.")
 
 
 def _map(function: Callable[[Any], Any], tree: Any, kind: Any) -> Any:

@@ -1,11 +1,13 @@
 """A run's trained model, loaded to act. It is always float32."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.resolve import inherited
 from sf_core.config.sections import ModelConfig, RunConfig
-from sf_core.envs.gymnasium_envs import for_one_env
+from sf_core.envs.gymnasium_envs import as_batch_of_one, for_one_env
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env, env_factory, family_of
 from sf_core.envs.seeds import restoring_torch_generator
@@ -18,6 +20,8 @@ from sf_core.experiment.settings import Settings, read_saved
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 
+log = logging.getLogger(__name__)
+
 
 def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
     checkpoint = CheckpointStore(folder.checkpoints).find(kind)
@@ -26,17 +30,29 @@ def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
     return checkpoint
 
 
-def probe_one(settings: Settings, env: Env, device: str) -> EnvSpec:
-    """The env is tried in this process, as a single one."""
-    make_env = env_factory(env, for_one_env(settings.config.env_options))
-    return probe_env(make_env, settings.config.model.rescale_actions, device)
+def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec, Any]:
+    """The spec and the options of a single env, unless training was on a batched one that differs from it."""
+    spec = probe(single := for_one_env(options))
+    if (batched := as_batch_of_one(options)) and not spec.fits(batched_spec := probe(batched)):
+        log.info("The single env has other spaces than the batched one of training, so a batch of one is played.")
+        return batched_spec, batched
+    return spec, single
+
+
+def probe_one(settings: Settings, env: Env, device: str) -> tuple[EnvSpec, Any]:
+    """As `env_to_play`, in this process."""
+    rescales = settings.config.model.rescale_actions
+    return env_to_play(
+        lambda options: probe_env(env_factory(env, options), rescales, device), settings.config.env_options
+    )
 
 
 def agent_for_env(
     settings: Settings, checkpoint: Checkpoint, env: Env, custom: CustomParts, device: str = "cpu"
-) -> tuple[ActorCritic, EnvSpec]:
-    spec = probe_one(settings, env, device)
-    return agent_for_spec(settings, checkpoint, spec.kinds[0], custom), spec
+) -> tuple[ActorCritic, EnvSpec, Any]:
+    """With the options that make the env."""
+    spec, options = probe_one(settings, env, device)
+    return agent_for_spec(settings, checkpoint, spec.kinds[0], custom), spec, options
 
 
 def agent_for_spec(settings: Settings, checkpoint: Checkpoint, spec: EnvSpec, custom: CustomParts) -> ActorCritic:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sf_core.errors import RunError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -20,6 +22,21 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync_folder(path.parent)  # before an older file is deleted on the strength of this one
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_errors(path: Path, remedy: str) -> Iterator[None]:
+    """Turns whatever the system refuses into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
+
+
+@contextmanager
+def writing(path: Path, remedy: str) -> Iterator[Path]:
+    with writing_errors(path, remedy), replacing(path) as temporary:
+        yield temporary
 
 
 def remove_partial_files(folder: Path, suffix: str) -> None:

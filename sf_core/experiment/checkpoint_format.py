@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sf_core.envs.comparison import check_meanings
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.learning.adam import Adam
@@ -95,10 +96,20 @@ class CheckpointFormat:
             )
         model.load_state_dict(weights)
 
-    def restore_optimizer(self, checkpoint: Checkpoint, optimizer: Adam) -> None:
-        """Restores the moments only: the learning rate and the other settings come from the config."""
+    def restore_optimizer(self, checkpoint: Checkpoint, model: ActorCritic, optimizer: Adam) -> None:
+        """Restores the moments only: the learning rate and the other settings come from the config.
+
+        They are numbered in the order of the stored weights, which a user's module may since have changed.
+        """
+        on_disk, numbers = (
+            self._names_on_disk(model),
+            {id(each): index for index, each in enumerate(model.parameters())},
+        )
+        number_of = {on_disk[name]: numbers[id(each)] for name, each in model.named_parameters(remove_duplicate=False)}
+        order = list(dict.fromkeys(number_of[name] for name in checkpoint["model"] if name in number_of))
         try:
-            optimizer.load_moments(checkpoint.get("optimizer", {}).get("state", {}))
+            state = checkpoint.get("optimizer", {}).get("state", {})
+            optimizer.load_moments({order[index]: moments for index, moments in state.items()})
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             raise UsageError(
                 "The checkpoint's optimiser state does not fit its model. Start a new run from it with --warm_start."
@@ -108,6 +119,7 @@ class CheckpointFormat:
         trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
         if not trained_on.fits(self.spec):
             raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")
+        check_meanings(trained_on, self.spec)
         stored = checkpoint.get("custom_parts", model.custom_parts)  # Sample Factory's do not say
         if stored != model.custom_parts:
             wanted = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"

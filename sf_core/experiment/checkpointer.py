@@ -56,7 +56,7 @@ class Checkpointer:
 
     def _resume(self, learner: Learner, checkpoint: Checkpoint) -> None:
         self._format.restore_model(checkpoint, learner.model)
-        self._format.restore_optimizer(checkpoint, learner.optimizer)
+        self._format.restore_optimizer(checkpoint, learner.model, learner.optimizer)
         learner.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
         learner.env_steps = checkpoint["env_steps"]
         if self._start.keeps_rate and "curr_lr" in checkpoint:
@@ -101,7 +101,7 @@ class Checkpointer:
         checkpoint = open_checkpoint(self._folder.bequest)
         self._folder.bequest.unlink()
         self._format.restore_model(checkpoint, learner.model)
-        self._format.restore_optimizer(checkpoint, learner.optimizer)
+        self._format.restore_optimizer(checkpoint, learner.model, learner.optimizer)
         learner.set_rate(float(checkpoint["curr_lr"]))
         learner.train_step += 1
 

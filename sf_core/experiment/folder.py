@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,14 @@ from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.atomic import replacing
 from sf_core.experiment.limits import MOST_CONFIG_BYTES, PastALimit, check_nesting, check_size, read_settings_file
 
+LONGEST_NAME = 255
+
 
 class RunFolder:
     def __init__(self, path: Path, policy: int = 0) -> None:
         self.path = path.expanduser().absolute()
+        if "\0" in str(self.path) or max(map(len, os.fsencode(self.path).split(b"/"))) > LONGEST_NAME:
+            raise UsageError(f"{str(path)!r:.100} cannot be a folder. Give each name at most {LONGEST_NAME} bytes.")
         self.log = self.path / "sf_log.txt"
         self.summaries = self.path / ".summary" / str(policy)
         self.checkpoints = self.path / f"checkpoint_p{policy}"

@@ -9,9 +9,11 @@ from statistics import fmean, stdev
 import numpy as np
 
 from sf_core.envs.episodes import Episode, objective_of
-from sf_core.experiment.atomic import replacing
+from sf_core.experiment.atomic import writing
 
 CONFIDENCE = 0.95
+IF_ENDLESS = "If the env has no time limit, give it one, as --env_kwargs max_episode_steps=N does for a Gymnasium id."
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")  # to a spreadsheet
 
 
 def average_line(episodes: Sequence[Episode]) -> str:
@@ -54,7 +56,10 @@ def student_quantile(degrees: int) -> float:
 
 def write_csv(path: Path, episodes: Sequence[Episode]) -> None:
     names = dict.fromkeys(name for episode in episodes for name in episode)
-    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+    with (
+        writing(path, "Choose another --csv_folder_name.") as temporary,
+        temporary.open("w", newline="", encoding="utf-8", errors="replace") as file,
+    ):
         writer = csv.DictWriter(file, list(names))
-        writer.writeheader()
+        writer.writerow({name: f"'{name}" if name.lstrip(" ").startswith(FORMULA_STARTS) else name for name in names})
         writer.writerows(episodes)

@@ -50,7 +50,8 @@ class Settings:
         values, other = self.config.flat(), self.config.evaluation.eval_env
         arguments = values.get("eval_env_kwargs") or (None if other else values.get("env_kwargs"))
         family = family_of(other) if other else self.family
-        return for_one_env(build_section(family.options, values | {"env_kwargs": arguments}))
+        options: Any = build_section(family.options, values | {"env_kwargs": arguments})
+        return for_one_env(options) if other else options
 
     def free_form(self) -> list[str]:
         """The env's flags that may hold any text, and are not at their defaults."""

@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from sf_core.config.sections import WandbConfig
 from sf_core.errors import UsageError
+from sf_core.experiment.atomic import replacing
 from sf_core.experiment.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -20,12 +22,15 @@ FINISHING_SECONDS = 30.0  # left alone, the client waits for a lost network for 
 
 class WandbCurves:
     def __init__(self, run: Any, prefix: str) -> None:
-        self._run, self._prefix = run, prefix
+        self._run, self._prefix, self._defined = run, prefix, set[str]()
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
         for step, group in itertools.groupby(points, lambda point: point[2]):
             values = {self._prefix + tag: value for tag, value, _ in group}
             try:
+                for name in values.keys() - self._defined:  # one by one, since "*" would match other policies' too
+                    self._run.define_metric(name, step_metric=self._prefix + STEP)
+                    self._defined.add(name)
                 self._run.log(values | {self._prefix + STEP: step})
             except Exception as error:  # its helper process may have died, which must not end the training
                 log.debug("Weights & Biases lost points: %s", error)
@@ -38,8 +43,6 @@ def wandb_curves(
     """One run there, with a writer for each policy. Call it once the folder has an event file."""
     import wandb
 
-    # The first event file lasts as long as the run, so a resume carries on the same run there and a new start does not.
-    first = min(folder.summaries.glob("events.*"), default=folder.summaries)
     try:
         run = wandb.init(
             entity=config.wandb_user,
@@ -49,7 +52,7 @@ def wandb_curves(
             tags=config.wandb_tags,
             dir=Path(config.wandb_dir).expanduser(),
             name=name,
-            id=hashlib.sha256(bytes(first)).hexdigest()[:16],
+            id=_run_id(folder),
             resume="allow",
             reinit="create_new",  # a script's own run is left alone
             config=dict(settings),
@@ -62,9 +65,19 @@ def wandb_curves(
     prefixes = [f"p{policy}/" if policy else "" for policy in range(policies)]
     status = 1
     try:
-        for prefix in prefixes:
-            run.define_metric(f"{prefix}*", step_metric=prefix + STEP)
         yield [WandbCurves(run, prefix) for prefix in prefixes]
         status = 0
     finally:
         run.finish(status)
+
+
+def _run_id(folder: RunFolder) -> str:
+    """Kept in the folder, so a resume carries on the same run there even after a move, and a new start does not."""
+    path = folder.path / "wandb_id.txt"
+    if path.is_file() and re.fullmatch(rb"[0-9a-f]{16}", stored := path.read_bytes()[:100].strip()):
+        return stored.decode()
+    # Runs from before that file existed have this id.
+    first = min(folder.summaries.glob("events.*"), default=folder.summaries)
+    with replacing(path) as temporary:
+        temporary.write_text(f"{(run_id := hashlib.sha256(bytes(first)).hexdigest()[:16])}\n")
+    return run_id

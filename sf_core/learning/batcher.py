@@ -1,7 +1,7 @@
 """Gathering finished trajectories into the learner's batches."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -64,6 +64,7 @@ class Batcher:
     ) -> None:
         self._slots, self._size, self._device, self._overlap = slots, trajectories, device, overlap
         self._stream = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
+        self.screen: Callable[[Batch], None] = lambda batch: None  # may change a batch, before any copy of it is made
         self._ahead: Taken | None = None
         self._waiting: deque[int] = deque()
         self._taken = 0  # trajectories of the first waiting slot that are in an earlier batch
@@ -90,6 +91,8 @@ class Batcher:
             taken, self._ahead = self._ahead, None
             return taken
         batch, freed = self._gather()
+        if batch is not None:
+            self.screen(batch)
         if self._overlap and batch is not None:
             with torch.cuda.stream(self._stream):
                 batch = replace(batch, uploaded=batch.to(self._device))

@@ -1,7 +1,7 @@
 """The PPO update. Between a batch's arrival on the device and its statistics, nothing waits for the host."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -108,19 +108,20 @@ class Learner:
 
     def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
         """The part of `learn` that runs on the device. The statistics are means over the last epoch."""
-        order, scheduled = self._minibatch_order(), self._scheduled()
-        if self._device.type == "cuda":
-            batch = self._with_static_shapes(batch)
-        if self._graph:
-            stats = self._graph(batch, order, scheduled, self._config)
-            self.train_step += order.shape[:2].numel()
-            return stats
+        order: Iterable[Tensor] = (self._minibatches() for _ in range(self._batching.num_epochs))
+        scheduled = self._scheduled()
+        if self._device.type != "cpu":
+            batch, order = self._with_static_shapes(batch), torch.stack(list(order)).to(self._device, non_blocking=True)
+            if self._graph:
+                stats = self._graph(batch, order, scheduled, self._config)
+                self.train_step += order.shape[:2].numel()
+                return stats
 
         def after_step() -> bool:
             self.train_step += 1
             return out_of_time()
 
-        return self._descend(batch, order.to(self._device, non_blocking=True), scheduled, after_step)
+        return self._descend(batch, order, scheduled, after_step)
 
     def _with_static_shapes(self, batch: Batch) -> Batch:
         """Only the number of truncated episodes varies. Room for them grows by one for each trajectory at a time."""
@@ -129,7 +130,11 @@ class Learner:
         return batch.padded(self._most_finals) if self._most_finals else batch
 
     def _descend(
-        self, batch: Batch, order: Tensor, scheduled: Scheduled, after_step: Callable[[], bool] = lambda: False
+        self,
+        batch: Batch,
+        order: Iterable[Tensor],
+        scheduled: Scheduled,
+        after_step: Callable[[], bool] = lambda: False,
     ) -> dict[str, Tensor]:
         """Every epoch's steps, or those until `after_step` returns true."""
         for key, normalizer in self.model.normalizers.items():
@@ -152,7 +157,9 @@ class Learner:
         self._ranks.add_up([means])
         return dict(zip(stats, means, strict=True))
 
-    def _objectives(self, batch: Batch, order: Tensor, scheduled: Scheduled) -> Iterator[tuple[Objective, bool]]:
+    def _objectives(
+        self, batch: Batch, order: Iterable[Tensor], scheduled: Scheduled
+    ) -> Iterator[tuple[Objective, bool]]:
         """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
         schedule, loss = self._config.optimizer.lr_schedule, self._config.loss
         recompute, (gamma, balance) = self._batching.recompute_values or loss.with_vtrace, scheduled
@@ -164,7 +171,7 @@ class Learner:
             divergences = []
             for samples in minibatches:
                 objective = Objective(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
-                yield objective, epoch == len(order)
+                yield objective, epoch == self._batching.num_epochs
                 if schedule == "kl_adaptive_minibatch":
                     self._adapt_rate(objective.divergence())
                 elif schedule == "kl_adaptive_epoch":
@@ -194,12 +201,11 @@ class Learner:
         limits = settings.lr_adaptive_min, settings.lr_adaptive_max
         rate.copy_(kl_adapted_rate(rate, divergence, settings.lr_schedule_kl_threshold, *limits))
 
-    def _minibatch_order(self) -> Tensor:
-        """Sample numbers in the flattened batch, epoch x minibatch x recurrence x sequence, on the host."""
+    def _minibatches(self) -> Tensor:
+        """One epoch's sample numbers in the flattened batch, minibatch x recurrence x sequence, on the host."""
         config = self._batching
         numbers = torch.arange(config.samples).view(-1, config.recurrence, config.trajectories)
         sequences = numbers.permute(1, 2, 0).flatten(1)  # each column is consecutive steps
-        epochs = [sequences] * config.num_epochs
         if config.shuffle_minibatches and config.num_batches_per_epoch > 1:
-            epochs = [sequences[:, torch.randperm(sequences.shape[1], generator=self._shuffling)] for _ in epochs]
-        return torch.stack(epochs).unflatten(2, (config.num_batches_per_epoch, -1)).transpose(1, 2).contiguous()
+            sequences = sequences[:, torch.randperm(sequences.shape[1], generator=self._shuffling)]
+        return sequences.unflatten(1, (config.num_batches_per_epoch, -1)).transpose(0, 1).contiguous()

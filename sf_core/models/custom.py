@@ -1,8 +1,9 @@
 """The user's own parts of a model: plain torch modules, fitted to our interfaces and tried once as they are built."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from sf_core.models.cores import Core
 from sf_core.models.encoders import Encoder
 from sf_core.models.inputs import Inputs, input_shapes
 from sf_core.models.network import Network, NetworkOutput
+
+log = logging.getLogger(__name__)
 
 TRIAL_BATCH = 3
 
@@ -70,6 +73,15 @@ class Custom(nn.Module):
         if not isinstance(self.module, nn.Module):
             raise UsageError(f"{role}= made a {type(self.module).__name__}. It must make a torch.nn.Module.")
         self.state_size: int = getattr(self.module, "state_size", 0)
+        self._frozen = [module for module in self.module.modules() if not module.training]
+        _check_state(self.module)
+
+    def train(self, mode: bool = True) -> Self:
+        """A part that was built in evaluation mode, as a pretrained one is, stays in it."""
+        super().train(mode)
+        for module in self._frozen:
+            module.training = False
+        return self
 
     def forward(self, *arguments: Any) -> Any:
         return self.module(*arguments)
@@ -153,6 +165,24 @@ class ExtraHead(nn.Module):
                 "Do not average over the batch."
             )
         return losses
+
+
+def _check_state(root: nn.Module) -> None:
+    for name, value in root.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise UsageError(
+                f"{type(root).__name__} keeps a {type(value).__name__} as {name}, which can be neither saved nor "
+                "sent to the actors. Keep it in tensors, with register_buffer."
+            )
+    for module in root.modules():
+        weights = list(module.parameters(recurse=False))
+        is_fixed = weights and not any(each.requires_grad for each in weights)
+        if is_fixed and module.training and getattr(module, "track_running_stats", False):
+            log.warning(
+                "%s has a frozen batch normalisation layer whose running statistics will still change. "
+                "To keep them too, call .eval() on it in the constructor.",
+                type(root).__name__,
+            )
 
 
 def _unroll(

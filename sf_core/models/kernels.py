@@ -33,9 +33,10 @@ LIBRARY = _load()
 def normalize(batch: Tensor, shift: Tensor, scale: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
     """(batch - shift) * scale in float32, held within the limit."""
     if not (_is_native_bytes(batch) and batch.shape[1:] == shift.shape and shift.dtype is torch.float32):
-        # A GPU converts bytes as it subtracts, which saves a kernel. On a CPU that is slower.
-        is_direct = batch.is_cuda and batch.dtype is not torch.float64
-        centred = batch - shift if is_direct else batch.to(torch.float32, copy=True).sub_(shift)
+        if batch.dtype is torch.uint8:  # a GPU converts bytes as it subtracts, which is slow on a CPU
+            centred = batch - shift if batch.is_cuda else batch.float().sub_(shift)
+        else:
+            centred = batch.float() - shift
         return centred.mul_(scale).clamp_(-limit, limit).to(dtype)
     out = torch.empty(batch.shape, dtype=dtype)
     pointers = (tensor.data_ptr() for tensor in (batch, out, shift, scale))

@@ -19,7 +19,7 @@ from sf_core.envs.leaves import parts_of
 from sf_core.envs.registry import Env, env_factory
 from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random
 from sf_core.envs.spec import EnvSpec
-from sf_core.envs.tensors import to_numpy
+from sf_core.envs.tensors import as_reward, to_numpy
 from sf_core.errors import UsageError
 from sf_core.experiment.agent import agent_for_env, find_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
@@ -60,7 +60,7 @@ class _Recorded(gym.Wrapper):
         taken = copy.deepcopy(to_numpy(action))
         observation, reward, terminated, truncated, _ = result = self.env.step(action)
         acted_on, self._latest = self._latest, copy.deepcopy(to_numpy(observation))
-        self._steps.append((acted_on, taken, float(reward), self._latest, bool(terminated), bool(truncated)))
+        self._steps.append((acted_on, taken, as_reward(reward), self._latest, bool(terminated), bool(truncated)))
         return result
 
 
@@ -70,10 +70,10 @@ def open_collection(
     """No generator itself, so that a mistake is refused at once and not at the first batch."""
     checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
     device = str(choose_device(wanted.device))
-    model, spec = agent_for_env(settings, checkpoint, env, custom, device)
-    if spec.slots > 1 or spec.seats:
+    model, spec, options = agent_for_env(settings, checkpoint, env, custom, device)
+    if spec.slots > 1 or spec.seats or options != for_one_env(options):
         raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
-    make_env = env_factory(env, for_one_env(settings.config.env_options))
+    make_env = env_factory(env, options)
     return _batches(model.to(device), spec, make_env, wanted, device)
 
 

@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
 
 from sf_core.config.playback import EnjoyConfig
-from sf_core.envs.batch import EnvBatch
+from sf_core.envs.batch import EnvBatch, EnvFactory
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
-from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import Env, env_factory
-from sf_core.envs.seeds import own_randomness, seed_or_random
+from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import probe_one
@@ -51,10 +51,12 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
 
     video = settings.folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
     seed = seed_or_random(playback.seed)
-    with StopSignals() as signals, limited_to(1), own_randomness(seed % 2**32):
-        spec = probe_one(settings, env, str(choose_device(playback.device)))
+    with StopSignals() as signals, limited_to(1), restoring_global_generators():
+        seed_global_generators(seed % 2**32)
+        spec, options = probe_one(settings, env, str(choose_device(playback.device)))
         lineup = load_lineup(settings, playback, spec, custom, publication.checkpoint if publication else None)
-        episodes = _play(settings, dataclasses.replace(playback, seed=seed), env, spec, lineup, video, signals)
+        make_env, playback = functools.partial(env_factory, env, options), dataclasses.replace(playback, seed=seed)
+        episodes = _play(settings.config.run.env, playback, make_env, spec, lineup, video, signals)
     log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
 
     if publication and signals.received is None:
@@ -65,15 +67,14 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
 
 
 def _play(
-    settings: Settings,
+    name: str,
     playback: EnjoyConfig,
-    env: Env,
+    factory_for: Callable[[str | None], EnvFactory],  # a render mode
     spec: EnvSpec,
     lineup: Lineup,
     video: Path | None,
     signals: StopSignals,
 ) -> list[Episode]:
-    name, options = settings.config.run.env, for_one_env(settings.config.env_options)
     device = choose_device(playback.device)
     for entrant in filter(None, lineup.entrants):
         entrant.model.to(device)
@@ -85,7 +86,7 @@ def _play(
     episodes: list[Episode] = []
     context = EnvContext(seed=playback.seed or 0, device=str(device))
     with building(context):
-        made = env_factory(env, options, "rgb_array_list" if video or windowed else None)()
+        made = factory_for("rgb_array_list" if video or windowed else None)()
     with (
         _screen(made, playback, video, name if windowed else None) as screen,
         contextlib.closing(EnvBatch(spec, 1)) as envs,
@@ -119,7 +120,7 @@ def _window_possible(can_draw: bool) -> bool:
 def _screen(
     env: gym.Env, playback: EnjoyConfig, video: Path | None, window_title: str | None
 ) -> Iterator[Video | Window | None]:
-    fps = playback.fps or getattr(env, "metadata", {}).get("render_fps") or DEFAULT_FPS
+    fps = playback.fps or (getattr(env, "metadata", None) or {}).get("render_fps") or DEFAULT_FPS
     if video:
         with recording(video, fps, math.inf if playback.video_frames < 0 else playback.video_frames) as recorder:
             yield recorder

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -13,6 +14,7 @@ from sf_core.config.flags import build_section
 from sf_core.config.playback import PlayingConfig
 from sf_core.config.sections import LocationConfig
 from sf_core.envs.observations import MASK_KEY
+from sf_core.envs.probe import check_observation
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
@@ -23,6 +25,8 @@ from sf_core.experiment.folder import RunFolder
 from sf_core.models.actor_critic import ActorCritic, ModelOutput
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
+
+WHOLE_RESULT = "This is all that reset or step returned. Pass the observation alone: `obs, info = env.reset()`."
 
 
 class Policy:
@@ -54,16 +58,28 @@ class Policy:
 
     @torch.no_grad()
     def _evaluate(self, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool) -> ModelOutput:
-        arrays = self._spec.allocate(1)
+        arrays, obs = self._spec.allocate(1), to_numpy(obs)
         try:
-            for key, value in self._spec.read(to_numpy(obs), to_numpy(info), acts=acts).items():
+            check_observation(self._spec, obs, (), "given to the policy", strict=False)
+            for key, value in self._spec.read(obs, to_numpy(info), acts=acts).items():
                 arrays[key][0] = value
         except EnvFault as fault:
-            raise UsageError(str(fault)) from None
+            is_pair = isinstance(obs, tuple) and len(obs) in (2, 5) and isinstance(obs[-1], dict)
+            raise UsageError(WHOLE_RESULT if is_pair else str(fault)) from None
         inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
-        if state is None:
-            state = torch.zeros(1, self._model.state_size, device=self._device)
+        state = self._checked(state)
         return self._model.step(inputs, state, torch.zeros(1, dtype=torch.bool, device=self._device))
+
+    def _checked(self, state: Any) -> Tensor:
+        shape = (1, self._model.state_size)
+        if state is None:
+            return torch.zeros(shape, device=self._device)
+        if not (
+            isinstance(state, Tensor | np.ndarray) and state.shape[-1:] == shape[1:] and np.prod(state.shape[:-1]) == 1
+        ):
+            given = f"an array of shape {tuple(state.shape)}" if hasattr(state, "shape") else f"{state!r:.60}"
+            raise UsageError(f"state is {given}. Pass the one that this policy's act returned last, or None to begin.")
+        return torch.as_tensor(state, dtype=torch.float32, device=self._device).reshape(shape)
 
 
 def open_policy(

@@ -78,7 +78,9 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
     start = dataclasses.replace(job.policies[0].start, env_steps=first["env_steps"])
     policies = [dataclasses.replace(job.policies[0], start=start)]
     first_env = sum(other["envs"] for other in everyone[: rendezvous.rank.index])
-    return dataclasses.replace(job, policies=policies, first_env=first_env)
+    return dataclasses.replace(
+        job, policies=policies, first_env=first_env, all_envs=sum(other["envs"] for other in everyone)
+    )
 
 
 def _terms(job: Job, settings: Settings) -> dict[str, Any]:

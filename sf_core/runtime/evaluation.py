@@ -9,9 +9,8 @@ from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
-from sf_core.errors import RunError
 from sf_core.experiment.lineup import load_lineup
-from sf_core.experiment.scores import average_line, interval_line, player_lines, write_csv
+from sf_core.experiment.scores import IF_ENDLESS, average_line, interval_line, player_lines, write_csv
 from sf_core.experiment.settings import Settings
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import choose_device
@@ -29,6 +28,7 @@ from sf_core.stopping import Interrupted, StopSignals
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5.0
+STUCK_REPORTS = 4  # in a row, without a new episode
 
 
 def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
@@ -64,10 +64,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
         log.info(interval_line(episodes))
     if episodes and wanted.csv_folder_name is not None:
         path = settings.folder.path / wanted.csv_folder_name / f"eval_p{config.location.policy_index}.csv"
-        try:
-            write_csv(path, episodes)
-        except OSError as error:
-            raise RunError(f"Cannot write {path}: {error.strerror}. Choose another --csv_folder_name.") from None
+        write_csv(path, episodes)
         log.info("Saved %s", path)
     return signals.received
 
@@ -75,7 +72,7 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
 def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:
     """In the order of the envs, not of their timing, so that a seed gives one result."""
     played: list[tuple[tuple[int, int], Episode]] = []
-    told_at = time.monotonic()
+    told_at, counts = time.monotonic(), list[int]()
 
     def handle(name: str, report: Report) -> None:
         if isinstance(report, Evaluated):
@@ -85,7 +82,9 @@ def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episod
         nonlocal told_at
         if time.monotonic() - told_at > PROGRESS_SECONDS:
             told_at = time.monotonic()
-            log.info("Played %d of %d episodes", len(played), count)
+            counts.append(len(played))
+            is_stuck = counts[-STUCK_REPORTS:] == [len(played)] * STUCK_REPORTS
+            log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" * is_stuck)
         return len(played) == count
 
     supervise(host, signals, handle, tick)

@@ -91,3 +91,4 @@ class Job:
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
     first_env: int = 0  # the envs of lower ranks come before
+    all_envs: int | None = None  # of all ranks, if there are several

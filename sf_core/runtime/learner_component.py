@@ -13,6 +13,7 @@ from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.learner import Learner, LearnerConfig, NonFiniteUpdate
 from sf_core.learning.loans import Loans
 from sf_core.learning.peers import digest_of
+from sf_core.learning.screening import Screening
 from sf_core.learning.sorter import Sorter
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import working_on
@@ -82,6 +83,7 @@ class LearnerComponent(Component):
         overlap = self._config.cuda.overlap_copies and device.type == "cuda"
         sizes = self._loans.slots, self._config.batching.trajectories, device, overlap
         self._batcher = Sorter(*sizes, self._policy, self._kind) if self._loans.slots.mixed else Batcher(*sizes)
+        self._batcher.screen = Screening(model, self._config.loss)
         self._weights.publish(model, self._learner.train_step)
         if self._pool:
             self._past = PastVersions(self._pool, self._policy, self._learner, self._checkpointer, self.station.report)

@@ -3,16 +3,19 @@
 import dataclasses
 import pickle
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
+from sf_core.envs.comparison import check_meanings
 from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
+from sf_core.experiment.agent import env_to_play
 from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.settings import Settings
@@ -139,12 +142,16 @@ def _prepare_evaluation(
     if not config.evaluation.eval_every_env_steps:
         return None
     env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
-    make_env = PortableFactory(env_factory(env, settings.evaluation_env_options()))
-    spec = prober.spec_of(make_env)
+
+    def factory(options: Any) -> PortableFactory:
+        return PortableFactory(env_factory(env, options))
+
+    spec, options = env_to_play(lambda options: prober.spec_of(factory(options)), settings.evaluation_env_options())
     if len(spec.kinds) > 1 or not spec.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
+    check_meanings(trained.spec, spec)
     recipe = ModelRecipe(spec.kinds[0], trained.config, trained.custom)
-    return EvaluationSetup(make_env, spec, [recipe], None, config.evaluation.eval_deterministic, prober.device)
+    return EvaluationSetup(factory(options), spec, [recipe], None, config.evaluation.eval_deterministic, prober.device)
 
 
 def _check_resources(

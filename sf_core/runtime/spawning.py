@@ -42,7 +42,7 @@ class Process:
     """A child of the fork server. `link` is the socket whose closing tells it that this process is gone."""
 
     def __init__(self, link: socket.socket, status: int) -> None:
-        self._link, self._status = link, status
+        self.link, self._status = link, status
         self._exit_status: int | None = None
         self.pid = self._read_number() or 0
 
@@ -59,7 +59,7 @@ class Process:
                 os.kill(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self._link.close()
+        self.link.close()
         os.close(self._status)
 
     def _read_number(self) -> int | None:
@@ -70,8 +70,10 @@ class Process:
 class _UnforkedProcess(Process):
     """One that imports everything for itself, where there is no server."""
 
-    def __init__(self, link: socket.socket, their_link: socket.socket) -> None:
-        self._link, self._program = link, _launch(their_link, forks=False)
+    def __init__(self) -> None:
+        self.link, theirs = _socket_pair()
+        with theirs:
+            self._program = _launch(theirs, forks=False)
         self.pid = self._program.pid
 
     def poll(self, seconds: float | None = 0) -> int | None:
@@ -80,7 +82,7 @@ class _UnforkedProcess(Process):
         return self._program.returncode
 
     def close(self) -> None:
-        self._link.close()
+        self.link.close()
 
 
 class _ForkServer:
@@ -88,19 +90,24 @@ class _ForkServer:
         self.owner = os.getpid()
         self._start()
 
-    def fork(self, link: socket.socket, their_link: socket.socket) -> Process:
-        if self._program.poll() is not None:
-            self.close()
-            self._start()
-        self._program.send_signal(signal.SIGCONT)  # asking a stopped one for a child would wait for ever
-        status, their_status = os.pipe()
-        try:
-            with contextlib.suppress(ConnectionError):  # then no id comes back
-                socket.send_fds(self._control, [b"?"], [their_status, their_link.fileno()])
-                self._control.recv(1)  # macOS loses a descriptor that its sender closes before it is received
-        finally:
-            os.close(their_status)
-        return Process(link, status)
+    def fork(self) -> Process | None:
+        """If the server has died, another is started, once."""
+        if process := self._ask_for_a_process():
+            return process
+        self.close()
+        self._start()
+        return self._ask_for_a_process()
+
+    def _ask_for_a_process(self) -> Process | None:
+        self._program.send_signal(signal.SIGCONT)  # a stopped one would never answer
+        (link, their_link), (status, their_status) = _socket_pair(), os.pipe()
+        with their_link, os.fdopen(their_status, "wb"), contextlib.suppress(ConnectionError):
+            socket.send_fds(self._control, [b"?"], [their_status, their_link.fileno()])
+            self._control.recv(1)  # macOS loses a descriptor that its sender closes before it is received
+        if (process := Process(link, status)).pid:
+            return process
+        process.close()
+        return None
 
     def close(self) -> None:
         self._control.close()
@@ -136,20 +143,16 @@ def start_process(name: str, function: Callable[..., None], *arguments: Any) -> 
     `link` is a socket that reaches its end when this process is gone.
     """
     (pickler := _Pickler(work := io.BytesIO())).dump((function, arguments))
-    link, theirs = _socket_pair()
-    with theirs:
-        server = _current_server()
-        process = server.fork(link, theirs) if server else _UnforkedProcess(link, theirs)
+    server = _current_server()
+    if not (process := server.fork() if server else _UnforkedProcess()):
+        raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
     surroundings = Path.cwd(), sys.path, sys.argv, HUGE_PAGES | dict(os.environ)
     # If it is killed meanwhile, that shows as any later death does.
-    with Connection(os.dup(link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
+    with Connection(os.dup(process.link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
         connection.send((*surroundings, len(pickler.descriptors), work.getvalue()))
         for descriptor in pickler.descriptors:
-            socket.send_fds(link, [b"d"], [descriptor])
+            socket.send_fds(process.link, [b"d"], [descriptor])
         connection.recv_bytes()
-    if not process.pid:
-        process.close()
-        raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
     return process
 
 

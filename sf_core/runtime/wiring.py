@@ -41,14 +41,20 @@ def wire_evaluation(
     seed: int,
     station: Callable[[str], Station] = Station,
     policy: int = 0,
+    first: tuple[int, int] = (0, 0),
 ) -> list[Station]:
-    """Evaluators that play `episodes` between them, on up to `most_envs` each."""
+    """Evaluators that play `episodes` between them, on up to `most_envs` each.
+
+    `first` has the first worker's index and the first env's, which come after those of training.
+    """
     stations, games = [], setup.spec.games
     for worker, share in enumerate(share_out(episodes, workers)):
         count = math.ceil(min(share, most_envs) / games)
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
         envs = [
-            EnvContext(worker, index, worker * most_envs + index, seeds[index], device=setup.env_device)
+            EnvContext(
+                first[0] + worker, index, first[1] + worker * most_envs + index, seeds[index], device=setup.env_device
+            )
             for index in range(count)
         ]
         stations.append(home := station(f"{EVALUATOR} {policy + worker}"))
@@ -120,7 +126,9 @@ def wire(job: Job) -> list[Station]:
     for index, own in enumerate(outlets):
         if job.evaluation and own.evaluation:
             work = config.evaluation.eval_episodes, 1, EVALUATION_ENVS, config.run.seed
-            wire_evaluation(job.evaluation, [own.evaluation.weights], *work, station, index)
+            training_envs = (job.all_envs or len(env_seeds)) * spec.slots  # those of a vector have an index each
+            first = layout.num_workers + index, training_envs + index * EVALUATION_ENVS
+            wire_evaluation(job.evaluation, [own.evaluation.weights], *work, station, index, first)
     return list(stations.values())
 
 

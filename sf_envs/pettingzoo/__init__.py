@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sf_core import EnvFamily, flag
+from sf_core.config.keywords import Keywords
 from sf_core.envs.gymnasium_envs import GymnasiumOptions, make_from_callable
 from sf_core.extras import require_extra
 
@@ -32,7 +33,7 @@ DEFAULTS = {
 class PettingZooOptions:
     """PettingZoo"""
 
-    env_kwargs: dict[str, Any] | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
+    env_kwargs: Keywords | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
 
 
 @dataclass(frozen=True)

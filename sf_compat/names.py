@@ -1,0 +1,60 @@
+"""The small names that Sample Factory's scripts import: types, statuses and helpers."""
+
+import argparse
+import logging
+from typing import Any
+
+import gymnasium as gym
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from sf_core import UsageError
+
+Config = argparse.Namespace
+Env = gym.Env
+ObsSpace = spaces.Space
+PolicyID = int
+
+# A script logs outside a run too, and its debug lines show, so this is not the logger of our own messages.
+log = logging.getLogger("sf_compat")
+log.setLevel(logging.DEBUG)
+log.addHandler(logging.StreamHandler())
+log.propagate = False
+
+
+class ExperimentStatus:
+    SUCCESS, FAILURE, INTERRUPTED = 0, 1, 2
+
+
+def str2bool(v: str | bool) -> bool:
+    """The `type` of a boolean flag."""
+    if str(v).lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be True or False, not {v!r}")
+    return str(v).lower() == "true"
+
+
+def calc_num_elements(module: nn.Module, module_input_shape: tuple[int, ...]) -> int:
+    """The size of the module's output for one input."""
+    with torch.no_grad():
+        return module(torch.zeros(1, *module_input_shape)).numel()
+
+
+def convert_space(space: Any) -> spaces.Space:
+    """Gymnasium's equivalent of one of the old Gym's spaces."""
+    kinds = [kind.__name__ for kind in type(space).__mro__]
+    if isinstance(space, spaces.Space):
+        return space
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(convert_space, space.spaces))
+    if "Dict" in kinds:
+        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
+    raise UsageError(f"{space!r:.100} has no equivalent here. Describe it with gymnasium.spaces.")

@@ -1,0 +1,98 @@
+"""An env's keyword arguments as JSON, so that a saved run passes on exactly what the first one used.
+
+A value that JSON lacks is written as {"$type": "tuple", "value": [3, 4]}. Reading one runs no code.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from sf_core.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+Keywords = dict[str, object]  # the type of a flag that holds them. Other dicts are plain JSON
+
+TYPE = "$type"
+PLAIN = (bool, int, float, str, type(None))
+COLLECTIONS: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in (tuple, set, frozenset, bytes, dict)}
+OTHERS: dict[str, Callable[[Any], Any]] = {
+    "range": lambda value: range(*value),
+    "complex": lambda value: complex(*value),
+    "path": Path,
+    "array": lambda value: np.array(value[2], _numeric(value[0])).reshape(value[1]),
+    "scalar": lambda value: _numeric(value[0]).type(value[1]),
+    "dtype": lambda value: _numeric(value),
+    "numpy type": lambda value: _numeric(value).type,
+}
+
+
+def encode(value: Any) -> Any:
+    """What is encoded already stays as it is."""
+    kind = type(value)
+    if kind in PLAIN:
+        return value
+    if kind is list:
+        return [encode(each) for each in value]
+    if kind is dict and all(type(key) is str for key in value):
+        return {key: encode(each) for key, each in value.items()}
+    name, contents = _contents(value)
+    if name:
+        return {TYPE: name, "value": contents}
+    bases: list[Any] = [dict, tuple, list, int, float, str]
+    for base in bases:
+        if isinstance(value, base):
+            log.warning("A %s among an env's arguments reaches it as a plain %s.", kind.__name__, base.__name__)
+            return encode(str.__str__(value) if base is str else base(value))
+    raise UsageError(
+        f"An env's arguments are saved with the run, and {value!r:.60} cannot be. Pass numbers, text, paths, arrays "
+        "and collections of those, or give it to the env yourself: env=lambda: MyEnv(...)."
+    )
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    if TYPE not in value:
+        return {key: decode(each) for key, each in value.items()}
+    try:
+        if value[TYPE] in COLLECTIONS:
+            return COLLECTIONS[value[TYPE]](decode(list(value["value"])))
+        return OTHERS[value[TYPE]](value["value"])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise UsageError(f"An env's argument, {value!r:.100}, is malformed. Type the arguments again.") from None
+
+
+def _contents(value: Any) -> tuple[str | None, Any]:
+    kind = type(value)
+    if kind is dict:
+        return "dict", [[encode(key), encode(each)] for key, each in value.items()]
+    if kind in COLLECTIONS.values():
+        items = [encode(each) for each in value]
+        return kind.__name__, sorted(items, key=repr) if isinstance(value, set | frozenset) else items
+    if kind is range:
+        return "range", [value.start, value.stop, value.step]
+    if kind is complex:
+        return "complex", [value.real, value.imag]
+    if isinstance(value, PurePath):
+        return "path", str(value)
+    if kind is np.ndarray and value.dtype.kind in "biuf":
+        return "array", [value.dtype.name, list(value.shape), value.ravel().tolist()]
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return "scalar", [value.dtype.name, value.item()]
+    if isinstance(value, np.dtype) and value.kind in "biuf":
+        return "dtype", value.name
+    if isinstance(value, type) and issubclass(value, np.integer | np.floating | np.bool_):
+        return "numpy type", np.dtype(value).name
+    return None, None
+
+
+def _numeric(name: str) -> np.dtype:
+    if (dtype := np.dtype(name)).kind not in "biuf":
+        raise TypeError(name)
+    return dtype
