@@ -5,12 +5,40 @@ import hashlib
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import yaml
+
 USER = "tester"
 TOKEN_ROLES = {"hf_writer": "write", "hf_reader": "read"}
+ORGANISATION = "lab"
+DATASET_ID = r"(?:[\w-]+/)?[\w.-]+"
+
+
+def name_error(name):
+    """The Hub's rules for a repository's name."""
+    if not re.fullmatch(r"\w([\w.-]{0,94}\w)?", name, re.ASCII) or re.search(r"--|\.\.|\.(git|ipynb)$", name):
+        return "Only regular characters and '-', '_', '.' are accepted, and at most 96 of them"
+    return None
+
+
+def card_errors(text):
+    """The Hub's rules for a card's metadata."""
+    front = re.match(r"---\n(.*?)\n---\n", text, re.DOTALL)
+    metadata = yaml.safe_load(front[1]) if front else {}
+    if not all(isinstance(tag, str) and tag for tag in metadata.get("tags", ())):
+        yield '"tags" must be an array of strings'
+    for model in metadata.get("model-index", ()):
+        for result in model["results"]:
+            if not (model.get("name") and result["task"].get("type") and result["dataset"].get("name")):
+                yield '"model-index" lacks a required field'
+            if not re.fullmatch(DATASET_ID, kind := result["dataset"]["type"], re.ASCII):
+                yield f'"model-index[0].results[0].dataset.type" with value "{kind}" fails to match the pattern'
+            if not all(metric.get("type") and "value" in metric for metric in result["metrics"]):
+                yield '"metrics" lacks a required field'
 
 
 @dataclass
@@ -29,6 +57,8 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.large_files = {}, {}
         self.outages = {}  # by a word in the path, how many more requests fail
+        self.outage_reply = 503, {"error": "Try later"}
+        self.requests = []  # the time and the path of each
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -48,20 +78,24 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, path, body):
         hub, role = self.server, TOKEN_ROLES.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
         if path.startswith("/storage/"):
-            hub.large_files[path.removeprefix("/storage/")] = body
+            if hashlib.sha256(body).hexdigest() != (name := path.removeprefix("/storage/")):
+                return 400, {"error": "The file is not the one that was announced"}
+            hub.large_files[name] = body
             return 200, {}
+        hub.requests.append((time.monotonic(), path))
         for word, count in hub.outages.items():
             if count and word in path:
                 hub.outages[word] -= 1
-                return 503, {"error": "Try later"}
+                return hub.outage_reply
         if self.command in ("GET", "HEAD") and "whoami" not in path:
             return self.read(unquote(path), role)
         if role is None:
             return 401, {"error": "Invalid credentials"}
         if path == "/api/whoami-v2":
-            return 200, {"name": USER, "orgs": [], "auth": {"accessToken": {"role": role}}}
+            return 200, {"name": USER, "orgs": [{"name": ORGANISATION}], "auth": {"accessToken": {"role": role}}}
         if path == "/api/validate-yaml":
-            return 200, {"errors": [], "warnings": []}
+            errors = [{"message": each} for each in card_errors(json.loads(body)["content"])]
+            return 400 if errors else 200, {"errors": errors, "warnings": []}
         if path == "/api/repos/create":
             return self.create(json.loads(body))
         if path.endswith(".git/info/lfs/objects/batch"):
@@ -78,7 +112,10 @@ class Handler(BaseHTTPRequestHandler):
             modes = {path: "regular" if path.endswith((".md", ".json")) else "lfs" for path in paths}
             return 200, {"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]}
         if match[2] == "commit":
-            self.commit(repository, map(json.loads, body.splitlines()))
+            self.commit(changed := Repository(files=dict(repository.files)), map(json.loads, body.splitlines()))
+            for error in card_errors(changed.files.get("README.md", b"").decode()):
+                return 400, {"error": f"Invalid metadata in README.md: {error}"}
+            repository.files = changed.files
             return 200, {"commitUrl": f"{hub.url}/{name}/commit/{repository.commit}", "commitOid": repository.commit}
         return 404, {"error": "Not found"}
 
@@ -96,7 +133,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def create(self, request):
         name = f"{request['organization']}/{request['name']}"
-        if request["organization"] != USER:
+        if error := name_error(request["name"]):
+            return 400, {"error": error}
+        if request["organization"] not in (USER, ORGANISATION):
             return 403, {"error": "You have no rights in this namespace"}
         status = 409 if name in self.server.repositories else 200
         private = bool(request.get("private")) or request.get("visibility") == "private"

@@ -8,10 +8,12 @@ COMMANDS = {
     "sbatch": """
         last=$(sed -n 's/^#SBATCH --array=0-\\([0-9]*\\).*/\\1/p' "$1")
         cp "$1" "$QUEUE/script"
+        env > "$QUEUE/environment"
         for task in $(seq 0 "$last"); do
             export SLURM_JOB_ID=7$task SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$task SLURM_JOB_NODELIST=node
             touch "$QUEUE/7_$task" "$QUEUE/again$task"
-            (while rm "$QUEUE/again$task"; do bash "$QUEUE/script"; done; rm "$QUEUE/7_$task") >/dev/null 2>&1 &
+            (while rm "$QUEUE/again$task"; do bash "$QUEUE/script"; echo $? > "$QUEUE/status$task"; done
+                rm "$QUEUE/7_$task") >/dev/null 2>&1 &
         done
         echo Submitted batch job 7
     """,

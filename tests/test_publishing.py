@@ -98,7 +98,8 @@ def test_what_can_be_refused_is_refused_before_playing(hub, recall_run, monkeypa
 
 
 def test_a_refused_upload_keeps_the_video(hub, recall_run):
-    status, output = push(hf_repository="others/agent")
+    hub.outages["repos/create"], hub.outage_reply = 1, (403, {"error": "You have no rights in this namespace"})
+    status, output = push(hf_repository="lab/agent")
     assert status == 2 and "no rights in this namespace" in output and "Traceback" not in output
     assert (RUN / "replay.mp4").exists()
 

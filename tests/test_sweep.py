@@ -179,3 +179,27 @@ def test_a_report_groups_seeds_and_ranks_each_env_apart(capsys):
 def test_curves_are_compared_on_the_frames_that_all_span():
     frames, values = aligned([[Point(0, 0, 0), Point(10, 10, 0)], [Point(2, 4, 0), Point(6, 0, 0), Point(14, 8, 0)]])
     assert (frames.tolist(), values.tolist()) == ([2, 6, 10], [[2, 6, 10], [4, 0, 4]])
+
+
+def test_none_in_a_grid_overrides_a_preset(sweep):
+    _, seen = sweep("--grid", "final_gamma=None,0.9", "--preset=fast", "--train_for_env_steps=10")
+    assert "--final_gamma=None" in seen["final_gamma=None/seed=1"][0]["arguments"]
+
+
+def test_the_runs_of_a_killed_sweep_save_and_end():
+    with Program("sf_core", "sweep", **SHARED | {"train_for_env_steps": 10**9}) as program:
+        wait_until(lambda: curve("perf/_fps", SWEEP / "seed=1"))
+        program.process.kill()
+        wait_until(lambda: not program.processes(), PROMISED_SECONDS)
+    assert checkpoints(run=SWEEP / "seed=1")
+
+
+def test_a_slurm_job_fails_with_its_run_and_inherits_no_enclosing_job(monkeypatch, tmp_path):
+    queue = stand_in_slurm.install(tmp_path / "slurm", monkeypatch)
+    Path("recorder.py").write_text(RECORDER)
+    for name in ("SLURM_MEM_PER_NODE", "SLURM_CONF", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "outer")
+    flags = {"backend": "slurm", "train_script": "recorder", "gamma": 0.5, "train_for_env_steps": 1}
+    assert run_program("sf_core", "sweep", "--num_seeds=2", **flags)[0] == 1
+    assert set(re.findall(r"(\w+)=outer", (queue / "environment").read_text())) == {"SLURM_CONF", "SBATCH_ACCOUNT"}
+    assert (queue / "status0").read_text() == "1\n"

@@ -37,7 +37,9 @@ def train(**flags):
 def test_it_gets_tensorboards_points_and_a_resume_carries_on_the_same_run(offline_wandb):
     names = {"wandb_user": "team", "wandb_project": "memory", "wandb_tags": "quick", "with_wandb": True}
     train(**names, wandb_dir="first", train_for_env_steps=2000, experiment_summaries_interval=0.02)
-    train(**names, wandb_dir="second", train_for_env_steps=3000, experiment_summaries_interval=0.02)
+    Path("train_dir").rename("moved")
+    train(**names, wandb_dir="second", train_for_env_steps=3000, experiment_summaries_interval=0.02, train_dir="moved")
+    Path("moved").rename("train_dir")
     records = [*records_in("first"), *records_in("second")]
     first, second = (record.run for record in records if record.HasField("run"))
     assert (first.entity, first.project, first.run_group, first.tags) == ("team", "memory", RECALL["env"], ["quick"])
@@ -53,3 +55,11 @@ def test_it_gets_tensorboards_points_and_a_resume_carries_on_the_same_run(offlin
 
     train(train_for_env_steps=3500)  # it is never inherited
     assert not Path("wandb").exists()
+
+
+def test_each_policys_curves_are_drawn_against_its_own_frames(offline_wandb):
+    train(with_wandb=True, num_policies=2, train_for_env_steps=1000)
+    metrics = [record.metric for record in records_in(".") if record.HasField("metric")]
+    steps = {metric.name: metric.step_metric for metric in metrics}
+    assert (steps["reward/reward"], steps["p1/reward/reward"]) == ("global_step", "p1/global_step")
+    assert not any(metric.glob_name for metric in metrics)

@@ -1,6 +1,7 @@
 """The model card, and the learning curve that it shows."""
 
 import io
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from statistics import fmean, pstdev
@@ -13,6 +14,7 @@ from sf_core.config.playback import PushConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import is_label
 from sf_core.experiment.summaries import Point
+from sf_core.playback.hub import plain_name
 
 VIDEO_NAME = "replay.mp4"  # the name that the Hub shows as a preview
 CURVE_NAME = "learning_curve.png"
@@ -32,26 +34,30 @@ def model_card(
     needs_code: bool = False,
 ) -> str:
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
+    tags += [] if is_label(env) else [_dataset(env)]
     results = [_leaderboard_entry(env, episodes)] if episodes else None
     metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name="APPO", eval_results=results)
 
-    run = shlex.join([f"--experiment={repository.rpartition('/')[2]}", *([] if is_label(env) else [f"--env={env}"])])
+    named = [f"--env={env}"] if env.isprintable() and not is_label(env) else []
+    run = shlex.join([f"--experiment={repository.rpartition('/')[2]}", *named])
     enjoy = f"python -m {wanted.enjoy_script}" if wanted.enjoy_script else "sample-forge enjoy"
     train = f"python -m {wanted.train_script}" if wanted.train_script else "sample-forge train"
     video = f" [Watch it play.]({VIDEO_NAME})" if VIDEO_NAME in files else ""
     curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if CURVE_NAME in files else ""
+    title = " ".join(env.replace("`", "'").split())
     caveat = OWN_CODE if needs_code and not wanted.enjoy_script else ""
     return f"""---
 {metadata.to_yaml()}
 ---
 
-# An agent for `{env}`
+# An agent for `{title}`
 
 Trained with asynchronous PPO for {env_steps:,} frames, and published with sample-forge.{video}
 
 {_scores(episodes) if episodes else ""}{curve}## Use it
 
-With sample-forge installed, download the agent, then watch it or train it further:
+sample-forge is not on a package index. Get its source, and install it by running `pip install '.[mujoco,atari]'` in
+that folder. Then download the agent, and watch it or train it further:
 
 ```sh
 {shlex.join(["sample-forge", "pull", repository])}
@@ -66,13 +72,19 @@ def _leaderboard_entry(env: str, episodes: Sequence[Episode]) -> EvalResult:
     return EvalResult(
         task_type="reinforcement-learning",
         task_name="reinforcement-learning",
-        dataset_type=env,
+        dataset_type=_dataset(env),
         dataset_name=env,
         metric_type="mean_reward",
         metric_name="mean_reward",
         metric_value=_mean_and_spread(episodes, "true_objective"),
         verified=False,
     )
+
+
+def _dataset(env: str) -> str:
+    """The env's name, if the Hub takes it for a data set's id."""
+    env = env.rpartition(":")[2]
+    return env if re.fullmatch(r"([\w-]+/)?[\w.-]+", env, re.ASCII) else plain_name(env)
 
 
 def _scores(episodes: Sequence[Episode]) -> str:

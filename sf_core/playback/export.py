@@ -15,7 +15,7 @@ from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import agent_for_env, agent_for_spec, find_agent
-from sf_core.experiment.atomic import replacing
+from sf_core.experiment.atomic import writing
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.settings import Settings, require_trust
 from sf_core.extras import require_extra
@@ -37,22 +37,29 @@ def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: Custo
         model = agent_for_spec(settings, checkpoint, spec, custom)
     else:
         require_trust(settings)
-        model, spec = agent_for_env(settings, checkpoint, env, custom)
+        model, spec, _ = agent_for_env(settings, checkpoint, env, custom)
 
-    exported = _trace(ExportedPolicy(model, spec, wanted.eval_deterministic).eval())
-    try:
-        with replacing(path) as temporary:
-            temporary.write_bytes(exported.model_proto.SerializeToString())
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
+    exported = _trace(ExportedPolicy(model, spec, wanted.eval_deterministic).eval(), wanted.opset)
+    with writing(path, "Choose another --output.") as temporary:
+        temporary.write_bytes(_serialized(exported.model_proto, wanted.opset))
     log.info("Saved %s", path)
     for role, values in (("Input", exported.model.graph.inputs), ("Output", exported.model.graph.outputs)):
         for value in values:
             log.info("  %s %s: %s %s", role, value.name, value.dtype.numpy(), value.shape)
 
 
-def _trace(policy: ExportedPolicy) -> Any:
-    batch = {0: torch.export.Dim("batch")}
+def _serialized(model: Any, opset: int) -> bytes:
+    from onnx.helper import find_min_ir_version_for
+
+    if any(each.version != opset for each in model.opset_import if not each.domain):
+        raise UsageError(f"This model cannot be written in opset {opset}. Choose another --opset.")
+    # The exporter claims its own newest file format, which older runtimes refuse whatever the file holds.
+    model.ir_version = find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    return model.SerializeToString()
+
+
+def _trace(policy: ExportedPolicy, opset: int) -> Any:
+    batch = {0: torch.export.Dim("batch", max=2**31)}  # PyTorch 2.7 needs a limit
     try:
         with torch.no_grad(), _quietly():
             return torch.onnx.export(
@@ -61,6 +68,7 @@ def _trace(policy: ExportedPolicy) -> Any:
                 input_names=list(policy.examples),
                 output_names=policy.output_names,
                 dynamic_shapes=([batch] * len(policy.examples),),
+                opset_version=opset,
                 dynamo=True,  # the default only from PyTorch 2.9
                 verbose=False,
             )

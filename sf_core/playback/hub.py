@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import math
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -17,10 +18,12 @@ from sf_core.errors import RunError, UsageError
 
 log = logging.getLogger(__name__)
 
-Files = dict[str, Path | bytes]  # by path in the repository
+Files = dict[str, bytes]  # by path in the repository. The client would read a file twice, and a live run changes some
 Result = TypeVar("Result")
 
 RETRY_SECONDS = (1, 4)  # the client retries transfers and listings, but not a look-up, creation or commit
+RATE_LIMIT_SECONDS = 300  # the Hub counts requests over a window this long
+LONGEST_NAME = 96
 PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 HOW_TO_LOG_IN = (
     "Run `hf auth login`, or set HF_TOKEN, with a token that may write (https://huggingface.co/settings/tokens)."
@@ -42,9 +45,15 @@ def check_destination(repository: str | None, env: str, private: bool) -> Destin
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise UsageError(f"Your Hugging Face token is read-only. {HOW_TO_LOG_IN}")
 
-    name = repository or "sample-forge-" + re.sub(r"\W+", "-", env, flags=re.ASCII).strip("-")
+    name = repository or f"sample-forge-{plain_name(env)}"[:LONGEST_NAME].rstrip("-")
     name = name if "/" in name else f"{user['name']}/{name}"
     check_name(name)
+    owners = [user["name"], *(organisation["name"] for organisation in user.get("orgs", ()))]
+    if (owner := name.partition("/")[0]).lower() not in map(str.lower, owners):
+        raise UsageError(
+            f"You are logged in as {user['name']}, who cannot publish under {owner}. "
+            f"Begin --hf_repository with {' or '.join(f'{each}/' for each in owners)}, or log in as another user."
+        )
 
     def is_public() -> bool:
         with contextlib.suppress(RepositoryNotFoundError):
@@ -57,12 +66,19 @@ def check_destination(repository: str | None, env: str, private: bool) -> Destin
     return Destination(name, private)
 
 
+def plain_name(env: str) -> str:
+    """The env's name in the characters that the Hub allows for a repository, a tag or a data set."""
+    return re.sub(r"\W+", "-", env, flags=re.ASCII).strip("-") or "env"
+
+
 def check_name(name: str) -> None:
     with contextlib.suppress(HFValidationError):
         validate_repo_id(name)
         if "/" in name:
             return
-    raise UsageError(f"--hf_repository must be USER/NAME, in letters, digits and '-_.', not {name!r}.")
+    raise UsageError(
+        f"--hf_repository must be USER/NAME, in up to {LONGEST_NAME} letters, digits and single '-_.', not {name!r}."
+    )
 
 
 def upload(destination: Destination, files: Files, replaced: re.Pattern[str]) -> str:
@@ -108,12 +124,32 @@ def _attempt(action: str, call: Callable[[], Result], waits: tuple[int, ...] = R
     except UsageError:
         raise
     except Exception as error:  # the client raises its own errors, its HTTP library's and built-in ones
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        detail = getattr(error, "server_message", None) or " ".join(str(error).split())
+        replies = (getattr(each, "response", None) for each in (error, error.__cause__))  # a download wraps it
+        response = next((reply for reply in replies if reply is not None), None)
+        status, headers = getattr(response, "status_code", None), getattr(response, "headers", {})
+        detail = " ".join(str(getattr(error, "server_message", None) or error).split())
         if status in (401, 403):
             raise UsageError(f"{action} was refused by the Hub ({detail}). {HOW_TO_LOG_IN}") from error
-        if status not in PASSING_FAULTS or not waits:
-            raise RunError(f"{action} failed ({detail}). Check the connection to the Hub, then try again.") from error
-        log.warning("%s failed (%s). Trying again in %d s.", action, detail, waits[0])
-    time.sleep(waits[0])
+        wait = _wait_asked_for(status, headers) or next(iter(waits), 0)
+        if status not in PASSING_FAULTS or not waits or wait > RATE_LIMIT_SECONDS:
+            raise RunError(f"{action} failed ({detail}). {_remedy(status, wait)}") from error
+        log.warning("%s failed (%s). Trying again in %d s.", action, detail, wait)
+    time.sleep(wait)
     return _attempt(action, call, waits[1:])
+
+
+def _wait_asked_for(status: int | None, headers: Mapping[str, str]) -> int:
+    """In seconds, or 0. Every reply has a RateLimit header, which matters only once the limit is reached."""
+    reset = re.search(r";\s*t=(\d+)", headers.get("RateLimit", "")) if status == 429 else None
+    seconds = headers.get("Retry-After", "").strip()
+    return int(seconds) if seconds.isdecimal() else int(reset[1]) if reset else 0
+
+
+def _remedy(status: int | None, wait: int) -> str:
+    if status is None:
+        return "Check the connection to the Hub, then try again."
+    if status == 429:
+        return f"The Hub's rate limit is reached. Try again in {math.ceil(max(wait, RATE_LIMIT_SECONDS) / 60)} minutes."
+    if status in PASSING_FAULTS:
+        return f"The Hub has a fault of its own (status {status}). Try again later."
+    return f"The Hub rejected the request (status {status}) for that reason."

@@ -1,6 +1,8 @@
 """Playing one env's episodes, one after another, perhaps onto a screen."""
 
+import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -9,7 +11,13 @@ import numpy as np
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
 from sf_core.experiment.lineup import Lineup
+from sf_core.experiment.scores import IF_ENDLESS
+from sf_core.playback.frames import as_rgb
 from sf_core.sampling.evaluation import Evaluation, share_out
+
+log = logging.getLogger(__name__)
+
+LONG_EPISODE_SECONDS = 15.0
 
 
 class Screen(Protocol):
@@ -30,9 +38,13 @@ class Shown:
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         frames: Any = self.env.render()
-        for frame in frames if isinstance(frames, list) else [frames]:
-            self._screen.show(frame)
+        for frame in frames if self._gives_lists(frames) else [frames]:
+            self._screen.show(as_rgb(frame))
         return result
+
+    def _gives_lists(self, frames: Any) -> bool:
+        """One frame may be a nested list too."""
+        return isinstance(frames, list) and not (frames and isinstance(frames[0], list))
 
 
 def play_episodes(
@@ -42,6 +54,14 @@ def play_episodes(
     quotas = share_out(count, envs.spec.games) if count else [math.inf] * envs.spec.games
     models = [entrant.model if entrant else None for entrant in lineup.entrants]
     evaluation, frames = Evaluation(envs, models, quotas, deterministic, seed, lineup.seating), 0
+    heard_at = time.monotonic()
     while not evaluation.done and not stop(frames):
-        yield from (episode for _, episode in evaluation.step())
+        if episodes := [episode for _, episode in evaluation.step()]:
+            yield from episodes
+            heard_at = time.monotonic()
+        elif count and time.monotonic() - heard_at > LONG_EPISODE_SECONDS:
+            heard_at = time.monotonic()
+            log.info(
+                f"The episode goes on, after {frames:,} frames in all. {IF_ENDLESS} --max_num_frames stops sooner."
+            )
         frames += envs.spec.games * envs.spec.frameskip

@@ -55,13 +55,13 @@ class Publication:
             **self._files,
         }
         if video:
-            files[VIDEO_NAME] = video
+            files[VIDEO_NAME] = video.read_bytes()
         if curve := read_curve(folder.summaries, "reward/reward"):
             files[CURVE_NAME] = draw_curve(curve)
         # TensorBoard puts the host's name in these files' names, and a link could point at anything.
         inside = [path for path in sorted(folder.summaries.glob("events.out.tfevents.*")) if folder.contains(path)]
         for number, path in enumerate(inside):
-            files[f".summary/0/events.out.tfevents.{number:010d}"] = path
+            files[f".summary/0/events.out.tfevents.{number:010d}"] = path.read_bytes()
         needs_code = is_label(env) or any(part != "extra_head" for part in self.checkpoint.get("custom_parts", ()))
         frames = self.checkpoint["env_steps"]
         card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code)

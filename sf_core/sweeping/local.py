@@ -23,23 +23,37 @@ def run_locally(trials: Sequence[Trial], most: int | None, must_stop: Callable[[
     usable = Cpus(cpus.allowed[: cpus.usable], cpus.usable)  # each run sizes itself by the CPUs that it is given
     log.info("Running %d at a time", lanes)
     waiting, running = deque(trials), dict[int, tuple[Trial, subprocess.Popen[bytes]]]()
+    guards: dict[int, subprocess.Popen[bytes]] = {}
     try:
         while (waiting or running) and not must_stop():
             for lane in [lane for lane in range(lanes) if lane not in running][: len(waiting)]:
                 gpu = {"CUDA_VISIBLE_DEVICES": gpus[lane % len(gpus)]} if gpus else {}
                 with _confined_to(usable.part(lane, lanes).allowed):
                     running[lane] = waiting[0], waiting.popleft().start(os.environ | gpu)
+                guards[lane] = _guard(running[lane][1])
             time.sleep(POLL_SECONDS)
             for lane, (trial, process) in list(running.items()):
                 if process.poll() is not None and not must_stop():
                     del running[lane]
+                    guards.pop(lane).communicate(b"\n")
                     trial.record(process.returncode)
                     yield trial
     finally:
         for _, process in running.values():
             process.terminate()
+        for guard in guards.values():
+            guard.communicate(b"\n")
         for trial, process in running.values():
             trial.record(process.wait())
+
+
+def _guard(run: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
+    """A shell that has the run save and stop if this process dies, in any way. A line of input dismisses it."""
+    quiet = subprocess.DEVNULL
+    script = f"read line || kill -TERM {run.pid}"
+    return subprocess.Popen(
+        script, shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
 
 
 def visible_gpus() -> list[str]:

@@ -44,7 +44,7 @@ def plan_trials(typed: Mapping[str, Any], sweep: SweepConfig) -> list[Trial]:
         place = {"train_dir": str(Path(location.train_dir).expanduser().absolute())}
         place["experiment"] = f"{location.experiment.rstrip('/')}/{name}"
         own = {"experiment_summaries_interval": SUMMARY_SECONDS} | shared | varied | place | {"seed": seed}
-        given = {key: value for key, value in own.items() if value is not None}
+        given = {key: value for key, value in own.items() if value is not None or flags[key].type != str | None}
         trials.append(trial := Trial(name, json.loads(json.dumps(given)), sweep.train_script))
         with _naming(trial):
             _check(trial, flags)
@@ -92,7 +92,7 @@ def _check(trial: Trial, flags: Mapping[str, Flag]) -> None:
     before = trial.recorded().get("flags", trial.flags) if RunFolder(trial.folder).has_checkpoints else trial.flags
     for name in sorted((before.keys() | trial.flags.keys()) & flags.keys() - BUDGETS):
         old, new = (each.get(name, "the default") for each in (before, trial.flags))
-        if old != new and flags[name].is_passed_on:
+        if before.get(name) != trial.flags.get(name) and flags[name].is_passed_on:
             raise UsageError(f"It was trained with --{name} at {old}, not {new}. Choose another --experiment.")
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sf_core.errors import RunError
-from sf_core.experiment.atomic import replacing
+from sf_core.experiment.atomic import writing
 from sf_core.experiment.summaries import Point
 
 MOST_DRAWN = 10  # there are no more colours
@@ -32,11 +31,8 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small", title="Mean, and range over seeds", title_fontsize="small")
-    try:
-        with replacing(path) as temporary:
-            figure.savefig(temporary, format=path.suffix[1:])
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
+    with writing(path, "Choose another --output.") as temporary:
+        figure.savefig(temporary, format=path.suffix[1:])
 
 
 def aligned(curves: Curves) -> tuple[np.ndarray, np.ndarray]:

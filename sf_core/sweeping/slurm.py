@@ -1,6 +1,7 @@
 """Running trials as a Slurm job array, through submitit."""
 
 import logging
+import os
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import submitit
 
 from sf_core.config.sweep import SlurmConfig
-from sf_core.errors import UsageError
+from sf_core.errors import RunError, UsageError
 from sf_core.stopping import blocking
 from sf_core.sweeping.trial import Trial
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 MOST_REQUEUES = 1000  # for running out of time. A sweep's runs have a budget, so they end anyway
 SAVING_SECONDS = 60  # before a job's time is up
 LINGERING_SECONDS = 60
+USERS_OWN_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SBATCH_")
 POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 30.0  # of this process, and between questions to the controller
 
 
@@ -35,8 +37,10 @@ class Job:
             return
         with blocking(signal.SIGUSR2):  # Slurm's warning goes to every process, and would kill those before they save
             self._process = self._trial.start()
-        if self._wait() == 128 + signal.SIGTERM:
+        if (status := self._wait()) == 128 + signal.SIGTERM:
             time.sleep(LINGERING_SECONDS)  # Slurm sent that, and does not requeue a job that has ended by itself
+        if status:  # or Slurm would record the job as completed
+            raise RunError(f"The run ended with status {status}. See {self._trial.output}.")
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         if self._process:
@@ -89,8 +93,11 @@ def _submit(trials: Sequence[Trial], most: int | None, config: SlurmConfig, fold
         array_parallelism=most or 256,
         additional_parameters={"requeue": True, **(config.slurm_options or {})},
     )
+    chosen = {name: value for name, value in os.environ.items() if name.startswith(USERS_OWN_VARIABLES)}
     try:
-        return [job.job_id for job in executor.submit_array([Job(trial) for trial in trials])]
+        with submitit.helpers.clean_env():  # of a job that this command runs in, whose resources ours must not claim
+            os.environ.update(chosen)
+            return [job.job_id for job in executor.submit_array([Job(trial) for trial in trials])]
     except submitit.core.utils.FailedJobError as error:
         raise UsageError(f"Slurm refused the jobs: {str(error).strip()}. Change the --slurm_ flags.") from None
 
