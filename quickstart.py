@@ -7,6 +7,7 @@ python quickstart.py test [options]   run the tests
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-TORCH = "torch==2.13.0"
+TORCH = "torch==2.13.0" if sys.version_info < (3, 15) else "torch>=2.13"  # 2.13.0 has no wheels for later Pythons
+PIP = "pip>=24.2"  # older ones refuse some of the packages on PyTorch's index
 TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 COMMANDS = {
     "train": ["-m", "sf_examples.train_vizdoom", "--env=doom_health_gathering_supreme"],
@@ -32,12 +34,15 @@ def make_environment(folder: Path, *requirements: str, cuda: bool) -> Path:
     """A virtual environment with PyTorch and the given pip arguments. Returns its Python."""
     python = folder / "bin" / "python"
     pip = [str(python), "-m", "pip", "install", "--quiet", "--prefer-binary"]
-    subprocess.run([sys.executable, "-m", "venv", str(folder)], check=True)
+    # Another Python's links and packages would stay, and be used.
+    is_foreign = (folder / "pyvenv.cfg").is_file() and python.resolve() != Path(sys.executable).resolve()
+    subprocess.run([sys.executable, "-m", "venv", *["--clear"] * is_foreign, str(folder)], check=True)
+    subprocess.run([*pip, PIP], check=True)
     if cuda or sys.platform != "linux":
         subprocess.run([*pip, TORCH], check=True)
     # On Linux, plain torch is a CUDA build of several GB. "+cpu" can match no such build, wherever pip looks.
-    elif subprocess.run([*pip, f"{TORCH}+cpu"], capture_output=True).returncode:
-        subprocess.run([*pip, f"{TORCH}+cpu", "--index-url", TORCH_CPU_INDEX], check=True)
+    elif "==" not in TORCH or subprocess.run([*pip, f"{TORCH}+cpu"], capture_output=True).returncode:
+        subprocess.run([*pip, TORCH, "--index-url", TORCH_CPU_INDEX], check=True)
     subprocess.run([*pip, *requirements], check=True)
     return python
 
@@ -47,6 +52,8 @@ def main() -> None:
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("sample-forge needs Python 3.11 or newer.")
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit("PyTorch has no recent build for Intel Macs. Use Linux, or on Apple silicon a Python built for arm64.")
 
     stamp = VENV / "installed.txt"
     built_from = b"".join(path.read_bytes() for path in (ROOT / "pyproject.toml", *ROOT.glob("sf_core/*/*.c")))

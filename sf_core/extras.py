@@ -1,10 +1,24 @@
 """The packages that one feature needs, and the base install leaves out."""
 
 import importlib.util
+import shlex
+import sys
+from importlib import metadata
+from pathlib import Path
 
 from sf_core.errors import UsageError
 
 
 def require_extra(extra: str, module: str, feature: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise UsageError(f"{feature} needs the {extra} extra. In sample-forge's folder, run: pip install '.[{extra}]'")
+        raise UsageError(f"{feature} needs the {extra} extra. Run: {install_command(extra)}")
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's own packages, so it works from any folder. Our name is on no package index."""
+    lines = [line for each in metadata.distributions(name="sample-forge") for line in each.requires or ()]
+    marked = (line.partition(";") for line in dict.fromkeys(lines))
+    packages = [package.strip() for package, _, marker in marked if marker.strip() == f'extra == "{extra}"']
+    return shlex.join(
+        [sys.executable, "-m", "pip", "install", *(packages or [f"{Path(__file__).parents[1]}[{extra}]"])]
+    )

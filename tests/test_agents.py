@@ -6,7 +6,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
-from running import QUICK, RUN, average_reward, checkpoints, curve, run_command, run_program, train_quickly
+from running import QUICK, RUN, TRUST, average_reward, checkpoints, curve, run_command, run_program, train_quickly
 from toy_games import Listed, Nim, Relay, Secrets, Unlike
 
 import sf_core
@@ -117,7 +117,9 @@ def test_unlike_agents_get_a_policy_each_and_are_published_together(hub):
         policy = sf_core.load_policy(RUN, policy_index=index)
         assert [policy.act(shown, deterministic=True)[0] for shown in range(size)] == list(range(size))
     assert run_program("sf_core", "push", "tester/pair")[0] == 0
-    status, output = run_program("sf_core", "enjoy", "tester/pair", env="toy_games:Unlike", eval_deterministic=True)
+    status, output = run_program(
+        "sf_core", "enjoy", "tester/pair", *TRUST, env="toy_games:Unlike", eval_deterministic=True
+    )
     assert status == 0 and "Policy 1: reward 1.000, won 0 of 10 games" in output
 
 

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from torch.nn import functional
 from torch.testing import assert_close
 
 from sf_core.models import kernels
 
 pytestmark = pytest.mark.usefixtures("either_kernels")
 
-PLAIN = {"elu": functional.elu, "tanh": torch.tanh}
+PLAIN = {"elu": lambda x: torch.where(x > 0, x, x.expm1()), "tanh": torch.tanh}
 LAYOUTS = {
     "dense": lambda x: x,
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
@@ -20,17 +19,30 @@ LAYOUTS = {
 }
 
 
+def slack(name):
+    """Where PyTorch 2.7 does the work, its ELU is exp(x) - 1, which loses the small values."""
+    return 1e-7 * (name == "elu" and kernels.LIBRARY is None and torch.__version__ < "2.8")
+
+
 @pytest.mark.parametrize("name", PLAIN)
 def test_activations_are_right_to_the_last_bits_at_every_magnitude(name):
     sizes = torch.logspace(-30, 30, 20_001)
     x = torch.cat([sizes, -sizes, 4 * torch.randn(20_000), torch.tensor([0, torch.inf, -torch.inf, torch.nan])])
-    assert_close(kernels.activate(name, x), PLAIN[name](x.double()).float(), rtol=5e-7, atol=0, equal_nan=True)
+    assert_close(
+        kernels.activate(name, x), PLAIN[name](x.double()).float(), rtol=5e-7, atol=slack(name), equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_every_bfloat16_is_activated_to_within_its_rounding(name):
     x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
-    assert_close(kernels.activate(name, x).double(), PLAIN[name](x.double()), rtol=2**-8, atol=1e-37, equal_nan=True)
+    assert_close(
+        kernels.activate(name, x).double(),
+        PLAIN[name](x.double()),
+        rtol=2**-8,
+        atol=1e-37 + slack(name),
+        equal_nan=True,
+    )
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -1,6 +1,7 @@
 """The manual's samples are run as they are written, but for a tiny budget."""
 
 import functools
+import importlib.util
 import json
 import re
 import runpy
@@ -91,7 +92,7 @@ def test_the_samples_run(page, tiny_training, hub, offline_wandb, stand_in_wads,
 def test_the_notebook_ends_in_a_video(tiny_training):
     cells = json.loads((ROOT / "docs" / "doom_lesson.ipynb").read_text())["cells"]
     sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    exec("\n".join(source for source in sources if not source.startswith("%pip")), {})
+    exec("\n".join(source for source in sources if "%pip" not in source), {})
     assert b"avc1" in Path("train_dir/maze/replay.mp4").read_bytes()
 
 
@@ -110,3 +111,9 @@ def test_every_link_leads_somewhere():
         for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{page.name}: {name}#{anchor}"
+
+
+def test_every_script_of_sample_factorys_that_is_promised_exists():
+    rows = re.findall(r"^\| `(sf_examples[\w.]*)` \| (.*) \|$", PAGES["migration"].read_text(), re.MULTILINE)
+    modules = [f"{package}.{name}" for package, names in rows for name in re.findall(r"`(\w+)`", names)]
+    assert len(modules) == 14 and all(map(importlib.util.find_spec, modules))

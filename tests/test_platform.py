@@ -1,7 +1,17 @@
 """Machines and installs that lack something."""
 
+import ctypes.util
+import gc
 import os
+import platform
+import runpy
+import selectors
+import shlex
+import subprocess
+import sys
 import time
+import tomllib
+import types
 from pathlib import Path
 
 import pytest
@@ -11,6 +21,8 @@ from toy_envs import Strict
 
 import sf_core
 from sf_core.learning.weights import SharedWeights
+from sf_core.models import kernels
+from sf_core.runtime import channel
 
 
 def run_with(start_up_code, *arguments, **environment):
@@ -74,7 +86,11 @@ def test_an_import_that_fails_only_in_workers_is_reported(monkeypatch, capsys):
 def test_a_missing_extra_is_named_in_one_line(env, extra):
     result = run_with("sys.modules.update(ale_py=None, mujoco=None)", "train", f"--env={env}")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
-    assert f"pip install '.[{extra}]'" in result.stderr and not list(Path().iterdir())
+    command = shlex.split(result.stderr.partition("Run: ")[2])
+    wanted = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert command == [sys.executable, "-m", "pip", "install", *wanted[extra]] and not list(Path().iterdir())
 
 
 def bandit():
@@ -94,3 +110,41 @@ def test_weights_that_stop_arriving_raise_an_alarm(monkeypatch):
     )
     with pytest.raises(sf_core.RunError, match="New weights are not reaching the actors"):
         sf_core.train(bandit, serial_mode=True, train_for_env_steps=16_000)
+
+
+def test_sockets_that_are_kept_until_they_arrive_as_on_macos_are_then_closed(monkeypatch):
+    def note(run):
+        held.append(sum(len(each._on_their_way) for each in gc.get_objects() if type(each) is channel.Channel))
+        run.stop()
+
+    monkeypatch.setattr(channel, "KEEPS_ATTACHMENTS", True)
+    held = []
+    sf_core.train(bandit, num_workers=1, callback=lambda run: run.env_steps > 4000 and note(run))
+    assert held == [0]
+
+
+def test_serial_mode_never_selects_on_nothing_which_windows_refuses(monkeypatch):
+    monkeypatch.setattr(selectors.DefaultSelector, "select", lambda *_: 1 / 0)
+    assert sf_core.train(bandit, serial_mode=True, train_for_env_steps=1).env_steps == 1024
+
+
+@pytest.mark.parametrize("library", [__file__, ctypes.util.find_library("m")])
+def test_kernels_that_do_not_load_or_lack_a_function_are_done_without(monkeypatch, library):
+    monkeypatch.setattr(kernels.importlib.util, "find_spec", lambda name: types.SimpleNamespace(origin=library))
+    assert kernels._load() is None
+
+
+def test_the_quickstart_upgrades_pip_first_and_clears_another_pythons_environment(monkeypatch):
+    quickstart, commands = runpy.run_path(str(Path(__file__).parents[1] / "quickstart.py")), []
+    monkeypatch.setattr(
+        subprocess, "run", lambda words, **_: commands.append(words) or types.SimpleNamespace(returncode=0)
+    )
+    Path("venv/bin").mkdir(parents=True), Path("venv/pyvenv.cfg").touch()
+    for python, clears in ((sys.executable, False), ("/bin/sh", True)):
+        commands.clear(), Path("venv/bin/python").unlink(missing_ok=True), Path("venv/bin/python").symlink_to(python)
+        quickstart["make_environment"](Path("venv"), ".", cuda=True)
+        assert ("--clear" in commands[0]) == clears and commands[1][-1].startswith("pip>=")
+    monkeypatch.setattr(sys, "argv", ["quickstart.py", "train"]), monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    with pytest.raises(SystemExit, match="Intel Macs"):
+        quickstart["main"]()

@@ -61,7 +61,7 @@ def start_rank():
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = distributed.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
     )
     with contextlib.ExitStack() as stack:
 

@@ -59,6 +59,7 @@ def pretending(gpus=2, capability=(9, 0)):
             "get_device_name": lambda device=None: "pretend GPU",
             "get_device_capability": lambda device=None: capability,
             "get_device_properties": lambda device: types.SimpleNamespace(uuid=f"GPU-{driver.index_of(device)}"),
+            "is_current_stream_capturing": lambda: driver.graph is not None,
             "device": driver.making_current,
             "Stream": functools.partial(Stream, driver),
             "current_stream": functools.partial(Stream, driver),
