@@ -19,7 +19,7 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.settings import load_settings
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_precision
-from sf_core.runtime.cpus import Cpus, pin_to
+from sf_core.processes.cpus import Cpus, pin_to
 
 SECONDS = 2.0
 

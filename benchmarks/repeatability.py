@@ -16,7 +16,7 @@ from speed import verdict
 from workloads import OURS, workloads
 
 from sf_core.experiment.checkpoint_file import read_checkpoint
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 
 ROUNDS, MOST_COST = 3, 0.15
 

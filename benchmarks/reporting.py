@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter
 
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.summaries import Point, read_curve
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "performance.md"

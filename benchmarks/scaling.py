@@ -24,14 +24,14 @@ from sf_core.envs.context import EnvContext
 from sf_core.envs.probe import probe_env
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.learning.ppo import Learner, LearnerConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, limited_to
-from sf_core.runtime.cpus import Cpus, pin_to
-from sf_core.runtime.layout import GPU_GROUP, plan_layout
+from sf_core.processes.cpus import Cpus, pin_to
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.training.layout import GPU_GROUP, plan_layout
 from sf_envs.doom import DoomOptions, make_doom_env
 
 GROUP = GPU_GROUP  # envs; a worker that feeds a GPU has two such groups

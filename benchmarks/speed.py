@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from reporting import PAGE, ROOT, describe_machine, has_native_bfloat16, table, write_section
 from workloads import BASELINES, OURS, SAMPLE_FACTORY, Flags, Workload, workloads
 
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 
 TOOLS = (OURS, SAMPLE_FACTORY, BASELINES)
 START_TARGET, MEMORY_TARGET = 0.5, 0.6  # of Sample Factory's, on Doom

@@ -17,16 +17,16 @@ from torch import Tensor, distributed
 from workloads import Flags, workloads
 
 from sf_core.algo.ranks import ALONE
+from sf_core.distributed.ranks import Peers
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import env_factory
 from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.learner import Learner, LearnerConfig
-from sf_core.learning.peers import Peers
+from sf_core.learning.ppo import Learner, LearnerConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_precision
-from sf_core.runtime.cpus import Cpus, keep_freed_memory, pin_to
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.processes.cpus import Cpus, keep_freed_memory, pin_to
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 
 ROUNDS = 25
 HOP_SECONDS, BYTES_PER_SECOND = 10e-6, 10e9

@@ -13,7 +13,7 @@ from sf_core.config.command_line import argument_shape
 from sf_core.config.flags import Flag, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.sections import training_flags
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 
 TRAINING, PLAYBACK = training_flags(), flags_of(*reversed(PLAYBACK_SECTIONS))
 

@@ -9,17 +9,17 @@ from sf_core.config.flags import Inherit, flag
 from sf_core.envs.context import EnvContext, env_context
 from sf_core.envs.family import EnvFamily
 from sf_core.errors import RunError, UsageError
-from sf_core.runtime.result import TrainResult
+from sf_core.training.result import TrainResult
 
 if TYPE_CHECKING:
     from sf_core.models.custom import Samples
     from sf_core.playback.collection import Transitions
     from sf_core.playback.policy import Policy
-    from sf_core.runtime.callback import TrainingRun
+    from sf_core.training.callback import TrainingRun
 else:
     # These need PyTorch, which takes seconds to import.
     _HOMES = {"Samples": "models.custom", "Transitions": "playback.collection", "Policy": "playback.policy"}
-    _HOMES["TrainingRun"] = "runtime.callback"
+    _HOMES["TrainingRun"] = "training.callback"
 
     def __getattr__(name: str) -> type:
         if name not in _HOMES:

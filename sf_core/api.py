@@ -10,7 +10,7 @@ from sf_core.config.flags import build_section
 from sf_core.config.playback import CollectConfig
 from sf_core.envs.registry import Env
 from sf_core.experiment.settings import load_playback_settings
-from sf_core.runtime.result import TrainResult
+from sf_core.training.result import TrainResult
 
 if TYPE_CHECKING:
     from gymnasium import spaces
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from sf_core.playback.collection import Transitions
     from sf_core.playback.policy import Policy
-    from sf_core.runtime.callback import TrainingRun
+    from sf_core.training.callback import TrainingRun
 
 Factory = Callable[..., "nn.Module"]
 

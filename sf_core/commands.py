@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 from sf_core.config.flags import build_section
 from sf_core.config.playback import EnjoyConfig, EvalConfig, ExportConfig, PushConfig, TrustConfig
 from sf_core.config.sections import LocationConfig, RecoveryConfig
+from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import env_factory, name_of
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_console
 from sf_core.experiment.settings import earlier_for, load_playback_settings, load_settings
 from sf_core.process_state import restoring_python_generator, searching_the_working_directory
-from sf_core.runtime.rank import Rank
-from sf_core.runtime.rendezvous import Rendezvous
-from sf_core.runtime.resources import restoring_descriptor_limit
-from sf_core.runtime.result import TrainResult
-from sf_core.runtime.spawning import fork_server
+from sf_core.processes.rank import Rank
+from sf_core.processes.resources import restoring_descriptor_limit
+from sf_core.processes.spawning import fork_server
 from sf_core.stopping import Interrupted, StopSignals
+from sf_core.training.result import TrainResult
 
 if TYPE_CHECKING:
     from sf_core.playback.enjoy import Played
-    from sf_core.runtime.job import UserCode
+    from sf_core.training.job import UserCode
 
 Flags = dict[str, Any]
 Code = dict[str, Any]
@@ -54,7 +54,7 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
                 env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
                 with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
                     with restoring_python_generator():  # rich draws from it when it is first imported
-                        from sf_core.runtime.training import run_training
+                        from sf_core.launch.train import run_training
 
                     return run_training(settings, user_code(code), signals, rendezvous)
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
@@ -77,7 +77,7 @@ def evaluate_with(flags: Flags, code: Code) -> signal.Signals | None:
     flags, code = with_env_names(flags, {**code, "eval_env": None})
     wanted, settings = build_section(EvalConfig, flags), load_playback_settings(flags, EvalConfig, {})
     with fork_server():
-        from sf_core.runtime.evaluation import run_evaluation
+        from sf_core.evaluation.command import run_evaluation
 
         return run_evaluation(settings, wanted, user_code(code))
 
@@ -120,7 +120,7 @@ def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:
 
 def user_code(code: Code) -> "UserCode":
     from sf_core.models.custom import CustomParts
-    from sf_core.runtime.job import UserCode
+    from sf_core.training.job import UserCode
 
     if not callable(code.get("callback", print)):
         raise UsageError("callback= takes a function of one argument, the run.")

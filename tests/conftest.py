@@ -14,7 +14,7 @@ from running import RECALL, run_command
 from stand_in_hub import StandInHub
 
 from sf_core.models import kernels
-from sf_core.runtime.spawning import fork_server
+from sf_core.processes.spawning import fork_server
 
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"

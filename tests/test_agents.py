@@ -14,14 +14,14 @@ from sf_core.config.sections import ModelConfig, PoliciesConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.probe import probe_env
-from sf_core.learning.sorter import Sorter
+from sf_core.learning.multi_agent_batcher import Sorter
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.matchmaker import Matchmaker
+from sf_core.sampling.policy_mapping import make_roster
 from sf_core.sampling.rollout import RolloutGroup
-from sf_core.sampling.roster import make_roster
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 
 
 def batches_of(env, rollout, policies=1, on_fault=None):

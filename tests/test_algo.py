@@ -8,7 +8,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 from sf_core.algo.advantages import generalized_advantages, vtrace
-from sf_core.algo.losses import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
+from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
 from sf_core.algo.schedules import kl_adapted_rate, scheduled_discount, scheduled_rate
 from sf_core.envs.actions import ActionPart
 from sf_core.models.distributions import ActionDistribution

@@ -9,8 +9,8 @@ import pytest
 import torch
 from running import RECALL, Program, run_command, wait_until
 
-from sf_core.runtime.balance import CpuBalance
-from sf_core.runtime.time_report import ACTING, LEARNING, LENDING, STEPPING, WAITING, busiest_stage
+from sf_core.monitor.time_report import ACTING, LEARNING, LENDING, STEPPING, WAITING, busiest_stage
+from sf_core.workers.cpu_balance import CpuBalance
 
 SLOW_STEP = 1.0
 
@@ -18,7 +18,7 @@ SLOW_STEP = 1.0
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = SimpleNamespace(wall=0.0, cpu=0.0, perf_counter=lambda: clock.wall, thread_time=lambda: clock.cpu)
-    monkeypatch.setattr("sf_core.runtime.balance.time", clock)
+    monkeypatch.setattr("sf_core.workers.cpu_balance.time", clock)
     return clock
 
 

@@ -10,11 +10,11 @@ from running import RUN, average_reward, checkpoints, curve, run_command, train_
 from torch.testing import assert_close
 from toy_envs import Steady
 
+from sf_core.evaluation.listener import EvaluationCurve
 from sf_core.experiment.scores import student_quantile
 from sf_core.experiment.summaries import read_curve
-from sf_core.runtime.evaluation_curve import EvaluationCurve
-from sf_core.runtime.messages import Evaluated
-from sf_core.runtime.progress import Progress
+from sf_core.training.progress import Progress
+from sf_core.workers.messages import Evaluated
 
 LOTTERY = "toy_envs:Lottery-v0"
 

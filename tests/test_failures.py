@@ -18,7 +18,7 @@ from running import (
     wait_until,
 )
 
-from sf_core.runtime import probing
+from sf_core.workers import env_probe as probing
 
 
 @pytest.mark.parametrize(

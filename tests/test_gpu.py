@@ -17,18 +17,18 @@ from toy_envs import Steady
 
 import sf_core
 from sf_core.config.sections import CudaConfig
+from sf_core.distributed.ranks import Peers
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import PeersLost, UsageError
 from sf_core.experiment.settings import load_settings
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.learner import Learner, LearnerConfig
-from sf_core.learning.peers import Peers
+from sf_core.learning.ppo import Learner, LearnerConfig
 from sf_core.models import devices
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 
 GPU = torch.device("cuda:1")
 DOOM = EnvSpec(spaces.Box(0, 255, (3, 72, 128), np.uint8), spaces.Discrete(5))

@@ -15,10 +15,10 @@ from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.learning.lamb import Lamb
-from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.learning.ppo import Learner, LearnerConfig
 from sf_core.learning.targets import compute_targets
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.sampling.trajectories import Trajectories
+from sf_core.sampling.rollout_buffers import Trajectories
 
 STEPS, WIDTH = 4, 6
 SPEC = EnvSpec(spaces.Box(0, 255, (3, 36, 44), np.uint8), spaces.Discrete(3))

@@ -22,7 +22,7 @@ from toy_envs import Strict
 import sf_core
 from sf_core.learning.weights import SharedWeights
 from sf_core.models import kernels
-from sf_core.runtime import channel
+from sf_core.processes import channel
 
 
 def run_with(start_up_code, *arguments, **environment):

@@ -1,7 +1,7 @@
 import pytest
 
-from sf_core.runtime.messages import Sampled, Updated
-from sf_core.runtime.progress import Progress
+from sf_core.training.progress import Progress
+from sf_core.workers.messages import Sampled, Updated
 
 
 def test_speed_and_time_left_leave_out_start_up_and_earlier_runs():

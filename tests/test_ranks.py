@@ -29,7 +29,7 @@ from torch.testing import assert_close
 from toy_envs import Recall
 
 import sf_core
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 
 
 @pytest.fixture(scope="module")

@@ -31,10 +31,10 @@ import sf_core
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.probe import probe_env
-from sf_core.runtime.channel import Channel
-from sf_core.runtime.restarts import Restarts, TooManyFaults
+from sf_core.processes.channel import Channel
+from sf_core.processes.restarts import Restarts, TooManyFaults
 from sf_core.sampling.rollout import RolloutGroup
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 
 
 @pytest.mark.parametrize(

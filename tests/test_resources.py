@@ -14,7 +14,7 @@ from running import RECALL, as_arguments, may_mount, pid_of, run_command
 from toy_envs import Strict
 
 import sf_core
-from sf_core.runtime import cpus, resources
+from sf_core.processes import cpus, resources
 
 SHORT = RECALL | {"train_for_env_steps": 512}
 

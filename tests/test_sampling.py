@@ -11,10 +11,10 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.runtime.spawning import start_process
+from sf_core.processes.spawning import start_process
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import RolloutGroup
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 
 SPEC = EnvSpec(Counter.observation_space, Counter.action_space)
 

@@ -11,7 +11,7 @@ from running import PROMISED_SECONDS, RECALL, Program, as_arguments, checkpoints
 
 import sf_core
 from sf_core.experiment.summaries import Point, Summaries
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 from sf_core.sweeping import local
 from sf_core.sweeping.plot import aligned
 

@@ -16,11 +16,11 @@ from sf_core.config.sections import TRAINING_SECTIONS, Config
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batch, Batcher
-from sf_core.learning.learner import Learner, LearnerConfig
+from sf_core.learning.ppo import Learner, LearnerConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cuda_graphs import WARM_UP_CALLS
 from sf_core.models.devices import CPU, choose_device
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 from sf_envs.doom import DoomOptions
 
 TOLERANCES = {("gradients", False): 1e-3, ("gradients", True): 0.05, ("updates", False): 0.02, ("updates", True): 0.5}

@@ -12,7 +12,7 @@ import numpy as np
 from sf_core.envs.adapters import Adapter, Finished, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import as_game
-from sf_core.envs.seats import Seats
+from sf_core.envs.multi_agent_adapter import Seats
 from sf_core.envs.seeds import seed_after
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError

@@ -18,9 +18,9 @@ from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import Game, as_game, is_game
 from sf_core.envs.infos import gathered, is_list_of_infos
 from sf_core.envs.leaves import refuse_variable_size
+from sf_core.envs.multi_agent_adapter import Seats
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
-from sf_core.envs.seats import Seats
 from sf_core.envs.spec import EnvSpec, Seat
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 from sf_core.envs.wrappers import warn_of_ignored_conventions

@@ -15,7 +15,7 @@ from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, Checkpoint
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.starting_point import StartingPoint
-from sf_core.learning.learner import Learner
+from sf_core.learning.ppo import Learner
 from sf_core.models.actor_critic import ActorCritic
 
 log = logging.getLogger(__name__)

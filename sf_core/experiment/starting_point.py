@@ -12,8 +12,8 @@ from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.hyperparameters import tuning_at_start
 from sf_core.experiment.settings import Settings
-from sf_core.experiment.tuning import tuning_at_start
 from sf_core.models.actor_critic import ActorCritic
 
 START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sf_core.models.devices import staging_buffer, wait_for
-from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
+from sf_core.sampling.rollout_buffers import Trajectories, TrajectorySlots
 
 FINAL = "final_obs/"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sf_core.algo.advantages import generalized_advantages, vtrace
-from sf_core.algo.losses import probability_ratio
+from sf_core.algo.ppo import probability_ratio
 from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.config.sections import LossConfig
 from sf_core.learning.batcher import Batch

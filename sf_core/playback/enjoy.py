@@ -21,7 +21,7 @@ from sf_core.envs.seeds import restoring_global_generators, seed_global_generato
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import probe_one
-from sf_core.experiment.lineup import Lineup, load_lineup
+from sf_core.experiment.players import Lineup, load_lineup
 from sf_core.experiment.scores import average_line, player_lines
 from sf_core.experiment.settings import Settings
 from sf_core.models.custom import CustomParts

@@ -10,7 +10,7 @@ import numpy as np
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
-from sf_core.experiment.lineup import Lineup
+from sf_core.experiment.players import Lineup
 from sf_core.experiment.scores import IF_ENDLESS
 from sf_core.playback.frames import as_rgb
 from sf_core.sampling.evaluation import Evaluation, share_out

@@ -10,7 +10,7 @@ from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cuda_graphs import GraphedSteps
 from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.sampling.rollout import Position
-from sf_core.sampling.trajectories import TrajectorySlots
+from sf_core.sampling.rollout_buffers import TrajectorySlots
 
 
 class Actor:

@@ -9,7 +9,7 @@ import numpy as np
 from sf_core.envs.adapters import Finished
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import objective_of
-from sf_core.sampling.roster import Roster
+from sf_core.sampling.policy_mapping import Roster
 from sf_core.sampling.scoreboard import Scoreboard
 
 

@@ -10,7 +10,7 @@ from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
 from sf_core.sampling.matchmaker import Matchmaker
-from sf_core.sampling.trajectories import Trajectories, TrajectorySlots
+from sf_core.sampling.rollout_buffers import Trajectories, TrajectorySlots
 
 
 class Position(NamedTuple):

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from sf_core.runtime.cpus import Cpus
+from sf_core.processes.cpus import Cpus
 from sf_core.sweeping.trial import Trial
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Training one policy on several ranks, under torchrun."""

@@ -1,0 +1,143 @@
+"""How ranks find each other and agree before training, through torchrun's store. Every wait has an end."""
+
+import contextlib
+import json
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from sf_core.errors import PeersLost, RunError, UsageError
+from sf_core.processes.rank import Rank
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+POLL_SECONDS = 0.02
+LINGERING_SECONDS = 0.5  # for the others to read the last of a store that ends with this process
+SIOCGIFADDR = 0x8915  # from Linux's sockios.h
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where the ranks of one attempt meet. The store outlives a restart, and so do the keys of earlier attempts."""
+
+    rank: Rank
+    timeout: float
+    attempt: str = ""
+
+    def connect(self, as_host: bool = False) -> "Store":
+        from torch.distributed import PrefixStore, TCPStore
+
+        patience = timedelta(seconds=self.timeout)
+        store = TCPStore(*self.rank.address, None, as_host, patience, wait_for_workers=False, multi_tenant=True)
+        return PrefixStore(f"sample-forge/{self.attempt}", store)
+
+    def roll_call(self, store: "Store", topic: str, answer: str = "") -> Iterator[str]:
+        """Give this rank's answer, and yield who is awaited until every rank has given one."""
+        store.set(f"{topic}/{self.rank.index}", answer)
+        deadline, absent = time.monotonic() + self.timeout, list(range(self.rank.size))
+        while absent := [index for index in absent if not store.check([f"{topic}/{index}"])]:
+            yield self.pause(store, deadline, absent)
+
+    def pause(self, store: "Store", deadline: float, absent: list[int]) -> str:
+        if store.check(["failure"]):
+            is_usage, message = json.loads(store.get("failure"))
+            raise (UsageError if is_usage else PeersLost)(message)
+        who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
+        if time.monotonic() > deadline:
+            raise RunError(f"Gave up on {who} after {self.timeout:g} s. If start-up is slow, raise --rank_timeout_sec.")
+        time.sleep(POLL_SECONDS)
+        return f"waiting for {who}"
+
+    def interface(self) -> str | None:
+        """The one that reaches the store. Left alone, Gloo goes by the host's name, which often means loopback."""
+        with contextlib.suppress(OSError, ImportError), socket.socket(type=socket.SOCK_DGRAM) as trial:
+            import fcntl
+
+            trial.connect(self.rank.address)  # finds the route, and sends nothing
+            for _, name in socket.if_nameindex():
+                with contextlib.suppress(OSError):
+                    address = fcntl.ioctl(trial, SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
+                    if socket.inet_ntoa(address) == trial.getsockname()[0]:
+                        return name
+        return None
+
+
+class Rendezvous:
+    """With one rank, there is nobody to wait for. `interrupt` is called during each wait, and may raise."""
+
+    def __init__(self, rank: Rank, timeout: float, interrupt: Callable[[], None]) -> None:
+        self.rank, self.venue = rank, Venue(rank, timeout)
+        self._interrupt, self._topics = interrupt, 0
+        if rank.size > 1:
+            with self._reaching_the_store():
+                self._lobby = self.venue.connect(rank.hosts_store)
+                attempt = self._invite() if rank.leads else self._be_invited()
+                self.venue = Venue(rank, timeout, attempt)
+                self._store = self.venue.connect()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, as JSON."""
+        if self.rank.size == 1:
+            return [value]
+        self._topics += 1
+        with self._reaching_the_store():
+            try:
+                for _ in self.venue.roll_call(self._store, str(self._topics), json.dumps(value)):
+                    self._interrupt()
+            finally:
+                self._interrupt()  # the signal that stopped another rank has most likely come here too
+            return [json.loads(self._store.get(f"{self._topics}/{index}")) for index in range(self.rank.size)]
+
+    @contextlib.contextmanager
+    def telling_of_failure(self) -> Iterator[None]:
+        """So that ranks which are waiting for this one end at once, and with the reason."""
+        try:
+            yield
+        except BaseException as error:
+            if self.rank.size > 1:
+                reason = f"On rank {self.rank.index}: {str(error) or 'It was stopped.'}"
+                message = json.dumps([isinstance(error, UsageError), reason])
+                with contextlib.suppress(RuntimeError):
+                    self._store.compare_set("failure", "", message)
+            raise
+        finally:
+            if self.rank.hosts_store and self.rank.size > 1:
+                time.sleep(LINGERING_SECONDS)
+
+    def _invite(self) -> str:
+        """Each rank knocks with a word of its own, so it can never take the answer that an earlier one was given."""
+        attempt, deadline = secrets.token_hex(8), time.monotonic() + self.venue.timeout
+        absent = list(range(1, self.rank.size))
+        while absent := [index for index in absent if not self._lobby.check([f"{attempt}/came/{index}"])]:
+            for knock in (f"knock/{index}" for index in absent):
+                if self._lobby.check([knock]):
+                    self._lobby.set(f"answer/{self._lobby.get(knock).decode()}", attempt)
+            self.venue.pause(self._lobby, deadline, absent)
+            self._interrupt()
+        return attempt
+
+    def _be_invited(self) -> str:
+        word, deadline = secrets.token_hex(8), time.monotonic() + self.venue.timeout
+        self._lobby.set(f"knock/{self.rank.index}", word)
+        while not self._lobby.check([f"answer/{word}"]):
+            self.venue.pause(self._lobby, deadline, [0])
+            self._interrupt()
+        attempt = self._lobby.get(f"answer/{word}").decode()
+        self._lobby.set(f"{attempt}/came/{self.rank.index}", "")
+        return attempt
+
+    @contextlib.contextmanager
+    def _reaching_the_store(self) -> Iterator[None]:
+        from torch.distributed import DistError
+
+        try:
+            yield
+        except DistError as error:
+            host, port = self.rank.address
+            raise RunError(f"Cannot reach the first node at {host}:{port}. See its own output.") from error

@@ -1,0 +1,91 @@
+"""The `eval` command: score a run's agent on many envs at once."""
+
+import logging
+import math
+import signal
+import time
+
+from sf_core.config.playback import EvalConfig
+from sf_core.envs.episodes import Episode
+from sf_core.envs.registry import env_factory
+from sf_core.envs.seeds import seed_or_random
+from sf_core.experiment.players import load_lineup
+from sf_core.experiment.scores import IF_ENDLESS, average_line, interval_line, player_lines, write_csv
+from sf_core.experiment.settings import Settings
+from sf_core.launch.wiring import wire_evaluation
+from sf_core.learning.weights import SharedWeights
+from sf_core.models.devices import choose_device
+from sf_core.processes.cloudpickled import Portable, PortableFactory
+from sf_core.processes.cpus import Cpus
+from sf_core.processes.hosts import ProcessHost
+from sf_core.processes.resources import require_descriptors
+from sf_core.processes.supervisor import supervise
+from sf_core.stopping import Interrupted, StopSignals
+from sf_core.training.job import EvaluationSetup, ModelRecipe, UserCode
+from sf_core.workers.env_probe import Prober
+from sf_core.workers.messages import Evaluated, Report
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0
+STUCK_REPORTS = 4  # in a row, without a new episode
+
+
+def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
+    """Returns the signal that cut it short, if one did."""
+    config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
+    device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
+    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
+    with StopSignals() as signals:
+        try:
+            spec = Prober(config.model.rescale_actions, False, silence_limit, signals, str(device)).spec_of(make_env)
+        except Interrupted:
+            return signals.received
+        lineup, weights = load_lineup(settings, wanted, spec, code.custom), []
+        for entrant in filter(None, lineup.entrants):
+            weights.append(SharedWeights(entrant.model))
+            weights[-1].publish(entrant.model, 0)
+        recipes = [
+            ModelRecipe(each.spec, each.config, Portable(each.custom, "The custom model"), device) if each else None
+            for each in lineup.entrants
+        ]
+        workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.games))
+        require_descriptors(workers)
+        seed = seed_or_random(wanted.seed)
+        log.info(f"Evaluating over {count:,} episodes, seed {seed}")
+        setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic, str(device))
+        stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
+        episodes = _collect(ProcessHost(stations, silence_limit), count, signals)
+
+    if 0 < len(episodes) < count:
+        log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)
+    log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
+    if episodes:
+        log.info(interval_line(episodes))
+    if episodes and wanted.csv_folder_name is not None:
+        path = settings.folder.path / wanted.csv_folder_name / f"eval_p{config.location.policy_index}.csv"
+        write_csv(path, episodes)
+        log.info("Saved %s", path)
+    return signals.received
+
+
+def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:
+    """In the order of the envs, not of their timing, so that a seed gives one result."""
+    played: list[tuple[tuple[int, int], Episode]] = []
+    told_at, counts = time.monotonic(), list[int]()
+
+    def handle(name: str, report: Report) -> None:
+        if isinstance(report, Evaluated):
+            played.extend(((host.names.index(name), slot), episode) for slot, episode in report.episodes)
+
+    def tick() -> bool:
+        nonlocal told_at
+        if time.monotonic() - told_at > PROGRESS_SECONDS:
+            told_at = time.monotonic()
+            counts.append(len(played))
+            is_stuck = counts[-STUCK_REPORTS:] == [len(played)] * STUCK_REPORTS
+            log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" * is_stuck)
+        return len(played) == count
+
+    supervise(host, signals, handle, tick)
+    return [episode for _, episode in sorted(played, key=lambda pair: pair[0])]

@@ -1,0 +1,78 @@
+"""The component that scores snapshots of the weights. It shares no queue and no random numbers with training."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from sf_core.envs.batch import EnvBatch
+from sf_core.envs.context import EnvContext
+from sf_core.envs.seeds import own_randomness
+from sf_core.learning.weights import SharedWeights
+from sf_core.processes.event_loop import Station
+from sf_core.processes.worker import Component
+from sf_core.sampling.evaluation import Evaluation
+from sf_core.training.job import EvaluationSetup
+from sf_core.workers.messages import Evaluated
+
+STEPS_PER_TURN = 16
+
+
+class EvaluatorComponent(Component):
+    """Plays the newest snapshot whenever it is idle, on the same seeds each time. Its version is its frames."""
+
+    def __init__(
+        self,
+        station: Station,
+        setup: EvaluationSetup,
+        snapshots: Sequence[SharedWeights],  # one for each model that does not play at random
+        envs: Sequence[EnvContext],
+        quotas: Sequence[int],  # the episodes that each game owes
+        seed: int,
+        policy: int,
+    ) -> None:
+        super().__init__(station)
+        self._setup, self._snapshots, self._contexts, self._quotas, self._seed = setup, snapshots, envs, quotas, seed
+        self._envs: EnvBatch | None = None
+        self._evaluation: Evaluation | None = None
+        self._env_steps, self._policy = -1, policy
+
+    def start(self) -> Iterator[str]:
+        yield "building the model"
+        with own_randomness(self._seed):
+            self._models = [each.build().to(each.device).for_acting() if each else None for each in self._setup.models]
+        self._envs = EnvBatch(self._setup.spec, len(self._contexts), busy=self.station.busy_env)
+        for number, context in enumerate(self._contexts, 1):
+            yield f"env {number} of {len(self._contexts)}"
+            with own_randomness(context.seed):
+                self._envs.add(self._setup.make_env, context)
+
+    def work(self) -> bool:
+        if self._evaluation is None:
+            self._evaluation = self._begin()
+        if self._evaluation is None:
+            return False
+        episodes = []
+        with self.timed("evaluating"), own_randomness(next(self._turn_seeds)):
+            for _ in range(STEPS_PER_TURN):
+                if not self._evaluation.done:
+                    episodes += self._evaluation.step()
+        if episodes:
+            self.station.report(Evaluated(self._env_steps, episodes, self._evaluation.done, self._policy))
+        if self._evaluation.done:
+            self._evaluation = None
+        return True
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+
+    def _begin(self) -> Evaluation | None:
+        assert self._envs is not None
+        previous, pairs = self._env_steps, zip(self._snapshots, filter(None, self._models), strict=True)
+        self._env_steps = max((weights.refresh(model, previous) for weights, model in pairs), default=0)
+        if self._env_steps == previous:
+            return None
+        self._turn_seeds = itertools.count(self._seed + 1)
+        with own_randomness(self._seed):
+            self._envs.restart()
+        setup = self._setup
+        return Evaluation(self._envs, self._models, self._quotas, setup.deterministic, self._seed, setup.seating)

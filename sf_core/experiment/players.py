@@ -1,0 +1,105 @@
+"""Who plays each agent in `enjoy` and `eval`."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from sf_core.config.playback import MatchConfig
+from sf_core.config.sections import ModelConfig
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
+from sf_core.experiment.agent import find_agent, load_agent, saved_model
+from sf_core.experiment.checkpoint_file import open_checkpoint
+from sf_core.experiment.checkpoint_format import Checkpoint
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.settings import Settings
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.custom import CustomParts
+from sf_core.sampling.evaluation import Seating
+from sf_core.sampling.policy_mapping import make_roster
+
+log = logging.getLogger(__name__)
+
+RANDOM = "random"
+
+
+class Entrant(NamedTuple):
+    model: ActorCritic
+    spec: EnvSpec
+    config: ModelConfig
+    custom: CustomParts
+
+
+@dataclass(frozen=True)
+class Lineup:
+    names: list[str]
+    entrants: list[Entrant | None]  # None plays at random
+    seating: Seating
+
+
+def load_lineup(
+    settings: Settings, wanted: MatchConfig, spec: EnvSpec, custom: CustomParts, own: Checkpoint | None = None
+) -> Lineup:
+    """`own` is the checkpoint of --policy_index, where exactly that one must play."""
+    config, kinds = settings.config, spec.seat_kinds
+    if wanted.players and len(kinds) % len(wanted.players):
+        raise UsageError(
+            f"--players names {len(wanted.players)}, and the env has {len(kinds)} agent{'s' * (len(kinds) > 1)}. "
+            "Name one for each, or a few to repeat."
+        )
+    first = str(config.location.policy_index)
+    seated = list(wanted.players * len(kinds))[: len(kinds)] or _own_players(settings, spec)
+    names = list(dict.fromkeys(seated if wanted.players else [first, *seated]))
+    swaps = wanted.swap_seats and bool(wanted.players) and len(spec.kinds) == 1 and not config.policies.policy_mapping
+
+    entrants: list[Entrant | None] = []
+    for name in names:
+        kind, *others = {kind for kind, player in zip(kinds, seated, strict=True) if player == name}
+        if others and name != RANDOM:
+            agents = " ".join(seat.name for seat in spec.seats)
+            raise UsageError(f"--players gives {name} agents with unlike spaces. Name a player for each of: {agents}.")
+        opened = own if name == first else None
+        entrants.append(None if name == RANDOM else _enter(name, opened, settings, spec, kind, custom))
+    return Lineup(names, entrants, Seating(tuple(map(names.index, seated)), swaps))
+
+
+def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
+    """--policy_index in every seat that it can take, and the first policy that can in each of the others."""
+    chosen = settings.config.location.policy_index
+    if not spec.seats:
+        return [str(chosen)]
+    roster = make_roster(settings.config.policies, spec)
+    if chosen >= roster.policies:
+        raise UsageError(f"--policy_index must be below this run's {roster.policies} policies.")
+    return [str(chosen if chosen in own else own[0]) for own in roster.candidates]
+
+
+def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
+    """With the run that it belongs to, if any."""
+    path = Path(name).expanduser()
+    run: RunFolder | None = settings.folder.of_policy(int(name)) if name.isdecimal() else RunFolder(path)
+    if path.is_file() and not name.isdecimal():
+        run = RunFolder.holding(path)
+    elif run and run.is_run:
+        path = find_agent(run, settings.config.location.load_checkpoint_kind).path
+    else:
+        raise UsageError(f"--players has {name!r}. Give a policy's index, a checkpoint, a run folder or {RANDOM}.")
+    checkpoint = open_checkpoint(path)
+    log.info(f"Playing {path} ({checkpoint['env_steps']:,} frames of training) on {settings.config.run.env}")
+    return checkpoint, run
+
+
+def _enter(
+    name: str, opened: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
+) -> Entrant:
+    checkpoint, run = (opened, settings.folder) if opened else _open(name, settings)
+    own = config = settings.for_env(spec.has_images, spec.slots).config.model
+    encoder_names = settings.family.encoder_names
+    if run and run.path.resolve() != settings.folder.path.resolve():
+        config, encoder_names = saved_model(run)
+        custom = custom if checkpoint.get("custom_parts", True) else CustomParts()
+    if config.rescale_actions != own.rescale_actions and spec.kinds[kind].has_box_actions:
+        raise UsageError(f"{name} was trained with another --rescale_actions, so it cannot join this run's env.")
+    model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
+    return Entrant(model, spec.kinds[kind], config, custom.for_acting())

@@ -1,0 +1,67 @@
+"""The flags that can do nothing in a job, and why."""
+
+from collections.abc import Iterator
+
+from sf_core.config.flags import flags_of
+from sf_core.config.sections import CudaConfig, PbtConfig, WandbConfig
+from sf_core.models.encoders import MEASUREMENTS_KEY
+from sf_core.training.job import Job
+
+IMAGE_FLAGS = "encoder_conv_architecture encoder_conv_mlp_layers"
+RNN_FLAGS = "rnn_type rnn_size rnn_num_layers fused_rnn"
+INITIAL_FLAGS = "policy_initialization policy_init_gain initial_stddev policy_head_gain value_head_gain"
+HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev continuous_tanh_scale"
+
+
+def idle_flags(job: Job) -> dict[str, str]:
+    return {name: why for idle, names, why in _conditions(job) if idle for name in names.split()}
+
+
+def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
+    """Whether some flags are idle in this job, their names, and why. A later reason wins."""
+    config, spec, first = job.config, job.spec, job.policies[0]
+    custom = first.learner_model.custom.value
+    images = [field.is_image for kind in spec.kinds for field in kind.observations.fields]
+    yield not config.pbt.with_pbt, " ".join(flags_of(PbtConfig).keys() - {"with_pbt"}), "--with_pbt is off"
+    yield not config.wandb.with_wandb, " ".join(flags_of(WandbConfig).keys() - {"with_wandb"}), "--with_wandb is off"
+    yield not job.roster.pool, "self_play_share self_play_pool self_play_period_env_steps", "--self_play is off"
+    yield not spec.seats or job.roster.policies == 1, "pbt_mix_policies_in_one_env", "no env has several policies"
+    yield not job.layout.inference_workers, "policy_workers_per_policy", "inference is inline. Add --inference=worker"
+    yield not config.layout.async_rl, "num_batches_to_accumulate", "synchronous training has no backlog"
+    on_cpu = first.learner_model.device.type == "cpu"
+    yield not job.layout.inference_workers, "cuda_graphs inference_gpus", "inference is inline. Add --inference=worker"
+    yield not config.layout.async_rl, "overlap_copies", "synchronous training has no next batch to upload"
+    yield job.venue.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
+    yield True, "fused_optimizer", "Adam's step is always one kernel"
+    yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
+    yield not any(images), IMAGE_FLAGS, "no observation is an image"
+    yield all(images), "encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers"
+    yield not config.model.use_rnn, RNN_FLAGS, "there is no RNN. Add --use_rnn"
+    yield not first.learner_model.template.state_size, "rnn_skip", "there is no RNN. Add --use_rnn"
+    yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
+    yield not config.loss.with_vtrace, "vtrace_rho vtrace_c", "--with_vtrace is off"
+    yield config.loss.with_vtrace, "gae_lambda recompute_values", "V-trace takes its place"
+    yield not config.model.normalize_input, "normalize_input_keys", "--normalize_input is off"
+    yield MEASUREMENTS_KEY not in spec.inputs, "measurement_mlp_layers", "no observation is called 'measurements'"
+    yield config.model.policy_initialization == "torch_default", "policy_init_gain", "PyTorch's first weights are kept"
+    yield config.model.adaptive_stddev, "continuous_tanh_scale", "--adaptive_stddev is on"
+    yield (
+        not spec.has_box_actions,
+        "adaptive_stddev initial_stddev rescale_actions continuous_tanh_scale",
+        "no action is a Box",
+    )
+    pooled = getattr(config.env_options, "envpool", False)
+    yield not pooled, "envpool_num_threads envpool_thread_affinity_offset", "--envpool is off"
+    yield config.layout.serial_mode, "default_niceness", "a serial run starts no process"
+    yield bool(first.start.checkpoint or first.start.warm_start), INITIAL_FLAGS, "the weights come from a checkpoint"
+    yield first.start.checkpoint is not None, "warm_start", "this run has a checkpoint of its own"
+    yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
+    yield not config.recovery.max_restarts, "restart_window_sec", "--max_restarts is 0"
+    yield job.venue.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
+    adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
+    yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
+    evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"
+    yield job.evaluation is None, evaluating, "--eval_every_env_steps is not set"
+    yield bool(custom.encoder or custom.model), f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own"
+    yield bool(custom.core or custom.model), f"use_rnn {RNN_FLAGS}", "the core is your own"
+    yield bool(custom.model), f"{HEAD_FLAGS} {INITIAL_FLAGS} nonlinearity precision", "the model is your own"

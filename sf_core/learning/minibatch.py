@@ -1,0 +1,103 @@
+"""PPO's loss on one minibatch, and the statistics that describe it."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
+from sf_core.algo.ranks import Ranks
+from sf_core.config.sections import LossConfig
+from sf_core.learning.targets import Targets
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.custom import Samples
+from sf_core.sampling.rollout_buffers import Trajectories
+
+SYMMETRIC_KL_LIMIT = 30.0  # the divergence grows without bound as an action dies out
+
+
+class Objective:
+    """`samples` are numbers in the flattened batch, recurrence x sequence. Statistics are worked out on demand.
+
+    The loss and the statistics are this rank's share: their sum over the ranks is that of the joined minibatch.
+    """
+
+    def __init__(
+        self,
+        model: ActorCritic,
+        rows: Trajectories[Tensor],
+        targets: Targets,
+        samples: Tensor,
+        config: LossConfig,
+        ranks: Ranks,
+        balance_loss_coeff: float | Tensor | None,  # as its schedule has it now
+    ) -> None:
+        self._model, self._rows, self._config = model, rows, config
+        self._shape, self._numbers = samples.shape, samples.view(-1)
+        self._valid = ValidSamples(self._pick(rows.valid), self._pick(targets.advantages), ranks)
+        self._old_values = self._pick(targets.values)
+        self._obs = {key: self._pick(values) for key, values in rows.obs.items()}
+        state = rows.states.flatten(0, 1).index_select(0, samples[0])
+        self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
+
+        self._ratio = probability_ratio(self._policy.log_prob(self._pick(rows.actions)), self._pick(targets.log_probs))
+        advantages = self._valid.standardized_advantages(config.advantage_floor)
+        returns = self._pick(targets.returns)
+        value_errors = clipped_value_loss(self._values, self._old_values, returns, config.ppo_clip_value)
+        losses = {
+            "policy_loss": clipped_policy_loss(self._ratio, advantages, config.ppo_clip_ratio),
+            "value_loss": config.value_loss_coeff * value_errors,
+        }
+        if config.exploration_loss_coeff and config.exploration_loss == "entropy":
+            losses["exploration_loss"] = -config.exploration_loss_coeff * self._entropies
+        elif config.exploration_loss_coeff:
+            mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
+            losses["exploration_loss"] = (config.exploration_loss_coeff * mean).expand(self._shape)
+        if balance_loss_coeff is not None:
+            entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
+            losses["balance_loss"] = (-balance_loss_coeff * entropy).expand(self._shape)
+        if config.kl_loss_coeff:
+            losses["kl_loss"] = config.kl_loss_coeff * self._divergences
+        if model.extra_head:
+            for name, extra in model.extra_head(features.flatten(0, 1), self._for_extra_head()).items():
+                losses[f"extra/{name}"] = extra.view(self._shape)
+        self._names, self._terms = list(losses), self._valid.shares(list(losses.values()))
+        self.loss = self._terms.sum()
+
+    @torch.no_grad()
+    def divergence(self) -> Tensor:
+        """The mean of KL(this policy || the one that acted)."""
+        return self._valid.mean(self._divergences)
+
+    @torch.no_grad()
+    def statistics(self) -> dict[str, Tensor]:
+        limit = 1 + self._config.ppo_clip_ratio
+        each = {
+            "entropy": self._entropies,
+            "value": self._values,
+            "value_delta": (self._values - self._old_values).abs(),
+            "kl_divergence": self._divergences,
+            "ratio_mean": (self._ratio - 1).abs(),
+            "fraction_clipped": ((self._ratio > limit) | (self._ratio < 1 / limit)).float(),
+        }
+        means = torch.cat([self.loss[None], self._terms, self._valid.shares(list(each.values()))])
+        return dict(zip(["loss", *self._names, *each], means.unbind(), strict=True))
+
+    @cached_property
+    def _entropies(self) -> Tensor:
+        return self._policy.entropy()
+
+    @cached_property
+    def _divergences(self) -> Tensor:
+        return self._policy.kl_from(self._model.distribution(self._pick(self._rows.action_parameters), self._obs))
+
+    def _for_extra_head(self) -> Samples:
+        rows = self._rows
+        next_obs = {key: self._pick(values[1:]) for key, values in rows.obs.items()}
+        flat = (self._pick(each).flatten(0, 1) for each in (rows.actions, rows.rewards, rows.episode_starts[1:]))
+        return Samples(self._model.inputs(self._obs), self._model.inputs(next_obs), *flat)
+
+    def _pick(self, tensor: Tensor) -> Tensor:
+        if self._shape == self._rows.valid.shape:  # the whole batch, which is never shuffled, need not be copied
+            return tensor[: self._shape[0]]
+        return tensor.flatten(0, 1).index_select(0, self._numbers).view(self._shape + tensor.shape[2:])

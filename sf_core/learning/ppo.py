@@ -1,0 +1,211 @@
+"""The PPO update. Between a batch's arrival on the device and its statistics, nothing waits for the host."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sf_core.algo.ranks import ALONE, Ranks
+from sf_core.algo.schedules import Scheduled, faded, kl_adapted_rate, scheduled_discount, scheduled_rate
+from sf_core.config.flags import build_section
+from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
+from sf_core.errors import RunError
+from sf_core.learning.adam import Adam
+from sf_core.learning.batcher import Batch
+from sf_core.learning.graphed_update import GraphedUpdate
+from sf_core.learning.lamb import Lamb
+from sf_core.learning.minibatch import Objective
+from sf_core.learning.targets import Targets, compute_targets
+from sf_core.models.actor_critic import ActorCritic
+
+
+class NonFiniteUpdate(FloatingPointError):
+    """The steps that met it were skipped, so the learner is still sound."""
+
+
+@dataclass(frozen=True)
+class LearnerConfig:
+    batching: BatchConfig
+    loss: LossConfig
+    optimizer: OptimizerConfig
+    env_step_budget: int
+    frameskip: int = 1
+    policy_id: int = 0
+    cuda: CudaConfig = CudaConfig()  # noqa: RUF009
+
+
+class Learner:
+    def __init__(
+        self, model: ActorCritic, config: LearnerConfig, device: torch.device, seed: int = 0, ranks: Ranks = ALONE
+    ) -> None:
+        self.model = model.to(device)
+        self.train_step = 0  # optimiser steps so far, which is also the policy's version
+        self.env_steps = 0  # frames learned from
+        self._config, self._batching, self._device = config, config.batching, device
+        self._ranks = ranks
+        self._shuffling = torch.Generator().manual_seed(seed)
+        settings = config.optimizer
+        uses_graph = config.cuda.cuda_graph_updates and device.type == "cuda" and ranks.size == 1
+        self._graph = GraphedUpdate(self._descend, device) if uses_graph else None
+        self._most_finals = 0
+        self.optimizer = (Lamb if settings.optimizer == "lamb" else Adam)(self.model.parameters(), settings)
+        if settings.adapts_to_kl or uses_graph:
+            self.optimizer.rate = torch.zeros((), device=device)
+        self.set_rate(settings.learning_rate)
+
+    def set_rate(self, rate: float) -> None:
+        if isinstance(self.optimizer.rate, Tensor):
+            self.optimizer.rate.fill_(rate)
+        else:
+            self.optimizer.rate = rate
+
+    def tune(self, values: Mapping[str, object]) -> None:
+        """Change settings of the loss and the optimiser, by their flags' names."""
+        loss = build_section(LossConfig, {**vars(self._config.loss), **values})
+        optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
+        self._config, self.optimizer.config = replace(self._config, loss=loss, optimizer=optimizer), optimizer
+
+    def learn(
+        self,
+        batch: Batch,
+        meanwhile: Callable[[], None] = lambda: None,
+        out_of_time: Callable[[], bool] = lambda: False,
+    ) -> dict[str, float] | None:
+        """Learn from a batch in host memory and return statistics, or None if it held nothing usable.
+
+        `meanwhile` is called while the device works through the update, and may reuse the batch's memory.
+        `out_of_time` is asked at each minibatch, and ends the update early, unless that is a CUDA graph.
+        """
+        rows, config = batch.trajectories, self._config
+        ages = self.train_step - rows.policy_versions
+        rows.valid.logical_and_((rows.policy_ids == config.policy_id) & (ages <= self._batching.max_policy_lag))
+        lags = ages[rows.valid].numpy()
+        own = len(lags), lags.sum(), lags.min(initial=self.train_step), lags.max(initial=0)
+        counts, sums, least, most = zip(*self._ranks.table(own), strict=True)
+        if (count := int(sum(counts))) < 2:
+            return None
+
+        if not config.optimizer.adapts_to_kl:
+            progress = self.env_steps / config.env_step_budget
+            self.set_rate(scheduled_rate(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
+        on_device = self.update(batch.to(self._device), out_of_time)
+        if isinstance(self.optimizer.rate, Tensor):
+            on_device = on_device | {"lr": self.optimizer.rate}
+        meanwhile()
+        stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))  # the only wait
+        if not all(map(math.isfinite, stats.values())):
+            raise self._diagnose(stats)
+        self.env_steps += count * config.frameskip
+        return stats | {
+            "lr": stats["lr"] if "lr" in stats else float(self.optimizer.rate),
+            "valids_fraction": count / (rows.valid.numel() * self._ranks.size),
+            "version_diff_min": min(least),
+            "version_diff_avg": sum(sums) / count,
+            "version_diff_max": max(most),
+        }
+
+    def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
+        """The part of `learn` that runs on the device. The statistics are means over the last epoch."""
+        order: Iterable[Tensor] = (self._minibatches() for _ in range(self._batching.num_epochs))
+        scheduled = self._scheduled()
+        if self._device.type != "cpu":
+            batch, order = self._with_static_shapes(batch), torch.stack(list(order)).to(self._device, non_blocking=True)
+            if self._graph:
+                stats = self._graph(batch, order, scheduled, self._config)
+                self.train_step += order.shape[:2].numel()
+                return stats
+
+        def after_step() -> bool:
+            self.train_step += 1
+            return out_of_time()
+
+        return self._descend(batch, order, scheduled, after_step)
+
+    def _with_static_shapes(self, batch: Batch) -> Batch:
+        """Only the number of truncated episodes varies. Room for them grows by one for each trajectory at a time."""
+        width = batch.trajectories.valid.shape[1]
+        self._most_finals = max(self._most_finals, math.ceil(len(batch.final_steps) / width) * width)
+        return batch.padded(self._most_finals) if self._most_finals else batch
+
+    def _descend(
+        self,
+        batch: Batch,
+        order: Iterable[Tensor],
+        scheduled: Scheduled,
+        after_step: Callable[[], bool] = lambda: False,
+    ) -> dict[str, Tensor]:
+        """Every epoch's steps, or those until `after_step` returns true."""
+        for key, normalizer in self.model.normalizers.items():
+            normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1), ranks=self._ranks)
+
+        history, earlier = [], []
+        for objective, in_last_epoch in self._objectives(batch, order, scheduled):
+            grad_norm = self.optimizer.descend(objective.loss, self._ranks) / self._ranks.size  # a share, like the rest
+            cut_short = after_step()
+            if in_last_epoch or cut_short:
+                stats = objective.statistics() | {"grad_norm": grad_norm}
+                history.append(torch.stack(list(stats.values())).detach())
+            else:
+                earlier.append(grad_norm + objective.loss.detach())
+            if cut_short:
+                break
+        means = torch.stack(history).mean(0)
+        if earlier:  # adds nothing to the gradient's norm, unless a step of an earlier epoch was not finite
+            means[-1] += 0 * torch.stack(earlier).sum()
+        self._ranks.add_up([means])
+        return dict(zip(stats, means, strict=True))
+
+    def _objectives(
+        self, batch: Batch, order: Iterable[Tensor], scheduled: Scheduled
+    ) -> Iterator[tuple[Objective, bool]]:
+        """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
+        schedule, loss = self._config.optimizer.lr_schedule, self._config.loss
+        recompute, (gamma, balance) = self._batching.recompute_values or loss.with_vtrace, scheduled
+        targets: Targets | None = None
+        for epoch, minibatches in enumerate(order, 1):
+            if targets is None or recompute:
+                with self.model.evaluating():
+                    targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks, gamma)
+            divergences = []
+            for samples in minibatches:
+                objective = Objective(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
+                yield objective, epoch == self._batching.num_epochs
+                if schedule == "kl_adaptive_minibatch":
+                    self._adapt_rate(objective.divergence())
+                elif schedule == "kl_adaptive_epoch":
+                    divergences.append(objective.divergence())
+            if divergences:
+                self._adapt_rate(torch.stack(divergences).mean())
+
+    def _diagnose(self, stats: dict[str, float]) -> Exception:
+        for name, tensor in self.model.state_dict().items():
+            if not tensor.isfinite().all():  # a layer's own statistics, say, which no optimiser guards
+                return RunError(f"The model's {name} is not finite, so these weights are discarded.")
+        terms = [name for name in stats if name.endswith("_loss") or name.startswith("extra/")]
+        sources = [name for name in terms if not math.isfinite(stats[name])] or ["the gradient"]
+        return NonFiniteUpdate(
+            f"{' and '.join(sources)} was not finite. Lower --learning_rate, or check the model's arithmetic."
+        )
+
+    def _scheduled(self) -> Scheduled:
+        """Schedules follow the frame count, so a resumed run carries on where it was."""
+        loss = self._config.loss
+        gamma = scheduled_discount(loss.gamma, loss.final_gamma, self.env_steps / self._config.env_step_budget)
+        balance = faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps)
+        return Scheduled(gamma, balance or None)
+
+    def _adapt_rate(self, divergence: Tensor) -> None:
+        settings, rate = self._config.optimizer, torch.as_tensor(self.optimizer.rate)
+        limits = settings.lr_adaptive_min, settings.lr_adaptive_max
+        rate.copy_(kl_adapted_rate(rate, divergence, settings.lr_schedule_kl_threshold, *limits))
+
+    def _minibatches(self) -> Tensor:
+        """One epoch's sample numbers in the flattened batch, minibatch x recurrence x sequence, on the host."""
+        config = self._batching
+        numbers = torch.arange(config.samples).view(-1, config.recurrence, config.trajectories)
+        sequences = numbers.permute(1, 2, 0).flatten(1)  # each column is consecutive steps
+        if config.shuffle_minibatches and config.num_batches_per_epoch > 1:
+            sequences = sequences[:, torch.randperm(sequences.shape[1], generator=self._shuffling)]
+        return sequences.unflatten(1, (config.num_batches_per_epoch, -1)).transpose(0, 1).contiguous()

@@ -1,0 +1,59 @@
+"""The flags that would speed up a job, for each stage that may hold it back."""
+
+from collections.abc import Iterator
+
+from sf_core.monitor.time_report import ACTING, LEARNING, MEETING, STEPPING, WAITING
+from sf_core.training.job import Job
+
+WIDE_GROUP = 64  # slots, beyond which a wider group spreads the cost of a pass no further
+
+
+def remedies_for(job: Job) -> dict[str, str]:
+    options = {
+        WAITING: ["raise --num_envs_per_worker"],
+        MEETING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
+        STEPPING: _for_envs(job),
+        ACTING: _for_acting(job),
+        LEARNING: _for_learning(job),
+    }
+    texts = {stage: ", or ".join(own) for stage, own in options.items()}
+    return {stage: text[0].upper() + text[1:] for stage, text in texts.items()}
+
+
+def _for_envs(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if job.config.layout.serial_mode:
+        yield "leave out --serial_mode"
+    elif layout.num_workers < layout.sampling_cpus:
+        yield f"raise --num_workers from {layout.num_workers} to {layout.sampling_cpus}"
+    else:
+        yield f"raise --num_workers above {layout.num_workers} if the env waits rather than computes"
+    yield "learn more from each frame with a higher --num_epochs"
+
+
+def _for_acting(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if layout.envs_per_group * job.spec.slots < WIDE_GROUP:
+        yield f"raise --num_envs_per_worker from {layout.num_envs_per_worker}"
+    if layout.inference_workers:
+        yield f"raise --policy_workers_per_policy from {layout.inference_workers}"
+    elif job.policies[0].learner_model.device.type == "cuda":
+        yield "use --inference=worker"
+    yield _smaller_model(job)
+
+
+def _for_learning(job: Job) -> Iterator[str]:
+    batch = job.config.batch
+    if batch.num_epochs > 1:
+        yield f"lower --num_epochs from {batch.num_epochs}"
+    if batch.batch_size < 1024:
+        yield f"raise --batch_size from {batch.batch_size}"
+    yield _smaller_model(job)
+
+
+def _smaller_model(job: Job) -> str:
+    if job.policies[0].learner_model.custom.value.for_acting().names:
+        return "make your model smaller"
+    images = job.spec.has_images
+    flags = ["encoder_conv_architecture" if images else "encoder_mlp_layers", *["rnn_size"] * job.config.model.use_rnn]
+    return f"start a smaller model with {' and '.join(f'--{name}' for name in flags)}"

@@ -1,0 +1,86 @@
+"""Showing progress: a live panel on a terminal, and plain lines everywhere else and in the log."""
+
+import logging
+from collections.abc import Sequence
+from datetime import timedelta
+from statistics import fmean
+from types import TracebackType
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from sf_core.config.sections import NO_BUDGET
+from sf_core.training.progress import SPEED_WINDOWS, Progress
+
+log = logging.getLogger(__name__)
+
+
+class Display:
+    def __init__(self, progress: Sequence[Progress], may_draw: bool = True) -> None:
+        self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
+        self._progress = progress
+        console = Console(soft_wrap=True)  # so that a long path can be copied whole
+        # Live also takes over sys.stdout, so log lines scroll above the panel.
+        self._live = Live(console=console, auto_refresh=False) if may_draw and console.is_interactive else None
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._live:
+            self.redraw()
+            self._live.stop()
+
+    def redraw(self) -> None:
+        if self._live:
+            done = fmean(own.share_done() for own in self._progress)
+            table = Table.grid(padding=(0, 2))
+            table.add_column(style="dim", no_wrap=True)
+            table.add_column(overflow="fold")
+            if self._progress[0].has_an_end:
+                table.add_row(f"{done:.0%} done", ProgressBar(1.0, done, width=44))
+            for label, text in self._readings().items():
+                table.add_row(label, Text(text))
+            self._live.update(table, refresh=True)
+
+    def log_line(self) -> None:
+        line = " | ".join(f"{label} {text}" for label, text in self._readings().items())
+        log.log(logging.DEBUG if self._live else logging.INFO, line)
+
+    def _readings(self) -> dict[str, str]:
+        """Frames and scores have a figure for each policy. Speed and lag are of all together."""
+        policies, updates = self._progress, [own.learner_stats for own in self._progress if own.learner_stats]
+        if self.starting and not updates:
+            name, state = next(iter(self.starting.items()))
+            others = f" (and {len(self.starting) - 1} more)" if len(self.starting) > 1 else ""
+            return {"starting": f"{name}: {state}{others}"}
+
+        speeds = " / ".join(f"{sum(own.fps(window) for own in policies):,.0f}" for window in SPEED_WINDOWS)
+        budget = f" of {policies[0].step_budget:,}" * (policies[0].step_budget != NO_BUDGET)
+        readings = {
+            "frames": _each([own.env_steps for own in policies], ",") + budget,
+            "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
+            "reward": _each([own.mean("reward") for own in policies], ".2f"),
+            "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
+            "rating": _each([own.rating if own.has_competed else None for own in policies], ".0f"),
+        }
+        if updates:
+            mean, least, most = ([stats[f"version_diff_{kind}"] for stats in updates] for kind in ("avg", "min", "max"))
+            readings["policy lag"] = f"{fmean(mean):.1f} ({min(least):.0f} to {max(most):.0f})"
+        if policies[0].restarts:
+            readings["restarts"] = str(policies[0].restarts)
+        if not policies[0].has_an_end:
+            readings["ends"] = "on Ctrl-C, which saves"
+        elif left := [seconds for own in policies if (seconds := own.seconds_left()) is not None]:
+            readings["time left"] = str(timedelta(seconds=round(max(left))))
+        return {label: text for label, text in readings.items() if text}
+
+
+def _each(values: Sequence[float | None], form: str) -> str:
+    known = any(value is not None for value in values)
+    return " / ".join("-" if value is None else format(value, form) for value in values) if known else ""

@@ -1,0 +1,1 @@
+"""Population-based training, self-play and Elo ratings."""

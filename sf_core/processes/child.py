@@ -1,0 +1,121 @@
+"""The life of a child process: serve one station until the runner says stop, or is gone."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+from sf_core.errors import UsageError
+from sf_core.models.devices import limited_to
+from sf_core.process_state import forgiving_console
+from sf_core.processes.channel import Channel
+from sf_core.processes.cloudpickled import send_script_code_by_value
+from sf_core.processes.cpus import keep_freed_memory, pin_to
+from sf_core.processes.event_loop import Station
+from sf_core.processes.resources import allow_most_descriptors
+from sf_core.stopping import STOP_SIGNALS, handle_in_this_process
+from sf_core.workers.messages import Failed, Logged, Report, describe_failure
+
+ORPHAN_SECONDS = 6  # after the runner's death, for a process to save and close
+_GUARD = f"trap '' HUP INT TERM; read line; command -p sleep {ORPHAN_SECONDS}; kill -KILL 0"
+
+
+class _Reporter(logging.Handler):
+    """Reports wait for room, so a runner that is busy or suspended holds its children back."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel, self._sending, self._warned = channel, threading.Lock(), set[str]()
+
+    def send(self, report: Report) -> None:
+        with self._sending:
+            self._channel.send(report)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._warned:  # the runner would show it once anyway
+            self._warned.update([text] * (record.levelno >= logging.WARNING))
+            self.send(Logged(record.levelno, text))
+
+
+def serve(link: socket.socket, station: Station, end: int, stacks: int) -> None:
+    """`end` is its socket to the runner, and `stacks` a pipe to it. `link` closes when the runner is gone."""
+    signals = _detach(station, stacks, link)
+    send_script_code_by_value()
+    for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
+        os.environ.setdefault(f"{library}_NUM_THREADS", str(station.threads))
+    allow_most_descriptors()
+    runner = Channel(socket.socket(fileno=end), patient=True)
+    reporter = _Reporter(runner)
+    station.attach(reporter.send, runner)
+    logger = logging.getLogger("sf_core")
+    logger.addHandler(reporter)
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+
+    try:
+        with forgiving_console(), limited_to(station.threads), contextlib.closing(station):
+            try:
+                _work(station)
+            except BaseException as error:  # reported before closing, which may hang or fail in its turn
+                reporter.send(describe_failure(error))
+            station.save_work()
+            if signals:
+                reporter.send(Failed(f"was stopped by {signals[0].name}.", "signal"))
+    except BaseException as error:
+        reporter.send(describe_failure(error))
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    if runner.ended:
+        kill_with_descendants(os.getpid())
+    os._exit(0)  # a thread that an env left running must not hold the process
+
+
+def _work(station: Station) -> None:
+    keep_freed_memory()
+    if station.cpus:
+        pin_to(station.cpus)
+    if station.niceness:
+        try:
+            os.nice(station.niceness)
+        except PermissionError:
+            raise UsageError("A negative --default_niceness needs privileges. Leave it out.") from None
+    for _ in station.run():
+        if station.stopping:
+            break
+
+
+def _detach(station: Station, stacks: int, link: socket.socket) -> list[signal.Signals]:
+    """Leave the terminal's reach, and lead a process group. Returns where signals that stop it will be noted."""
+    received: list[signal.Signals] = []
+
+    def note(number: int) -> None:
+        received.append(signal.Signals(number))
+        station.stop()
+
+    handle_in_this_process(STOP_SIGNALS, note)  # a scheduler signals every process, and the learner must still save
+    os.set_blocking(stacks, False)  # what does not fit is lost
+    faulthandler.enable(stacks)
+    if hasattr(signal, "SIGUSR1"):
+        faulthandler.register(signal.SIGUSR1, stacks)  # how the runner asks a silent process for its stack
+    if hasattr(os, "setsid"):
+        os.setsid()
+        # A shell waits for the runner's end and then kills the group, which works however this process is stuck.
+        with contextlib.suppress(FileNotFoundError):
+            quiet = subprocess.DEVNULL
+            subprocess.Popen(_GUARD, shell=True, stdin=link.fileno(), stdout=quiet, stderr=quiet)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the fork server blocks them
+    return received
+
+
+def kill_with_descendants(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if hasattr(os, "killpg"):
+            os.killpg(pid, signal.SIGKILL)
+        else:
+            os.kill(pid, signal.SIGTERM)

@@ -1,0 +1,76 @@
+"""Memory and file descriptors: what a run needs, against what this machine and its container allow."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from sf_core.errors import UsageError
+from sf_core.process_state import shared_between_threads
+from sf_core.processes.cpus import control_groups
+
+BASE_DESCRIPTORS, DESCRIPTORS_PER_PROCESS = 40, 8  # in the runner, which holds the most
+MOST_DESCRIPTORS = 65_536  # some programs loop over every possible one
+
+
+def allow_most_descriptors() -> float:
+    """Raise the soft limit on open files towards the hard one, and return it."""
+    try:
+        import resource
+    except ImportError:
+        return math.inf
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+    if soft == resource.RLIM_INFINITY:
+        return math.inf
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+@shared_between_threads
+def restoring_descriptor_limit() -> Iterator[None]:
+    try:
+        import resource
+    except ImportError:
+        yield
+    else:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        yield
+        with contextlib.suppress(ValueError):  # the caller has lowered the hard limit meanwhile
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def require_descriptors(processes: int) -> None:
+    needed, allowed = BASE_DESCRIPTORS + DESCRIPTORS_PER_PROCESS * processes, allow_most_descriptors()
+    if needed > allowed:
+        raise UsageError(
+            f"This run needs at least {needed} open files, and the hard limit is {allowed}. "
+            "Raise it (ulimit -n, or Docker's --ulimit nofile), or lower --num_workers."
+        )
+
+
+def free_memory(
+    root: Path = Path("/sys/fs/cgroup"),
+    membership: Path = Path("/proc/self/cgroup"),
+    meminfo: Path = Path("/proc/meminfo"),
+) -> float:
+    """Bytes that the machine has free, or the tightest limit of a control group if that is less."""
+    free = math.inf
+    with contextlib.suppress(OSError):
+        sizes = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+) kB", meminfo.read_text(), re.MULTILINE)
+        free = 1024 * sum(map(int, sizes)) or math.inf
+    for group in control_groups(membership):
+        for file in (root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                free = min(free, int(file.read_text()))
+    return free
+
+
+def require_memory(needed: int) -> None:
+    if needed > (free := free_memory()):
+        raise UsageError(
+            f"The trajectories need {needed / 2**20:,.0f} MiB of shared memory, and {free / 2**20:,.0f} MiB of memory "
+            "is free. Lower --num_envs_per_worker, --rollout or --batch_size, or make the observations smaller."
+        )

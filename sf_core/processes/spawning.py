@@ -1,0 +1,190 @@
+"""Starting processes quickly and cleanly. This module imports no PyTorch, so it can act before the runner does.
+
+Children are forked from a server that has imported PyTorch and run none of it: they start in milliseconds and share
+those pages, yet inherit no threads and no CUDA state from the user's process, and never run the user's script again.
+
+The server is our own because multiprocessing's belongs to the whole process: it would fix the user's start method, pass
+our signal mask to their children, and refuse to work inside one of their pools.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from sf_core.errors import RunError
+from sf_core.processes.fork_server import NUMBER
+from sf_core.sampling.shared_arrays import Descriptor
+from sf_core.stopping import STOP_SIGNALS, blocking
+
+HAS_FORK_SERVER = hasattr(os, "fork")
+UNKNOWN_STATUS = 255  # what every child seems to have exited with, once the fork server is gone
+# A heap in huge pages spares address translations, which cost most in virtual machines. glibc reads this at launch.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[3:]
+import socket, sf_core.processes.fork_server as server
+server.main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "True")
+"""
+
+
+class Process:
+    """A child of the fork server. `link` is the socket whose closing tells it that this process is gone."""
+
+    def __init__(self, link: socket.socket, status: int) -> None:
+        self.link, self._status = link, status
+        self._exit_status: int | None = None
+        self.pid = self._read_number() or 0
+
+    def poll(self, seconds: float | None = 0) -> int | None:
+        """Its exit status, if it ends within that time. A signal's is negative."""
+        if self._exit_status is None and wait([self._status], seconds):
+            number = self._read_number()
+            self._exit_status = UNKNOWN_STATUS if number is None else number
+        return self._exit_status
+
+    def kill(self) -> None:
+        if self.poll() in (None, UNKNOWN_STATUS):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.link.close()
+        os.close(self._status)
+
+    def _read_number(self) -> int | None:
+        data = os.read(self._status, NUMBER.size)
+        return NUMBER.unpack(data)[0] if data else None
+
+
+class _UnforkedProcess(Process):
+    """One that imports everything for itself, where there is no server."""
+
+    def __init__(self) -> None:
+        self.link, theirs = _socket_pair()
+        with theirs:
+            self._program = _launch(theirs, forks=False)
+        self.pid = self._program.pid
+
+    def poll(self, seconds: float | None = 0) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._program.wait(seconds)
+        return self._program.returncode
+
+    def close(self) -> None:
+        self.link.close()
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._start()
+
+    def fork(self) -> Process | None:
+        """If the server has died, another is started, once."""
+        if process := self._ask_for_a_process():
+            return process
+        self.close()
+        self._start()
+        return self._ask_for_a_process()
+
+    def _ask_for_a_process(self) -> Process | None:
+        self._program.send_signal(signal.SIGCONT)  # a stopped one would never answer
+        (link, their_link), (status, their_status) = _socket_pair(), os.pipe()
+        with their_link, os.fdopen(their_status, "wb"), contextlib.suppress(ConnectionError):
+            socket.send_fds(self._control, [b"?"], [their_status, their_link.fileno()])
+            self._control.recv(1)  # macOS loses a descriptor that its sender closes before it is received
+        if (process := Process(link, status)).pid:
+            return process
+        process.close()
+        return None
+
+    def close(self) -> None:
+        self._control.close()
+        self._program.kill()
+        self._program.wait()
+
+    def _start(self) -> None:
+        self._control, theirs = _socket_pair()
+        with theirs:
+            self._program = _launch(theirs, forks=True)
+
+
+_server: ContextVar[_ForkServer | None] = ContextVar("fork_server", default=None)
+
+
+@contextlib.contextmanager
+def fork_server() -> Iterator[None]:
+    """Meanwhile, this thread's processes are forked from one server. It imports while the caller does."""
+    if _current_server() or not (HAS_FORK_SERVER and hasattr(socket, "SCM_RIGHTS")):
+        yield
+        return
+    with contextlib.closing(_ForkServer()) as server:
+        token = _server.set(server)
+        try:
+            yield
+        finally:
+            _server.reset(token)
+
+
+def start_process(name: str, function: Callable[..., None], *arguments: Any) -> Process:
+    """It calls `function(link, *arguments)`, with its own copy of each `Descriptor`, and with stop signals blocked.
+
+    `link` is a socket that reaches its end when this process is gone.
+    """
+    (pickler := _Pickler(work := io.BytesIO())).dump((function, arguments))
+    server = _current_server()
+    if not (process := server.fork() if server else _UnforkedProcess()):
+        raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
+    surroundings = Path.cwd(), sys.path, sys.argv, HUGE_PAGES | dict(os.environ)
+    # If it is killed meanwhile, that shows as any later death does.
+    with Connection(os.dup(process.link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
+        connection.send((*surroundings, len(pickler.descriptors), work.getvalue()))
+        for descriptor in pickler.descriptors:
+            socket.send_fds(process.link, [b"d"], [descriptor])
+        connection.recv_bytes()
+    return process
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.descriptors: list[int] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Descriptor):
+            return None
+        self.descriptors.append(value)
+        return len(self.descriptors) - 1
+
+
+def _current_server() -> _ForkServer | None:
+    """A forked copy of the caller must not share its parent's."""
+    server = _server.get()
+    return server if server and server.owner == os.getpid() else None
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # whatever default time-out the caller has set
+    return pair
+
+
+def _launch(end: socket.socket, forks: bool) -> "subprocess.Popen[bytes]":
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    command = [sys.executable, *options, "-c", _PROGRAM, str(end.fileno()), str(forks), *map(str, sys.path)]
+    with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[end.fileno()], env=HUGE_PAGES | dict(os.environ)
+        )

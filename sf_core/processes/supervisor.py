@@ -1,0 +1,83 @@
+"""Watching a host until its work is done, a fault is beyond repair or the user says stop; then ending it in order."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from sf_core.errors import RunError, UsageError
+from sf_core.launch.wiring import LEARNER
+from sf_core.processes.hosts import Host, Reports
+from sf_core.processes.restarts import TooManyFaults
+from sf_core.stopping import SecondInterrupt, StopSignals
+from sf_core.workers.messages import Failed, Logged, Report, describe_failure
+
+log = logging.getLogger(__name__)
+
+WORKER_STOP_SECONDS = 4.0  # the learner is waited for as long as its heartbeat goes on
+
+
+def supervise(
+    host: Host,
+    signals: StopSignals,
+    handle: Callable[[str, Report], None],
+    tick: Callable[[], bool],
+    recover: Callable[[str, Failed], bool] = lambda name, failure: False,
+) -> None:
+    """The runner's event loop. `tick` runs between polls and returns whether the work is done.
+
+    Raises the first failure that `recover` declines, after everything has stopped.
+    """
+    errors: list[BaseException] = []
+    stop_began: float | None = None
+
+    def dispatch(reports: Reports) -> None:
+        for name, report in reports:
+            try:
+                if isinstance(report, Logged):
+                    log.log(report.level, report.text)
+                elif isinstance(report, Failed):
+                    note_failure(name, report)
+                else:
+                    handle(name, report)
+            except SecondInterrupt:
+                raise
+            except BaseException as error:  # a callback's, perhaps while the others are stopping
+                errors.append(_own(error))
+
+    def note_failure(name: str, failure: Failed) -> None:
+        if not (errors or signals.received or stop_began):
+            if not recover(name, failure):
+                errors.append(_as_error(name, failure))
+        elif failure.kind in ("usage", "final") or (failure.kind == "crash" and name.startswith(LEARNER)):
+            errors.append(_as_error(name, failure))
+        else:  # nothing is lost, and a signal to the whole job kills simulators too
+            quiet = errors or signals.received or failure.kind == "signal"
+            log.log(logging.DEBUG if quiet else logging.WARNING, "While stopping, the %s %s", name, failure.cause)
+
+    try:
+        try:
+            while not errors and signals.received is None:
+                dispatch(host.poll())
+                if tick():
+                    break
+            if signals.received is not None:
+                log.info("Stopping on %s. Ctrl-C now exits without saving.", signals.received.name)
+        except Exception as error:  # the learner can still save
+            errors.append(_own(error))
+        stop_began = time.monotonic()
+        deadline = stop_began + WORKER_STOP_SECONDS
+        dispatch(host.stop(lambda name: name.startswith(LEARNER) or time.monotonic() < deadline))
+    finally:
+        host.close()
+    if errors:
+        raise errors[0]
+
+
+def _as_error(name: str, failure: Failed) -> Exception:
+    return UsageError(failure.cause) if failure.kind == "usage" else RunError(f"The {name} {failure.cause}")
+
+
+def _own(error: BaseException) -> BaseException:
+    if not isinstance(error, Exception):  # a callback's sys.exit goes on its way, now that the run is saved
+        return error
+    return RunError(str(error)) if isinstance(error, TooManyFaults) else _as_error("runner", describe_failure(error))

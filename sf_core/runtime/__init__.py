@@ -1,1 +1,0 @@
-"""Running a training job: processes, their wiring and their supervision."""

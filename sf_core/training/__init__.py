@@ -1,0 +1,1 @@
+"""The runner, which supervises a training run and keeps its metrics."""

@@ -1,0 +1,133 @@
+"""Sizing the processes of a run from its CPUs, its device and its batch."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from sf_core.config.flags import flags_of
+from sf_core.config.sections import BatchConfig, LayoutConfig
+from sf_core.errors import UsageError
+from sf_core.processes.cpus import Cpus
+from sf_core.sampling.rollout_buffers import are_mixed
+
+MOST_DEFAULT_ENVS = 32  # to fill a batch; more workers than that still get an env for each group
+# With a GPU, a group must take longer to step than the other's actions take to arrive, or its worker waits.
+GPU_GROUP = 4  # envs
+MOST_BATCHES_IN_PLAY = 8  # that one rollout of all those envs may fill; more would only add policy lag
+WORKERS_PER_INFERENCE_WORKER = 32  # whose frames one core can copy towards the GPU
+CPUS_PER_RESERVED_CPU = 4  # with fewer workers to serve, a process that only launches kernels is mostly idle
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every choice that the flags left open, made."""
+
+    inference: str
+    num_workers: int
+    num_envs_per_worker: int
+    worker_num_splits: int
+    learner_threads: int
+    most_learner_threads: int  # while rollout workers are paused
+    sampling_cpus: int
+    policy_workers_per_policy: int
+    inference_workers: int
+    slots_per_group: int
+    worker_cpus: list[tuple[int, ...]] | None
+
+    def as_flags(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in flags_of(LayoutConfig)}
+
+    @property
+    def groups(self) -> int:
+        return self.num_workers * self.worker_num_splits
+
+    @property
+    def envs_per_group(self) -> int:
+        return self.num_envs_per_worker // self.worker_num_splits
+
+
+def plan_layout(
+    wanted: LayoutConfig,
+    batch: BatchConfig,
+    cpus: Cpus,
+    on_gpu: bool,
+    has_images: bool,
+    env_slots: int = 1,
+    policies: int = 1,
+    has_seats: bool = False,
+) -> Layout:
+    """`env_slots` is the width of one env: a vector env's, or its agents if it `has_seats`."""
+    mixed = are_mixed(policies, has_seats)  # then a slot holds no fixed share of a batch
+    # A deterministic run takes one pass for each group, and a single process could launch too few of those.
+    usual_inference = "worker" if on_gpu and not wanted.deterministic else "inline"
+    inference = usual_inference if wanted.inference == "auto" else wanted.inference
+    serves_from_gpu = on_gpu and inference == "worker" and not wanted.serial_mode
+    per_policy = wanted.policy_workers_per_policy or 1
+    if serves_from_gpu and not wanted.policy_workers_per_policy and wanted.async_rl and env_slots == 1:
+        per_policy = math.ceil(
+            min(wanted.num_workers or cpus.usable, cpus.usable) / WORKERS_PER_INFERENCE_WORKER / policies
+        )
+    inference_workers = per_policy * policies if inference == "worker" else 0
+    can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
+    envs_per_batch = max(1, batch.trajectories // env_slots)
+    splits = wanted.worker_num_splits or (2 if can_split and envs_per_batch > 1 else 1)
+
+    # Only convolutions on the CPU keep several threads busy, and they are about half of all the work.
+    takes_turns = wanted.serial_mode or not wanted.async_rl
+    threads = 1 if on_gpu or not has_images else cpus.usable if takes_turns else max(1, cpus.usable // 2)
+    threads = wanted.learner_threads or max(1, threads // (1 if wanted.serial_mode else policies))
+    may_grow = not (on_gpu or takes_turns or wanted.learner_threads or policies > 1)
+    most_threads = max(threads, cpus.usable - inference_workers) if may_grow else threads
+    # On the CPU, one of the learner's threads shares a core with a worker, which fills the gaps between updates.
+    reserved = inference_workers + (0 if takes_turns else policies * (threads if on_gpu else threads - 1))
+    reserved = min(reserved, cpus.usable // 2) if policies > 1 else reserved  # each has work only part of the time
+    reserved = min(reserved, cpus.usable // CPUS_PER_RESERVED_CPU) if on_gpu else reserved
+    sampling_cpus = max(1, cpus.usable - reserved)
+
+    workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
+    if env_slots > 1 and not (wanted.num_workers or has_seats):  # more vector envs would only add lag
+        workers = min(workers, max(1, policies * envs_per_batch // splits))
+    fills_gpu, most_envs = serves_from_gpu and wanted.async_rl and env_slots == 1, MOST_BATCHES_IN_PLAY * envs_per_batch
+    if fills_gpu and not wanted.num_workers:
+        workers = min(workers, max(1, most_envs // splits))
+    if not (wanted.async_rl or wanted.num_workers or mixed):
+        workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
+    per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / env_slots) / (workers * splits))
+    if fills_gpu:
+        per_group = max(per_group, min(GPU_GROUP, most_envs // (workers * splits)))
+    if mixed:
+        per_group = max(per_group, math.ceil(policies / (workers * splits)))
+    elif not wanted.async_rl:
+        per_group = _largest_divisor(envs_per_batch // (workers * splits), per_group)
+    per_worker = wanted.num_envs_per_worker or per_group * splits
+    if per_worker % splits:
+        raise UsageError(
+            f"--num_envs_per_worker ({per_worker}) must be a multiple of --worker_num_splits ({splits}). "
+            "Change one of them."
+        )
+
+    envs, group_size = workers * per_worker * env_slots, per_worker // splits * env_slots
+    slots = 1 if mixed and not wanted.async_rl else _slots_per_group(wanted, batch, envs, group_size)
+    inference_workers = min(inference_workers, max(workers, per_policy))
+    pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
+    shares = cpus.shares(workers, reserved) if pinned else None
+    sizes = workers, per_worker, splits, threads, most_threads, sampling_cpus, per_policy, inference_workers
+    return Layout(inference, *sizes, slots, shares)
+
+
+def _slots_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:
+    if wanted.async_rl:
+        backlog = wanted.num_batches_to_accumulate * max(batch.trajectories, envs)
+        split_slot = group_size if batch.trajectories % group_size else 0  # stays with the learner between batches
+        return math.ceil((backlog + split_slot) / envs)
+    if batch.trajectories % envs:
+        raise UsageError(
+            f"With --async_rl=False, a batch (--batch_size x --num_batches_per_epoch = {batch.samples}) must be a "
+            f"multiple of one rollout of every env ({envs} envs x {batch.rollout} steps = {envs * batch.rollout}). "
+            "Change the batch or the number of envs."
+        )
+    return batch.trajectories // envs
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return max(divisor for divisor in range(1, at_most + 1) if max(number, 1) % divisor == 0)

@@ -1,0 +1,131 @@
+"""The running figures of a training run: speed, scores and the learner's statistics."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
+from statistics import fmean
+
+from sf_core.algo.population import FIRST_RATING
+from sf_core.config.sections import NO_BUDGET
+from sf_core.envs.episodes import Episode
+from sf_core.workers.messages import Sampled, Updated
+
+SPEED_WINDOWS = (10, 60, 300)  # seconds
+MOST_NEW_EPISODES = 100_000
+RESTARTS_TAG = "perf/restarts"
+
+
+class Progress:
+    def __init__(
+        self,
+        env_steps: int,
+        step_budget: int,
+        time_budget: float | None,
+        episode_window: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.env_steps, self.step_budget = env_steps, step_budget
+        self.learner_stats: dict[str, float] = {}
+        self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
+        self.rating, self.has_competed = FIRST_RATING, False
+        self.stop_requested = False
+        self.restarts = 0
+        self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
+        self._started_at: float | None = None
+        self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
+        self._sampled = 0
+        self.new_episodes: deque[Episode] = deque(maxlen=MOST_NEW_EPISODES)  # since the last update
+        self._episodes: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=episode_window))
+
+    def start_clock(self) -> None:
+        if self._started_at is None:
+            self._started_at = self._clock()
+            self._history.append((self._started_at, self.env_steps))
+
+    def record_sampling(self, report: Sampled) -> None:
+        self._sampled += report.steps
+        self.new_episodes += report.episodes
+        for episode in report.episodes:
+            for name, value in episode.items():
+                self._episodes[name].append(value)
+
+    def record_update(self, report: Updated) -> None:
+        self.start_clock()
+        self.env_steps, self.learner_stats = report.env_steps, report.stats
+        now = self._clock()
+        self._history.append((now, self.env_steps))
+        while len(self._history) > 2 and self._history[1][0] < now - max(SPEED_WINDOWS):
+            self._history.popleft()
+
+    def forget_episodes(self) -> None:
+        self._episodes.clear()
+
+    def record_restart(self) -> None:
+        self.restarts += 1
+        self.points.append((RESTARTS_TAG, self.restarts, self.env_steps))
+
+    @property
+    def seconds(self) -> float:
+        """Time spent training, start-up left out."""
+        return 0.0 if self._started_at is None else self._clock() - self._started_at
+
+    @property
+    def has_an_end(self) -> bool:
+        return self.step_budget != NO_BUDGET or self._time_budget is not None
+
+    @property
+    def budget_spent(self) -> bool:
+        return self.env_steps >= self.step_budget or self.seconds >= (self._time_budget or float("inf"))
+
+    def fps(self, window: float) -> float:
+        """Frames learned from per second, between updates, so that large batches do not make it swing."""
+        if len(self._history) < 2:
+            return 0.0
+        end, last = self._history[-1]
+        if self._clock() - end > max(window, 2 * (end - self._history[-2][0])):  # it has stalled
+            return 0.0
+        start, first = next((point for point in reversed(self._history) if point[0] <= end - window), self._history[0])
+        return (last - first) / max(end - start, 1e-9)
+
+    def overall_fps(self) -> float:
+        if self._started_at is None:
+            return 0.0
+        return (self.env_steps - self._first_env_steps) / max(self._history[-1][0] - self._started_at, 1e-9)
+
+    def seconds_left(self) -> float | None:
+        estimates = [self._time_budget - self.seconds] if self._time_budget else []
+        if speed := self.fps(60):
+            estimates.append((self.step_budget - self.env_steps) / speed)
+        return max(0.0, min(estimates)) if estimates else None
+
+    def share_done(self) -> float:
+        return min(1.0, max(self.env_steps / self.step_budget, self.seconds / (self._time_budget or float("inf"))))
+
+    def mean(self, statistic: str) -> float | None:
+        values = self._episodes.get(statistic)
+        return fmean(values) if values else None
+
+    def settled_mean(self, statistic: str) -> float | None:
+        """The mean of a full window only: a few lucky episodes must not pass for a best score."""
+        values = self._episodes.get(statistic)
+        return fmean(values) if values and len(values) == values.maxlen else None
+
+    @property
+    def statistics(self) -> list[str]:
+        return list(self._episodes)
+
+    def scalars(self) -> dict[str, float]:
+        """Everything, under Sample Factory's TensorBoard tags."""
+        scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
+        scalars[RESTARTS_TAG] = self.restarts
+        if self.has_competed:
+            scalars["self_play/rating"] = self.rating
+        scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
+        for name, values in self._episodes.items():
+            tag = f"{name}/{name}" if name in ("reward", "len") else name if "/" in name else f"policy_stats/avg_{name}"
+            scalars |= episode_scalars(tag, values)
+        return scalars
+
+
+def episode_scalars(tag: str, values: Collection[float]) -> dict[str, float]:
+    return {tag: fmean(values), f"{tag}_min": min(values), f"{tag}_max": max(values)}

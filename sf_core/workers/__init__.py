@@ -1,0 +1,1 @@
+"""The workers of a training run: rollout, inference and learner."""
