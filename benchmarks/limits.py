@@ -42,15 +42,15 @@ def simulation_seconds(make_env: Callable, spec: EnvSpec, count: int) -> float:
             env.reset(seed=seed)
 
         def step_all() -> None:
-            rows = spec.actions.sample(random, None, count * spec.slots)
-            if spec.slots > 1:
+            rows = spec.actions.sample(random, None, count * spec.num_agents)
+            if spec.num_agents > 1:
                 envs[0].step(spec.actions.decode(rows))
                 return
             for env, action in zip(envs, spec.actions.decode_each(rows), strict=True):
                 if any(env.step(action)[2:4]):
                     env.reset()
 
-        return seconds_per_call(step_all) / (count * spec.slots)
+        return seconds_per_call(step_all) / (count * spec.num_agents)
 
 
 def operations(model: ActorCritic, spec: EnvSpec, recurrence: int, epochs: int) -> float:
@@ -69,7 +69,7 @@ def main(flags: dict) -> None:
     settings = load_settings(flags)
     make_env = env_factory(flags["env"], settings.config.env_options)
     spec = probe_env(make_env, rescale_actions=True)
-    config = settings.for_env(spec.observations.has_images, spec.slots).config
+    config = settings.for_env(spec.observations.has_images, spec.num_agents).config
     square = torch.randn(1024, 1024).to(choose_precision(config.layout.precision, CPU, spec.observations.has_images))
     rate = 2 * 1024**3 / seconds_per_call(lambda: square @ square)
     work = operations(ActorCritic(spec, config.model), spec, config.batch.recurrence, config.batch.num_epochs)

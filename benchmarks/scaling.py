@@ -24,13 +24,13 @@ from sf_core.envs.context import EnvContext
 from sf_core.envs.probe import probe_env
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import Learner, LearnerConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, limited_to
 from sf_core.processes.cpus import Cpus, pin_to
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.layout import GPU_GROUP, plan_layout
 from sf_envs.doom import DoomOptions, make_doom_env
 
@@ -52,20 +52,20 @@ def measure_flatness(cpus: int) -> str:
         # A rollout of all 320 fills ten batches, so the run is long enough to average over several.
         flags = {"num_workers": cpus, "num_envs_per_worker": envs // cpus, "train_for_env_steps": 100_000 + 500 * envs}
         rows.append([f"Doom, {envs} envs", *cost_of_a_step(works["doom"].flags | flags, FRAMESKIP, cpus)])
-    for slots in (100, 1000, 10_000):
-        flags = {"num_workers": 1, "num_envs_per_worker": 1, "env_agents": slots, "train_for_env_steps": 3_000_000}
-        rows.append([f"CartPole, {slots:,} vector slots", *cost_of_a_step(works["vector"].flags | flags, 1, cpus)])
+    for buffers in (100, 1000, 10_000):
+        flags = {"num_workers": 1, "num_envs_per_worker": 1, "env_agents": buffers, "train_for_env_steps": 3_000_000}
+        rows.append([f"CartPole, {buffers:,} vector slots", *cost_of_a_step(works["vector"].flags | flags, 1, cpus)])
     return table(["Run", "Core-microseconds a step", "The runner's share of a core"], rows)
 
 
 def rollout_seconds(make_env: functools.partial, spec: EnvSpec) -> float:
     """A worker's cost of one step: the engine, and storing the frame."""
-    slots = TrajectorySlots(spec, 0, BATCH.rollout, 2 * GROUP, groups=1, per_group=1)
-    slots[0].actions[:] = np.random.default_rng(0).integers(spec.actions.parameters, size=slots[0].actions.shape)
+    buffers = RolloutBuffers(spec, 0, BATCH.rollout, 2 * GROUP, groups=1, per_group=1)
+    buffers[0].actions[:] = np.random.default_rng(0).integers(spec.actions.parameters, size=buffers[0].actions.shape)
     with contextlib.closing(EnvBatch(spec, 2 * GROUP)) as envs:
         for seed in range(2 * GROUP):
             envs.add(make_env, EnvContext(seed=seed))
-        group = RolloutGroup(envs, slots)
+        group = RolloutGroup(envs, buffers)
 
         def one_rollout() -> None:
             group.give_back(0)
@@ -82,19 +82,19 @@ def host_seconds(spec: EnvSpec) -> dict[str, float]:
     Launching is timed on a model with the same operations and next to no arithmetic.
     """
     groups = BATCH.trajectories // GROUP
-    slots = TrajectorySlots(spec, 512, BATCH.rollout, GROUP, groups, per_group=1)
+    buffers = RolloutBuffers(spec, 512, BATCH.rollout, GROUP, groups, per_group=1)
     tiny = EnvSpec(gym.spaces.Box(0, 255, (3, 4, 4), np.uint8), spec.action_space)
     config = ModelConfig(encoder_conv_mlp_layers=(4,), use_rnn=True, rnn_size=4, actor_critic_share_weights=True)
-    tiny_slots = TrajectorySlots(tiny, 4, BATCH.rollout, GROUP, groups, per_group=1)
-    for slot in range(groups):
-        slots[slot].obs["obs"][:], tiny_slots[slot].valid[:] = 1, True
-    actor = Actor(ActorCritic(tiny, config), tiny_slots, CPU, seed=0)
-    learner = Learner(ActorCritic(tiny, config), LearnerConfig(BATCH, LossConfig(), OptimizerConfig(), 10**9), CPU)
-    batcher, tiny_batcher = (Batcher(each, BATCH.trajectories, CPU) for each in (slots, tiny_slots))
+    tiny_buffers = RolloutBuffers(tiny, 4, BATCH.rollout, GROUP, groups, per_group=1)
+    for buffer in range(groups):
+        buffers[buffer].obs["obs"][:], tiny_buffers[buffer].valid[:] = 1, True
+    actor = Actor(ActorCritic(tiny, config), tiny_buffers, CPU, seed=0)
+    learner = PPO(ActorCritic(tiny, config), PPOConfig(BATCH, LossConfig(), OptimizerConfig(), 10**9), CPU)
+    batcher, tiny_batcher = (Batcher(each, BATCH.trajectories, CPU) for each in (buffers, tiny_buffers))
 
     def take(source: Batcher) -> object:
-        for slot in range(groups):
-            source.add(slot)
+        for buffer in range(groups):
+            source.add(buffer)
         return source.take()[0]
 
     def learn() -> None:
@@ -135,7 +135,7 @@ def project() -> list[str]:
         rows.append(
             [cores, f"{workers} x {layout.num_envs_per_worker}", *ceilings, max(seconds, key=seconds.__getitem__)]
         )
-    header = ["Cores", "Workers x envs", "Rollout workers", "Inference", "Learner", "First to saturate"]
+    header = ["Cores", "Workers x envs", "Rollout workers", "Inference", "PPO", "First to saturate"]
     return [table(["Measured service time", "Microseconds"], services), "Projected frames/s:", table(header, rows)]
 
 

@@ -17,16 +17,16 @@ from torch import Tensor, distributed
 from workloads import Flags, workloads
 
 from sf_core.algo.ranks import ALONE
-from sf_core.distributed.ranks import Peers
+from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import env_factory
 from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import Learner, LearnerConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_precision
 from sf_core.processes.cpus import Cpus, keep_freed_memory, pin_to
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 ROUNDS = 25
 HOP_SECONDS, BYTES_PER_SECOND = 10e-6, 10e9
@@ -34,7 +34,7 @@ WORK = {name: work.flags for name, work in workloads(2, True).items() if name in
 WORK = {"Doom": WORK["doom"], "Ant": WORK["ant"], "`CartPole-v1`, by default": {"env": "CartPole-v1"}}
 
 
-class CountingPeers(Peers):
+class CountingPeers(DistributedRanks):
     exchanges = bytes_summed = 0
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
@@ -46,7 +46,7 @@ class CountingPeers(Peers):
         super()._carry_out(start)
 
 
-def seconds_of(action: Callable[[], object], peers: Peers) -> float:
+def seconds_of(action: Callable[[], object], peers: DistributedRanks) -> float:
     distributed.barrier()
     began = time.perf_counter()
     action()
@@ -56,22 +56,22 @@ def seconds_of(action: Callable[[], object], peers: Peers) -> float:
 def measure(flags: Flags, peers: CountingPeers) -> dict[str, float]:
     settings = load_settings(flags)
     spec = probe_env(env_factory(str(flags["env"]), settings.config.env_options), rescale_actions=True)
-    config = settings.for_env(spec.has_images, spec.slots).config
-    learning = LearnerConfig(config.batch, config.loss, config.optimizer, 10**10)
+    config = settings.for_env(spec.has_images, spec.num_agents).config
+    learning = PPOConfig(config.batch, config.loss, config.optimizer, 10**10)
     torch.manual_seed(0)
     models = [ActorCritic(spec, config.model, choose_precision("auto", CPU, spec.has_images)) for _ in range(2)]
     apart, together = (
-        Learner(model, learning, CPU, ranks=ranks) for model, ranks in zip(models, (ALONE, peers), strict=True)
+        PPO(model, learning, CPU, ranks=ranks) for model, ranks in zip(models, (ALONE, peers), strict=True)
     )
 
-    slots = TrajectorySlots(spec, models[0].state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
+    slots = RolloutBuffers(spec, models[0].state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
     slots[0].valid[:] = True
     for array in (slots[0].rewards, *slots[0].obs.values()):
         array[:] = np.random.default_rng(peers.index).integers(2, size=array.shape)
     (batcher := Batcher(slots, config.batch.trajectories, CPU)).add(0)
     batch, _ = batcher.take()
 
-    def update(learner: Learner) -> None:
+    def update(learner: PPO) -> None:
         learner.train_step = 0  # so that no sample is stale
         if learner is together:
             peers.exchange([0, [{"reward": 1.0, "len": 1.0}] * 10, False])

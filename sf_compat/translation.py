@@ -39,7 +39,7 @@ def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
     own, training = flags_of(options), TRAINING | flags_of(options)
     chosen = {name: value for name, value in cfg.untyped().items() if name in own or value != stock.get(name)}
     defaults = stock_defaults() | {name: chosen.pop(name) for name in chosen.keys() & training.keys() - READ_FIRST}
-    flags = sample_factory.without_idle_flags(chosen | cfg.typed(), own)
+    flags = sample_factory.without_unused_flags(chosen | cfg.typed(), own)
     flags = {name: value for name, value in flags.items() if name in training or (name in PLAYBACK and not trains)}
 
     resolved, make_encoder, code, names = copy.copy(cfg), global_model_factory().make_encoder, {}, {}

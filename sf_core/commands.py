@@ -49,7 +49,7 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
             rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
             with rendezvous.telling_of_failure():
                 settings = load_settings(
-                    flags, earlier=rendezvous.exchange(earlier_for(flags) if rank.leads else None)[0]
+                    flags, earlier=rendezvous.exchange(earlier_for(flags) if rank.is_main else None)[0]
                 )
                 env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
                 with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
@@ -66,7 +66,7 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
     if wanted.hf_repository and not wanted.push_to_hub and "experiment" not in flags:
         flags["experiment"] = flags.pop("hf_repository")  # USER/NAME, so that no run of the user's own is in the way
         pull_with(wanted.hf_repository, flags)
-    settings = load_playback_settings(flags, EnjoyConfig, wanted.idle_flags())
+    settings = load_playback_settings(flags, EnjoyConfig, wanted.unused_flags())
 
     from sf_core.playback.enjoy import run_playback
 

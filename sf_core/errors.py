@@ -16,7 +16,7 @@ class EnvFault(RunError):
     """An env broke Gymnasium's contract. The message names the fault and the fix."""
 
 
-class PeersLost(RunError):
+class RankLost(RunError):
     """Another rank is gone. No exchange is half done, so the weights are those of the last whole step."""
 
 

@@ -8,9 +8,9 @@ from test_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, random_batch
 from torch import distributed
 
 from sf_core.algo.ranks import ALONE
-from sf_core.distributed.ranks import Peers
+from sf_core.distributed.ranks import DistributedRanks
 from sf_core.learning.batcher import Batch
-from sf_core.learning.ppo import Learner, LearnerConfig, NonFiniteUpdate
+from sf_core.learning.ppo import PPO, NonFiniteUpdate, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
 from sf_core.sampling.rollout_buffers import Trajectories
@@ -38,9 +38,9 @@ def learn(case, ranks=ALONE):
     loss, optimizer, valid_share = CASES[case]
     sizes = {"batch_size": 8 // ranks.size, "num_batches_per_epoch": 3, "num_epochs": 2, "shuffle_minibatches": False}
     settings = dataclasses.replace(LOSS, **loss), dataclasses.replace(OPTIMIZER, **optimizer)
-    config = LearnerConfig(dataclasses.replace(BATCHING, **sizes), *settings, env_step_budget=10**6)
+    config = PPOConfig(dataclasses.replace(BATCHING, **sizes), *settings, env_step_budget=10**6)
     torch.manual_seed(1)
-    learner, history = Learner(ActorCritic(SPEC, MODEL), config, CPU, ranks=ranks), []
+    learner, history = PPO(ActorCritic(SPEC, MODEL), config, CPU, ranks=ranks), []
     for seed in (0, 1):
         batch = random_batch(seed)
         batch.trajectories.valid[:, 1::2] = torch.rand(4, 3) < valid_share
@@ -57,7 +57,7 @@ def learn(case, ranks=ALONE):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     index = int(sys.argv[1])
-    peers = Peers(distributed.FileStore("store", 2), index, 2, CPU, timeout=60)
+    peers = DistributedRanks(distributed.FileStore("store", 2), index, 2, CPU, timeout=60)
     results = {case: learn(case, peers) for case in CASES}
 
     torch.manual_seed(0)

@@ -14,27 +14,27 @@ from sf_core.config.sections import ModelConfig, PoliciesConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.probe import probe_env
-from sf_core.learning.multi_agent_batcher import Sorter
+from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.matchmaker import Matchmaker
-from sf_core.sampling.policy_mapping import make_roster
+from sf_core.sampling.policy_mapping import make_policy_mapping
 from sf_core.sampling.rollout import RolloutGroup
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 
 def batches_of(env, rollout, policies=1, on_fault=None):
     """Two envs are sampled for 90 steps or so. Yields each policy's model and batches, of two trajectories."""
     spec = probe_env(env, True)
-    roster, envs = make_roster(PoliciesConfig(num_policies=policies), spec), EnvBatch(spec, 2, on_fault)
+    mapping, envs = make_policy_mapping(PoliciesConfig(num_policies=policies), spec), EnvBatch(spec, 2, on_fault)
     models = [ActorCritic(spec.kinds[0], ModelConfig(use_rnn=True, rnn_size=2)) for _ in range(policies)]
-    slots = TrajectorySlots(spec, 4, rollout, envs.width, 1, 1, policies)
+    slots = RolloutBuffers(spec, 4, rollout, envs.width, 1, 1, policies)
     actors = [Actor(model, slots, CPU, 0, policy) for policy, model in enumerate(models)]
-    sorters = [Sorter(slots, 2, CPU, False, policy, 0) for policy in range(policies)]
+    sorters = [MultiAgentBatcher(slots, 2, CPU, False, policy, 0) for policy in range(policies)]
     for seed in range(2):
         envs.add(env, EnvContext(seed=seed))
-    group = RolloutGroup(envs, slots, Matchmaker(envs, roster))
+    group = RolloutGroup(envs, slots, Matchmaker(envs, mapping))
     for _ in range(90 // rollout):
         group.give_back(0)
         group.begin()
@@ -108,7 +108,7 @@ def test_turns_are_remembered_and_late_rewards_teach(capsys):
     train_quickly("toy_games:Secrets", 8000, **flags)
     assert run_command("enjoy", env="toy_games:Secrets", eval_deterministic=True, max_num_episodes=30) == 0
     assert average_reward(capsys.readouterr().out) == 1
-    assert probe_env(Secrets, True).slots == 2
+    assert probe_env(Secrets, True).num_agents == 2
 
 
 def test_unlike_agents_get_a_policy_each_and_are_published_together(hub):

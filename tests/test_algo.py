@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from sf_core.algo.advantages import generalized_advantages, vtrace
 from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
-from sf_core.algo.schedules import kl_adapted_rate, scheduled_discount, scheduled_rate
+from sf_core.algo.schedules import kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.envs.actions import ActionPart
 from sf_core.models.distributions import ActionDistribution
 
@@ -73,8 +73,8 @@ def test_masked_statistics_ignore_invalid_entries():
 
 
 def test_linear_decay_follows_the_budget():
-    assert [scheduled_rate("linear_decay", 2.0, progress) for progress in (0, 0.25, 1, 1.5)] == [2, 1.5, 0, 0]
-    assert scheduled_rate("constant", 2.0, 0.9) == 2
+    assert [scheduled_lr("linear_decay", 2.0, progress) for progress in (0, 0.25, 1, 1.5)] == [2, 1.5, 0, 0]
+    assert scheduled_lr("constant", 2.0, 0.9) == 2
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_linear_decay_follows_the_budget():
     [(3, 0.21, 2), (3, 0.19, 3), (3, 0.06, 3), (3, 0.04, 4.5), (1.2, 9, 1), (4, 0, 5)],
 )
 def test_an_adaptive_rate_moves_by_half_again_within_its_limits(rate, divergence, expected):
-    assert kl_adapted_rate(tensor(float(rate)), tensor(divergence), 0.1, 1, 5).item() == pytest.approx(expected)
+    assert kl_adapted_lr(tensor(float(rate)), tensor(divergence), 0.1, 1, 5).item() == pytest.approx(expected)
 
 
 def test_mixed_and_masked_parts_match_torch(device):

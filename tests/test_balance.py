@@ -70,12 +70,12 @@ def test_workers_stand_aside_in_turn_and_only_while_there_is_no_other_cpu():
     balance, aside = balance_of(True, True, True), []
     for _ in range(6):
         with balance.updating(SLOW_STEP):
-            (lender,) = filter(balance.must_stand_aside, range(3))
+            (lender,) = filter(balance.must_pause, range(3))
             aside.append(lender)
             balance.note((lender + 1) % 3, False)
-            assert not balance.must_stand_aside(lender)
+            assert not balance.must_pause(lender)
             balance.note((lender + 1) % 3, True)
-        assert not any(map(balance.must_stand_aside, range(3)))
+        assert not any(map(balance.must_pause, range(3)))
     assert sorted(aside) == [0, 0, 1, 1, 2, 2]
 
 

@@ -31,8 +31,8 @@ def one_step(make):
     """What the sampler is told of an env's first step."""
     spec = probe_env(make, True)
     (envs := EnvBatch(spec, 1)).add(make, EnvContext())
-    out = StepOutputs.allocate(spec, spec.slots)
-    return out, envs.step(np.zeros((spec.slots, spec.action_columns), np.float32), out), envs
+    out = StepOutputs.allocate(spec, spec.num_agents)
+    return out, envs.step(np.zeros((spec.num_agents, spec.action_columns), np.float32), out), envs
 
 
 @pytest.mark.parametrize(

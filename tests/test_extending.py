@@ -112,7 +112,7 @@ def test_custom_memory_learns_through_time(part, device_flag):
 
 
 def test_a_custom_encoder_gets_channels_first_floats_and_keeps_its_own_weights():
-    class Frozen(nn.Module):
+    class OpponentAdded(nn.Module):
         def __init__(self, shapes):
             super().__init__()
             assert shapes == {"obs": (3, 72, 128)}
@@ -124,7 +124,7 @@ def test_a_custom_encoder_gets_channels_first_floats_and_keeps_its_own_weights()
             return self.norm(self.convolution(obs["obs"]).flatten(1))
 
     for steps in (256, 512):
-        train_quickly("doom_basic", steps, encoder=Frozen, batch_size=16, rnn_size=8, num_envs_per_worker=1)
+        train_quickly("doom_basic", steps, encoder=OpponentAdded, batch_size=16, rnn_size=8, num_envs_per_worker=1)
     weights = checkpoints()[-1]["model"]
     assert (weights["encoder.convolution.weight"] == 0.25).all() and weights["encoder.norm.num_batches_tracked"] == 8
 

@@ -17,18 +17,18 @@ from toy_envs import Steady
 
 import sf_core
 from sf_core.config.sections import CudaConfig
-from sf_core.distributed.ranks import Peers
+from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import PeersLost, UsageError
+from sf_core.errors import RankLost, UsageError
 from sf_core.experiment.settings import load_settings
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import Learner, LearnerConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models import devices
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 GPU = torch.device("cuda:1")
 DOOM = EnvSpec(spaces.Box(0, 255, (3, 72, 128), np.uint8), spaces.Discrete(5))
@@ -62,13 +62,13 @@ def test_the_pretend_gpu_sees_every_kind_of_wait_and_a_missing_one(pretend_gpu):
 def doom(**flags):
     config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(True, 1).config
     model = ActorCritic(DOOM, config.model)
-    return config, model, TrajectorySlots(DOOM, model.state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
+    return config, model, RolloutBuffers(DOOM, model.state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
 
 
 def test_the_reference_doom_update_takes_few_launches_and_one_wait(pretend_gpu):
-    config, model, slots = doom()
-    learner = Learner(model, LearnerConfig(config.batch, config.loss, config.optimizer, 10**6), GPU)
-    batcher, slots[0].valid[:] = Batcher(slots, config.batch.trajectories, GPU), True
+    config, model, buffers = doom()
+    learner = PPO(model, PPOConfig(config.batch, config.loss, config.optimizer, 10**6), GPU)
+    batcher, buffers[0].valid[:] = Batcher(buffers, config.batch.trajectories, GPU), True
     for _ in range(2):  # the first also makes Adam's moments
         batcher.add(0)
         pretend_gpu.reset_counts()
@@ -78,8 +78,8 @@ def test_the_reference_doom_update_takes_few_launches_and_one_wait(pretend_gpu):
 
 
 def test_the_reference_doom_pass_takes_few_launches_and_one_wait(pretend_gpu):
-    _, model, slots = doom()
-    actor = Actor(model, slots, GPU, seed=0)
+    _, model, buffers = doom()
+    actor = Actor(model, buffers, GPU, seed=0)
     pretend_gpu.reset_counts()
     actor.act([Position(0, 0), Position(0, 1)])
     assert (pretend_gpu.calls["transfer"], pretend_gpu.waits) == (7, ["synchronize"])
@@ -107,8 +107,8 @@ def learner_for(name, device, graph=False):
     batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2, num_epochs=2)
     torch.manual_seed(1)
     optimizer = dataclasses.replace(optimizer, learning_rate=1e-3)
-    config = LearnerConfig(batching, loss, optimizer, 400, cuda=CudaConfig(cuda_graph_updates=graph))
-    return Learner(ActorCritic(SPEC, model), config, device)
+    config = PPOConfig(batching, loss, optimizer, 400, cuda=CudaConfig(cuda_graph_updates=graph))
+    return PPO(ActorCritic(SPEC, model), config, device)
 
 
 def batch_for(learner, seed, truncations):
@@ -130,7 +130,7 @@ def test_updates_replayed_from_a_graph_are_the_cpus(gpu, name):
     for seed, truncations in enumerate([1, 0, 2, 6, 3, 0, 1, 8, 2, 0, 7, 1, 1, 2]):
         if seed == 12:
             for learner in learners:
-                learner.tune({"ppo_clip_ratio": 0.01})
+                learner.set_hyperparameters({"ppo_clip_ratio": 0.01})
         plain, graphed = (learner.learn(batch_for(learner, seed, truncations)) for learner in learners)
         assert graphed == pytest.approx(plain, rel=0.01, abs=1e-4), seed
     assert_close(*(packed(learner)["model"] for learner in learners), rtol=1e-3, atol=1e-4)
@@ -157,10 +157,10 @@ def test_an_update_has_static_shapes_and_one_wait_and_its_graph_one_launch(prete
 def test_a_step_that_is_not_finite_moves_neither_weights_nor_moments(device):
     weights = torch.ones(3, device=device, requires_grad=True)
     adam = Adam([weights], OPTIMIZER)
-    adam.descend(weights.sum())
+    adam.step(weights.sum())
     state = adam.state_dict()["state"][0]
     before = [each.detach().clone() for each in (weights, *state.values())]
-    adam.descend(weights.sum() * torch.nan)
+    adam.step(weights.sum() * torch.nan)
     assert_close([weights.detach(), *state.values()], before, rtol=0, atol=0)
 
 
@@ -178,8 +178,8 @@ def test_an_exchange_between_gpus_that_never_ends_is_given_up(pretend_gpu, monke
     monkeypatch.setattr(distributed, "init_process_group", lambda *arguments, **named: None)
     # Waiting on it would hold up the GPU's stream for good, so it has no `wait`.
     monkeypatch.setattr(distributed, "all_reduce", lambda *_, **__: types.SimpleNamespace(is_completed=lambda: False))
-    peers = Peers(None, 0, 2, GPU, 0.3, give_up=lambda: asked.append(1) or (stops and len(asked) > 3))
-    with pytest.raises(PeersLost, match=message):
+    peers = DistributedRanks(None, 0, 2, GPU, 0.3, give_up=lambda: asked.append(1) or (stops and len(asked) > 3))
+    with pytest.raises(RankLost, match=message):
         peers.add_up([torch.ones(2, device=GPU)])
     assert len(asked) > 3
 

@@ -79,7 +79,7 @@ def test_defaults_fit_any_machine(cpus, on_gpu, async_rl):
     pinned = [cpu for share in layout.worker_cpus for cpu in share]
     assert len(set(pinned)) == len(pinned) and set(pinned) <= set(allowed) and all(layout.worker_cpus)
     assert max(layout.num_workers, layout.learner_threads) <= cpus
-    in_flight = layout.slots_per_group * layout.num_workers * layout.num_envs_per_worker
+    in_flight = layout.buffers_per_group * layout.num_workers * layout.num_envs_per_worker
     assert in_flight >= 64 if async_rl else in_flight == 32
 
 
@@ -99,7 +99,7 @@ def test_the_smallest_backlog_can_always_fill_a_batch(envs):
     batch = BatchConfig(rollout=4, batch_size=8)
     layout = plan(2, batch=batch, num_workers=1, num_envs_per_worker=envs, num_batches_to_accumulate=1)
     most_already_taken = max(8 * batches % envs for batches in range(envs))
-    assert layout.slots_per_group * envs - most_already_taken >= 8
+    assert layout.buffers_per_group * envs - most_already_taken >= 8
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.learning.lamb import Lamb
-from sf_core.learning.ppo import Learner, LearnerConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.learning.targets import compute_targets
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.rollout_buffers import Trajectories
@@ -42,8 +42,8 @@ OPTIMIZER = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=0.5
 
 def make_learner(device="cpu", model=MODEL, batching=BATCHING, loss=LOSS, optimizer=OPTIMIZER):
     torch.manual_seed(1)
-    config = LearnerConfig(batching, loss, optimizer, env_step_budget=10**6, frameskip=4)
-    return Learner(ActorCritic(SPEC, model), config, torch.device(device))
+    config = PPOConfig(batching, loss, optimizer, env_step_budget=10**6, frameskip=4)
+    return PPO(ActorCritic(SPEC, model), config, torch.device(device))
 
 
 def random_batch(seed=0, state_size=8):
@@ -229,7 +229,7 @@ def test_an_adaptive_rate_changes_as_often_as_it_says(device, schedule, changes,
 
 def test_the_optimiser_steps_by_the_adapted_rate(device):
     learner = make_learner(device, optimizer=OptimizerConfig(lr_schedule="kl_adaptive_epoch", adam_eps=1e-12))
-    learner.set_rate(0.004)
+    learner.set_lr(0.004)
     before = packed(learner)["model"]["critic_linear.bias"]
     learner.learn(random_batch())
     # Adam's first step is the rate itself.
@@ -269,7 +269,7 @@ def test_adam_follows_pytorchs_and_hands_its_state_over(device):
             plain.load_state_dict(copy.deepcopy(adam.state_dict()))
         plain.zero_grad()
         theirs.pow(4).sum().backward()
-        assert_close(adam.descend(ours.pow(4).sum()), torch.nn.utils.clip_grad_norm_(theirs, 3.0))
+        assert_close(adam.step(ours.pow(4).sum()), torch.nn.utils.clip_grad_norm_(theirs, 3.0))
         plain.step()
         assert_close(ours, theirs)
 
@@ -299,14 +299,14 @@ def test_vtrace_weighs_each_error_by_how_much_likelier_its_action_has_become():
 def test_lamb_by_hand_and_past_a_step_that_is_not_finite(device):
     weights, zeros = (torch.tensor(each, device=device, requires_grad=True) for each in ([3.0, 4.0], [0.0]))
     lamb = Lamb([weights, zeros], OptimizerConfig(learning_rate=0.1, max_grad_norm=0))
-    lamb.descend(weights.sum() * torch.nan + zeros.sum())
-    lamb.descend(7 * weights[0] - 0.5 * weights[1] + zeros.sum())
+    lamb.step(weights.sum() * torch.nan + zeros.sum())
+    lamb.step(7 * weights[0] - 0.5 * weights[1] + zeros.sum())
     # Adam's first direction is each gradient's sign. The step is a tenth as long as the weights, or Adam's own from 0.
     direction = np.array([1 + 3e-4, -1 + 4e-4])
     assert weights.tolist() == pytest.approx([3, 4] - 0.5 * direction / np.linalg.norm(direction), abs=1e-5)
     assert zeros.item() == pytest.approx(-0.1, abs=1e-5)
     large = torch.tensor([500.0], device=device, requires_grad=True)
-    Lamb([large], OptimizerConfig(learning_rate=0.1)).descend(large.sum())
+    Lamb([large], OptimizerConfig(learning_rate=0.1)).step(large.sum())
     assert large.item() == pytest.approx(499)
 
 

@@ -19,8 +19,8 @@ TUNINGS = {policy: {"rate": 10.0**policy} for policy in range(4)}
 
 def test_the_rule_by_hand():
     def verdict(policy, scores, rule):
-        tuning, donor = review(policy, dict(enumerate(scores)), TUNINGS, TUNINGS[0], rule, seed=1)
-        return tuning["rate"], donor
+        hyperparameters, donor = review(policy, dict(enumerate(scores)), TUNINGS, TUNINGS[0], rule, seed=1)
+        return hyperparameters["rate"], donor
 
     assert [verdict(each, (3, 1, 9, 5), STILL) for each in range(4)] == [(1, None), (100, 2), (100, None), (1000, None)]
     assert verdict(1, (9.5, 9.1, 10, 9.7), STILL) == (10, None)  # within a tenth of the best
@@ -64,17 +64,20 @@ def test_elo_by_hand():
 def test_mutated_values_are_the_ones_in_use_and_survive_a_resume():
     flags = {"num_policies": 3, "with_pbt": True, "pbt_mutation_rate": 1, "pbt_start_mutation": 10**6, "stats_avg": 5}
     train_quickly(Listed, 512, **flags)
-    tunings = [checkpoints(policy=policy)[-1]["tuning"] for policy in range(3)]
-    assert tunings[0]["learning_rate"] == 1e-3 and len({each["learning_rate"] for each in tunings}) == 3
+    hyperparameters_of = [checkpoints(policy=policy)[-1]["tuning"] for policy in range(3)]
+    assert (
+        hyperparameters_of[0]["learning_rate"] == 1e-3
+        and len({each["learning_rate"] for each in hyperparameters_of}) == 3
+    )
 
     train_quickly(Listed, 1024, seed=2, value_loss_coeff=0)
-    for policy, tuning in enumerate(tunings):
-        assert checkpoints(policy=policy)[-1]["tuning"] == tuning | {"value_loss_coeff": 0}
-        pay = tuning["reward_shaping"]["step"]["pay"]
-        expected = {"train/lr": tuning["learning_rate"], "train/value_loss": 0, "zz_pbt/rew_step_pay": pay}
+    for policy, hyperparameters in enumerate(hyperparameters_of):
+        assert checkpoints(policy=policy)[-1]["tuning"] == hyperparameters | {"value_loss_coeff": 0}
+        pay = hyperparameters["reward_shaping"]["step"]["pay"]
+        expected = {"train/lr": hyperparameters["learning_rate"], "train/value_loss": 0, "zz_pbt/rew_step_pay": pay}
         expected |= {"reward/reward_min": 4 * pay, "reward/reward_max": 4 * pay}
         assert {tag: curve(tag, policy=policy)[-1] for tag in expected} == pytest.approx(expected)
-        entropy_term = -tuning["exploration_loss_coeff"] * curve("train/entropy", policy=policy)[-1]
+        entropy_term = -hyperparameters["exploration_loss_coeff"] * curve("train/entropy", policy=policy)[-1]
         assert curve("train/exploration_loss", policy=policy)[-1] == pytest.approx(entropy_term, rel=1e-4)
 
 
@@ -87,10 +90,10 @@ def test_a_weak_policy_takes_the_weights_optimiser_and_normalisers_of_a_strong_o
     assert "takes the weights" not in before.out
     assert re.search(r"Policy 3 takes the weights of policy 1: its reward is 0\.\d+, against", output)
     assert "Policy 2 takes the weights of policy 0" in output
-    heir = checkpoints(policy=3)[-1]
-    assert torch.equal(heir["model"]["critic_linear.weight"], donor["model"]["critic_linear.weight"])
-    assert heir["optimizer"]["state"][0]["step"] > heir["train_step"] + 50
-    assert heir["model"]["returns_normalizer.count"] > heir["env_steps"] + 2000
+    recipient = checkpoints(policy=3)[-1]
+    assert torch.equal(recipient["model"]["critic_linear.weight"], donor["model"]["critic_linear.weight"])
+    assert recipient["optimizer"]["state"][0]["step"] > recipient["train_step"] + 50
+    assert recipient["model"]["returns_normalizer.count"] > recipient["env_steps"] + 2000
     assert curve("reward/reward", policy=3)[-1] > 0.8 and not list(RUN.glob("*/*.tmp"))
 
 

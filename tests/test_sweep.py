@@ -30,7 +30,7 @@ with (run / "seen").open("a") as file:
     print(json.dumps(seen), file=file)
 (run / "checkpoint_p0").mkdir(exist_ok=True)
 (run / "checkpoint_p0" / "a.pth").touch()
-sys.exit(given.get("gamma") == "0.5" and not pathlib.Path("mended").exists())
+sys.exit(given.get("gamma") == "0.5" and not pathlib.Path("recovered").exists())
 """
 
 
@@ -57,7 +57,7 @@ def test_a_failed_run_stops_no_other_and_is_the_only_one_to_run_again(sweep, cap
     status, seen = sweep(*grid, "--train_for_env_steps=10")
     names = [f"gamma={gamma}/seed={seed}" for gamma in (0.5, 0.9) for seed in (1, 2)]
     assert status == 1 and starts(seen) == dict.fromkeys(names, 1) and "2 of 4 runs failed" in capsys.readouterr().err
-    Path("mended").touch()
+    Path("recovered").touch()
     status, seen = sweep(*grid, "--train_for_env_steps=10")
     assert status == 0 and starts(seen) == dict(zip(names, (2, 2, 1, 1), strict=True))
     assert starts(sweep(*grid, "--train_for_env_steps=20")[1]) == dict(zip(names, (3, 3, 2, 2), strict=True))

@@ -27,7 +27,7 @@ def transitions(make_env, count, steps):
     spec = probe_env(make_env, True)
     envs = EnvBatch(spec, count)
     for index in range(count):
-        envs.add(make_env, EnvContext(seed=10 + index * spec.slots))
+        envs.add(make_env, EnvContext(seed=10 + index * spec.num_agents))
     obs, seen = envs.first.obs["obs"], [[] for _ in range(envs.width)]
     for _ in range(steps):
         out = StepOutputs.allocate(spec, envs.width)

@@ -16,11 +16,11 @@ from sf_core.config.sections import TRAINING_SECTIONS, Config
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batch, Batcher
-from sf_core.learning.ppo import Learner, LearnerConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cuda_graphs import WARM_UP_CALLS
 from sf_core.models.devices import CPU, choose_device
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_envs.doom import DoomOptions
 
 TOLERANCES = {("gradients", False): 1e-3, ("gradients", True): 0.05, ("updates", False): 0.02, ("updates", True): 0.5}
@@ -28,16 +28,16 @@ SMALL_BATCH = {"batch_size": 64, "num_batches_per_epoch": 2}  # the CPU has to d
 
 
 def random_batch(spec: EnvSpec, config: Config, state_size: int, seed: int) -> Batch:
-    slots = TrajectorySlots(spec, state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
-    rows, random = slots[0], np.random.default_rng(seed)
-    for images in (rows.obs["obs"], slots.final_obs(0)["obs"]):
+    buffers = RolloutBuffers(spec, state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
+    rows, random = buffers[0], np.random.default_rng(seed)
+    for images in (rows.obs["obs"], buffers.final_obs(0)["obs"]):
         images[:] = random.integers(256, size=images.shape, dtype=np.uint8)
     for array in (rows.states, rows.rewards, rows.values, rows.action_parameters):
         array[:] = random.normal(0, 0.3, array.shape)
     rows.actions[:] = random.integers(spec.actions.parameters, size=rows.actions.shape)
     rows.valid[:], rows.terminated[1, 0], rows.truncated[2, -1] = True, True, True
     rows.episode_starts[1:] = rows.terminated | rows.truncated
-    batcher = Batcher(slots, config.batch.trajectories, CPU)
+    batcher = Batcher(buffers, config.batch.trajectories, CPU)
     batcher.add(0)
     return batcher.take()[0]
 
@@ -58,9 +58,7 @@ def results(what: str, config: Config, device: torch.device, precision: torch.dt
 
     before, updates = [parameter.detach().clone() for parameter in model.parameters()], WARM_UP_CALLS + 3
     budget = 2 * updates * config.batch.samples  # short, so that a rate which a graph had fixed would show
-    learner = Learner(
-        model, LearnerConfig(config.batch, config.loss, config.optimizer, budget, cuda=config.cuda), device
-    )
+    learner = PPO(model, PPOConfig(config.batch, config.loss, config.optimizer, budget, cuda=config.cuda), device)
     for seed in range(updates):
         learner.learn(random_batch(spec, config, model.state_size, seed))
     return [after - first for after, first in zip(model.parameters(), before, strict=True)]
@@ -69,7 +67,7 @@ def results(what: str, config: Config, device: torch.device, precision: torch.dt
 def main(what: str, *arguments: str) -> None:
     typed = parse_flags(arguments, "comparison", __doc__, [*TRAINING_SECTIONS.values(), DoomOptions], {})
     flags = SMALL_BATCH | typed | {"env": "doom_health_gathering_supreme", "restart_behavior": "restart"}
-    config = load_settings(flags).for_env(has_images=True, slots=1).config
+    config = load_settings(flags).for_env(has_images=True, num_agents=1).config
     is_low = config.layout.precision == "bfloat16"
     torch.backends.cudnn.allow_tf32 = False  # it would round the convolutions to 10 bits
     ours = results(what, config, choose_device(config.layout.device), torch.bfloat16 if is_low else torch.float32)

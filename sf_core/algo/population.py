@@ -10,7 +10,7 @@ RESET_CHANCE = 0.01  # that a value which mutates goes back to where the run beg
 GAMMA_FACTORS = (1.01, 1.2)  # of 1 - gamma
 FIRST_RATING, RATING_STEP, RATING_SCALE = 1000.0, 4.0, 400.0
 
-Tuning = dict[str, Any]  # values by their flags' names, and perhaps the nested "reward_shaping"
+Hyperparameters = dict[str, Any]  # values by their flags' names, and perhaps the nested "reward_shaping"
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,19 @@ class Rule:
     factors: tuple[float, float]
 
 
-class Verdict(NamedTuple):
-    tuning: Tuning
+class PbtDecision(NamedTuple):
+    hyperparameters: Hyperparameters
     donor: int | None = None
 
 
 def review(
-    policy: int, scores: Mapping[int, float], tunings: Mapping[int, Tuning], first: Tuning, rule: Rule, seed: int
-) -> Verdict:
+    policy: int,
+    scores: Mapping[int, float],
+    hyperparameters_of: Mapping[int, Hyperparameters],
+    first: Hyperparameters,
+    rule: Rule,
+    seed: int,
+) -> PbtDecision:
     """The strong stay as they are, and the weak copy one of them if they lag far enough. All but the strong mutate.
 
     Policy 0 never does, so that the population keeps one member that chance has not just moved.
@@ -37,14 +42,14 @@ def review(
     draw, ranking = random.Random(seed), sorted(scores, key=lambda each: (-scores[each], each))
     count = math.ceil(round(rule.replace_fraction * len(ranking), 9))
     if policy in ranking[:count]:
-        return Verdict(tunings[policy])
+        return PbtDecision(hyperparameters_of[policy])
     source = policy
     if policy in ranking[-count:]:
         donor = draw.choice(ranking[:count])
         if scores[donor] - scores[policy] > max(rule.absolute_gap, rule.relative_gap * abs(scores[donor])):
             source = donor
-    tuning = mutate(tunings[source], first, rule, draw) if policy else tunings[source]
-    return Verdict(tuning, None if source == policy else source)
+    hyperparameters = mutate(hyperparameters_of[source], first, rule, draw) if policy else hyperparameters_of[source]
+    return PbtDecision(hyperparameters, None if source == policy else source)
 
 
 def mutate(value: Any, first: Any, rule: Rule, draw: random.Random, name: str = "") -> Any:

@@ -14,8 +14,8 @@ class Scheduled(NamedTuple):
     balance_loss_coeff: float | Tensor | None  # None leaves that loss out
 
 
-def scheduled_rate(schedule: str, base_rate: float, progress: float) -> float:
-    return faded(base_rate, progress) if schedule == "linear_decay" else base_rate
+def scheduled_lr(schedule: str, base_lr: float, progress: float) -> float:
+    return faded(base_lr, progress) if schedule == "linear_decay" else base_lr
 
 
 def faded(value: float, progress: float) -> float:
@@ -30,7 +30,7 @@ def scheduled_discount(first: float, last: float | None, progress: float) -> flo
     return 1 - 1 / ((1 - share) / (1 - first) + share / (1 - last))
 
 
-def kl_adapted_rate(rate: Tensor, divergence: Tensor, threshold: float, lowest: float, highest: float) -> Tensor:
+def kl_adapted_lr(lr: Tensor, divergence: Tensor, threshold: float, lowest: float, highest: float) -> Tensor:
     """Slower when the policy moved twice as far as wanted, faster when half as far. It reads no value back."""
     direction = (divergence < threshold / 2).float() - (divergence > 2 * threshold).float()
-    return (rate * ADAPTATION_FACTOR**direction).clamp(lowest, highest)
+    return (lr * ADAPTATION_FACTOR**direction).clamp(lowest, highest)

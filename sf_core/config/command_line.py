@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from sf_core.config.flags import Flag, flags_of
-from sf_core.config.resolve import refuse_unknown
+from sf_core.config.resolve import check_known_flags
 from sf_core.config.sample_factory import NO_EFFECT, expand_prefix
 from sf_core.errors import UsageError
 
@@ -42,7 +42,7 @@ def parse_flags(
         parser.add_argument(f"--{name}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
     typed, extras = parser.parse_known_args([_spelled_out(argument, known) for argument in arguments])
-    refuse_unknown((extra.lstrip("-").partition("=")[0] for extra in extras if extra.startswith("--")), known)
+    check_known_flags((extra.lstrip("-").partition("=")[0] for extra in extras if extra.startswith("--")), known)
     if extras:
         raise UsageError(f"Unexpected argument {extras[0]!r}. Flags are written --name=value.")
     return vars(typed)

@@ -16,8 +16,8 @@ IMAGE_DEFAULTS: dict[str, object] = {
 SELF_PLAY_DEFAULTS: dict[str, object] = {"exploration_loss_coeff": 0.07}
 
 
-def defaults_for(has_images: bool, slots: int, batch: BatchConfig, self_play: bool) -> dict[str, object]:
+def defaults_for(has_images: bool, num_agents: int, batch: BatchConfig, self_play: bool) -> dict[str, object]:
     defaults = (IMAGE_DEFAULTS if has_images else {}) | (SELF_PLAY_DEFAULTS if self_play else {})
-    if slots > batch.trajectories:  # one rollout of a wide vector env would last many batches, each staler
-        defaults["batch_size"] = math.ceil(slots / batch.num_batches_per_epoch) * batch.rollout
+    if num_agents > batch.trajectories:  # one rollout of a wide vector env would last many batches, each staler
+        defaults["batch_size"] = math.ceil(num_agents / batch.num_batches_per_epoch) * batch.rollout
     return defaults

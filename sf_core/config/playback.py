@@ -114,7 +114,7 @@ class EnjoyConfig(TrustConfig, PushConfig, MatchConfig):
     def records(self) -> bool:
         return self.save_video or self.push_to_hub
 
-    def idle_flags(self) -> dict[str, str]:
+    def unused_flags(self) -> dict[str, str]:
         """The flags that the others leave without effect, and why."""
         idle: dict[str, str] = {}
         if not self.push_to_hub:

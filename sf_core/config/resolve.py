@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 TYPED_KEY = "cli_args"  # where a saved config lists the flags that were typed
 
 
-def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+def check_known_flags(names: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for name in names:
         if name not in known:
             raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help lists them.', '--')}")
 
 
-def without_idle(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:
+def without_unused(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:
     """Each typed flag that has a reason to do nothing says it, and is left out."""
     for name in sorted(typed.keys() & reasons.keys()):
         log.warning("--%s has no effect, because %s.", name, reasons[name])
@@ -53,7 +53,7 @@ def resolve_config(
     has_memory: bool | None = None,  # of a custom model; None follows --use_rnn
 ) -> Config:
     flags = training_flags(env_options)
-    refuse_unknown(typed, flags)
+    check_known_flags(typed, flags)
     kept = inherited(saved, flags)
     _forget_derived_recurrence(kept, saved)
     values = {**defaults, **kept, **typed}

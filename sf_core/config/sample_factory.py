@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sf_core.config.resolve import without_idle
+from sf_core.config.resolve import without_unused
 from sf_core.errors import UsageError
 
 PRESET = "sample_factory"
@@ -74,14 +74,14 @@ def expand_prefix(prefix: str) -> str:
     return matches[0] if len(matches) == 1 else prefix
 
 
-def without_idle_flags(typed: Mapping[str, object], in_use: Collection[str]) -> dict[str, object]:
+def without_unused_flags(typed: Mapping[str, object], in_use: Collection[str]) -> dict[str, object]:
     """Each says why it is left out. `in_use` are the flags of the env's family, which may give one a purpose."""
     reasons = {name: reason for name, reason in NO_EFFECT.items() if name not in in_use}
     for name in typed.keys() & reasons.keys() & _ONLY.keys():
         text = " ".join(map(str, value)) if isinstance(value := typed[name], list) else str(value)
         if text not in _ONLY[name]:
             raise UsageError(f"--{name}={text} is not supported: {reasons[name]}. Leave it out.")
-    return without_idle(typed, reasons)
+    return without_unused(typed, reasons)
 
 
 def is_theirs(saved: Mapping[str, Any]) -> bool:

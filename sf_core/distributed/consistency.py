@@ -17,7 +17,7 @@ from sf_core.processes.rank import Rank
 from sf_core.training.job import Job
 
 
-def refuse_across_ranks(config: Config, rank: Rank) -> None:
+def check_supported_across_ranks(config: Config, rank: Rank) -> None:
     if rank.may_restart and config.run.restart_behavior != "resume":
         raise UsageError(
             f"--restart_behavior={config.run.restart_behavior} would clear the run whenever torchrun restarts it. "
@@ -38,7 +38,7 @@ def ranks_on_this_host(rendezvous: Rendezvous) -> int:
     return max(rank.local_size, 1 + max(indices)) if rank.size > 1 else 1
 
 
-def refuse_shared_gpu(gpus: Sequence[torch.device], rendezvous: Rendezvous) -> None:
+def check_distinct_gpus(gpus: Sequence[torch.device], rendezvous: Rendezvous) -> None:
     """NCCL needs a GPU for each rank. Their numbers say nothing, since each rank may see other GPUs."""
     if rendezvous.rank.size == 1:
         return

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, distributed, nn
 
 from sf_core.algo.ranks import Ranks
-from sf_core.errors import PeersLost
+from sf_core.errors import RankLost
 
 POLL = timedelta(seconds=0.1)
 GPU_POLL_SECONDS = 5e-5
 
 
-class Peers(Ranks):
+class DistributedRanks(Ranks):
     """`give_up` is asked before each exchange and while it is awaited."""
 
     def __init__(
@@ -97,15 +97,15 @@ class Peers(Ranks):
                     return
             except RuntimeError as error:
                 if time.monotonic() < deadline:
-                    raise PeersLost("Another rank has died or stopped. Its own output says why.") from error
+                    raise RankLost("Another rank has died or stopped. Its own output says why.") from error
             if time.monotonic() >= deadline:
-                raise PeersLost(
+                raise RankLost(
                     f"Another rank has not answered for {self._timeout:g} s, so it is stuck or cut off. "
                     "If it was only slow, raise --rank_timeout_sec."
                 )
             if on_gpu:  # NCCL takes a wait that times out for a failure
                 time.sleep(GPU_POLL_SECONDS)
-        raise PeersLost("This rank is stopping.")
+        raise RankLost("This rank is stopping.")
 
 
 def digest_of(model: nn.Module) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from sf_core.errors import PeersLost, RunError, UsageError
+from sf_core.errors import RankLost, RunError, UsageError
 from sf_core.processes.rank import Rank
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ SIOCGIFADDR = 0x8915  # from Linux's sockios.h
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreAddress:
     """Where the ranks of one attempt meet. The store outlives a restart, and so do the keys of earlier attempts."""
 
     rank: Rank
@@ -47,7 +47,7 @@ class Venue:
     def pause(self, store: "Store", deadline: float, absent: list[int]) -> str:
         if store.check(["failure"]):
             is_usage, message = json.loads(store.get("failure"))
-            raise (UsageError if is_usage else PeersLost)(message)
+            raise (UsageError if is_usage else RankLost)(message)
         who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
         if time.monotonic() > deadline:
             raise RunError(f"Gave up on {who} after {self.timeout:g} s. If start-up is slow, raise --rank_timeout_sec.")
@@ -72,14 +72,14 @@ class Rendezvous:
     """With one rank, there is nobody to wait for. `interrupt` is called during each wait, and may raise."""
 
     def __init__(self, rank: Rank, timeout: float, interrupt: Callable[[], None]) -> None:
-        self.rank, self.venue = rank, Venue(rank, timeout)
+        self.rank, self.store_address = rank, StoreAddress(rank, timeout)
         self._interrupt, self._topics = interrupt, 0
         if rank.size > 1:
             with self._reaching_the_store():
-                self._lobby = self.venue.connect(rank.hosts_store)
-                attempt = self._invite() if rank.leads else self._be_invited()
-                self.venue = Venue(rank, timeout, attempt)
-                self._store = self.venue.connect()
+                self._lobby = self.store_address.connect(rank.hosts_store)
+                attempt = self._invite() if rank.is_main else self._be_invited()
+                self.store_address = StoreAddress(rank, timeout, attempt)
+                self._store = self.store_address.connect()
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, as JSON."""
@@ -88,7 +88,7 @@ class Rendezvous:
         self._topics += 1
         with self._reaching_the_store():
             try:
-                for _ in self.venue.roll_call(self._store, str(self._topics), json.dumps(value)):
+                for _ in self.store_address.roll_call(self._store, str(self._topics), json.dumps(value)):
                     self._interrupt()
             finally:
                 self._interrupt()  # the signal that stopped another rank has most likely come here too
@@ -112,21 +112,21 @@ class Rendezvous:
 
     def _invite(self) -> str:
         """Each rank knocks with a word of its own, so it can never take the answer that an earlier one was given."""
-        attempt, deadline = secrets.token_hex(8), time.monotonic() + self.venue.timeout
+        attempt, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
         absent = list(range(1, self.rank.size))
         while absent := [index for index in absent if not self._lobby.check([f"{attempt}/came/{index}"])]:
             for knock in (f"knock/{index}" for index in absent):
                 if self._lobby.check([knock]):
                     self._lobby.set(f"answer/{self._lobby.get(knock).decode()}", attempt)
-            self.venue.pause(self._lobby, deadline, absent)
+            self.store_address.pause(self._lobby, deadline, absent)
             self._interrupt()
         return attempt
 
     def _be_invited(self) -> str:
-        word, deadline = secrets.token_hex(8), time.monotonic() + self.venue.timeout
+        word, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
         self._lobby.set(f"knock/{self.rank.index}", word)
         while not self._lobby.check([f"answer/{word}"]):
-            self.venue.pause(self._lobby, deadline, [0])
+            self.store_address.pause(self._lobby, deadline, [0])
             self._interrupt()
         attempt = self._lobby.get(f"answer/{word}").decode()
         self._lobby.set(f"{attempt}/came/{self.rank.index}", "")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.leaves import leaves, parts_of, refuse_variable_size
+from sf_core.envs.leaves import check_fixed_size, leaves, parts_of
 from sf_core.errors import UsageError
 
 LARGEST_BOUND = 1e9  # beyond it a bound stands for infinity, as float32's maximum often does
@@ -33,7 +33,7 @@ class ActionLayout:
     """
 
     def __init__(self, space: spaces.Space, rescale: bool = True) -> None:
-        refuse_variable_size(space, "Action")
+        check_fixed_size(space, "Action")
         self.space, self._rescale = space, rescale
         self.parts = tuple(action_parts(space))
         self.columns = sum(part.columns for part in self.parts)

@@ -75,9 +75,9 @@ def holder_of(method: str, env: Any) -> Any:
 class Adapter(ABC):
     game_over = False  # whether the last step ended a game of several agents
 
-    def __init__(self, env: Any, spec: EnvSpec, first_slot: int) -> None:
+    def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
         self.env, self._calls, self._spec = env, NumpyCalls(env), spec
-        self._slot, self.slots = first_slot, slice(first_slot, first_slot + spec.slots)
+        self._first_index, self.indices = first_index, slice(first_index, first_index + spec.num_agents)
 
     @abstractmethod
     def reset(self, seed: int, into: StepOutputs) -> None: ...
@@ -105,42 +105,42 @@ class SingleEnv(Adapter):
 
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
-        slot = self._slot
-        out.rewards[slot] = reward = as_reward(reward)
+        index = self._first_index
+        out.rewards[index] = reward = as_reward(reward)
         self._score += reward
         self._steps += 1
         if terminated and first_of(TIME_LIMIT_KEYS, info):
             terminated, truncated = False, True
         if terminated or info.get(LIFE_LOST):
-            out.terminated[slot] = True
+            out.terminated[index] = True
         elif truncated:
-            out.truncated[slot] = True
+            out.truncated[index] = True
             self._write(self._spec.read(observation, info, acts=False), out.final_obs)
         if terminated or truncated:
             if self._scored:
-                finished.append((slot, episode_record(self._score, self._steps * self._spec.frameskip, info)))
+                finished.append((index, episode_record(self._score, self._steps * self._spec.frameskip, info)))
             self._score, self._steps, self._scored = 0.0, 0, True
             observation, info = self._calls.reset()
         for key, value in self._spec.read(observation, info).items():
-            out.obs[key][slot] = value
+            out.obs[key][index] = value
 
     def forget_scores(self) -> None:
         self._scored = self._steps == 0
 
     def _write(self, inputs: Arrays, into: Arrays) -> None:
         for key, value in inputs.items():
-            into[key][self._slot] = value
+            into[key][self._first_index] = value
 
 
 class VectorEnvs(Adapter):
     """A Gymnasium vector env in any autoreset mode, or another batched env, which is taken to reset at once."""
 
-    def __init__(self, env: Any, spec: EnvSpec, first_slot: int) -> None:
-        super().__init__(env, spec, first_slot)
+    def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
+        super().__init__(env, spec, first_index)
         self._declared_mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
         usual = AutoresetMode.NEXT_STEP if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP
         self._mode = AutoresetMode(self._declared_mode or usual)
-        self._leading = (spec.slots,)
+        self._leading = (spec.num_agents,)
 
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._scores, self._steps = np.zeros(self._leading), np.zeros(self._leading, np.int64)
@@ -161,11 +161,11 @@ class VectorEnvs(Adapter):
         if (timed_out := first_of(TIME_LIMIT_KEYS, info)) is not None:
             truncated |= ended & self._each(timed_out).astype(bool)
         # The step that only resets is an episode of its own, never learned from, so memory restarts after it too.
-        out.terminated[self.slots], out.truncated[self.slots] = (ended & ~truncated) | ~real, truncated
+        out.terminated[self.indices], out.truncated[self.indices] = (ended & ~truncated) | ~real, truncated
         if LIFE_LOST in info:
-            out.terminated[self.slots] |= self._each(info[LIFE_LOST]).astype(bool) & ~truncated
-        out.valid[self.slots] = real
-        out.rewards[self.slots] = rewards = np.where(real, rewards, 0)
+            out.terminated[self.indices] |= self._each(info[LIFE_LOST]).astype(bool) & ~truncated
+        out.valid[self.indices] = real
+        out.rewards[self.indices] = rewards = np.where(real, rewards, 0)
         self._scores += rewards
         self._steps += real
 
@@ -189,7 +189,7 @@ class VectorEnvs(Adapter):
     def _write(self, inputs: Arrays, into: Arrays, chosen: np.ndarray | slice = slice(None)) -> None:
         self._latest = into  # the last write of a step is of what will be acted on
         for key, value in inputs.items():
-            into[key][self.slots][chosen] = value[chosen]
+            into[key][self.indices][chosen] = value[chosen]
 
     def _each(self, values: Any) -> np.ndarray:
         return np.asarray(values if isinstance(values, np.ndarray) else to_numpy(values)).reshape(self._leading)
@@ -199,24 +199,26 @@ class VectorEnvs(Adapter):
         is_one_by_one = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
         if final is not None and not is_one_by_one:
             return self._spec.read(final, {}, self._leading, acts=False)
-        inputs = {key: array[self.slots].copy() for key, array in acted_on.items()}
-        for slot in truncated.nonzero()[0]:
-            if final is None or final[slot] is None:
+        inputs = {key: array[self.indices].copy() for key, array in acted_on.items()}
+        for index in truncated.nonzero()[0]:
+            if final is None or final[index] is None:
                 log.warning(
                     "The env truncates episodes without giving info['final_obs'], so the observation before the last "
                     "stands in for it. Add it, for exact values."
                 )
                 continue
-            for key, value in self._spec.read(final[slot], {}, acts=False).items():
-                inputs[key][slot] = value
+            for key, value in self._spec.read(final[index], {}, acts=False).items():
+                inputs[key][index] = value
         return inputs
 
     def _score_episodes(self, ended: np.ndarray, info: Info | Sequence[Info | None], finished: Finished) -> None:
         """`info` is a dict of arrays, or a dict for each slot."""
         info = only(REPORTED_KEYS, info) if isinstance(info, Mapping) else info
-        (slots,) = (ended & self._scored).nonzero()
-        scores, frames = self._scores[slots].tolist(), (self._steps[slots] * self._spec.frameskip).tolist()
-        for slot, score, length in zip(slots.tolist(), scores, frames, strict=True):
-            own = {} if not len(info) else info_of(slot, len(ended), info) if isinstance(info, Mapping) else info[slot]
-            finished.append((self._slot + slot, episode_record(score, length, own or {})))
+        (indices,) = (ended & self._scored).nonzero()
+        scores, frames = self._scores[indices].tolist(), (self._steps[indices] * self._spec.frameskip).tolist()
+        for index, score, length in zip(indices.tolist(), scores, frames, strict=True):
+            own = (
+                {} if not len(info) else info_of(index, len(ended), info) if isinstance(info, Mapping) else info[index]
+            )
+            finished.append((self._first_index + index, episode_record(score, length, own or {})))
         self._scores[ended], self._steps[ended], self._scored[ended] = 0, 0, True

@@ -12,7 +12,7 @@ import numpy as np
 from sf_core.envs.adapters import Adapter, Finished, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import as_game
-from sf_core.envs.multi_agent_adapter import Seats
+from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
 from sf_core.envs.seeds import seed_after
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
@@ -26,7 +26,7 @@ NO_ENV = -1
 class _Member:
     make_env: EnvFactory
     context: EnvContext
-    first_slot: int
+    first_index: int
     env: Any = None
     adapter: Adapter = dataclasses.field(init=False)
 
@@ -45,16 +45,16 @@ class EnvBatch:
     def __init__(
         self, spec: EnvSpec, count: int, on_fault: Callable[[str], None] | None = None, busy: np.ndarray | None = None
     ) -> None:
-        self.spec, self.width = spec, count * spec.slots
+        self.spec, self.width = spec, count * spec.num_agents
         self.first = StepOutputs.allocate(spec, self.width)
-        self.rebuilt_slots: list[int] = []  # whose episodes the last step broke off
+        self.rebuilt_indices: list[int] = []  # whose episodes the last step broke off
         self._on_fault, self._busy = on_fault, (np.zeros(1, np.int64) if busy is None else busy).data
         self._reals = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
         self._members: list[_Member] = []
         self._calls: dict[str, tuple[Any, ...]] = {}
 
     def add(self, make_env: EnvFactory, context: EnvContext, random_steps: int = 0) -> None:
-        self._members.append(member := _Member(make_env, context, len(self._members) * self.spec.slots))
+        self._members.append(member := _Member(make_env, context, len(self._members) * self.spec.num_agents))
         self._build(member, self.first, random_steps)
 
     def restart(self) -> None:
@@ -77,23 +77,27 @@ class EnvBatch:
                     ) from error
                 if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # a new env would do the same
                     raise
-                faults[member.first_slot] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
+                faults[member.first_index] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
         self._busy[0] = NO_ENV
-        for slot, source in self._non_finite_outputs(out):
-            faults.setdefault(slot - slot % self.spec.slots, f"gave NaN or infinity as its {source}.")
+        for index, source in self._non_finite_outputs(out):
+            faults.setdefault(index - index % self.spec.num_agents, f"gave NaN or infinity as its {source}.")
 
-        self.rebuilt_slots = [first + offset for first in faults for offset in range(self.spec.slots)]
-        for first_slot, fault in faults.items():
-            self._rebuild(self._members[first_slot // self.spec.slots], fault, out)
-        return [each for each in finished if each[0] - each[0] % self.spec.slots not in faults] if faults else finished
+        self.rebuilt_indices = [first + offset for first in faults for offset in range(self.spec.num_agents)]
+        for first_index, fault in faults.items():
+            self._rebuild(self._members[first_index // self.spec.num_agents], fault, out)
+        return (
+            [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
+            if faults
+            else finished
+        )
 
     def ended_games(self) -> list[int]:
         """The first slot of each env of several agents whose game the last step ended."""
-        return [member.first_slot for member in self._members if member.adapter.game_over]
+        return [member.first_index for member in self._members if member.adapter.game_over]
 
-    def shape_rewards(self, slot: int, scheme: Any) -> None:
-        member = self._members[slot // self.spec.slots]
-        member.adapter.call("set_reward_shaping", (copy.deepcopy(scheme), slot - member.first_slot))
+    def shape_rewards(self, index: int, scheme: Any) -> None:
+        member = self._members[index // self.spec.num_agents]
+        member.adapter.call("set_reward_shaping", (copy.deepcopy(scheme), index - member.first_index))
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> None:
         self._calls.pop(method, None)
@@ -111,20 +115,20 @@ class EnvBatch:
         self._busy[0] = context.env_index
         with building(context):
             member.env = member.make_env()
-        game = as_game(member.env) if self.spec.seats else None
+        game = as_game(member.env) if self.spec.agents else None
         size = len(game.agents) if game else batch_size_of(member.env)
-        if (size or 1) != self.spec.slots:
-            raise EnvFault(f"One env has {size or 1} slots and another {self.spec.slots}. Make them all alike.")
+        if (size or 1) != self.spec.num_agents:
+            raise EnvFault(f"One env has {size or 1} slots and another {self.spec.num_agents}. Make them all alike.")
         self._batched = size is not None
-        place, plain = (self.spec, member.first_slot), VectorEnvs if self._batched else SingleEnv
-        adapter = member.adapter = Seats(game, *place) if game else plain(member.env, *place)
+        place, plain = (self.spec, member.first_index), VectorEnvs if self._batched else SingleEnv
+        adapter = member.adapter = MultiAgentAdapter(game, *place) if game else plain(member.env, *place)
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
         with building(context):  # some envs start their simulator only now
             adapter.reset(context.seed, into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._reals:
-            if not np.isfinite(into.obs[key][adapter.slots]).all():
+            if not np.isfinite(into.obs[key][adapter.indices]).all():
                 raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
         self._busy[0] = NO_ENV
 
@@ -137,13 +141,18 @@ class EnvBatch:
             member.close()
         member.context = dataclasses.replace(member.context, seed=seed_after(member.context.seed, 1))
         self._build(member, out)
-        slots = member.adapter.slots
-        out.rewards[slots], out.terminated[slots], out.truncated[slots], out.valid[slots] = 0, True, False, False
+        indices = member.adapter.indices
+        out.rewards[indices], out.terminated[indices], out.truncated[indices], out.valid[indices] = (
+            0,
+            True,
+            False,
+            False,
+        )
 
     def _non_finite_outputs(self, out: StepOutputs) -> Iterator[tuple[int, str]]:
         sources = {"reward": out.rewards} | {f"observation {key!r}": out.obs[key] for key in self._reals}
         for source, array in sources.items():
-            yield from ((slot, source) for slot in _non_finite_rows(array))
+            yield from ((index, source) for index in _non_finite_rows(array))
         if self._reals and len(truncated := out.truncated.nonzero()[0]):
             for key in self._reals:
                 for row in _non_finite_rows(out.final_obs[key][truncated]):
@@ -151,14 +160,14 @@ class EnvBatch:
 
     def _decode(self, rows: np.ndarray) -> Iterable[Any]:
         """An action for each env."""
-        if self.spec.seats:
-            return rows.reshape(-1, self.spec.slots, rows.shape[1])
+        if self.spec.agents:
+            return rows.reshape(-1, self.spec.num_agents, rows.shape[1])
         if self._batched:
-            return map(self.spec.actions.decode, rows.reshape(-1, self.spec.slots, rows.shape[1]))
+            return map(self.spec.actions.decode, rows.reshape(-1, self.spec.num_agents, rows.shape[1]))
         return self.spec.actions.decode_each(rows)
 
     def _play_at_random(self, adapter: Adapter, steps: int, random: np.random.Generator) -> None:
-        inputs = {key: array[adapter.slots] for key, array in self.first.obs.items()}
+        inputs = {key: array[adapter.indices] for key, array in self.first.obs.items()}
         for _ in range(steps):
             (action,) = self._decode(self.spec.random_actions(random, inputs))
             adapter.step(action, self.first, [])

@@ -34,7 +34,7 @@ class Turn(NamedTuple):
 class Game(ABC):
     def __init__(self, env: Any, agents: list[Any]) -> None:
         self.env, self.agents = env, agents
-        self._seats = {agent: seat for seat, agent in enumerate(agents)}
+        self._indices = {agent: agent_index for agent_index, agent in enumerate(agents)}
 
     @abstractmethod
     def reset(self, seed: int | None = None) -> Waiting: ...
@@ -46,10 +46,10 @@ class Game(ABC):
         space = getattr(self.env, name, None)
         return space(agent) if callable(space) else space
 
-    def _seat_of(self, agent: Any) -> int:
-        if agent not in self._seats:
+    def _index_of(self, agent: Any) -> int:
+        if agent not in self._indices:
             raise EnvFault(f"Agent {agent!r} is not among the env's possible_agents. List every one that can join.")
-        return self._seats[agent]
+        return self._indices[agent]
 
     def _start_again(self, rewards: dict[int, float], exits: dict[int, Exit]) -> Turn:
         return Turn(rewards, dict.fromkeys(range(len(self.agents)), VANISHED) | exits, True, self.reset())
@@ -64,19 +64,19 @@ class ParallelGame(Game):
         return self._waiting(observations, infos)
 
     def step(self, action_of: Callable[[int], Any]) -> Turn:
-        result = self.env.step({self.agents[seat]: action_of(seat) for seat in self._acting})
+        result = self.env.step({self.agents[agent_index]: action_of(agent_index) for agent_index in self._acting})
         observations, rewards, terminations, truncations, infos = _unpack(result, "step", _FIVE)
         before, staying = self._live, self.env.agents
         self._live = [agent for agent in staying if not (terminations.get(agent) or truncations.get(agent))]
         exits = {
-            self._seat_of(agent): Exit(
+            self._index_of(agent): Exit(
                 bool(terminations.get(agent) or not truncations.get(agent)),
                 observations.get(agent),
                 infos.get(agent, {}),
             )
             for agent in set(before).difference(self._live)
         }
-        paid = {self._seat_of(agent): reward for agent, reward in rewards.items()}
+        paid = {self._index_of(agent): reward for agent, reward in rewards.items()}
         return (
             Turn(paid, exits, False, self._waiting(observations, infos))
             if self._live
@@ -85,7 +85,7 @@ class ParallelGame(Game):
 
     def _waiting(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Waiting:
         self._acting = {
-            self._seat_of(agent): (observations[agent], infos.get(agent, {}))
+            self._index_of(agent): (observations[agent], infos.get(agent, {}))
             for agent in self._live
             if agent in observations and infos.get(agent, {}).get(ACTIVE, True)
         }
@@ -98,19 +98,19 @@ class TurnBasedGame(Game):
     def reset(self, seed: int | None = None) -> Waiting:
         self.env.reset(seed=seed)
         observation, *_, info = self.env.last()
-        return {self._seat_of(self.env.agent_selection): (observation, info)}
+        return {self._index_of(self.env.agent_selection): (observation, info)}
 
     def step(self, action_of: Callable[[int], Any]) -> Turn:
         env, rewards, exits = self.env, {}, dict[int, Exit]()
-        env.step(action_of(self._seat_of(env.agent_selection)))
+        env.step(action_of(self._index_of(env.agent_selection)))
         while env.agents:
-            seat = self._seat_of(env.agent_selection)
-            observation, rewards[seat], terminated, truncated, info = env.last()
+            agent_index = self._index_of(env.agent_selection)
+            observation, rewards[agent_index], terminated, truncated, info = env.last()
             if not (terminated or truncated):
-                return Turn(rewards, exits, False, {seat: (observation, info)})
-            if seat in exits:
+                return Turn(rewards, exits, False, {agent_index: (observation, info)})
+            if agent_index in exits:
                 raise EnvFault("An agent that is done stays in env.agents. Have step call _was_dead_step for it.")
-            exits[seat] = Exit(bool(terminated), observation, info)
+            exits[agent_index] = Exit(bool(terminated), observation, info)
             env.step(None)
         return self._start_again(rewards, exits)
 
@@ -124,17 +124,17 @@ class ListGame(Game):
         return self._waiting(observations, self._each(infos))
 
     def step(self, action_of: Callable[[int], Any]) -> Turn:
-        result = self.env.step([action_of(seat) for seat in self.agents])
+        result = self.env.step([action_of(agent_index) for agent_index in self.agents])
         observations, rewards, terminated, truncated, infos = _unpack(result, "step", _FIVE)
         infos = self._each(infos)
         exits = {
-            seat: Exit(
-                bool(terminated[seat] and not first_of(TIME_LIMIT_KEYS, infos[seat])),
-                first_of(FINAL_OBSERVATION_KEYS, infos[seat]),
-                infos[seat],
+            agent_index: Exit(
+                bool(terminated[agent_index] and not first_of(TIME_LIMIT_KEYS, infos[agent_index])),
+                first_of(FINAL_OBSERVATION_KEYS, infos[agent_index]),
+                infos[agent_index],
             )
-            for seat in self.agents
-            if terminated[seat] or truncated[seat]
+            for agent_index in self.agents
+            if terminated[agent_index] or truncated[agent_index]
         }
         self._unfinished.difference_update(exits)
         if over := not self._unfinished:
@@ -147,7 +147,11 @@ class ListGame(Game):
     def _waiting(self, observations: Any, infos: list[Mapping[str, Any]]) -> Waiting:
         if isinstance(observations, Mapping) or len(observations) != len(self.agents):
             raise EnvFault(f"The env has {len(self.agents)} agents. Return a list with an observation for each.")
-        return {seat: (observations[seat], infos[seat]) for seat in self.agents if infos[seat].get(ACTIVE, True)}
+        return {
+            agent_index: (observations[agent_index], infos[agent_index])
+            for agent_index in self.agents
+            if infos[agent_index].get(ACTIVE, True)
+        }
 
 
 def is_game(env: Any) -> bool:

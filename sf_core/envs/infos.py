@@ -42,14 +42,14 @@ def gathered(infos: Info | Sequence[Info]) -> Info:
     return arrays
 
 
-def info_of(slot: int, slots: int, info: Info) -> dict[str, Any]:
+def info_of(index: int, count: int, info: Info) -> dict[str, Any]:
     """One slot's part of a vector env's info. A value without an entry for each slot is that of all."""
 
     def own(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return info_of(slot, slots, value)
+            return info_of(index, count, value)
         has_entries = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-        return value[slot] if has_entries and len(value) == slots else value
+        return value[index] if has_entries and len(value) == count else value
 
     given = (key for key in info if not str(key).startswith("_") and own(info.get(f"_{key}", True)))
     return {key: own(info[key]) for key in given}

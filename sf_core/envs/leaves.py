@@ -25,10 +25,10 @@ def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.
         yield path, space
 
 
-def refuse_variable_size(space: spaces.Space, role: str, within: Path = ()) -> None:
+def check_fixed_size(space: spaces.Space, role: str, within: Path = ()) -> None:
     for path, leaf in leaves(space, within):
         if isinstance(leaf, spaces.OneOf):
-            refuse_variable_size(spaces.Tuple(leaf.spaces), role, path)
+            check_fixed_size(spaces.Tuple(leaf.spaces), role, path)
         elif not isinstance(leaf, FIXED_SIZE) and not (
             isinstance(leaf, spaces.Text) and leaf.min_length == leaf.max_length
         ):

@@ -20,34 +20,34 @@ class _Agent:
         self.acted_on: Arrays | None = None  # None until the policy has acted: there is nothing to credit before
 
 
-class Seats(Adapter):
+class MultiAgentAdapter(Adapter):
     """A slot is idle whenever its agent is not asked to act. Its reward or its end may still come then."""
 
-    def __init__(self, game: Game, spec: EnvSpec, first_slot: int) -> None:
-        super().__init__(game.env, spec, first_slot)
-        self._game, self._kinds = game, spec.seat_kinds
+    def __init__(self, game: Game, spec: EnvSpec, first_index: int) -> None:
+        super().__init__(game.env, spec, first_index)
+        self._game, self._kinds = game, spec.agent_kinds
 
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._agents = [_Agent() for _ in self._kinds]
         for array in into.obs.values():  # a fault may have left NaN in a row that will be idle
-            array[self.slots] = 0
+            array[self.indices] = 0
         self._ask(self._game.reset(seed), into)
 
     def step(self, action: np.ndarray, out: StepOutputs, finished: Finished) -> None:
         """`action` has a row for each seat."""
-        for seat in self._waiting:
-            self._agents[seat].steps += 1
-            self._agents[seat].acted_on = self._latest
-        turn = self._game.step(lambda seat: self._decode(seat, action))
-        out.rewards[self.slots] = 0
-        for seat, reward in turn.rewards.items():
-            agent = self._agents[seat]
+        for agent_index in self._waiting:
+            self._agents[agent_index].steps += 1
+            self._agents[agent_index].acted_on = self._latest
+        turn = self._game.step(lambda agent_index: self._decode(agent_index, action))
+        out.rewards[self.indices] = 0
+        for agent_index, reward in turn.rewards.items():
+            agent = self._agents[agent_index]
             reward = as_reward(reward)
             agent.score += reward
             if agent.acted_on is not None:
-                out.rewards[self._slot + seat] = reward
-        for seat, leaving in turn.exits.items():
-            self._see_off(seat, leaving, out, finished)
+                out.rewards[self._first_index + agent_index] = reward
+        for agent_index, leaving in turn.exits.items():
+            self._end_episode(agent_index, leaving, out, finished)
         self.game_over = turn.over
         self._ask(turn.waiting, out)
 
@@ -56,32 +56,32 @@ class Seats(Adapter):
         for agent in self._agents:
             agent.scored, agent.acted_on = not under_way, None
 
-    def _decode(self, seat: int, rows: np.ndarray) -> Any:
-        actions = self._spec.kinds[self._kinds[seat]].actions
-        return next(iter(actions.decode_each(rows[seat : seat + 1, : actions.columns])))
+    def _decode(self, agent_index: int, rows: np.ndarray) -> Any:
+        actions = self._spec.kinds[self._kinds[agent_index]].actions
+        return next(iter(actions.decode_each(rows[agent_index : agent_index + 1, : actions.columns])))
 
-    def _see_off(self, seat: int, leaving: Exit, out: StepOutputs, finished: Finished) -> None:
-        agent, self._agents[seat], slot = self._agents[seat], _Agent(), self._slot + seat
+    def _end_episode(self, agent_index: int, leaving: Exit, out: StepOutputs, finished: Finished) -> None:
+        agent, self._agents[agent_index], index = self._agents[agent_index], _Agent(), self._first_index + agent_index
         if agent.scored and (agent.steps or agent.score):
-            finished.append((slot, episode_record(agent.score, agent.steps * self._spec.frameskip, leaving.info)))
+            finished.append((index, episode_record(agent.score, agent.steps * self._spec.frameskip, leaving.info)))
         if agent.acted_on is None:
             return
-        out.terminated[slot], out.truncated[slot] = leaving.terminated, not leaving.terminated
+        out.terminated[index], out.truncated[index] = leaving.terminated, not leaving.terminated
         if not leaving.terminated and leaving.observation is not None:
-            self._write(seat, leaving.observation, leaving.info, out.final_obs, acts=False)
+            self._write(agent_index, leaving.observation, leaving.info, out.final_obs, acts=False)
         elif not leaving.terminated:  # the last that it acted on stands in
             for key, array in out.final_obs.items():
-                array[slot] = agent.acted_on[key][slot]
+                array[index] = agent.acted_on[key][index]
 
     def _ask(self, waiting: Waiting, out: StepOutputs) -> None:
         self._waiting, self._latest = waiting, out.obs
-        out.idle[self.slots] = True
-        for seat, (observation, info) in waiting.items():
-            out.idle[self._slot + seat] = False
-            self._write(seat, observation, info, out.obs, acts=True)
+        out.idle[self.indices] = True
+        for agent_index, (observation, info) in waiting.items():
+            out.idle[self._first_index + agent_index] = False
+            self._write(agent_index, observation, info, out.obs, acts=True)
 
-    def _write(self, seat: int, observation: Any, info: Any, into: Arrays, acts: bool) -> None:
-        kind = self._kinds[seat]
+    def _write(self, agent_index: int, observation: Any, info: Any, into: Arrays, acts: bool) -> None:
+        kind = self._kinds[agent_index]
         arrays = self._spec.inputs_of(kind, into)
         for key, value in self._spec.kinds[kind].read(observation, info, acts=acts).items():
-            arrays[key][self._slot + seat] = value
+            arrays[key][self._first_index + agent_index] = value

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.leaves import Path, leaves, parts_of, refuse_variable_size
+from sf_core.envs.leaves import Path, check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
 PLAIN_KEY = "obs"  # the key of an observation that is not a Dict or a Tuple
@@ -115,7 +115,7 @@ class ObjectField(ObservationField):
 
 class ObservationLayout:
     def __init__(self, space: spaces.Space) -> None:
-        refuse_variable_size(space, "Observation")
+        check_fixed_size(space, "Observation")
         self.space = space
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         fields = [_field(path, leaf) for path, leaf in leaves(space) if path[:1] != (MASK_KEY,)]

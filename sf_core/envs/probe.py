@@ -17,11 +17,11 @@ from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import Game, as_game, is_game
 from sf_core.envs.infos import gathered, is_list_of_infos
-from sf_core.envs.leaves import refuse_variable_size
-from sf_core.envs.multi_agent_adapter import Seats
+from sf_core.envs.leaves import check_fixed_size
+from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
-from sf_core.envs.spec import EnvSpec, Seat
+from sf_core.envs.spec import AgentSpec, EnvSpec
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 from sf_core.envs.wrappers import warn_of_ignored_conventions
 from sf_core.errors import EnvFault, UsageError
@@ -74,7 +74,7 @@ def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
         singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
         found.append(_checked_space(name, next(singles, getattr(env, name, None))))
     spec = _spec_of(env, found, rescale_actions)
-    return dataclasses.replace(spec, slots=size, can_draw=False) if size else spec
+    return dataclasses.replace(spec, num_agents=size, can_draw=False) if size else spec
 
 
 def _checked_space(name: str, space: Any) -> spaces.Space:
@@ -83,7 +83,7 @@ def _checked_space(name: str, space: Any) -> spaces.Space:
         raise EnvFault(
             f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
         )
-    refuse_variable_size(space, name.partition("_")[0].title())
+    check_fixed_size(space, name.partition("_")[0].title())
     return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
 
 
@@ -104,17 +104,17 @@ def _try_a_turn(game: Game, rescale_actions: bool) -> EnvSpec:
         raise EnvFault("The env has no agents. List them in possible_agents.")
     waiting = game.reset(0)
     pairs = [[_checked_space(name, game.space(name, agent)) for name in SPACES] for agent in game.agents]
-    distinct = [pair for seat, pair in enumerate(pairs) if pairs.index(pair) == seat]
+    distinct = [pair for agent_index, pair in enumerate(pairs) if pairs.index(pair) == agent_index]
     gives_masks = any(MASK_KEY in info for _, info in waiting.values())
     first, *others = (_with_mask(_spec_of(game.env, pair, rescale_actions), gives_masks) for pair in distinct)
-    seats = tuple(Seat(str(agent), distinct.index(pair)) for agent, pair in zip(game.agents, pairs, strict=True))
-    spec = dataclasses.replace(first, slots=len(seats), seats=seats, other_kinds=tuple(others))
+    agents = tuple(AgentSpec(str(agent), distinct.index(pair)) for agent, pair in zip(game.agents, pairs, strict=True))
+    spec = dataclasses.replace(first, num_agents=len(agents), agents=agents, other_kinds=tuple(others))
     notes = set()
-    for seat, (observation, _) in waiting.items():
-        notes |= check_observation(spec.kinds[seats[seat].kind], observation, (), "from reset")
+    for agent_index, (observation, _) in waiting.items():
+        notes |= check_observation(spec.kinds[agents[agent_index].kind], observation, (), "from reset")
     for note in sorted(notes):
         log.warning(note)
-    adapter, out = Seats(game, spec, 0), StepOutputs.allocate(spec, spec.slots)
+    adapter, out = MultiAgentAdapter(game, spec, 0), StepOutputs.allocate(spec, spec.num_agents)
     adapter.reset(0, out)
     adapter.step(spec.random_actions(np.random.default_rng(0), out.obs), out, [])
     return spec
@@ -126,7 +126,7 @@ def _with_mask(spec: EnvSpec, in_info: bool) -> EnvSpec:
 
 
 def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
-    calls, leading = NumpyCalls(env), () if batch_size_of(env) is None else (spec.slots,)
+    calls, leading = NumpyCalls(env), () if batch_size_of(env) is None else (spec.num_agents,)
     result = _with_one_info(calls.first_reset(0), leading)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
@@ -135,7 +135,7 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
     notes = check_observation(spec, observation, leading, "from reset")
 
     allowed = spec.read(observation, info, leading).get(MASK_KEY)
-    rows = spec.actions.sample(np.random.default_rng(0), allowed, spec.slots)
+    rows = spec.actions.sample(np.random.default_rng(0), allowed, spec.num_agents)
     result = calls.step(spec.actions.decode(rows) if leading else next(iter(spec.actions.decode_each(rows))))
     count = len(result) if isinstance(result, tuple | list) else 1
     if count != 5:

@@ -16,7 +16,7 @@ from sf_core.envs.plain_spaces import from_plain, to_plain
 Value = TypeVar("Value")
 
 
-class Seat(NamedTuple):
+class AgentSpec(NamedTuple):
     """The slot of one agent, in an env that has several. Agents with the same spaces are of one kind."""
 
     name: str
@@ -29,10 +29,10 @@ class EnvSpec:
     action_space: spaces.Space
     frameskip: int = 1
     mask_in_info: bool = False
-    slots: int = 1  # of one env: more for a vector env, or for several agents
+    num_agents: int = 1  # of one env: more for a vector env, or for several agents
     rescale_actions: bool = True
     can_draw: bool = False
-    seats: tuple[Seat, ...] = ()
+    agents: tuple[AgentSpec, ...] = ()
     other_kinds: tuple["EnvSpec", ...] = ()
     reward_shaping: Any = None  # the env's own scheme, if it lets one be set
 
@@ -55,17 +55,17 @@ class EnvSpec:
     @cached_property
     def kinds(self) -> tuple["EnvSpec", ...]:
         """What a model is built for."""
-        return (replace(self, slots=1, seats=(), other_kinds=()), *self.other_kinds) if self.seats else (self,)
+        return (replace(self, num_agents=1, agents=(), other_kinds=()), *self.other_kinds) if self.agents else (self,)
 
     @property
-    def seat_kinds(self) -> list[int]:
+    def agent_kinds(self) -> list[int]:
         """An env of one agent has one seat, and so has each env of a vector."""
-        return [seat.kind for seat in self.seats] or [0]
+        return [agent.kind for agent in self.agents] or [0]
 
     @property
     def games(self) -> int:
         """How many one env plays side by side."""
-        return self.slots // len(self.seat_kinds)
+        return self.num_agents // len(self.agent_kinds)
 
     @property
     def has_images(self) -> bool:
@@ -96,7 +96,7 @@ class EnvSpec:
     def random_actions(self, random: np.random.Generator, inputs: Arrays) -> np.ndarray:
         """A row of allowed actions for each slot of some whole envs."""
         count = len(next(iter(inputs.values())))
-        rows, kinds = np.zeros((count, self.action_columns), np.float32), np.resize(self.seat_kinds, count)
+        rows, kinds = np.zeros((count, self.action_columns), np.float32), np.resize(self.agent_kinds, count)
         for kind, spec in enumerate(self.kinds):
             drawn = spec.actions.sample(random, self.inputs_of(kind, inputs).get(MASK_KEY), count)
             rows[kinds == kind, : spec.actions.columns] = drawn[kinds == kind]

@@ -9,20 +9,20 @@ from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
-from sf_core.experiment.players import load_lineup
+from sf_core.experiment.players import load_players
 from sf_core.experiment.scores import IF_ENDLESS, average_line, interval_line, player_lines, write_csv
 from sf_core.experiment.settings import Settings
 from sf_core.launch.wiring import wire_evaluation
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import choose_device
-from sf_core.processes.cloudpickled import Portable, PortableFactory
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
 from sf_core.processes.hosts import ProcessHost
 from sf_core.processes.resources import require_descriptors
 from sf_core.processes.supervisor import supervise
 from sf_core.stopping import Interrupted, StopSignals
-from sf_core.training.job import EvaluationSetup, ModelRecipe, UserCode
-from sf_core.workers.env_probe import Prober
+from sf_core.training.job import EvaluationSetup, ModelFactory, UserCode
+from sf_core.workers.env_probe import EnvProbe
 from sf_core.workers.messages import Evaluated, Report
 
 log = logging.getLogger(__name__)
@@ -35,31 +35,33 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
     """Returns the signal that cut it short, if one did."""
     config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
     device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
-    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
+    make_env = CloudpickledEnvFactory(env_factory(code.env or config.run.env, config.env_options))
     with StopSignals() as signals:
         try:
-            spec = Prober(config.model.rescale_actions, False, silence_limit, signals, str(device)).spec_of(make_env)
+            spec = EnvProbe(config.model.rescale_actions, False, silence_limit, signals, str(device)).spec_of(make_env)
         except Interrupted:
             return signals.received
-        lineup, weights = load_lineup(settings, wanted, spec, code.custom), []
-        for entrant in filter(None, lineup.entrants):
-            weights.append(SharedWeights(entrant.model))
-            weights[-1].publish(entrant.model, 0)
-        recipes = [
-            ModelRecipe(each.spec, each.config, Portable(each.custom, "The custom model"), device) if each else None
-            for each in lineup.entrants
+        players, weights = load_players(settings, wanted, spec, code.custom), []
+        for player in filter(None, players.loaded):
+            weights.append(SharedWeights(player.model))
+            weights[-1].publish(player.model, 0)
+        factories = [
+            ModelFactory(each.spec, each.config, CloudpickleWrapper(each.custom, "The custom model"), device)
+            if each
+            else None
+            for each in players.loaded
         ]
         workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.games))
         require_descriptors(workers)
         seed = seed_or_random(wanted.seed)
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
-        setup = EvaluationSetup(make_env, spec, recipes, lineup.seating, wanted.eval_deterministic, str(device))
-        stations = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
-        episodes = _collect(ProcessHost(stations, silence_limit), count, signals)
+        setup = EvaluationSetup(make_env, spec, factories, players.assignment, wanted.eval_deterministic, str(device))
+        event_loops = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
+        episodes = _collect(ProcessHost(event_loops, silence_limit), count, signals)
 
     if 0 < len(episodes) < count:
         log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)
-    log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
+    log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
     if episodes:
         log.info(interval_line(episodes))
     if episodes and wanted.csv_folder_name is not None:
@@ -76,7 +78,7 @@ def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episod
 
     def handle(name: str, report: Report) -> None:
         if isinstance(report, Evaluated):
-            played.extend(((host.names.index(name), slot), episode) for slot, episode in report.episodes)
+            played.extend(((host.names.index(name), index), episode) for index, episode in report.episodes)
 
     def tick() -> bool:
         nonlocal told_at

@@ -7,8 +7,8 @@ from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import own_randomness
 from sf_core.learning.weights import SharedWeights
-from sf_core.processes.event_loop import Station
-from sf_core.processes.worker import Component
+from sf_core.processes.event_loop import EventLoop
+from sf_core.processes.worker import Worker
 from sf_core.sampling.evaluation import Evaluation
 from sf_core.training.job import EvaluationSetup
 from sf_core.workers.messages import Evaluated
@@ -16,12 +16,12 @@ from sf_core.workers.messages import Evaluated
 STEPS_PER_TURN = 16
 
 
-class EvaluatorComponent(Component):
+class EvaluationWorker(Worker):
     """Plays the newest snapshot whenever it is idle, on the same seeds each time. Its version is its frames."""
 
     def __init__(
         self,
-        station: Station,
+        event_loop: EventLoop,
         setup: EvaluationSetup,
         snapshots: Sequence[SharedWeights],  # one for each model that does not play at random
         envs: Sequence[EnvContext],
@@ -29,7 +29,7 @@ class EvaluatorComponent(Component):
         seed: int,
         policy: int,
     ) -> None:
-        super().__init__(station)
+        super().__init__(event_loop)
         self._setup, self._snapshots, self._contexts, self._quotas, self._seed = setup, snapshots, envs, quotas, seed
         self._envs: EnvBatch | None = None
         self._evaluation: Evaluation | None = None
@@ -39,7 +39,7 @@ class EvaluatorComponent(Component):
         yield "building the model"
         with own_randomness(self._seed):
             self._models = [each.build().to(each.device).for_acting() if each else None for each in self._setup.models]
-        self._envs = EnvBatch(self._setup.spec, len(self._contexts), busy=self.station.busy_env)
+        self._envs = EnvBatch(self._setup.spec, len(self._contexts), busy=self.event_loop.busy_env)
         for number, context in enumerate(self._contexts, 1):
             yield f"env {number} of {len(self._contexts)}"
             with own_randomness(context.seed):
@@ -56,7 +56,7 @@ class EvaluatorComponent(Component):
                 if not self._evaluation.done:
                     episodes += self._evaluation.step()
         if episodes:
-            self.station.report(Evaluated(self._env_steps, episodes, self._evaluation.done, self._policy))
+            self.event_loop.report(Evaluated(self._env_steps, episodes, self._evaluation.done, self._policy))
         if self._evaluation.done:
             self._evaluation = None
         return True
@@ -75,4 +75,4 @@ class EvaluatorComponent(Component):
         with own_randomness(self._seed):
             self._envs.restart()
         setup = self._setup
-        return Evaluation(self._envs, self._models, self._quotas, setup.deterministic, self._seed, setup.seating)
+        return Evaluation(self._envs, self._models, self._quotas, setup.deterministic, self._seed, setup.assignment)

@@ -56,7 +56,7 @@ def agent_for_env(
 
 
 def agent_for_spec(settings: Settings, checkpoint: Checkpoint, spec: EnvSpec, custom: CustomParts) -> ActorCritic:
-    config = settings.for_env(spec.has_images, spec.slots).config.model
+    config = settings.for_env(spec.has_images, spec.num_agents).config.model
     return load_agent(checkpoint, spec, config, settings.family.encoder_names, custom)
 
 

@@ -75,23 +75,23 @@ class CheckpointFormat:
         }
 
     def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
-        self._refuse_another_kind(checkpoint, model)
-        stored, weights, misfits, names = dict(checkpoint["model"]), {}, [], self._names_on_disk(model)
+        self._check_same_kind(checkpoint, model)
+        stored, weights, mismatches, names = dict(checkpoint["model"]), {}, [], self._names_on_disk(model)
         for name, ours in model.state_dict().items():
             on_disk = names[name]
             wanted = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
             tensor = stored.pop(on_disk, None)
             if tensor is None:
-                misfits.append(f"{on_disk} is missing")
+                mismatches.append(f"{on_disk} is missing")
             elif tensor.shape != wanted:
-                misfits.append(f"{on_disk} is {list(tensor.shape)}, not {list(wanted)}")
+                mismatches.append(f"{on_disk} is {list(tensor.shape)}, not {list(wanted)}")
             else:
                 weights[name] = tensor.permute(1, 2, 0) if _is_image(name, ours) else tensor
-        misfits += [f"{name} has no place" for name in stored]
-        if misfits:
-            more = f"; and {len(misfits) - 3} more" if len(misfits) > 3 else ""
+        mismatches += [f"{name} has no place" for name in stored]
+        if mismatches:
+            more = f"; and {len(mismatches) - 3} more" if len(mismatches) > 3 else ""
             raise UsageError(
-                f"The checkpoint does not fit this env and model: {'; '.join(misfits[:3])}{more}. "
+                f"The checkpoint does not fit this env and model: {'; '.join(mismatches[:3])}{more}. "
                 "Use the env and model flags that it was trained with."
             )
         model.load_state_dict(weights)
@@ -115,7 +115,7 @@ class CheckpointFormat:
                 "The checkpoint's optimiser state does not fit its model. Start a new run from it with --warm_start."
             ) from None
 
-    def _refuse_another_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
+    def _check_same_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
         trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
         if not trained_on.fits(self.spec):
             raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")

@@ -29,7 +29,7 @@ class RunFolder:
         self.summaries = self.path / ".summary" / str(policy)
         self.checkpoints = self.path / f"checkpoint_p{policy}"
         self.pool = self.checkpoints / "pool"
-        self.bequest = self.checkpoints / "bequest.tmp"  # another policy's state, on its way to this one
+        self.exported_weights = self.checkpoints / "bequest.tmp"  # another policy's state, on its way to this one
         self._lock = self.path / ".lock"
 
     @classmethod
@@ -87,7 +87,7 @@ class RunFolder:
         except OSError as error:
             raise RunError(f"Cannot write {path}: {error.strerror}. Make room on that disk.") from None
 
-    def refuse_if_unfit_for_training(self) -> None:
+    def check_fit_for_training(self) -> None:
         """Asked before the slow part of start-up."""
         subfolders = (self.checkpoints / name for name in ("milestones", "superseded", "pool", "pool/superseded"))
         for path in (self.summaries.parent, self.summaries, self.checkpoints, *subfolders, self._lock):

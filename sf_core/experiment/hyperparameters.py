@@ -5,7 +5,7 @@ import random
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sf_core.algo.population import Rule, Tuning, mutate
+from sf_core.algo.population import Hyperparameters, Rule, mutate
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import Config, LossConfig, OptimizerConfig, PbtConfig
 from sf_core.errors import UsageError
@@ -19,7 +19,7 @@ def rule_of(pbt: PbtConfig) -> Rule:
     return Rule(pbt.pbt_replace_fraction, *gaps, pbt.pbt_mutation_rate, (pbt.pbt_perturb_min, pbt.pbt_perturb_max))
 
 
-def first_tuning(config: Config, shaping: Any) -> Tuning:
+def initial_hyperparameters(config: Config, shaping: Any) -> Hyperparameters:
     """An adaptive schedule would override a mutated rate, so there it is left out."""
     names = [*["learning_rate"] * (not config.optimizer.adapts_to_kl), *TUNED]
     names += ["gamma"] * config.pbt.pbt_optimize_gamma
@@ -29,11 +29,11 @@ def first_tuning(config: Config, shaping: Any) -> Tuning:
     )
 
 
-def tuning_at_start(
+def hyperparameters_at_start(
     config: Config, shaping: Any, stored: Mapping[str, Any] | None, changed: Collection[str], seed: int | None
-) -> Tuning:
+) -> Hyperparameters:
     """What is `stored` wins, but for flags that have `changed`. With a seed, a new policy begins with a mutation."""
-    first = first_tuning(config, shaping)
+    first = initial_hyperparameters(config, shaping)
     if stored is None:
         return first if seed is None else mutate(first, first, rule_of(config.pbt), random.Random(seed))
     flags = flags_of(LossConfig, OptimizerConfig)
@@ -46,7 +46,7 @@ def tuning_at_start(
     return first | kept | ({SHAPING: json.loads(json.dumps(stored[SHAPING]))} if fits else {})
 
 
-def numbers_in(tuning: Tuning) -> dict[str, float]:
+def numbers_in(hyperparameters: Hyperparameters) -> dict[str, float]:
     """Under Sample Factory's names: cfg_NAME, and rew_NAME with _INDEX for the items of a list."""
 
     def walk(name: str, value: Any) -> dict[str, float]:
@@ -55,8 +55,8 @@ def numbers_in(tuning: Tuning) -> dict[str, float]:
             return {tag: each for key, inner in items for tag, each in walk(f"{name}_{key}", inner).items()}
         return {name: value} if type(value) in (int, float) else {}
 
-    settings = {name: value for name, value in tuning.items() if name != SHAPING}
-    return walk("cfg", settings) | walk("rew", tuning.get(SHAPING, {}))
+    settings = {name: value for name, value in hyperparameters.items() if name != SHAPING}
+    return walk("cfg", settings) | walk("rew", hyperparameters.get(SHAPING, {}))
 
 
 def _outline(tree: Any) -> Any:

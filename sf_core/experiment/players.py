@@ -16,15 +16,15 @@ from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import Settings
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
-from sf_core.sampling.evaluation import Seating
-from sf_core.sampling.policy_mapping import make_roster
+from sf_core.sampling.evaluation import PlayerAssignment
+from sf_core.sampling.policy_mapping import make_policy_mapping
 
 log = logging.getLogger(__name__)
 
 RANDOM = "random"
 
 
-class Entrant(NamedTuple):
+class Player(NamedTuple):
     model: ActorCritic
     spec: EnvSpec
     config: ModelConfig
@@ -32,47 +32,47 @@ class Entrant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lineup:
+class Players:
     names: list[str]
-    entrants: list[Entrant | None]  # None plays at random
-    seating: Seating
+    loaded: list[Player | None]  # None plays at random
+    assignment: PlayerAssignment
 
 
-def load_lineup(
+def load_players(
     settings: Settings, wanted: MatchConfig, spec: EnvSpec, custom: CustomParts, own: Checkpoint | None = None
-) -> Lineup:
+) -> Players:
     """`own` is the checkpoint of --policy_index, where exactly that one must play."""
-    config, kinds = settings.config, spec.seat_kinds
+    config, kinds = settings.config, spec.agent_kinds
     if wanted.players and len(kinds) % len(wanted.players):
         raise UsageError(
             f"--players names {len(wanted.players)}, and the env has {len(kinds)} agent{'s' * (len(kinds) > 1)}. "
             "Name one for each, or a few to repeat."
         )
     first = str(config.location.policy_index)
-    seated = list(wanted.players * len(kinds))[: len(kinds)] or _own_players(settings, spec)
-    names = list(dict.fromkeys(seated if wanted.players else [first, *seated]))
+    assigned = list(wanted.players * len(kinds))[: len(kinds)] or _own_players(settings, spec)
+    names = list(dict.fromkeys(assigned if wanted.players else [first, *assigned]))
     swaps = wanted.swap_seats and bool(wanted.players) and len(spec.kinds) == 1 and not config.policies.policy_mapping
 
-    entrants: list[Entrant | None] = []
+    loaded: list[Player | None] = []
     for name in names:
-        kind, *others = {kind for kind, player in zip(kinds, seated, strict=True) if player == name}
+        kind, *others = {kind for kind, player in zip(kinds, assigned, strict=True) if player == name}
         if others and name != RANDOM:
-            agents = " ".join(seat.name for seat in spec.seats)
+            agents = " ".join(agent.name for agent in spec.agents)
             raise UsageError(f"--players gives {name} agents with unlike spaces. Name a player for each of: {agents}.")
         opened = own if name == first else None
-        entrants.append(None if name == RANDOM else _enter(name, opened, settings, spec, kind, custom))
-    return Lineup(names, entrants, Seating(tuple(map(names.index, seated)), swaps))
+        loaded.append(None if name == RANDOM else _enter(name, opened, settings, spec, kind, custom))
+    return Players(names, loaded, PlayerAssignment(tuple(map(names.index, assigned)), swaps))
 
 
 def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
     """--policy_index in every seat that it can take, and the first policy that can in each of the others."""
     chosen = settings.config.location.policy_index
-    if not spec.seats:
+    if not spec.agents:
         return [str(chosen)]
-    roster = make_roster(settings.config.policies, spec)
-    if chosen >= roster.policies:
-        raise UsageError(f"--policy_index must be below this run's {roster.policies} policies.")
-    return [str(chosen if chosen in own else own[0]) for own in roster.candidates]
+    mapping = make_policy_mapping(settings.config.policies, spec)
+    if chosen >= mapping.policies:
+        raise UsageError(f"--policy_index must be below this run's {mapping.policies} policies.")
+    return [str(chosen if chosen in own else own[0]) for own in mapping.candidates]
 
 
 def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
@@ -92,9 +92,9 @@ def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
 
 def _enter(
     name: str, opened: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
-) -> Entrant:
+) -> Player:
     checkpoint, run = (opened, settings.folder) if opened else _open(name, settings)
-    own = config = settings.for_env(spec.has_images, spec.slots).config.model
+    own = config = settings.for_env(spec.has_images, spec.num_agents).config.model
     encoder_names = settings.family.encoder_names
     if run and run.path.resolve() != settings.folder.path.resolve():
         config, encoder_names = saved_model(run)
@@ -102,4 +102,4 @@ def _enter(
     if config.rescale_actions != own.rescale_actions and spec.kinds[kind].has_box_actions:
         raise UsageError(f"{name} was trained with another --rescale_actions, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
-    return Entrant(model, spec.kinds[kind], config, custom.for_acting())
+    return Player(model, spec.kinds[kind], config, custom.for_acting())

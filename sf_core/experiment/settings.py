@@ -13,14 +13,14 @@ from sf_core.config import sample_factory
 from sf_core.config.defaults import defaults_for
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
-from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_idle
+from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_unused
 from sf_core.config.sections import Config, LocationConfig, ModelConfig, RunConfig, training_flags
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import family_of, installed_families
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.trust import refuse_untyped_code, refuse_untyped_paths, without_paths
+from sf_core.experiment.trust import check_code_was_typed, check_paths_were_typed, without_paths
 
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
 
@@ -37,10 +37,10 @@ class Settings:
     saved: Mapping[str, Any]
     defaults: Mapping[str, object]  # the family's, or its preset's
 
-    def for_env(self, has_images: bool, slots: int, has_memory: bool | None = None) -> "Settings":
+    def for_env(self, has_images: bool, num_agents: int, has_memory: bool | None = None) -> "Settings":
         """With the defaults that depend on the env, once it has been seen."""
         defaults = {
-            **defaults_for(has_images, slots, self.config.batch, self.config.policies.self_play),
+            **defaults_for(has_images, num_agents, self.config.batch, self.config.policies.self_play),
             **self.defaults,
         }
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
@@ -93,7 +93,7 @@ def load_playback_settings(
     others |= dict.fromkeys((*training_flags(), "eval_env_kwargs"), "it applies to training")
     used = {"preset", *flags_of(LocationConfig, ModelConfig, own)}
     no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
-    typed, left_out = without_idle(typed, no_effect), flags_of(own).keys() - {"env"}
+    typed, left_out = without_unused(typed, no_effect), flags_of(own).keys() - {"env"}
     return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
 
 
@@ -124,7 +124,7 @@ def load_settings(typed: Mapping[str, object], purpose: Purpose = "train", earli
         raise UsageError(f"{context}To start a run, name an env with --env.")
 
     family = family_of(env)
-    typed = sample_factory.without_idle_flags(typed, flags_of(family.options))
+    typed = sample_factory.without_unused_flags(typed, flags_of(family.options))
     for other in installed_families():
         for name in typed.keys() & flags_of(other.options).keys() - flags_of(family.options).keys():
             raise UsageError(f"--{name} is a flag of {other.options.__doc__} envs, and {env} is not one. Leave it out.")
@@ -144,8 +144,8 @@ def load_settings(typed: Mapping[str, object], purpose: Purpose = "train", earli
 def require_trust(settings: Settings, evaluates: bool = False) -> None:
     """Asked before an env is built."""
     values, trusted = settings.config.flat(), {*settings.typed, *([] if evaluates else ["eval_env", "eval_env_kwargs"])}
-    refuse_untyped_code({name: values[name] for name in ("env", "eval_env") if name not in trusted})
-    refuse_untyped_paths({name: values[name] for name in settings.free_form() if name not in trusted})
+    check_code_was_typed({name: values[name] for name in ("env", "eval_env") if name not in trusted})
+    check_paths_were_typed({name: values[name] for name in settings.free_form() if name not in trusted})
 
 
 def read_saved(folder: RunFolder) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sf_core.algo.population import FIRST_RATING, Tuning
+from sf_core.algo.population import FIRST_RATING, Hyperparameters
 from sf_core.envs.seeds import derive_seeds
 from sf_core.errors import UsageError
 from sf_core.experiment.agent import find_agent
@@ -12,7 +12,7 @@ from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.hyperparameters import tuning_at_start
+from sf_core.experiment.hyperparameters import hyperparameters_at_start
 from sf_core.experiment.settings import Settings
 from sf_core.models.actor_critic import ActorCritic
 
@@ -24,10 +24,10 @@ class StartingPoint:
     checkpoint: Path | None = None  # to resume from
     warm_start: Path | None = None  # or whose weights a new run begins with
     env_steps: int = 0
-    tuning: Tuning = field(default_factory=dict)
+    hyperparameters: Hyperparameters = field(default_factory=dict)
     rating: float = FIRST_RATING
     keeps_best: bool = False  # the best score, unless it now means something else
-    keeps_rate: bool = True  # an adaptive rate, unless the user asks for another
+    keeps_lr: bool = True  # an adaptive rate, unless the user asks for another
 
 
 def find_starting_point(
@@ -44,7 +44,7 @@ def find_starting_point(
         settings.config.location.load_checkpoint_kind,
     )
     assert config.run.seed is not None
-    folder.refuse_if_unfit_for_training()
+    folder.check_fit_for_training()
     own = CheckpointStore(folder.checkpoints).find(kind) if config.run.restart_behavior == "resume" else None
     warm_start, stored = None, Checkpoint()
     if own:
@@ -60,10 +60,10 @@ def find_starting_point(
         own.path if own else None,
         warm_start,
         stored.get("env_steps", 0),
-        tuning_at_start(config, format.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
+        hyperparameters_at_start(config, format.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
         float(stored.get("rating", FIRST_RATING)),
         keeps_best={"env", "env_kwargs", "save_best_metric"}.isdisjoint(changed),
-        keeps_rate={"learning_rate", "lr_schedule"}.isdisjoint(changed),
+        keeps_lr={"learning_rate", "lr_schedule"}.isdisjoint(changed),
     )
 
 

@@ -22,7 +22,7 @@ class Point(NamedTuple):
     wall_time: float
 
 
-class CurveWriter(Protocol):
+class SummaryWriter(Protocol):
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
         """Each point is a tag, a value and frames."""
 

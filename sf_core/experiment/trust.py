@@ -14,7 +14,7 @@ WITHHELD = "<withheld: it may be a local path>"
 _PLAIN_TEXT = re.compile(r"[\w -]*")
 
 
-def refuse_untyped_code(envs: Mapping[str, str]) -> None:
+def check_code_was_typed(envs: Mapping[str, str]) -> None:
     for name, value in envs.items():
         if is_label(value):
             raise UsageError(
@@ -27,7 +27,7 @@ def refuse_untyped_code(envs: Mapping[str, str]) -> None:
             )
 
 
-def refuse_untyped_paths(arguments: Mapping[str, Any]) -> None:
+def check_paths_were_typed(arguments: Mapping[str, Any]) -> None:
     for name, value in arguments.items():
         if without_paths(value) != value:
             text = shlex.quote(value if isinstance(value, str) else json.dumps(value))

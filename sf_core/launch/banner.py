@@ -6,23 +6,23 @@ from collections.abc import Iterator
 
 import torch
 
-from sf_core.config.resolve import changes, without_idle
+from sf_core.config.resolve import changes, without_unused
 from sf_core.experiment.settings import Settings
-from sf_core.launch.unused_flags import idle_flags
+from sf_core.launch.unused_flags import unused_flags
 from sf_core.models.description import describe_model
 from sf_core.processes.cpus import Cpus
-from sf_core.training.job import Job, ModelRecipe
+from sf_core.training.job import Job, ModelFactory
 
 log = logging.getLogger(__name__)
 
 
-def announce(job: Job, settings: Settings) -> None:
+def log_banner(job: Job, settings: Settings) -> None:
     config, layout, spec, first = job.config, job.layout, job.spec, job.policies[0]
-    if (rank := job.venue.rank).size > 1:
+    if (rank := job.store_address.rank).size > 1:
         where = f", on CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
         envs = _count(layout.num_workers * layout.num_envs_per_worker, "env")
         log.info(f"Rank {rank.index} of {rank.size}: {_place(first.learner_model)}, with {envs}{where}")
-    if not rank.leads:
+    if not rank.is_main:
         return
     log.info("Training on %s, seed %s, in %s", config.run.env, config.run.seed, settings.folder.path)
     if (start := first.start).checkpoint:
@@ -50,7 +50,7 @@ def announce(job: Job, settings: Settings) -> None:
     where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
     log.info(f"Inference: {' and '.join(map(_place, first.actor_models))}, {where}")
     pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
-    width = f" of {spec.slots} {'agents' if spec.seats else 'slots'}" if spec.slots > 1 else ""
+    width = f" of {spec.num_agents} {'agents' if spec.agents else 'slots'}" if spec.num_agents > 1 else ""
     log.info(
         f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
         f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
@@ -61,28 +61,30 @@ def announce(job: Job, settings: Settings) -> None:
         )
     if "fast" in settings.family.presets and not (config.run.preset or start.checkpoint or start.warm_start):
         log.info("For a good agent much sooner, start a run with --preset=fast.")
-    without_idle(settings.typed, idle_flags(job))
+    without_unused(settings.typed, unused_flags(job))
 
 
 def _describe_policies(job: Job) -> Iterator[str]:
-    roster = job.roster
+    mapping = job.mapping
     for index, policy in enumerate(job.policies):
-        rivals, recipe = roster.rivals(index), policy.learner_model
-        if index == rivals[0] and (job.spec.seats or roster.policies > 1):
-            names = [seat.name for seat, own in zip(job.spec.seats, roster.candidates, strict=False) if index in own]
+        rivals, factory = mapping.rivals(index), policy.learner_model
+        if index == rivals[0] and (job.spec.agents or mapping.policies > 1):
+            names = [
+                agent.name for agent, own in zip(job.spec.agents, mapping.candidates, strict=False) if index in own
+            ]
             who = f"Policy {index} plays" if len(rivals) == 1 else f"Policies {', '.join(map(str, rivals))} play"
             agents = f"agent{'s' * (len(names) > 1)} {textwrap.shorten(', '.join(names), 80, placeholder=' ...')}"
             yield f"{who} {agents if names else 'a share of the envs each'}"
-        if index == roster.kinds.index(roster.kinds[index]):
-            yield from describe_model(recipe.template, recipe.spec, job.config.model)
-    if roster.pool:
-        yield f"Self-play: {roster.past_share:.0%} of games are against up to {roster.pool} frozen versions"
+        if index == mapping.kinds.index(mapping.kinds[index]):
+            yield from describe_model(factory.template, factory.spec, job.config.model)
+    if mapping.pool:
+        yield f"Self-play: {mapping.past_share:.0%} of games are against up to {mapping.pool} frozen versions"
 
 
-def _place(recipe: ModelRecipe) -> str:
-    place = recipe.device
+def _place(factory: ModelFactory) -> str:
+    place = factory.device
     device = f"CUDA {place.index} ({torch.cuda.get_device_name(place)})" if place.type == "cuda" else "CPU"
-    return f"{device}, {str(recipe.precision).removeprefix('torch.')}"
+    return f"{device}, {str(factory.precision).removeprefix('torch.')}"
 
 
 def _count(number: int, noun: str) -> str:

@@ -10,7 +10,7 @@ import torch
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
-from sf_core.distributed.consistency import agree, ranks_on_this_host, refuse_across_ranks, refuse_shared_gpu
+from sf_core.distributed.consistency import agree, check_distinct_gpus, check_supported_across_ranks, ranks_on_this_host
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.comparison import check_meanings
 from sf_core.envs.registry import env_factory
@@ -22,20 +22,20 @@ from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import START_AFRESH, StartingPoint, find_starting_point
-from sf_core.launch.validation import refuse_misfits, refuse_too_few_envs
+from sf_core.launch.validation import check_enough_envs, validate_config
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, usable_gpus
-from sf_core.processes.cloudpickled import Portable, PortableFactory
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
 from sf_core.processes.resources import require_descriptors, require_memory
-from sf_core.sampling.policy_mapping import Roster, make_roster
+from sf_core.sampling.policy_mapping import PolicyMapping, make_policy_mapping
 from sf_core.sampling.rollout_buffers import are_mixed, trajectory_shapes
 from sf_core.sampling.shared_arrays import size_of
 from sf_core.stopping import StopSignals
-from sf_core.training.job import EvaluationSetup, Job, ModelRecipe, PolicyJob, UserCode
+from sf_core.training.job import EvaluationSetup, Job, ModelFactory, PolicyJob, UserCode
 from sf_core.training.layout import Layout, plan_layout
 from sf_core.training.placement import gains_from_gpu, gpus_of_rank, named_inference_gpus, place
-from sf_core.workers.env_probe import Prober
+from sf_core.workers.env_probe import EnvProbe
 
 SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: two, with final observations
 
@@ -44,42 +44,53 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendez
     config, rank = settings.config, rendezvous.rank
     gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
     gpus, ranks_here = gpus_of_rank(gpus, rank.local_index, rank.size), ranks_on_this_host(rendezvous)
-    changed = _allowed_changes(settings) if rank.leads else ()
+    changed = _allowed_changes(settings) if rank.is_main else ()
     silence_limit = config.recovery.heartbeat_reporting_interval
-    prober = Prober(
+    env_probe = EnvProbe(
         config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU)
     )
-    make_env = PortableFactory(env_factory(code.env or config.run.env, config.env_options))
-    spec = prober.spec_of(make_env)
-    custom = Portable(code.custom, "The custom model")
+    make_env = CloudpickledEnvFactory(env_factory(code.env or config.run.env, config.env_options))
+    spec = env_probe.spec_of(make_env)
+    custom = CloudpickleWrapper(code.custom, "The custom model")
     if not config.layout.serial_mode:
         pickle.dumps(custom)  # refuses what cannot be sent
 
-    config = settings.for_env(spec.has_images, spec.slots, code.custom.has_memory(spec.kinds[0])).config
-    roster = make_roster(config.policies, spec)
-    refuse_misfits(config, spec, roster)
+    config = settings.for_env(spec.has_images, spec.num_agents, code.custom.has_memory(spec.kinds[0])).config
+    mapping = make_policy_mapping(config.policies, spec)
+    validate_config(config, spec, mapping)
     too_small = bool(gpus) and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom)
     gpus = [] if too_small else gpus
     cpus = Cpus.detect().part(rank.local_index, ranks_here)
-    sizes = spec.has_images, spec.slots, roster.policies, bool(spec.seats)
+    sizes = spec.has_images, spec.num_agents, mapping.policies, bool(spec.agents)
     layout = plan_layout(config.layout, config.batch, cpus, bool(gpus), *sizes)
-    refuse_too_few_envs(roster, layout.num_workers * layout.num_envs_per_worker * spec.games)
+    check_enough_envs(mapping, layout.num_workers * layout.num_envs_per_worker * spec.games)
     drawn = rendezvous.exchange(seed_or_random(config.run.seed))[0]
     config = dataclasses.replace(
         config,
         run=dataclasses.replace(config.run, seed=drawn if config.run.seed is None else config.run.seed),
         layout=dataclasses.replace(config.layout, device="gpu" if gpus else "cpu", **layout.as_flags()),
-        policies=dataclasses.replace(config.policies, num_policies=roster.policies),
+        policies=dataclasses.replace(config.policies, num_policies=mapping.policies),
     )
-    refuse_across_ranks(config, rank)
-    refuse_shared_gpu(gpus, rendezvous)
+    check_supported_across_ranks(config, rank)
+    check_distinct_gpus(gpus, rendezvous)
 
-    recipes = _model_recipes(config, spec, roster, layout, custom, gpus)
-    _check_resources(config, layout, spec, [own[0] for own in recipes], ranks_here)
+    factories = _model_factories(config, spec, mapping, layout, custom, gpus)
+    _check_resources(config, layout, spec, [own[0] for own in factories], ranks_here)
     settings = dataclasses.replace(settings, config=config)
-    policies = [_prepare_policy(settings, index, own, changed, rank.leads) for index, own in enumerate(recipes)]
-    evaluation = _prepare_evaluation(settings, code, recipes[0][0], prober) if rank.leads else None
-    job = Job(config, layout, make_env, spec, roster, policies, evaluation, rendezvous.venue, prober.device, too_small)
+    policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
+    evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
+    job = Job(
+        config,
+        layout,
+        make_env,
+        spec,
+        mapping,
+        policies,
+        evaluation,
+        rendezvous.store_address,
+        env_probe.device,
+        too_small,
+    )
     return agree(job, settings, rendezvous)
 
 
@@ -95,74 +106,81 @@ def _allowed_changes(settings: Settings) -> Collection[str]:
     return changed
 
 
-def _gains_from_gpu(config: Config, spec: EnvSpec, custom: Portable[CustomParts]) -> bool:
-    models = (ModelRecipe(kind, config.model, custom).template for kind in spec.kinds)
+def _gains_from_gpu(config: Config, spec: EnvSpec, custom: CloudpickleWrapper[CustomParts]) -> bool:
+    models = (ModelFactory(kind, config.model, custom).template for kind in spec.kinds)
     parameters = max(sum(each.numel() for each in model.parameters()) for model in models)
     return gains_from_gpu(spec.has_images, parameters, config.batch.batch_size)
 
 
-def _model_recipes(
+def _model_factories(
     config: Config,
     spec: EnvSpec,
-    roster: Roster,
+    mapping: PolicyMapping,
     layout: Layout,
-    custom: Portable[CustomParts],
+    custom: CloudpickleWrapper[CustomParts],
     gpus: list[torch.device],
-) -> list[list[ModelRecipe]]:
+) -> list[list[ModelFactory]]:
     """For each policy: the learner's, then one for each device that acts."""
     may_be_low = spec.has_images and not custom.value.for_acting().names  # the user's modules were written for float32
-    learning_on, acting_on = place(gpus, roster.policies, layout.inference_workers)
+    learning_on, acting_on = place(gpus, mapping.policies, layout.inference_workers)
     if gpus and layout.inference_workers and config.cuda.inference_gpus:
         acting_on = named_inference_gpus(config.cuda.inference_gpus, count_gpus("gpu"), layout.inference_workers)
 
-    def recipe(kind: int, device: torch.device) -> ModelRecipe:
+    def factory(kind: int, device: torch.device) -> ModelFactory:
         precision = choose_precision(config.layout.precision, device, may_be_low)
-        return ModelRecipe(spec.kinds[kind], config.model, custom, device, precision, config.cuda.fused_rnn)
+        return ModelFactory(spec.kinds[kind], config.model, custom, device, precision, config.cuda.fused_rnn)
 
     return [
-        [recipe(kind, device) for device in (own, *acting_on)]
-        for kind, own in zip(roster.kinds, learning_on, strict=True)
+        [factory(kind, device) for device in (own, *acting_on)]
+        for kind, own in zip(mapping.kinds, learning_on, strict=True)
     ]
 
 
 def _prepare_policy(
-    settings: Settings, policy: int, recipes: list[ModelRecipe], changed: Collection[str], leads: bool
+    settings: Settings, policy: int, factories: list[ModelFactory], changed: Collection[str], is_main: bool
 ) -> PolicyJob:
-    learner_model, *actor_models = recipes
+    learner_model, *actor_models = factories
     format = CheckpointFormat(learner_model.spec, settings.family.encoder_names)
-    start = find_starting_point(settings, policy, format, learner_model.build, changed) if leads else StartingPoint()
-    checkpointer = Checkpointer(settings.folder.of_policy(policy), format, settings.config.saving, start, leads)
+    start = find_starting_point(settings, policy, format, learner_model.build, changed) if is_main else StartingPoint()
+    checkpointer = Checkpointer(settings.folder.of_policy(policy), format, settings.config.saving, start, is_main)
     return PolicyJob(learner_model, actor_models, checkpointer, start)
 
 
 def _prepare_evaluation(
-    settings: Settings, code: UserCode, trained: ModelRecipe, prober: Prober
+    settings: Settings, code: UserCode, trained: ModelFactory, env_probe: EnvProbe
 ) -> EvaluationSetup | None:
     config = settings.config
     if not config.evaluation.eval_every_env_steps:
         return None
     env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
 
-    def factory(options: Any) -> PortableFactory:
-        return PortableFactory(env_factory(env, options))
+    def factory(options: Any) -> CloudpickledEnvFactory:
+        return CloudpickledEnvFactory(env_factory(env, options))
 
-    spec, options = env_to_play(lambda options: prober.spec_of(factory(options)), settings.evaluation_env_options())
+    spec, options = env_to_play(lambda options: env_probe.spec_of(factory(options)), settings.evaluation_env_options())
     if len(spec.kinds) > 1 or not spec.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
     check_meanings(trained.spec, spec)
-    recipe = ModelRecipe(spec.kinds[0], trained.config, trained.custom)
-    return EvaluationSetup(factory(options), spec, [recipe], None, config.evaluation.eval_deterministic, prober.device)
+    model = ModelFactory(spec.kinds[0], trained.config, trained.custom)
+    return EvaluationSetup(
+        factory(options), spec, [model], None, config.evaluation.eval_deterministic, env_probe.device
+    )
 
 
 def _check_resources(
-    config: Config, layout: Layout, spec: EnvSpec, recipes: list[ModelRecipe], ranks_here: int
+    config: Config, layout: Layout, spec: EnvSpec, factories: list[ModelFactory], ranks_here: int
 ) -> None:
-    processes = layout.num_workers + layout.inference_workers + 2 * len(recipes)
+    processes = layout.num_workers + layout.inference_workers + 2 * len(factories)
     require_descriptors(1 if config.layout.serial_mode else processes)
-    state_size, *others = {recipe.template.state_size for recipe in recipes}  # building them tries the user's modules
+    state_size, *others = {
+        factory.template.state_size for factory in factories
+    }  # building them tries the user's modules
     if others:
         raise UsageError("The custom model's state has another size for each kind of agent. Give it one size.")
-    columns, mixed = layout.groups * layout.envs_per_group * spec.slots, are_mixed(len(recipes), bool(spec.seats))
+    columns, mixed = (
+        layout.groups * layout.envs_per_group * spec.num_agents,
+        are_mixed(len(factories), bool(spec.agents)),
+    )
     per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
-    count = layout.slots_per_group * columns + len(recipes) * per_learner
+    count = layout.buffers_per_group * columns + len(factories) * per_learner
     require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))

@@ -17,10 +17,10 @@ from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_file, only_warnings
 from sf_core.experiment.settings import Settings
-from sf_core.experiment.summaries import CurveWriter, Summaries
-from sf_core.experiment.wandb_curves import wandb_curves
+from sf_core.experiment.summaries import Summaries, SummaryWriter
+from sf_core.experiment.wandb_summaries import wandb_summaries
 from sf_core.extras import require_extra
-from sf_core.launch.banner import announce
+from sf_core.launch.banner import log_banner
 from sf_core.launch.preparation import prepare_job
 from sf_core.launch.wiring import wire
 from sf_core.models.devices import limited_to
@@ -36,11 +36,11 @@ log = logging.getLogger(__name__)
 
 
 def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:
-    folder, leads = settings.folder, rendezvous.rank.leads
-    if leads:
+    folder, is_main = settings.folder, rendezvous.rank.is_main
+    if is_main:
         if settings.config.wandb.with_wandb:
             require_extra("wandb", "wandb", "--with_wandb")
-        folder.refuse_if_unfit_for_training()
+        folder.check_fit_for_training()
     signals.interrupt_if_received()
     # One thread, because OpenMP's others hang in a process that was forked after using them.
     with restoring_torch_generator(), limited_to(1):
@@ -51,16 +51,16 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
     progress = [Progress(policy.start.env_steps, *limits) for policy in job.policies]
     for own, policy in zip(progress, job.policies, strict=True):
         own.rating = policy.start.rating
-    with _holding(folder, job.config) if leads else nullcontext():
+    with _holding(folder, job.config) if is_main else nullcontext():
         if not all(own.budget_spent for own in progress):
             _train(job, dataclasses.replace(settings, config=job.config), code, progress, signals)
-        elif leads:
+        elif is_main:
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
                 "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
             )
         frames, fps = [own.env_steps for own in progress], sum(own.overall_fps() for own in progress)
-        if leads:
+        if is_main:
             log.info("Collected %s, FPS: %.1f", str(dict(enumerate(frames))), fps)
     return TrainResult(folder.path, frames[0], fps, progress[0].mean("reward"), signals.received)
 
@@ -75,19 +75,19 @@ def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
 
 
 def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals) -> None:
-    config, rank = job.config, job.venue.rank
+    config, rank = job.config, job.store_address.rank
     with ExitStack() as stack:
         stack.callback(gc.collect)  # stations and components refer to each other, and hold the shared memory
         if not stack.enter_context(claiming(cpu for share in job.layout.worker_cpus or () for cpu in share)):
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
-        announce(job, settings)
-        curves = _open_records(job, settings, stack) if rank.leads else [[]]
-        keep_config = functools.partial(_keep_config, settings) if rank.leads else lambda: None
+        log_banner(job, settings)
+        curves = _open_records(job, settings, stack) if rank.is_main else [[]]
+        keep_config = functools.partial(_keep_config, settings) if rank.is_main else lambda: None
         host = open_host(wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)
         runner = Runner(stack.enter_context(closing(host)), progress, curves, job, code.callback, keep_config)
         try:
-            with nullcontext() if rank.leads else only_warnings(f"On rank {rank.index}: "):
+            with nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
                 runner.run(signals)
         except RunError as error:
             log.debug("%s", error)  # for sf_log.txt; the caller shows it
@@ -108,10 +108,10 @@ def _keep_config(settings: Settings) -> None:
         try_to(lambda: settings.folder.write_config(settings.to_save()))
 
 
-def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[CurveWriter]]:
+def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[SummaryWriter]]:
     """Bring the run folder to where training starts from. Returns where each policy's curves go."""
     settings.folder.write_config(settings.to_save())
-    curves: list[list[CurveWriter]] = []
+    curves: list[list[SummaryWriter]] = []
     for index, policy in enumerate(job.policies):
         folder = settings.folder.of_policy(index)
         for directory in (folder.checkpoints, folder.pool):
@@ -119,6 +119,6 @@ def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[C
         curves.append([stack.enter_context(closing(Summaries(folder.summaries, policy.start.env_steps)))])
     if job.config.wandb.with_wandb:
         about = settings.folder, job.config.location.experiment, settings.to_share(), len(curves)
-        for own, writer in zip(curves, stack.enter_context(wandb_curves(job.config.wandb, *about)), strict=True):
+        for own, writer in zip(curves, stack.enter_context(wandb_summaries(job.config.wandb, *about)), strict=True):
             own.append(writer)
     return curves

@@ -13,7 +13,7 @@ INITIAL_FLAGS = "policy_initialization policy_init_gain initial_stddev policy_he
 HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev continuous_tanh_scale"
 
 
-def idle_flags(job: Job) -> dict[str, str]:
+def unused_flags(job: Job) -> dict[str, str]:
     return {name: why for idle, names, why in _conditions(job) if idle for name in names.split()}
 
 
@@ -24,14 +24,14 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     images = [field.is_image for kind in spec.kinds for field in kind.observations.fields]
     yield not config.pbt.with_pbt, " ".join(flags_of(PbtConfig).keys() - {"with_pbt"}), "--with_pbt is off"
     yield not config.wandb.with_wandb, " ".join(flags_of(WandbConfig).keys() - {"with_wandb"}), "--with_wandb is off"
-    yield not job.roster.pool, "self_play_share self_play_pool self_play_period_env_steps", "--self_play is off"
-    yield not spec.seats or job.roster.policies == 1, "pbt_mix_policies_in_one_env", "no env has several policies"
+    yield not job.mapping.pool, "self_play_share self_play_pool self_play_period_env_steps", "--self_play is off"
+    yield not spec.agents or job.mapping.policies == 1, "pbt_mix_policies_in_one_env", "no env has several policies"
     yield not job.layout.inference_workers, "policy_workers_per_policy", "inference is inline. Add --inference=worker"
     yield not config.layout.async_rl, "num_batches_to_accumulate", "synchronous training has no backlog"
     on_cpu = first.learner_model.device.type == "cpu"
     yield not job.layout.inference_workers, "cuda_graphs inference_gpus", "inference is inline. Add --inference=worker"
     yield not config.layout.async_rl, "overlap_copies", "synchronous training has no next batch to upload"
-    yield job.venue.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
+    yield job.store_address.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
     yield True, "fused_optimizer", "Adam's step is always one kernel"
     yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
     yield not any(images), IMAGE_FLAGS, "no observation is an image"
@@ -57,7 +57,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield first.start.checkpoint is not None, "warm_start", "this run has a checkpoint of its own"
     yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
     yield not config.recovery.max_restarts, "restart_window_sec", "--max_restarts is 0"
-    yield job.venue.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
+    yield job.store_address.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
     adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
     evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"

@@ -3,10 +3,10 @@
 from sf_core.config.sections import Config
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.sampling.policy_mapping import Roster
+from sf_core.sampling.policy_mapping import PolicyMapping
 
 
-def refuse_misfits(config: Config, spec: EnvSpec, roster: Roster) -> None:
+def validate_config(config: Config, spec: EnvSpec, mapping: PolicyMapping) -> None:
     if config.loss.exploration_loss == "symmetric_kl" and spec.has_box_actions:
         raise UsageError("--exploration_loss=symmetric_kl needs discrete actions. Use --exploration_loss=entropy.")
     if config.loss.balance_loss_coeff and spec.has_box_actions:
@@ -15,20 +15,20 @@ def refuse_misfits(config: Config, spec: EnvSpec, roster: Roster) -> None:
     for key in set(config.model.normalize_input_keys or ()) - set(keys):
         raise UsageError(f"--normalize_input_keys names {key!r}, which is not observed. Choose from: {' '.join(keys)}.")
 
-    if config.pbt.with_pbt and all(len(roster.rivals(policy)) == 1 for policy in range(roster.policies)):
+    if config.pbt.with_pbt and all(len(mapping.rivals(policy)) == 1 for policy in range(mapping.policies)):
         remedy = "Map agents to lists, as AGENT=[0,1]" if config.policies.policy_mapping else "Raise --num_policies"
         raise UsageError(
             f"--with_pbt needs two policies or more that play the same agents. {remedy}, or set it to False."
         )
     if config.layout.deterministic and (config.pbt.with_pbt or config.policies.self_play):
         raise UsageError("--with_pbt and --self_play swap weights at no fixed step. Leave out --deterministic.")
-    if config.evaluation.eval_every_env_steps and roster.has_roles:
+    if config.evaluation.eval_every_env_steps and mapping.has_roles:
         raise UsageError(
             "--eval_every_env_steps has one policy play every agent, and these play different ones. "
             "Leave it out, and run `sample-forge eval` beside the training."
         )
 
 
-def refuse_too_few_envs(roster: Roster, games: int) -> None:
-    if not roster.mixes and games < (needed := max(map(len, roster.candidates))):
+def check_enough_envs(mapping: PolicyMapping, games: int) -> None:
+    if not mapping.mixes and games < (needed := max(map(len, mapping.candidates))):
         raise UsageError(f"{needed} policies need an env each, and there are {games}. Raise --num_envs_per_worker.")

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from sf_core.distributed.sync import RankComponent
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
-from sf_core.evaluation.worker import EvaluatorComponent
-from sf_core.learning.buffer_tracker import Loans
-from sf_core.learning.ppo import LearnerConfig
+from sf_core.evaluation.worker import EvaluationWorker
+from sf_core.learning.buffer_tracker import BufferTracker
+from sf_core.learning.ppo import PPOConfig
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.processes.event_loop import Station
+from sf_core.processes.event_loop import EventLoop
 from sf_core.sampling.evaluation import share_out
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.job import EvaluationSetup, Job
 from sf_core.workers.cpu_balance import CpuBalance
-from sf_core.workers.inference import InferenceComponent, RepeatableInference
-from sf_core.workers.learner import LearnerComponent, Outlets
-from sf_core.workers.rollout import EnvStart, RolloutComponent
+from sf_core.workers.inference import DeterministicInferenceWorker, InferenceWorker
+from sf_core.workers.learner import LearnerWorker, Outlets
+from sf_core.workers.rollout import EnvStart, RolloutWorker
 from sf_core.workers.snapshots import Snapshots
 
 LEARNER, EVALUATOR = "learner", "evaluator"
@@ -39,15 +39,15 @@ def wire_evaluation(
     workers: int,
     most_envs: int,
     seed: int,
-    station: Callable[[str], Station] = Station,
+    event_loop: Callable[[str], EventLoop] = EventLoop,
     policy: int = 0,
     first: tuple[int, int] = (0, 0),
-) -> list[Station]:
+) -> list[EventLoop]:
     """Evaluators that play `episodes` between them, on up to `most_envs` each.
 
     `first` has the first worker's index and the first env's, which come after those of training.
     """
-    stations, games = [], setup.spec.games
+    event_loops, games = [], setup.spec.games
     for worker, share in enumerate(share_out(episodes, workers)):
         count = math.ceil(min(share, most_envs) / games)
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
@@ -57,87 +57,92 @@ def wire_evaluation(
             )
             for index in range(count)
         ]
-        stations.append(home := station(f"{EVALUATOR} {policy + worker}"))
-        EvaluatorComponent(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
-    return stations
+        event_loops.append(home := event_loop(f"{EVALUATOR} {policy + worker}"))
+        EvaluationWorker(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
+    return event_loops
 
 
-def wire(job: Job) -> list[Station]:
-    config, layout, spec, roster = job.config, job.layout, job.spec, job.roster
+def wire(job: Job) -> list[EventLoop]:
+    config, layout, spec, mapping = job.config, job.layout, job.spec, job.mapping
     assert config.run.seed is not None
-    rank, own_seed = job.venue.rank, config.run.seed
-    if not rank.leads:
+    rank, own_seed = job.store_address.rank, config.run.seed
+    if not rank.is_main:
         (own_seed,) = derive_seeds(own_seed, 0, f"rank {rank.index}", 1)
     seeds = functools.partial(derive_seeds, own_seed, sum(policy.start.env_steps for policy in job.policies))
-    new_learner = functools.partial(RankComponent, job.venue) if rank.size > 1 else LearnerComponent
-    repeatable, state_size = config.layout.deterministic, job.policies[0].learner_model.template.state_size
-    sizes = config.batch.rollout, layout.envs_per_group * spec.slots, layout.groups, layout.slots_per_group
-    slots = TrajectorySlots(spec, state_size, *sizes, roster.policies)
-    balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads, not repeatable)
-    stations: dict[str, Station] = {}
+    new_learner = functools.partial(RankComponent, job.store_address) if rank.size > 1 else LearnerWorker
+    deterministic, state_size = config.layout.deterministic, job.policies[0].learner_model.template.state_size
+    sizes = config.batch.rollout, layout.envs_per_group * spec.num_agents, layout.groups, layout.buffers_per_group
+    buffers = RolloutBuffers(spec, state_size, *sizes, mapping.policies)
+    balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads, not deterministic)
+    event_loops: dict[str, EventLoop] = {}
 
-    def station(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> Station:
+    def event_loop(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> EventLoop:
         name = "trainer" if config.layout.serial_mode else name
-        if name not in stations:
-            stations[name] = Station(name, threads, cpus, config.layout.default_niceness)
-        return stations[name]
+        if name not in event_loops:
+            event_loops[name] = EventLoop(name, threads, cpus, config.layout.default_niceness)
+        return event_loops[name]
 
     learners, outlets = [], []
     frameskip = spec.frameskip if config.saving.summaries_use_frameskip else 1
-    lends_early = config.layout.async_rl and not repeatable
+    releases_early = config.layout.async_rl and not deterministic
     for index, policy in enumerate(job.policies):
-        home = station(learner_name(index, roster.policies), layout.learner_threads)
+        home = event_loop(learner_name(index, mapping.policies), layout.learner_threads)
         seed = seeds("learner", index + 1)[index]
-        loans = Loans(slots, repeatable, seeds("loans", 1)[0], index)
-        outlets.append(_outlets(job, policy.learner_model.template, loans))
-        learning = LearnerConfig(
+        tracker = BufferTracker(buffers, deterministic, seeds("loans", 1)[0], index)
+        outlets.append(_outlets(job, policy.learner_model.template, tracker))
+        learning = PPOConfig(
             config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, frameskip, index, config.cuda
         )
-        parts = policy.learner_model, learning, policy.checkpointer, loans, outlets[index], balance
-        learners.append(new_learner(home, *parts, lends_early, roster.kinds[index], seed))
+        parts = policy.learner_model, learning, policy.checkpointer, tracker, outlets[index], balance
+        learners.append(new_learner(home, *parts, releases_early, mapping.kinds[index], seed))
     weights, pools = [own.acting for own in outlets], [own.pool.weights for own in outlets if own.pool]
 
-    def add_inference(home: Station, index: int) -> InferenceComponent:
-        recipes = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
-        kind, (seed,) = RepeatableInference if repeatable else InferenceComponent, seeds(f"inference {index}", 1)
-        return kind(home, slots, roster, recipes, weights, pools, seed, config.cuda.cuda_graphs)
+    def add_inference(home: EventLoop, index: int) -> InferenceWorker:
+        factories = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
+        kind, (seed,) = (
+            DeterministicInferenceWorker if deterministic else InferenceWorker,
+            seeds(f"inference {index}", 1),
+        )
+        return kind(home, buffers, mapping, factories, weights, pools, seed, config.cuda.cuda_graphs)
 
-    servers = [add_inference(station(f"inference worker {index}"), index) for index in range(layout.inference_workers)]
+    servers = [
+        add_inference(event_loop(f"inference worker {index}"), index) for index in range(layout.inference_workers)
+    ]
     env_seeds = seeds("envs", layout.num_workers * layout.num_envs_per_worker)
     for worker in range(layout.num_workers):
-        home = station(f"rollout worker {worker}", cpus=layout.worker_cpus[worker] if layout.worker_cpus else None)
+        home = event_loop(f"rollout worker {worker}", cpus=layout.worker_cpus[worker] if layout.worker_cpus else None)
         groups = range(worker * layout.worker_num_splits, (worker + 1) * layout.worker_num_splits)
         starts = _env_starts(job, worker, env_seeds)
         envs = {group: starts[split :: layout.worker_num_splits] for split, group in enumerate(groups)}
         window = config.saving.stats_avg
-        rollout = RolloutComponent(
-            home, worker, job.make_env, spec, slots, envs, balance, window, repeatable, roster, pools
+        rollout = RolloutWorker(
+            home, worker, job.make_env, spec, buffers, envs, balance, window, deterministic, mapping, pools
         )
         inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
 
-        rollout.link("actions_needed", inference, inference.on_actions_needed)
+        rollout.connect("actions_needed", inference, inference.on_actions_needed)
         for index, learner in enumerate(learners):
-            rollout.link(f"slot_full:{index}", learner, learner.on_slot_full)
+            rollout.connect(f"buffer_full:{index}", learner, learner.on_buffer_full)
         for group in groups:
-            inference.link(f"actions_ready:{group}", rollout, rollout.on_actions_ready)
+            inference.connect(f"actions_ready:{group}", rollout, rollout.on_actions_ready)
             for learner in learners:
-                learner.link(f"slot_free:{group}", rollout, rollout.on_slot_free)
+                learner.connect(f"buffer_free:{group}", rollout, rollout.on_buffer_free)
 
     for index, own in enumerate(outlets):
         if job.evaluation and own.evaluation:
             work = config.evaluation.eval_episodes, 1, EVALUATION_ENVS, config.run.seed
-            training_envs = (job.all_envs or len(env_seeds)) * spec.slots  # those of a vector have an index each
+            training_envs = (job.all_envs or len(env_seeds)) * spec.num_agents  # those of a vector have an index each
             first = layout.num_workers + index, training_envs + index * EVALUATION_ENVS
-            wire_evaluation(job.evaluation, [own.evaluation.weights], *work, station, index, first)
-    return list(stations.values())
+            wire_evaluation(job.evaluation, [own.evaluation.weights], *work, event_loop, index, first)
+    return list(event_loops.values())
 
 
-def _outlets(job: Job, model: ActorCritic, loans: Loans) -> Outlets:
+def _outlets(job: Job, model: ActorCritic, tracker: BufferTracker) -> Outlets:
     config = job.config
-    in_use = loans.versions_in_use(config.batch.trajectories) if loans.in_order else 1
+    in_use = tracker.versions_in_use(config.batch.trajectories) if tracker.in_order else 1
     evaluation = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
     period = config.run.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
-    pool = Snapshots(SharedWeights(model, job.roster.pool), period) if job.roster.pool else None
+    pool = Snapshots(SharedWeights(model, job.mapping.pool), period) if job.mapping.pool else None
     return Outlets(SharedWeights(model, 1 + in_use), evaluation, pool)
 
 
@@ -147,8 +152,8 @@ def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:
     first = worker * per_worker
     return [
         EnvStart(
-            EnvContext(worker, slot, job.first_env + first + slot, seeds[first + slot], True, job.env_device),
-            random_steps=(slot * workers + worker) * span // len(seeds),
+            EnvContext(worker, index, job.first_env + first + index, seeds[first + index], True, job.env_device),
+            random_steps=(index * workers + worker) * span // len(seeds),
         )
-        for slot in range(per_worker)
+        for index in range(per_worker)
     ]

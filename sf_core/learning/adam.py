@@ -16,11 +16,11 @@ from sf_core.config.sections import OptimizerConfig
 
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig) -> None:
-        self.rate: float | Tensor = config.learning_rate
+        self.lr: float | Tensor = config.learning_rate
         self._parameters, self.config = list(parameters), config
         self._state: dict[int, dict[str, Tensor]] = {}
 
-    def descend(self, loss: Tensor, ranks: Ranks = ALONE) -> Tensor:
+    def step(self, loss: Tensor, ranks: Ranks = ALONE) -> Tensor:
         """Take one step, unless the loss or its gradient is not finite. Returns the norm before clipping."""
         for parameter in self._parameters:
             # Ranks must add up the same tensors, even if one of them has no use for a parameter.
@@ -35,7 +35,7 @@ class Adam:
         """As `torch.optim.Adam` writes it, and reads it."""
         config = self.config
         group = {
-            "lr": float(self.rate),
+            "lr": float(self.lr),
             "betas": (config.adam_beta1, config.adam_beta2),
             "eps": config.adam_eps,
             "weight_decay": 0,
@@ -74,7 +74,7 @@ class Adam:
             amsgrad=False,
             beta1=config.adam_beta1,
             beta2=config.adam_beta2,
-            lr=self.rate,
+            lr=self.lr,
             weight_decay=0,
             eps=config.adam_eps,
             maximize=False,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sf_core.models.devices import staging_buffer, wait_for
-from sf_core.sampling.rollout_buffers import Trajectories, TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories
 
 FINAL = "final_obs/"
 
@@ -60,9 +60,9 @@ class Batcher:
     """Takes trajectories in the order that they finished. A slot may be split over two batches."""
 
     def __init__(
-        self, slots: TrajectorySlots, trajectories: int, device: torch.device, overlap: bool = False, kind: int = 0
+        self, buffers: RolloutBuffers, trajectories: int, device: torch.device, overlap: bool = False, kind: int = 0
     ) -> None:
-        self._slots, self._size, self._device, self._overlap = slots, trajectories, device, overlap
+        self._buffers, self._size, self._device, self._overlap = buffers, trajectories, device, overlap
         self._stream = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
         self.screen: Callable[[Batch], None] = lambda batch: None  # may change a batch, before any copy of it is made
         self._ahead: Taken | None = None
@@ -70,15 +70,15 @@ class Batcher:
         self._taken = 0  # trajectories of the first waiting slot that are in an earlier batch
         self._staging = {
             name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
-            for name, array in slots.seen_by(kind, 0).flat().items()
+            for name, array in buffers.seen_by(kind, 0).flat().items()
         }
 
-    def add(self, slot: int) -> None:
-        self._waiting.append(slot)
+    def add(self, buffer: int) -> None:
+        self._waiting.append(buffer)
 
     @property
     def ready(self) -> bool:
-        return self._ahead is not None or len(self._waiting) * self._slots.width - self._taken >= self._size
+        return self._ahead is not None or len(self._waiting) * self._buffers.width - self._taken >= self._size
 
     def prepare_next(self) -> None:
         """With `overlap`, gather and upload the next batch now. Call it once the last is no longer read on the host."""
@@ -102,15 +102,17 @@ class Batcher:
     def _gather(self) -> Taken:
         freed, finals, filled = [], [], 0
         while filled < self._size:
-            slot = self._waiting[0]
-            count = min(self._size - filled, self._slots.width - self._taken)
+            buffer = self._waiting[0]
+            count = min(self._size - filled, self._buffers.width - self._taken)
             source = slice(self._taken, self._taken + count)
-            for name, array in self._slots[slot].flat().items():
+            for name, array in self._buffers[buffer].flat().items():
                 self._staging[name].numpy()[:, filled : filled + count] = array[:, source]
-            finals.append(self._finals(self._slots[slot].truncated, self._slots.final_obs(slot), source, filled))
+            finals.append(
+                self._finals(self._buffers[buffer].truncated, self._buffers.final_obs(buffer), source, filled)
+            )
 
             filled += count
-            self._taken = (self._taken + count) % self._slots.width
+            self._taken = (self._taken + count) % self._buffers.width
             if self._taken == 0:
                 freed.append(self._waiting.popleft())
         return self._batch(finals), freed

@@ -23,4 +23,4 @@ class Lamb(Adam):
             direction = mean / (square.sqrt() + self.config.adam_eps) + WEIGHT_DECAY * weights
             size, length = weights.norm().clamp(max=LARGEST_NORM), direction.norm()
             trust = torch.where((size > 0) & (length > 0), size / length, 1.0).clamp(min=LEAST_TRUST)
-            weights -= direction * (fit * self.rate * trust)
+            weights -= direction * (fit * self.lr * trust)

@@ -16,7 +16,7 @@ from sf_core.sampling.rollout_buffers import Trajectories
 SYMMETRIC_KL_LIMIT = 30.0  # the divergence grows without bound as an action dies out
 
 
-class Objective:
+class MinibatchLoss:
     """`samples` are numbers in the flattened batch, recurrence x sequence. Statistics are worked out on demand.
 
     The loss and the statistics are this rank's share: their sum over the ranks is that of the joined minibatch.

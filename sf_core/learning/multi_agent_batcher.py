@@ -8,26 +8,26 @@ import numpy as np
 import torch
 
 from sf_core.learning.batcher import FINAL, Batch, Batcher, Taken
-from sf_core.sampling.rollout_buffers import Trajectories, TrajectorySlots, trajectory_shapes
+from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, trajectory_shapes
 
 Columns = dict[str, np.ndarray]  # time x seat x ...
 
 
-class Sorter(Batcher):
+class MultiAgentBatcher(Batcher):
     """A slot is free once it has been read, and there is less than a batch left."""
 
     def __init__(
-        self, slots: TrajectorySlots, trajectories: int, device: torch.device, overlap: bool, policy: int, kind: int
+        self, buffers: RolloutBuffers, trajectories: int, device: torch.device, overlap: bool, policy: int, kind: int
     ) -> None:
-        super().__init__(slots, trajectories, device, overlap, kind)
+        super().__init__(buffers, trajectories, device, overlap, kind)
         self._policy, self._kind = policy, kind
         self._read: list[int] = []
-        self.start_afresh(0)
+        self.discard_older_than(0)
 
-    def start_afresh(self, oldest_version: int) -> None:
+    def discard_older_than(self, oldest_version: int) -> None:
         """Forget what has been gathered, and from now on what older weights did."""
         self._oldest_version = oldest_version
-        self._threads: dict[int, Threads] = {}  # by group
+        self._trajectories_of_group: dict[int, AgentTrajectories] = {}  # by group
         self._whole: list[Columns] = []
         self._count = 0
         if self._ahead is not None:
@@ -39,21 +39,23 @@ class Sorter(Batcher):
 
     def _gather(self) -> Taken:
         if self._count < self._size and self._waiting:
-            self._read.append(slot := self._waiting.popleft())
-            self._sort(slot)
+            self._read.append(buffer := self._waiting.popleft())
+            self._sort(buffer)
         batch = self._fill() if self._count >= self._size else None
         freed, self._read = (self._read, []) if self._count < self._size else ([], self._read)
         return batch, freed
 
-    def _sort(self, slot: int) -> None:
-        slots, group = self._slots, self._slots.group_of(slot)
-        rows = slots.seen_by(self._kind, slot)
+    def _sort(self, buffer: int) -> None:
+        buffers, group = self._buffers, self._buffers.group_of(buffer)
+        rows = buffers.seen_by(self._kind, buffer)
         held = rows.policy_ids == self._policy
         decided = held & ~rows.idle[:-1] & (rows.policy_versions >= self._oldest_version)
-        if group not in self._threads:
-            self._threads[group] = Threads(slots, self._kind)
-        self._threads[group].extend(rows, slots.spec.inputs_of(self._kind, slots.final_obs(slot)), held, decided)
-        whole = self._threads[group].take_whole()
+        if group not in self._trajectories_of_group:
+            self._trajectories_of_group[group] = AgentTrajectories(buffers, self._kind)
+        self._trajectories_of_group[group].extend(
+            rows, buffers.spec.inputs_of(self._kind, buffers.final_obs(buffer)), held, decided
+        )
+        whole = self._trajectories_of_group[group].take_whole()
         if count := whole["valid"].shape[1]:
             self._whole.append(whole)
             self._count += count
@@ -74,16 +76,16 @@ class Sorter(Batcher):
         return self._batch(finals)
 
 
-class Threads:
+class AgentTrajectories:
     """The decisions of one policy in each seat of a group, until there are enough for a trajectory."""
 
-    def __init__(self, slots: TrajectorySlots, kind: int) -> None:
-        spec, self._rollout = slots.spec.kinds[kind], slots.rollout
-        shapes = dict(trajectory_shapes(spec, slots.state_size, 0, slots.width))
+    def __init__(self, buffers: RolloutBuffers, kind: int) -> None:
+        spec, self._rollout = buffers.spec.kinds[kind], buffers.rollout
+        shapes = dict(trajectory_shapes(spec, buffers.state_size, 0, buffers.width))
         shapes |= {FINAL + key: shapes[f"obs/{key}"] for key in spec.inputs}
-        length = 2 * slots.rollout + 1
+        length = 2 * buffers.rollout + 1
         self._arrays = {name: np.zeros((length, *shape[1:]), dtype) for name, (shape, dtype) in shapes.items()}
-        self._lengths = np.zeros(slots.width, np.int64)
+        self._lengths = np.zeros(buffers.width, np.int64)
 
     def extend(self, rows: Trajectories[np.ndarray], final_obs: Columns, held: np.ndarray, decided: np.ndarray) -> None:
         own = self._arrays
@@ -91,8 +93,8 @@ class Threads:
         self._lengths = latest[-1] + 1
 
         def where(chosen: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-            steps, seats = chosen.nonzero()
-            return (steps, seats), (latest[steps, seats], seats)
+            steps, agents = chosen.nonzero()
+            return (steps, agents), (latest[steps, agents], agents)
 
         source, target = where(decided)
         for name, array in rows.flat().items():
@@ -115,12 +117,12 @@ class Threads:
 
     def take_whole(self) -> Columns:
         """A trajectory needs the decision after its last, which then begins the next one."""
-        steps, (seats,) = self._rollout, (self._lengths > self._rollout).nonzero()
+        steps, (agents,) = self._rollout, (self._lengths > self._rollout).nonzero()
         whole = {}
         for name, array in self._arrays.items():
-            whole[name] = array[: steps + 1, seats]
-            array[: steps + 1, seats] = array[steps:, seats]
-        self._lengths[seats] -= steps
+            whole[name] = array[: steps + 1, agents]
+            array[: steps + 1, agents] = array[steps:, agents]
+        self._lengths[agents] -= steps
         # An episode that starts when the one before has not ended follows a lost worker, and with it an outcome.
         whole["valid"][:-1] &= (whole["terminated"] | whole["truncated"])[:-1] | ~whole["episode_starts"][1:]
         return whole

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sf_core.algo.ranks import ALONE, Ranks
-from sf_core.algo.schedules import Scheduled, faded, kl_adapted_rate, scheduled_discount, scheduled_rate
+from sf_core.algo.schedules import Scheduled, faded, kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.config.flags import build_section
 from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
 from sf_core.errors import RunError
@@ -16,7 +16,7 @@ from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.learning.graphed_update import GraphedUpdate
 from sf_core.learning.lamb import Lamb
-from sf_core.learning.minibatch import Objective
+from sf_core.learning.minibatch import MinibatchLoss
 from sf_core.learning.targets import Targets, compute_targets
 from sf_core.models.actor_critic import ActorCritic
 
@@ -26,7 +26,7 @@ class NonFiniteUpdate(FloatingPointError):
 
 
 @dataclass(frozen=True)
-class LearnerConfig:
+class PPOConfig:
     batching: BatchConfig
     loss: LossConfig
     optimizer: OptimizerConfig
@@ -36,9 +36,9 @@ class LearnerConfig:
     cuda: CudaConfig = CudaConfig()  # noqa: RUF009
 
 
-class Learner:
+class PPO:
     def __init__(
-        self, model: ActorCritic, config: LearnerConfig, device: torch.device, seed: int = 0, ranks: Ranks = ALONE
+        self, model: ActorCritic, config: PPOConfig, device: torch.device, seed: int = 0, ranks: Ranks = ALONE
     ) -> None:
         self.model = model.to(device)
         self.train_step = 0  # optimiser steps so far, which is also the policy's version
@@ -48,20 +48,20 @@ class Learner:
         self._shuffling = torch.Generator().manual_seed(seed)
         settings = config.optimizer
         uses_graph = config.cuda.cuda_graph_updates and device.type == "cuda" and ranks.size == 1
-        self._graph = GraphedUpdate(self._descend, device) if uses_graph else None
+        self._graph = GraphedUpdate(self._run_epochs, device) if uses_graph else None
         self._most_finals = 0
         self.optimizer = (Lamb if settings.optimizer == "lamb" else Adam)(self.model.parameters(), settings)
         if settings.adapts_to_kl or uses_graph:
-            self.optimizer.rate = torch.zeros((), device=device)
-        self.set_rate(settings.learning_rate)
+            self.optimizer.lr = torch.zeros((), device=device)
+        self.set_lr(settings.learning_rate)
 
-    def set_rate(self, rate: float) -> None:
-        if isinstance(self.optimizer.rate, Tensor):
-            self.optimizer.rate.fill_(rate)
+    def set_lr(self, lr: float) -> None:
+        if isinstance(self.optimizer.lr, Tensor):
+            self.optimizer.lr.fill_(lr)
         else:
-            self.optimizer.rate = rate
+            self.optimizer.lr = lr
 
-    def tune(self, values: Mapping[str, object]) -> None:
+    def set_hyperparameters(self, values: Mapping[str, object]) -> None:
         """Change settings of the loss and the optimiser, by their flags' names."""
         loss = build_section(LossConfig, {**vars(self._config.loss), **values})
         optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
@@ -89,17 +89,17 @@ class Learner:
 
         if not config.optimizer.adapts_to_kl:
             progress = self.env_steps / config.env_step_budget
-            self.set_rate(scheduled_rate(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
+            self.set_lr(scheduled_lr(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
         on_device = self.update(batch.to(self._device), out_of_time)
-        if isinstance(self.optimizer.rate, Tensor):
-            on_device = on_device | {"lr": self.optimizer.rate}
+        if isinstance(self.optimizer.lr, Tensor):
+            on_device = on_device | {"lr": self.optimizer.lr}
         meanwhile()
         stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))  # the only wait
         if not all(map(math.isfinite, stats.values())):
             raise self._diagnose(stats)
         self.env_steps += count * config.frameskip
         return stats | {
-            "lr": stats["lr"] if "lr" in stats else float(self.optimizer.rate),
+            "lr": stats["lr"] if "lr" in stats else float(self.optimizer.lr),
             "valids_fraction": count / (rows.valid.numel() * self._ranks.size),
             "version_diff_min": min(least),
             "version_diff_avg": sum(sums) / count,
@@ -121,7 +121,7 @@ class Learner:
             self.train_step += 1
             return out_of_time()
 
-        return self._descend(batch, order, scheduled, after_step)
+        return self._run_epochs(batch, order, scheduled, after_step)
 
     def _with_static_shapes(self, batch: Batch) -> Batch:
         """Only the number of truncated episodes varies. Room for them grows by one for each trajectory at a time."""
@@ -129,7 +129,7 @@ class Learner:
         self._most_finals = max(self._most_finals, math.ceil(len(batch.final_steps) / width) * width)
         return batch.padded(self._most_finals) if self._most_finals else batch
 
-    def _descend(
+    def _run_epochs(
         self,
         batch: Batch,
         order: Iterable[Tensor],
@@ -142,7 +142,7 @@ class Learner:
 
         history, earlier = [], []
         for objective, in_last_epoch in self._objectives(batch, order, scheduled):
-            grad_norm = self.optimizer.descend(objective.loss, self._ranks) / self._ranks.size  # a share, like the rest
+            grad_norm = self.optimizer.step(objective.loss, self._ranks) / self._ranks.size  # a share, like the rest
             cut_short = after_step()
             if in_last_epoch or cut_short:
                 stats = objective.statistics() | {"grad_norm": grad_norm}
@@ -159,7 +159,7 @@ class Learner:
 
     def _objectives(
         self, batch: Batch, order: Iterable[Tensor], scheduled: Scheduled
-    ) -> Iterator[tuple[Objective, bool]]:
+    ) -> Iterator[tuple[MinibatchLoss, bool]]:
         """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
         schedule, loss = self._config.optimizer.lr_schedule, self._config.loss
         recompute, (gamma, balance) = self._batching.recompute_values or loss.with_vtrace, scheduled
@@ -170,14 +170,14 @@ class Learner:
                     targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks, gamma)
             divergences = []
             for samples in minibatches:
-                objective = Objective(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
+                objective = MinibatchLoss(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
                 yield objective, epoch == self._batching.num_epochs
                 if schedule == "kl_adaptive_minibatch":
-                    self._adapt_rate(objective.divergence())
+                    self._adapt_lr(objective.divergence())
                 elif schedule == "kl_adaptive_epoch":
                     divergences.append(objective.divergence())
             if divergences:
-                self._adapt_rate(torch.stack(divergences).mean())
+                self._adapt_lr(torch.stack(divergences).mean())
 
     def _diagnose(self, stats: dict[str, float]) -> Exception:
         for name, tensor in self.model.state_dict().items():
@@ -196,10 +196,10 @@ class Learner:
         balance = faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps)
         return Scheduled(gamma, balance or None)
 
-    def _adapt_rate(self, divergence: Tensor) -> None:
-        settings, rate = self._config.optimizer, torch.as_tensor(self.optimizer.rate)
+    def _adapt_lr(self, divergence: Tensor) -> None:
+        settings, lr = self._config.optimizer, torch.as_tensor(self.optimizer.lr)
         limits = settings.lr_adaptive_min, settings.lr_adaptive_max
-        rate.copy_(kl_adapted_rate(rate, divergence, settings.lr_schedule_kl_threshold, *limits))
+        lr.copy_(kl_adapted_lr(lr, divergence, settings.lr_schedule_kl_threshold, *limits))
 
     def _minibatches(self) -> Tensor:
         """One epoch's sample numbers in the flattened batch, minibatch x recurrence x sequence, on the host."""

@@ -98,7 +98,7 @@ def _restoring_threads_at_last() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def working_on(device: torch.device, repeatable: bool) -> Iterator[None]:
+def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
     """Make a GPU the current one, or pinned memory and streams would take a CUDA context on GPU 0 as well.
 
     The CPU's kernels repeat without being asked, on a fixed number of threads.
@@ -106,10 +106,10 @@ def working_on(device: torch.device, repeatable: bool) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-        if device.type == "cuda" and repeatable and not torch.are_deterministic_algorithms_enabled():
+        if device.type == "cuda" and deterministic and not torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(True, warn_only=True)
             undo.callback(torch.use_deterministic_algorithms, False)
-        if device.type == "cuda" and repeatable and CUBLAS_WORKSPACE not in os.environ:
+        if device.type == "cuda" and deterministic and CUBLAS_WORKSPACE not in os.environ:
             undo.enter_context(environment_variable(CUBLAS_WORKSPACE, ":4096:8"))
         yield
 

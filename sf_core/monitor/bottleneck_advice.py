@@ -8,7 +8,7 @@ from sf_core.training.job import Job
 WIDE_GROUP = 64  # slots, beyond which a wider group spreads the cost of a pass no further
 
 
-def remedies_for(job: Job) -> dict[str, str]:
+def bottleneck_advice(job: Job) -> dict[str, str]:
     options = {
         WAITING: ["raise --num_envs_per_worker"],
         MEETING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
@@ -33,7 +33,7 @@ def _for_envs(job: Job) -> Iterator[str]:
 
 def _for_acting(job: Job) -> Iterator[str]:
     layout = job.layout
-    if layout.envs_per_group * job.spec.slots < WIDE_GROUP:
+    if layout.envs_per_group * job.spec.num_agents < WIDE_GROUP:
         yield f"raise --num_envs_per_worker from {layout.num_envs_per_worker}"
     if layout.inference_workers:
         yield f"raise --policy_workers_per_policy from {layout.inference_workers}"

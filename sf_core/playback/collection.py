@@ -71,7 +71,7 @@ def open_collection(
     checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
     device = str(choose_device(wanted.device))
     model, spec, options = agent_for_env(settings, checkpoint, env, custom, device)
-    if spec.slots > 1 or spec.seats or options != for_one_env(options):
+    if spec.num_agents > 1 or spec.agents or options != for_one_env(options):
         raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
     make_env = env_factory(env, options)
     return _batches(model.to(device), spec, make_env, wanted, device)

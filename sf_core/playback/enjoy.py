@@ -21,7 +21,7 @@ from sf_core.envs.seeds import restoring_global_generators, seed_global_generato
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import probe_one
-from sf_core.experiment.players import Lineup, load_lineup
+from sf_core.experiment.players import Players, load_players
 from sf_core.experiment.scores import average_line, player_lines
 from sf_core.experiment.settings import Settings
 from sf_core.models.custom import CustomParts
@@ -54,10 +54,10 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     with StopSignals() as signals, limited_to(1), restoring_global_generators():
         seed_global_generators(seed % 2**32)
         spec, options = probe_one(settings, env, str(choose_device(playback.device)))
-        lineup = load_lineup(settings, playback, spec, custom, publication.checkpoint if publication else None)
+        players = load_players(settings, playback, spec, custom, publication.checkpoint if publication else None)
         make_env, playback = functools.partial(env_factory, env, options), dataclasses.replace(playback, seed=seed)
-        episodes = _play(settings.config.run.env, playback, make_env, spec, lineup, video, signals)
-    log.info("\n".join([*player_lines(episodes, lineup.names), average_line(episodes)]))
+        episodes = _play(settings.config.run.env, playback, make_env, spec, players, video, signals)
+    log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
 
     if publication and signals.received is None:
         if not episodes:
@@ -71,13 +71,13 @@ def _play(
     playback: EnjoyConfig,
     factory_for: Callable[[str | None], EnvFactory],  # a render mode
     spec: EnvSpec,
-    lineup: Lineup,
+    players: Players,
     video: Path | None,
     signals: StopSignals,
 ) -> list[Episode]:
     device = choose_device(playback.device)
-    for entrant in filter(None, lineup.entrants):
-        entrant.model.to(device)
+    for player in filter(None, players.loaded):
+        player.model.to(device)
     if video and not spec.can_draw:
         raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")
     windowed = not (video or playback.no_render) and _window_possible(spec.can_draw)
@@ -97,7 +97,7 @@ def _play(
             dismissed = isinstance(screen, Window) and screen.dismissed
             return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
 
-        for episode in play_episodes(envs, lineup, count, playback.eval_deterministic, context.seed, stop):
+        for episode in play_episodes(envs, players, count, playback.eval_deterministic, context.seed, stop):
             episodes.append(episode)
             scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
             log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])

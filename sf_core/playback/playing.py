@@ -10,7 +10,7 @@ import numpy as np
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
-from sf_core.experiment.players import Lineup
+from sf_core.experiment.players import Players
 from sf_core.experiment.scores import IF_ENDLESS
 from sf_core.playback.frames import as_rgb
 from sf_core.sampling.evaluation import Evaluation, share_out
@@ -48,12 +48,12 @@ class Shown:
 
 
 def play_episodes(
-    envs: EnvBatch, lineup: Lineup, count: int | None, deterministic: bool, seed: int, stop: Callable[[int], bool]
+    envs: EnvBatch, players: Players, count: int | None, deterministic: bool, seed: int, stop: Callable[[int], bool]
 ) -> Iterator[Episode]:
     """Yield `count` episodes, or endless ones, until `stop`, given the frames played so far, says so."""
     quotas = share_out(count, envs.spec.games) if count else [math.inf] * envs.spec.games
-    models = [entrant.model if entrant else None for entrant in lineup.entrants]
-    evaluation, frames = Evaluation(envs, models, quotas, deterministic, seed, lineup.seating), 0
+    models = [player.model if player else None for player in players.loaded]
+    evaluation, frames = Evaluation(envs, models, quotas, deterministic, seed, players.assignment), 0
     heard_at = time.monotonic()
     while not evaluation.done and not stop(frames):
         if episodes := [episode for _, episode in evaluation.step()]:

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from sf_core.algo.population import rating_change
-from sf_core.sampling.matchmaker import Standing
+from sf_core.sampling.matchmaker import PlayerResult
 from sf_core.training.progress import Progress
-from sf_core.workers.messages import Frozen
+from sf_core.workers.messages import OpponentAdded
 
 
 class Ratings:
@@ -15,10 +15,10 @@ class Ratings:
     def __init__(self, progress: Sequence[Progress], kinds: Sequence[int]) -> None:
         self._progress, self._kinds, self._past = progress, kinds, dict[tuple[int, int | None], float]()
 
-    def note_frozen(self, report: Frozen) -> None:
+    def note_frozen(self, report: OpponentAdded) -> None:
         self._past[report.policy, report.env_steps] = report.rating
 
-    def record(self, game: list[Standing]) -> None:
+    def record(self, game: list[PlayerResult]) -> None:
         """Each pair counts as a game of its own."""
         changes = [
             (one.policy, rating_change(self._of(one), self._of(other), one.objective - other.objective))
@@ -29,5 +29,5 @@ class Ratings:
             self._progress[policy].rating += change / (len(game) - 1)
             self._progress[policy].has_competed = True
 
-    def _of(self, standing: Standing) -> float:
+    def _of(self, standing: PlayerResult) -> float:
         return self._past.get((standing.policy, standing.frozen_at), self._progress[standing.policy].rating)

@@ -16,7 +16,7 @@ from sf_core.process_state import forgiving_console
 from sf_core.processes.channel import Channel
 from sf_core.processes.cloudpickled import send_script_code_by_value
 from sf_core.processes.cpus import keep_freed_memory, pin_to
-from sf_core.processes.event_loop import Station
+from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.resources import allow_most_descriptors
 from sf_core.stopping import STOP_SIGNALS, handle_in_this_process
 from sf_core.workers.messages import Failed, Logged, Report, describe_failure
@@ -42,28 +42,28 @@ class _Reporter(logging.Handler):
             self.send(Logged(record.levelno, text))
 
 
-def serve(link: socket.socket, station: Station, end: int, stacks: int) -> None:
+def serve(link: socket.socket, event_loop: EventLoop, end: int, stacks: int) -> None:
     """`end` is its socket to the runner, and `stacks` a pipe to it. `link` closes when the runner is gone."""
-    signals = _detach(station, stacks, link)
+    signals = _detach(event_loop, stacks, link)
     send_script_code_by_value()
     for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
-        os.environ.setdefault(f"{library}_NUM_THREADS", str(station.threads))
+        os.environ.setdefault(f"{library}_NUM_THREADS", str(event_loop.threads))
     allow_most_descriptors()
     runner = Channel(socket.socket(fileno=end), patient=True)
     reporter = _Reporter(runner)
-    station.attach(reporter.send, runner)
+    event_loop.attach(reporter.send, runner)
     logger = logging.getLogger("sf_core")
     logger.addHandler(reporter)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
 
     try:
-        with forgiving_console(), limited_to(station.threads), contextlib.closing(station):
+        with forgiving_console(), limited_to(event_loop.threads), contextlib.closing(event_loop):
             try:
-                _work(station)
+                _work(event_loop)
             except BaseException as error:  # reported before closing, which may hang or fail in its turn
                 reporter.send(describe_failure(error))
-            station.save_work()
+            event_loop.save_work()
             if signals:
                 reporter.send(Failed(f"was stopped by {signals[0].name}.", "signal"))
     except BaseException as error:
@@ -75,27 +75,27 @@ def serve(link: socket.socket, station: Station, end: int, stacks: int) -> None:
     os._exit(0)  # a thread that an env left running must not hold the process
 
 
-def _work(station: Station) -> None:
+def _work(event_loop: EventLoop) -> None:
     keep_freed_memory()
-    if station.cpus:
-        pin_to(station.cpus)
-    if station.niceness:
+    if event_loop.cpus:
+        pin_to(event_loop.cpus)
+    if event_loop.niceness:
         try:
-            os.nice(station.niceness)
+            os.nice(event_loop.niceness)
         except PermissionError:
             raise UsageError("A negative --default_niceness needs privileges. Leave it out.") from None
-    for _ in station.run():
-        if station.stopping:
+    for _ in event_loop.run():
+        if event_loop.stopping:
             break
 
 
-def _detach(station: Station, stacks: int, link: socket.socket) -> list[signal.Signals]:
+def _detach(event_loop: EventLoop, stacks: int, link: socket.socket) -> list[signal.Signals]:
     """Leave the terminal's reach, and lead a process group. Returns where signals that stop it will be noted."""
     received: list[signal.Signals] = []
 
     def note(number: int) -> None:
         received.append(signal.Signals(number))
-        station.stop()
+        event_loop.stop()
 
     handle_in_this_process(STOP_SIGNALS, note)  # a scheduler signals every process, and the learner must still save
     os.set_blocking(stacks, False)  # what does not fit is lost

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from sf_core.envs.batch import NO_ENV
 from sf_core.processes.channel import Channel
 from sf_core.processes.child import kill_with_descendants, serve
-from sf_core.processes.event_loop import Station
+from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.spawning import UNKNOWN_STATUS, start_process
 from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.workers.messages import Connected, Failed, Finished, Report
@@ -24,16 +24,16 @@ MOST_LAST_READS = 100  # what a dead process left unread fits in far fewer
 
 
 class ChildHandle:
-    def __init__(self, station: Station) -> None:
+    def __init__(self, event_loop: EventLoop) -> None:
         self.gone = False
-        self._station, self._silent_for = station, 0.0
+        self._event_loop, self._silent_for = event_loop, 0.0
         self._failed = self._finished = False
         # A stack is written a word at a time, which would soon fill a socket and hold up a crashing process.
         (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), os.pipe()
         self.channel = Channel(ours)
         try:
             ends = Descriptor(theirs.fileno()), Descriptor(their_stacks)
-            self._process = start_process(station.name, serve, station, *ends)
+            self._process = start_process(event_loop.name, serve, event_loop, *ends)
         except BaseException:
             self._close_ends()
             raise
@@ -41,7 +41,7 @@ class ChildHandle:
             theirs.close()
             os.close(their_stacks)
         self._pid = self._process.pid
-        log.debug("Started the %s as process %s", station.name, self._pid)
+        log.debug("Started the %s as process %s", event_loop.name, self._pid)
 
     def poll(self, seconds_passed: float, silence_limit: float) -> list[Report]:
         """What it has said, with one `Failed` for whatever ends its life, be that a death or a silence."""
@@ -64,7 +64,7 @@ class ChildHandle:
         for report in reports:
             if isinstance(report, Connected):
                 self.channel.close_delivered()
-            fatal = isinstance(report, Failed) and report.kind != "mended"
+            fatal = isinstance(report, Failed) and report.kind != "recovered"
             if not (fatal and self._failed):
                 kept.append(report)
             self._failed |= fatal
@@ -107,7 +107,7 @@ class ChildHandle:
         )
 
     def _where(self) -> str:
-        return "" if (env := self._station.busy_env[0]) == NO_ENV else f", in env {env}"
+        return "" if (env := self._event_loop.busy_env[0]) == NO_ENV else f", in env {env}"
 
     def _stack(self) -> str:
         text = os.read(self._stacks, 1 << 16).decode(errors="replace") if wait([self._stacks], 0) else ""

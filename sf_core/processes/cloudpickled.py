@@ -38,7 +38,7 @@ def send_script_code_by_value() -> None:
     ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
-class Portable(Generic[Value]):
+class CloudpickleWrapper(Generic[Value]):
     """It is unpickled only when it is first used, which is where a failure gets reported."""
 
     def __init__(self, value: Value, what: str) -> None:
@@ -63,12 +63,12 @@ class Portable(Generic[Value]):
         return {"_pickled": self._pickled}
 
 
-class PortableFactory:
+class CloudpickledEnvFactory:
     """An env factory, with the ids that the user registered: it may call `gym.make` on any of them."""
 
     def __init__(self, make_env: Callable[[], Any]) -> None:
-        self._make_env = Portable(make_env, "The env")
-        self._registered = [Portable(self_contained(spec), spec.id) for spec in gym.registry.values()]
+        self._make_env = CloudpickleWrapper(make_env, "The env")
+        self._registered = [CloudpickleWrapper(self_contained(spec), spec.id) for spec in gym.registry.values()]
         self._registered_in = os.getpid()
         self._last_made: list[object] = []
 

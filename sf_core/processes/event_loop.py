@@ -16,7 +16,7 @@ from sf_core.errors import RunError, UsageError
 from sf_core.monitor.time_report import STARTING, WAITING
 from sf_core.processes.channel import Channel
 from sf_core.processes.cpus import release_freed_memory
-from sf_core.processes.worker import Component
+from sf_core.processes.worker import Worker
 from sf_core.sampling.shared_arrays import SharedArrays
 from sf_core.workers.messages import Command, Connect, Connected, Finished, Heartbeat, Reporter, Stop
 
@@ -44,12 +44,12 @@ class Stopwatch:
         self.seconds[activity] += time.perf_counter() - started
 
 
-class Station:
+class EventLoop:
     """The runner keeps it as it was wired, so a process that dies is replaced by starting its station again."""
 
     def __init__(self, name: str, threads: int = 1, cpus: tuple[int, ...] | None = None, niceness: int = 0) -> None:
         self.name, self.threads, self.cpus, self.niceness = name, threads, cpus, niceness
-        self.components: list[Component] = []
+        self.workers: list[Worker] = []
         self.peers: set[str] = set()  # the stations that it exchanges signals with
         self.restarts = 0
         self.timed = Stopwatch()
@@ -89,8 +89,8 @@ class Station:
     def run(self) -> Generator[None, None, None]:
         """Start the components and serve them, yielding between turns for as long as the caller goes on."""
         with self.timed(STARTING):
-            for component in self.components:
-                for progress in component.start():
+            for worker in self.workers:
+                for progress in worker.start():
                     self.report(Heartbeat(progress))
                     self._take_input(0)
                     yield
@@ -106,15 +106,15 @@ class Station:
                 self._follow_commands()
             yield
             self._has_news = False
-            for component in self.components:
-                if component.work():
+            for worker in self.workers:
+                if worker.work():
                     self._has_news = True
 
-    def deliver(self, station: str, address: int, arguments: tuple[int, ...]) -> None:
-        if station == self.name:
+    def deliver(self, event_loop: str, address: int, arguments: tuple[int, ...]) -> None:
+        if event_loop == self.name:
             self._handlers[address](*arguments)
             self._has_news = True
-        elif channel := self._channels.get(station):  # otherwise the sender repeats it once they are connected
+        elif channel := self._channels.get(event_loop):  # otherwise the sender repeats it once they are connected
             channel.send((address, arguments))
             self._congested.add(channel)
 
@@ -127,14 +127,14 @@ class Station:
     def stop(self) -> None:
         self._stopped_at = min(self._stopped_at, time.monotonic())
 
-    def obey(self, command: Command) -> None:
-        for component in self.components:
-            component.obey(command)
+    def handle_command(self, command: Command) -> None:
+        for worker in self.workers:
+            worker.handle_command(command)
 
     def save_work(self) -> None:
         try:
-            for component in self.components:
-                component.save_work()
+            for worker in self.workers:
+                worker.save_work()
         except (RunError, UsageError):
             raise
         except Exception as error:  # unlike other faults while stopping, this one loses work
@@ -144,8 +144,8 @@ class Station:
         with ExitStack() as closing:  # one component's failure must not keep another's simulators running
             closing.callback(self._selector.close)
             closing.callback(self.report, Finished(dict(self.timed.seconds)))
-            for component in self.components:
-                closing.callback(component.close)
+            for worker in self.workers:
+                closing.callback(worker.close)
 
     def _beat_if_due(self) -> bool:
         if due := (now := time.monotonic()) >= self._next_heartbeat:
@@ -185,7 +185,7 @@ class Station:
                 self._connect(command.peer, self._runner.attachments.popleft())
                 self.report(Connected())
             else:
-                self.obey(command)
+                self.handle_command(command)
 
     def _connect(self, peer: str, end: socket.socket) -> None:
         if old := self._channels.get(peer):
@@ -194,5 +194,5 @@ class Station:
             old.close()
         channel = self._channels[peer] = Channel(end)
         self._selector.register(channel, selectors.EVENT_READ, channel)
-        for component in self.components:
-            component.on_connected({signal for signal, (station, _) in component.links.items() if station == peer})
+        for worker in self.workers:
+            worker.on_connected({signal for signal, (event_loop, _) in worker.receivers.items() if event_loop == peer})

@@ -12,7 +12,7 @@ from sf_core.envs.seeds import restoring_global_generators
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
 from sf_core.processes.child_handle import ChildHandle
-from sf_core.processes.event_loop import Station
+from sf_core.processes.event_loop import EventLoop
 from sf_core.stopping import SecondInterrupt
 from sf_core.workers.messages import Command, Connect, Report, Stop, describe_failure
 
@@ -47,16 +47,16 @@ class Host(ABC):
 class ProcessHost(Host):
     """Each pair of processes has a channel of its own, so one that dies takes nothing from the others."""
 
-    def __init__(self, stations: Sequence[Station], silence_limit: float) -> None:
+    def __init__(self, event_loops: Sequence[EventLoop], silence_limit: float) -> None:
         if not hasattr(socket, "SCM_RIGHTS"):
             raise UsageError("This system cannot pass sockets between processes. Use WSL, or add --serial_mode=True.")
-        self._stations = {station.name: station for station in stations}
-        self.names = list(self._stations)
+        self._event_loops = {event_loop.name: event_loop for event_loop in event_loops}
+        self.names = list(self._event_loops)
         self._silence_limit = silence_limit
         self._children: dict[str, ChildHandle] = {}
         try:
-            for station in stations:
-                self._start(station)
+            for event_loop in event_loops:
+                self._start(event_loop)
         except BaseException:
             self.close()
             raise
@@ -81,8 +81,8 @@ class ProcessHost(Host):
         if name in self._children:
             self._children[name].let_it_close()
             self._children.pop(name).discard()
-        self._stations[name].restarts += 1
-        self._start(self._stations[name])
+        self._event_loops[name].restarts += 1
+        self._start(self._event_loops[name])
 
     def stop(self, may_wait: Callable[[str], bool]) -> Reports:
         for name in self._children:
@@ -96,50 +96,50 @@ class ProcessHost(Host):
     def close(self) -> None:
         while self._children:
             self._children.popitem()[1].discard()
-        self._stations.clear()  # a traceback or a callback may keep this host, which must not keep the shared memory
+        self._event_loops.clear()  # a traceback or a callback may keep this host, which must not keep the shared memory
 
-    def _start(self, station: Station) -> None:
-        peers = sorted(station.peers & self._children.keys())
-        child = self._children[station.name] = ChildHandle(station)
+    def _start(self, event_loop: EventLoop) -> None:
+        peers = sorted(event_loop.peers & self._children.keys())
+        child = self._children[event_loop.name] = ChildHandle(event_loop)
         for peer in peers:
             one, other = socket.socketpair()
             child.channel.send(Connect(peer), one)
-            self._children[peer].channel.send(Connect(station.name), other)
+            self._children[peer].channel.send(Connect(event_loop.name), other)
 
 
 class SerialHost(Host):
-    def __init__(self, station: Station) -> None:
-        self.names = [station.name]
-        self._station = station
+    def __init__(self, event_loop: EventLoop) -> None:
+        self.names = [event_loop.name]
+        self._event_loop = event_loop
         self._reports: list[Report] = []
-        station.attach(self._reports.append)
-        self._turns = station.run()
+        event_loop.attach(self._reports.append)
+        self._turns = event_loop.run()
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback(self._forget_station)
+        self._cleanup.callback(self._forget_event_loop)
         self._cleanup.enter_context(restoring_global_generators())
-        self._cleanup.enter_context(limited_to(station.threads))
-        self._cleanup.callback(station.close)
+        self._cleanup.enter_context(limited_to(event_loop.threads))
+        self._cleanup.callback(event_loop.close)
 
     def poll(self) -> Reports:
         self._guarded(self._work_until_there_is_news)
         return self._take_reports()
 
     def send(self, name: str, command: Command) -> None:
-        if hasattr(self, "_station"):
-            self._guarded(lambda: self._station.obey(command))
+        if hasattr(self, "_event_loop"):
+            self._guarded(lambda: self._event_loop.handle_command(command))
 
     def stop(self, may_wait: Callable[[str], bool]) -> Reports:
-        self._guarded(self._station.save_work)
+        self._guarded(self._event_loop.save_work)
         self._guarded(self.close)
         return self._take_reports()
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _forget_station(self) -> None:
+    def _forget_event_loop(self) -> None:
         """A traceback or a callback may keep this host, which must not keep the shared memory."""
         self._turns.close()
-        del self._station
+        del self._event_loop
 
     def _work_until_there_is_news(self) -> None:
         for _ in self._turns:
@@ -159,5 +159,5 @@ class SerialHost(Host):
             yield self.names[0], self._reports.pop(0)
 
 
-def open_host(stations: Sequence[Station], serial: bool, silence_limit: float) -> Host:
-    return SerialHost(stations[0]) if serial else ProcessHost(stations, silence_limit)
+def open_host(event_loops: Sequence[EventLoop], serial: bool, silence_limit: float) -> Host:
+    return SerialHost(event_loops[0]) if serial else ProcessHost(event_loops, silence_limit)

@@ -19,7 +19,7 @@ class Rank:
     may_restart: bool = False
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Rank 0 alone reads and writes the run folder."""
         return self.index == 0
 

@@ -7,25 +7,27 @@ from typing import TYPE_CHECKING
 from sf_core.workers.messages import Command
 
 if TYPE_CHECKING:
-    from sf_core.processes.event_loop import Station
+    from sf_core.processes.event_loop import EventLoop
 
 
-class Component:
+class Worker:
     """Built and linked in the runner, then started where it runs. A signal only notes work; `work` does it."""
 
-    def __init__(self, station: "Station") -> None:
-        self.station, self.timed = station, station.timed
-        self.links: dict[str, tuple[str, int]] = {}  # for each signal, the station that gets it and its address there
+    def __init__(self, event_loop: "EventLoop") -> None:
+        self.event_loop, self.timed = event_loop, event_loop.timed
+        self.receivers: dict[
+            str, tuple[str, int]
+        ] = {}  # for each signal, the station that gets it and its address there
         self.cleanup = ExitStack()  # what `close` undoes
-        station.components.append(self)
+        event_loop.workers.append(self)
 
-    def link(self, signal: str, receiver: "Component", handler: Callable[..., None]) -> None:
-        self.links[signal] = receiver.station.name, receiver.station.register(handler)
-        self.station.peers.add(receiver.station.name)
-        receiver.station.peers.add(self.station.name)
+    def connect(self, signal: str, receiver: "Worker", handler: Callable[..., None]) -> None:
+        self.receivers[signal] = receiver.event_loop.name, receiver.event_loop.register(handler)
+        self.event_loop.peers.add(receiver.event_loop.name)
+        receiver.event_loop.peers.add(self.event_loop.name)
 
-    def send(self, signal: str, *arguments: int) -> None:
-        self.station.deliver(*self.links[signal], arguments)
+    def emit(self, signal: str, *arguments: int) -> None:
+        self.event_loop.deliver(*self.receivers[signal], arguments)
 
     def start(self) -> Iterator[str]:
         """Acquire resources, yielding a line of progress before each slow part."""
@@ -38,7 +40,7 @@ class Component:
         """Do a bounded piece of what is pending. Returns whether more can be done without a new signal."""
         return False
 
-    def obey(self, command: Command) -> None:
+    def handle_command(self, command: Command) -> None:
         pass
 
     def save_work(self) -> None:

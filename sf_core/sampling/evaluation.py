@@ -13,7 +13,7 @@ from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.scoreboard import Scoreboard
 
 
-class Seating(NamedTuple):
+class PlayerAssignment(NamedTuple):
     players: tuple[int, ...]  # for each seat; the scores are player 0's
     swaps: bool = False  # after each game, each player takes the seats of another
 
@@ -35,19 +35,19 @@ class Evaluation:
         quotas: Sequence[float],
         deterministic: bool,
         seed: int,
-        seating: Seating | None = None,
+        assignment: PlayerAssignment | None = None,
     ) -> None:
         self._envs, self._models, self._deterministic = envs, models, deterministic
-        self._seating = seating or Seating((0,) * len(envs.spec.seat_kinds))
-        self._seats, self._owed = len(self._seating.players), np.array(quotas, float)
+        self._assignment = assignment or PlayerAssignment((0,) * len(envs.spec.agent_kinds))
+        self._num_agents, self._owed = len(self._assignment.players), np.array(quotas, float)
         self._device = next((model.returns_normalizer.scale.device for model in models if model), torch.device("cpu"))
         self._generator, self._random = torch.Generator(self._device).manual_seed(seed), np.random.default_rng(seed)
         self._out, self._next = StepOutputs.allocate(envs.spec, envs.width), envs.first
         self._states = [torch.zeros(envs.width, each.state_size if each else 0, device=self._device) for each in models]
         self._starts, self._scoreboard = np.ones(envs.width, bool), Scoreboard()
-        self._players = np.resize(self._seating.players, envs.width)
-        if self._seating.swaps:
-            self._players = (self._players + np.arange(envs.width) // self._seats) % len(models)
+        self._players = np.resize(self._assignment.players, envs.width)
+        if self._assignment.swaps:
+            self._players = (self._players + np.arange(envs.width) // self._num_agents) % len(models)
 
     @property
     def done(self) -> bool:
@@ -58,9 +58,9 @@ class Evaluation:
         self._starts, actions = self._starts & self._next.idle, self._choose_actions(self._starts)
         finished, self._next = self._envs.step(actions, self._out), self._out
         self._starts |= self._out.terminated | self._out.truncated
-        if self._envs.spec.seats:
+        if self._envs.spec.agents:
             self._scoreboard.note(finished)
-            finished = [(first // self._seats, self._close(first)) for first in self._envs.ended_games()]
+            finished = [(first // self._num_agents, self._close(first)) for first in self._envs.ended_games()]
         counted = []
         for game, episode in finished:
             if self._owed[game]:
@@ -76,11 +76,11 @@ class Evaluation:
 
     def _close(self, first: int) -> Episode:
         """Player 0's episode. With others, each one's reward and whether it won outright, counting them from 1."""
-        seats = slice(first, first + self._seats)
-        played = self._scoreboard.close(range(first, seats.stop), self._players.tolist())
+        agents = slice(first, first + self._num_agents)
+        played = self._scoreboard.close(range(first, agents.stop), self._players.tolist())
         episodes = [played.get(player, {"reward": 0.0, "len": 0.0}) for player in range(len(self._models))]
-        if self._seating.swaps and self._starts[seats].all():
-            self._players[seats] = (self._players[seats] + 1) % len(self._models)
+        if self._assignment.swaps and self._starts[agents].all():
+            self._players[agents] = (self._players[agents] + 1) % len(self._models)
         result, objectives = dict(episodes[0]), [objective_of(episode) for episode in episodes]
         for number, episode in enumerate(episodes if len(episodes) > 1 else (), 1):
             won = sum(other >= objective_of(episode) for other in objectives) == 1
@@ -96,7 +96,7 @@ class Evaluation:
             if model is None:
                 rows[own] = spec.random_actions(self._random, self._next.obs)[own]
             elif len(own):
-                inputs = spec.inputs_of(spec.seat_kinds[own[0] % self._seats], self._next.obs)
+                inputs = spec.inputs_of(spec.agent_kinds[own[0] % self._num_agents], self._next.obs)
                 obs = {key: torch.from_numpy(array[own]).to(device) for key, array in inputs.items()}
                 policy, values, states[own], _ = model.step(obs, states[own], torch.from_numpy(starts[own]).to(device))
                 actions = policy.mode() if self._deterministic else policy.sample(self._generator)

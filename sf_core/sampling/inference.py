@@ -10,7 +10,7 @@ from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cuda_graphs import GraphedSteps
 from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.sampling.rollout import Position
-from sf_core.sampling.rollout_buffers import TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 
 class Actor:
@@ -19,7 +19,7 @@ class Actor:
     def __init__(
         self,
         model: ActorCritic,
-        slots: TrajectorySlots,
+        buffers: RolloutBuffers,
         device: torch.device,
         seed: int,
         player: int = 0,
@@ -29,16 +29,16 @@ class Actor:
         self.model = model.to(device).for_acting()
         self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # optimiser steps behind the model's weights
-        self._slots, self._device, self._player, self._kind = slots, device, player, kind
+        self._buffers, self._device, self._player, self._kind = buffers, device, player, kind
         self.generator = torch.Generator(device).manual_seed(seed)
         self._staging: dict[str, Tensor] = {}
 
     @torch.inference_mode()
     def act(self, positions: Sequence[Position]) -> None:
-        slots = self._slots
+        buffers = self._buffers
         waiting = [
-            (slots.seen_by(self._kind, slot), step, slots.decisions_of(self._player, slot, step))
-            for slot, step in positions
+            (buffers.seen_by(self._kind, buffer), step, buffers.decisions_of(self._player, buffer, step))
+            for buffer, step in positions
         ]
         obs = {
             key: self._upload(f"obs/{key}", [rows.obs[key][step, own] for rows, step, own in waiting])

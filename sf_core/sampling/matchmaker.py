@@ -9,11 +9,11 @@ import numpy as np
 from sf_core.envs.adapters import Finished
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import objective_of
-from sf_core.sampling.policy_mapping import Roster
+from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.sampling.scoreboard import Scoreboard
 
 
-class Standing(NamedTuple):
+class PlayerResult(NamedTuple):
     policy: int
     frozen_at: int | None  # the frames of a past version
     objective: float
@@ -25,26 +25,26 @@ class Matchmaker:
     def __init__(
         self,
         envs: EnvBatch,
-        roster: Roster = Roster(),  # noqa: B008
+        mapping: PolicyMapping = PolicyMapping(),  # noqa: B008
         group: int = 0,
         seed: int = 0,
         pool_of: Callable[[int], Sequence[int]] = lambda policy: (),
     ) -> None:
         self.players = [0] * envs.width  # of each slot
-        self.results: list[list[Standing]] = []  # of games between different players, until they are taken
-        self._envs, self._roster, self._pool_of = envs, roster, pool_of
-        self._seats = len(roster.candidates)
-        self._first_game = group * envs.width // self._seats
+        self.results: list[list[PlayerResult]] = []  # of games between different players, until they are taken
+        self._envs, self._mapping, self._pool_of = envs, mapping, pool_of
+        self._num_agents = len(mapping.candidates)
+        self._first_game = group * envs.width // self._num_agents
         self._random, self._scoreboard = random.Random(seed), Scoreboard()
         self._frozen_at: dict[int, int] = {}  # by slot, for each that a past version holds
         self._shaping: dict[int, Any] = {}  # by policy
         self._favourite = 0.0
-        for first in range(0, envs.width, self._seats):
+        for first in range(0, envs.width, self._num_agents):
             self._seat(first)
 
     def change_opponent(self) -> None:
         """Each player in a group costs a pass of its own. So the games that begin until the next call share one."""
-        if self._roster.pool:
+        if self._mapping.pool:
             self._favourite = self._random.random()
 
     def shape_rewards(self, policy: int, scheme: Any) -> None:
@@ -53,49 +53,55 @@ class Matchmaker:
 
     def after_step(self, finished: Finished, starts: np.ndarray) -> bool:
         """Returns whether any seat has changed hands. `starts` are the slots with no episode under way."""
-        self._apply_shaping(self._envs.rebuilt_slots)
-        if self._seats == 1:
+        self._apply_shaping(self._envs.rebuilt_indices)
+        if self._num_agents == 1:
             return False
         self._scoreboard.note(finished)
-        self._scoreboard.close(self._envs.rebuilt_slots, self.players)
+        self._scoreboard.close(self._envs.rebuilt_indices, self.players)
         ended = self._envs.ended_games()
         for first in ended:
-            seats = range(first, first + self._seats)
-            self._record(seats)
-            if starts[first : seats.stop].all():
+            agents = range(first, first + self._num_agents)
+            self._record(agents)
+            if starts[first : agents.stop].all():
                 self._seat(first)
-                self._apply_shaping(seats)
+                self._apply_shaping(agents)
         return bool(ended)
 
     def _seat(self, first: int) -> None:
-        roster, draw, game = self._roster, self._random, self._first_game + first // self._seats
-        seated = [draw.choice(own) if roster.mixes else own[game % len(own)] for own in roster.candidates]
+        mapping, draw, game = self._mapping, self._random, self._first_game + first // self._num_agents
+        assigned = [draw.choice(own) if mapping.mixes else own[game % len(own)] for own in mapping.candidates]
         frozen: list[int] = []
-        if roster.pool and draw.random() < roster.past_share:
-            learning = draw.randrange(self._seats)  # with its team, if there are teams
-            team = [seat for seat, policy in enumerate(seated) if policy == seated[learning]]
-            frozen = [seat for seat in range(self._seats) if seat not in (team if roster.has_roles else [learning])]
-        for seat, policy in enumerate(seated):
-            self.players[first + seat] = policy
-            self._frozen_at.pop(first + seat, None)
-            places = [each for each in enumerate(self._pool_of(policy)) if each[1] >= 0] if seat in frozen else []
+        if mapping.pool and draw.random() < mapping.past_share:
+            learning = draw.randrange(self._num_agents)  # with its team, if there are teams
+            team = [agent_index for agent_index, policy in enumerate(assigned) if policy == assigned[learning]]
+            frozen = [
+                agent_index
+                for agent_index in range(self._num_agents)
+                if agent_index not in (team if mapping.has_roles else [learning])
+            ]
+        for agent_index, policy in enumerate(assigned):
+            self.players[first + agent_index] = policy
+            self._frozen_at.pop(first + agent_index, None)
+            places = (
+                [each for each in enumerate(self._pool_of(policy)) if each[1] >= 0] if agent_index in frozen else []
+            )
             if places:
-                place, self._frozen_at[first + seat] = places[int(self._favourite * len(places))]
-                self.players[first + seat] = roster.past(policy, place)
+                place, self._frozen_at[first + agent_index] = places[int(self._favourite * len(places))]
+                self.players[first + agent_index] = mapping.past(policy, place)
 
-    def _record(self, seats: range) -> None:
+    def _record(self, agents: range) -> None:
         standings = []
-        for player, episode in self._scoreboard.close(seats, self.players).items():
-            policy, place = self._roster.origin(player)
-            frozen_at = self._frozen_at.get(self.players.index(player, seats.start))
+        for player, episode in self._scoreboard.close(agents, self.players).items():
+            policy, place = self._mapping.origin(player)
+            frozen_at = self._frozen_at.get(self.players.index(player, agents.start))
             if place is not None and self._pool_of(policy)[place] != frozen_at:
                 return  # a newer version took its place during the game
-            standings.append(Standing(policy, frozen_at, objective_of(episode)))
+            standings.append(PlayerResult(policy, frozen_at, objective_of(episode)))
         if len(standings) > 1:
             self.results.append(standings)
 
-    def _apply_shaping(self, slots: Sequence[int]) -> None:
-        for slot in slots if self._shaping else ():
-            policy, _ = self._roster.origin(self.players[slot])
+    def _apply_shaping(self, indices: Sequence[int]) -> None:
+        for index in indices if self._shaping else ():
+            policy, _ = self._mapping.origin(self.players[index])
             if (scheme := self._shaping.get(policy, self._envs.spec.reward_shaping)) is not None:
-                self._envs.shape_rewards(slot, scheme)
+                self._envs.shape_rewards(index, scheme)

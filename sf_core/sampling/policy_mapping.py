@@ -10,7 +10,7 @@ from sf_core.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Roster:
+class PolicyMapping:
     """Players are numbered: first the policies, then the places in the pool of each."""
 
     candidates: tuple[tuple[int, ...], ...] = ((0,),)  # for each seat
@@ -41,10 +41,10 @@ class Roster:
         ]
 
 
-def make_roster(config: PoliciesConfig, spec: EnvSpec) -> Roster:
-    seat_kinds, count = spec.seat_kinds, config.num_policies
+def make_policy_mapping(config: PoliciesConfig, spec: EnvSpec) -> PolicyMapping:
+    agent_kinds, count = spec.agent_kinds, config.num_policies
     if config.policy_mapping:
-        candidates = _mapped(config.policy_mapping, [seat.name for seat in spec.seats])
+        candidates = _mapped(config.policy_mapping, [agent.name for agent in spec.agents])
         needed = 1 + max(map(max, candidates))
         if count and count < needed:
             raise UsageError(f"--policy_mapping names policy {needed - 1}. Raise --num_policies to {needed}.")
@@ -52,25 +52,25 @@ def make_roster(config: PoliciesConfig, spec: EnvSpec) -> Roster:
     else:
         count = count or len(spec.kinds)
         if count < len(spec.kinds):
-            unlike = " and ".join(spec.seats[seat_kinds.index(kind)].name for kind in range(len(spec.kinds)))
+            unlike = " and ".join(spec.agents[agent_kinds.index(kind)].name for kind in range(len(spec.kinds)))
             raise UsageError(
                 f"{unlike} have unlike spaces, and need a policy each. Set --num_policies={len(spec.kinds)}."
             )
-        candidates = [tuple(range(kind, count, len(spec.kinds))) for kind in seat_kinds]
+        candidates = [tuple(range(kind, count, len(spec.kinds))) for kind in agent_kinds]
 
     kinds: list[int] = []
     for policy in range(count):
-        played = {seat_kinds[seat]: seat for seat, own in enumerate(candidates) if policy in own}
+        played = {agent_kinds[agent_index]: agent_index for agent_index, own in enumerate(candidates) if policy in own}
         if not played:
             raise UsageError(f"--policy_mapping gives policy {policy} no agent. Give it one, or lower --num_policies.")
         if len(played) > 1:
-            unlike = " and ".join(spec.seats[seat].name for seat in played.values())
+            unlike = " and ".join(spec.agents[agent_index].name for agent_index in played.values())
             raise UsageError(f"--policy_mapping gives policy {policy} to {unlike}, whose spaces differ. Part them.")
         kinds += played
-    if config.self_play and len(seat_kinds) < 2:
+    if config.self_play and len(agent_kinds) < 2:
         raise UsageError("--self_play needs an env of two agents or more. Leave it out.")
-    mixes = config.pbt_mix_policies_in_one_env and len(seat_kinds) > 1
-    return Roster(
+    mixes = config.pbt_mix_policies_in_one_env and len(agent_kinds) > 1
+    return PolicyMapping(
         tuple(candidates), tuple(kinds), mixes, config.self_play_pool * config.self_play, config.self_play_share
     )
 

@@ -10,21 +10,21 @@ from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
 from sf_core.sampling.matchmaker import Matchmaker
-from sf_core.sampling.rollout_buffers import Trajectories, TrajectorySlots
+from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories
 
 
 class Position(NamedTuple):
-    slot: int
+    buffer: int
     step: int
 
 
 class RolloutGroup:
     """The cycle is `begin`, then `step` each time the actions at `position` are in, until the slot is full."""
 
-    def __init__(self, envs: EnvBatch, slots: TrajectorySlots, matchmaker: Matchmaker | None = None) -> None:
+    def __init__(self, envs: EnvBatch, buffers: RolloutBuffers, matchmaker: Matchmaker | None = None) -> None:
         self.envs, self.matchmaker = envs, matchmaker or Matchmaker(envs)
         self.position: Position | None = None  # None while it waits for a free slot
-        self._slots = slots
+        self._buffers = buffers
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
         self._carried_obs = envs.first.obs
@@ -32,15 +32,15 @@ class RolloutGroup:
         self._carried_state: np.ndarray | float = 0.0
         self._carried_starts: np.ndarray | bool = True
 
-    def give_back(self, slot: int) -> None:
-        self._free.append(slot)
+    def give_back(self, buffer: int) -> None:
+        self._free.append(buffer)
 
     def begin(self) -> bool:
         """Start the next rollout where the last one left off, if none is under way and a slot is free."""
         if self.position is not None or not self._free:
             return False
         self.position = Position(self._free.popleft(), 0)
-        trajectories = self._slots[self.position.slot]
+        trajectories = self._buffers[self.position.buffer]
         for key, array in trajectories.obs.items():
             array[0] = self._carried_obs[key]
         trajectories.states[0] = self._carried_state
@@ -52,24 +52,24 @@ class RolloutGroup:
     def step(self) -> list[tuple[int, Episode]]:
         """The episodes that ended, with the player of each."""
         assert self.position is not None
-        slot, step = self.position
-        trajectories = self._slots[slot]
-        out = self._outputs_at(slot, step)
+        buffer, step = self.position
+        trajectories = self._buffers[buffer]
+        out = self._outputs_at(buffer, step)
         finished = self.envs.step(trajectories.actions[step], out)
         starts, players = trajectories.episode_starts[step + 1], self.matchmaker.players
         starts[:] = out.terminated | out.truncated
-        if self.envs.spec.seats:  # an idle agent's memory waits for its next turn
+        if self.envs.spec.agents:  # an idle agent's memory waits for its next turn
             idle = trajectories.idle[step]
             starts |= trajectories.episode_starts[step] & idle
             trajectories.states[step + 1, idle] = trajectories.states[step, idle]
-        for column in self.envs.rebuilt_slots:
+        for column in self.envs.rebuilt_indices:
             self._discard_episode(trajectories, step, column)
         episodes = [(players[column], episode) for column, episode in finished]
         if self.matchmaker.after_step(finished, starts):
             trajectories.policy_ids[step + 1 :] = players
 
-        if step + 1 < self._slots.rollout:
-            self.position = Position(slot, step + 1)
+        if step + 1 < self._buffers.rollout:
+            self.position = Position(buffer, step + 1)
         else:
             self.position = None
             self._carried_obs = {key: array.copy() for key, array in out.obs.items()}
@@ -86,11 +86,11 @@ class RolloutGroup:
             if array.dtype.kind == "f":  # the normalisers see every sample, and these may have been blowing up
                 array[steps, column] = array[step + 1, column]
 
-    def _make_outputs(self, slot: int, step: int) -> StepOutputs:
-        trajectories = self._slots[slot]
+    def _make_outputs(self, buffer: int, step: int) -> StepOutputs:
+        trajectories = self._buffers[buffer]
         return StepOutputs(
             obs={key: array[step + 1] for key, array in trajectories.obs.items()},
-            final_obs={key: array[step] for key, array in self._slots.final_obs(slot).items()},
+            final_obs={key: array[step] for key, array in self._buffers.final_obs(buffer).items()},
             rewards=trajectories.rewards[step],
             terminated=trajectories.terminated[step],
             truncated=trajectories.truncated[step],

@@ -56,12 +56,12 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
     }
 
 
-def are_mixed(policies: int, has_seats: bool) -> bool:
+def are_mixed(policies: int, is_multi_agent: bool) -> bool:
     """Whether slots hold anything but decisions of policy 0: other players' steps, or idle ones."""
-    return policies > 1 or has_seats
+    return policies > 1 or is_multi_agent
 
 
-class TrajectorySlots:
+class RolloutBuffers:
     """A slot holds one rollout of one group of envs. Each group owns `per_group` slots, which bounds the backlog."""
 
     def __init__(
@@ -69,7 +69,7 @@ class TrajectorySlots:
     ) -> None:
         self.rollout, self.width, self.groups, self.per_group = rollout, width, groups, per_group
         self.spec, self.state_size, self.policies = spec, state_size, policies
-        self.mixed = are_mixed(policies, bool(spec.seats))
+        self.mixed = are_mixed(policies, bool(spec.agents))
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
@@ -80,54 +80,54 @@ class TrajectorySlots:
     def __len__(self) -> int:
         return self.groups * self.per_group
 
-    def __getitem__(self, slot: int) -> Trajectories[np.ndarray]:
-        if slot not in self._views:
-            self._views[slot] = Trajectories.from_flat({name: array[slot] for name, array in self._arrays.items()})
-        return self._views[slot]
+    def __getitem__(self, buffer: int) -> Trajectories[np.ndarray]:
+        if buffer not in self._views:
+            self._views[buffer] = Trajectories.from_flat({name: array[buffer] for name, array in self._arrays.items()})
+        return self._views[buffer]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": {}}  # a pickled view would be a private copy
 
-    def seen_by(self, kind: int, slot: int) -> Trajectories[np.ndarray]:
+    def seen_by(self, kind: int, buffer: int) -> Trajectories[np.ndarray]:
         """With only the inputs and action columns of one kind of agent."""
-        if (kind, slot) not in self._views:
-            rows, actions = self[slot], self.spec.kinds[kind].actions
-            self._views[kind, slot] = replace(
+        if (kind, buffer) not in self._views:
+            rows, actions = self[buffer], self.spec.kinds[kind].actions
+            self._views[kind, buffer] = replace(
                 rows,
                 obs=self.spec.inputs_of(kind, rows.obs),
                 actions=rows.actions[..., : actions.columns],
                 action_parameters=rows.action_parameters[..., : actions.parameters],
             )
-        return self._views[kind, slot]
+        return self._views[kind, buffer]
 
-    def players_at(self, slot: int, step: int) -> set[int]:
+    def players_at(self, buffer: int, step: int) -> set[int]:
         """Those that have to act."""
-        return set(self[slot].policy_ids[step, ~self[slot].idle[step]].tolist()) if self.mixed else {0}
+        return set(self[buffer].policy_ids[step, ~self[buffer].idle[step]].tolist()) if self.mixed else {0}
 
-    def decisions_of(self, player: int, slot: int, steps: int | slice) -> np.ndarray | slice:
+    def decisions_of(self, player: int, buffer: int, steps: int | slice) -> np.ndarray | slice:
         """An index of the samples at which the player acts."""
         if not self.mixed:
             return slice(None)
-        return (self[slot].policy_ids[steps] == player) & ~self[slot].idle[:-1][steps]
+        return (self[buffer].policy_ids[steps] == player) & ~self[buffer].idle[:-1][steps]
 
-    def final_obs(self, slot: int) -> dict[str, np.ndarray]:
+    def final_obs(self, buffer: int) -> dict[str, np.ndarray]:
         """The last observation of each truncated episode, at the step that truncated it."""
-        return {key: array[slot] for key, array in _under("final_obs/", self._arrays).items()}
+        return {key: array[buffer] for key, array in _under("final_obs/", self._arrays).items()}
 
-    def group_of(self, slot: int) -> int:
-        return slot // self.per_group
+    def group_of(self, buffer: int) -> int:
+        return buffer // self.per_group
 
-    def set_terms(self, slot: int, policy: int, version: int, seed: int) -> None:
+    def set_version_and_seed(self, buffer: int, policy: int, version: int, seed: int) -> None:
         """The oldest weights that may fill the slot, and its seed. A deterministic run uses exactly these."""
-        self._arrays["version"][slot, policy] = version
+        self._arrays["version"][buffer, policy] = version
         if policy == 0:
-            self._arrays["seed"][slot] = seed
+            self._arrays["seed"][buffer] = seed
 
-    def version_of(self, slot: int, policy: int) -> int:
-        return int(self._arrays["version"][slot, policy])
+    def version_of(self, buffer: int, policy: int) -> int:
+        return int(self._arrays["version"][buffer, policy])
 
-    def seed_at(self, slot: int, step: int) -> int:
-        return int(self._arrays["seed"][slot]) + step
+    def seed_at(self, buffer: int, step: int) -> int:
+        return int(self._arrays["seed"][buffer]) + step
 
 
 def _under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,12 @@ class Scoreboard:
         self._episodes: dict[int, list[Episode]] = defaultdict(list)  # by slot
 
     def note(self, finished: Finished) -> None:
-        for slot, episode in finished:
-            self._episodes[slot].append(episode)
+        for index, episode in finished:
+            self._episodes[index].append(episode)
 
-    def close(self, slots: Iterable[int], players: Sequence[int]) -> dict[int, Episode]:
+    def close(self, indices: Iterable[int], players: Sequence[int]) -> dict[int, Episode]:
         """The mean episode of each player that had one. `players` are those of every slot."""
         played: dict[int, list[Episode]] = defaultdict(list)
-        for slot in slots:
-            played[players[slot]] += self._episodes.pop(slot, [])
+        for index in indices:
+            played[players[index]] += self._episodes.pop(index, [])
         return {player: mean_episode(episodes) for player, episodes in played.items() if episodes}

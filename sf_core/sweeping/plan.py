@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.config.flags import Flag, build_section
-from sf_core.config.resolve import refuse_unknown
-from sf_core.config.sample_factory import without_idle_flags
+from sf_core.config.resolve import check_known_flags
+from sf_core.config.sample_factory import without_unused_flags
 from sf_core.config.sections import LocationConfig, RunConfig, training_flags
 from sf_core.config.sweep import SweepConfig
 from sf_core.envs.registry import env_factory, installed_options
@@ -29,11 +29,11 @@ SUMMARY_SECONDS = 1.0  # a sweep's runs are often short, and are compared by the
 def plan_trials(typed: Mapping[str, Any], sweep: SweepConfig) -> list[Trial]:
     """`typed` holds the flags of training, which all runs share."""
     flags = training_flags(*installed_options())
-    typed = without_idle_flags(typed, flags)
-    refuse_unknown([*typed, *(sweep.grid or ())], flags)
+    typed = without_unused_flags(typed, flags)
+    check_known_flags([*typed, *(sweep.grid or ())], flags)
     shared = {name: flags[name].parse(value) for name, value in typed.items()}
     grid = {name: _choices(flags[name], values) for name, values in sorted((sweep.grid or {}).items())}
-    _refuse_misfits(shared, grid, sweep)
+    _validate_sweep(shared, grid, sweep)
     location, first_seed = build_section(LocationConfig, shared), shared.get("seed")
     seeds = grid.pop("seed", None) or [(1 if first_seed is None else first_seed) + n for n in range(sweep.num_seeds)]
 
@@ -59,7 +59,7 @@ def _choices(flag: Flag, values: object) -> list[Any]:
     return [value for index, value in enumerate(parsed) if value not in parsed[:index]]
 
 
-def _refuse_misfits(shared: Mapping[str, Any], grid: Mapping[str, list[Any]], sweep: SweepConfig) -> None:
+def _validate_sweep(shared: Mapping[str, Any], grid: Mapping[str, list[Any]], sweep: SweepConfig) -> None:
     for name in grid.keys() & {"experiment", "train_dir", "restart_behavior"}:
         raise UsageError(f"--grid cannot vary {name}: the sweep names its own folders. Leave it out.")
     for name in grid.keys() & shared.keys():

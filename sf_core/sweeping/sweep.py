@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.config.flags import build_section, flags_of
-from sf_core.config.resolve import without_idle
+from sf_core.config.resolve import without_unused
 from sf_core.config.sections import LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, RankingConfig, SlurmConfig, SweepConfig
 from sf_core.errors import RunError, UsageError
@@ -33,7 +33,7 @@ def run_sweep(typed: Mapping[str, Any]) -> signal.Signals | None:
     if sweep.backend == "slurm":
         require_extra("slurm", "submitit", "--backend=slurm")
     else:
-        typed = without_idle(typed, dict.fromkeys(flags_of(SlurmConfig), "--backend is local"))
+        typed = without_unused(typed, dict.fromkeys(flags_of(SlurmConfig), "--backend is local"))
     own = flags_of(*SWEEP_SECTIONS)
     trials = plan_trials({name: value for name, value in typed.items() if name not in own}, sweep)
     folder = RunFolder.at(build_section(LocationConfig, typed))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sf_core.processes.cloudpickled import Portable
+from sf_core.processes.cloudpickled import CloudpickleWrapper
 from sf_core.training.progress import Progress
 from sf_core.workers.messages import CallEnvs, ShapeRewards
 
@@ -39,7 +39,7 @@ class TrainingRun:
 
         An env that is rebuilt after a fault is given the latest call of each method.
         """
-        self._broadcast(CallEnvs(method, Portable(arguments, f"An argument of {method}")))
+        self._broadcast(CallEnvs(method, CloudpickleWrapper(arguments, f"An argument of {method}")))
 
     def set_reward_shaping(self, scheme: Any) -> None:
         """Have the envs call `set_reward_shaping(scheme, agent_idx)` for each agent that this policy plays."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sf_core.config.sections import Config, ModelConfig
-from sf_core.distributed.rendezvous import Venue
+from sf_core.distributed.rendezvous import StoreAddress
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpointer import Checkpointer
@@ -17,9 +17,9 @@ from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cores import RecurrentCore
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU
-from sf_core.processes.cloudpickled import Portable, PortableFactory
-from sf_core.sampling.evaluation import Seating
-from sf_core.sampling.policy_mapping import Roster
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
+from sf_core.sampling.evaluation import PlayerAssignment
+from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.training.callback import TrainingRun
 from sf_core.training.layout import Layout
 
@@ -35,10 +35,10 @@ class UserCode:
 
 
 @dataclass(frozen=True)
-class ModelRecipe:
+class ModelFactory:
     spec: EnvSpec
     config: ModelConfig
-    custom: Portable[CustomParts]
+    custom: CloudpickleWrapper[CustomParts]
     device: torch.device = CPU
     precision: torch.dtype = torch.float32
     fused_rnn: bool = True
@@ -62,18 +62,18 @@ class ModelRecipe:
 
 @dataclass(frozen=True)
 class EvaluationSetup:
-    make_env: PortableFactory
+    make_env: CloudpickledEnvFactory
     spec: EnvSpec
-    models: list[ModelRecipe | None]  # None plays at random
-    seating: Seating | None
+    models: list[ModelFactory | None]  # None plays at random
+    assignment: PlayerAssignment | None
     deterministic: bool
     env_device: str
 
 
 @dataclass(frozen=True)
 class PolicyJob:
-    learner_model: ModelRecipe
-    actor_models: list[ModelRecipe]  # one for each device that acts
+    learner_model: ModelFactory
+    actor_models: list[ModelFactory]  # one for each device that acts
     checkpointer: Checkpointer
     start: StartingPoint
 
@@ -82,12 +82,12 @@ class PolicyJob:
 class Job:
     config: Config
     layout: Layout
-    make_env: PortableFactory
+    make_env: CloudpickledEnvFactory
     spec: EnvSpec
-    roster: Roster
+    mapping: PolicyMapping
     policies: list[PolicyJob]
     evaluation: EvaluationSetup | None
-    venue: Venue
+    store_address: StoreAddress
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
     first_env: int = 0  # the envs of lower ranks come before

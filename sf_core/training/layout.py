@@ -31,7 +31,7 @@ class Layout:
     sampling_cpus: int
     policy_workers_per_policy: int
     inference_workers: int
-    slots_per_group: int
+    buffers_per_group: int
     worker_cpus: list[tuple[int, ...]] | None
 
     def as_flags(self) -> dict[str, Any]:
@@ -52,24 +52,24 @@ def plan_layout(
     cpus: Cpus,
     on_gpu: bool,
     has_images: bool,
-    env_slots: int = 1,
+    agents_per_env: int = 1,
     policies: int = 1,
-    has_seats: bool = False,
+    is_multi_agent: bool = False,
 ) -> Layout:
-    """`env_slots` is the width of one env: a vector env's, or its agents if it `has_seats`."""
-    mixed = are_mixed(policies, has_seats)  # then a slot holds no fixed share of a batch
+    """`agents_per_env` is the width of one env: a vector env's, or its agents if it `is_multi_agent`."""
+    mixed = are_mixed(policies, is_multi_agent)  # then a slot holds no fixed share of a batch
     # A deterministic run takes one pass for each group, and a single process could launch too few of those.
     usual_inference = "worker" if on_gpu and not wanted.deterministic else "inline"
     inference = usual_inference if wanted.inference == "auto" else wanted.inference
     serves_from_gpu = on_gpu and inference == "worker" and not wanted.serial_mode
     per_policy = wanted.policy_workers_per_policy or 1
-    if serves_from_gpu and not wanted.policy_workers_per_policy and wanted.async_rl and env_slots == 1:
+    if serves_from_gpu and not wanted.policy_workers_per_policy and wanted.async_rl and agents_per_env == 1:
         per_policy = math.ceil(
             min(wanted.num_workers or cpus.usable, cpus.usable) / WORKERS_PER_INFERENCE_WORKER / policies
         )
     inference_workers = per_policy * policies if inference == "worker" else 0
     can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
-    envs_per_batch = max(1, batch.trajectories // env_slots)
+    envs_per_batch = max(1, batch.trajectories // agents_per_env)
     splits = wanted.worker_num_splits or (2 if can_split and envs_per_batch > 1 else 1)
 
     # Only convolutions on the CPU keep several threads busy, and they are about half of all the work.
@@ -85,14 +85,17 @@ def plan_layout(
     sampling_cpus = max(1, cpus.usable - reserved)
 
     workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
-    if env_slots > 1 and not (wanted.num_workers or has_seats):  # more vector envs would only add lag
+    if agents_per_env > 1 and not (wanted.num_workers or is_multi_agent):  # more vector envs would only add lag
         workers = min(workers, max(1, policies * envs_per_batch // splits))
-    fills_gpu, most_envs = serves_from_gpu and wanted.async_rl and env_slots == 1, MOST_BATCHES_IN_PLAY * envs_per_batch
+    fills_gpu, most_envs = (
+        serves_from_gpu and wanted.async_rl and agents_per_env == 1,
+        MOST_BATCHES_IN_PLAY * envs_per_batch,
+    )
     if fills_gpu and not wanted.num_workers:
         workers = min(workers, max(1, most_envs // splits))
     if not (wanted.async_rl or wanted.num_workers or mixed):
         workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
-    per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / env_slots) / (workers * splits))
+    per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / agents_per_env) / (workers * splits))
     if fills_gpu:
         per_group = max(per_group, min(GPU_GROUP, most_envs // (workers * splits)))
     if mixed:
@@ -106,20 +109,20 @@ def plan_layout(
             "Change one of them."
         )
 
-    envs, group_size = workers * per_worker * env_slots, per_worker // splits * env_slots
-    slots = 1 if mixed and not wanted.async_rl else _slots_per_group(wanted, batch, envs, group_size)
+    envs, group_size = workers * per_worker * agents_per_env, per_worker // splits * agents_per_env
+    buffers = 1 if mixed and not wanted.async_rl else _buffers_per_group(wanted, batch, envs, group_size)
     inference_workers = min(inference_workers, max(workers, per_policy))
     pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
     shares = cpus.shares(workers, reserved) if pinned else None
     sizes = workers, per_worker, splits, threads, most_threads, sampling_cpus, per_policy, inference_workers
-    return Layout(inference, *sizes, slots, shares)
+    return Layout(inference, *sizes, buffers, shares)
 
 
-def _slots_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:
+def _buffers_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:
     if wanted.async_rl:
         backlog = wanted.num_batches_to_accumulate * max(batch.trajectories, envs)
-        split_slot = group_size if batch.trajectories % group_size else 0  # stays with the learner between batches
-        return math.ceil((backlog + split_slot) / envs)
+        split_buffer = group_size if batch.trajectories % group_size else 0  # stays with the learner between batches
+        return math.ceil((backlog + split_buffer) / envs)
     if batch.trajectories % envs:
         raise UsageError(
             f"With --async_rl=False, a batch (--batch_size x --num_batches_per_epoch = {batch.samples}) must be a "

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from sf_core.experiment.summaries import CurveWriter
+from sf_core.experiment.summaries import SummaryWriter
 from sf_core.training.progress import Progress
 from sf_core.workers.messages import Save, SaveIfBest
 
@@ -15,7 +15,7 @@ class Records:
     def __init__(
         self,
         progress: Sequence[Progress],  # this and `curves` have an item for each policy
-        curves: Sequence[Sequence[CurveWriter]],
+        curves: Sequence[Sequence[SummaryWriter]],
         best_metric: str,
         send: Callable[[Save | SaveIfBest], None],
     ) -> None:

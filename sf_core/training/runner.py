@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sf_core.evaluation.listener import EvaluationCurve
-from sf_core.experiment.hyperparameters import first_tuning
-from sf_core.experiment.summaries import CurveWriter
+from sf_core.experiment.hyperparameters import initial_hyperparameters
+from sf_core.experiment.summaries import SummaryWriter
 from sf_core.launch.wiring import EVALUATOR, LEARNER, learner_name
-from sf_core.monitor.bottleneck_advice import remedies_for
+from sf_core.monitor.bottleneck_advice import bottleneck_advice
 from sf_core.monitor.display import Display
 from sf_core.monitor.time_report import WAITING, describe_times
 from sf_core.population.elo import Ratings
-from sf_core.population.pbt import Evolution
+from sf_core.population.pbt import PBT
 from sf_core.processes.cpus import release_freed_memory
 from sf_core.processes.hosts import Host, ProcessHost
 from sf_core.processes.restarts import Restarts
@@ -24,24 +24,24 @@ from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.records import Records
 from sf_core.workers.messages import (
-    Bequeathed,
     CallEnvs,
-    Competed,
-    Conclude,
     Digested,
     Evaluated,
     Failed,
     Finished,
     ForLearner,
-    Frozen,
+    GameResults,
     Heartbeat,
-    Met,
-    Rate,
+    OpponentAdded,
+    RanksSynced,
     Report,
+    RequestStop,
     Sampled,
+    SetRating,
     ShapeRewards,
-    TellPeers,
+    ShareStats,
     Updated,
+    WeightsExported,
 )
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ LAST_EVALUATION_SECONDS = 120.0  # an episode may never end
 
 
 @dataclass
-class Chore:
+class PeriodicTask:
     interval: float
     action: Callable[[], None]
     done_at: float
@@ -65,17 +65,17 @@ class Runner:
         self,
         host: Host,
         progress: Sequence[Progress],
-        curves: Sequence[Sequence[CurveWriter]],
+        curves: Sequence[Sequence[SummaryWriter]],
         job: Job,
         callback: Callable[[TrainingRun], object] | None,
         keep_config: Callable[[], None],
     ) -> None:
         config, saving = job.config, job.config.saving
-        self._host, self._progress, self._remedies = host, progress, remedies_for(job)
+        self._host, self._progress, self._remedies = host, progress, bottleneck_advice(job)
         self._records = Records(progress, curves, saving.save_best_metric, self._send)
         self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
-        self._callback, self._display = callback, Display(progress, job.venue.rank.leads)
-        self._has_peers, self._concluded = job.venue.rank.size > 1, False
+        self._callback, self._display = callback, Display(progress, job.store_address.rank.is_main)
+        self._has_peers, self._concluded = job.store_address.rank.size > 1, False
         self._keep_config = keep_config
         self.digest: str | None = None
         self._callback_views = [TrainingRun(own, self._send, policy) for policy, own in enumerate(progress)]
@@ -84,9 +84,12 @@ class Runner:
         ]
         self._restarts = Restarts(config.recovery.max_restarts, config.recovery.restart_window_sec)
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
-        self._ratings = Ratings(progress, job.roster.kinds)
-        tunings = first_tuning(config, job.spec.reward_shaping), [policy.start.tuning for policy in job.policies]
-        self._evolution = Evolution(config.pbt, config.run, job.roster, *tunings, progress, self._send)
+        self._ratings = Ratings(progress, job.mapping.kinds)
+        hyperparameters_of = (
+            initial_hyperparameters(config, job.spec.reward_shaping),
+            [policy.start.hyperparameters for policy in job.policies],
+        )
+        self._evolution = PBT(config.pbt, config.run, job.mapping, *hyperparameters_of, progress, self._send)
         self._last_frame_at: float | None = None
         self._times: dict[str, dict[str, float]] = {}
         self._began, self._cpu_before = time.monotonic(), time.process_time()
@@ -100,7 +103,7 @@ class Runner:
             (saving.save_every_sec, lambda: self._records.save("latest")),
             (saving.save_milestones_sec, lambda: self._records.save("milestone")),
         ]
-        self._chores = [Chore(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
+        self._chores = [PeriodicTask(interval, action, time.monotonic()) for interval, action in chores if interval > 0]
 
     def run(self, signals: StopSignals) -> None:
         release_freed_memory()
@@ -131,23 +134,23 @@ class Runner:
             case Heartbeat(str(state)):
                 self._starting[name] = state
             case Sampled() if self._has_peers:
-                self._send(TellPeers(0, report))
-            case Met(sampled, concluded):
+                self._send(ShareStats(0, report))
+            case RanksSynced(sampled, concluded):
                 self._concluded = concluded
                 self._progress[0].record_sampling(sampled)
             case Digested(digest):
                 self.digest = digest
             case Sampled():
                 self._progress[report.policy].record_sampling(report)
-            case Competed(games):
+            case GameResults(games):
                 for game in games:
                     self._ratings.record(game)
             case Updated():
                 self._note_update(report)
-            case Frozen():
+            case OpponentAdded():
                 self._ratings.note_frozen(report)
-            case Bequeathed():
-                self._evolution.on_bequeathed(report)
+            case WeightsExported():
+                self._evolution.on_weights_exported(report)
             case Evaluated():
                 self._evaluations[report.policy].record(report)
             case Finished(seconds):
@@ -159,7 +162,7 @@ class Runner:
         if report.to_be_evaluated:
             self._evaluations[report.policy].expect(report.env_steps)
         if progress.has_competed:
-            self._send(Rate(report.policy, progress.rating))
+            self._send(SetRating(report.policy, progress.rating))
         self._evolution.after_update(report.policy)
         if self._callback and not self._stop_requested:
             callback, self._callback = self._callback, None  # one that raises is not called again
@@ -187,7 +190,7 @@ class Runner:
         host = self._host
         replaceable = isinstance(host, ProcessHost) and not name.startswith(LEARNER)
         replaceable &= failure.kind in ("crash", "signal")
-        if not replaceable and failure.kind != "mended":
+        if not replaceable and failure.kind != "recovered":
             return False
         self._restarts.spend(f"The {name} {failure.cause}")
         for own in self._progress:
@@ -219,7 +222,7 @@ class Runner:
             return self._stop_requested or not self._awaits_evaluation(now)
         wants_to_end = self._stop_requested or all(own.budget_spent for own in self._progress)
         if wants_to_end and self._has_peers:
-            self._send(Conclude(0))
+            self._send(RequestStop(0))
         return self._concluded if self._has_peers else wants_to_end
 
     def _awaits_evaluation(self, now: float) -> bool:

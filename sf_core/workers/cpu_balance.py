@@ -55,7 +55,7 @@ class CpuBalance:
     def note(self, worker: int, has_work: bool) -> None:
         self._flags["has_work"][worker] = has_work
 
-    def must_stand_aside(self, worker: int) -> bool:
+    def must_pause(self, worker: int) -> bool:
         return self._flags["lender"][0] == worker and self._spare_cpus() < self._fewest
 
     @contextlib.contextmanager

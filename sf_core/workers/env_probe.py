@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from sf_core.envs.probe import probe_env
 from sf_core.envs.spec import EnvSpec
-from sf_core.processes.cloudpickled import PortableFactory
-from sf_core.processes.event_loop import Station
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory
+from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.hosts import open_host
 from sf_core.processes.resources import require_descriptors
 from sf_core.processes.supervisor import supervise
-from sf_core.processes.worker import Component
+from sf_core.processes.worker import Worker
 from sf_core.stopping import StopSignals
 from sf_core.workers.messages import Probed, Report
 
@@ -21,25 +21,27 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 5.0
 
 
-class ProbeComponent(Component):
-    def __init__(self, station: Station, make_env: PortableFactory, rescale_actions: bool, device: str) -> None:
-        super().__init__(station)
+class ProbeWorker(Worker):
+    def __init__(
+        self, event_loop: EventLoop, make_env: CloudpickledEnvFactory, rescale_actions: bool, device: str
+    ) -> None:
+        super().__init__(event_loop)
         self._make_env, self._rescale_actions, self._device = make_env, rescale_actions, device
 
     def start(self) -> Iterator[str]:
         yield "trying the env"
-        self.station.report(Probed(probe_env(self._make_env, self._rescale_actions, self._device)))
+        self.event_loop.report(Probed(probe_env(self._make_env, self._rescale_actions, self._device)))
 
 
 @dataclass(frozen=True)
-class Prober:
+class EnvProbe:
     rescale_actions: bool
     serial: bool
     silence_limit: float
     signals: StopSignals
     device: str
 
-    def spec_of(self, make_env: PortableFactory) -> EnvSpec:
+    def spec_of(self, make_env: CloudpickledEnvFactory) -> EnvSpec:
         specs: list[EnvSpec] = []
         began = told_at = time.monotonic()
 
@@ -55,7 +57,7 @@ class Prober:
             return bool(specs)
 
         require_descriptors(1)
-        station = ProbeComponent(Station("env probe"), make_env, self.rescale_actions, self.device).station
-        supervise(open_host([station], self.serial, self.silence_limit), self.signals, handle, tick)
+        event_loop = ProbeWorker(EventLoop("env probe"), make_env, self.rescale_actions, self.device).event_loop
+        supervise(open_host([event_loop], self.serial, self.silence_limit), self.signals, handle, tick)
         self.signals.interrupt_if_received()
         return specs[0]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sf_core.algo.population import Tuning
+from sf_core.algo.population import Hyperparameters
 from sf_core.envs.episodes import Episode
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import PeersLost, RunError, UsageError
-from sf_core.processes.cloudpickled import Portable
-from sf_core.sampling.matchmaker import Standing
+from sf_core.errors import RankLost, RunError, UsageError
+from sf_core.processes.cloudpickled import CloudpickleWrapper
+from sf_core.sampling.matchmaker import PlayerResult
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Met:
+class RanksSynced:
     """What all ranks have sampled since their learners last met."""
 
     sampled: Sampled
@@ -51,8 +51,8 @@ class Met:
 
 
 @dataclass(frozen=True)
-class Competed:
-    games: list[list[Standing]]
+class GameResults:
+    games: list[list[PlayerResult]]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Updated:
 
 
 @dataclass(frozen=True)
-class Frozen:
+class OpponentAdded:
     """A version has joined a policy's pool."""
 
     policy: int
@@ -73,8 +73,8 @@ class Frozen:
 
 
 @dataclass(frozen=True)
-class Bequeathed:
-    heir: int
+class WeightsExported:
+    recipient: int
     succeeded: bool
 
 
@@ -99,21 +99,21 @@ class Finished:
 @dataclass(frozen=True)
 class Failed:
     cause: str  # follows "The NAME "
-    # mended: the process has dealt with it. crash, signal: the process is over. final, usage: no restart would help.
+    # recovered: the process has dealt with it. crash, signal: the process is over. final, usage: no restart would help.
     # peers: nor would it, but that is to be expected while all ranks are stopping.
-    kind: Literal["mended", "crash", "signal", "final", "usage", "peers"] = "crash"
+    kind: Literal["recovered", "crash", "signal", "final", "usage", "peers"] = "crash"
 
 
 def describe_failure(error: BaseException) -> Failed:
     if isinstance(error, UsageError):
         return Failed(str(error), "usage")
     if isinstance(error, RunError):
-        return Failed(f"stopped. {error}", "peers" if isinstance(error, PeersLost) else "final")
+        return Failed(f"stopped. {error}", "peers" if isinstance(error, RankLost) else "final")
     return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip())
 
 
-FromLearner = Updated | Met | Frozen | Bequeathed | Digested
-Report = Heartbeat | Logged | Connected | Probed | Sampled | Competed | FromLearner | Evaluated | Finished | Failed
+FromLearner = Updated | RanksSynced | OpponentAdded | WeightsExported | Digested
+Report = Heartbeat | Logged | Connected | Probed | Sampled | GameResults | FromLearner | Evaluated | Finished | Failed
 Reporter = Callable[[Report], None]
 
 
@@ -133,30 +133,30 @@ class SaveIfBest(ForLearner):
 
 
 @dataclass(frozen=True)
-class Rate(ForLearner):
+class SetRating(ForLearner):
     rating: float
 
 
 @dataclass(frozen=True)
-class Bequeath(ForLearner):
+class ExportWeights(ForLearner):
     """Leave a checkpoint for another policy to take."""
 
-    heir: int
+    recipient: int
 
 
 @dataclass(frozen=True)
-class Tune(ForLearner):
-    tuning: Tuning
+class SetHyperparameters(ForLearner):
+    hyperparameters: Hyperparameters
     inherits: bool
 
 
 @dataclass(frozen=True)
-class TellPeers(ForLearner):
+class ShareStats(ForLearner):
     sampled: Sampled
 
 
 @dataclass(frozen=True)
-class Conclude(ForLearner):
+class RequestStop(ForLearner):
     """End the run on every rank, at the same update."""
 
 
@@ -169,7 +169,7 @@ class ShapeRewards:
 @dataclass(frozen=True)
 class CallEnvs:
     method: str
-    arguments: Portable[tuple[Any, ...]]
+    arguments: CloudpickleWrapper[tuple[Any, ...]]
 
 
 @dataclass(frozen=True)

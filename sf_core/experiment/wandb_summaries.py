@@ -37,7 +37,7 @@ class WandbCurves:
 
 
 @contextlib.contextmanager
-def wandb_curves(
+def wandb_summaries(
     config: WandbConfig, folder: RunFolder, name: str, settings: Mapping[str, Any], policies: int
 ) -> Iterator[list[WandbCurves]]:
     """One run there, with a writer for each policy. Call it once the folder has an event file."""
