@@ -135,7 +135,7 @@ def project() -> list[str]:
         rows.append(
             [cores, f"{workers} x {layout.num_envs_per_worker}", *ceilings, max(seconds, key=seconds.__getitem__)]
         )
-    header = ["Cores", "Workers x envs", "Rollout workers", "Inference", "PPO", "First to saturate"]
+    header = ["Cores", "Workers x envs", "Rollout workers", "Inference", "Learner", "First to saturate"]
     return [table(["Measured service time", "Microseconds"], services), "Projected frames/s:", table(header, rows)]
 
 
