@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import pytest
 import torch
 import vizdoom
 from pretend_cuda import pretending
-from running import RECALL, run_command
+from running import RECALL, Program, run_command
 from stand_in_hub import StandInHub
+from torch import distributed
 
 from sf_core.models import kernels
 from sf_core.processes.spawning import fork_server
@@ -156,3 +158,22 @@ def offline_wandb(monkeypatch, tmp_path):
     settings |= dict.fromkeys(("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path / "client"))
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+
+
+@pytest.fixture
+def start_rank():
+    """As torchrun would on two nodes. Rank 1's train_dir is its own."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = distributed.TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+    )
+    with contextlib.ExitStack() as stack:
+
+        def start(index, **flags):
+            place = [f"RANK={index}", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={store.port}"]
+            prefix = ["env", *place, "TORCHELASTIC_USE_AGENT_STORE=True"]
+            flags = ({"train_dir": "elsewhere"} if index else {}) | flags
+            return stack.enter_context(Program("sf_core", "train", prefix=prefix, **flags))
+
+        yield start

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 
 import torch
-from test_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, random_batch
+from small_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, random_batch
 from torch import distributed
 
 from sf_core.algo.ranks import ALONE

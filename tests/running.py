@@ -17,6 +17,8 @@ import torch
 import sf_core
 from sf_core.experiment.summaries import read_curve
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 RUN = Path("train_dir/default_experiment")
 RECALL = {
     "env": "toy_envs:Recall-v0",
@@ -51,7 +53,7 @@ def curve(tag, run=RUN, policy=0):
 
 
 def run_python(*arguments, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    environment = {**os.environ, "PYTHONPATH": str(TESTS), **environment}
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)
 
 
@@ -105,7 +107,7 @@ class Program:
     def __init__(self, module, *arguments, prefix=(), **flags):
         self._mark = uuid.uuid4().hex  # inherited by all that it starts, so orphans can be found
         self._output = Path.cwd().with_name(f"{self._mark}.txt")
-        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "TEST_MARK": self._mark}
+        environment = {**os.environ, "PYTHONPATH": str(TESTS), "TEST_MARK": self._mark}
         command = [*prefix, sys.executable, "-m", module, *arguments, *as_arguments(flags)]
         with self._output.open("w") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, start_new_session=True)
@@ -138,3 +140,7 @@ class Program:
 def run_program(module, *arguments, **flags):
     with Program(module, *arguments, **flags) as program:
         return program.wait(), program.output
+
+
+def digests(*programs):
+    return [digest for each in programs for digest in re.findall(r"^Weights digest: ([0-9a-f]+)$", each.output, re.M)]

@@ -3,21 +3,20 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from expected_outputs import largest_difference
 from gymnasium import spaces
-from running import RECALL, RUN, checkpoints, curve, run_command, run_python, train_quickly
+from running import RECALL, RUN, TESTS, checkpoints, curve, run_command, run_python, train_quickly
 from toy_envs import Steady, Strict
 
 import sf_core
 from sf_core.experiment.checkpoint_file import read_checkpoint
 from sf_core.experiment.settings import load_settings
 
-RUNS = Path(__file__).with_name("sample_factory_runs")
+RUNS = TESTS / "sample_factory_runs"
 EACH_RUN = pytest.mark.parametrize("their_run", ["doom_battle", "mujoco_hopper", "mujoco_reacher"], indirect=True)
 HOPPER = pytest.mark.parametrize("their_run", ["mujoco_hopper"], indirect=True)
 

@@ -2,13 +2,12 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from expected_outputs import difference_of
 from huggingface_hub import ModelCard
-from running import RUN, checkpoints, curve, run_command, run_python
+from running import RUN, TESTS, checkpoints, curve, run_command, run_python
 from toy_envs import Recall, Steady
 
 import sf_compat
@@ -138,7 +137,7 @@ def test_a_scripts_encoder_is_trained_and_its_env_recorded():
 
 
 def test_the_doom_encoder_as_a_module_gives_sample_factorys_outputs(stand_in_wads):
-    shutil.copytree(Path(__file__).with_name("sample_factory_runs") / "doom_battle", RUN)
+    shutil.copytree(TESTS / "sample_factory_runs" / "doom_battle", RUN)
     settings = load_settings({})
     checkpoint = open_checkpoint(find_agent(settings.folder, "latest").path)
     own = CustomParts(

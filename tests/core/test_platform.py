@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from gymnasium import spaces
-from running import run_command, run_python
+from running import ROOT, TESTS, run_command, run_python
 from toy_envs import Strict
 
 import sf_core
@@ -30,7 +30,7 @@ def run_with(start_up_code, *arguments, **environment):
     folder = Path.cwd().with_name(f"{Path.cwd().name}-site")
     folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(f"import os, sys\n{start_up_code}\n")
-    result = run_python("-m", "sf_core", *arguments, PYTHONPATH=f"{folder}:{Path(__file__).parent}", **environment)
+    result = run_python("-m", "sf_core", *arguments, PYTHONPATH=f"{folder}:{TESTS}", **environment)
     assert "Error in sitecustomize" not in result.stderr
     return result
 
@@ -87,9 +87,7 @@ def test_a_missing_extra_is_named_in_one_line(env, extra):
     result = run_with("sys.modules.update(ale_py=None, mujoco=None)", "train", f"--env={env}")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     command = shlex.split(result.stderr.partition("Run: ")[2])
-    wanted = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert command == [sys.executable, "-m", "pip", "install", *wanted[extra]] and not list(Path().iterdir())
 
 
@@ -135,7 +133,7 @@ def test_kernels_that_do_not_load_or_lack_a_function_are_done_without(monkeypatc
 
 
 def test_the_quickstart_upgrades_pip_first_and_clears_another_pythons_environment(monkeypatch):
-    quickstart, commands = runpy.run_path(str(Path(__file__).parents[1] / "quickstart.py")), []
+    quickstart, commands = runpy.run_path(str(ROOT / "quickstart.py")), []
     monkeypatch.setattr(
         subprocess, "run", lambda words, **_: commands.append(words) or types.SimpleNamespace(returncode=0)
     )

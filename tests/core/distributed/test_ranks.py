@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 from pathlib import Path
 
 import joined_batch
@@ -19,12 +18,12 @@ from running import (
     Program,
     checkpoints,
     curve,
+    digests,
     is_learning,
     pid_of,
     run_command,
     wait_until,
 )
-from torch import distributed
 from torch.testing import assert_close
 from toy_envs import Recall
 
@@ -53,29 +52,6 @@ def test_two_ranks_take_the_update_of_one_on_the_joined_batch(learned_on_two):
     assert first["differed"] == second["differed"] == [False, True]
     for after in (first["after"], second["after"]):
         assert_close(after, first["before"], rtol=0, atol=0)
-
-
-@pytest.fixture
-def start_rank():
-    """As torchrun would on two nodes. Rank 1's train_dir is its own."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = distributed.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
-    )
-    with contextlib.ExitStack() as stack:
-
-        def start(index, **flags):
-            place = [f"RANK={index}", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={store.port}"]
-            prefix = ["env", *place, "TORCHELASTIC_USE_AGENT_STORE=True"]
-            flags = ({"train_dir": "elsewhere"} if index else {}) | flags
-            return stack.enter_context(Program("sf_core", "train", prefix=prefix, **flags))
-
-        yield start
-
-
-def digests(*programs):
-    return [digest for each in programs for digest in re.findall(r"^Weights digest: ([0-9a-f]+)$", each.output, re.M)]
 
 
 class Placed(Recall):

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from made_up_envs import GOOD, env_with
 from running import RUN, curve, run_command, train_quickly
-from test_faulty_envs import GOOD, env_with
 from toy_envs import Recall, Steady, Strict
 
 import sf_compat

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from made_up_envs import GOOD, env_with
 from running import RUN, checkpoints, run_command, train_quickly
-from test_faulty_envs import GOOD, env_with
 from torch import nn
 from torch.testing import assert_close
 from toy_envs import Recall, Steady, Strict

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from pretend_cuda import pretending
 from running import RECALL, RUN, checkpoints, run_command, train_quickly
-from test_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, packed, random_batch
+from small_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, packed, random_batch
 from torch import distributed, nn
 from torch.testing import assert_close
 from toy_envs import Steady

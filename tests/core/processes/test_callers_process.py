@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from running import RUN, as_arguments, checkpoints, run_python
+from running import RUN, TESTS, as_arguments, checkpoints, run_python
 from toy_envs import Steady
 
 import sf_core
@@ -153,7 +153,7 @@ def test_a_printing_env_outlasts_any_console(console, serial_mode):
     os.close(reader)
     shell = {"closed": 'exec "$@" <&- >&-', "unread": 'exec "$@"', "ASCII": 'PYTHONIOENCODING=ascii exec "$@" >out'}
     command = ["sh", "-c", shell[console], "sh", sys.executable, "-m", "sf_core", "train", *as_arguments(flags)]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": str(TESTS)}
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, env=environment)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, "") and checkpoints(run=RUN.with_name("迷路"))

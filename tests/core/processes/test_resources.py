@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
-from running import RECALL, as_arguments, may_mount, pid_of, run_command
+from running import RECALL, TESTS, as_arguments, may_mount, pid_of, run_command
 from toy_envs import Strict
 
 import sf_core
@@ -25,7 +25,7 @@ def frames():
 
 def train_after(shell_command, flags, prefix=()):
     command = [*prefix, "sh", "-c", f'{shell_command} && exec "$@"', "sh", sys.executable, "-m", "sf_core", "train"]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    environment = {**os.environ, "PYTHONPATH": str(TESTS)}
     return subprocess.run([*command, *as_arguments(flags)], capture_output=True, text=True, env=environment)
 
 

@@ -8,10 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from running import RECALL, average_reward, checkpoints, curve, run_command, run_program
-from test_ranks import digests, start_rank  # noqa: F401
+from running import RECALL, ROOT, average_reward, checkpoints, curve, digests, run_command, run_program
 
-ROOT = Path(__file__).parents[1]
 OPTIONS = {"overlap_copies": True, "cuda_graphs": True, "cuda_graph_updates": True}
 TINY_DOOM = ["--num_workers=1", "--num_envs_per_worker=2", "--batch_size=16", "--rollout=8", "--rnn_size=16"]
 TINY_DOOM += ["--res_w=48", "--res_h=36", "--encoder_conv_mlp_layers=16"]
@@ -33,7 +31,7 @@ def test_a_run_learns_with_every_option_resumes_and_plays_on_either_device(monke
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
-def test_ranks_with_only_a_local_rank_take_a_gpu_each_or_are_refused(start_rank, monkeypatch, gpus):  # noqa: F811
+def test_ranks_with_only_a_local_rank_take_a_gpu_each_or_are_refused(start_rank, monkeypatch, gpus):
     monkeypatch.setenv("PRETEND_GPUS", str(gpus))
     ranks = []
     for index in (0, 1):
