@@ -1,7 +1,7 @@
-"""Advantage estimation. Tensors are time x batch.
+"""Advantage estimation with GAE and V-trace. Tensors are [T, N]: rollout length by number of trajectories.
 
 `next_values` is the value of the state that each step led to, so zero after a termination. `continues` is false where
-the next row does not follow on from this one, as after any episode's end.
+step t + 1 does not follow from step t, as at the end of any episode.
 """
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 def generalized_advantages(
     rewards: Tensor, values: Tensor, next_values: Tensor, continues: Tensor, gamma: float | Tensor, gae_lambda: float
 ) -> Tensor:
-    """GAE (Schulman et al. 2016): A_t = r_t + gamma V'_t - V_t + gamma lambda c_t A_(t+1)."""
+    """Compute GAE (Schulman et al. 2016): A_t = r_t + gamma V'_t - V_t + gamma lambda c_t A_(t+1)."""
     return _sum_backwards(rewards + gamma * next_values - values, continues * (gamma * gae_lambda))
 
 
@@ -24,9 +24,9 @@ def vtrace(
     rhos: Tensor,
     traces: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """V-trace (Espeholt et al. 2018): the advantages, and by how much each value should rise.
+    """Compute V-trace (Espeholt et al. 2018). Returns the advantages, and the value targets minus `values`.
 
-    `rhos` and `traces` are the probability ratios under their two limits.
+    `rhos` and `traces` are the importance ratios, clipped at the paper's rho-bar and c-bar.
     """
     errors = rewards + gamma * next_values - values
     corrections = _sum_backwards(rhos * errors, gamma * continues * traces)
@@ -35,8 +35,8 @@ def vtrace(
 
 
 def _sum_backwards(sums: Tensor, decays: Tensor) -> Tensor:
-    """S_t = terms_t + decay_t S_(t+1), in place."""
-    # Each pass doubles the steps that a row has summed, and the decay that reaches past them.
+    """Compute S_t = sums_t + decays_t S_(t+1), overwriting both arguments."""
+    # Each pass doubles the number of steps that a row has summed, so log2(T) passes are enough.
     span = 1
     while span < len(sums):
         sums[:-span] = torch.addcmul(sums[:-span], decays[:-span], sums[span:])

@@ -1,4 +1,4 @@
-"""The rule of population-based training (Jaderberg et al. 2017), the pool of self-play and Elo ratings, all pure."""
+"""Pure functions for population-based training (PBT, Jaderberg et al. 2017), the opponent pool and Elo ratings."""
 
 import math
 import random
@@ -6,15 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-RESET_CHANCE = 0.01  # that a value which mutates goes back to where the run began
-GAMMA_FACTORS = (1.01, 1.2)  # of 1 - gamma
+RESET_CHANCE = 0.01  # the chance that a mutation restores the initial value
+GAMMA_FACTORS = (1.01, 1.2)  # the range of factors by which a mutation scales 1 - gamma
 FIRST_RATING, RATING_STEP, RATING_SCALE = 1000.0, 4.0, 400.0
 
-Hyperparameters = dict[str, Any]  # values by their flags' names, and perhaps the nested "reward_shaping"
+Hyperparameters = dict[str, Any]  # values by flag name, and optionally the nested "reward_shaping"
 
 
 @dataclass(frozen=True)
 class Rule:
+    """PBT's settings: which policies are replaced, and how often and how far hyperparameters mutate."""
+
     replace_fraction: float
     relative_gap: float
     absolute_gap: float
@@ -23,6 +25,8 @@ class Rule:
 
 
 class PbtDecision(NamedTuple):
+    """A policy's next hyperparameters, and the policy whose weights it copies, if any."""
+
     hyperparameters: Hyperparameters
     donor: int | None = None
 
@@ -35,9 +39,10 @@ def review(
     rule: Rule,
     seed: int,
 ) -> PbtDecision:
-    """The strong stay as they are, and the weak copy one of them if they lag far enough. All but the strong mutate.
+    """Make one PBT decision for `policy`. `first` holds the hyperparameters that the run began with.
 
-    Policy 0 never does, so that the population keeps one member that chance has not just moved.
+    The best policies stay unchanged and the others mutate. The worst first copy one of the best, if they lag far
+    enough. Policy 0 never mutates, so that the population keeps one member that was not just perturbed.
     """
     draw, ranking = random.Random(seed), sorted(scores, key=lambda each: (-scores[each], each))
     count = math.ceil(round(rule.replace_fraction * len(ranking), 9))
@@ -53,7 +58,7 @@ def review(
 
 
 def mutate(value: Any, first: Any, rule: Rule, draw: random.Random, name: str = "") -> Any:
-    """Each number in a tree, with the rule's chance. `first` is the same tree as the run began."""
+    """Perturb each number in a nested value with probability `rule.mutation_rate`. `first` holds the initial values."""
     if isinstance(value, dict):
         return {key: mutate(each, first[key], rule, draw, key) for key, each in value.items()}
     if isinstance(value, list):
@@ -67,7 +72,10 @@ def mutate(value: Any, first: Any, rule: Rule, draw: random.Random, name: str = 
 
 
 def thinned(versions: Iterable[int], keep: int) -> list[int]:
-    """The newest, the oldest, and others spread between. A pool of recent ones alone gets beaten in circles."""
+    """Choose up to `keep` versions: the newest, the oldest, and others spread evenly between.
+
+    Self-play against recent versions alone tends to cycle between strategies.
+    """
     kept = sorted(versions)
     while len(kept) > keep:
         del kept[min(range(1, len(kept) - 1), key=lambda index: kept[index + 1] - kept[index - 1], default=0)]
@@ -75,6 +83,6 @@ def thinned(versions: Iterable[int], keep: int) -> list[int]:
 
 
 def rating_change(rating: float, other: float, lead: float) -> float:
-    """After a game that was won if `lead` is positive, and drawn if it is zero."""
+    """Compute the Elo change after one game: a win if `lead` is positive, a draw if it is zero, else a loss."""
     expected = (1 + math.tanh((rating - other) * math.log(10) / RATING_SCALE / 2)) / 2
     return RATING_STEP * ((lead > 0) + (lead == 0) / 2 - expected)

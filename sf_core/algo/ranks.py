@@ -1,4 +1,4 @@
-"""Statistics of a batch that is spread over ranks. With one rank, each is what it was given."""
+"""Sums and statistics across the ranks of data-parallel training. With one rank, inputs are unchanged."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,31 +8,37 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
+    """The sample count, mean and squared deviations of a batch, in a form that can be merged."""
+
     samples: Tensor
     mean: Tensor
     squares: Tensor  # the sum of squared deviations from the mean
 
 
 class Ranks:
-    """The ranks that share a batch: here, one. All must make the same calls, in the same order."""
+    """Collective operations over the ranks that share a batch. This base class is the single-rank case.
+
+    All ranks must make the same calls in the same order.
+    """
 
     index, size = 0, 1
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each with its sum over the ranks. They have one dtype and one device."""
+        """All-reduce: replace each tensor with its sum over the ranks. They must share a dtype and a device."""
 
     def total(self, share: Tensor) -> Tensor:
-        """The sum over the ranks, which gradients pass through."""
+        """Return the sum over the ranks, differentiably."""
         return share if self.size == 1 else _Total.apply(share, self)
 
     def table(self, row: Sequence[float]) -> list[list[float]]:
-        """Every rank's row."""
+        """All-gather: return every rank's row, in rank order."""
         rows = torch.zeros(self.size, len(row), dtype=torch.float64)
         rows[self.index] = torch.tensor(row, dtype=torch.float64)
         self.add_up([rows])
         return rows.tolist()
 
     def merge(self, own: Moments) -> Moments:
+        """Combine each rank's moments into those of the whole batch."""
         if self.size == 1:
             return own
         count, mean, squares = (each.to(torch.float64, copy=True) for each in own)
@@ -47,6 +53,8 @@ ALONE = Ranks()
 
 
 class _Total(torch.autograd.Function):
+    """A differentiable all-reduce."""
+
     @staticmethod
     def forward(context: Any, share: Tensor, ranks: Ranks) -> Tensor:
         context.ranks = ranks

@@ -1,4 +1,4 @@
-"""Settings that change as training goes on. `progress` is the share of some frames that are spent."""
+"""Schedules for the learning rate, discount and loss coefficients. `progress` goes from 0 to 1 over a schedule."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ ADAPTATION_FACTOR = 1.5
 
 
 class Scheduled(NamedTuple):
-    """The loss's settings that change between updates. They are tensors in a CUDA graph, which would fix a float."""
+    """The loss settings that change between updates. Under a CUDA graph they are tensors: it would freeze a float."""
 
     gamma: float | Tensor
     balance_loss_coeff: float | Tensor | None  # None leaves that loss out
@@ -19,11 +19,15 @@ def scheduled_lr(schedule: str, base_lr: float, progress: float) -> float:
 
 
 def faded(value: float, progress: float) -> float:
+    """Decay `value` linearly to zero."""
     return value * max(0.0, 1 - progress)
 
 
 def scheduled_discount(first: float, last: float | None, progress: float) -> float:
-    """The horizon, 1 / (1 - discount), moves evenly. A short one learns sooner, and a long one more."""
+    """Move the discount from `first` to `last`, linearly in the horizon 1 / (1 - discount).
+
+    A short horizon learns sooner, and a long one learns more in the end.
+    """
     if last is None:
         return first
     share = min(1.0, progress)
@@ -31,6 +35,9 @@ def scheduled_discount(first: float, last: float | None, progress: float) -> flo
 
 
 def kl_adapted_lr(lr: Tensor, divergence: Tensor, threshold: float, lowest: float, highest: float) -> Tensor:
-    """Slower when the policy moved twice as far as wanted, faster when half as far. It reads no value back."""
+    """Lower the learning rate if the KL divergence is over twice `threshold`, and raise it if under half.
+
+    It uses only tensor operations, so the host does not wait for the GPU.
+    """
     direction = (divergence < threshold / 2).float() - (divergence > 2 * threshold).float()
     return (lr * ADAPTATION_FACTOR**direction).clamp(lowest, highest)

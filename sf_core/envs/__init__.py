@@ -1,1 +1,1 @@
-"""The env contract: finding an env, reading its spaces, stepping it as a batch of slots."""
+"""Finding envs, reading their spaces, and stepping any kind of env as a batch of agents."""

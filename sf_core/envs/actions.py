@@ -1,4 +1,4 @@
-"""Actions as the model sees them, a row of numbers for each slot, and as the env wants them."""
+"""Conversion from the model's actions, one flat row of numbers per agent, to the env's action space."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ Decoder = Callable[[np.ndarray], Any]  # from rows to a batch of actions, as a v
 
 
 class ActionPart(NamedTuple):
-    """One choice among `size`, which fills one column of a row; or `size` real numbers, which fill as many."""
+    """One part of an action: a choice among `size` options (one column), or `size` real numbers (`size` columns)."""
 
     size: int
     continuous: bool = False
@@ -27,9 +27,10 @@ class ActionPart(NamedTuple):
 
 
 class ActionLayout:
-    """A row holds the parts in the space's order. Choices count from zero.
+    """How an action space maps to a flat row: its parts in the space's order, with choices counted from zero.
 
-    With `rescale`, -1 and 1 stand for a Box's bounds. Either way the env gets values clipped to them.
+    `columns` is the row's length, and `parameters` the number of distribution parameters. With `rescale`, -1 and 1 map
+    to a Box's bounds. Either way, the env gets values clipped to the bounds.
     """
 
     def __init__(self, space: spaces.Space, rescale: bool = True) -> None:
@@ -47,11 +48,11 @@ class ActionLayout:
         return ActionLayout, (self.space, self._rescale)
 
     def decode_each(self, rows: np.ndarray) -> Iterable[Any]:
-        """An action for each row, as a single env takes it."""
+        """Convert rows, [agents, columns], to one action each, in the form that a single env takes."""
         return _unbatch(self.space, self.decode(rows))
 
     def sample(self, random: np.random.Generator, allowed: np.ndarray | None, count: int) -> np.ndarray:
-        """Rows drawn evenly from the allowed actions."""
+        """Draw uniformly random actions, [count, columns]. `allowed` is an optional action mask."""
         scores = random.random((count, sum(self.choices))) + (0 if allowed is None else allowed)
         choices = iter(np.split(scores, np.cumsum(self.choices, dtype=int), 1))
         columns = [
@@ -67,6 +68,7 @@ class ActionLayout:
 
 
 def action_parts(space: spaces.Space) -> Iterator[ActionPart]:
+    """Flatten an action space into its discrete and continuous parts."""
     for _, leaf in leaves(space):
         match leaf:
             case spaces.Discrete():
@@ -85,7 +87,7 @@ def action_parts(space: spaces.Space) -> Iterator[ActionPart]:
 
 
 def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
-    """For the part of the space whose columns begin at `first`."""
+    """Build the decoder for a subspace whose columns begin at `first`."""
     own = slice(first, first + _columns(space))
     match space:
         case spaces.Dict() | spaces.Tuple():
@@ -113,7 +115,7 @@ def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
 
 
 class BoxMapping(NamedTuple):
-    """A row's value x stands for centre + radius x, held within low and high, and rounded if `is_whole`."""
+    """Maps a model output x into a Box: centre + radius * x, clipped to [low, high], and rounded if `is_whole`."""
 
     centre: Any
     radius: Any
@@ -123,14 +125,15 @@ class BoxMapping(NamedTuple):
 
 
 def box_mapping(space: spaces.Box, rescale: bool) -> BoxMapping:
+    """Compute the mapping into a Box. Without `rescale`, it only clips and rounds."""
     is_whole = not np.issubdtype(space.dtype, np.floating)
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    if is_whole:  # int64's own limits do not survive a trip through floats
+    if is_whole:  # int64's own limits overflow when converted to float and back
         low, high = low.clip(-(2.0**62), 2.0**62), high.clip(-(2.0**62), 2.0**62)
     # Rounding gives each whole number the half on either side of it.
     bottom, top = np.clip([low - is_whole / 2, high + is_whole / 2], -LARGEST_BOUND, LARGEST_BOUND)
     bounded = (bottom > -LARGEST_BOUND) & (top < LARGEST_BOUND)
-    # With one bound, the unit of the Gaussian stays 1 and its centre sits that far inside.
+    # With one bound, the scale stays 1 and the centre is at least 1 inside the bound.
     centre = np.where(bounded, (bottom + top) / 2, np.minimum(np.maximum(0, low + 1), high - 1)) if rescale else 0.0
     radius = np.where(bounded, (top - bottom) / 2, 1) if rescale else 1.0
     return BoxMapping(centre, radius, low, high, is_whole)

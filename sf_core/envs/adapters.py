@@ -1,4 +1,4 @@
-"""Each kind of env, made to fill its own slots of a batch and to reset itself."""
+"""Adapters that give single and vector envs one interface: write into a batch's arrays, and reset automatically."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -27,20 +27,23 @@ from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 
 log = logging.getLogger(__name__)
 
-Finished = list[tuple[int, Episode]]  # with the slot that played each
+Finished = list[tuple[int, Episode]]  # (batch index, episode) of each episode that ended
 
 
 @dataclass(frozen=True)
 class StepOutputs:
-    """Where a step writes its results, a row per slot. They are views of shared memory, so nothing is copied twice."""
+    """The arrays that an env step writes to, each [agents, ...].
+
+    In training they are views of a rollout buffer, so nothing is copied twice.
+    """
 
     obs: Arrays  # what to act on next: after an episode's end, the first observation of the next one
     final_obs: Arrays  # written only where an episode was truncated
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    valid: np.ndarray
-    idle: np.ndarray  # whose agents do not act next
+    valid: np.ndarray  # false for a step that must not be learned from
+    idle: np.ndarray  # true for an agent that does not act in the next step
 
     @classmethod
     def allocate(cls, spec: EnvSpec, width: int) -> "StepOutputs":
@@ -49,7 +52,7 @@ class StepOutputs:
 
 
 def batch_size_of(env: Any) -> int | None:
-    """How many slots a vector or batched env has. None for a single env."""
+    """Return the number of agents in a vector or batched env, or None for a single env."""
     for holder in (env, getattr(env, "unwrapped", env)):
         if hasattr(holder, "num_envs") and (
             hasattr(holder, "single_observation_space") or getattr(holder, "num_envs") > 1  # noqa: B009
@@ -60,45 +63,54 @@ def batch_size_of(env: Any) -> int | None:
 
 
 def agent_count(env: Any) -> int | None:
-    """Of an env in one of Sample Factory's two conventions, which gives lists or else batches."""
+    """Return `num_agents` of a Sample Factory env, multi-agent or batched, or None if the env has none."""
     counts = (getattr(holder, "num_agents", None) for holder in (env, getattr(env, "unwrapped", env)))
     return next((int(count) for count in counts if isinstance(count, int | np.integer)), None)
 
 
 def holder_of(method: str, env: Any) -> Any:
-    """The outermost of an env's wrappers that has the method, or else the env itself."""
+    """Return the outermost wrapper that has the method, or else the innermost env."""
     while not hasattr(env, method) and hasattr(env, "env"):
         env = env.env
     return env
 
 
 class Adapter(ABC):
-    game_over = False  # whether the last step ended a game of several agents
+    """Steps one env and writes its results to the batch indices `indices`."""
+
+    game_over = False  # whether the last step ended a multi-agent game
 
     def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
         self.env, self._calls, self._spec = env, NumpyCalls(env), spec
         self._first_index, self.indices = first_index, slice(first_index, first_index + spec.num_agents)
 
     @abstractmethod
-    def reset(self, seed: int, into: StepOutputs) -> None: ...
+    def reset(self, seed: int, into: StepOutputs) -> None:
+        """Reset the env and write its first observations to `into`."""
 
     @abstractmethod
     def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
-        """`out` arrives cleared: valid, and with no episode ended."""
+        """Step the env, write the results to `out`, and append the episodes that ended to `finished`.
+
+        The caller has cleared `out`: every row is valid, and none is terminated or truncated.
+        """
 
     @abstractmethod
     def forget_scores(self) -> None:
-        """Leave the episodes that are under way unscored."""
+        """Do not report the episodes now in progress when they end."""
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> None:
+        """Call a method of the env, looking through its wrappers."""
         env = holder_of(method, self.env)
         if hasattr(env, method) or not hasattr(env, "call"):
             getattr(env, method)(*arguments)
         else:
-            env.call(method, *arguments)  # a vector env passes it on to its own
+            env.call(method, *arguments)  # a vector env forwards the call to its sub-envs
 
 
 class SingleEnv(Adapter):
+    """The adapter for a Gymnasium env with one agent."""
+
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._score, self._steps, self._scored = 0.0, 0, True
         self._write(self._spec.read(*self._calls.first_reset(seed)), into.obs)
@@ -133,7 +145,7 @@ class SingleEnv(Adapter):
 
 
 class VectorEnvs(Adapter):
-    """A Gymnasium vector env in any autoreset mode, or another batched env, which is taken to reset at once."""
+    """The adapter for a Gymnasium vector env in any autoreset mode, or another batched env (same-step autoreset)."""
 
     def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
         super().__init__(env, spec, first_index)
@@ -160,7 +172,7 @@ class VectorEnvs(Adapter):
         truncated = ended & np.logical_not(terminated)
         if (timed_out := first_of(TIME_LIMIT_KEYS, info)) is not None:
             truncated |= ended & self._each(timed_out).astype(bool)
-        # The step that only resets is an episode of its own, never learned from, so memory restarts after it too.
+        # A reset-only step counts as an invalid one-step episode, so that the RNN state resets after it too.
         out.terminated[self.indices], out.truncated[self.indices] = (ended & ~truncated) | ~real, truncated
         if LIFE_LOST in info:
             out.terminated[self.indices] |= self._each(info[LIFE_LOST]).astype(bool) & ~truncated
@@ -187,7 +199,7 @@ class VectorEnvs(Adapter):
         self._scored = self._steps == 0
 
     def _write(self, inputs: Arrays, into: Arrays, chosen: np.ndarray | slice = slice(None)) -> None:
-        self._latest = into  # the last write of a step is of what will be acted on
+        self._latest = into  # a step's last write is the observation to act on next
         for key, value in inputs.items():
             into[key][self.indices][chosen] = value[chosen]
 
@@ -195,7 +207,7 @@ class VectorEnvs(Adapter):
         return np.asarray(values if isinstance(values, np.ndarray) else to_numpy(values)).reshape(self._leading)
 
     def _final_inputs(self, final: Any, truncated: np.ndarray, acted_on: Arrays) -> Arrays:
-        """`final` is a batch of observations, or has one or None for each slot."""
+        """Read the final observations of truncated episodes. `final` is a batch, or has one or None per agent."""
         is_one_by_one = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
         if final is not None and not is_one_by_one:
             return self._spec.read(final, {}, self._leading, acts=False)
@@ -212,7 +224,7 @@ class VectorEnvs(Adapter):
         return inputs
 
     def _score_episodes(self, ended: np.ndarray, info: Info | Sequence[Info | None], finished: Finished) -> None:
-        """`info` is a dict of arrays, or a dict for each slot."""
+        """Append the episodes that ended to `finished`. `info` is a dict of arrays, or one dict per agent."""
         info = only(REPORTED_KEYS, info) if isinstance(info, Mapping) else info
         (indices,) = (ended & self._scored).nonzero()
         scores, frames = self._scores[indices].tolist(), (self._steps[indices] * self._spec.frameskip).tolist()

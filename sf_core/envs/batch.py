@@ -1,4 +1,4 @@
-"""The one shape that the sampler sees: a batch of agent slots that step together."""
+"""A batch of envs that step together: the only env interface that sampling uses."""
 
 import contextlib
 import copy
@@ -24,6 +24,8 @@ NO_ENV = -1
 
 @dataclasses.dataclass
 class _Member:
+    """One env of a batch, with what is needed to rebuild it."""
+
     make_env: EnvFactory
     context: EnvContext
     first_index: int
@@ -36,10 +38,10 @@ class _Member:
 
 
 class EnvBatch:
-    """Envs of one kind, added one by one. `first` holds what to act on first.
+    """`count` envs of one kind, stepped together as `width` agents. An agent's row is its batch index.
 
-    With `on_fault`, an env that raises or gives a non-finite number is reported to it and rebuilt.
-    `busy` is kept at the index of the env that is being called.
+    Envs are added one by one, and `first` holds their initial observations. With `on_fault`, an env that raises or
+    returns a non-finite number is reported to it and rebuilt. `busy[0]` holds the index of the env being called.
     """
 
     def __init__(
@@ -47,13 +49,14 @@ class EnvBatch:
     ) -> None:
         self.spec, self.width = spec, count * spec.num_agents
         self.first = StepOutputs.allocate(spec, self.width)
-        self.rebuilt_indices: list[int] = []  # whose episodes the last step broke off
+        self.rebuilt_indices: list[int] = []  # batch indices whose env the last step rebuilt
         self._on_fault, self._busy = on_fault, (np.zeros(1, np.int64) if busy is None else busy).data
-        self._reals = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
+        self._float_keys = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
         self._members: list[_Member] = []
         self._calls: dict[str, tuple[Any, ...]] = {}
 
     def add(self, make_env: EnvFactory, context: EnvContext, random_steps: int = 0) -> None:
+        """Build and reset one more env, then take `random_steps` random actions to decorrelate it from the others."""
         self._members.append(member := _Member(make_env, context, len(self._members) * self.spec.num_agents))
         self._build(member, self.first, random_steps)
 
@@ -63,15 +66,16 @@ class EnvBatch:
             member.adapter.reset(member.context.seed, self.first)
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> Finished:
+        """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended."""
         out.terminated[:], out.truncated[:], out.valid[:] = False, False, True
         finished: Finished = []
-        faults: dict[int, str] = {}  # by first slot
+        faults: dict[int, str] = {}  # by the env's first batch index
         for member, action in zip(self._members, self._decode(actions), strict=True):
             self._busy[0] = member.context.env_index
             try:
                 member.adapter.step(action, out, finished)
             except (Exception, SystemExit) as error:
-                if self._on_fault is None and isinstance(error, SystemExit):  # its status might say that all went well
+                if self._on_fault is None and isinstance(error, SystemExit):  # its exit code might be 0
                     raise EnvFault(
                         f"Env {member.context.env_index} called sys.exit. Have it end its episode instead."
                     ) from error
@@ -92,14 +96,16 @@ class EnvBatch:
         )
 
     def ended_games(self) -> list[int]:
-        """The first slot of each env of several agents whose game the last step ended."""
+        """Return the first batch index of each multi-agent env whose game ended in the last step."""
         return [member.first_index for member in self._members if member.adapter.game_over]
 
     def shape_rewards(self, index: int, scheme: Any) -> None:
+        """Set the reward shaping of the agent at batch index `index`."""
         member = self._members[index // self.spec.num_agents]
         member.adapter.call("set_reward_shaping", (copy.deepcopy(scheme), index - member.first_index))
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> None:
+        """Call a method of every env. The latest call of each method is repeated on any env that is built later."""
         self._calls.pop(method, None)
         self._calls[method] = arguments
         for member in self._members:
@@ -120,14 +126,14 @@ class EnvBatch:
         if (size or 1) != self.spec.num_agents:
             raise EnvFault(f"One env has {size or 1} slots and another {self.spec.num_agents}. Make them all alike.")
         self._batched = size is not None
-        place, plain = (self.spec, member.first_index), VectorEnvs if self._batched else SingleEnv
-        adapter = member.adapter = MultiAgentAdapter(game, *place) if game else plain(member.env, *place)
+        placement, plain = (self.spec, member.first_index), VectorEnvs if self._batched else SingleEnv
+        adapter = member.adapter = MultiAgentAdapter(game, *placement) if game else plain(member.env, *placement)
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
         with building(context):  # some envs start their simulator only now
             adapter.reset(context.seed, into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
-        for key in self._reals:
+        for key in self._float_keys:
             if not np.isfinite(into.obs[key][adapter.indices]).all():
                 raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
         self._busy[0] = NO_ENV
@@ -150,16 +156,16 @@ class EnvBatch:
         )
 
     def _non_finite_outputs(self, out: StepOutputs) -> Iterator[tuple[int, str]]:
-        sources = {"reward": out.rewards} | {f"observation {key!r}": out.obs[key] for key in self._reals}
+        sources = {"reward": out.rewards} | {f"observation {key!r}": out.obs[key] for key in self._float_keys}
         for source, array in sources.items():
             yield from ((index, source) for index in _non_finite_rows(array))
-        if self._reals and len(truncated := out.truncated.nonzero()[0]):
-            for key in self._reals:
+        if self._float_keys and len(truncated := out.truncated.nonzero()[0]):
+            for key in self._float_keys:
                 for row in _non_finite_rows(out.final_obs[key][truncated]):
                     yield int(truncated[row]), f"final observation {key!r}"
 
     def _decode(self, rows: np.ndarray) -> Iterable[Any]:
-        """An action for each env."""
+        """Convert the batch's action rows to one action per env."""
         if self.spec.agents:
             return rows.reshape(-1, self.spec.num_agents, rows.shape[1])
         if self._batched:

@@ -1,4 +1,4 @@
-"""Whether spaces of the right sizes also mean what they meant in training. A model knows only positions."""
+"""Checks that an env's spaces mean what they meant in training, since equal sizes are all that a model needs."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
-    """Refuse keys that have changed places, and warn of any other difference."""
+    """Raise if Dict keys have changed order since training, and warn of any other difference in the spaces."""
     for then, here in zip(_positional_parts(trained), _positional_parts(now), strict=False):
         before, after = _names(then), _names(here)
         if any(name in after and after.index(name) != place for place, name in enumerate(before)):
@@ -30,7 +30,7 @@ def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
 
 
 def _positional_parts(spec: EnvSpec) -> Iterator[spaces.Space]:
-    """Observations are read by name, except inside a OneOf."""
+    """Yield the spaces that are read by position. Observations are read by name, except inside a OneOf."""
     yield spec.action_space
     yield from (field.space for field in spec.observations.fields if isinstance(field.space, spaces.OneOf))
 

@@ -1,4 +1,4 @@
-"""How an env learns its place in a run."""
+"""What an env can find out about the run while it is being built: its indices, seed and device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class EnvContext:
+    """The indices, seed and device of one env in a run."""
+
     worker_index: int = 0
     slot_index: int = 0  # among the envs of its worker
     env_index: int = 0  # among all the envs of the run
@@ -20,12 +22,13 @@ _current = ContextVar("env_context", default=EnvContext())  # noqa: B039
 
 
 def env_context() -> EnvContext:
-    """The place of the env that is being built. Call it in the env's constructor, or in the function that makes it."""
+    """Return the context of the env that is being built. Call it in the env's constructor or factory."""
     return _current.get()
 
 
 @contextlib.contextmanager
 def building(context: EnvContext) -> Iterator[None]:
+    """Make `env_context()` return `context` inside the block."""
     token = _current.set(context)
     try:
         yield

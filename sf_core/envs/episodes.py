@@ -1,4 +1,4 @@
-"""The score of an episode, counted the same way in training and in playback."""
+"""Episode statistics, computed the same way in training and in playback."""
 
 import logging
 import math
@@ -19,6 +19,7 @@ MONITOR_NAMES = {"r": "RecordEpisodeStatistics_reward", "l": "RecordEpisodeStati
 
 
 def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> Episode:
+    """Build an episode's statistics from its return, its length and what the env reported in its last info."""
     episode = {"reward": reward, "len": float(frames)}
     if not last_info:
         return episode
@@ -35,7 +36,7 @@ def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> 
 
 
 def _numbers(statistics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """Nested names are joined by "/", and an array stands for its mean."""
+    """Flatten statistics to (name, finite number) pairs. Nested names are joined by "/", and arrays are averaged."""
     for key, value in statistics.items():
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}{key}/")
@@ -54,9 +55,11 @@ def _mean(value: Any) -> float:
 
 
 def mean_episode(episodes: Sequence[Episode]) -> Episode:
+    """Average each statistic over the episodes that have it."""
     names = dict.fromkeys(name for episode in episodes for name in episode)
     return {name: fmean(episode[name] for episode in episodes if name in episode) for name in names}
 
 
 def objective_of(episode: Episode) -> float:
+    """Return the score that policies are compared by: `true_objective` if the env reports it, else the reward."""
     return episode.get("true_objective", episode["reward"])

@@ -17,7 +17,10 @@ class NoOptions:
 
 @dataclass(frozen=True)
 class EnvFamily:
-    """A package announces one under the entry point `sample_forge.env_families`."""
+    """A set of named envs with their constructor, flags and default hyperparameters.
+
+    A package registers one under the entry point `sample_forge.env_families`.
+    """
 
     names: Sequence[str]
     make: Callable[[str, Any, str | None], Any]  # (name, options, render_mode)
@@ -25,8 +28,8 @@ class EnvFamily:
     defaults: Values = field(default_factory=dict)
     encoder_names: Mapping[str, str] = field(default_factory=dict)  # observation key: its encoder's checkpoint name
     register: Callable[[str], None] | None = None  # given an id that Gymnasium lacks, may import what registers it
-    # By name: values, or a function of (name, options) that gives them. Each wins over `defaults`, but for
-    # "sample_factory", which every family has, and which builds on that tool's defaults instead.
+    # By name: values, or a function of (name, options) that gives them. Each overrides `defaults`, except
+    # "sample_factory", which every family has, and which starts from Sample Factory's defaults instead.
     presets: Mapping[str, Values | Callable[[str, Any], Values]] = field(default_factory=dict)
 
     @property
@@ -34,6 +37,7 @@ class EnvFamily:
         return sorted({*self.presets, sample_factory.PRESET})
 
     def defaults_under(self, preset: str, name: str, options: Any) -> dict[str, object]:
+        """Return the flag defaults for the env `name`, with `preset` applied if it is not empty."""
         if preset and preset not in self.preset_names:
             raise UsageError(f"This env's family has no --preset={preset}. It has: {', '.join(self.preset_names)}.")
         base = sample_factory.DEFAULTS if preset == sample_factory.PRESET else self.defaults

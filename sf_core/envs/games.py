@@ -1,4 +1,4 @@
-"""The three conventions for an env of several agents, behind one interface. Agents are numbered by their seats."""
+"""One interface, `Game`, over three multi-agent APIs: PettingZoo parallel, PettingZoo AEC and Sample Factory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,39 +10,48 @@ from sf_core.envs.adapters import agent_count
 from sf_core.envs.infos import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS, first_of, is_list_of_infos
 from sf_core.errors import EnvFault
 
-ACTIVE = "is_active"  # in an agent's info: false lets it sit out the next step
+ACTIVE = "is_active"  # in an agent's info: false means that it does not act in the next step
 
-Waiting = dict[int, tuple[Any, Mapping[str, Any]]]  # the observation and info of each agent that acts next
+Waiting = dict[int, tuple[Any, Mapping[str, Any]]]  # by agent index: (observation, info) of those that act next
 
 
 class Exit(NamedTuple):
+    """How one agent's episode ended."""
+
     terminated: bool  # or else truncated
     observation: Any  # the final one; None if the env does not give it
     info: Mapping[str, Any]
 
 
-VANISHED = Exit(True, None, {})
+VANISHED = Exit(True, None, {})  # for an agent that has no exit of its own when the game ends
 
 
 class Turn(NamedTuple):
+    """The result of one step of a game. Each dict is keyed by agent index."""
+
     rewards: dict[int, float]
     exits: dict[int, Exit]
-    over: bool  # then `waiting` is of the next game
+    over: bool  # if true, the env has been reset and `waiting` belongs to the next game
     waiting: Waiting
 
 
 class Game(ABC):
+    """A multi-agent env that resets automatically. An agent index is a position in `agents`."""
+
     def __init__(self, env: Any, agents: list[Any]) -> None:
         self.env, self.agents = env, agents
         self._indices = {agent: agent_index for agent_index, agent in enumerate(agents)}
 
     @abstractmethod
-    def reset(self, seed: int | None = None) -> Waiting: ...
+    def reset(self, seed: int | None = None) -> Waiting:
+        """Start a game and return the agents that act first."""
 
     @abstractmethod
-    def step(self, action_of: Callable[[int], Any]) -> Turn: ...
+    def step(self, action_of: Callable[[int], Any]) -> Turn:
+        """Take one step. `action_of` gives the action for an agent index."""
 
     def space(self, name: str, agent: Any) -> Any:
+        """Return an agent's "observation_space" or "action_space"."""
         space = getattr(self.env, name, None)
         return space(agent) if callable(space) else space
 
@@ -56,7 +65,7 @@ class Game(ABC):
 
 
 class ParallelGame(Game):
-    """PettingZoo's parallel API."""
+    """A PettingZoo parallel env."""
 
     def reset(self, seed: int | None = None) -> Waiting:
         observations, infos = _unpack(self.env.reset(seed=seed), "reset", "observations, infos")
@@ -76,11 +85,11 @@ class ParallelGame(Game):
             )
             for agent in set(before).difference(self._live)
         }
-        paid = {self._index_of(agent): reward for agent, reward in rewards.items()}
+        rewards_by_index = {self._index_of(agent): reward for agent, reward in rewards.items()}
         return (
-            Turn(paid, exits, False, self._waiting(observations, infos))
+            Turn(rewards_by_index, exits, False, self._waiting(observations, infos))
             if self._live
-            else self._start_again(paid, exits)
+            else self._start_again(rewards_by_index, exits)
         )
 
     def _waiting(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Waiting:
@@ -93,7 +102,7 @@ class ParallelGame(Game):
 
 
 class TurnBasedGame(Game):
-    """PettingZoo's AEC API. What an agent earned since its last turn comes with its next, or with its exit."""
+    """A PettingZoo AEC env. The reward earned since an agent's last turn arrives with its next turn or its exit."""
 
     def reset(self, seed: int | None = None) -> Waiting:
         self.env.reset(seed=seed)
@@ -116,7 +125,7 @@ class TurnBasedGame(Game):
 
 
 class ListGame(Game):
-    """Sample Factory's: a list with an item for each agent, idle or not, and the env resets itself."""
+    """A Sample Factory multi-agent env: it takes and returns lists with an item per agent, and resets itself."""
 
     def reset(self, seed: int | None = None) -> Waiting:
         self._unfinished = set(self.agents)
@@ -155,7 +164,7 @@ class ListGame(Game):
 
 
 def is_game(env: Any) -> bool:
-    """False for an env of one agent, or a batch of those. It may reset the env, to see which that is."""
+    """Return whether the env is multi-agent, not a single env or a batch of them. It may reset the env to tell."""
     holders, count = (env, getattr(env, "unwrapped", env)), agent_count(env)
     if hasattr(env, "possible_agents") or count is None:
         return hasattr(env, "possible_agents")
@@ -171,6 +180,7 @@ def is_game(env: Any) -> bool:
 
 
 def as_game(env: Any) -> Game:
+    """Wrap a multi-agent env in the `Game` for its API."""
     if hasattr(env, "possible_agents"):
         return (TurnBasedGame if hasattr(env, "last") else ParallelGame)(env, list(env.possible_agents))
     return ListGame(env, list(range(agent_count(env) or 1)))

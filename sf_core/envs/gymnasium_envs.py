@@ -1,4 +1,4 @@
-"""The envs that belong to no family of their own: Gymnasium ids, and the user's functions and classes."""
+"""Making the envs of the default family: Gymnasium ids, and the user's functions and classes."""
 
 import dataclasses
 import functools
@@ -11,28 +11,16 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
-from sf_core.config.flags import Inherit, flag
+from sf_core.config.flags import flag
 from sf_core.config.keywords import Keywords, decode
 from sf_core.envs.context import building, env_context
+from sf_core.envs.pools import Pool
+from sf_core.envs.vector_options import VectorOptions
 from sf_core.errors import UsageError
 
 CANNOT_DRAW = (
     "The env is not set to draw. Let its factory take render_mode and keep it as an attribute, or use --no_render."
 )
-
-
-@dataclass(frozen=True)
-class VectorOptions:
-    env_agents: int | None = flag(
-        None, "Train on vector envs of this many each: the id's native one, if it has one. EnvPool's: 64.", at_least=1
-    )
-    envpool: bool = flag(False, "Train on EnvPool's version of the env. It needs the envpool extra.")
-    envpool_num_threads: int | None = flag(
-        None, "Threads of each pool. Default: its worker's CPUs.", inherit=Inherit.NEVER, at_least=1
-    )
-    envpool_thread_affinity_offset: int = flag(
-        -1, "Pin a pool's threads to the CPUs from this one on. -1: no.", inherit=Inherit.NEVER, at_least=-1
-    )
 
 
 @dataclass(frozen=True)
@@ -46,24 +34,26 @@ class GymnasiumOptions(VectorOptions):
 
 
 def for_one_env(options: Any) -> Any:
-    """Single envs are watched and evaluated, however they were batched for training."""
+    """Return the options with vectorisation off. Playback and evaluation use single envs, however training batched."""
     if isinstance(options, VectorOptions):
         return dataclasses.replace(options, env_agents=None, envpool=False)
     return options
 
 
 def as_batch_of_one(options: Any) -> Any:
-    """The batched env itself, for where it differs from the single one. None if training is not batched."""
+    """Return the options for a vector env of size 1, or None if training is not vectorised.
+
+    This is for when the vector env differs from the single one.
+    """
     if isinstance(options, VectorOptions) and (options.env_agents or options.envpool):
         return dataclasses.replace(options, env_agents=1)
     return None
 
 
 def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptions, render_mode: str | None) -> Any:
+    """Make a registered Gymnasium env: single, vectorised or from EnvPool, as `options` say."""
     arguments = decode(options.env_kwargs or {})
     if options.envpool:
-        from sf_core.envs.pools import Pool
-
         return Pool(spec.id, options, arguments)
     try:
         if spec.entry_point is None:
@@ -89,6 +79,7 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
 
 
 def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, render_mode: str | None) -> Any:
+    """Make an env from the user's function or class, vectorised if `options.env_agents` is set."""
     arguments, signature = decode(options.env_kwargs or {}), inspect.signature(make)
     if options.envpool:
         raise UsageError("--envpool needs the id of an env that EnvPool has, not code. Use --env_agents alone.")
@@ -112,13 +103,15 @@ def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, rend
 
 
 def _numbered(make: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """For the envs of one vector, which each get an index and a seed of their own."""
+    """Wrap `make` so that each of a vector env's `count` sub-envs gets its own index and seed in `env_context()`."""
     context, numbers = env_context(), itertools.count()
 
     def make_next(**arguments: Any) -> Any:
         number = next(numbers) % count
-        index, slot = context.env_index * count + number, context.slot_index * count + number
-        with building(dataclasses.replace(context, seed=context.seed + number, env_index=index, slot_index=slot)):
+        index, index_in_worker = context.env_index * count + number, context.slot_index * count + number
+        with building(
+            dataclasses.replace(context, seed=context.seed + number, env_index=index, slot_index=index_in_worker)
+        ):
             return make(**arguments)
 
     return make_next

@@ -1,4 +1,4 @@
-"""What an env's info may say, in the words of Gymnasium, Stable-Baselines3, SuperSuit or Sample Factory."""
+"""Reading env infos, with the keys that Gymnasium, Stable-Baselines3, SuperSuit and Sample Factory use."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,18 +12,19 @@ EXTRA_STATISTICS = "episode_extra_stats"
 MONITOR = "episode"  # from RecordEpisodeStatistics or Monitor: the score "r" and the length "l" inside other wrappers
 REPORTED_KEYS = ("true_objective", "is_success", EXTRA_STATISTICS, MONITOR)
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
-TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")  # an episode that has ended was only cut short
+TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")  # true if an episode's end was a truncation
 INFO_KEYS = (MASK_KEY, LIFE_LOST, *REPORTED_KEYS, *FINAL_OBSERVATION_KEYS, *TIME_LIMIT_KEYS, "final_info")
 
 Info = Mapping[str, Any]
 
 
 def first_of(keys: Sequence[str], info: Info) -> Any:
+    """Return the value of the first of `keys` that is in `info`, or None."""
     return next((info[key] for key in keys if key in info), None)
 
 
 def only(keys: Sequence[str], info: Info) -> Info:
-    """With each key's mask, "_key", which says which slots of a vector env gave it."""
+    """Keep only `keys` and their masks. The mask "_key" says which sub-envs of a vector env gave "key"."""
     return {key: value for key, value in info.items() if str(key).lstrip("_") in keys}
 
 
@@ -32,7 +33,7 @@ def is_list_of_infos(info: Any) -> bool:
 
 
 def gathered(infos: Info | Sequence[Info]) -> Info:
-    """A vector env's info as Gymnasium has it, with an array for each key, even if it came as a dict for each slot."""
+    """Convert a list of per-agent infos to Gymnasium's vector form, with an array for each known key."""
     if isinstance(infos, Mapping):
         return infos
     arrays = {}
@@ -43,7 +44,7 @@ def gathered(infos: Info | Sequence[Info]) -> Info:
 
 
 def info_of(index: int, count: int, info: Info) -> dict[str, Any]:
-    """One slot's part of a vector env's info. A value without an entry for each slot is that of all."""
+    """Extract one agent's info from that of a vector env of `count`. A value without per-agent entries is shared."""
 
     def own(value: Any) -> Any:
         if isinstance(value, Mapping):

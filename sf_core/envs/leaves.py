@@ -1,4 +1,4 @@
-"""Walking a nested space, in one order for observations, actions and masks."""
+"""Traversal of nested spaces, in the same order for observations, actions and masks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,10 +14,12 @@ FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBin
 
 
 def parts_of(space: spaces.Dict | spaces.Tuple | spaces.OneOf) -> list[tuple[Any, spaces.Space]]:
+    """List a composite space's direct children as (key or index, subspace)."""
     return list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
 def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    """Yield (path, subspace) for everything nested in Dicts and Tuples, depth first."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, part in parts_of(space):
             yield from leaves(part, (*path, name))
@@ -26,6 +28,7 @@ def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.
 
 
 def check_fixed_size(space: spaces.Space, role: str, within: Path = ()) -> None:
+    """Raise if any subspace has a variable size. `role` is "Observation" or "Action", for the message."""
     for path, leaf in leaves(space, within):
         if isinstance(leaf, spaces.OneOf):
             check_fixed_size(spaces.Tuple(leaf.spaces), role, path)

@@ -1,4 +1,4 @@
-"""Action masks, as one row of booleans for each slot with a column for every option of every choice."""
+"""Action masks: one row of booleans per agent, with a column for every option of every discrete choice."""
 
 import math
 from collections.abc import Mapping
@@ -13,13 +13,18 @@ from sf_core.errors import EnvFault
 
 
 class MaskReader:
+    """Validates an env's action masks and flattens them."""
+
     def __init__(self, actions: ActionLayout) -> None:
         self.size = sum(actions.choices)
         self._space = actions.space
         self._firsts = np.cumsum([0, *actions.choices[:-1]])
 
     def read(self, mask: Any, leading: tuple[int, ...], required: np.ndarray | bool = True) -> np.ndarray:
-        """`mask` is flat, or nested as Gymnasium's `sample(mask=)` takes it. Only `required` rows will be acted on."""
+        """Convert `mask`, flat or nested as for Gymnasium's `sample(mask=)`, to booleans [*leading, size].
+
+        A row that allows no action is an error if it is `required`, that is, will be acted on. Otherwise it allows all.
+        """
         try:
             allowed = _flatten(self._space, mask, math.prod(leading))
         except (ValueError, TypeError, LookupError):

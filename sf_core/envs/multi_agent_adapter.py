@@ -1,4 +1,4 @@
-"""An env of several agents, made to fill a slot for each."""
+"""The adapter for multi-agent envs, which gives each agent one batch index."""
 
 from typing import Any
 
@@ -17,11 +17,11 @@ class _Agent:
 
     def __init__(self) -> None:
         self.score, self.steps, self.scored = 0.0, 0, True
-        self.acted_on: Arrays | None = None  # None until the policy has acted: there is nothing to credit before
+        self.acted_on: Arrays | None = None  # its last inputs; None until it has an action to credit rewards to
 
 
 class MultiAgentAdapter(Adapter):
-    """A slot is idle whenever its agent is not asked to act. Its reward or its end may still come then."""
+    """Steps a `Game`. An agent is idle when it is not asked to act, but may still get a reward or end its episode."""
 
     def __init__(self, game: Game, spec: EnvSpec, first_index: int) -> None:
         super().__init__(game.env, spec, first_index)
@@ -31,10 +31,10 @@ class MultiAgentAdapter(Adapter):
         self._agents = [_Agent() for _ in self._kinds]
         for array in into.obs.values():  # a fault may have left NaN in a row that will be idle
             array[self.indices] = 0
-        self._ask(self._game.reset(seed), into)
+        self._write_waiting(self._game.reset(seed), into)
 
     def step(self, action: np.ndarray, out: StepOutputs, finished: Finished) -> None:
-        """`action` has a row for each seat."""
+        """Step the game. `action` is [agents, action columns]."""
         for agent_index in self._waiting:
             self._agents[agent_index].steps += 1
             self._agents[agent_index].acted_on = self._latest
@@ -49,7 +49,7 @@ class MultiAgentAdapter(Adapter):
         for agent_index, leaving in turn.exits.items():
             self._end_episode(agent_index, leaving, out, finished)
         self.game_over = turn.over
-        self._ask(turn.waiting, out)
+        self._write_waiting(turn.waiting, out)
 
     def forget_scores(self) -> None:
         under_way = any(agent.steps for agent in self._agents)
@@ -69,11 +69,11 @@ class MultiAgentAdapter(Adapter):
         out.terminated[index], out.truncated[index] = leaving.terminated, not leaving.terminated
         if not leaving.terminated and leaving.observation is not None:
             self._write(agent_index, leaving.observation, leaving.info, out.final_obs, acts=False)
-        elif not leaving.terminated:  # the last that it acted on stands in
+        elif not leaving.terminated:  # no final observation, so use the last one acted on
             for key, array in out.final_obs.items():
                 array[index] = agent.acted_on[key][index]
 
-    def _ask(self, waiting: Waiting, out: StepOutputs) -> None:
+    def _write_waiting(self, waiting: Waiting, out: StepOutputs) -> None:
         self._waiting, self._latest = waiting, out.obs
         out.idle[self.indices] = True
         for agent_index, (observation, info) in waiting.items():

@@ -1,4 +1,4 @@
-"""Observations of any fixed-size space, as a flat dict of images and vectors."""
+"""Conversion of observations from any fixed-size space to a flat dict of images and vectors."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class ObservationField:
-    """One leaf of the space, as a vector of its own values. Subclasses store other kinds."""
+    """One leaf of the observation space, stored as a flat vector. Subclasses handle images and discrete values."""
 
     kind = "vector"
 
@@ -31,6 +31,7 @@ class ObservationField:
         return len(self.shape) == 3
 
     def find(self, observation: Any) -> Any:
+        """Return this field's value in a nested observation."""
         try:
             for name in self.path:
                 observation = observation[name]
@@ -41,7 +42,7 @@ class ObservationField:
         return observation
 
     def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
-        """From a whole observation; or from a vector env's batch of them, with `leading` as (slots,)."""
+        """Extract this field as [*leading, *shape]. `leading` is () for a single env and (agents,) for a vector env."""
         value = np.asarray(self.find(observation) if self.path else observation)
         if value.shape != leading + self._given_shape:
             raise EnvFault(
@@ -58,7 +59,7 @@ class ObservationField:
 
 
 class ImageField(ObservationField):
-    """Stored height x width x channels. Every other axis, such as that of stacked frames, joins the channels."""
+    """An image, stored as [height, width, channels]. Any other axis, such as stacked frames, joins the channels."""
 
     def __init__(self, path: Path, space: spaces.Box) -> None:
         super().__init__(path, space)
@@ -80,6 +81,8 @@ class ImageField(ObservationField):
 
 
 class OneHotField(ObservationField):
+    """A Discrete or MultiDiscrete observation, stored one-hot."""
+
     kind = "one-hot vector"
 
     def __init__(self, path: Path, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
@@ -102,7 +105,7 @@ class OneHotField(ObservationField):
 
 
 class ObjectField(ObservationField):
-    """Text of one length, or a OneOf: spaces whose values are not arrays."""
+    """A fixed-length Text or a OneOf, whose values are not arrays, stored as a flat vector."""
 
     def __init__(self, path: Path, space: spaces.Text | spaces.OneOf) -> None:
         super().__init__(path, space)
@@ -114,6 +117,8 @@ class ObjectField(ObservationField):
 
 
 class ObservationLayout:
+    """The fields of an observation space, sorted by key. The action mask is not one of them."""
+
     def __init__(self, space: spaces.Space) -> None:
         check_fixed_size(space, "Observation")
         self.space = space
@@ -141,7 +146,7 @@ def _field(path: Path, space: Any) -> ObservationField:
 
 
 def _has_channels_last(first: int, middle: int, last: int) -> bool:
-    """Two equal neighbours are a square's sides. Otherwise the channels are the shorter end."""
+    """Guess the axis order. Two equal adjacent sizes are height and width; otherwise channels are the shorter end."""
     return first == middle if (first == middle) != (middle == last) else last < first
 
 
@@ -155,7 +160,7 @@ def _flat_size(space: Any) -> int:
 
 
 def _flatten(space: Any, value: Any) -> np.ndarray:
-    """Unlike Gymnasium's own, it codes characters and a OneOf's choice one-hot, and gives each part its own columns."""
+    """Flatten a value. Unlike Gymnasium, one-hot encode characters and a OneOf's choice, and keep its parts apart."""
     match space:
         case spaces.Text():
             return np.array([letter == each for letter in value for each in sorted(space.character_set)])

@@ -12,6 +12,7 @@ MOST_ELEMENTS = 2**26
 
 
 def to_plain(space: Any) -> dict[str, Any]:
+    """Describe a space with only dicts, lists, strings and numbers."""
     match space:
         case spaces.Dict():
             return {"type": "Dict", "parts": [[_plain_key(key), to_plain(part)] for key, part in space.spaces.items()]}
@@ -34,6 +35,7 @@ def to_plain(space: Any) -> dict[str, Any]:
 
 
 def from_plain(plain: dict[str, Any]) -> spaces.Space:
+    """Rebuild a space from the result of `to_plain`."""
     if (size := _size(plain)) > MOST_ELEMENTS:
         raise UsageError(f"A space has {size:,} elements, and the limit is {MOST_ELEMENTS:,}. Make it smaller.")
     match plain["type"]:
@@ -58,7 +60,7 @@ def from_plain(plain: dict[str, Any]) -> spaces.Space:
 
 
 def _size(plain: dict[str, Any]) -> int:
-    """Worked out before anything is allocated, because a checkpoint can claim any shape."""
+    """Count a space's elements without allocating them, because a checkpoint can claim any shape."""
     if "parts" in plain:
         return sum(_size(part[1] if plain["type"] == "Dict" else part) for part in plain["parts"])
     if "nvec" in plain:
@@ -70,7 +72,7 @@ def _size(plain: dict[str, Any]) -> int:
 
 
 def _plain_key(key: Any) -> str | int:
-    """An equal str or int. A checkpoint that held an enum or a NumPy scalar could not be loaded."""
+    """Convert a Dict key to a built-in str or int. A checkpoint with an enum or a NumPy scalar could not be loaded."""
     if isinstance(key, str):
         return "".join(key)
     if isinstance(key, int | np.integer):

@@ -1,4 +1,4 @@
-"""An EnvPool pool as a Gymnasium vector env."""
+"""EnvPool support."""
 
 import os
 import warnings
@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from sf_core.envs.context import env_context
-from sf_core.envs.gymnasium_envs import VectorOptions
 from sf_core.envs.infos import LIFE_LOST
+from sf_core.envs.vector_options import VectorOptions
 from sf_core.errors import UsageError, did_you_mean
 from sf_core.extras import require_extra
 
@@ -16,7 +16,7 @@ DEFAULT_SIZE = 64
 
 
 class Pool(VectorEnv):
-    """A pool is seeded as it is built, not by `reset`."""
+    """An EnvPool pool as a Gymnasium vector env. It is seeded when it is built, not by `reset`."""
 
     def __init__(self, env_id: str, options: VectorOptions, arguments: dict[str, Any]) -> None:
         require_extra("envpool", "envpool", "--envpool")
@@ -31,7 +31,7 @@ class Pool(VectorEnv):
             num_threads=options.envpool_num_threads
             or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0),
             thread_affinity_offset=options.envpool_thread_affinity_offset,
-            seed=env_context().seed % (2**31 - self.num_envs),  # its envs count on from this
+            seed=env_context().seed % (2**31 - self.num_envs),  # its envs use consecutive seeds from this one
             **arguments,
         )
         with warnings.catch_warnings():
@@ -51,5 +51,5 @@ class Pool(VectorEnv):
         return *results, {} if before is None else {LIFE_LOST: info["lives"] < before}
 
     def close_extras(self, **arguments: Any) -> None:
-        if hasattr(self, "_pool"):  # Gymnasium 1.1 closes even one that was refused
+        if hasattr(self, "_pool"):  # Gymnasium 1.1 closes even an env whose constructor raised
             self._pool.close()

@@ -1,4 +1,4 @@
-"""Trying an env for one step, to read its spaces and to name its faults before training does."""
+"""The start-up check of an env: take one step, read its spaces, and report its faults before training begins."""
 
 import contextlib
 import dataclasses
@@ -29,11 +29,12 @@ from sf_core.errors import EnvFault, UsageError
 log = logging.getLogger(__name__)
 
 SPACES = ("observation_space", "action_space")
-# They would trip over a fault before we could name it.
+# These wrappers would raise on a faulty env before we could give a clearer message.
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 def probe_env(make_env: EnvFactory, rescale_actions: bool, device: str = "cpu") -> EnvSpec:
+    """Build an env, reset it, step it once, close it and return its spec. Raises UsageError if the env is faulty."""
     with building(EnvContext(device=device)):
         env = make_env()
     try:
@@ -168,9 +169,10 @@ def _with_one_info(result: Any, leading: tuple[int, ...]) -> Any:
 def check_observation(
     spec: EnvSpec, observation: Any, leading: tuple[int, ...], source: str, strict: bool = True
 ) -> set[str]:
-    """Returns what is amiss but harmless. `source` says where it came from.
+    """Raise EnvFault if an observation does not fit its space, and return warnings about harmless mismatches.
 
-    With `strict`, floats are refused for a space of integers even if they are whole, since later ones may not be.
+    `source` says where it came from, for the messages. With `strict`, floats are refused for an integer space even if
+    they are whole, since later ones may not be.
     """
     notes = set()
     for field in spec.observations.fields:

@@ -1,4 +1,4 @@
-"""From an env's name to a way of making it."""
+"""Resolving an env's name to its family and to a function that makes it."""
 
 import contextlib
 import copy
@@ -17,41 +17,46 @@ from sf_core.errors import UsageError, did_you_mean
 
 ENTRY_POINT_GROUP = "sample_forge.env_families"
 
-Env = str | Callable[..., Any]  # a name, or what makes one
+Env = str | Callable[..., Any]  # an env's name, or a function or class that makes the env
 
 # It has no names: it takes every env that no other family does.
 GYMNASIUM = EnvFamily((), lambda name, options, mode: env_factory(name, options, mode)(), GymnasiumOptions)
 
 
-_offered: list[EnvFamily] = []
+_temporary_families: list[EnvFamily] = []
 
 
 @contextlib.contextmanager
 def offering(family: EnvFamily) -> Iterator[None]:
-    """Meanwhile, a family that was made at run time wins over the installed ones."""
-    _offered.insert(0, family)
+    """Register a family for the duration of the block, ahead of the installed ones."""
+    _temporary_families.insert(0, family)
     try:
         yield
     finally:
-        _offered.remove(family)
+        _temporary_families.remove(family)
 
 
 @functools.cache
 def installed_families() -> tuple[EnvFamily, ...]:
+    """Return the default family and those that packages register as entry points."""
     return (GYMNASIUM, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)))
 
 
 def installed_options() -> list[type]:
+    """Return the flag dataclass of each installed family."""
     return [family.options for family in installed_families()]
 
 
 def family_of(name: str) -> EnvFamily:
-    """The family that makes `name`. This imports no module that the name mentions."""
-    return next((family for family in (*_offered, *installed_families()) if name in family.names), GYMNASIUM)
+    """Return the family that makes `name`, without importing any module that the name mentions."""
+    return next((family for family in (*_temporary_families, *installed_families()) if name in family.names), GYMNASIUM)
 
 
 def name_of(env: Any) -> str:
-    """What a run's config calls the env. Code is never stored, so a callable leaves only a label."""
+    """Return the env's name for the run's config.
+
+    Code is never stored, so a callable gets a label such as "<MyEnv>".
+    """
     if isinstance(env, str):
         return env
     if not callable(env):
@@ -63,11 +68,12 @@ def name_of(env: Any) -> str:
 
 
 def is_label(name: str) -> bool:
+    """Return whether `name` is the label of a callable, from which the env cannot be made again."""
     return name.startswith("<")
 
 
 def env_factory(env: Env, options: Any, render_mode: str | None = None) -> Callable[[], Any]:
-    """A callable that makes the env in any process. Refuses an unknown name."""
+    """Return a callable that makes the env in any process. Raises UsageError for an unknown name."""
     if isinstance(env, str) and (family := family_of(env)) is not GYMNASIUM:
         return functools.partial(family.make, env, options, render_mode)
     found = _look_up(env) if isinstance(env, str) else env
@@ -77,7 +83,7 @@ def env_factory(env: Env, options: Any, render_mode: str | None = None) -> Calla
 
 
 def self_contained(spec: gym.envs.registration.EnvSpec) -> gym.envs.registration.EnvSpec:
-    """A worker's __main__ is not the user's, so "__main__:MyEnv" must travel as the class itself."""
+    """Replace entry points such as "__main__:MyEnv" with the class itself, since a worker has another __main__."""
     for role in ("entry_point", "vector_entry_point"):
         if isinstance(entry := getattr(spec, role), str) and entry.startswith("__main__:"):
             spec = copy.copy(spec)
@@ -90,7 +96,7 @@ def _attribute(module: object, dotted_name: str) -> Any:
 
 
 def _look_up(name: str) -> Any:
-    """The spec that Gymnasium has under the id, or else the module's function or class of that name."""
+    """Return the Gymnasium spec with this id, or else the function or class that "module:name" refers to."""
     module_name, _, env_id = name.rpartition(":")
     module = _import(module_name, name) if module_name else None
     if env_id not in gym.registry and module and callable(found := _attribute(module, env_id)):  # it may be called Pong

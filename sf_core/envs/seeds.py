@@ -1,4 +1,4 @@
-"""Seeds for each part of a run."""
+"""Deriving seeds for each part of a run, and saving and restoring the global random generators."""
 
 import contextlib
 import random
@@ -16,18 +16,24 @@ def seed_or_random(seed: int | None) -> int:
 
 
 def derive_seeds(seed: int, env_steps: int, purpose: str, count: int) -> list[int]:
-    """Unrelated streams for each purpose. Mixing in the step count keeps a resumed run from replaying its start."""
+    """Derive `count` seeds, independent for each `purpose`.
+
+    `env_steps` keeps a resumed run from replaying its start.
+    """
     sequence = np.random.SeedSequence([seed, env_steps, *purpose.encode()])
     return (sequence.generate_state(count) >> 1).tolist()
 
 
 def seed_after(seed: int, restarts: int) -> int:
-    """What is restarted gets a new seed, or it would replay its episodes and perhaps its fault."""
+    """Return the seed to use after `restarts` restarts.
+
+    The old one would replay the episodes, and perhaps the fault.
+    """
     return derive_seeds(seed, restarts, "restart", 1)[0] if restarts else seed
 
 
 def seed_global_generators(seed: int) -> None:
-    """Many envs draw from these, and workers forked from one server would all draw the same numbers."""
+    """Seed Python, NumPy and PyTorch. Many envs use these, and forked workers would all draw the same numbers."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -35,7 +41,7 @@ def seed_global_generators(seed: int) -> None:
 
 @shared_between_threads
 def restoring_global_generators() -> Iterator[None]:
-    """For work in the caller's process that seeds them."""
+    """Restore the Python, NumPy and PyTorch generators on exit, for work that seeds them in the caller's process."""
     numpy = np.random.get_state()
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     with restoring_python_generator(), restoring_torch_generator():
@@ -49,14 +55,14 @@ def restoring_global_generators() -> Iterator[None]:
 
 @shared_between_threads
 def restoring_torch_generator() -> Iterator[None]:
-    """For building a model whose first weights are thrown away."""
+    """Restore PyTorch's CPU generator on exit, for building a model whose initial weights are discarded."""
     with torch.random.fork_rng(()):
         yield
 
 
 @contextlib.contextmanager
 def own_randomness(seed: int) -> Iterator[None]:
-    """Leaves the global generators as they were, for whatever shares the process."""
+    """Seed the global CPU generators inside the block and restore them after it, for others in the same process."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)

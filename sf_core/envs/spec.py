@@ -1,4 +1,4 @@
-"""What the rest of the system needs to know of an env."""
+"""The description of an env that buffers, models and checkpoints are built from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 
 
 class AgentSpec(NamedTuple):
-    """The slot of one agent, in an env that has several. Agents with the same spaces are of one kind."""
+    """One agent of a multi-agent env. Agents with the same spaces have the same `kind`."""
 
     name: str
     kind: int = 0
@@ -25,15 +25,17 @@ class AgentSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvSpec:
-    observation_space: spaces.Space  # these two are of one slot, of kind 0
+    """An env's spaces, agents and frameskip, as found by the start-up check."""
+
+    observation_space: spaces.Space  # both spaces are those of one agent of kind 0
     action_space: spaces.Space
     frameskip: int = 1
     mask_in_info: bool = False
-    num_agents: int = 1  # of one env: more for a vector env, or for several agents
+    num_agents: int = 1  # per env: more than 1 for a vector or multi-agent env
     rescale_actions: bool = True
     can_draw: bool = False
-    agents: tuple[AgentSpec, ...] = ()
-    other_kinds: tuple["EnvSpec", ...] = ()
+    agents: tuple[AgentSpec, ...] = ()  # empty unless the env is multi-agent
+    other_kinds: tuple["EnvSpec", ...] = ()  # the specs of agent kinds 1, 2, ...
     reward_shaping: Any = None  # the env's own scheme, if it lets one be set
 
     def __post_init__(self) -> None:
@@ -54,17 +56,17 @@ class EnvSpec:
 
     @cached_property
     def kinds(self) -> tuple["EnvSpec", ...]:
-        """What a model is built for."""
+        """One single-agent spec per kind of agent. A model is built for one of these."""
         return (replace(self, num_agents=1, agents=(), other_kinds=()), *self.other_kinds) if self.agents else (self,)
 
     @property
     def agent_kinds(self) -> list[int]:
-        """An env of one agent has one seat, and so has each env of a vector."""
+        """The kind at each agent index. It is [0] for a single env, and for a vector of them."""
         return [agent.kind for agent in self.agents] or [0]
 
     @property
     def games(self) -> int:
-        """How many one env plays side by side."""
+        """The number of independent games in one env: the size of a vector env, and otherwise 1."""
         return self.num_agents // len(self.agent_kinds)
 
     @property
@@ -77,13 +79,14 @@ class EnvSpec:
 
     @property
     def action_columns(self) -> int:
+        """The length of an action row that fits every kind of agent."""
         return max(kind.actions.columns for kind in self.kinds)
 
     @cached_property
     def inputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of all that the policy acts on: the observation's fields, and any mask.
+        """The shape and dtype of each policy input: the observation's fields, and any action mask.
 
-        Each further kind adds its own, which the slots of other kinds leave unused.
+        Each further kind of agent adds its own keys, which agents of other kinds leave unused.
         """
         inputs = {field.key: (field.shape, field.dtype) for field in self.observations.fields}
         for kind, other in enumerate(self.other_kinds, 1):
@@ -91,10 +94,11 @@ class EnvSpec:
         return inputs | ({MASK_KEY: ((self.masks.size,), np.dtype(bool))} if self.masks else {})
 
     def inputs_of(self, kind: int, arrays: Mapping[str, Value]) -> dict[str, Value]:
+        """Select the arrays of one kind of agent, under the keys that its model uses."""
         return {key: arrays[_key_of(kind, key)] for key in self.kinds[kind].inputs}
 
     def random_actions(self, random: np.random.Generator, inputs: Arrays) -> np.ndarray:
-        """A row of allowed actions for each slot of some whole envs."""
+        """Draw random allowed actions, [agents, action columns]. `inputs` must cover a whole number of envs."""
         count = len(next(iter(inputs.values())))
         rows, kinds = np.zeros((count, self.action_columns), np.float32), np.resize(self.agent_kinds, count)
         for kind, spec in enumerate(self.kinds):
@@ -103,12 +107,16 @@ class EnvSpec:
         return rows
 
     def allocate(self, *leading: int) -> Arrays:
+        """Return a zeroed array, [*leading, ...], for each policy input."""
         return {key: np.zeros((*leading, *shape), dtype) for key, (shape, dtype) in self.inputs.items()}
 
     def read(
         self, observation: Any, info: Mapping[str, Any], leading: tuple[int, ...] = (), acts: np.ndarray | bool = True
     ) -> Arrays:
-        """The policy's inputs. `acts` is false for an episode's final observation, whose mask may allow nothing."""
+        """Convert an observation and its info to policy inputs, each [*leading, ...].
+
+        `acts` is false for an episode's final observation, whose mask may allow nothing.
+        """
         inputs = {}
         for field in self.observations.fields:
             inputs[field.key] = field.read(observation, leading)
@@ -123,11 +131,12 @@ class EnvSpec:
         return cls(observation, action, plain["frameskip"], plain["mask_in_info"])
 
     def to_plain(self) -> dict[str, Any]:
+        """Describe the spaces and frameskip as plain values, for a checkpoint."""
         both = {"observation": to_plain(self.observation_space), "action": to_plain(self.action_space)}
         return both | {"frameskip": self.frameskip, "mask_in_info": self.mask_in_info}
 
     def fits(self, other: "EnvSpec") -> bool:
-        """Whether a model built for one works on the other."""
+        """Return whether a model built for one spec works on the other."""
         mine, theirs = ([(field.key, field.shape) for field in spec.observations.fields] for spec in (self, other))
         return mine == theirs and self.actions.parts == other.actions.parts
 

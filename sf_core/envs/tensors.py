@@ -1,4 +1,4 @@
-"""Talking in NumPy to an env that may talk in torch tensors."""
+"""A NumPy interface to envs that may take and return torch tensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from sf_core.errors import EnvFault
 
 
 class NumpyCalls:
-    """An env's `reset` and `step`. If it observes tensors, it gets its actions as tensors on the same device."""
+    """An env's `reset` and `step`, in NumPy. An env that returns tensors gets actions as tensors on their device."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -19,6 +19,7 @@ class NumpyCalls:
         self._device: torch.device | None = None
 
     def first_reset(self, seed: int) -> Any:
+        """Reset with a seed, and detect whether the env uses tensors."""
         result = self._env.reset(seed=seed)
         _map(self._note_device, result[0] if isinstance(result, tuple) else result, torch.Tensor)
         return self._to_numpy(result)
@@ -43,6 +44,7 @@ class NumpyCalls:
 
 
 def to_numpy(tree: Any) -> Any:
+    """Convert every tensor in a nested value to a NumPy array."""
     return _map(_array_of, tree, torch.Tensor)
 
 
@@ -51,7 +53,7 @@ def _array_of(tensor: torch.Tensor) -> np.ndarray:
 
 
 def as_reward(value: Any) -> float:
-    """From any kind of number, or an array or a tensor of one."""
+    """Convert a number, or a one-element array or tensor, to a float."""
     if isinstance(value, float | int | np.floating):
         return float(value)
     try:

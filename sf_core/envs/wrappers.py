@@ -1,4 +1,4 @@
-"""Looking through an env's wrappers for what other libraries honour and we cannot."""
+"""Warnings about env wrappers and methods that other libraries support and this one does not."""
 
 import logging
 from collections.abc import Iterator
@@ -9,18 +9,12 @@ from sf_core.envs.spec import EnvSpec
 
 log = logging.getLogger(__name__)
 
-INNER = (
-    "env",
-    "venv",
-    "vec_env",
-    "par_env",
-    "aec_env",
-    "envs",
-    "vec_envs",
-)  # what wrappers call the env that they hold
+# The attributes in which wrappers keep the env that they wrap.
+INNER = ("env", "venv", "vec_env", "par_env", "aec_env", "envs", "vec_envs")
 
 
 def warn_of_ignored_conventions(env: Any, spec: EnvSpec) -> None:
+    """Warn of normalising wrappers, which no checkpoint saves, and of an `action_masks()` method, never called."""
     layers = list(_layers(env, set()))
     for layer in filter(_keeps_running_statistics, layers):
         log.warning(
@@ -36,7 +30,7 @@ def warn_of_ignored_conventions(env: Any, spec: EnvSpec) -> None:
 
 
 def _layers(env: Any, seen: set[int]) -> Iterator[Any]:
-    """Of a vector of envs, the first stands for all."""
+    """Yield the env and everything that it wraps. Of a vector env, only the first sub-env is followed."""
     env = env[0] if isinstance(env, list | tuple) and env else env
     if hasattr(env, "__dict__") and id(env) not in seen:
         seen.add(id(env))
@@ -46,7 +40,7 @@ def _layers(env: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _keeps_running_statistics(layer: Any) -> bool:
-    """Those of Gymnasium and Stable-Baselines3 hold objects with a mean, a variance and a count, alone or in a dict."""
+    """Detect a normalising wrapper of Gymnasium or Stable-Baselines3 by an object with a mean, variance and count."""
     held = [each for value in vars(layer).values() for each in (value.values() if type(value) is dict else [value])]
     objects = (each for each in (layer, *held) if not isinstance(each, type | ModuleType))
     names = ({str(name).removeprefix("running_") for name in getattr(each, "__dict__", ())} for each in objects)

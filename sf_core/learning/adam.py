@@ -15,13 +15,18 @@ from sf_core.config.sections import OptimizerConfig
 
 
 class Adam:
+    """The Adam optimiser. `step` also runs the backward pass, sums gradients over ranks and clips them."""
+
     def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig) -> None:
         self.lr: float | Tensor = config.learning_rate
         self._parameters, self.config = list(parameters), config
         self._state: dict[int, dict[str, Tensor]] = {}
 
     def step(self, loss: Tensor, ranks: Ranks = ALONE) -> Tensor:
-        """Take one step, unless the loss or its gradient is not finite. Returns the norm before clipping."""
+        """Backpropagate `loss` and take one step, unless it or its gradient is not finite.
+
+        Returns the unclipped norm.
+        """
         for parameter in self._parameters:
             # Ranks must add up the same tensors, even if one of them has no use for a parameter.
             parameter.grad = torch.zeros_like(parameter) if ranks.size > 1 and parameter.requires_grad else None
@@ -32,7 +37,7 @@ class Adam:
             return self._step(gradients, total)
 
     def state_dict(self) -> dict[str, Any]:
-        """As `torch.optim.Adam` writes it, and reads it."""
+        """Return the state in the format of `torch.optim.Adam`."""
         config = self.config
         group = {
             "lr": float(self.lr),
@@ -45,6 +50,7 @@ class Adam:
         return {"state": self._state, "param_groups": [group]}
 
     def load_moments(self, state: dict[int, dict[str, Any]]) -> None:
+        """Load the moments and step counts from the "state" entry of a state dict."""
         for index, saved in state.items():
             for name, tensor in self._state_of(index).items():
                 tensor.copy_(torch.as_tensor(saved[name]).reshape(tensor.shape))
@@ -54,11 +60,11 @@ class Adam:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if config.max_grad_norm:
             torch._foreach_mul_(gradients, (config.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0))
-        self._move(by_index, ~(norm + loss).isfinite())
+        self._update_parameters(by_index, ~(norm + loss).isfinite())
         return norm
 
-    def _move(self, by_index: dict[int, Tensor], unfit: Tensor) -> None:
-        """Only the fused kernel can skip an unfit step, moments and all, without the host's waiting to know."""
+    def _update_parameters(self, by_index: dict[int, Tensor], non_finite: Tensor) -> None:
+        """Update the parameters, unless `non_finite`. Only the fused kernel can skip a step without a host sync."""
         config, gradients = self.config, list(by_index.values())
         states = [self._state_of(index) for index in by_index]
         means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
@@ -70,7 +76,7 @@ class Adam:
             [],
             steps,
             fused=True,
-            found_inf=unfit.float(),
+            found_inf=non_finite.float(),
             amsgrad=False,
             beta1=config.adam_beta1,
             beta2=config.adam_beta2,

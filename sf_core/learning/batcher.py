@@ -1,4 +1,4 @@
-"""Gathering finished trajectories into the learner's batches."""
+"""Gathering full rollout buffers into training batches."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,22 +16,24 @@ FINAL = "final_obs/"
 
 @dataclass(frozen=True)
 class Batch:
-    """Trajectories, and the final observations of the episodes that were truncated in them."""
+    """A training batch: trajectories, [T, N, ...], and the final observations, [K, ...], of their K truncations."""
 
     trajectories: Trajectories[Tensor]
     final_obs: dict[str, Tensor]
-    final_steps: Tensor  # where each final observation belongs: its step,
-    final_columns: Tensor  # and its trajectory
+    final_steps: Tensor  # [K]: the time step of each final observation
+    final_columns: Tensor  # [K]: the trajectory of each final observation
     uploaded: "Batch | None" = None  # a copy on the device, if one was made ahead
 
     def to(self, device: torch.device) -> "Batch":
+        """Return the batch on `device`, reusing the uploaded copy if there is one."""
         if self.uploaded is not None:
-            # Stale samples were marked since. The copy is of memory that the next batch cannot write over.
+            # Stale samples were marked invalid after the upload. Clone, since the next batch reuses this memory.
             self.uploaded.trajectories.valid.copy_(self.trajectories.valid.clone(), non_blocking=True)
             return self.uploaded
         return Batch.from_flat({name: tensor.to(device, non_blocking=True) for name, tensor in self.flat().items()})
 
     def flat(self) -> dict[str, Tensor]:
+        """Return every tensor in one dict, the inverse of `from_flat`."""
         finals = {f"{FINAL}{key}": tensor for key, tensor in self.final_obs.items()}
         return (
             self.trajectories.flat() | finals | {"final_steps": self.final_steps, "final_columns": self.final_columns}
@@ -43,7 +45,7 @@ class Batch:
         return cls(Trajectories.from_flat(tensors), finals, tensors["final_steps"], tensors["final_columns"])
 
     def padded(self, finals: int) -> "Batch":
-        """With this many final observations. The added ones are blank, and belong to step -1."""
+        """Pad to `finals` final observations, for a fixed shape. The added ones are zeros and belong to step -1."""
 
         def pad(tensor: Tensor, value: int = 0) -> Tensor:
             return torch.cat([tensor, tensor.new_full((finals - len(tensor), *tensor.shape[1:]), value)])
@@ -52,12 +54,15 @@ class Batch:
         return Batch(self.trajectories, final_obs, pad(self.final_steps, -1), pad(self.final_columns))
 
 
-Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the slots that are now free
+Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the buffers that are now free
 Finals = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]  # steps, columns and observations
 
 
 class Batcher:
-    """Takes trajectories in the order that they finished. A slot may be split over two batches."""
+    """Copies full rollout buffers, in the order added, into batches of `trajectories` trajectories.
+
+    A buffer may be split over two batches.
+    """
 
     def __init__(
         self, buffers: RolloutBuffers, trajectories: int, device: torch.device, overlap: bool = False, kind: int = 0
@@ -67,26 +72,28 @@ class Batcher:
         self.screen: Callable[[Batch], None] = lambda batch: None  # may change a batch, before any copy of it is made
         self._ahead: Taken | None = None
         self._waiting: deque[int] = deque()
-        self._taken = 0  # trajectories of the first waiting slot that are in an earlier batch
+        self._taken = 0  # trajectories of the first waiting buffer that are in an earlier batch
         self._staging = {
             name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
             for name, array in buffers.seen_by(kind, 0).flat().items()
         }
 
     def add(self, buffer: int) -> None:
+        """Queue a full buffer."""
         self._waiting.append(buffer)
 
     @property
     def ready(self) -> bool:
+        """Whether `take` can be called."""
         return self._ahead is not None or len(self._waiting) * self._buffers.width - self._taken >= self._size
 
     def prepare_next(self) -> None:
-        """With `overlap`, gather and upload the next batch now. Call it once the last is no longer read on the host."""
+        """With `overlap`, gather and upload the next batch now. Call it once the host has finished reading the last."""
         if self._overlap and self.ready:
             self._ahead = self.take()
 
     def take(self) -> Taken:
-        """The batch holds until the next call."""
+        """Return the next batch and the buffers that it freed. The next call reuses the batch's memory."""
         if self._ahead is not None:
             taken, self._ahead = self._ahead, None
             return taken

@@ -13,9 +13,9 @@ Stats = dict[str, Tensor]
 
 
 class GraphedUpdate:
-    """Called like `update`, with a batch, the order of its minibatches and the scheduled values.
+    """Runs `update(batch, minibatch order, scheduled values)` as a CUDA graph.
 
-    A graph holds the shapes and the other settings that it was captured with, so it is captured again if they change.
+    A graph fixes its input shapes and `settings`, so it is captured again if they change.
     """
 
     def __init__(self, update: Callable[[Batch, Tensor, Scheduled], Stats], device: torch.device) -> None:

@@ -11,16 +11,18 @@ LARGEST_NORM = 10.0  # a larger tensor takes no larger steps
 
 
 class Lamb(Adam):
-    def _move(self, by_index: dict[int, Tensor], unfit: Tensor) -> None:
-        """An unfit step is weighted by zero rather than skipped, so that the host need not wait to know."""
-        beta1, beta2, fit = self.config.adam_beta1, self.config.adam_beta2, (~unfit).float()
+    """The LAMB optimiser, with the state and gradient clipping of `Adam`."""
+
+    def _update_parameters(self, by_index: dict[int, Tensor], non_finite: Tensor) -> None:
+        """Update the parameters. A non-finite step is weighted by zero rather than skipped, to avoid a host sync."""
+        beta1, beta2, finite = self.config.adam_beta1, self.config.adam_beta2, (~non_finite).float()
         for index, gradient in by_index.items():
             weights, state = self._parameters[index], self._state_of(index)
-            gradient.masked_fill_(unfit, 0.0)
-            steps = state["step"].add_(fit).clamp(min=1)
-            mean = state["exp_avg"].lerp_(gradient, fit * (1 - beta1)) / (1 - beta1**steps)
-            square = state["exp_avg_sq"].lerp_(gradient.square(), fit * (1 - beta2)) / (1 - beta2**steps)
+            gradient.masked_fill_(non_finite, 0.0)
+            steps = state["step"].add_(finite).clamp(min=1)
+            mean = state["exp_avg"].lerp_(gradient, finite * (1 - beta1)) / (1 - beta1**steps)
+            square = state["exp_avg_sq"].lerp_(gradient.square(), finite * (1 - beta2)) / (1 - beta2**steps)
             direction = mean / (square.sqrt() + self.config.adam_eps) + WEIGHT_DECAY * weights
             size, length = weights.norm().clamp(max=LARGEST_NORM), direction.norm()
             trust = torch.where((size > 0) & (length > 0), size / length, 1.0).clamp(min=LEAST_TRUST)
-            weights -= direction * (fit * self.lr * trust)
+            weights -= direction * (finite * self.lr * trust)

@@ -1,7 +1,7 @@
-"""Batches for one policy, out of slots that it shares with other players or with idle steps.
+"""Batches for one policy, from rollout buffers that also hold other players' steps or idle steps.
 
-Each seat's decisions are closed up into a trajectory of their own, and what happens between two of them is credited to
-the first. So the learner sees what it would see of an env with one agent.
+The steps at which an agent acted are packed into a trajectory of their own, and a reward or episode end between two of
+them is credited to the first. So the learner sees the same as from a single-agent env.
 """
 
 import numpy as np
@@ -10,74 +10,77 @@ import torch
 from sf_core.learning.batcher import FINAL, Batch, Batcher, Taken
 from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, trajectory_shapes
 
-Columns = dict[str, np.ndarray]  # time x seat x ...
+Columns = dict[str, np.ndarray]  # each [time, agents, ...]
 
 
 class MultiAgentBatcher(Batcher):
-    """A slot is free once it has been read, and there is less than a batch left."""
+    """A `Batcher` that extracts one policy's steps from shared buffers.
+
+    A buffer is freed once it has been read and less than a batch of trajectories is left.
+    """
 
     def __init__(
         self, buffers: RolloutBuffers, trajectories: int, device: torch.device, overlap: bool, policy: int, kind: int
     ) -> None:
         super().__init__(buffers, trajectories, device, overlap, kind)
         self._policy, self._kind = policy, kind
-        self._read: list[int] = []
+        self._read_buffers: list[int] = []
         self.discard_older_than(0)
 
     def discard_older_than(self, oldest_version: int) -> None:
-        """Forget what has been gathered, and from now on what older weights did."""
+        """Drop everything gathered so far, and from now on any step taken by weights older than `oldest_version`."""
         self._oldest_version = oldest_version
-        self._trajectories_of_group: dict[int, AgentTrajectories] = {}  # by group
-        self._whole: list[Columns] = []
+        self._trajectories_of_group: dict[int, AgentTrajectories] = {}
+        self._complete: list[Columns] = []
         self._count = 0
         if self._ahead is not None:
             self._ahead = None, self._ahead[1]
 
     @property
     def ready(self) -> bool:
-        return self._ahead is not None or bool(self._waiting or self._read) or self._count >= self._size
+        return self._ahead is not None or bool(self._waiting or self._read_buffers) or self._count >= self._size
 
     def _gather(self) -> Taken:
         if self._count < self._size and self._waiting:
-            self._read.append(buffer := self._waiting.popleft())
-            self._sort(buffer)
+            self._read_buffers.append(buffer := self._waiting.popleft())
+            self._extract_steps(buffer)
         batch = self._fill() if self._count >= self._size else None
-        freed, self._read = (self._read, []) if self._count < self._size else ([], self._read)
+        freed, self._read_buffers = (self._read_buffers, []) if self._count < self._size else ([], self._read_buffers)
         return batch, freed
 
-    def _sort(self, buffer: int) -> None:
+    def _extract_steps(self, buffer: int) -> None:
         buffers, group = self._buffers, self._buffers.group_of(buffer)
         rows = buffers.seen_by(self._kind, buffer)
-        held = rows.policy_ids == self._policy
-        decided = held & ~rows.idle[:-1] & (rows.policy_versions >= self._oldest_version)
+        assigned = rows.policy_ids == self._policy
+        decided = assigned & ~rows.idle[:-1] & (rows.policy_versions >= self._oldest_version)
         if group not in self._trajectories_of_group:
             self._trajectories_of_group[group] = AgentTrajectories(buffers, self._kind)
         self._trajectories_of_group[group].extend(
-            rows, buffers.spec.inputs_of(self._kind, buffers.final_obs(buffer)), held, decided
+            rows, buffers.spec.inputs_of(self._kind, buffers.final_obs(buffer)), assigned, decided
         )
-        whole = self._trajectories_of_group[group].take_whole()
-        if count := whole["valid"].shape[1]:
-            self._whole.append(whole)
+        complete = self._trajectories_of_group[group].take_complete()
+        if count := complete["valid"].shape[1]:
+            self._complete.append(complete)
             self._count += count
 
     def _fill(self) -> Batch:
         filled, finals = 0, []
         while filled < self._size:
-            whole = self._whole.pop(0)
-            count = min(self._size - filled, whole["valid"].shape[1])
+            complete = self._complete.pop(0)
+            count = min(self._size - filled, complete["valid"].shape[1])
             for name, staging in self._staging.items():
-                staging.numpy()[:, filled : filled + count] = whole[name][: len(staging), :count]
-            final_obs = {name.removeprefix(FINAL): array for name, array in whole.items() if name.startswith(FINAL)}
-            finals.append(self._finals(whole["truncated"][:-1], final_obs, slice(0, count), filled))
-            if count < whole["valid"].shape[1]:
-                self._whole.insert(0, {name: array[:, count:] for name, array in whole.items()})
+                staging.numpy()[:, filled : filled + count] = complete[name][: len(staging), :count]
+            final_obs = {name.removeprefix(FINAL): array for name, array in complete.items() if name.startswith(FINAL)}
+            finals.append(self._finals(complete["truncated"][:-1], final_obs, slice(0, count), filled))
+            if count < complete["valid"].shape[1]:
+                self._complete.insert(0, {name: array[:, count:] for name, array in complete.items()})
             filled += count
         self._count -= filled
         return self._batch(finals)
 
 
 class AgentTrajectories:
-    """The decisions of one policy in each seat of a group, until there are enough for a trajectory."""
+    """Accumulates one policy's steps for each agent of an env group, until there are enough for a trajectory."""
 
     def __init__(self, buffers: RolloutBuffers, kind: int) -> None:
         spec, self._rollout = buffers.spec.kinds[kind], buffers.rollout
@@ -87,9 +90,15 @@ class AgentTrajectories:
         self._arrays = {name: np.zeros((length, *shape[1:]), dtype) for name, (shape, dtype) in shapes.items()}
         self._lengths = np.zeros(buffers.width, np.int64)
 
-    def extend(self, rows: Trajectories[np.ndarray], final_obs: Columns, held: np.ndarray, decided: np.ndarray) -> None:
+    def extend(
+        self, rows: Trajectories[np.ndarray], final_obs: Columns, assigned: np.ndarray, decided: np.ndarray
+    ) -> None:
+        """Append the policy's steps from one rollout.
+
+        `assigned` and `decided` are [T, agents]: where the policy controlled the agent, and where it also acted.
+        """
         own = self._arrays
-        latest = self._lengths + decided.cumsum(0) - 1  # where the last decision so far goes, for each step and seat
+        latest = self._lengths + decided.cumsum(0) - 1  # [T, agents]: the row of each agent's latest decision
         self._lengths = latest[-1] + 1
 
         def where(chosen: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
@@ -105,7 +114,7 @@ class AgentTrajectories:
         source, target = where(decided & (latest == 0))
         own["states"][target] = rows.states[source]
 
-        meanwhile = held & ~decided & (latest >= 0) & ~rows.episode_starts[:-1]
+        meanwhile = assigned & ~decided & (latest >= 0) & ~rows.episode_starts[:-1]
         source, target = where(meanwhile)
         np.add.at(own["rewards"], target, rows.rewards[source])
         for name in ("terminated", "truncated"):
@@ -115,14 +124,19 @@ class AgentTrajectories:
         for key, array in final_obs.items():
             own[FINAL + key][target] = array[source]
 
-    def take_whole(self) -> Columns:
-        """A trajectory needs the decision after its last, which then begins the next one."""
+    def take_complete(self) -> Columns:
+        """Remove and return the complete trajectories, each [T + 1, N, ...].
+
+        Row T is the step to bootstrap from, which also begins the agent's next trajectory.
+        """
         steps, (agents,) = self._rollout, (self._lengths > self._rollout).nonzero()
-        whole = {}
+        complete = {}
         for name, array in self._arrays.items():
-            whole[name] = array[: steps + 1, agents]
+            complete[name] = array[: steps + 1, agents]
             array[: steps + 1, agents] = array[steps:, agents]
         self._lengths[agents] -= steps
-        # An episode that starts when the one before has not ended follows a lost worker, and with it an outcome.
-        whole["valid"][:-1] &= (whole["terminated"] | whole["truncated"])[:-1] | ~whole["episode_starts"][1:]
-        return whole
+        # If an episode starts before the previous one ended, a worker was lost, and that step's outcome with it.
+        complete["valid"][:-1] &= (complete["terminated"] | complete["truncated"])[:-1] | ~complete["episode_starts"][
+            1:
+        ]
+        return complete

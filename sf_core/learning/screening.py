@@ -1,4 +1,4 @@
-"""Looking over a batch, in host memory, for numbers that would spoil learning with nothing to show why."""
+"""Checks of a batch, in host memory, for extreme values that would silently harm learning."""
 
 import logging
 
@@ -15,6 +15,8 @@ USUAL_QUANTILE, USUAL_SAMPLES = 0.9, 64
 
 
 class Screening:
+    """Warns of rewards that will be clipped, and limits outliers in normalised observations, in place."""
+
     def __init__(self, model: ActorCritic, loss: LossConfig) -> None:
         self._keys, self._loss = [key for key, normalizer in model.normalizers.items() if normalizer.running], loss
 
@@ -41,7 +43,7 @@ def _largest(values: np.ndarray) -> float:
 
 
 def _limit_outliers(observations: np.ndarray) -> bool:
-    """In place, on time x trajectory x ... Returns whether there were any."""
+    """Limit outliers in `observations`, [T + 1, N, ...], in place. Returns whether there were any."""
     if _largest(observations) <= OUTLIER_FACTOR:
         return False
     samples = observations.reshape(-1, *observations.shape[2:])

@@ -1,4 +1,4 @@
-"""What each sample of a batch should teach. Tensors are time x trajectory."""
+"""Advantages and value targets for a training batch."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ from sf_core.models.actor_critic import ActorCritic
 
 @dataclass(frozen=True)
 class Targets:
+    """What the PPO loss needs besides the batch. Each tensor is [T, N]."""
+
     advantages: Tensor
     returns: Tensor  # this and `values` are in the units of the value head
     values: Tensor  # what the advantages were measured from
@@ -31,9 +33,11 @@ def compute_targets(
     ranks: Ranks = ALONE,
     gamma: float | Tensor | None = None,
 ) -> Targets:
-    """Values are the sampler's unless `recompute`, as V-trace must. `earlier` are this batch's, of an earlier epoch.
+    """Compute advantages and value targets, each [T, N], with GAE or V-trace.
 
-    `gamma` replaces the config's, where a schedule has moved it.
+    `batch` has observations [T + 1, N, ...] and rewards [T, N]. `earlier` is the previous epoch's result, or None, in
+    which case the returns normaliser is updated. `gamma` overrides the config's, for a schedule. `recompute` takes
+    values from the current model; V-trace requires it because it corrects towards the current policy.
     """
     rows, normalizer = batch.trajectories, model.returns_normalizer
     acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
@@ -49,15 +53,15 @@ def compute_targets(
         every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
     next_values = every_value.clone()  # row 0 follows no step, so it takes the padding's values and is dropped
     if len(batch.final_steps) and config.value_bootstrap:
-        # A truncated episode would have gone on, from its true final observation and with its own memory.
+        # Bootstrap a truncated episode from its true final observation and its own RNN state.
         steps, columns = batch.final_steps + 1, batch.final_columns
         no_restart = torch.zeros_like(steps, dtype=torch.bool)
         next_values[steps, columns] = model.step(batch.final_obs, rows.states[steps, columns], no_restart).values[0]
 
     ended = rows.terminated | rows.truncated
     values = normalizer.invert(every_value[:-1])
-    worthless = rows.terminated if config.value_bootstrap else ended
-    next_values = normalizer.invert(next_values[1:]).masked_fill(worthless, 0.0)
+    no_bootstrap = rows.terminated if config.value_bootstrap else ended
+    next_values = normalizer.invert(next_values[1:]).masked_fill(no_bootstrap, 0.0)
     rewards = rows.rewards.sign() if config.reward_sign else rows.rewards
     rewards = (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
     continues = ~ended & rows.valid.roll(-1, 0)

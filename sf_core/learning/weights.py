@@ -1,4 +1,4 @@
-"""Weights on their way from the learner to the actors, through host shared memory and without a lock."""
+"""Passing weights from the learner to the actors, through host shared memory and without a lock."""
 
 import threading
 
@@ -12,10 +12,10 @@ BEING_WRITTEN = -1
 
 
 class SharedWeights:
-    """Copies written in turn, each stamped with its version once it is whole.
+    """Several copies of a model's weights in shared memory, each stamped with its version once fully written.
 
-    A reader checks that the stamp is the same after its read as before, and otherwise reads again. Nobody
-    waits for anybody, so a killed process blocks no other. No CUDA tensor crosses a process boundary.
+    A reader checks that the stamp is the same after its read as before, and otherwise reads again (a seqlock). No
+    process waits for another, so a killed one blocks nobody. No CUDA tensor crosses a process boundary.
     """
 
     def __init__(self, model: nn.Module, copies: int = 2) -> None:
@@ -25,7 +25,7 @@ class SharedWeights:
 
     @torch.no_grad()
     def publish(self, model: nn.Module, version: int, copy: int | None = None) -> None:
-        """Over the oldest copy, unless one is named."""
+        """Write the model's weights as `version`, over `copy` or else the oldest, unless that version is there."""
         stamps, tensors = self._arrays["stamps"], _tensors(model)
         if version in stamps.tolist():
             return
@@ -54,17 +54,17 @@ class SharedWeights:
 
     @torch.no_grad()
     def load(self, model: nn.Module, version: int) -> int:
-        """Load one version, which the caller knows to be kept."""
+        """Load exactly `version`. The caller must know that it is stored and will not be overwritten meanwhile."""
         self._read(self._arrays["stamps"].tolist().index(version), model)
         return version
 
     def versions(self) -> list[int]:
-        """Of each copy; negative where there is none."""
+        """Return the version of each copy, negative for one that is empty or being written."""
         return self._arrays["stamps"].tolist()
 
     @torch.no_grad()
     def follow(self, copy: int, model: nn.Module, version: int) -> int:
-        """As `refresh`, for one copy that has been written, whatever its age."""
+        """Like `refresh`, but load the given copy, which must have been written, even if it is not the newest."""
         stamps = self._arrays["stamps"]
         while version == BEING_WRITTEN or stamps[copy] != version:
             version = int(stamps[copy])
@@ -94,6 +94,6 @@ def _laid_out(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:
-    """The parameters and buffers, without the names that `parameters()` and `buffers()` spend their time on."""
+    """List the parameters and buffers. This is faster than `parameters()` and `buffers()`, which build names."""
     own = [tensor for tensor in (*model._parameters.values(), *model._buffers.values()) if tensor is not None]
     return own + [tensor for child in model._modules.values() if child is not None for tensor in _tensors(child)]

@@ -1,4 +1,4 @@
-"""The model: normalisers around a network, giving a distribution over actions and a value."""
+"""The actor-critic model: normalisers around a network that gives an action distribution and a value."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -23,6 +23,8 @@ INITIALIZERS = {"orthogonal": nn.init.orthogonal_, "xavier_uniform": nn.init.xav
 
 
 class ModelOutput(NamedTuple):
+    """A forward pass's result: actions and values for [T, N] steps, the last RNN state, and the policy's features."""
+
     actions: ActionDistribution
     values: Tensor  # in the units of `returns_normalizer`
     state: Tensor
@@ -30,6 +32,8 @@ class ModelOutput(NamedTuple):
 
 
 class ActorCritic(nn.Module):
+    """The policy and value function of one kind of agent, with its observation and return normalisers."""
+
     def __init__(
         self,
         spec: EnvSpec,
@@ -53,7 +57,7 @@ class ActorCritic(nn.Module):
 
     @torch.no_grad()
     def initialize(self) -> None:
-        """The first weights of a new run. It is slow, so models that load their weights skip it."""
+        """Initialise the weights for a new run. It is slow, so models that load their weights skip it."""
         draw = INITIALIZERS.get(self._config.policy_initialization)
         for layer in _our_modules(self):
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
@@ -64,7 +68,7 @@ class ActorCritic(nn.Module):
             self.network.finish_initializing()
 
     def for_acting(self) -> "ActorCritic":
-        """Keep the weights in the precision that they are used in, instead of converting them at every step."""
+        """Prepare for inference: freeze the weights, and convert them to `precision` once instead of every step."""
         if isinstance(self.network, StandardNetwork):
             for module in _our_modules(self.network.trunks):
                 for parameter in module.parameters(recurse=False):
@@ -73,7 +77,7 @@ class ActorCritic(nn.Module):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """As `eval`, for the only modules that can tell the difference: the user's."""
+        """Put custom modules in eval mode inside the block. The built-in ones behave the same in both modes."""
         for module in self._customs:
             module.eval()
         yield
@@ -81,19 +85,20 @@ class ActorCritic(nn.Module):
             module.train()
 
     def forward(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
-        """Run raw observations, time x batch x ..., from `state`, batch x size."""
+        """Run the model on raw `obs`, [T, N, ...], from RNN `state`, [N, state size]. `episode_starts` is [T, N]."""
         parameters, values, state, features = self.network(self.inputs(obs), state, episode_starts)
         return ModelOutput(self.distribution(parameters, obs), values, state, features)
 
     def step(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
-        """One step, from inputs without a time axis. Actions and values keep a time axis of length one."""
+        """Run one step on inputs [N, ...]. The actions and values keep a time axis: [1, N, ...]."""
         return self({key: value[None] for key, value in obs.items()}, state, episode_starts[None])
 
     def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
+        """Turn raw observations, [T, N, ...], into the network's inputs, [T * N, ...]."""
         return Inputs({key: obs[key].flatten(0, 1) for key in self.normalizers}, self.normalizers)
 
     def distribution(self, parameters: Tensor, obs: Mapping[str, Tensor]) -> ActionDistribution:
-        """The one place where a distribution is made, so that a mask holds in acting and in learning alike."""
+        """Build the action distribution. Acting and learning both use this, so both apply the action mask in `obs`."""
         return ActionDistribution(parameters, self._parts, obs.get(MASK_KEY))
 
 

@@ -17,12 +17,16 @@ SMALL_SIDE = 8  # the small convnet halves an image only while it is larger than
 
 
 class Convnet(NamedTuple):
+    """Convolutional layers, the size of their flattened output, and a name to show the user."""
+
     layers: nn.Sequential
     out_size: int
     name: str
 
 
 class ResidualBlock(nn.Module):
+    """IMPALA's residual block: two 3x3 convolutions and a skip connection."""
+
     def __init__(self, channels: int, nonlinearity: str) -> None:
         super().__init__()
         self.branch = nn.Sequential(
@@ -37,7 +41,7 @@ class ResidualBlock(nn.Module):
 
 
 def build_convnet(name: str, shape: tuple[int, ...], nonlinearity: str) -> Convnet:
-    """`shape` is height, width, channels."""
+    """Build the named convnet for images of `shape`, [height, width, channels], or a smaller one for tiny images."""
     if name == "resnet_impala":
         return Convnet(*_resnet(shape, nonlinearity), name)
     layers, size = _plain(PLAIN_CONVNETS[name], shape, nonlinearity)
@@ -49,7 +53,7 @@ def build_convnet(name: str, shape: tuple[int, ...], nonlinearity: str) -> Convn
 
 
 def _plain(plan: tuple[tuple[int, ...], ...], shape: tuple[int, ...], nonlinearity: str) -> tuple[nn.Sequential, int]:
-    """The size is zero if the image runs out before the layers do."""
+    """Build a stack of convolutions and return it with its output size, which is zero if the image is too small."""
     height, width, channels = shape
     layers = nn.Sequential()
     for out_channels, kernel, stride, padding in plan:

@@ -1,4 +1,4 @@
-"""Cores: what carries memory between steps. Sequences are time x batch x features."""
+"""Cores: the recurrent part of the model, between the encoder and the decoder."""
 
 from typing import Any
 
@@ -12,21 +12,26 @@ from sf_core.models.layers import concatenate, linear
 
 
 class Core(nn.Module):
-    """The core of a model without memory, and the interface of those with one."""
+    """The base class of cores. By itself it is the identity, for a model without an RNN."""
 
     def __init__(self, out_size: int, state_size: int = 0) -> None:
         super().__init__()
         self.out_size, self.state_size = out_size, state_size
 
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs at every step, and the state after the last. Memory and gradient both stop at an episode's start."""
+        """Map `inputs`, [T, N, features], and `state`, [N, state_size], to outputs, [T, N, out_size], and the last
+        state.
+
+        Where `episode_starts`, [T, N], is true, the state is zeroed, which also stops the gradient.
+        """
         return inputs, state
 
 
 class _BiasOfEachStep(torch.autograd.Function):
-    """A step's bias gets the gradient of that step's product, so one large product gives the weight's for all steps.
+    """Computes the recurrent weight's gradient for all time steps in one matrix product.
 
-    `hiddens` is filled, as the steps are taken, with what the weight multiplied.
+    It gives each step its own view of the bias, whose gradient equals that of the step's product. The caller fills
+    `hiddens` with the hidden state that the weight multiplied at each step.
     """
 
     @staticmethod
@@ -42,7 +47,7 @@ class _BiasOfEachStep(torch.autograd.Function):
 
 
 class RecurrentCore(Core):
-    """The parameters are those of torch's GRU or LSTM; the loop is ours, since theirs cannot reset mid-sequence.
+    """One GRU or LSTM layer. It has torch's parameters but its own loop, since torch's cannot reset mid-sequence.
 
     On CUDA, a step's elementwise work is one of PyTorch's fused kernels, unless `fused` is false.
     """
@@ -77,19 +82,23 @@ class RecurrentCore(Core):
         return torch.stack(outputs) if len(outputs) > 1 else output[None], state
 
     def hidden(self, state: Tensor) -> Tensor:
+        """Return the part of the state that the recurrent weight multiplies."""
         return state
 
     def cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The output and the next state, batch x size, from the gates' two products with their biases."""
+        """Compute one step's output and next state from the input's and the state's gate pre-activations, [N, ...]."""
         raise NotImplementedError
 
     def fused_cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The same in one kernel. The public `torch.gru_cell` would repeat the input's product at every step."""
+        """Compute `cell` in one CUDA kernel.
+
+        The public `torch.gru_cell` would repeat the input's product every step.
+        """
         raise NotImplementedError
 
 
 def _in_float32() -> torch.autocast:
-    """Autocast would round a fused cell's state to bfloat16."""
+    """Turn off autocast, which would round a fused cell's state to bfloat16."""
     return torch.autocast("cuda", enabled=False)
 
 
@@ -98,6 +107,8 @@ def _dense_float(gates: Tensor) -> Tensor:
 
 
 class GruCore(RecurrentCore):
+    """A GRU layer."""
+
     def __init__(self, in_size: int, size: int) -> None:
         super().__init__(in_size, size, state_size=size, gates=3)
 
@@ -116,7 +127,7 @@ class GruCore(RecurrentCore):
 
 
 class LstmCore(RecurrentCore):
-    """The state is the hidden vector, then the cell vector."""
+    """An LSTM layer. Its state is the hidden vector followed by the cell vector."""
 
     def __init__(self, in_size: int, size: int) -> None:
         super().__init__(in_size, size, state_size=2 * size, gates=4)
@@ -138,7 +149,7 @@ class LstmCore(RecurrentCore):
 
 
 class StackedCore(Core):
-    """Each layer reads the outputs of the one before. The state is theirs, layer after layer."""
+    """A stack of recurrent layers. Its state is their states, concatenated in order."""
 
     def __init__(self, layers: list[RecurrentCore]) -> None:
         super().__init__(layers[-1].out_size, sum(layer.state_size for layer in layers))

@@ -15,10 +15,10 @@ Output = TypeVar("Output")
 
 
 class Graphed(Generic[Output]):
-    """A function of tensors on one GPU. After its first few calls it is captured, and from then on replayed.
+    """Runs a function of GPU tensors as a CUDA graph: it is captured after a few warm-up calls, then replayed.
 
     A replay runs no Python, so whatever varies must be an input or a tensor that changes in place. The inputs have the
-    shapes of `buffers`, or fewer rows. The output holds until the next call. `flag` is what asked for the graph.
+    shapes of `buffers`, or fewer rows. The next call overwrites the output. `flag` is named in the error message.
     """
 
     def __init__(self, function: Callable[[dict[str, Tensor]], Output], buffers: dict[str, Tensor], flag: str) -> None:
@@ -59,9 +59,9 @@ class Graphed(Generic[Output]):
 
 
 class GraphedSteps:
-    """Called like `model.step`. A graph has fixed shapes, so the batch is padded to a power of two.
+    """Runs `model.step` as a CUDA graph. A graph has fixed shapes, so the batch is padded to a power of two.
 
-    The output has the padding's rows too, and holds until the next call. Weights must be updated in place.
+    The output includes the padding rows, and the next call overwrites it. Weights must be updated in place.
     """
 
     def __init__(self, model: ActorCritic) -> None:

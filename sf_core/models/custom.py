@@ -1,4 +1,4 @@
-"""The user's own parts of a model: plain torch modules, fitted to our interfaces and tried once as they are built."""
+"""Custom model parts: the user's plain torch modules, adapted to our interfaces and checked as they are built."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ Factory = Callable[..., nn.Module]
 
 @dataclass(frozen=True)
 class CustomParts:
-    """Classes or functions that make modules. docs/custom-models.md gives each one's contract."""
+    """The user's classes or functions that make model parts. docs/custom-models.md gives each one's contract."""
 
     encoder: Factory | None = None
     core: Factory | None = None
@@ -34,13 +34,15 @@ class CustomParts:
 
     @property
     def names(self) -> list[str]:
+        """The names of the parts that are set."""
         return [field.name for field in fields(self) if getattr(self, field.name) is not None]
 
     def for_acting(self) -> "CustomParts":
+        """Return the parts without the extra head, which only the learner uses."""
         return replace(self, extra_head=None)
 
     def has_memory(self, spec: EnvSpec) -> bool | None:
-        """None where the flags decide."""
+        """Return whether the custom parts make the model recurrent, or None if the flags decide."""
         if self.model:
             shapes = input_shapes(spec.observations.fields)
             return Custom("model", self.model, shapes, spec.actions.parameters).state_size > 0
@@ -65,7 +67,7 @@ class Samples(NamedTuple):
 
 
 class Custom(nn.Module):
-    """Holds a user's module, whose weights we neither initialise nor convert."""
+    """Wraps a user's module, whose weights we neither initialise nor convert to another precision."""
 
     def __init__(self, role: str, make: Factory, *arguments: Any) -> None:
         super().__init__()
@@ -77,7 +79,7 @@ class Custom(nn.Module):
         _check_state(self.module)
 
     def train(self, mode: bool = True) -> Self:
-        """A part that was built in evaluation mode, as a pretrained one is, stays in it."""
+        """Set the mode, but leave in eval mode any submodule that was built in it, as a pretrained one is."""
         super().train(mode)
         for module in self._frozen:
             module.training = False
@@ -88,7 +90,10 @@ class Custom(nn.Module):
 
     @torch.no_grad()
     def try_out(self, contract: str, widths: list[int | None], *arguments: Any) -> list[int]:
-        """The width of each output, which must be as in `widths` where that is not None."""
+        """Run the module once, check that its outputs are [TRIAL_BATCH, width], and return their widths.
+
+        None in `widths` accepts any width. `contract` describes the expected outputs in the error message.
+        """
         result = self.eval()(*arguments)
         self.train()
         outputs = result if isinstance(result, tuple) else (result,)
@@ -105,16 +110,20 @@ class Custom(nn.Module):
 
 
 class CustomEncoder(Encoder):
+    """Adapts a user's encoder, which maps a dict of observations to features, [batch, size]."""
+
     def __init__(self, make: Factory, shapes: Shapes) -> None:
         super().__init__()
         self.custom = Custom("encoder", make, shapes)
-        (self.out_size,) = self.custom.try_out("features, batch x size", [None], _blank(shapes))
+        (self.out_size,) = self.custom.try_out("features, batch x size", [None], _zero_inputs(shapes))
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.custom(dict(inputs))
 
 
 class CustomCore(Core):
+    """Adapts a user's core, which takes one step at a time, to sequences."""
+
     def __init__(self, make: Factory, in_size: int) -> None:
         custom = Custom("core", make, in_size)
         size, contract = custom.state_size, "(outputs, batch x any size; state, batch x its state_size)"
@@ -128,13 +137,15 @@ class CustomCore(Core):
 
 
 class CustomNetwork(Network):
+    """Adapts a user's whole network, which takes one step at a time, to sequences."""
+
     def __init__(self, make: Factory, shapes: Shapes, parameters: int) -> None:
         super().__init__()
         self.custom = Custom("model", make, shapes, parameters)
         self.state_size = self.custom.state_size
         contract = f"(action parameters, batch x {parameters}; values, batch x 1; state, batch x its state_size)"
         state = torch.zeros(TRIAL_BATCH, self.state_size)
-        self.custom.try_out(contract, [parameters, 1, self.state_size], _blank(shapes), state)
+        self.custom.try_out(contract, [parameters, 1, self.state_size], _zero_inputs(shapes), state)
 
     def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> NetworkOutput:
         if self.state_size:
@@ -151,12 +162,14 @@ class CustomNetwork(Network):
 
 
 class ExtraHead(nn.Module):
+    """Adapts a user's head that computes auxiliary losses from the policy's features."""
+
     def __init__(self, make: Factory, in_size: int) -> None:
         super().__init__()
         self.custom = Custom("extra_head", make, in_size)
 
     def forward(self, features: Tensor, samples: Samples) -> dict[str, Tensor]:
-        """Named losses, one value for each sample, so that invalid samples can be left out."""
+        """Return named losses, each [samples]. They are not averaged, so that invalid samples can be left out."""
         losses = self.custom(features, samples)
         wanted = (len(features),)
         if not isinstance(losses, dict) or any(getattr(loss, "shape", None) != wanted for loss in losses.values()):
@@ -188,7 +201,7 @@ def _check_state(root: nn.Module) -> None:
 def _unroll(
     one_step: Callable[[int, Tensor], tuple[Tensor, ...]], state: Tensor, episode_starts: Tensor
 ) -> tuple[list[Tensor], Tensor]:
-    """Each output stacked over time, and the last state. An episode starts from a state of zeros."""
+    """Run `one_step` over time, zeroing the state at episode starts. Returns the stacked outputs and the last state."""
     history = []
     for step, starts in enumerate(episode_starts):
         *outputs, state = one_step(step, state.masked_fill(starts.unsqueeze(-1), 0.0))
@@ -196,5 +209,5 @@ def _unroll(
     return [torch.stack(sequence) for sequence in zip(*history, strict=True)], state.float()
 
 
-def _blank(shapes: Shapes) -> dict[str, Tensor]:
+def _zero_inputs(shapes: Shapes) -> dict[str, Tensor]:
     return {key: torch.zeros(TRIAL_BATCH, *shape) for key, shape in shapes.items()}

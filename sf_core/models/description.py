@@ -1,4 +1,4 @@
-"""A model in words, so that the user sees how their env was read."""
+"""A text summary of a model, so that the user sees how their env's spaces were interpreted."""
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.spec import EnvSpec
@@ -8,6 +8,7 @@ from sf_core.models.network import StandardNetwork
 
 
 def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> list[str]:
+    """Return a line for each observation field, one for the actions and one for the network."""
     network, fields = model.network, spec.observations.fields
     encoder = network.first_trunk.encoder if isinstance(network, StandardNetwork) else None
     readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else {}

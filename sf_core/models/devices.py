@@ -16,7 +16,7 @@ CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def usable_gpus(wanted: str, count: int) -> list[torch.device]:
-    """The GPUs that a value of --device allows, on a machine that has `count`."""
+    """Return the GPUs that `--device=wanted` allows, on a machine that has `count`."""
     if wanted == "cpu" or (wanted == "auto" and not count):
         return []
     if not count:
@@ -30,12 +30,12 @@ def usable_gpus(wanted: str, count: int) -> list[torch.device]:
 
 
 def count_gpus(wanted: str) -> int:
-    """A run that is told to stay on the CPU never loads CUDA's driver."""
+    """Count the visible GPUs. With --device=cpu, return 0 without loading the CUDA driver."""
     return torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
 
 
 def choose_device(wanted: str) -> torch.device:
-    """The one device that plays a trained agent."""
+    """Choose one device for playing a trained agent: the first usable GPU, or else the CPU."""
     return next(iter(usable_gpus(wanted, count_gpus(wanted))), CPU)
 
 
@@ -49,11 +49,12 @@ def cpu_has_native_bfloat16() -> bool:
 
 
 def _gpu_has_native_bfloat16(device: torch.device) -> bool:
-    """As `is_bf16_supported(including_emulation=False)`, which can ask only of the current device."""
+    """Like `is_bf16_supported(including_emulation=False)`, but for any device, not only the current one."""
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def choose_precision(wanted: str, device: torch.device, has_images: bool) -> torch.dtype:
+    """Resolve --precision. "auto" means bfloat16 only for image models on a CPU that supports it natively."""
     on_cpu = device.type == "cpu"
     if wanted == "bfloat16" and on_cpu and not cpu_has_native_bfloat16():
         raise UsageError("This CPU only emulates bfloat16, about 50 times slower than float32. Use --precision=auto.")
@@ -66,14 +67,17 @@ def choose_precision(wanted: str, device: torch.device, has_images: bool) -> tor
 
 
 def dtype_of_products(operand: Tensor) -> torch.dtype:
-    """What autocast, if it is on, would turn this into."""
+    """Return the dtype of matrix products on the operand's device: autocast's if it is on, else float32."""
     kind = "cuda" if operand.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
 
 
 @contextlib.contextmanager
 def limited_to(threads: int) -> Iterator[None]:
-    """Left alone, PyTorch and BLAS each start a thread per core in every process."""
+    """Limit PyTorch and BLAS to `threads` inside the block.
+
+    By default each starts a thread per core in every process.
+    """
     with _restoring_threads_at_last(), _restoring_threads():
         threadpool_limits(threads)
         torch.set_num_threads(threads)
@@ -92,16 +96,17 @@ def _restoring_threads() -> Iterator[None]:
 
 @shared_between_threads
 def _restoring_threads_at_last() -> Iterator[None]:
-    """Runs in several threads need not end in the reverse of the order that they began in."""
+    """Restore the thread counts when the last concurrent run ends, since runs in threads can end in any order."""
     with _restoring_threads():
         yield
 
 
 @contextlib.contextmanager
 def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Make a GPU the current one, or pinned memory and streams would take a CUDA context on GPU 0 as well.
+    """Make `device` the current GPU inside the block, with deterministic kernels if asked.
 
-    The CPU's kernels repeat without being asked, on a fixed number of threads.
+    Otherwise pinned memory and streams would create a CUDA context on GPU 0 as well. On a CPU this does nothing: its
+    kernels are deterministic for a fixed number of threads.
     """
     with contextlib.ExitStack() as undo:
         if device.type == "cuda":
@@ -115,11 +120,11 @@ def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
 
 
 def staging_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory that `device` can copy to and from without blocking."""
+    """Allocate host memory, pinned for a GPU, that `device` can copy to and from without blocking."""
     return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
 
 
 def wait_for(device: torch.device) -> None:
-    """Finish pending copies, before a staging buffer is read or reused."""
+    """Wait for the device's current stream. Call it before a staging buffer is read or reused."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

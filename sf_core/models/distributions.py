@@ -1,4 +1,4 @@
-"""The distribution over a row of actions. Leading axes are free; the last holds the row.
+"""Action distributions. Actions are [..., columns], with any leading axes; log-probabilities are [...].
 
 torch.distributions is avoided: its checks make a GPU wait for the host.
 """
@@ -16,21 +16,21 @@ from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.envs.actions import ActionPart
 from sf_core.models.layers import concatenate
 
-BARRED = -1e9  # the logit of a masked action: its probability is exactly zero, and nothing becomes NaN
+MASKED_LOGIT = -1e9  # gives a probability of exactly zero, and nothing becomes NaN
 LOG_STDDEV_LIMIT = math.log(1e4)
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
 
 class Choices:
-    """Independent choices among equally many options. Tensors are ... x choices x options."""
+    """Independent categorical distributions of equal size. `logits` and `allowed` are [..., choices, options]."""
 
     def __init__(self, logits: Tensor, allowed: Tensor | None) -> None:
         self.columns = logits.shape[-2]
         self._allowed = allowed
-        self._log_probs = (logits if allowed is None else torch.where(allowed, logits, BARRED)).log_softmax(-1)
+        self._log_probs = (logits if allowed is None else torch.where(allowed, logits, MASKED_LOGIT)).log_softmax(-1)
 
     def sample(self, generator: torch.Generator | None) -> Tensor:
-        # The largest probability over exponential noise is an exact categorical draw.
+        # The Gumbel-max trick: an exact categorical sample.
         noise = torch.empty_like(self._log_probs).exponential_(generator=generator).clamp_(min=1e-30)
         return (self._log_probs - noise.log_()).argmax(-1).float()
 
@@ -56,6 +56,8 @@ class Choices:
 
 
 class Gaussian:
+    """A diagonal Gaussian. `means` and `log_stddevs` are [..., columns]."""
+
     def __init__(self, means: Tensor, log_stddevs: Tensor) -> None:
         self.columns = means.shape[-1]
         self._means, self._log_stddevs = means, log_stddevs.clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT)
@@ -80,7 +82,11 @@ class Gaussian:
 
 
 class ActionDistribution:
-    """`parameters` holds, part after part, a choice's logits or a Gaussian's means and then its log deviations."""
+    """The joint distribution over all parts of an action, which are independent.
+
+    `parameters`, [..., parameters], holds for each part in turn a choice's logits, or a Gaussian's means and then its
+    log standard deviations. `allowed` is the action mask, [..., options of all choices].
+    """
 
     def __init__(self, parameters: Tensor, parts: Sequence[ActionPart], allowed: Tensor | None = None) -> None:
         self.parameters = parameters
@@ -110,7 +116,10 @@ class ActionDistribution:
         return _total(factor.entropy() for factor in self._factors)
 
     def entropy_of_mean(self, weights: Tensor, ranks: Ranks = ALONE) -> Tensor:
-        """Of each choice, averaged over the leading axes. It is high if samples differ, however sure each one is."""
+        """Compute the entropy of the choices' probabilities after averaging them over the leading axes with `weights`.
+
+        It is high if samples prefer different actions, however certain each one is. It needs discrete actions.
+        """
         return _total(factor.entropy_of_mean(weights, ranks) for factor in self._factors)
 
     def kl_from(self, other: Self) -> Tensor:
@@ -118,13 +127,16 @@ class ActionDistribution:
         return _total(mine.kl_from(theirs) for mine, theirs in zip(self._factors, other._factors, strict=True))
 
     def symmetric_kl_from_uniform(self) -> Tensor:
-        """Half of KL(p || uniform) + KL(uniform || p). Unlike entropy, it pushes harder as an action dies out."""
+        """Compute (KL(p || uniform) + KL(uniform || p)) / 2, for discrete actions.
+
+        Unlike an entropy bonus, this penalty grows without bound as an action's probability nears zero.
+        """
         return _total(factor.symmetric_kl_from_uniform() for factor in self._factors)
 
 
 @functools.cache
 def _runs(parts: tuple[ActionPart, ...]) -> list[tuple[ActionPart, int]]:
-    """Neighbouring choices of one size, such as a MultiBinary's, are worked on together."""
+    """Group adjacent choices of equal size, such as a MultiBinary's, as (part, count), to compute them together."""
     runs = []
     for part, group in itertools.groupby(parts):
         count = len(list(group))

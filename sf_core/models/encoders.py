@@ -1,4 +1,4 @@
-"""Encoders: from a batch of observations to features. Each field of the observation gets its own."""
+"""Encoders, which map a batch of observations to features. Each observation field gets its own."""
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,15 @@ MEASUREMENTS_KEY = "measurements"
 
 
 class Encoder(nn.Module):
+    """The base class of encoders, which map `Inputs` to features, [batch, out_size]."""
+
     out_size: int
     description: str
 
 
 class VectorEncoder(Encoder):
+    """An MLP over one vector field."""
+
     def __init__(self, field: ObservationField, config: ModelConfig) -> None:
         super().__init__()
         self.key = field.key
@@ -30,6 +34,8 @@ class VectorEncoder(Encoder):
 
 
 class ImageEncoder(Encoder):
+    """A convnet and then an MLP over one image field."""
+
     def __init__(self, field: ObservationField, config: ModelConfig) -> None:
         super().__init__()
         self.key = field.key
@@ -41,7 +47,7 @@ class ImageEncoder(Encoder):
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, inputs: Inputs) -> Tensor:
-        # A piece goes through every convolution while it is in the cache; backpropagation follows piece by piece.
+        # Each piece of the batch goes through every convolution while it is still in the CPU cache.
         first, *others = self.convolutions
         features = []
         for maps in inputs.in_pieces(self.key, first):
@@ -52,7 +58,7 @@ class ImageEncoder(Encoder):
 
 
 def _flattened(maps: Tensor) -> Tensor:
-    """In channels-first order, as checkpoints have it. The gradient goes back channels last, which vectorises."""
+    """Flatten in channels-first order, as checkpoints expect. The gradient is made channels-last, which is faster."""
     if maps.requires_grad:
         maps.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
     return maps.flatten(1)
@@ -63,6 +69,8 @@ def _own_layers(field: ObservationField, config: ModelConfig) -> tuple[int, ...]
 
 
 class JoinedEncoder(Encoder):
+    """Encodes each observation field and concatenates the features."""
+
     def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
         super().__init__()
         fields = sorted(fields, key=lambda field: bool(_own_layers(field, config)))

@@ -1,4 +1,4 @@
-"""What a network is given: observations that are normalised only as they are read."""
+"""The network's inputs: observations that are normalised lazily, as they are read."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ View = tuple[torch.Size, tuple[int, ...]]
 
 
 class Inputs(Mapping[str, Tensor]):
-    """By key: float32 vectors, batch x size, and images, batch x channels x height x width."""
+    """Normalised float32 observations by key: vectors, [batch, size], and images, [batch, channels, height, width]."""
 
     def __init__(self, raw: Mapping[str, Tensor], normalizers: Mapping[str, Normalizer]) -> None:
         self._raw, self._normalizers = raw, normalizers
@@ -33,7 +33,7 @@ class Inputs(Mapping[str, Tensor]):
         return len(self._normalizers)
 
     def in_pieces(self, key: str, layer: Layer) -> Iterator[Tensor]:
-        """The layer's outputs, a few samples at a time, so that a large batch of images never leaves the cache."""
+        """Yield `layer`'s outputs for a few samples at a time, so that normalised images stay in the CPU cache."""
         raw = self._raw[key]
         for piece in cache_sized_pieces(raw):
             yield _without_keeping_input(layer, functools.partial(self._normalized, key, piece, dtype_of_products(raw)))
@@ -44,7 +44,10 @@ class Inputs(Mapping[str, Tensor]):
 
 
 def _without_keeping_input(layer: Layer, make_input: Callable[[], Tensor]) -> Tensor:
-    """Normalised frames are the largest thing that backpropagation needs, and are as quick to make again as to read."""
+    """Apply `layer`, and on a CPU recompute its input in the backward pass instead of saving it.
+
+    Normalised frames are the largest saved tensors, and are as quick to recompute as to read from memory.
+    """
     images = make_input()
     if not (images.is_cpu and torch.is_grad_enabled()):
         return layer(images)
@@ -61,4 +64,5 @@ def _without_keeping_input(layer: Layer, make_input: Callable[[], Tensor]) -> Te
 
 
 def input_shapes(fields: list[ObservationField]) -> dict[str, tuple[int, ...]]:
+    """Return the shape of one sample of each field as a network sees it, with channels first."""
     return {field.key: (field.shape[-1], *field.shape[:-1]) for field in fields}

@@ -31,7 +31,7 @@ LIBRARY = _load()
 
 
 def normalize(batch: Tensor, shift: Tensor, scale: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
-    """(batch - shift) * scale in float32, held within the limit."""
+    """Compute (batch - shift) * scale in float32, clip it to [-limit, limit], and convert it to `dtype`."""
     if not (_is_native_bytes(batch) and batch.shape[1:] == shift.shape and shift.dtype is torch.float32):
         if batch.dtype is torch.uint8:  # a GPU converts bytes as it subtracts, which is slow on a CPU
             centred = batch - shift if batch.is_cuda else batch.float().sub_(shift)
@@ -45,7 +45,7 @@ def normalize(batch: Tensor, shift: Tensor, scale: Tensor, limit: float, dtype: 
 
 
 def deviation_sums(batch: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums over the first axis of each sample's difference from `centre`, a sample too, and of its square."""
+    """Sum (batch - centre) and its square over the first axis. `centre` is one sample."""
     if LIBRARY is None or not (_is_native_bytes(batch) and len(batch) <= MOST_SUMMED_ROWS):
         deviations = batch.to(torch.float32, copy=True).sub_(centre.float())
         return deviations.sum(0), deviations.square_().sum(0)
@@ -56,13 +56,15 @@ def deviation_sums(batch: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def activate(name: str, x: Tensor) -> Tensor:
-    """`name` is "elu" or "tanh"."""
+    """Apply the activation `name`, "elu" or "tanh"."""
     if not (_is_native(x) and x.dtype in C_TYPES):
         return torch.nn.functional.elu(x) if name == "elu" else x.tanh()
     return _Activation.apply(name, x) if x.requires_grad else _activated(name, x)
 
 
 class _Activation(torch.autograd.Function):
+    """The C kernel of an activation, with PyTorch's backward pass."""
+
     @staticmethod
     def forward(ctx: Any, name: str, x: Tensor) -> Tensor:
         out = _activated(name, x)

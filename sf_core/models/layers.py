@@ -12,7 +12,7 @@ FEW_ROWS = 64
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The result's memory may be transposed."""
+    """Like `functional.linear`, but faster for small bfloat16 batches on a CPU. The result may not be contiguous."""
     acts_in_bfloat16 = weight.dtype is torch.bfloat16 and x.is_cpu and not torch.is_grad_enabled()
     if not acts_in_bfloat16 or x.numel() > FEW_ROWS * x.shape[-1]:
         return functional.linear(x, weight, bias)
@@ -27,12 +27,17 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that uses `linear`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
 
 class FirstConv2d(nn.Conv2d):
-    """bfloat16 kernels are slow on few channels, so the pixels of each stride are read as the channels of one."""
+    """A Conv2d for an image's first layer, where bfloat16 CPU kernels are slow because there are few channels.
+
+    It folds the pixels of each horizontal stride into the channels, which computes the same convolution.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         down, across = self.stride
@@ -43,12 +48,14 @@ class FirstConv2d(nn.Conv2d):
 
 
 def _folded(images: Tensor, pixels: int) -> Tensor:
-    """It copies nothing if the memory is channels last."""
+    """Fold each run of `pixels` pixels in a row into the channels. It copies nothing if the memory is channels-last."""
     count, channels, height, width = images.shape
     return images.permute(0, 2, 3, 1).reshape(count, height, width // pixels, pixels * channels).permute(0, 3, 1, 2)
 
 
 class Activation(nn.Module):
+    """The nonlinearity "relu", "elu" or "tanh"."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
@@ -58,7 +65,7 @@ class Activation(nn.Module):
 
 
 def mlp(in_size: int, sizes: Sequence[int], nonlinearity: str) -> tuple[nn.Sequential, int]:
-    """The layers, each followed by the activation, and the size of their output."""
+    """Build linear layers, each followed by the activation. Returns them and their output size."""
     layers = nn.Sequential()
     for size in sizes:
         layers.extend([Linear(in_size, size), Activation(nonlinearity)])

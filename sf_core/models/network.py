@@ -1,4 +1,4 @@
-"""Networks: from a sequence of inputs to the parameters of actions, and values."""
+"""Networks, which map a sequence of inputs to action distribution parameters and values."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from sf_core.models.layers import concatenate, mlp
 
 
 class NetworkOutput(NamedTuple):
-    """Time x batch x ..., but for the state, which is that after the last step."""
+    """A network's outputs, [T, N, ...], and its RNN state after the last step, [N, state size]."""
 
     parameters: Tensor
     values: Tensor
@@ -25,13 +25,15 @@ class NetworkOutput(NamedTuple):
 
 
 class Network(nn.Module):
-    """Called with inputs whose time and batch axes are flattened together, a state, and `episode_starts`."""
+    """The base class of networks. They take inputs [T * N, ...], a state [N, state_size] and episode starts [T, N]."""
 
     state_size: int
     feature_size: int
 
 
 class Trunk(nn.Module):
+    """An encoder followed by a core. With `skip`, the encoder's features are concatenated with the core's output."""
+
     def __init__(self, encoder: Encoder, core: Core, skip: bool) -> None:
         super().__init__()
         self.encoder, self.core, self.skips = encoder, core, skip and core.state_size > 0
@@ -44,7 +46,11 @@ class Trunk(nn.Module):
 
 
 class PolicyHead(nn.Module):
-    """A Gaussian's log deviations come from the features if `adaptive_stddev`, and are parameters otherwise."""
+    """The linear layer from features to action distribution parameters.
+
+    A Gaussian's log standard deviations come from the features if `adaptive_stddev`, and are learned parameters
+    otherwise.
+    """
 
     learned_stddev: nn.Parameter | None
 
@@ -73,6 +79,7 @@ class PolicyHead(nn.Module):
         return limit * (means / limit).tanh() if limit else means
 
     def finish_initializing(self) -> None:
+        """Scale the initial weights by `policy_head_gain`, and set the initial standard deviation."""
         self.linear.weight.mul_(self._config.policy_head_gain)
         log_stddev, end = math.log(self._config.initial_stddev), 0
         if self.learned_stddev is not None:
@@ -85,9 +92,10 @@ class PolicyHead(nn.Module):
 
 
 class StandardNetwork(Network):
-    """One trunk and decoder for both heads, or the actor's and then the critic's.
+    """The built-in network: trunk, decoder, then policy and value heads.
 
-    `precision` is that of the products in the trunks. Everything else is float32.
+    The heads share one trunk and decoder, or have one each, the actor's first. `precision` is that of the matrix
+    products in the trunks. Everything else is float32.
     """
 
     def __init__(self, trunks: list[Trunk], actions: ActionLayout, config: ModelConfig, precision: torch.dtype) -> None:
@@ -106,6 +114,7 @@ class StandardNetwork(Network):
         return cast(Trunk, self.trunks[0])
 
     def finish_initializing(self) -> None:
+        """Apply the heads' own initialisation, after the one that all layers get."""
         self.value_head.weight.mul_(self._value_gain)
         self.policy_head.finish_initializing()
 

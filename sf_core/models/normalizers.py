@@ -8,12 +8,15 @@ from sf_core.models.kernels import deviation_sums, normalize
 
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
-PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last cache, yet enough to spread the cost of each call
+PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last-level cache, yet enough to spread the cost of each call
 THREADS_PER_PIECE = 4  # more than these get a larger piece
 
 
 def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
-    """Split along the first axis. A GPU is faster with the whole batch, and an exported model takes any size."""
+    """Split a batch along its first axis into pieces that fit the CPU cache.
+
+    It stays whole on a GPU, which is faster that way, and during export, so that the model takes any batch size.
+    """
     if batch.device.type != "cpu" or torch.compiler.is_exporting():
         return (batch,)
     values = PIECE_VALUES * max(1, torch.get_num_threads() // THREADS_PER_PIECE)
@@ -21,7 +24,7 @@ def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
 
 
 class Normalizer(nn.Module):
-    """Maps x to (x - offset) / divisor, then, if `running`, to clipped standard scores of each element."""
+    """Maps x to (x - offset) / divisor, then, if `running`, standardises by running statistics and clips."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -45,11 +48,15 @@ class Normalizer(nn.Module):
         return normalize(x, self.shift, self.scale, CLIP if self.running else torch.inf, dtype)
 
     def invert(self, x: Tensor) -> Tensor:
+        """Map normalised values back to their original units."""
         return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
 
     @torch.no_grad()
     def update(self, batch: Tensor, valid: Tensor | None = None, ranks: Ranks = ALONE) -> None:
-        """Merge a batch, or its two or more `valid` samples, into the statistics by the parallel-variance rule."""
+        """Merge `batch`, [samples, ...], into the running statistics by the parallel-variance algorithm.
+
+        With `valid`, only those samples count, and there must be at least two.
+        """
         if not self.running or len(batch) * ranks.size < 2:
             return
         size = torch.full_like(self.count, len(batch))
@@ -70,10 +77,10 @@ class Normalizer(nn.Module):
         count = self.count + size
         delta = mean - self.running_mean
         spread = self.running_var * self.count + variance * size + delta.square() * self.count * size / count
-        fit = spread.sum().isfinite()  # a batch that overflows is left out
-        self.running_var.copy_(torch.where(fit, spread / count, self.running_var))
-        self.running_mean += torch.where(fit, delta * size / count, 0.0)
-        self.count.copy_(torch.where(fit, count, self.count))
+        finite = spread.sum().isfinite()  # a batch that overflows is left out
+        self.running_var.copy_(torch.where(finite, spread / count, self.running_var))
+        self.running_mean += torch.where(finite, delta * size / count, 0.0)
+        self.count.copy_(torch.where(finite, count, self.count))
         self._fold()
 
     def _fold(self) -> None:

@@ -1,1 +1,1 @@
-"""Collecting experience: trajectory slots, rollouts and inference."""
+"""Collecting experience: rollout buffers, env stepping and inference."""

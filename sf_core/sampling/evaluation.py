@@ -1,4 +1,4 @@
-"""Playing a batch of envs for its scores, with nothing stored."""
+"""Evaluation: playing a batch of envs for their scores, without storing trajectories."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,18 +14,21 @@ from sf_core.sampling.scoreboard import Scoreboard
 
 
 class PlayerAssignment(NamedTuple):
-    players: tuple[int, ...]  # for each seat; the scores are player 0's
-    swaps: bool = False  # after each game, each player takes the seats of another
+    """Which player controls each agent of an env. A player is an index into the evaluation's models."""
+
+    players: tuple[int, ...]  # by agent index; the scores reported are player 0's
+    swaps: bool = False  # whether the players rotate between agents after each game
 
 
 def share_out(episodes: int, games: int) -> list[int]:
+    """Split `episodes` as evenly as possible between `games`."""
     return [episodes // games + (game < episodes % games) for game in range(games)]
 
 
 class Evaluation:
-    """Each of the games that go on side by side owes a fixed number of episodes.
+    """Plays the envs' parallel games until each has finished its number of episodes in `quotas`.
 
-    Taking the first to finish instead would favour short ones. A model that is None plays at random.
+    Taking the first episodes to finish instead would favour short ones. A model that is None plays at random.
     """
 
     def __init__(
@@ -39,7 +42,7 @@ class Evaluation:
     ) -> None:
         self._envs, self._models, self._deterministic = envs, models, deterministic
         self._assignment = assignment or PlayerAssignment((0,) * len(envs.spec.agent_kinds))
-        self._num_agents, self._owed = len(self._assignment.players), np.array(quotas, float)
+        self._num_agents, self._remaining = len(self._assignment.players), np.array(quotas, float)
         self._device = next((model.returns_normalizer.scale.device for model in models if model), torch.device("cpu"))
         self._generator, self._random = torch.Generator(self._device).manual_seed(seed), np.random.default_rng(seed)
         self._out, self._next = StepOutputs.allocate(envs.spec, envs.width), envs.first
@@ -51,31 +54,31 @@ class Evaluation:
 
     @property
     def done(self) -> bool:
-        return not self._owed.any()
+        return not self._remaining.any()
 
     def step(self) -> list[tuple[int, Episode]]:
-        """The episodes that ended and count, with the number of each one's game among those side by side."""
+        """Step every env once. Returns (game index, episode) for each episode that ended within its game's quota."""
         self._starts, actions = self._starts & self._next.idle, self._choose_actions(self._starts)
         finished, self._next = self._envs.step(actions, self._out), self._out
         self._starts |= self._out.terminated | self._out.truncated
         if self._envs.spec.agents:
             self._scoreboard.note(finished)
-            finished = [(first // self._num_agents, self._close(first)) for first in self._envs.ended_games()]
+            finished = [(first // self._num_agents, self._game_result(first)) for first in self._envs.ended_games()]
         counted = []
         for game, episode in finished:
-            if self._owed[game]:
-                self._owed[game] -= 1
+            if self._remaining[game]:
+                self._remaining[game] -= 1
                 counted.append((game, episode))
         return counted
 
     @torch.inference_mode()
     def log_probs_and_values(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of a lone player's last actions, and of the observations that they were taken on."""
+        """Return the log-probabilities and values of the last step, each [agents]. It assumes one player."""
         model, policy, actions, values = self._last
         return policy.log_prob(actions)[0].cpu().numpy(), model.returns_normalizer.invert(values)[0].cpu().numpy()
 
-    def _close(self, first: int) -> Episode:
-        """Player 0's episode. With others, each one's reward and whether it won outright, counting them from 1."""
+    def _game_result(self, first: int) -> Episode:
+        """Return player 0's episode. With several players, add each one's reward and outright win, numbered from 1."""
         agents = slice(first, first + self._num_agents)
         played = self._scoreboard.close(range(first, agents.stop), self._players.tolist())
         episodes = [played.get(player, {"reward": 0.0, "len": 0.0}) for player in range(len(self._models))]

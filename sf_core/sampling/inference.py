@@ -1,4 +1,4 @@
-"""Choosing actions for any number of waiting groups in one pass."""
+"""Batched inference: choosing actions for any number of waiting env groups in one forward pass."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 
 class Actor:
-    """Acts for the slots of one player."""
+    """Runs one player's model on the observations in the rollout buffers, and writes its actions back."""
 
     def __init__(
         self,
@@ -28,13 +28,14 @@ class Actor:
     ) -> None:
         self.model = model.to(device).for_acting()
         self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
-        self.version = -1  # optimiser steps behind the model's weights
+        self.version = -1  # of the model's weights: how many optimiser steps produced them
         self._buffers, self._device, self._player, self._kind = buffers, device, player, kind
         self.generator = torch.Generator(device).manual_seed(seed)
         self._staging: dict[str, Tensor] = {}
 
     @torch.inference_mode()
     def act(self, positions: Sequence[Position]) -> None:
+        """Choose this player's actions at each position, and store them with the values and next RNN states."""
         buffers = self._buffers
         waiting = [
             (buffers.seen_by(self._kind, buffer), step, buffers.decisions_of(self._player, buffer, step))
@@ -71,7 +72,7 @@ class Actor:
         return staging.to(self._device, non_blocking=True)
 
     def _download(self, name: str, tensor: Tensor) -> np.ndarray:
-        """The array is filled only after `wait_for`."""
+        """Start copying a tensor to the host. The returned array is filled only after `wait_for`."""
         if self._device.type == "cpu":
             return tensor.numpy()
         return self._staged(name, len(tensor), tensor).copy_(tensor, non_blocking=True).numpy()

@@ -11,13 +11,16 @@ from sf_core.errors import UsageError
 
 @dataclass(frozen=True)
 class PolicyMapping:
-    """Players are numbered: first the policies, then the places in the pool of each."""
+    """Which policies may play each agent, and how players are numbered.
 
-    candidates: tuple[tuple[int, ...], ...] = ((0,),)  # for each seat
-    kinds: tuple[int, ...] = (0,)  # for each policy
-    mixes: bool = False  # whether seats are drawn for each game, or dealt once
-    pool: int = 0
-    past_share: float = 0.0
+    A player is a live policy or a past version of one. The policies come first, then each policy's opponent pool.
+    """
+
+    candidates: tuple[tuple[int, ...], ...] = ((0,),)  # by agent index: the policies that may play it
+    kinds: tuple[int, ...] = (0,)  # by policy: the kind of agent that it plays
+    mixes: bool = False  # whether policies are drawn anew for each game, rather than fixed
+    pool: int = 0  # the size of each policy's opponent pool
+    past_share: float = 0.0  # the share of games played against past versions
 
     @property
     def policies(self) -> int:
@@ -25,23 +28,26 @@ class PolicyMapping:
 
     @property
     def has_roles(self) -> bool:
+        """Whether agents differ in the policies that may play them, as teams do."""
         return len(set(self.candidates)) > 1
 
-    def past(self, policy: int, place: int) -> int:
-        return self.policies + policy * self.pool + place
+    def past(self, policy: int, pool_index: int) -> int:
+        """Return the player number of a past version in a policy's opponent pool."""
+        return self.policies + policy * self.pool + pool_index
 
     def origin(self, player: int) -> tuple[int, int | None]:
-        """The policy, and the place in its pool if the player is a past version."""
+        """Return a player's policy, and its index in the opponent pool, or None for the live policy."""
         return (player, None) if player < self.policies else divmod(player - self.policies, self.pool)
 
     def rivals(self, policy: int) -> list[int]:
-        """Those that play the same agents, itself included."""
+        """Return the policies that play the same agents as `policy`, itself included."""
         return [
             each for each in range(self.policies) if all((each in own) == (policy in own) for own in self.candidates)
         ]
 
 
 def make_policy_mapping(config: PoliciesConfig, spec: EnvSpec) -> PolicyMapping:
+    """Build the mapping from the flags, and check that it fits the env's agents."""
     agent_kinds, count = spec.agent_kinds, config.num_policies
     if config.policy_mapping:
         candidates = _mapped(config.policy_mapping, [agent.name for agent in spec.agents])

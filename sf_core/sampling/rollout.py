@@ -1,4 +1,4 @@
-"""Stepping one group of envs through its trajectory slots."""
+"""Stepping one env group and writing its rollouts into buffers."""
 
 import functools
 from collections import deque
@@ -14,16 +14,21 @@ from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories
 
 
 class Position(NamedTuple):
+    """A time step in a rollout buffer."""
+
     buffer: int
     step: int
 
 
 class RolloutGroup:
-    """The cycle is `begin`, then `step` each time the actions at `position` are in, until the slot is full."""
+    """A batch of envs that fills its rollout buffers one after another.
+
+    Call `begin`, then `step` each time the actions at `position` have been written, until `position` is None.
+    """
 
     def __init__(self, envs: EnvBatch, buffers: RolloutBuffers, matchmaker: Matchmaker | None = None) -> None:
         self.envs, self.matchmaker = envs, matchmaker or Matchmaker(envs)
-        self.position: Position | None = None  # None while it waits for a free slot
+        self.position: Position | None = None  # None while it waits for a free buffer
         self._buffers = buffers
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
@@ -33,10 +38,14 @@ class RolloutGroup:
         self._carried_starts: np.ndarray | bool = True
 
     def give_back(self, buffer: int) -> None:
+        """Accept a buffer that the learner has released."""
         self._free.append(buffer)
 
     def begin(self) -> bool:
-        """Start the next rollout where the last one left off, if none is under way and a slot is free."""
+        """Start a rollout where the last one ended, if none is in progress and a buffer is free.
+
+        Returns whether it did.
+        """
         if self.position is not None or not self._free:
             return False
         self.position = Position(self._free.popleft(), 0)
@@ -50,7 +59,7 @@ class RolloutGroup:
         return True
 
     def step(self) -> list[tuple[int, Episode]]:
-        """The episodes that ended, with the player of each."""
+        """Step the envs with the actions at `position`. Returns (player, episode) for each episode that ended."""
         assert self.position is not None
         buffer, step = self.position
         trajectories = self._buffers[buffer]
@@ -58,7 +67,7 @@ class RolloutGroup:
         finished = self.envs.step(trajectories.actions[step], out)
         starts, players = trajectories.episode_starts[step + 1], self.matchmaker.players
         starts[:] = out.terminated | out.truncated
-        if self.envs.spec.agents:  # an idle agent's memory waits for its next turn
+        if self.envs.spec.agents:  # an idle agent keeps its RNN state until its next turn
             idle = trajectories.idle[step]
             starts |= trajectories.episode_starts[step] & idle
             trajectories.states[step + 1, idle] = trajectories.states[step, idle]
@@ -79,11 +88,11 @@ class RolloutGroup:
 
     @staticmethod
     def _discard_episode(trajectories: Trajectories[np.ndarray], step: int, column: int) -> None:
-        """As much of it as this rollout holds."""
+        """Mark as invalid the steps of an agent's current episode that are in this rollout."""
         steps = slice(trajectories.episode_starts[: step + 1, column].nonzero()[0].max(initial=0), step + 1)
         trajectories.valid[steps, column], trajectories.rewards[steps, column] = False, 0
         for array in trajectories.obs.values():
-            if array.dtype.kind == "f":  # the normalisers see every sample, and these may have been blowing up
+            if array.dtype.kind == "f":  # the normalisers see every sample, and these may have been diverging
                 array[steps, column] = array[step + 1, column]
 
     def _make_outputs(self, buffer: int, step: int) -> StepOutputs:

@@ -1,4 +1,4 @@
-"""Trajectory slots: the shared memory that experience is written to once and learned from."""
+"""Rollout buffers: the shared memory that rollout and inference workers write and the learner reads."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar
@@ -13,20 +13,20 @@ Array = TypeVar("Array")
 
 @dataclass(frozen=True)
 class Trajectories(Generic[Array]):
-    """Rollouts side by side, time x trajectory x ..., as NumPy arrays or as tensors."""
+    """N trajectories of T steps, as NumPy arrays or tensors, each [T, N, ...] unless noted."""
 
-    # What the policy acts on. These have one more row, where the rollout leaves off.
+    # The policy's inputs, [T + 1, N, ...]. The last row is for bootstrapping, and begins the next rollout.
     obs: dict[str, Array]
     states: Array
     episode_starts: Array
     idle: Array
-    # What it chose, and which player it was. A seat has a player even while it is idle.
+    # The policy's outputs, and which player gave them. An agent has a player even while it is idle.
     actions: Array
     action_parameters: Array
     values: Array
     policy_ids: Array
     policy_versions: Array
-    # What the env answered.
+    # The env's outputs.
     rewards: Array
     terminated: Array
     truncated: Array
@@ -38,11 +38,13 @@ class Trajectories(Generic[Array]):
         return cls(obs=_under("obs/", arrays), **others)
 
     def flat(self) -> dict[str, Array]:
+        """Return every array in one dict, with observations under "obs/<key>". It is the inverse of `from_flat`."""
         others = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "obs"}
         return {f"obs/{key}": array for key, array in self.obs.items()} | others
 
 
 def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) -> Shapes:
+    """Return the shape and dtype of each array of `Trajectories.flat`, for T = `rollout` and N = `count`."""
     inputs, steps = (rollout + 1, count), (rollout, count)
     return {
         **{f"obs/{key}": ((*inputs, *shape), dtype) for key, (shape, dtype) in spec.inputs.items()},
@@ -57,12 +59,15 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
 
 
 def are_mixed(policies: int, is_multi_agent: bool) -> bool:
-    """Whether slots hold anything but decisions of policy 0: other players' steps, or idle ones."""
+    """Return whether buffers hold anything but policy 0's actions: other players' steps, or idle ones."""
     return policies > 1 or is_multi_agent
 
 
 class RolloutBuffers:
-    """A slot holds one rollout of one group of envs. Each group owns `per_group` slots, which bounds the backlog."""
+    """All the rollout buffers of a run. Each holds one rollout of one env group, [T, width, ...].
+
+    Each group owns `per_group` buffers, which bounds how far sampling can run ahead of the learner.
+    """
 
     def __init__(
         self, spec: EnvSpec, state_size: int, rollout: int, width: int, groups: int, per_group: int, policies: int = 1
@@ -89,7 +94,7 @@ class RolloutBuffers:
         return {**vars(self), "_views": {}}  # a pickled view would be a private copy
 
     def seen_by(self, kind: int, buffer: int) -> Trajectories[np.ndarray]:
-        """With only the inputs and action columns of one kind of agent."""
+        """Return a view of a buffer with only the inputs and action columns of one kind of agent."""
         if (kind, buffer) not in self._views:
             rows, actions = self[buffer], self.spec.kinds[kind].actions
             self._views[kind, buffer] = replace(
@@ -101,32 +106,34 @@ class RolloutBuffers:
         return self._views[kind, buffer]
 
     def players_at(self, buffer: int, step: int) -> set[int]:
-        """Those that have to act."""
+        """Return the players that have to act at a step."""
         return set(self[buffer].policy_ids[step, ~self[buffer].idle[step]].tolist()) if self.mixed else {0}
 
     def decisions_of(self, player: int, buffer: int, steps: int | slice) -> np.ndarray | slice:
-        """An index of the samples at which the player acts."""
+        """Return a mask of the samples at `steps` where the player acts, or a full slice if buffers are not mixed."""
         if not self.mixed:
             return slice(None)
         return (self[buffer].policy_ids[steps] == player) & ~self[buffer].idle[:-1][steps]
 
     def final_obs(self, buffer: int) -> dict[str, np.ndarray]:
-        """The last observation of each truncated episode, at the step that truncated it."""
+        """Return the final observations, [T, width, ...], which are written only at steps that truncate an episode."""
         return {key: array[buffer] for key, array in _under("final_obs/", self._arrays).items()}
 
     def group_of(self, buffer: int) -> int:
         return buffer // self.per_group
 
     def set_version_and_seed(self, buffer: int, policy: int, version: int, seed: int) -> None:
-        """The oldest weights that may fill the slot, and its seed. A deterministic run uses exactly these."""
+        """Set the oldest weights that may fill the buffer, and its seed. A deterministic run uses exactly these."""
         self._arrays["version"][buffer, policy] = version
         if policy == 0:
             self._arrays["seed"][buffer] = seed
 
     def version_of(self, buffer: int, policy: int) -> int:
+        """Return the oldest version of a policy's weights that may fill the buffer."""
         return int(self._arrays["version"][buffer, policy])
 
     def seed_at(self, buffer: int, step: int) -> int:
+        """Return the seed for sampling actions at a step of a deterministic run."""
         return int(self._arrays["seed"][buffer]) + step
 
 

@@ -8,15 +8,18 @@ from sf_core.envs.episodes import Episode, mean_episode
 
 
 class Scoreboard:
+    """Holds each agent's finished episodes until its game ends."""
+
     def __init__(self) -> None:
-        self._episodes: dict[int, list[Episode]] = defaultdict(list)  # by slot
+        self._episodes: dict[int, list[Episode]] = defaultdict(list)  # by batch index
 
     def note(self, finished: Finished) -> None:
+        """Store the episodes that ended in a step."""
         for index, episode in finished:
             self._episodes[index].append(episode)
 
     def close(self, indices: Iterable[int], players: Sequence[int]) -> dict[int, Episode]:
-        """The mean episode of each player that had one. `players` are those of every slot."""
+        """Remove the episodes at these batch indices and return each player's mean. `players` is by batch index."""
         played: dict[int, list[Episode]] = defaultdict(list)
         for index in indices:
             played[players[index]] += self._episodes.pop(index, [])

@@ -20,18 +20,19 @@ Shapes = Mapping[str, tuple[tuple[int, ...], npt.DTypeLike]]
 
 
 def size_of(shapes: Shapes) -> int:
+    """Return the total size of the arrays in bytes."""
     return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes.values())
 
 
 class Descriptor(int):
-    """An open file that a new process gets a copy of, if it is among that process's arguments."""
+    """A file descriptor that a new process inherits if it is among that process's arguments."""
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Shared memory can be passed to a process only as it starts.")
 
 
 class SharedArrays(dict[str, np.ndarray]):
-    """Zeroed arrays in one nameless file, which the system frees when its last user ends, however it ends.
+    """A dict of zeroed arrays in one anonymous file, which the system frees when its last process exits or is killed.
 
     Pass it to a process as it starts. Pages that are never touched take no memory.
     """
