@@ -42,7 +42,7 @@ def main() -> None:
             results.append((shown, f"{frames / 1000:.0f}k", f"{sum(rewards) / len(rewards):.0f}"))
             print(env, seed, *results[-1], flush=True)
         rows.append([f"`{env}`", target, *(" / ".join(column) for column in zip(*results, strict=True))])
-    header = ["Env", "Target", "Seconds, launch to exit", "Frames", "Then, over 100 `eval` episodes"]
+    header = ["Env", "Stops at a reward of", "Seconds, launch to exit", "Frames", "Then, over 100 `eval` episodes"]
     write_section("classic_control", table(header, rows), f"On {describe_machine()}.")
 
 

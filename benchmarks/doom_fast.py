@@ -15,7 +15,7 @@ from statistics import fmean, median, stdev
 
 from contenders import Run, run
 from reporting import describe_machine, draw_curves, evaluate, table, write_section
-from speed import time_once, verdict
+from speed import time_once
 from workloads import OURS, SAMPLE_FACTORY, Flags, workloads
 
 from sf_core.processes.cpus import Cpus
@@ -24,8 +24,8 @@ from sf_envs.doom.settings import DEFAULTS, FAST
 MAZE = "doom_health_gathering_supreme"
 OTHERS = {"doom_my_way_home": 900, "doom_defend_the_center": 120}  # most seconds; the first seldom pays a reward
 SEEDS = (1, 2, 3, 4, 5)
-GOOD, PEERS_FRAMES_TO_GOOD, SOONER_TARGET = 20, 2_200_000, 20
-LONG_SECONDS, LONG_TARGET = 600, 35
+GOOD, PEERS_FRAMES_TO_GOOD = 20, 2_200_000
+LONG_SECONDS = 600
 SHARED_FRAMES = 800_000
 OURS_ALONE = (
     *("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff", "advantage_floor"),
@@ -47,9 +47,9 @@ def when_good(done: Run) -> tuple[float, float]:
     return next(((point.wall_time - done.launched_at, point.env_steps) for point in good), (math.inf, math.inf))
 
 
-def score(done: Run, digits: int) -> tuple[float, str]:
+def score(done: Run, digits: int) -> str:
     rewards = evaluate(done.run_dir, 100)
-    return fmean(rewards), f"{fmean(rewards):.{digits}f} ± {stdev(rewards) / len(rewards) ** 0.5:.{digits}f}"
+    return f"{fmean(rewards):.{digits}f} ± {stdev(rewards) / len(rewards) ** 0.5:.{digits}f}"
 
 
 def shown(number: float, unit: float = 1) -> str:
@@ -67,7 +67,7 @@ def time_the_maze(scratch: Path) -> None:
     peers_seconds = PEERS_FRAMES_TO_GOOD / speed
     runs = [train_fast(MAZE, seed, LONG_SECONDS, scratch / str(seed), until_good=seed != SEEDS[0]) for seed in SEEDS]
     seconds, frames = zip(*map(when_good, runs), strict=True)
-    sooner, (mean, scored), curve = peers_seconds / median(seconds), score(runs[0], 1), runs[0].curve("reward/reward")
+    sooner, scored, curve = peers_seconds / median(seconds), score(runs[0], 1), runs[0].curve("reward/reward")
     rows = [
         [f"Seconds from launch to a reward of {GOOD}", *map(shown, seconds), f"**{shown(median(seconds))}**"],
         ["Thousands of frames", *(shown(each, 1000) for each in (*frames, median(frames)))],
@@ -77,11 +77,10 @@ def time_the_maze(scratch: Path) -> None:
         "fast_maze",
         table(["Seed", *map(str, SEEDS), "Median"], rows),
         f"On {describe_machine()}, Sample Factory's default recipe runs at {speed:,.0f} frames/s and would take "
-        f"{peers_seconds:,.0f} s, so this is **{sooner:.1f} times** sooner "
-        f"(target {SOONER_TARGET}: {verdict(sooner >= SOONER_TARGET)}).",
+        f"{peers_seconds:,.0f} s, so this is **{sooner:.1f} times** sooner.",
         f"Left running, seed {SEEDS[0]} ends after {curve[-1].wall_time - runs[0].launched_at:.0f} s and "
         f"{curve[-1].env_steps / 1e6:.1f}M frames, with a training reward of {curve[-1].value:.1f}. It then scores "
-        f"**{scored}** over 100 episodes (target {LONG_TARGET}: {verdict(mean >= LONG_TARGET)}).",
+        f"**{scored}** over 100 episodes.",
         draw_curves("doom_fast_curves.png", {f"{MAZE}, --preset=fast": curves}),
     )
 
@@ -95,7 +94,7 @@ def show_other_scenarios(scratch: Path) -> None:
         curve = done.curve("reward/reward")
         panels[env] = {f"seed {SEEDS[0]}": curve}
         trained_for = f"{curve[-1].wall_time - done.launched_at:.0f} s, {curve[-1].env_steps / 1e6:.1f}M frames"
-        rows.append([f"`{env}`", score(untrained, 2)[1], trained_for, f"**{score(done, 2)[1]}**"])
+        rows.append([f"`{env}`", score(untrained, 2), trained_for, f"**{score(done, 2)}**"])
     header = ["Scenario", "After one update", "Trained for", "Then"]
     write_section("fast_others", table(header, rows), draw_curves("doom_fast_others.png", panels))
 

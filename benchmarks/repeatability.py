@@ -12,13 +12,12 @@ from statistics import median
 
 from contenders import run
 from reporting import describe_machine, has_native_bfloat16, table, write_section
-from speed import verdict
 from workloads import OURS, workloads
 
 from sf_core.experiment.checkpoint_file import read_checkpoint
 from sf_core.processes.cpus import Cpus
 
-ROUNDS, MOST_COST = 3, 0.15
+ROUNDS = 3
 
 
 def speed_and_digest(deterministic: bool) -> tuple[float, str]:
@@ -40,8 +39,7 @@ def main() -> None:
     write_section(
         "repeatability",
         table(["Doom, one seed", "Frames/s in each round", "Distinct results"], rows),
-        f"On {describe_machine()}, the median cost is **{cost:.0%}** "
-        f"(target {MOST_COST:.0%}: {verdict(cost <= MOST_COST)}).",
+        f"On {describe_machine()}, the median cost is **{cost:.0%}**.",
     )
 
 

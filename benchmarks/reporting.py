@@ -1,8 +1,9 @@
-"""What the benchmarks share: running the product, and writing their tables and curves into docs/performance.md."""
+"""What the benchmarks share: running the product, and writing their tables and curves into the pages of results."""
 
 import csv
 import functools
 import math
+import os
 import platform
 import re
 import subprocess
@@ -18,7 +19,8 @@ from sf_core.experiment.summaries import Point, read_curve
 from sf_core.processes.cpus import Cpus
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "performance.md"
+PICTURES = ROOT / "docs"
+PAGES = (ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "README.md")
 
 
 def run_command(command: str, run_dir: Path, *flags: str) -> None:
@@ -72,13 +74,20 @@ def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point
     axes.legend(loc="lower right")
     figure.supxlabel("Frames", size="medium")
     figure.supylabel("Mean reward in training", size="medium")
-    figure.savefig(PAGE.with_name(file_name))
+    figure.savefig(PICTURES / file_name)
     return f"![Training reward against frames]({file_name})"
 
 
 def write_section(name: str, *paragraphs: str) -> None:
-    """Replace what stands between the page's two comments of this name."""
+    """Replace what stands between `<!-- name -->` and `<!-- end -->`, in whichever page has those comments.
+
+    The paragraphs name each picture by its file name in `PICTURES`, and the link is made relative to the page.
+    """
     text = "\n\n".join(paragraphs)
-    print(f"\n{text}")
-    between = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    PAGE.write_text(between.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", PAGE.read_text()))
+    print(f"\n{text}")  # first, so that a missing comment does not lose a long benchmark's results
+    between = re.compile(rf"(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
+    page = next((page for page in PAGES if between.search(page.read_text())), None)
+    if page is None:
+        raise LookupError(f"Add <!-- {name} --> and <!-- end --> to {' or '.join(map(str, PAGES))}.")
+    text = re.sub(r"(!\[.*?\]\()([^)]+)", lambda link: link[1] + os.path.relpath(PICTURES / link[2], page.parent), text)
+    page.write_text(between.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", page.read_text()))

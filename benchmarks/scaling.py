@@ -52,9 +52,9 @@ def measure_flatness(cpus: int) -> str:
         # A rollout of all 320 fills ten batches, so the run is long enough to average over several.
         flags = {"num_workers": cpus, "num_envs_per_worker": envs // cpus, "train_for_env_steps": 100_000 + 500 * envs}
         rows.append([f"Doom, {envs} envs", *cost_of_a_step(works["doom"].flags | flags, FRAMESKIP, cpus)])
-    for buffers in (100, 1000, 10_000):
-        flags = {"num_workers": 1, "num_envs_per_worker": 1, "env_agents": buffers, "train_for_env_steps": 3_000_000}
-        rows.append([f"CartPole, {buffers:,} vector slots", *cost_of_a_step(works["vector"].flags | flags, 1, cpus)])
+    for envs in (100, 1000, 10_000):
+        flags = {"num_workers": 1, "num_envs_per_worker": 1, "env_agents": envs, "train_for_env_steps": 3_000_000}
+        rows.append([f"CartPole, vector env of {envs:,}", *cost_of_a_step(works["vector"].flags | flags, 1, cpus)])
     return table(["Run", "Core-microseconds a step", "The runner's share of a core"], rows)
 
 

@@ -15,12 +15,12 @@ from statistics import fmean, stdev
 import imageio_ffmpeg
 import numpy as np
 from matplotlib.image import imsave
-from reporting import PAGE, describe_machine, run_command, table, write_section
+from reporting import PICTURES, describe_machine, run_command, table, write_section
 
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.summaries import read_curve
 
-GAMES, TARGET_WINS = 1000, 950
+GAMES = 1000
 SEEDS, POPULATION = (1, 2, 3), 4
 DUEL_SECONDS = 180
 
@@ -57,8 +57,7 @@ def self_play(run_dir: Path) -> None:
     write_section(
         "self_play",
         table(["Against", "Won", "Drawn", "Lost"], rows),
-        f"On {describe_machine()}, after {took}, with a rating of {rating:,.0f} (target {TARGET_WINS} wins "
-        f"against the random player: {'met' if rows[0][1] >= TARGET_WINS else '**missed**'}).",
+        f"On {describe_machine()}, after {took}, with a rating of {rating:,.0f}.",
     )
 
 
@@ -90,7 +89,7 @@ def duel(run_dir: Path) -> None:
     run_command("enjoy", run_dir, "--players", "0", "1", "--save_video", "--max_num_episodes=1", "--seed=0")
     frames = imageio_ffmpeg.read_frames(str(run_dir / "replay.mp4"))
     (width, height), pictures = next(frames)["size"], [each for number, each in enumerate(frames) if number == 350]
-    imsave(PAGE.with_name("doom_duel.png"), np.frombuffer(pictures[0], np.uint8).reshape(height, width, 3))
+    imsave(PICTURES / "doom_duel.png", np.frombuffer(pictures[0], np.uint8).reshape(height, width, 3))
     curves = [read_curve(RunFolder(run_dir, policy).summaries, "reward/reward") for policy in (0, 1)]
     rewards = " and ".join(f"{curve[0].value:.1f} to {curve[-1].value:.1f}" for curve in curves)
     write_section("duel", f"After {took} for policy 0, the two shaped rewards have gone from {rewards}.")

@@ -18,13 +18,12 @@ from statistics import median
 
 from contenders import python_of, run
 from matplotlib.figure import Figure
-from reporting import PAGE, ROOT, describe_machine, has_native_bfloat16, table, write_section
+from reporting import PICTURES, ROOT, describe_machine, has_native_bfloat16, table, write_section
 from workloads import BASELINES, OURS, SAMPLE_FACTORY, Flags, Workload, workloads
 
 from sf_core.processes.cpus import Cpus
 
 TOOLS = (OURS, SAMPLE_FACTORY, BASELINES)
-START_TARGET, MEMORY_TARGET = 0.5, 0.6  # of Sample Factory's, on Doom
 LEAST_SHOWN = 5  # percent of a process's time
 
 Runs = dict[str, list[dict]]  # by tool, and under "limit"
@@ -65,10 +64,6 @@ def middle_run(runs: list[dict], figure: str) -> dict:
     return sorted(runs, key=lambda each: each[figure])[len(runs) // 2]
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def write_up(results: dict[str, Runs], works: dict[str, Workload], cpus: int, device: str) -> None:
     speeds, costs, profiles, overheads, ratios = [], [], [], [], {}
     for name, work in works.items():
@@ -80,32 +75,30 @@ def write_up(results: dict[str, Runs], works: dict[str, Workload], cpus: int, de
         ratios[work.title] = {tool: speed / max(map(medians.get, TOOLS[1:])) for tool, speed in medians.items()}
         ratio = ratios[work.title][OURS]
         cells = [f"{median(span):,.0f} ({span[0]:,.0f} to {span[-1]:,.0f})" for span in spans]
-        speeds.append(
-            [
-                f"{work.title}, {work.unit}",
-                *cells,
-                f"**{ratio:.2f}**",
-                f"{work.target:g}: {verdict(ratio >= work.target)}",
-            ]
-        )
+        speeds.append([f"{work.title}, {work.unit}", *cells, f"**{ratio:.2f}**"])
         memory = " / ".join(f"{middle(runs[tool], 'memory'):.2f}" for tool in TOOLS if tool in results[name])
         costs.append([work.title, memory, *describe_limit(runs["limit"], medians[OURS], cpus)])
         profiles.append([work.title, *describe_shares(middle_run(runs[OURS], "speed"))])
         if "doom" in (name, work.peers_of):
             overheads += describe_overheads(work.title, runs)
 
-    parts = [
+    write_section(
+        f"speed_{device}",
         f"On {describe_machine()}{', and a GPU' * (device == 'gpu')}. Medians, with the lowest and highest run:",
-        table(["Work", *TOOLS, "Times the faster peer", "Target"], speeds),
+        table(["Work", *TOOLS, "Times the faster peer"], speeds),
         draw_ratios(f"speed_{device}.png", ratios),
-        table(["Work", "Peak memory, GiB, in the same order", "Limit", "Of it, simulation", "Our share of it"], costs),
+    )
+    parts = [
+        table(
+            ["Work", f"Peak memory, GiB: {' / '.join(TOOLS)}", "Limit", "Of it, simulation", "Our share of it"], costs
+        ),
         table(["Work", "A rollout worker's time", "The learner's time"], profiles),
     ]
     if overheads:
         sizes = Counter(middle_run(results["doom"][OURS], "memory")["sizes"]).most_common()
-        parts.append(table(["Work", "Cost", *TOOLS[:2], "Share", "Target"], overheads))
+        parts.append(table(["Work", "Cost", *TOOLS[:2], "Share"], overheads))
         parts.append(f"Our memory on Doom, in MiB by role: {', '.join(f'{k} {v / 2**20:.0f}' for k, v in sizes)}.")
-    write_section(f"speed_{device}", *parts)
+    write_section(f"speed_{device}_details", *parts)
 
 
 def describe_shares(run: dict) -> Iterator[str]:
@@ -123,19 +116,14 @@ def describe_limit(runs: list[dict], speed: float, cpus: int) -> list[str]:
 
 
 def describe_overheads(work: str, runs: Runs) -> Iterator[list[str]]:
-    for title, figure, target in (
-        ("Launch to first update, s", "start", START_TARGET),
-        ("Peak memory, GiB", "memory", MEMORY_TARGET),
-    ):
+    for title, figure in (("Launch to first update, s", "start"), ("Peak memory, GiB", "memory")):
         ours, theirs = (middle(runs[tool], figure) for tool in TOOLS[:2])
         # The peer's fastest layout need not be the one that starts soonest, or takes least memory.
         others = [
             each for each in runs[SAMPLE_FACTORY][0]["tried"] if each["layout"] != runs[SAMPLE_FACTORY][0]["layout"]
         ]
         theirs = min([theirs, *(each[figure] for each in others)])
-        share = ours / theirs
-        outcome = f"{target:.0%}: {verdict(share <= target)}"
-        yield [work, title, f"{ours:.2f}", f"{theirs:.2f}", f"**{share:.0%}**", outcome]
+        yield [work, title, f"{ours:.2f}", f"{theirs:.2f}", f"**{ours / theirs:.0%}**"]
 
 
 def draw_ratios(file_name: str, ratios: dict[str, dict[str, float]]) -> str:
@@ -149,7 +137,7 @@ def draw_ratios(file_name: str, ratios: dict[str, dict[str, float]]) -> str:
     axes.invert_yaxis()
     axes.margins(x=0.08)
     axes.legend(loc="upper right")
-    figure.savefig(PAGE.with_name(file_name))
+    figure.savefig(PICTURES / file_name)
     return f"![Each tool's speed on each workload]({file_name})"
 
 

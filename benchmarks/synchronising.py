@@ -64,11 +64,11 @@ def measure(flags: Flags, peers: CountingPeers) -> dict[str, float]:
         PPO(model, learning, CPU, ranks=ranks) for model, ranks in zip(models, (ALONE, peers), strict=True)
     )
 
-    slots = RolloutBuffers(spec, models[0].state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
-    slots[0].valid[:] = True
-    for array in (slots[0].rewards, *slots[0].obs.values()):
+    buffers = RolloutBuffers(spec, models[0].state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
+    buffers[0].valid[:] = True
+    for array in (buffers[0].rewards, *buffers[0].obs.values()):
         array[:] = np.random.default_rng(peers.index).integers(2, size=array.shape)
-    (batcher := Batcher(slots, config.batch.trajectories, CPU)).add(0)
+    (batcher := Batcher(buffers, config.batch.trajectories, CPU)).add(0)
     batch, _ = batcher.take()
 
     def update(learner: PPO) -> None:

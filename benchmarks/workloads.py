@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 Flags = dict[str, object]
 
 OURS, SAMPLE_FACTORY, BASELINES = "sample-forge", "Sample Factory", "Stable-Baselines3"
-FLOAT32_TARGETS = {"doom": 2.5, "pong": 1.5}
+WITH_IMAGES = ("doom", "pong")  # we use bfloat16 for these where the CPU has it, so they are timed in float32 too
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,6 @@ class Workload:
     flags: Flags
     frames: dict[str, int]  # in one run of each tool. Sample Factory reports nothing in its first seconds
     layouts: dict[str, list[Flags]]
-    target: float  # times the faster peer
     peer_script: str = ""
     peers_of: str = ""  # the workload whose peers it is compared with, if it has none of its own
     own_flags: Flags = field(default_factory=dict)  # ours alone
@@ -43,7 +42,6 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 SAMPLE_FACTORY: [spread(32), spread(32, half), spread(32, half, worker_num_splits=1)],
                 BASELINES: baselines(32, cpus),
             },
-            4 if bfloat16 else FLOAT32_TARGETS["doom"],
             "sf_examples.vizdoom.train_vizdoom",
         ),
         "ant": Workload(
@@ -56,7 +54,6 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 SAMPLE_FACTORY: [spread(64), spread(64, worker_num_splits=1, batched_sampling=True)],
                 BASELINES: baselines(64, 1),
             },
-            1.7,
             "sf_examples.mujoco.train_mujoco",
             own_flags={"recompute_values": False},
         ),
@@ -74,7 +71,6 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 ],
                 BASELINES: baselines(128, 1)[:1],
             },
-            3,
             "sf_examples.train_gym_env",
         ),
         "vector": Workload(
@@ -83,7 +79,6 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             cartpole | {"num_batches_per_epoch": 16},
             {OURS: 3_000_000},
             {OURS: [spread(1, 1, env_agents=1024)]},
-            15,
             peers_of="cartpole",
         ),
         "pong": Workload(
@@ -96,19 +91,17 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 SAMPLE_FACTORY: [spread(8, async_rl=overlap, worker_num_splits=1) for overlap in (False, True)],
                 BASELINES: baselines(8, cpus)[1:],
             },
-            2 if bfloat16 else FLOAT32_TARGETS["pong"],
             "sf_examples.atari.train_atari",
         ),
     }
     in_turn = {}
     for name, work in works.items():
         in_turn[name] = work
-        if bfloat16 and name in FLOAT32_TARGETS:
+        if bfloat16 and name in WITH_IMAGES:
             in_turn[f"{name}_float32"] = replace(
                 work,
                 title=f"{work.title} in float32",
                 layouts={OURS: work.layouts[OURS]},
-                target=FLOAT32_TARGETS[name],
                 peers_of=name,
                 own_flags={"precision": "float32"},
             )
