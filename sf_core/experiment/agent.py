@@ -1,4 +1,4 @@
-"""A run's trained model, loaded to act. It is always float32."""
+"""Loading a run's trained model for acting. The model is always float32."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
+    """Find the "latest" or "best" checkpoint of a policy, or raise UsageError if it has none."""
     checkpoint = CheckpointStore(folder.checkpoints).find(kind)
     if checkpoint is None:
         raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
@@ -31,7 +32,10 @@ def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
 
 
 def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec, Any]:
-    """The spec and the options of a single env, unless training was on a batched one that differs from it."""
+    """Choose the env to play, and return its spec and options. `probe` reads the spec for given options.
+
+    It is a single env, unless training used a batched env with other spaces. Then it is a batch of one.
+    """
     spec = probe(single := for_one_env(options))
     if (batched := as_batch_of_one(options)) and not spec.fits(batched_spec := probe(batched)):
         log.info("The single env has other spaces than the batched one of training, so a batch of one is played.")
@@ -40,7 +44,7 @@ def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec,
 
 
 def probe_one(settings: Settings, env: Env, device: str) -> tuple[EnvSpec, Any]:
-    """As `env_to_play`, in this process."""
+    """Run `env_to_play`, building the envs in this process."""
     rescales = settings.config.model.rescale_actions
     return env_to_play(
         lambda options: probe_env(env_factory(env, options), rescales, device), settings.config.env_options
@@ -50,18 +54,19 @@ def probe_one(settings: Settings, env: Env, device: str) -> tuple[EnvSpec, Any]:
 def agent_for_env(
     settings: Settings, checkpoint: Checkpoint, env: Env, custom: CustomParts, device: str = "cpu"
 ) -> tuple[ActorCritic, EnvSpec, Any]:
-    """With the options that make the env."""
+    """Probe the env and load the checkpoint's model for it. Return the model, the spec and the env's options."""
     spec, options = probe_one(settings, env, device)
     return agent_for_spec(settings, checkpoint, spec.kinds[0], custom), spec, options
 
 
 def agent_for_spec(settings: Settings, checkpoint: Checkpoint, spec: EnvSpec, custom: CustomParts) -> ActorCritic:
+    """Load the checkpoint's model for a known env spec, without building an env."""
     config = settings.for_env(spec.has_images, spec.num_agents).config.model
     return load_agent(checkpoint, spec, config, settings.family.encoder_names, custom)
 
 
 def saved_model(folder: RunFolder) -> tuple[ModelConfig, Mapping[str, str]]:
-    """A run's model and the names of its encoders, from its config alone."""
+    """Read a run's model config and the names of its encoders from its config.json."""
     saved = read_saved(folder)
     if not saved:
         raise UsageError(f"{folder.path} has no config.json to describe the model. Copy in the run's own.")
@@ -73,6 +78,7 @@ def saved_model(folder: RunFolder) -> tuple[ModelConfig, Mapping[str, str]]:
 def load_agent(
     checkpoint: Checkpoint, spec: EnvSpec, config: ModelConfig, encoder_names: Mapping[str, str], custom: CustomParts
 ) -> ActorCritic:
+    """Build a model for acting and load the checkpoint's weights into it, leaving out any extra head."""
     with restoring_torch_generator():
         model = ActorCritic(spec, config, custom=custom.for_acting())
     weights = {name: tensor for name, tensor in checkpoint["model"].items() if not name.startswith("extra_head.")}

@@ -1,4 +1,4 @@
-"""Writing a file so that a reader, or a crash, sees the old one or the whole new one."""
+"""Atomic file writes: a reader, even after a crash, sees either the old file or the complete new one."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from sf_core.errors import RunError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path to write, which then takes the place of `path`."""
+    """Yield a temporary path to write, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.partial")
     temporary.unlink(missing_ok=True)  # a link left here must not be written through
@@ -19,14 +19,14 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
-        _sync_folder(path.parent)  # before an older file is deleted on the strength of this one
+        _sync_folder(path.parent)  # so that the rename is on disk before an older file is deleted
     finally:
         temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def writing_errors(path: Path, remedy: str) -> Iterator[None]:
-    """Turns whatever the system refuses into one line."""
+    """Turn an OSError into a one-line RunError that ends with the advice in `remedy`."""
     try:
         yield
     except OSError as error:
@@ -35,12 +35,16 @@ def writing_errors(path: Path, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path, remedy: str) -> Iterator[Path]:
+    """Write atomically, as `replacing` does, and report failures as `writing_errors` does."""
     with writing_errors(path, remedy), replacing(path) as temporary:
         yield temporary
 
 
 def remove_partial_files(folder: Path, suffix: str) -> None:
-    """Those that a kill left behind. Files of another kind may be under way in another process."""
+    """Delete the temporary files that a killed process left behind.
+
+    Only those with `suffix` go, since another process may be writing files of another kind.
+    """
     for path in folder.glob(f".*{suffix}.partial"):
         path.unlink(missing_ok=True)
 

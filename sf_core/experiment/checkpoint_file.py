@@ -1,4 +1,4 @@
-"""Reading one checkpoint, which may be damaged or a stranger's."""
+"""Reading and validating one checkpoint file, which may be damaged or untrusted."""
 
 import math
 import pickle
@@ -37,10 +37,13 @@ _OPTIONAL: dict[str, Any] = {
 
 
 class UnreadableCheckpoint(Exception):
+    """A checkpoint file is damaged, malformed or too large. The message gives the reason."""
+
     pass
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint that must be usable, and raise UsageError if it is not."""
     try:
         return read_checkpoint(path)
     except UnreadableCheckpoint as reason:
@@ -48,6 +51,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Load a checkpoint onto the CPU with `weights_only=True`, and validate it. Raise UnreadableCheckpoint if bad."""
     try:
         _check_archive(path)
         with torch.serialization.safe_globals(_NUMPY_SCALARS):
@@ -73,7 +77,7 @@ def _check_archive(path: Path) -> None:
         check_size("it unpacks to", sum(entry.file_size for entry in entries), MOST_CHECKPOINT_BYTES)
         pickled = sum(entry.file_size for entry in entries if entry.filename.endswith(".pkl"))
         check_size("its plain values take", pickled, MOST_PICKLE_BYTES)
-        # PyTorch maps the entries as they lie, and checks no checksum.
+        # PyTorch memory-maps the entries without decompressing them, and verifies no checksum.
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries) or archive.testzip():
             raise zipfile.BadZipFile(path)
 

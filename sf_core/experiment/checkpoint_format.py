@@ -48,11 +48,16 @@ Checkpoint = dict[str, Any]
 
 @dataclass(frozen=True)
 class CheckpointFormat:
+    """Converts between a model with its optimiser and the checkpoint dict.
+
+    `encoder_names` maps an observation key to its encoder's name on disk, where the env family sets one.
+    """
+
     spec: EnvSpec
     encoder_names: Mapping[str, str]
 
     def pack(self, model: ActorCritic, optimizer: Adam, train_step: int, env_steps: int, best: float) -> Checkpoint:
-        """Only plain values and dense CPU tensors, so that it loads anywhere with `weights_only=True`."""
+        """Build a checkpoint of plain values and dense CPU tensors, which loads anywhere with `weights_only=True`."""
         weights, on_disk = {}, self._names_on_disk(model)
         for name, tensor in model.state_dict().items():
             weights[on_disk[name]] = _dense(tensor.permute(2, 0, 1) if _is_image(name, tensor) else tensor)
@@ -75,6 +80,7 @@ class CheckpointFormat:
         }
 
     def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
+        """Load the checkpoint's weights into `model`, or raise a UsageError that says what does not fit."""
         self._check_same_kind(checkpoint, model)
         stored, weights, mismatches, names = dict(checkpoint["model"]), {}, [], self._names_on_disk(model)
         for name, ours in model.state_dict().items():
@@ -97,9 +103,9 @@ class CheckpointFormat:
         model.load_state_dict(weights)
 
     def restore_optimizer(self, checkpoint: Checkpoint, model: ActorCritic, optimizer: Adam) -> None:
-        """Restores the moments only: the learning rate and the other settings come from the config.
+        """Load the optimiser's moments. The learning rate and the other settings come from the config.
 
-        They are numbered in the order of the stored weights, which a user's module may since have changed.
+        The moments are numbered in the order of the stored weights, which a user's module may since have changed.
         """
         on_disk, numbers = (
             self._names_on_disk(model),
@@ -129,6 +135,7 @@ class CheckpointFormat:
             )
 
     def _names_on_disk(self, model: ActorCritic) -> dict[str, str]:
+        """Map each key of the model's state dict to its name in a checkpoint."""
         names = {}
         separate = isinstance(model.network, StandardNetwork) and len(model.network.trunks) > 1
         enc = "" if any(isinstance(module, ResidualBlock) for module in model.modules()) else "enc."
@@ -145,7 +152,7 @@ class CheckpointFormat:
 
 
 def _is_image(name: str, tensor: Tensor) -> bool:
-    """Image statistics are channels last in memory and channels first on disk."""
+    """Return whether a tensor is an image statistic: those are channels last in memory, channels first on disk."""
     return name.startswith("obs_normalizers.") and tensor.dim() == 3
 
 

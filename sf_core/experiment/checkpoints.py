@@ -1,4 +1,4 @@
-"""A policy's checkpoint files. Which is the latest, or the best, is read from their contents, never their names."""
+"""Finding, saving and pruning a policy's checkpoint files."""
 
 import contextlib
 import logging
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckpointFile:
+    """A readable checkpoint's path, with the step counts and best score that it stores."""
+
     path: Path
     env_steps: int
     train_step: int
@@ -29,17 +31,22 @@ class CheckpointFile:
         return self.path.name.startswith("best")
 
     def named_by_us(self, prefix: str) -> bool:
-        """Only such files are ever deleted. One that was copied in under another name is the user's."""
+        """Return whether the file has the name that we would give it.
+
+        Only such files are ever deleted. One that was copied in under another name is the user's.
+        """
         return re.fullmatch(rf"{_stem(prefix, self.train_step, self.env_steps)}(_.+)?\.pth", self.path.name) is not None
 
 
 class CheckpointStore:
+    """The checkpoints in one folder. They are ordered by their stored counts and scores, not by their names."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._seen: dict[tuple[Path, int, int], CheckpointFile | str] = {}  # reading checks every byte
+        self._seen: dict[tuple[Path, int, int], CheckpointFile | str] = {}  # cached: a read checks every byte
 
     def find(self, kind: str) -> CheckpointFile | None:
-        """The "latest" or "best" checkpoint, or None if there are no files at all."""
+        """Return the "latest" or "best" checkpoint, or None if there are no files at all."""
         files, unreadable = self._scan()
         if unreadable and not files:
             problems = "; ".join(f"{path.name}: {reason}" for path, reason in unreadable.items())
@@ -54,11 +61,14 @@ class CheckpointStore:
         return max(best, key=lambda file: file.best_performance)
 
     def files(self) -> list[CheckpointFile]:
-        """Those that can be read, oldest first."""
+        """List the readable checkpoints, oldest first."""
         return self._scan()[0]
 
     def set_aside_after(self, env_steps: int) -> None:
-        """Training from an earlier checkpoint abandons the later ones, which would otherwise pass for the latest."""
+        """Move the checkpoints later than `env_steps` into the `superseded` subfolder.
+
+        After training resumes from an earlier checkpoint, they would otherwise be taken for the latest.
+        """
         for file in self._scan()[0]:
             if file.env_steps > env_steps:
                 destination = self.directory / "superseded" / file.path.name
@@ -66,6 +76,7 @@ class CheckpointStore:
                 log.info("Moved %s to %s", file.path.name, file.path.replace(destination).parent)
 
     def save_latest(self, checkpoint: Checkpoint, keep: int) -> Path:
+        """Save a regular checkpoint, and delete all but the newest `keep`."""
         path = self._write(checkpoint, self.directory, "checkpoint")
         for file in [file for file in self._scan()[0] if file.named_by_us("checkpoint")][:-keep]:
             if file.path != path:
@@ -73,13 +84,14 @@ class CheckpointStore:
         return path
 
     def save_among(self, checkpoint: Checkpoint, kept: Collection[int]) -> None:
-        """Only those with the frames in `kept` stay beside it."""
+        """Save a checkpoint, then delete every one whose `env_steps` is not in `kept`."""
         self._write(checkpoint, self.directory, "checkpoint")
         for file in self.files():
             if file.named_by_us("checkpoint") and file.env_steps not in kept:
                 _delete(file.path)
 
     def save_best(self, checkpoint: Checkpoint, metric: str) -> Path:
+        """Save a checkpoint as the best, with `metric` and its score in the name, and delete the previous best."""
         label = re.sub(r"\W", "_", metric)
         path = self._write(checkpoint, self.directory, "best", f"_{label}_{checkpoint['best_performance']:.3f}")
         for file in self._scan()[0]:
@@ -88,6 +100,7 @@ class CheckpointStore:
         return path
 
     def save_milestone(self, checkpoint: Checkpoint) -> Path:
+        """Save a checkpoint in the `milestones` subfolder, which is never pruned."""
         return self._write(checkpoint, self.directory / "milestones", "checkpoint")
 
     def _write(self, checkpoint: Checkpoint, directory: Path, prefix: str, suffix: str = "") -> Path:
@@ -95,6 +108,7 @@ class CheckpointStore:
         return self.write(checkpoint, path)
 
     def write(self, checkpoint: Checkpoint, path: Path) -> Path:
+        """Write a checkpoint atomically. An unreadable file at `path` is kept, with the suffix .damaged."""
         try:
             remove_partial_files(path.parent, path.suffix)
             if path.exists() and isinstance(self._look_at(path), str):
@@ -107,7 +121,7 @@ class CheckpointStore:
         return path
 
     def _scan(self) -> tuple[list[CheckpointFile], dict[Path, str]]:
-        """The readable files from oldest to newest, and why the others cannot be read."""
+        """Return the readable files, oldest first, and the reason why each other file cannot be read."""
         found = {path: self._look_at(path) for path in sorted(self.directory.glob("*.pth"))}
         self._seen = {key: value for key, value in self._seen.items() if key[0] in found}
         files = [file for file in found.values() if isinstance(file, CheckpointFile)]

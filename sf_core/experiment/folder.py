@@ -1,4 +1,4 @@
-"""A run's folder: where its files are, its config.json, and taking it over for training."""
+"""A run's folder: its file layout, its config.json, and locking it for training."""
 
 import itertools
 import json
@@ -21,6 +21,8 @@ LONGEST_NAME = 255
 
 
 class RunFolder:
+    """The paths in a run's folder. `summaries` and `checkpoints` are those of one policy."""
+
     def __init__(self, path: Path, policy: int = 0) -> None:
         self.path = path.expanduser().absolute()
         if "\0" in str(self.path) or max(map(len, os.fsencode(self.path).split(b"/"))) > LONGEST_NAME:
@@ -34,6 +36,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, location: LocationConfig) -> "RunFolder":
+        """Return the folder that --train_dir, --experiment and --policy_index name."""
         return cls(Path(location.train_dir, location.experiment), location.policy_index)
 
     def of_policy(self, policy: int) -> "RunFolder":
@@ -41,12 +44,13 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
-        """Sample Factory before 2.0.2 called it cfg.json."""
+        """The path of config.json, or of cfg.json in a run from Sample Factory before 2.0.2."""
         new, old = self.path / "config.json", self.path / "cfg.json"
         return old if old.is_file() and not new.is_file() else new
 
     @property
     def is_run(self) -> bool:
+        """Whether the folder has a policy's checkpoint folder, or a config beside a log or summaries."""
         has_policies = any(path.is_dir() for path in self.path.glob("checkpoint_p[0-9]*"))
         return has_policies or (self.config.is_file() and (self.log.is_file() or self.summaries.is_dir()))
 
@@ -55,19 +59,22 @@ class RunFolder:
         return any(self.path.glob("checkpoint_p*/*.pth"))
 
     def contains(self, path: Path) -> bool:
+        """Return whether `path` is inside the folder once links are resolved."""
         return path.resolve().is_relative_to(self.path.resolve())
 
     @classmethod
     def holding(cls, checkpoint: Path) -> "RunFolder | None":
+        """Find the run that a checkpoint file belongs to, if any."""
         return next((run for run in map(cls, checkpoint.absolute().parents[:3]) if run.is_run), None)
 
     def describe_absence(self, prefix: str = "--experiment=") -> str:
+        """Compose the message for a missing run, which suggests similar names, each after `prefix`."""
         siblings = sorted(path.name for path in self.path.parent.glob("*") if RunFolder(path).is_run)
         otherwise = f"The runs there are: {', '.join(siblings[:8])}." if siblings else "Its folder holds no runs."
         return f"There is no run at {self.path}. {did_you_mean(self.path.name, siblings, otherwise, prefix)}"
 
     def read_config(self) -> dict[str, Any]:
-        """The saved settings; none if there is no config.json."""
+        """Read the saved settings, which are empty if there is no config.json."""
         if not self.config.is_file():
             return {}
         saved = read_settings_file(self.config, lambda text: json.loads(text, object_pairs_hook=_without_conflicts))
@@ -76,6 +83,7 @@ class RunFolder:
         return saved
 
     def write_config(self, values: dict[str, Any]) -> None:
+        """Write config.json atomically, unless it would exceed the limits on reading it back."""
         path, text = self.path / "config.json", json.dumps(values, indent=2) + "\n"
         try:
             check_size("it would take", len(text), MOST_CONFIG_BYTES)
@@ -88,7 +96,10 @@ class RunFolder:
             raise RunError(f"Cannot write {path}: {error.strerror}. Make room on that disk.") from None
 
     def check_fit_for_training(self) -> None:
-        """Asked before the slow part of start-up."""
+        """Raise UsageError if another trainer holds the folder, or if training would write through a link out of it.
+
+        Call it before the slow part of start-up.
+        """
         subfolders = (self.checkpoints / name for name in ("milestones", "superseded", "pool", "pool/superseded"))
         for path in (self.summaries.parent, self.summaries, self.checkpoints, *subfolders, self._lock):
             if path.is_symlink() and not self.contains(path):
@@ -102,13 +113,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, restart_behavior: str, train_dir: Path) -> Iterator[None]:
-        """Hold the folder for one trainer, after clearing it if the run is to start again."""
+        """Lock the folder for one trainer, after clearing it if the run is to start again."""
         self.clear(restart_behavior, train_dir)
         with locked(self._lock, "trainer"):
             yield
 
     def clear(self, restart_behavior: str, train_dir: Path) -> Path | None:
-        """Returns where the run went, if it was moved."""
+        """Apply --restart_behavior: keep the run, move it aside or delete it. Return its new path if it was moved."""
         if restart_behavior == "resume" or not self.path.is_dir() or not any(self.path.iterdir()):
             return None
         if not self.is_run:
@@ -131,7 +142,7 @@ class RunFolder:
 
 @contextmanager
 def locked(file: Path, user: str) -> Iterator[None]:
-    """Hold the file's folder, and refuse a second `user` of it."""
+    """Lock a folder through `file`, or raise UsageError if it is locked. `user` names the holder in that message."""
     lock, folder = FileLock(file, timeout=0), file.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -147,6 +158,7 @@ def locked(file: Path, user: str) -> Iterator[None]:
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object's dict, rejecting a key that is repeated with different values."""
     values: dict[str, Any] = {}
     for key, value in pairs:
         if key in values and values[key] != value:

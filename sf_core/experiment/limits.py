@@ -1,4 +1,4 @@
-"""How large and how deeply nested a run's files may be, and reading within that. They may come from anywhere."""
+"""Limits on the size and nesting of a run's files, which may come from an untrusted source."""
 
 import io
 import json
@@ -16,16 +16,20 @@ MOST_DEPTH = 32
 
 
 class PastALimit(ValueError):
-    """The message says which, and follows a file's name."""
+    """A file exceeds a limit. The message says which, and is worded to follow the file's name."""
 
 
 def check_size(what: str, size: int, most: int) -> None:
+    """Raise PastALimit if `size` exceeds `most`, both in bytes. `what` begins the message."""
     if size > most:
         raise PastALimit(f"{what} {size / 2**20:,.1f} MiB, and the limit is {most >> 20:,} MiB")
 
 
 def leaves_of(tree: object) -> Iterator[object]:
-    """A value that is shared counts each time that it is reached, so a small file cannot stand for a huge one."""
+    """Yield the leaves of nested containers, and raise PastALimit if they are too many or too deep.
+
+    A shared value counts each time that it is reached, so a small file cannot expand into a huge one.
+    """
     level, count = [tree], 0
     for _ in range(MOST_DEPTH + 1):
         inner: list[object] = []
@@ -47,7 +51,10 @@ def check_nesting(tree: object) -> None:
 
 
 def read_settings_file(path: Path, parse: Callable[[str], Any]) -> Any:
-    """Editors on Windows add a byte-order mark, or save UTF-16."""
+    """Read a text file and `parse` it, within the limits. Any failure raises UsageError.
+
+    A byte-order mark and UTF-16 are accepted, because editors on Windows write them.
+    """
     try:
         check_size("it takes", path.stat().st_size, MOST_CONFIG_BYTES)
         data = path.read_bytes()

@@ -28,11 +28,13 @@ _destination: ContextVar[_Destination | None] = ContextVar("log_destination", de
 
 
 class _Router(logging.Handler):
+    """Sends each record to the current thread's destination, dropping repeated warnings."""
+
     def emit(self, record: logging.LogRecord) -> None:
         destination, text = _destination.get() or _Destination(), record.getMessage()
         is_warning = record.levelno >= logging.WARNING
         if is_warning and destination.warnings.setdefault(text, record) is not record:
-            return  # every worker may have the same to say
+            return  # every worker may log the same warning
         if destination.file:
             destination.file.handle(record)
         if is_warning:
@@ -42,7 +44,7 @@ class _Router(logging.Handler):
 
 
 class _File(logging.FileHandler):
-    """A full disk costs lines of the log, and not the run."""
+    """A file handler that ignores write errors, so that a full disk does not end the run."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass
@@ -54,19 +56,22 @@ class _File(logging.FileHandler):
 
 @contextlib.contextmanager
 def log_to_console() -> Iterator[None]:
-    """For one command. One that a callback gives also writes to the file of its run."""
+    """Print the log for the duration of one command.
+
+    A command that is started from a training callback also writes to that run's log file.
+    """
     with forgiving_console(), _routed(), _sending(warnings={}):
         yield
 
 
 def only_warnings(prefix: str) -> contextlib.AbstractContextManager[None]:
-    """For a process that shares its console with one that reports for both."""
+    """Print only warnings, each after `prefix`, in a process whose console another process reports to."""
     return _sending(prefix=prefix)
 
 
 @contextlib.contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """It begins with the warnings from before the run had a folder."""
+    """Also write the log to `path`, starting with the warnings from before the run had a folder."""
     if path.is_symlink() or path.is_fifo():  # a run from elsewhere must not make us write outside it, or wait
         path.unlink()
     with contextlib.closing(_File(path, encoding="utf-8", errors="backslashreplace")) as file, _sending(file=file):

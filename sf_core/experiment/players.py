@@ -1,4 +1,4 @@
-"""Who plays each agent in `enjoy` and `eval`."""
+"""Loading the players of `enjoy` and `eval`, and assigning one to each agent."""
 
 import logging
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ RANDOM = "random"
 
 
 class Player(NamedTuple):
+    """A loaded model, with the spec, config and custom parts that rebuild it in another process."""
+
     model: ActorCritic
     spec: EnvSpec
     config: ModelConfig
@@ -33,6 +35,8 @@ class Player(NamedTuple):
 
 @dataclass(frozen=True)
 class Players:
+    """The distinct players in a game, by name, and which of them controls each agent."""
+
     names: list[str]
     loaded: list[Player | None]  # None plays at random
     assignment: PlayerAssignment
@@ -41,7 +45,10 @@ class Players:
 def load_players(
     settings: Settings, wanted: MatchConfig, spec: EnvSpec, custom: CustomParts, own: Checkpoint | None = None
 ) -> Players:
-    """`own` is the checkpoint of --policy_index, where exactly that one must play."""
+    """Load the players that --players names, or else the run's own policies.
+
+    `own` is an already opened checkpoint of --policy_index, for when exactly that one must play.
+    """
     config, kinds = settings.config, spec.agent_kinds
     if wanted.players and len(kinds) % len(wanted.players):
         raise UsageError(
@@ -60,12 +67,12 @@ def load_players(
             agents = " ".join(agent.name for agent in spec.agents)
             raise UsageError(f"--players gives {name} agents with unlike spaces. Name a player for each of: {agents}.")
         opened = own if name == first else None
-        loaded.append(None if name == RANDOM else _enter(name, opened, settings, spec, kind, custom))
+        loaded.append(None if name == RANDOM else _load_player(name, opened, settings, spec, kind, custom))
     return Players(names, loaded, PlayerAssignment(tuple(map(names.index, assigned)), swaps))
 
 
 def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
-    """--policy_index in every seat that it can take, and the first policy that can in each of the others."""
+    """Assign --policy_index to every agent that it can control, and the first suitable policy to each other agent."""
     chosen = settings.config.location.policy_index
     if not spec.agents:
         return [str(chosen)]
@@ -76,7 +83,7 @@ def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
 
 
 def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
-    """With the run that it belongs to, if any."""
+    """Open the checkpoint that a player's name refers to. Return it and the run that it belongs to, if any."""
     path = Path(name).expanduser()
     run: RunFolder | None = settings.folder.of_policy(int(name)) if name.isdecimal() else RunFolder(path)
     if path.is_file() and not name.isdecimal():
@@ -90,7 +97,7 @@ def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
     return checkpoint, run
 
 
-def _enter(
+def _load_player(
     name: str, opened: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
 ) -> Player:
     checkpoint, run = (opened, settings.folder) if opened else _open(name, settings)

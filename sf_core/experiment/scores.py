@@ -17,6 +17,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")  # to a spreadsheet
 
 
 def average_line(episodes: Sequence[Episode]) -> str:
+    """Format the mean reward and the mean true objective."""
     if not episodes:
         return "No episode finished, so there is no score."
     reward = fmean(episode["reward"] for episode in episodes)
@@ -25,7 +26,10 @@ def average_line(episodes: Sequence[Episode]) -> str:
 
 
 def player_lines(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]:
-    """None for a lone player. The other lines are about the first."""
+    """Format each player's mean reward and wins. A lone player gets no line.
+
+    The other score lines are about the first player only.
+    """
     lines = []
     for number, name in enumerate(names if len(names) > 1 and episodes else (), 1):
         reward, wins = (sum(episode[f"{key}_{number}"] for episode in episodes) for key in ("reward", "wins"))
@@ -35,6 +39,7 @@ def player_lines(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]
 
 
 def interval_line(episodes: Sequence[Episode]) -> str:
+    """Format Student's confidence interval for the mean reward."""
     rewards = [episode["reward"] for episode in episodes]
     if len(rewards) < 2:
         return "A confidence interval needs two episodes or more."
@@ -47,7 +52,7 @@ def interval_line(episodes: Sequence[Episode]) -> str:
 
 
 def student_quantile(degrees: int) -> float:
-    """The t that holds CONFIDENCE of Student's distribution between -t and t."""
+    """Compute the t for which CONFIDENCE of Student's distribution lies between -t and t."""
     # With t = sqrt(degrees) tan(angle), the density of the angle is proportional to cos(angle)^(degrees - 1).
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 10_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
@@ -55,6 +60,7 @@ def student_quantile(degrees: int) -> float:
 
 
 def write_csv(path: Path, episodes: Sequence[Episode]) -> None:
+    """Write one row per episode. Column names that a spreadsheet would read as formulas are escaped."""
     names = dict.fromkeys(name for episode in episodes for name in episode)
     with (
         writing(path, "Choose another --csv_folder_name.") as temporary,

@@ -1,4 +1,7 @@
-"""From typed flags and a run folder to a config, and back to what config.json holds. Nothing is created here."""
+"""Resolving a run's config from typed flags and saved settings, and preparing it to be saved or shared.
+
+"Typed" flags are those that the user gave explicitly, on the command line or as keywords. Nothing is written here.
+"""
 
 import dataclasses
 import platform
@@ -30,6 +33,11 @@ Purpose = Literal["train", "play", "read"]  # reading builds no env
 
 @dataclass(frozen=True)
 class Settings:
+    """A resolved config, with its env family, its run folder and the sources that it was resolved from.
+
+    `typed` flags override the `saved` settings of an earlier run, which override `defaults`.
+    """
+
     config: Config
     family: EnvFamily
     folder: RunFolder
@@ -38,7 +46,7 @@ class Settings:
     defaults: Mapping[str, object]  # the family's, or its preset's
 
     def for_env(self, has_images: bool, num_agents: int, has_memory: bool | None = None) -> "Settings":
-        """With the defaults that depend on the env, once it has been seen."""
+        """Resolve the config again, adding the defaults that depend on the probed env."""
         defaults = {
             **defaults_for(has_images, num_agents, self.config.batch, self.config.policies.self_play),
             **self.defaults,
@@ -47,6 +55,7 @@ class Settings:
         return dataclasses.replace(self, config=config)
 
     def evaluation_env_options(self) -> Any:
+        """Build the options of the env that is used for evaluation during training."""
         values, other = self.config.flat(), self.config.evaluation.eval_env
         arguments = values.get("eval_env_kwargs") or (None if other else values.get("env_kwargs"))
         family = family_of(other) if other else self.family
@@ -54,24 +63,25 @@ class Settings:
         return for_one_env(options) if other else options
 
     def free_form(self) -> list[str]:
-        """The env's flags that may hold any text, and are not at their defaults."""
+        """List the env's flags that may hold any text and are not at their defaults."""
         flags, values = flags_of(self.family.options), self.config.flat()
         changed = (name for name, spec in flags.items() if values[name] != self.defaults.get(name, spec.default))
         return [name for name in changed if isinstance(values[name], dict) or flags[name].type is Any]
 
     def to_save(self) -> dict[str, Any]:
+        """Return the contents of config.json: every flag, which of them were typed, and the software versions."""
         values = self.config.flat()
         typed = {name: values[name] for name in (*self.saved.get(TYPED_KEY, ()), *self.typed) if name in values}
         versions = {"python": platform.python_version(), **{name: _version(name) for name in RECORDED_LIBRARIES}}
         return {**self.saved, **values, TYPED_KEY: typed, "versions": versions, "git_hash": _git_commit()}
 
     def passed_on(self) -> list[str]:
-        """The flags that describe the experiment, wherever it is run."""
+        """List the flags that describe the experiment itself, wherever it is run."""
         flags = training_flags(self.family.options)
         return [name for name, spec in flags.items() if spec.is_passed_on]
 
     def to_share(self) -> dict[str, Any]:
-        """What another user's run would inherit, and so no path, device or unknown key of this machine's."""
+        """Return the config to publish: what another run would inherit, with no local path, device or unknown key."""
         flags = training_flags(self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
         shared = {name: values[name] for name in self.passed_on()}
@@ -82,7 +92,10 @@ class Settings:
 def load_playback_settings(
     typed: Mapping[str, object], own: type, idle: Mapping[str, str], purpose: Purpose = "play"
 ) -> Settings:
-    """The settings of the run that a command will use. `own` is the command's section, and `idle` its idle flags."""
+    """Load an existing run's settings for a command other than `train`.
+
+    `own` is the command's flag section. `idle` maps its flags that have no effect to the reason why.
+    """
     folder = RunFolder.at(build_section(LocationConfig, typed))
     if not folder.is_run:
         raise UsageError(folder.describe_absence())
@@ -98,14 +111,14 @@ def load_playback_settings(
 
 
 def earlier_for(typed: Mapping[str, object]) -> Earlier:
-    """What these flags build on: the run's own settings, those of a warm start, or none."""
+    """Return the saved settings that these flags build on, and their env: the run's own, a warm start's, or none."""
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
     saved = read_saved(folder) if run.restart_behavior == "resume" else {}
     earlier = inherited(saved, flags_of(RunConfig))
     differs = any(typed[name] != earlier.get(name, "") for name in ("env", "preset") if name in typed)
     if differs and not folder.has_checkpoints:
-        saved = {}  # a false start on another env or recipe has nothing to pass on
+        saved = {}  # a run on another env or preset that saved no checkpoint has nothing to pass on
     if run.warm_start and not (run.restart_behavior == "resume" and any(folder.checkpoints.glob("*.pth"))):
         saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
         earlier = inherited(saved, flags_of(RunConfig))
@@ -115,7 +128,10 @@ def earlier_for(typed: Mapping[str, object]) -> Earlier:
 
 
 def load_settings(typed: Mapping[str, object], purpose: Purpose = "train", earlier: Earlier | None = None) -> Settings:
-    """`earlier` is given where another machine has the run folder."""
+    """Resolve the config from typed flags, saved settings and the env family's defaults, and check it.
+
+    Pass `earlier`, the result of `earlier_for`, when the run folder is on another machine.
+    """
     folder, run = RunFolder.at(build_section(LocationConfig, typed)), build_section(RunConfig, typed)
     saved, earlier_env = earlier or earlier_for(typed)
     env = run.env or earlier_env
@@ -142,14 +158,17 @@ def load_settings(typed: Mapping[str, object], purpose: Purpose = "train", earli
 
 
 def require_trust(settings: Settings, evaluates: bool = False) -> None:
-    """Asked before an env is built."""
+    """Refuse saved values that could import code or name a file, unless they were typed again.
+
+    Call it before an env is built. `evaluates` extends the check to the evaluation env.
+    """
     values, trusted = settings.config.flat(), {*settings.typed, *([] if evaluates else ["eval_env", "eval_env_kwargs"])}
     check_code_was_typed({name: values[name] for name in ("env", "eval_env") if name not in trusted})
     check_paths_were_typed({name: values[name] for name in settings.free_form() if name not in trusted})
 
 
 def read_saved(folder: RunFolder) -> dict[str, Any]:
-    """The run's settings, whichever tool saved them."""
+    """Read a run's saved settings, converting them if Sample Factory wrote them."""
     saved = folder.read_config()
     if not sample_factory.is_theirs(saved):
         return saved
@@ -160,7 +179,7 @@ def read_saved(folder: RunFolder) -> dict[str, Any]:
 
 
 def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:
-    """Those of the run that holds the weights, if one does, less its seed."""
+    """Read the settings of the run that holds the --warm_start weights, if there is one, without its seed."""
     if restart_behavior != "resume" and folder.contains(source):
         raise UsageError(
             f"--warm_start is in the run that would be cleared, {folder.path}. Choose another --experiment."
@@ -181,7 +200,7 @@ def _version(library: str) -> str:
 
 
 def _git_commit() -> str:
-    """The commit of the working directory's repository: the user's own code."""
+    """Return the commit of the working directory's repository, which holds the user's own code."""
     try:
         return subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):

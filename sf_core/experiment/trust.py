@@ -1,4 +1,4 @@
-"""Saved values that could run code or reach a file. A run may come from a stranger, so these must be typed again."""
+"""Checks on saved values that could run code or name a file. A run may be untrusted, so they must be typed again."""
 
 import json
 import re
@@ -15,6 +15,7 @@ _PLAIN_TEXT = re.compile(r"[\w -]*")
 
 
 def check_code_was_typed(envs: Mapping[str, str]) -> None:
+    """Raise UsageError if a saved env name stands for Python code or imports a module. Pass only untyped flags."""
     for name, value in envs.items():
         if is_label(value):
             raise UsageError(
@@ -28,6 +29,7 @@ def check_code_was_typed(envs: Mapping[str, str]) -> None:
 
 
 def check_paths_were_typed(arguments: Mapping[str, Any]) -> None:
+    """Raise UsageError if a saved value holds text that may be a path. Pass only untyped flags."""
     for name, value in arguments.items():
         if without_paths(value) != value:
             text = shlex.quote(value if isinstance(value, str) else json.dumps(value))
@@ -37,6 +39,7 @@ def check_paths_were_typed(arguments: Mapping[str, Any]) -> None:
 
 
 def without_paths(arguments: Any) -> Any:
+    """Copy nested values, replacing each string that may be a path with WITHHELD."""
     if isinstance(arguments, dict):
         return {name: without_paths(value) for name, value in arguments.items()}
     if isinstance(arguments, list):

@@ -1,4 +1,4 @@
-"""A copy of the curves on Weights & Biases."""
+"""Sending a copy of the summaries to Weights & Biases."""
 
 import contextlib
 import hashlib
@@ -21,10 +21,13 @@ FINISHING_SECONDS = 30.0  # left alone, the client waits for a lost network for 
 
 
 class WandbCurves:
+    """Writes one policy's summaries to a W&B run, with `prefix` before each name."""
+
     def __init__(self, run: Any, prefix: str) -> None:
         self._run, self._prefix, self._defined = run, prefix, set[str]()
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
+        """Log points of (tag, value, step). A failure loses the points, and does not raise."""
         for step, group in itertools.groupby(points, lambda point: point[2]):
             values = {self._prefix + tag: value for tag, value, _ in group}
             try:
@@ -40,7 +43,7 @@ class WandbCurves:
 def wandb_summaries(
     config: WandbConfig, folder: RunFolder, name: str, settings: Mapping[str, Any], policies: int
 ) -> Iterator[list[WandbCurves]]:
-    """One run there, with a writer for each policy. Call it once the folder has an event file."""
+    """Start or resume one W&B run, and yield a writer for each policy. Call it once the folder has an event file."""
     import wandb
 
     try:
@@ -72,7 +75,11 @@ def wandb_summaries(
 
 
 def _run_id(folder: RunFolder) -> str:
-    """Kept in the folder, so a resume carries on the same run there even after a move, and a new start does not."""
+    """Return the W&B run's id, creating it if needed.
+
+    It is stored in the run folder, so a resumed run continues the same W&B run even after a move, and a restarted one
+    does not.
+    """
     path = folder.path / "wandb_id.txt"
     if path.is_file() and re.fullmatch(rb"[0-9a-f]{16}", stored := path.read_bytes()[:100].strip()):
         return stored.decode()

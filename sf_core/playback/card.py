@@ -33,6 +33,7 @@ def model_card(
     wanted: PushConfig,
     needs_code: bool = False,
 ) -> str:
+    """Compose the repository's README.md: the Hub's metadata, the scores, and the commands that use the agent."""
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
     tags += [] if is_label(env) else [_dataset(env)]
     results = [_leaderboard_entry(env, episodes)] if episodes else None
@@ -68,7 +69,7 @@ that folder. Then download the agent, and watch it or train it further:
 
 
 def _leaderboard_entry(env: str, episodes: Sequence[Episode]) -> EvalResult:
-    """The fields and values that the Hub's reinforcement-learning leaderboards read."""
+    """Build the result that the Hub's reinforcement-learning leaderboards read."""
     return EvalResult(
         task_type="reinforcement-learning",
         task_name="reinforcement-learning",
@@ -82,7 +83,7 @@ def _leaderboard_entry(env: str, episodes: Sequence[Episode]) -> EvalResult:
 
 
 def _dataset(env: str) -> str:
-    """The env's name, if the Hub takes it for a data set's id."""
+    """Convert the env's name to one that the Hub accepts as a data set's id."""
     env = env.rpartition(":")[2]
     return env if re.fullmatch(r"([\w-]+/)?[\w.-]+", env, re.ASCII) else plain_name(env)
 
@@ -97,6 +98,7 @@ def _scores(episodes: Sequence[Episode]) -> str:
 
 
 def draw_curve(points: Sequence[Point]) -> bytes:
+    """Plot the training reward against frames, and return it as a PNG."""
     figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     axes.plot([point.env_steps for point in points], [point.value for point in points], marker=".", markersize=3)

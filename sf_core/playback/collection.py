@@ -1,4 +1,4 @@
-"""Trajectories from a trained policy, with no learner, as the env gave and took them."""
+"""The implementation of `sf_core.collect`: raw trajectories from a trained policy, with no learner."""
 
 import contextlib
 import copy
@@ -32,7 +32,10 @@ from sf_core.sampling.evaluation import Evaluation
 
 @dataclass(frozen=True)
 class Transitions:
-    """Arrays of steps x envs x ..., nested as the spaces are. Each batch carries on from the one before."""
+    """One batch from `collect`. Every array is [rollout, num_envs, ...], and each batch continues the one before.
+
+    Observations and actions are nested as their spaces are, and are exactly what the env gave and took.
+    """
 
     obs: Any
     actions: Any
@@ -45,7 +48,7 @@ class Transitions:
 
 
 class _Recorded(gym.Wrapper):
-    """Keeps copies, because an env may write its next observation into the same array."""
+    """Appends each transition to `steps`. It copies them, because an env may reuse its observation array."""
 
     def __init__(self, env: gym.Env, steps: list[tuple[Any, ...]]) -> None:
         super().__init__(env)
@@ -67,7 +70,10 @@ class _Recorded(gym.Wrapper):
 def open_collection(
     settings: Settings, wanted: CollectConfig, env: Env, custom: CustomParts
 ) -> Generator[Transitions, None, None]:
-    """No generator itself, so that a mistake is refused at once and not at the first batch."""
+    """Load the policy and return a generator of batches.
+
+    This function is not a generator itself, so that bad input raises at once and not at the first batch.
+    """
     checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
     device = str(choose_device(wanted.device))
     model, spec, options = agent_for_env(settings, checkpoint, env, custom, device)
@@ -89,19 +95,20 @@ def _batches(
                 envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own, device=device))
         playing = Evaluation(envs, [model], [math.inf] * envs.width, wanted.eval_deterministic, seed)
         while True:
-            opinions = []
+            predictions = []
             with own_randomness(seed := seed + 1):
                 for _ in range(wanted.rollout):
                     playing.step()
-                    opinions.append(playing.log_probs_and_values())
+                    predictions.append(playing.log_probs_and_values())
             kinds = spec.observation_space, spec.action_space, None, spec.observation_space, None, None
             columns = zip(kinds, zip(*steps, strict=True), strict=True)
             arrays = [_stacked(space, values, (wanted.rollout, envs.width)) for space, values in columns]
             steps.clear()
-            yield Transitions(*arrays, *np.stack(opinions, 1))
+            yield Transitions(*arrays, *np.stack(predictions, 1))
 
 
 def _stacked(space: spaces.Space | None, values: Sequence[Any], leading: tuple[int, int]) -> Any:
+    """Stack values of `space` into arrays [*leading, ...], nested as the space is."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = {name: _stacked(part, [value[name] for value in values], leading) for name, part in parts_of(space)}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())

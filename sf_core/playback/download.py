@@ -1,4 +1,4 @@
-"""The `pull` command: a repository on the Hub as a run folder."""
+"""The `pull` command: download a repository from the Hub as a run folder."""
 
 import filecmp
 import logging
@@ -16,14 +16,14 @@ from sf_core.playback import hub
 
 log = logging.getLogger(__name__)
 
-# A stranger names the files, so only those that a run is known to have are taken.
+# The file names are untrusted, so only those that a run is known to have are downloaded.
 AGENT = re.compile(r"(config|cfg)\.json|checkpoint_p\d+/\w[\w.+-]*\.pth")
 EXTRAS = re.compile(r"README\.md|replay\.mp4|learning_curve\.png|\.summary/\d+/events\.out\.tfevents\.[\w.-]+")
 SAFE_TORCH = "2.10"  # before it, a crafted checkpoint can run code despite weights_only=True
 
 
 def pull(repository: str, location: LocationConfig, trust_author: bool) -> None:
-    """A different run that is in the way is moved aside, never written over."""
+    """Download a run into `location`. A different run that is already there is moved aside, never overwritten."""
     _require_safe_loading(repository, trust_author)
 
     def choose(names: list[str]) -> list[str]:

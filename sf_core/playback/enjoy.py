@@ -38,11 +38,14 @@ DEFAULT_FPS = 30  # for an env that states none
 
 
 class Played(NamedTuple):
+    """The finished episodes of an `enjoy` command, and the signal that stopped it, if any."""
+
     episodes: list[Episode]
     stopped_by: signal.Signals | None
 
 
 def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> Played:
+    """Play episodes and log their scores, showing, recording or publishing them as `playback` asks."""
     publication = None
     if playback.push_to_hub:
         from sf_core.playback.publication import Publication  # slow to import, and most runs do not need it
@@ -69,7 +72,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
 def _play(
     name: str,
     playback: EnjoyConfig,
-    factory_for: Callable[[str | None], EnvFactory],  # a render mode
+    factory_for: Callable[[str | None], EnvFactory],  # takes a render mode
     spec: EnvSpec,
     players: Players,
     video: Path | None,
@@ -120,6 +123,7 @@ def _window_possible(can_draw: bool) -> bool:
 def _screen(
     env: gym.Env, playback: EnjoyConfig, video: Path | None, window_title: str | None
 ) -> Iterator[Video | Window | None]:
+    """Yield where the frames go: a video, a window, or None."""
     fps = playback.fps or (getattr(env, "metadata", None) or {}).get("render_fps") or DEFAULT_FPS
     if video:
         with recording(video, fps, math.inf if playback.video_frames < 0 else playback.video_frames) as recorder:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: CustomParts) -> None:
+    """Write the policy as ONNX, and log its inputs and outputs. An env is built only if the spaces are not stored."""
     require_extra("onnx", "onnxscript", "export")
     path = Path(wanted.output).expanduser() if wanted.output else settings.folder.path / "policy.onnx"
     if path.suffix != ".onnx":
@@ -79,7 +80,7 @@ def _trace(policy: ExportedPolicy, opset: int) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter's remarks are about its own workings."""
+    """Silence the exporter's warnings, which are about its own internals."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -19,7 +19,11 @@ EXAMPLE_BATCH = 2  # a tracer would take 1 for a constant
 
 
 class ExportedPolicy(nn.Module):
-    """Every input and output has a batch axis first. A nested action has an output for each leaf."""
+    """The module that is traced for ONNX: preprocessing, the model and action decoding.
+
+    `forward` takes tensors in the order of `examples` and returns them in the order of `output_names`. Each has a batch
+    axis first. A nested action has one output for each leaf.
+    """
 
     def __init__(self, model: ActorCritic, spec: EnvSpec, deterministic: bool) -> None:
         super().__init__()
@@ -55,6 +59,7 @@ def _blank(shape: tuple[int, ...], dtype: Any) -> Tensor:
 
 
 def _arranged(field: ObservationField, value: Tensor) -> Tensor:
+    """Convert a batch of one raw observation field to the model's input, [batch, *field.shape]."""
     if isinstance(field, OneHotField):
         elements = value.reshape(value.shape[0], -1).long().index_select(1, torch.tensor(field.elements.tolist()))
         return (elements == torch.tensor(field.values.tolist())).float()
@@ -64,6 +69,7 @@ def _arranged(field: ObservationField, value: Tensor) -> Tensor:
 
 
 def _decoded(space: Any, columns: Tensor, rescale: bool) -> Tensor:
+    """Convert the model's action columns for one leaf space to the env's actions, [batch, *space.shape]."""
     values, dtype = columns.reshape(-1, *space.shape), _blank((), space.dtype).dtype
     if not isinstance(space, spaces.Box):
         return (values.long() + torch.tensor(np.asarray(getattr(space, "start", 0)).tolist())).to(dtype)

@@ -1,4 +1,4 @@
-"""What an env draws, as the uint8 RGB picture that a video or a window takes."""
+"""Conversion of an env's rendered frame to the uint8 RGB picture that a video or a window takes."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
 
 def as_rgb(drawn: Any) -> np.ndarray:
-    """Height x width x 3. Floats are from 0 to 1, unless one is larger."""
+    """Convert a frame to uint8 [height, width, 3]. Floats are read as 0 to 1, or as 0 to 255 if any is larger."""
     frame = np.asarray(to_numpy(drawn))
     frame = frame[0] if frame.ndim == 4 and len(frame) == 1 else frame[..., None] if frame.ndim == 2 else frame
     if frame.ndim == 3 and frame.shape[2] not in CHANNELS and len(frame) in CHANNELS:

@@ -1,4 +1,4 @@
-"""Talking to the Hugging Face Hub."""
+"""Uploads to and downloads from the Hugging Face Hub, with retries and readable errors."""
 
 import contextlib
 import logging
@@ -32,12 +32,17 @@ HOW_TO_LOG_IN = (
 
 @dataclass(frozen=True)
 class Destination:
+    """The repository to publish to, as USER/NAME, and whether it must be private."""
+
     repository: str
     private: bool
 
 
 def check_destination(repository: str | None, env: str, private: bool) -> Destination:
-    """Everything that can be known before any episode is played. It creates nothing."""
+    """Check the login and the repository's name, owner and visibility, without creating anything.
+
+    Call it before any episode is played. Without `repository`, the name is derived from the env's.
+    """
     if not get_token():
         raise UsageError(f"Publishing needs a Hugging Face login. {HOW_TO_LOG_IN}")
     api = HfApi()
@@ -67,11 +72,12 @@ def check_destination(repository: str | None, env: str, private: bool) -> Destin
 
 
 def plain_name(env: str) -> str:
-    """The env's name in the characters that the Hub allows for a repository, a tag or a data set."""
+    """Reduce an env's name to the characters that the Hub allows for a repository, a tag or a data set."""
     return re.sub(r"\W+", "-", env, flags=re.ASCII).strip("-") or "env"
 
 
 def check_name(name: str) -> None:
+    """Raise UsageError unless `name` is a valid USER/NAME."""
     with contextlib.suppress(HFValidationError):
         validate_repo_id(name)
         if "/" in name:
@@ -82,7 +88,7 @@ def check_name(name: str) -> None:
 
 
 def upload(destination: Destination, files: Files, replaced: re.Pattern[str]) -> str:
-    """Replace the agent in the repository in one commit, and return its address."""
+    """Upload `files` in one commit that deletes the other files matching `replaced`. Return the repository's URL."""
     api = HfApi()
 
     def commit() -> str:
@@ -100,7 +106,10 @@ def upload(destination: Destination, files: Files, replaced: re.Pattern[str]) ->
 
 
 def download(repository: str, choose: Callable[[list[str]], Collection[str]]) -> dict[str, Path]:
-    """The chosen files of one commit, in the client's cache, by their paths in the repository."""
+    """Download the files that `choose` selects, all from one commit.
+
+    Return their paths in the client's cache, keyed by their paths in the repository.
+    """
     api = HfApi()
 
     def fetch() -> dict[str, Path]:
@@ -119,6 +128,7 @@ def download(repository: str, choose: Callable[[list[str]], Collection[str]]) ->
 
 
 def _attempt(action: str, call: Callable[[], Result], waits: tuple[int, ...] = RETRY_SECONDS) -> Result:
+    """Run `call`, retrying temporary faults after each of `waits` seconds, and turn a failure into a message."""
     try:
         return call()
     except UsageError:
@@ -132,20 +142,23 @@ def _attempt(action: str, call: Callable[[], Result], waits: tuple[int, ...] = R
             raise UsageError(f"{action} was refused by the Hub ({detail}). {HOW_TO_LOG_IN}") from error
         wait = _wait_asked_for(status, headers) or next(iter(waits), 0)
         if status not in PASSING_FAULTS or not waits or wait > RATE_LIMIT_SECONDS:
-            raise RunError(f"{action} failed ({detail}). {_remedy(status, wait)}") from error
+            raise RunError(f"{action} failed ({detail}). {_advice(status, wait)}") from error
         log.warning("%s failed (%s). Trying again in %d s.", action, detail, wait)
     time.sleep(wait)
     return _attempt(action, call, waits[1:])
 
 
 def _wait_asked_for(status: int | None, headers: Mapping[str, str]) -> int:
-    """In seconds, or 0. Every reply has a RateLimit header, which matters only once the limit is reached."""
+    """Return the seconds that the Hub asks us to wait, or 0.
+
+    Every reply has a RateLimit header, which matters only once the limit is reached.
+    """
     reset = re.search(r";\s*t=(\d+)", headers.get("RateLimit", "")) if status == 429 else None
     seconds = headers.get("Retry-After", "").strip()
     return int(seconds) if seconds.isdecimal() else int(reset[1]) if reset else 0
 
 
-def _remedy(status: int | None, wait: int) -> str:
+def _advice(status: int | None, wait: int) -> str:
     if status is None:
         return "Check the connection to the Hub, then try again."
     if status == 429:

@@ -1,4 +1,4 @@
-"""Playing one env's episodes, one after another, perhaps onto a screen."""
+"""Playing one env's episodes in turn, optionally showing their frames."""
 
 import logging
 import math
@@ -21,13 +21,13 @@ LONG_EPISODE_SECONDS = 15.0
 
 
 class Screen(Protocol):
-    """Somewhere that frames go: a window or a video."""
+    """A destination for frames, uint8 [height, width, 3]: a window or a video."""
 
     def show(self, frame: np.ndarray) -> None: ...
 
 
 class Shown:
-    """After each step, and so before any reset, shows the env's frame, or those that it has collected."""
+    """An env wrapper that sends the rendered frames to a screen after each step, and so before any reset."""
 
     def __init__(self, env: Any, screen: Screen) -> None:
         self.env, self._screen = env, screen
@@ -43,24 +43,27 @@ class Shown:
         return result
 
     def _gives_lists(self, frames: Any) -> bool:
-        """One frame may be a nested list too."""
+        """Return whether `render` gave a list of frames, and not one frame as a nested list."""
         return isinstance(frames, list) and not (frames and isinstance(frames[0], list))
 
 
 def play_episodes(
     envs: EnvBatch, players: Players, count: int | None, deterministic: bool, seed: int, stop: Callable[[int], bool]
 ) -> Iterator[Episode]:
-    """Yield `count` episodes, or endless ones, until `stop`, given the frames played so far, says so."""
+    """Yield `count` finished episodes, or endless ones if it is None.
+
+    It ends early once `stop`, given the number of frames played so far, returns True.
+    """
     quotas = share_out(count, envs.spec.games) if count else [math.inf] * envs.spec.games
     models = [player.model if player else None for player in players.loaded]
     evaluation, frames = Evaluation(envs, models, quotas, deterministic, seed, players.assignment), 0
-    heard_at = time.monotonic()
+    logged_at = time.monotonic()
     while not evaluation.done and not stop(frames):
         if episodes := [episode for _, episode in evaluation.step()]:
             yield from episodes
-            heard_at = time.monotonic()
-        elif count and time.monotonic() - heard_at > LONG_EPISODE_SECONDS:
-            heard_at = time.monotonic()
+            logged_at = time.monotonic()
+        elif count and time.monotonic() - logged_at > LONG_EPISODE_SECONDS:
+            logged_at = time.monotonic()
             log.info(
                 f"The episode goes on, after {frames:,} frames in all. {IF_ENDLESS} --max_num_frames stops sooner."
             )

@@ -30,7 +30,11 @@ WHOLE_RESULT = "This is all that reset or step returned. Pass the observation al
 
 
 class Policy:
-    """Made by `load_policy`. It takes one observation at a time, as a single env gives it."""
+    """A trained policy, as `load_policy` returns it.
+
+    It takes one observation at a time, as a single env gives it, and normalises it as in training. `observation_space`
+    and `action_space` are the env's.
+    """
 
     def __init__(self, model: ActorCritic, spec: EnvSpec, device: torch.device, seed: int) -> None:
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
@@ -40,9 +44,11 @@ class Policy:
     def act(
         self, obs: Any, state: Tensor | None = None, deterministic: bool = False, *, action_mask: Any = None
     ) -> tuple[Any, Tensor]:
-        """The action, and the state to pass with the next observation. Pass None at the start of an episode.
+        """Choose an action for `obs`. Return it, ready for `env.step`, and the state to pass with the next observation.
 
-        `action_mask` is for an env that gives its mask in the info. One in the observation applies by itself.
+        `state` is the recurrent state, [1, state size]. Pass None at the start of an episode. `deterministic` takes the
+        most likely action instead of sampling one. `action_mask` is for an env that gives its mask in the info. A mask
+        in the observation is applied automatically.
         """
         if self._spec.mask_in_info and action_mask is None:
             warnings.warn("This policy was trained with masks. Pass action_mask=info['action_mask'].", stacklevel=2)
@@ -53,7 +59,10 @@ class Policy:
         return next(iter(self._spec.actions.decode_each(rows[0].cpu().numpy()))), output.state
 
     def value(self, obs: Any, state: Tensor | None = None) -> float:
-        """The expected discounted return, after `reward_scale`."""
+        """Estimate the discounted return from `obs`, in rewards scaled by `reward_scale`.
+
+        `state` is the one that `act` would be given with the same observation.
+        """
         return self._model.returns_normalizer.invert(self._evaluate(obs, state, {}, acts=False).values).item()
 
     @torch.no_grad()
@@ -89,6 +98,7 @@ def open_policy(
     action_space: spaces.Space | None,
     custom: CustomParts,
 ) -> Policy:
+    """Load a run's policy without building its env. This implements `sf_core.load_policy`."""
     location, playing = build_section(LocationConfig, flags), build_section(PlayingConfig, flags)
     folder = RunFolder(Path(run_dir), location.policy_index)
     if not folder.is_run:

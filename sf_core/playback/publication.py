@@ -1,4 +1,4 @@
-"""Publishing an agent, which is a fixed list of files. Nothing else in a run folder leaves the machine."""
+"""Publishing an agent on the Hub. Only a fixed list of files is uploaded, never the rest of the run folder."""
 
 import json
 import logging
@@ -18,12 +18,15 @@ from sf_core.playback.card import CURVE_NAME, VIDEO_NAME, draw_curve, model_card
 
 log = logging.getLogger(__name__)
 
-# An earlier agent's files must not linger.
+# The files of an earlier agent in the repository, which an upload deletes.
 REPLACED = re.compile(rf"checkpoint_p\d+/.*|\.summary/0/.*|{re.escape(CURVE_NAME)}|{re.escape(VIDEO_NAME)}")
 
 
 class Publication:
-    """Made before any episode is played, so that what can be refused is refused first."""
+    """A pending upload. Creating it reads the checkpoints and checks the destination.
+
+    It is created before any episode is played, so that a mistake is reported early.
+    """
 
     def __init__(self, settings: Settings, wanted: PushConfig) -> None:
         self._settings, self._wanted = settings, wanted
@@ -48,6 +51,7 @@ class Publication:
         log.info("Will publish %s to %s%s", paths[chosen], self._to.repository, ", privately" * self._to.private)
 
     def upload(self, video: Path | None, episodes: Sequence[Episode]) -> None:
+        """Upload the config, checkpoints, summaries, video and a model card with the scores of `episodes`."""
         folder, env = self._settings.folder, self._settings.config.run.env
         alone = {} if self._is_team else {"num_policies": 1, "with_pbt": False}
         files: hub.Files = {
@@ -69,7 +73,7 @@ class Publication:
 
 
 def push(settings: Settings, wanted: PushConfig) -> None:
-    """The `push` command, which builds no env."""
+    """Run the `push` command: publish the agent and any existing video, without building an env."""
     folder = settings.folder
     publication = Publication(settings, wanted)
     video = folder.path / VIDEO_NAME

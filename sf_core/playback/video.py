@@ -17,7 +17,10 @@ REMEDY = "Make room on that disk, or choose another --video_name."
 
 
 class Video:
-    """It runs ffmpeg itself, because imageio-ffmpeg's writer ignores the exit status."""
+    """Encodes up to `most_frames` frames into an MP4 file.
+
+    It runs ffmpeg itself, because imageio-ffmpeg's writer ignores the exit status.
+    """
 
     def __init__(self, path: Path, fps: float, most_frames: float) -> None:
         self.frames, self.most_frames = 0, most_frames
@@ -25,7 +28,7 @@ class Video:
         self._encoder: subprocess.Popen[bytes] | None = None
 
     def show(self, frame: np.ndarray) -> None:
-        """A frame of another size than the first is stretched to it."""
+        """Append a frame, uint8 [height, width, 3]. One of another size than the first is stretched to match."""
         if self.frames >= self.most_frames:
             return
         if self._encoder is None:
@@ -42,14 +45,16 @@ class Video:
         self.frames += 1
 
     def finish(self) -> None:
+        """Wait for ffmpeg to complete the file, and raise RunError if it failed."""
         encoder, self._encoder = self._encoder, None
         if encoder:
-            complaints = encoder.communicate()[1].decode(errors="replace").strip()
+            errors = encoder.communicate()[1].decode(errors="replace").strip()
             if encoder.returncode:
-                cause = complaints.partition("\n")[0] or f"status {encoder.returncode}"
+                cause = errors.partition("\n")[0] or f"status {encoder.returncode}"
                 raise RunError(f"ffmpeg could not write a video in {self._path.parent} ({cause}). Is the disk full?")
 
     def abandon(self) -> None:
+        """Kill ffmpeg if it is still running."""
         if self._encoder:
             self._encoder.kill()
             self._encoder.communicate()
@@ -68,7 +73,7 @@ class Video:
 
 @contextlib.contextmanager
 def recording(path: Path, fps: float, most_frames: float) -> Iterator[Video]:
-    """An earlier video is replaced only by a finished one."""
+    """Yield a Video, which replaces any file at `path` only once it is complete."""
     with contextlib.ExitStack() as finishing:
         with writing_errors(path, REMEDY):  # around our own steps alone, since the env may raise an OSError too
             video = Video(finishing.enter_context(replacing(path)), fps, most_frames)

@@ -14,6 +14,7 @@ INVISIBLE_DRIVERS = ("offscreen", "dummy")  # what SDL falls back to
 
 
 def display_available() -> bool:
+    """Return whether a visible window can be opened."""
     if os.name == "posix" and os.uname().sysname == "Linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
         return False  # asking SDL would print its failed attempts
     try:
@@ -26,6 +27,8 @@ def display_available() -> bool:
 
 
 class Window:
+    """A pygame window, opened at the first frame. `dismissed` is set once the user closes it or presses Escape."""
+
     def __init__(self, title: str, fps: float) -> None:
         self.dismissed = False
         self._title, self._period = title, 1 / fps
@@ -33,6 +36,7 @@ class Window:
         self._due = 0.0
 
     def show(self, frame: np.ndarray) -> None:
+        """Show a frame, uint8 [height, width, 3], after sleeping until it is due."""
         height, width = frame.shape[:2]
         if self._surface is None:
             factor = -(-SHORTEST_SIDE // min(height, width))

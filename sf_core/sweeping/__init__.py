@@ -1,1 +1,1 @@
-"""Many runs: planning them, running them here or on Slurm, and ranking them."""
+"""Sweeps: planning a grid of runs, running them locally or on Slurm, and ranking the results."""

@@ -17,7 +17,10 @@ POLL_SECONDS = 0.1
 
 
 def run_locally(trials: Sequence[Trial], most: int | None, must_stop: Callable[[], bool]) -> Iterator[Trial]:
-    """Yields each as it ends. When told to stop, or closed, it has those under way save and waits for them."""
+    """Run the trials, at most `most` at a time, and yield each as it ends.
+
+    When `must_stop` returns True or the generator is closed, running trials are told to save and are waited for.
+    """
     cpus, gpus = Cpus.detect(), [] if all(each.flags.get("device") == "cpu" for each in trials) else visible_gpus()
     lanes = min(len(trials), most or len(gpus) or cpus.usable)
     usable = Cpus(cpus.allowed[: cpus.usable], cpus.usable)  # each run sizes itself by the CPUs that it is given
@@ -48,7 +51,7 @@ def run_locally(trials: Sequence[Trial], most: int | None, must_stop: Callable[[
 
 
 def _guard(run: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
-    """A shell that has the run save and stop if this process dies, in any way. A line of input dismisses it."""
+    """Start a shell that sends the run SIGTERM if this process dies in any way. A line of input ends it harmlessly."""
     quiet = subprocess.DEVNULL
     script = f"read line || kill -TERM {run.pid}"
     return subprocess.Popen(
@@ -57,6 +60,7 @@ def _guard(run: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
 
 
 def visible_gpus() -> list[str]:
+    """List the usable GPUs, as CUDA_VISIBLE_DEVICES would name them."""
     import torch
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -65,7 +69,7 @@ def visible_gpus() -> list[str]:
 
 @contextlib.contextmanager
 def _confined_to(cpus: Sequence[int]) -> Iterator[None]:
-    """A process that is started meanwhile stays so."""
+    """Set the CPU affinity temporarily, so that a process started meanwhile inherits it."""
     if not hasattr(os, "sched_setaffinity"):
         yield
         return

@@ -1,4 +1,4 @@
-"""From a grid to the runs of a sweep. Every one is checked before any starts."""
+"""Expanding a sweep's grid into trials, all of which are checked before any starts."""
 
 import contextlib
 import hashlib
@@ -27,7 +27,7 @@ SUMMARY_SECONDS = 1.0  # a sweep's runs are often short, and are compared by the
 
 
 def plan_trials(typed: Mapping[str, Any], sweep: SweepConfig) -> list[Trial]:
-    """`typed` holds the flags of training, which all runs share."""
+    """Make a trial for each combination of grid values and seed. `typed` holds the training flags that all share."""
     flags = training_flags(*installed_options())
     typed = without_unused_flags(typed, flags)
     check_known_flags([*typed, *(sweep.grid or ())], flags)
@@ -52,6 +52,7 @@ def plan_trials(typed: Mapping[str, Any], sweep: SweepConfig) -> list[Trial]:
 
 
 def _choices(flag: Flag, values: object) -> list[Any]:
+    """Parse one flag's values in the grid, dropping duplicates."""
     listed = values if isinstance(values, list) else values.split(",") if isinstance(values, str) else [values]
     parsed = [flag.parse(value.strip() if isinstance(value, str) else value) for value in listed]
     if not parsed:
@@ -75,7 +76,7 @@ def _validate_sweep(shared: Mapping[str, Any], grid: Mapping[str, list[Any]], sw
 
 
 def _folder_name(varied: Mapping[str, Any]) -> str:
-    """One that would be too long, or could be mistaken for another, ends in a hash."""
+    """Name a combination of values. A name that would be too long or ambiguous ends in a hash."""
     exact = ",".join(f"{name}={_spelled(value)}" for name, value in varied.items())
     safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.ASCII)[:LONGEST_NAME]
     return safe if safe == exact else f"{safe}-{hashlib.sha256(ascii(varied).encode()).hexdigest()[:8]}"
@@ -86,6 +87,7 @@ def _spelled(value: object) -> str:
 
 
 def _check(trial: Trial, flags: Mapping[str, Flag]) -> None:
+    """Raise UsageError if the trial's flags are bad, or differ from those that its folder was trained with."""
     if trial.script is None:  # a script may bring its own env
         config = load_settings(trial.flags).config
         env_factory(config.run.env, config.env_options)
@@ -98,6 +100,7 @@ def _check(trial: Trial, flags: Mapping[str, Flag]) -> None:
 
 @contextlib.contextmanager
 def _naming(trial: Trial) -> Iterator[None]:
+    """Put the trial's name before the message of any UsageError."""
     try:
         yield
     except UsageError as error:

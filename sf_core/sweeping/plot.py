@@ -1,4 +1,4 @@
-"""The picture of a report: each setting's mean curve, in a band from its lowest run to its highest."""
+"""The report's plot: each setting's mean curve, in a band from its lowest run to its highest."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ Curves = Sequence[Sequence[Point]]
 
 
 def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path: Path) -> None:
-    """A panel for each env, with its settings best first."""
+    """Save a plot with one panel per env. `panels` maps each env to its settings' curves, best setting first."""
     figure = Figure(figsize=(9, 4.5 * len(panels)), dpi=110, layout="constrained")
     for axes, (env, settings) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
         for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
@@ -36,7 +36,7 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
 
 
 def aligned(curves: Curves) -> tuple[np.ndarray, np.ndarray]:
-    """The frames that every curve spans, and each one's values there."""
+    """Interpolate curves over the range that all of them span. Return frames [points] and values [curves, points]."""
     end = min(curve[-1].env_steps for curve in curves)
     start = min(end, max(curve[0].env_steps for curve in curves))
     frames = np.unique(np.clip([point.env_steps for curve in curves for point in curve], start, end))
@@ -44,5 +44,5 @@ def aligned(curves: Curves) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _plain(text: str) -> str:
-    """Between two dollar signs, Matplotlib would read a formula."""
+    """Escape dollar signs, between which Matplotlib would read a formula."""
     return text.replace("$", r"\$")

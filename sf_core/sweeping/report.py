@@ -27,13 +27,18 @@ BESIDE_THE_POINT = {"seed", "restart_behavior", *flags_of(LocationConfig, Recove
 
 @dataclass(frozen=True)
 class Run:
+    """One run in a report: its flag values, the names of those that were typed, and its curve of the metric."""
+
     values: dict[str, Any]
     typed: set[str]
     curve: list[Point]
 
 
 def report(places: Sequence[Path], metric: str, picture: Path) -> None:
-    """Each place is a run, or a folder with runs somewhere inside it."""
+    """Rank settings by the last value of `metric`, log a table for each env, and save a plot to `picture`.
+
+    Each place is a run, or a folder with runs somewhere inside it.
+    """
     by_env: dict[str, list[Run]] = defaultdict(list)
     folders = {run.path.resolve(): run for place in places for run in _runs_in(place)}
     for folder in folders.values():
@@ -65,7 +70,7 @@ def _runs_in(place: Path) -> list[RunFolder]:
 
 
 def _describe(folder: RunFolder, curve: list[Point]) -> Run:
-    """What was sized for a machine counts only if it was typed."""
+    """Read the flags that distinguish a run. Those that are sized for a machine count only if they were typed."""
     saved = read_saved(folder)
     typed = set(saved.get(TYPED_KEY, saved))
     flags = training_flags(*installed_options())
@@ -74,6 +79,8 @@ def _describe(folder: RunFolder, curve: list[Point]) -> Run:
 
 
 def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[list[Point]]]:
+    """Group the runs' curves by the flags in which they differ, best mean score first."""
+
     def groups(names: Sequence[str]) -> dict[str, list[list[Point]]]:
         curves = defaultdict(list)
         for run in runs:
@@ -99,7 +106,7 @@ def _table(settings: dict[str, list[list[Point]]]) -> Iterator[str]:
             f"{stdev(scores):.2f}" if len(scores) > 1 else "-",
             min(curve[-1].env_steps for curve in curves),
         )
-        figures = f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"
-        rows.append([str(rank), *figures, str(len(scores)), f"{frames:,}", label])
+        metrics = f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"
+        rows.append([str(rank), *metrics, str(len(scores)), f"{frames:,}", label])
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
     return ("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)

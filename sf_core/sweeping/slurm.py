@@ -26,7 +26,7 @@ POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 30.0  # of this process, and between q
 
 
 class Job:
-    """What runs on a node. On Slurm's warning, submitit calls `checkpoint` from a signal handler, and requeues."""
+    """The callable that runs one trial on a Slurm node."""
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
@@ -43,6 +43,10 @@ class Job:
             raise RunError(f"The run ended with status {status}. See {self._trial.output}.")
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        """Have the run save and stop, and return the job to requeue.
+
+        submitit calls this from a signal handler when Slurm warns that the job's time is nearly up.
+        """
         if self._process:
             self._process.terminate()
             self._wait()
@@ -59,7 +63,10 @@ class Job:
 def run_on_slurm(
     trials: Sequence[Trial], most: int | None, must_stop: Callable[[], bool], config: SlurmConfig, folder: Path
 ) -> Iterator[Trial]:
-    """Yields each as it leaves the queue. When told to stop, or closed, it cancels the rest, which save first."""
+    """Submit the trials as a job array, at most `most` running at a time, and yield each as it leaves the queue.
+
+    When `must_stop` returns True or the generator is closed, the remaining jobs are cancelled, and save first.
+    """
     queued = dict(zip(_submit(trials, most, config, folder / "slurm"), trials, strict=True))
     array = next(iter(queued)).partition("_")[0]
     log.info("Submitted Slurm job %s, whose own logs are in %s", array, folder / "slurm")
@@ -103,7 +110,10 @@ def _submit(trials: Sequence[Trial], most: int | None, config: SlurmConfig, fold
 
 
 def _in_queue(array: str) -> set[str] | None:
-    """None if the controller did not answer. submitit would ask sacct, which needs a database that not all have."""
+    """Return the ids of the array's queued and running jobs, or None if the controller did not answer.
+
+    submitit would ask sacct, which needs a database that not every cluster has.
+    """
     answer = subprocess.run(["squeue", "--noheader", "--array", "--format=%i", f"--jobs={array}"], capture_output=True)
     forgotten = b"Invalid job id" in answer.stderr
     return set(answer.stdout.decode().split()) if answer.returncode == 0 or forgotten else None

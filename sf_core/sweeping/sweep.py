@@ -1,4 +1,4 @@
-"""The `sweep` command: run what is not finished, then rank all."""
+"""The `sweep` command: run the unfinished trials, then rank them all."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def run_sweep(typed: Mapping[str, Any]) -> signal.Signals | None:
-    """Returns the signal that cut it short, if one did."""
+    """Run the sweep that the typed flags describe. Return the signal that stopped it early, if any."""
     typed = {"experiment": "sweep", **typed}
     sweep, slurm, ranking = (
         build_section(SweepConfig, typed),

@@ -1,4 +1,4 @@
-"""A sweep's flags from a TOML file."""
+"""Reading a sweep's flags from a TOML file."""
 
 import tomllib
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from sf_core.experiment.limits import read_settings_file
 
 
 def with_file(path: Path, typed: Mapping[str, Any]) -> dict[str, Any]:
-    """A typed flag wins over the file, whether either varies it or not."""
+    """Merge the file's flags with the typed ones. A typed flag wins, whether or not either has it in the grid."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Name a TOML file of flags, or give them as --name=value.")
     written = {"experiment": path.stem} | read_settings_file(path, tomllib.loads)

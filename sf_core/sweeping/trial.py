@@ -18,6 +18,8 @@ BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
 
 @dataclass(frozen=True)
 class Trial:
+    """One training run of a sweep. `script` is the module that trains it, or None for `sample-forge train`."""
+
     name: str
     flags: dict[str, Any]  # as JSON holds them
     script: str | None
@@ -28,16 +30,18 @@ class Trial:
 
     @property
     def output(self) -> Path:
+        """The file that gets the run's stdout and stderr."""
         return self.folder / "sweep_output.txt"
 
     @property
     def finished(self) -> bool:
-        """With this budget, since a larger one trains it on."""
+        """Whether it has ended successfully with the same budget. With a larger budget, it trains further."""
         record = self.recorded()
         same = all(record.get("flags", {}).get(name) == self.flags.get(name) for name in BUDGETS)
         return same and record.get("status") == 0
 
     def recorded(self) -> dict[str, Any]:
+        """Read the flags and exit status from sweep.json. The result is empty if that is missing or malformed."""
         with contextlib.suppress(UsageError):
             record = read_settings_file(self.folder / "sweep.json", json.loads)
             if isinstance(record, dict) and isinstance(record.get("flags"), dict):
@@ -45,11 +49,12 @@ class Trial:
         return {}
 
     def record(self, status: int | None) -> None:
-        """The exit status, or None while it runs."""
+        """Write the flags and the exit status, which is None while it runs, to sweep.json."""
         with self._writing(), replacing(self.folder / "sweep.json") as temporary:
             temporary.write_text(json.dumps({"flags": self.flags, "status": status}, indent=2) + "\n")
 
     def start(self, environment: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
+        """Start the training process, and record the trial as running."""
         self.record(None)
         command = [sys.executable, "-m", *([self.script] if self.script else ["sf_core", "train"]), *self._arguments()]
         if self.output.is_symlink():
