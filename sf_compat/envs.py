@@ -1,4 +1,4 @@
-"""A script's own envs, and the two interfaces through which a run talks to them."""
+"""Registration of a script's own envs, and Sample Factory's two optional env interfaces."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,13 @@ REGISTERED: dict[str, EnvMaker] = {}
 
 
 def register_env(env_name: str, make_env_func: EnvMaker) -> None:
-    """It is called as make_env_func(env_name, cfg, env_config, render_mode)."""
+    """Register an env factory, which is called as make_env_func(env_name, cfg, env_config, render_mode)."""
     REGISTERED[env_name] = make_env_func
 
 
 class RewardShapingInterface:
+    """Mixin for an env whose reward weights can be changed during training, as PBT does."""
+
     def get_default_reward_shaping(self) -> dict[str, Any] | None:
         raise NotImplementedError
 
@@ -28,6 +30,8 @@ class RewardShapingInterface:
 
 
 class TrainingInfoInterface:
+    """Mixin for an env that follows training progress, in `training_info["approx_total_training_steps"]`."""
+
     def __init__(self) -> None:
         self.training_info: dict[str, Any] = {}
 
@@ -36,6 +40,8 @@ class TrainingInfoInterface:
 
 
 class EnvConfig(dict[str, int]):
+    """An env's `worker_index`, `vector_index` and `env_id`, readable as keys or as attributes."""
+
     def __getattr__(self, name: str) -> int:
         if name not in self:
             raise AttributeError(name)
@@ -43,9 +49,9 @@ class EnvConfig(dict[str, int]):
 
 
 class ScriptEnv:
-    """Declares the frameskip that the script's env applies, and takes training info whether or not that env does.
+    """Wraps a script's env to declare its frameskip, and to accept training info even if the env does not.
 
-    It is no gymnasium.Wrapper, because many scripts' envs are no gymnasium.Env, or take no options in `reset`.
+    It is not a gymnasium.Wrapper, because many scripts' envs are not a gymnasium.Env, or take no options in `reset`.
     """
 
     def __init__(self, env: Any, cfg: Cfg) -> None:
@@ -61,6 +67,7 @@ class ScriptEnv:
 
 
 def make_script_env(make: EnvMaker, cfg: Cfg, name: str, options: Any, render_mode: str | None) -> ScriptEnv:
+    """Call a registered env factory with Sample Factory's arguments, and wrap the env."""
     place = env_context()
     env_config = EnvConfig(worker_index=place.worker_index, vector_index=place.slot_index, env_id=place.env_index)
     return ScriptEnv(make(name, cfg, env_config, render_mode and "rgb_array"), cfg)

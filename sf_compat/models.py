@@ -1,4 +1,4 @@
-"""A script's own encoder, and the parts that it is usually made of."""
+"""Registration of a script's own encoder, and Sample Factory's helpers for building one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,10 @@ EncoderFactory = Callable[[Any, spaces.Dict], nn.Module]
 
 
 class Encoder(nn.Module):
-    """`forward` takes a dict of normalised observations, with images channels first."""
+    """Base class of a script's encoder.
+
+    `forward` maps a dict of normalised observations, with images channels first, to features [batch, get_out_size()].
+    """
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()
@@ -24,11 +27,13 @@ class Encoder(nn.Module):
 
 
 class ModelFactory:
+    """Holds the encoder factory that a script has registered."""
+
     def __init__(self) -> None:
         self.make_encoder: EncoderFactory | None = None
 
     def register_encoder_factory(self, make_encoder: EncoderFactory) -> None:
-        """It is called as make_encoder(cfg, obs_space)."""
+        """Register a function that makes the encoder. It is called as make_encoder(cfg, obs_space)."""
         self.make_encoder = make_encoder
 
 
@@ -40,20 +45,23 @@ def global_model_factory() -> ModelFactory:
 
 
 def make_script_encoder(make: EncoderFactory, cfg: Any, shapes: dict[str, tuple[int, ...]]) -> nn.Module:
+    """Call a script's encoder factory with a Dict space built from the model's input shapes."""
     return make(cfg, spaces.Dict({key: spaces.Box(-np.inf, np.inf, shape) for key, shape in shapes.items()}))
 
 
 def nonlinearity(cfg: Any, inplace: bool = False) -> nn.Module:
+    """Make the activation module that `cfg.nonlinearity` names."""
     return {"elu": nn.ELU(inplace=inplace), "relu": nn.ReLU(inplace), "tanh": nn.Tanh()}[cfg.nonlinearity]
 
 
 def create_mlp(layer_sizes: Sequence[int], input_size: int, activation: nn.Module) -> nn.Sequential:
+    """Build a stack of linear layers, each followed by `activation`."""
     sizes = zip((input_size, *layer_sizes), layer_sizes, strict=False)
     return nn.Sequential(*(layer for before, after in sizes for layer in (nn.Linear(before, after), activation)))
 
 
 class _ImageEncoder(Encoder):
-    """Its weights have the names that they have in Sample Factory."""
+    """A convnet followed by an MLP. Its weights are named as in Sample Factory's checkpoints."""
 
     def __init__(self, cfg: Any, obs_space: spaces.Box) -> None:
         super().__init__(cfg)
@@ -75,4 +83,5 @@ class _ImageEncoder(Encoder):
 
 
 def make_img_encoder(cfg: Any, obs_space: spaces.Box) -> Encoder:
+    """Make the encoder that `cfg` describes, for images [batch, channels, height, width]."""
     return _ImageEncoder(cfg, obs_space)

@@ -1,4 +1,4 @@
-"""The small names that Sample Factory's scripts import: types, statuses and helpers."""
+"""The type aliases, statuses and small helpers that Sample Factory scripts import."""
 
 import argparse
 import logging
@@ -24,24 +24,26 @@ log.propagate = False
 
 
 class ExperimentStatus:
+    """The statuses that `run_rl` and `enjoy` return."""
+
     SUCCESS, FAILURE, INTERRUPTED = 0, 1, 2
 
 
 def str2bool(v: str | bool) -> bool:
-    """The `type` of a boolean flag."""
+    """Parse "True" or "False", in any case. Use it as the argparse `type` of a boolean flag."""
     if str(v).lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError(f"must be True or False, not {v!r}")
     return str(v).lower() == "true"
 
 
 def calc_num_elements(module: nn.Module, module_input_shape: tuple[int, ...]) -> int:
-    """The size of the module's output for one input."""
+    """Count the elements of the module's output for one input, whose shape has no batch axis."""
     with torch.no_grad():
         return module(torch.zeros(1, *module_input_shape)).numel()
 
 
 def convert_space(space: Any) -> spaces.Space:
-    """Gymnasium's equivalent of one of the old Gym's spaces."""
+    """Convert a space of the old Gym to its Gymnasium equivalent."""
     kinds = [kind.__name__ for kind in type(space).__mro__]
     if isinstance(space, spaces.Space):
         return space

@@ -22,7 +22,10 @@ TRAINING_INFO_SECONDS = 1.0
 
 
 class AlgoObserver:
-    """Its methods are called in the script's own process. The first three come before any other process starts."""
+    """Base class for hooks into training. Override the methods that you need.
+
+    They are called in the script's own process, and the first three before any other process starts.
+    """
 
     def on_init(self, runner: "Runner") -> None: ...
 
@@ -38,15 +41,19 @@ class AlgoObserver:
 
 
 class Writer:
+    """The part of TensorBoard's SummaryWriter that `AlgoObserver.extra_summaries` can use."""
+
     def __init__(self, run: "TrainingRun") -> None:
         self._run = run
 
     def add_scalar(self, tag: str, scalar_value: float, global_step: int | None = None) -> None:
-        """The point is drawn at the current frame."""
+        """Log a value at the current frame count. `global_step` is ignored."""
         self._run.log(tag, scalar_value)
 
 
 class Runner:
+    """Sample Factory's runner interface, implemented as a callback of our own training run."""
+
     def __init__(self, cfg: Cfg) -> None:
         self.cfg, self.env_steps = cfg, {0: 0}
         self.policy_avg_stats: dict[str, list[deque[float]]] = {}  # each statistic's last values, for each policy
@@ -60,30 +67,31 @@ class Runner:
         self._observers.append(observer)
 
     def register_episodic_stats_handler(self, func: Callable[["Runner", dict[str, Any], int], None]) -> None:
-        """It is called as func(runner, msg, policy_id) for each episode, whose statistics are msg["episodic"]."""
+        """Have func(runner, msg, policy_id) called for each episode, whose statistics are in msg["episodic"]."""
         self._episode_handlers.append(func)
 
     def update_reward_shaping(self, policy_id: int, reward_shaping: dict[str, Any]) -> None:
-        """The envs get it for that policy's agents, at its next update."""
+        """Set the reward shaping of one policy's agents. The envs get it at that policy's next update."""
         self._shaping[policy_id] = reward_shaping
 
     def init(self) -> int:
-        self._tell(lambda observer: observer.on_init(self))
-        self._tell(lambda observer: observer.on_connect_components(self))
+        """Call the observers' `on_init` and `on_connect_components`, and return SUCCESS."""
+        self._notify(lambda observer: observer.on_init(self))
+        self._notify(lambda observer: observer.on_connect_components(self))
         return SUCCESS
 
     def run(self) -> int:
-        """A mistake in the settings raises UsageError."""
+        """Train, and return an ExperimentStatus. Bad settings raise UsageError."""
         try:
             with command(), translated(self.cfg, trains=True) as (flags, code, resolved):
                 self._summary_seconds, self._window = resolved.experiment_summaries_interval, resolved.stats_avg
-                self._tell(lambda observer: observer.on_start(self))
+                self._notify(lambda observer: observer.on_start(self))
                 stopped_by = train_with(flags, code | {"callback": self._after_update}).stopped_by
             status = SUCCESS if stopped_by is None else INTERRUPTED
         except RunError as error:
             print(f"Error: {error}", file=sys.stderr)
             status = FAILURE
-        self._tell(lambda observer: observer.on_stop(self))
+        self._notify(lambda observer: observer.on_stop(self))
         return status
 
     def _after_update(self, run: "TrainingRun") -> None:
@@ -91,10 +99,10 @@ class Runner:
         self.env_steps[policy] = run.env_steps
         for episode in run._progress.new_episodes:
             self._note_episode(episode, policy)
-        self._tell(lambda observer: observer.on_training_step(self, self._updates))
+        self._notify(lambda observer: observer.on_training_step(self, self._updates))
         if now - self._summarized_at.get(policy, -math.inf) >= self._summary_seconds:
             self._summarized_at[policy] = now
-            self._tell(lambda observer: observer.extra_summaries(self, policy, Writer(run), run.env_steps))
+            self._notify(lambda observer: observer.extra_summaries(self, policy, Writer(run), run.env_steps))
         if now - self._informed_at >= TRAINING_INFO_SECONDS:
             self._informed_at = now
             run.call_envs("set_training_info", {"approx_total_training_steps": run.env_steps})
@@ -111,7 +119,7 @@ class Runner:
         for handler in self._episode_handlers:
             handler(self, {"episodic": stats, "policy_id": policy}, policy)
 
-    def _tell(self, call: Callable[[AlgoObserver], None]) -> None:
+    def _notify(self, call: Callable[[AlgoObserver], None]) -> None:
         for observer in self._observers:
             call(observer)
 
@@ -121,12 +129,13 @@ def make_runner(cfg: Cfg) -> tuple[Cfg, Runner]:
 
 
 def run_rl(cfg: Cfg) -> int:
+    """Train with `cfg`, and return an ExperimentStatus."""
     runner = Runner(cfg)
     return runner.init() or runner.run()
 
 
 def enjoy(cfg: Cfg) -> tuple[int, float]:
-    """The status, and the mean reward."""
+    """Play the trained agent, and return an ExperimentStatus and the mean episode reward."""
     with command(), translated(cfg, trains=False) as (flags, code, _):
         episodes, stopped_by = enjoy_with(flags, code)
     reward = fmean(episode["reward"] for episode in episodes) if episodes else float("nan")

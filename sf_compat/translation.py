@@ -1,4 +1,4 @@
-"""From a script's `cfg` and what it has registered, to the flags, code and env family that sf_core takes."""
+"""Translation of a script's `cfg` and registrations into the flags, code and env family that sf_core takes."""
 
 import contextlib
 import copy
@@ -25,6 +25,8 @@ READ_FIRST = {"env", "restart_behavior", "warm_start", *flags_of(LocationConfig)
 
 
 class Translation(NamedTuple):
+    """The arguments for one of sf_core's commands: flag values, and the user's code by keyword."""
+
     flags: dict[str, Any]
     code: dict[str, Any]
     cfg: Cfg  # with a saved run's values
@@ -32,7 +34,10 @@ class Translation(NamedTuple):
 
 @contextlib.contextmanager
 def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
-    """The script's env becomes a family. So its flags are saved with a run, and its defaults lose to a saved run's."""
+    """Yield the translation of `cfg`, with the script's env registered as an env family meanwhile.
+
+    As a family, its flags are saved with a run, and a saved run's values override its defaults.
+    """
     if cfg.env not in REGISTERED:
         raise UsageError(f"No env {cfg.env!r} is registered. {did_you_mean(cfg.env, REGISTERED, 'Call register_env.')}")
     options, stock = _options_of(cfg), vars(Parser(evaluation=True).parse_args([]))
@@ -56,7 +61,10 @@ def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
 
 
 def _options_of(cfg: Cfg) -> type:
-    """The script's own flags. One that JSON cannot hold reaches the env through `cfg`, and is not saved."""
+    """Build a flag dataclass of the script's own flags.
+
+    A value that JSON cannot hold is left out: it reaches the env through `cfg`, and is not saved.
+    """
     ours = {"cli_args", *TRAINING, *PLAYBACK, *sample_factory.NO_EFFECT} - flags_of(ForTheEnv).keys()
     rules = {name: spec.inherit for name, spec in flags_of(doom.FAMILY.options).items()}
     names = [name for name, value in vars(cfg).items() if name not in ours and _is_plain(value)]

@@ -9,6 +9,8 @@ LONGEST = 24
 
 
 class Curriculum:
+    """Doubles the corridor's length whenever the agent gets 90% of the way on average, up to LONGEST."""
+
     def __init__(self) -> None:
         self.length = 3
 

@@ -9,12 +9,17 @@ import sf_core
 
 
 def make_env() -> gym.Env:
+    """Make a CartPole that observes only the cart's position and the pole's angle."""
     positions = gym.spaces.Box(-np.inf, np.inf, (2,))
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::2], positions)
 
 
 class DifferenceCore(nn.Module):
-    """Remembers its last input, to see how it changed. It takes one step; the framework loops and resets it."""
+    """A recurrent core whose state is its last input, so that it sees how the input changed.
+
+    `forward` takes one step, with inputs and state [batch, in_size]. The framework loops over time and resets the
+    state.
+    """
 
     def __init__(self, in_size: int) -> None:
         super().__init__()

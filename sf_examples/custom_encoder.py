@@ -6,6 +6,8 @@ import sf_core
 
 
 class LayerNormEncoder(nn.Module):
+    """An MLP with layer normalisation, from observations [batch, size] to features [batch, 64]."""
+
     def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
         super().__init__()
         (size,) = shapes["obs"]

@@ -9,6 +9,8 @@ import sf_core
 
 
 class NextObservationHead(nn.Module):
+    """Predicts the next observation from the features and the action, and returns a loss for each sample."""
+
     def __init__(self, in_size: int) -> None:
         super().__init__()
         self.predict = nn.Linear(in_size + 1, 4)  # CartPole has one action and four observed values

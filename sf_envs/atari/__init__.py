@@ -11,6 +11,7 @@ from sf_envs.atari.settings import DEFAULTS, AtariOptions, sample_factory_defaul
 
 
 def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = None) -> Any:
+    """Make one Atari game, or an EnvPool batch of them with --envpool."""
     if options.envpool:
         return _make_pool(GAMES[name], options)
     if options.env_agents:
@@ -23,7 +24,7 @@ def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = N
 
 
 def _make_pool(rom: str, options: AtariOptions) -> Pool:
-    """As on our own env, an episode is a whole game and rewards are its points."""
+    """Make an EnvPool batch. As in AtariEnv, an episode is a whole game and rewards are its points."""
     skip = options.env_frameskip
     arguments = {"frame_skip": skip, "stack_num": options.env_framestack, "max_episode_steps": frame_limit(rom) // skip}
     pool = Pool(f"{rom.title().replace('_', '')}-v5", options, arguments)
@@ -32,7 +33,7 @@ def _make_pool(rom: str, options: AtariOptions) -> Pool:
 
 
 def register_ale_ids(env_id: str) -> None:
-    """Gymnasium knows ALE's own ids only once ale_py is imported."""
+    """Import ale_py if `env_id` is one of ALE's own ids, which Gymnasium knows only after that import."""
     game = env_id.partition("-")[0].lower().removesuffix("noframeskip")
     if env_id.startswith("ALE/") or game in {rom.replace("_", "") for rom in GAMES.values()}:
         require_extra("atari", "ale_py", env_id)

@@ -11,16 +11,17 @@ from gymnasium import spaces
 from sf_envs.atari.games import frame_limit
 from sf_envs.atari.settings import AtariOptions
 
-cv2.setNumThreads(0)  # a frame is too small to share out, and every core has its own work
+cv2.setNumThreads(0)  # a frame is too small to gain from threads, and every core has its own work
 
 SIDE = 84
 MOST_NOOPS = 30
 
 
 class AtariEnv(gym.Env):
-    """An episode is a whole game and rewards are its points, so a score is never clipped or cut at a life.
+    """An Atari game whose observations are stacked grey screens, uint8 [env_framestack, 84, 84].
 
-    The learner does both: it takes each reward's sign, and ends a return where the info says `life_lost`.
+    An episode is a whole game and rewards are its points, so a score is never clipped or cut at a life. The learner
+    does both: it takes each reward's sign, and ends a return where the info says `life_lost`.
     """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array_list"], "render_fps": 60}  # noqa: RUF012
@@ -50,12 +51,12 @@ class AtariEnv(gym.Env):
         self.ale.reset_game()
         self._frames.clear()
         noops = int(self.np_random.integers(1, MOST_NOOPS + 1))
-        self._unpaid = self._hold(Action.NOOP, noops) + self._start_life()
+        self._reset_reward = self._hold(Action.NOOP, noops) + self._start_life()
         return self._observe(afresh=True), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         lives = self.ale.lives()
-        reward, self._unpaid = self._unpaid + self._hold(self._actions[action], self._frameskip), 0
+        reward, self._reset_reward = self._reset_reward + self._hold(self._actions[action], self._frameskip), 0
         life_lost = 0 < self.ale.lives() < lives and not self.ale.game_over()
         if life_lost:
             reward += self._start_life()
@@ -63,16 +64,20 @@ class AtariEnv(gym.Env):
         return self._observe(afresh=life_lost), float(reward), terminated, truncated, {"life_lost": life_lost}
 
     def render(self) -> Any:
-        """The frames since the last call."""
+        """Return the frames since the last call."""
         frames, self._frames = self._frames, []
         return frames
 
     def _start_life(self) -> int:
-        """Some games wait for the fire button, and some then for a move."""
+        """Press the buttons that start play, and return the points scored.
+
+        Some games wait for fire, then for a move.
+        """
         buttons = self._actions[1:3] if self._actions[1] == Action.FIRE else []
         return sum(self._hold(button, self._frameskip) for button in buttons)
 
     def _hold(self, action: Action, frames: int) -> int:
+        """Repeat an action for `frames` frames, keep the last two screens, and return the points scored."""
         points = 0
         for left in reversed(range(frames)):
             points += self.ale.act(action)

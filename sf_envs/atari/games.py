@@ -18,5 +18,5 @@ GAMES = {f"atari_{_ODD_NAMES.get(rom, rom.replace('_', ''))}": rom for rom in _R
 
 
 def frame_limit(rom: str) -> int:
-    """Half an hour of play; five minutes where an agent that finds nothing can stand still for ever."""
+    """Return an episode's frame limit: half an hour, or five minutes where an agent can stand still for ever."""
     return 18_000 if rom == "montezuma_revenge" else 108_000

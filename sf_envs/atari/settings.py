@@ -35,6 +35,7 @@ DEFAULTS = {
 
 
 def sample_factory_defaults(name: str, options: AtariOptions) -> dict[str, object]:
+    """Return the values of --preset=sample_factory, which differ with --envpool."""
     pooled = {"num_workers": 4, "async_rl": True, "normalize_input": False, "normalize_returns": False}
     return {
         **{"env_frameskip": 4, "env_framestack": 4, "reward_sign": True, "train_for_env_steps": 10**7},

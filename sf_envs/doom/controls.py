@@ -1,4 +1,4 @@
-"""What the agent can do: one choice from each control, turned into the state of the engine's buttons."""
+"""Doom's action spaces: one discrete choice for each control, converted to the state of the engine's buttons."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ Control = tuple[str, ...] | Mouse  # a group of buttons offers none of them, or 
 
 
 class Controls:
+    """The action space of a list of controls: Discrete for one control, and a Tuple of Discrete for several."""
+
     def __init__(self, controls: Sequence[Control]) -> None:
         self.buttons = [name for each in controls for name in _buttons_of(each)]
         self._options = [_options_of(each) for each in controls]
@@ -26,6 +28,7 @@ class Controls:
         self.space: spaces.Space = choices[0] if len(choices) == 1 else spaces.Tuple(choices)
 
     def press(self, action: Any) -> list[float]:
+        """Convert an action to a value for each of `buttons`."""
         if len(self._options) == 1:
             return self._options[0][int(action)]
         return [value for options, choice in zip(self._options, action, strict=True) for value in options[int(choice)]]

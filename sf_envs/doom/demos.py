@@ -9,21 +9,26 @@ from sf_core import UsageError
 
 
 class Demos:
-    """The engine records into its working directory. Only episodes that were played to the end are kept."""
+    """Moves the recordings of finished episodes from the engine's working directory, `scratch`, into `folder`."""
 
     def __init__(self, folder: str, scratch: Path) -> None:
         self._folder, self._scratch = Path(folder).expanduser().absolute(), scratch
         self._current, self._finished = "", ""
 
     def begin(self) -> str:
+        """Return a new file name for the engine to record an episode to."""
         self._current = f"{uuid.uuid4().hex}.lmp"
         return self._current
 
     def finish(self) -> None:
+        """Mark the current episode as played to the end, so that it is kept."""
         self._finished = self._current
 
     def collect(self) -> None:
-        """Call it once the engine has moved on or closed, which is when it writes the file."""
+        """Move the finished episode's recording, if any, into the folder.
+
+        Call it after the engine starts another episode or closes, which is when it writes the file.
+        """
         finished, self._finished = self._finished, ""
         if not finished:
             return

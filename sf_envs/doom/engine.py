@@ -41,9 +41,10 @@ def configure_engine(
     scenario: Scenario,
     options: DoomOptions,
     resolution: vizdoom.ScreenResolution,
-    seat: int = 0,
+    agent_index: int = 0,
     network: str = "-host 1",
 ) -> vizdoom.DoomGame:
+    """Set up an engine for a scenario, without starting it. In a match, `network` holds its host or join arguments."""
     game = vizdoom.DoomGame()
     game.set_doom_game_path(str(PACKAGE / scenario.game))
     if scenario.wad:
@@ -55,7 +56,7 @@ def configure_engine(
     if scenario.bots is not None:
         minutes = options.timelimit or MATCH_MINUTES
         game.add_game_args(f"{network} -deathmatch +timelimit {minutes}")
-        game.add_game_args(f"+name AI{seat}{'' if seat else '_host'} +colorset {seat}")
+        game.add_game_args(f"+name AI{agent_index}{'' if agent_index else '_host'} +colorset {agent_index}")
         game.add_game_args(" ".join(f"+sv_{rule} 1" for rule in MATCH_RULES))
         game.add_game_args(f"+viz_respawn_delay {scenario.respawn_seconds}")
     elif options.timelimit or options.num_bots > 0 or options.num_agents > 1:
@@ -82,12 +83,16 @@ def configure_engine(
 
 
 class Launcher:
-    """Starts the engines of one process, and has them swept up when the last env lets go of it or the process dies."""
+    """Starts this process's engines in a scratch folder.
+
+    A helper process (sweeper.py) cleans up after them when the last env drops the launcher, or this process dies.
+    """
 
     _of_process: ClassVar["weakref.WeakValueDictionary[int, Launcher]"] = weakref.WeakValueDictionary()
 
     @classmethod
     def shared(cls) -> "Launcher":
+        """Return this process's launcher, creating it if no env holds one."""
         return cls._of_process.get(os.getpid()) or cls._of_process.setdefault(os.getpid(), cls())
 
     def __init__(self) -> None:
@@ -107,6 +112,7 @@ class Launcher:
 
     @contextlib.contextmanager
     def starting(self, games: Sequence[vizdoom.DoomGame]) -> Iterator[None]:
+        """Surround the `init` calls of `games`, so that their shared memory is freed however the processes end."""
         _require_shared_memory()
         marker = self.scratch / sweeper.STARTING
         marker.write_text("\n".join(map(str, sweeper.shared_files())))
@@ -121,13 +127,14 @@ class Launcher:
 
 
 def _dismiss(process: subprocess.Popen) -> None:
+    """Tell the sweeper process to clean up and exit, and wait briefly for it."""
     process.send_signal(signal.SIGCONT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.communicate(timeout=2)
 
 
 def _require_shared_memory() -> None:
-    """An engine that runs out of it dies of a bus error."""
+    """Raise UsageError if /dev/shm has no room for another engine, which would die of a bus error."""
     if (
         sweeper.SHARED_MEMORY.is_dir()
         and (usage := shutil.disk_usage(sweeper.SHARED_MEMORY)).free < ENGINE_SHARED_BYTES

@@ -22,10 +22,13 @@ Resolution = vizdoom.ScreenResolution
 
 
 class DoomEnv(gym.Env):
-    """The engine starts at the first reset, so reading the spaces costs nothing.
+    """A Doom scenario for one agent.
 
-    Rendering runs a second engine with the same seed and buttons, larger and a frame at a time. The picture
-    is sharp and smooth, while the agent sees and scores exactly what it did in training.
+    The observation is the screen, uint8 [3, res_h, res_w]. In a scenario with another sense, it is a dict with the
+    screen under "obs". The engine starts at the first reset, so reading the spaces costs nothing.
+
+    Rendering runs a second engine with the same seed and buttons, larger and a frame at a time. The picture is sharp
+    and smooth, while the agent sees and scores exactly what it did in training.
     """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array_list"], "render_fps": vizdoom.DEFAULT_TICRATE}  # noqa: RUF012
@@ -77,11 +80,12 @@ class DoomEnv(gym.Env):
         self._collect_frame()
         return self.begin_episode(), {}
 
-    def configure(self, seat: int, network: str) -> vizdoom.DoomGame:
-        """An engine for one player of a match. The match starts it, makes it this env's `game`, and drives it."""
-        return configure_engine(self._scenario, self._options, self._resolution, seat, network)
+    def configure(self, agent_index: int, network: str) -> vizdoom.DoomGame:
+        """Set up an engine for one player of a match. The match starts it, makes it this env's `game`, and steps it."""
+        return configure_engine(self._scenario, self._options, self._resolution, agent_index, network)
 
     def begin_episode(self) -> Any:
+        """Reset the reward bookkeeping once the engine has a new episode, and return the first observation."""
         if self._shaper:
             self._shaper.reset()
         self._health, self._true_objective = math.inf, 0.0  # as in Sample Factory, the first step earns no bonus
@@ -103,6 +107,7 @@ class DoomEnv(gym.Env):
         return observation, reward, False, False, {}
 
     def observe_and_shape(self, reward: float = 0.0) -> tuple[Any, float]:
+        """Return the current observation, and `reward` plus this step's shaping rewards."""
         observation = self._observe()
         if self._shaper:
             reward += self._shaper.reward(self._variables)
@@ -120,7 +125,7 @@ class DoomEnv(gym.Env):
         self._shaper.scheme = reward_shaping
 
     def render(self) -> Any:
-        """The frames since the last call."""
+        """Return the frames since the last call."""
         frames, self._frames = self._frames, []
         return frames
 
@@ -132,6 +137,7 @@ class DoomEnv(gym.Env):
         self._launcher = self._demos = None
 
     def add_bots(self, game: vizdoom.DoomGame) -> None:
+        """Replace the game's bots with new ones, if the scenario is a deathmatch."""
         if self._scenario.bots is not None:
             game.send_game_command("removebots")
             for _ in range(self._scenario.bots if self._options.num_bots < 0 else self._options.num_bots):

@@ -24,7 +24,10 @@ Variable = vizdoom.GameVariable
 
 
 class DoomMatch(gym.Env):
-    """It resets itself. Its frames show what each agent sees, side by side."""
+    """A multi-agent env whose actions and results are lists with one item per agent.
+
+    It resets itself when a match ends. Its rendered frames show what each agent sees, side by side.
+    """
 
     is_multiagent = True
 
@@ -63,7 +66,7 @@ class DoomMatch(gym.Env):
                 self._frames.append(_side_by_side([game.get_state().screen_buffer for game in games]))
         ends, cuts = [over] * self.num_agents, [False] * self.num_agents
         if over:
-            infos = [_standing(game) for game in games]
+            infos = [_final_info(game) for game in games]
             return self.reset()[0], [0.0] * self.num_agents, ends, cuts, infos
         observations, rewards = zip(*(player.observe_and_shape() for player in self.players), strict=True)
         return list(observations), list(rewards), ends, cuts, [{} for _ in games]
@@ -75,7 +78,7 @@ class DoomMatch(gym.Env):
         self.players[agent_idx].set_reward_shaping(reward_shaping)
 
     def render(self) -> Any:
-        """The frames since the last call."""
+        """Return the frames since the last call."""
         frames, self._frames = self._frames, []
         return frames
 
@@ -94,7 +97,10 @@ class DoomMatch(gym.Env):
         self._launcher = Launcher.shared()
         for attempts_left in reversed(range(START_ATTEMPTS)):
             network = Network(self.num_agents, self._launcher.scratch)
-            games = [player.configure(seat, network.arguments(seat)) for seat, player in enumerate(self.players)]
+            games = [
+                player.configure(agent_index, network.arguments(agent_index))
+                for agent_index, player in enumerate(self.players)
+            ]
             for game in games:
                 game.set_seed(seed)
             try:
@@ -110,8 +116,11 @@ class DoomMatch(gym.Env):
         return network
 
 
-def _standing(game: vizdoom.DoomGame) -> dict[str, Any]:
-    """A win is more frags than every other player, bots included."""
+def _final_info(game: vizdoom.DoomGame) -> dict[str, Any]:
+    """Build a player's info at the end of a match. The true objective is 1 for a win, and otherwise 0.
+
+    A win is more frags than every other player, bots included.
+    """
     read = game.get_game_variable
     frags = [read(getattr(Variable, f"PLAYER{n}_FRAGCOUNT")) for n in range(1, int(read(Variable.PLAYER_COUNT)) + 1)]
     own = read(Variable.FRAGCOUNT)

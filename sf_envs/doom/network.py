@@ -1,4 +1,4 @@
-"""The engines of one match, linked over loopback. They wait for each other, so one that is lost would hang the rest."""
+"""The engines of one match, connected over loopback. They run in lockstep, so losing one would hang the rest."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ LAUNCH_SECONDS = 5
 
 
 class Network:
-    """A port, and a watchdog that kills every engine of the match once a call to them cannot return."""
+    """Starts and steps a match's engines together. A watchdog kills them all once a call to them cannot return."""
 
     def __init__(self, players: int, scratch: Path) -> None:
         self._players, self._scratch = players, scratch
@@ -33,12 +33,18 @@ class Network:
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def arguments(self, seat: int) -> str:
-        role = f"-join {LOOPBACK}:{self._port}" if seat else f"-host {self._players} -port {self._port} -netmode 0"
+    def arguments(self, agent_index: int) -> str:
+        """Return the engine's arguments for one agent. Agent 0 hosts the match, and the others join it."""
+        role = (
+            f"-join {LOOPBACK}:{self._port}" if agent_index else f"-host {self._players} -port {self._port} -netmode 0"
+        )
         return f"{role} +viz_connect_timeout {STALL_SECONDS}"
 
     def start(self, games: Sequence[vizdoom.DoomGame]) -> None:
-        """An `init` whose engine is lost may never return. So each has a thread that can be left behind."""
+        """Start every engine, and wait until they have connected.
+
+        An `init` whose engine has died may never return, so each runs in a daemon thread.
+        """
         starts: list[Future[None]] = []
         with _silenced():
             for game in games:
@@ -54,7 +60,7 @@ class Network:
             raise TimeoutError("The engines of a match did not find each other.")
 
     def call(self, function: Callable[[vizdoom.DoomGame], None], games: Sequence[vizdoom.DoomGame]) -> None:
-        """On all at once. One after another, they can hang."""
+        """Call `function` on every engine concurrently. Called one after another, they can hang."""
         self._call = object()
         others = [self._threads.submit(function, game) for game in games[1:]]
         try:
@@ -72,7 +78,10 @@ class Network:
         self._threads.shutdown(wait=False)
 
     def _watch(self) -> None:
-        """It counts its own polls, so that time in which the whole job was suspended is no stall."""
+        """Kill the engines if a call stalls or one of them dies during it.
+
+        Time is counted in polls, so that suspending the whole job does not look like a stall.
+        """
         call, seconds = None, 0.0
         while not self._closed.wait(POLL_SECONDS):
             seconds = seconds + POLL_SECONDS if self._call is not None and self._call is call else 0.0
@@ -101,7 +110,7 @@ def _fulfil(future: Future[None], function: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """Engines that are launched meanwhile inherit no terminal, which they would fill with their handshakes."""
+    """Discard stdout and stderr meanwhile, so that new engines do not fill the terminal with their handshakes."""
     sys.stdout.flush()
     with contextlib.ExitStack() as undo:
         nowhere = undo.enter_context(Path(os.devnull).open("wb"))
@@ -113,7 +122,10 @@ def _silenced() -> Iterator[None]:
 
 
 def _reserve_port() -> socket.socket:
-    """The engine binds its UDP port only later. Holding the TCP port of that number keeps other matches off it."""
+    """Find a free UDP port, and return a TCP socket bound to the same number.
+
+    The engine binds its UDP port only later. Until then, the TCP socket keeps other matches off it.
+    """
     while True:
         reservation = socket.socket()
         reservation.bind((LOOPBACK, 0))

@@ -1,6 +1,7 @@
-"""Resizing a uint8 frame, height x width x channels, to the very pixels that OpenCV gives and agents learned from.
+"""Resizing a uint8 frame, [height, width, channels], to exactly the pixels that OpenCV gives.
 
-OpenCV is not a dependency: its newest builds make pip replace NumPy 1, and its two builds overwrite each other.
+Published agents were trained on those pixels. OpenCV is not a dependency: its newest builds make pip replace NumPy 1,
+and its two builds overwrite each other.
 """
 
 import functools
@@ -23,14 +24,14 @@ def resize_bilinear(frame: np.ndarray, height: int, width: int) -> np.ndarray:
 
 @functools.cache
 def _nearest_pixels(shape: tuple[int, ...], height: int, width: int) -> np.ndarray:
-    """Indices into the flattened frame."""
+    """Compute each output value's index in the flattened frame, [height, width, channels]."""
     rows, columns = (np.arange(new) * (1 / (new / old)) for old, new in ((shape[0], height), (shape[1], width)))
     return np.arange(np.prod(shape)).reshape(shape)[np.ix_(rows.astype(int), columns.astype(int))]
 
 
 @functools.cache
 def _bilinear_plan(shape: tuple[int, ...], height: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The indices of each pixel's four neighbours, 2 x 2 x height x width x channels, and their two weights."""
+    """Compute the indices of each pixel's four neighbours, [2, 2, height, width, channels], and their weights."""
     (rows, down), (columns, across) = _neighbours(shape[0], height), _neighbours(shape[1], width)
     across[:, columns[0] == columns[1]] = [[ONE], [0]]
     corners = np.arange(np.prod(shape)).reshape(shape)[rows[None, :, :, None], columns[:, None, None, :]]
@@ -40,7 +41,7 @@ def _bilinear_plan(shape: tuple[int, ...], height: int, width: int) -> tuple[np.
 
 
 def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis: the two old pixels around each new one's centre, and their weights. Both are 2 x new."""
+    """Find the two old pixels around each new pixel's centre along one axis, and their weights. Both are [2, new]."""
     centres = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
     before, share = np.divmod(centres, np.float32(1))
     pixels = np.clip([before, before + 1], 0, old - 1).astype(int)

@@ -1,7 +1,7 @@
-"""The scenarios.
+"""The definition of every Doom scenario, by env name.
 
-Buttons, rewards and rendering are set here, not read from ViZDoom's .cfg files, which differ from what
-Sample Factory's agents were trained on.
+Buttons, rewards and rendering are set here, not read from ViZDoom's .cfg files, which differ from what Sample Factory's
+agents were trained on.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ Shown = Literal["hud", "weapon", "crosshair"]
 
 @dataclass(frozen=True)
 class Scenario:
+    """A Doom task: its map, controls, rewards and time limit, and what the agent observes."""
+
     wad: str | None  # None plays the base game's own map
     controls: tuple[Control, ...]
     shown: tuple[Shown, ...] = ()

@@ -19,6 +19,8 @@ Variables = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Sense:
+    """An extra observation: its key and space, how to enable it in the engine, and how to read it."""
+
     key: str
     space: spaces.Box
     enable: Callable[[vizdoom.DoomGame, int], None]  # (engine, frames per step)
@@ -35,7 +37,7 @@ def _enable_sound(game: vizdoom.DoomGame, frames: int) -> None:
 
 
 def _loudness_and_balance(state: vizdoom.GameState, variables: Variables) -> np.ndarray:
-    """How loud each ear is, and which is the louder."""
+    """Return the left and right channels' loudness, and their balance from -1 (left) to 1 (right)."""
     left, right = np.sqrt(np.square(np.asarray(state.audio_buffer) / 2**15).mean(0))
     return np.array([left, right, (right - left) / (right + left + 1e-6)], np.float32)
 
@@ -46,6 +48,7 @@ def _enable_messages(game: vizdoom.DoomGame, frames: int) -> None:
 
 
 def _hashed_words(state: vizdoom.GameState, variables: Variables) -> np.ndarray:
+    """Encode the game's messages as a hashed bag of words, [WORD_BUCKETS]."""
     present = np.zeros(WORD_BUCKETS, np.float32)
     for word in (state.notifications_buffer or "").split():
         present[zlib.crc32(word.encode()) % WORD_BUCKETS] = 1
@@ -53,6 +56,8 @@ def _hashed_words(state: vizdoom.GameState, variables: Variables) -> np.ndarray:
 
 
 def _measurements(state: vizdoom.GameState, variables: Variables) -> np.ndarray:
+    """Return the scaled game variables, such as health, weapons and ammunition, [MEASUREMENTS]."""
+
     def amount(name: str) -> float:
         return max(0.0, variables.get(name, 0.0))
 

@@ -1,4 +1,4 @@
-"""Rewards for what helps in a fight, beside the scenario's own."""
+"""Reward shaping for the battles and matches, which is added to the scenario's own reward."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -12,7 +12,11 @@ WEAPON_WORTH = (1, 1, 1, 5, 5, 5, 10, 10)
 
 
 def fighting_scheme(between_agents: bool = False) -> Scheme:
-    """`delta` pays for each unit that a variable rises, and that it falls. `selected_weapon` pays for each step."""
+    """Return the default shaping weights.
+
+    `delta` maps a game variable to its rewards per unit of (increase, decrease). `selected_weapon` is the reward per
+    step for holding each weapon.
+    """
     delta = {
         "FRAGCOUNT": (1.0, -1.5),
         "DEATHCOUNT": (-0.75, 0.75),
@@ -30,7 +34,7 @@ def fighting_scheme(between_agents: bool = False) -> Scheme:
 
 
 class Shaper:
-    """A variable that the scenario does not expose counts as 0."""
+    """Computes shaping rewards from changes in game variables. One that the scenario does not expose counts as 0."""
 
     def __init__(self, scheme: Scheme) -> None:
         self.scheme = scheme
@@ -41,6 +45,7 @@ class Shaper:
         self._held: deque[int] = deque(maxlen=HELD_STEPS)
 
     def reward(self, now: Mapping[str, float]) -> float:
+        """Return one step's shaping reward, given the game variables after it."""
         now = {**now, "HEALTH": max(0, now.get("HEALTH", 0))}  # a death costs the same, however violent
         before, self._before = self._before, now
         weapon = int(max(0, now.get("SELECTED_WEAPON", 0)))

@@ -1,4 +1,4 @@
-"""A small process that clears up after the engines of its parent, however that ends. It runs as a script.
+"""A script that cleans up after its parent process's Doom engines, however the parent ends.
 
 An engine outlives a killed parent, and while it starts, its shared memory has names that nothing else would remove.
 """
@@ -22,7 +22,10 @@ def shared_files() -> set[Path]:
 
 
 def sweep(scratch: Path) -> None:
-    """`scratch` is the working directory of the parent's engines, and of nothing else."""
+    """Kill the engines, and delete their leftover shared memory and `scratch`.
+
+    `scratch` is the working directory of the parent's engines, and of nothing else.
+    """
     deadline = time.monotonic() + 5
     while (engines := working_in(scratch)) and time.monotonic() < deadline:
         for pid in engines:
@@ -41,7 +44,7 @@ def sweep(scratch: Path) -> None:
 
 
 def working_in(folder: Path) -> dict[int, list[str]]:
-    """The command line of each process whose working directory it is, by its id."""
+    """Return the command line of each process whose working directory is `folder`, by process id."""
     import psutil  # only now, since a sweeper waits for as long as the run lasts
 
     found = {}

@@ -30,6 +30,7 @@ OWN_IDS = {*IDS.values(), *(env_id.replace("-v4", "-v5") for env_id in IDS.value
 
 
 def make_mujoco_env(name: str, options: MujocoOptions, render_mode: str | None = None) -> Any:
+    """Make a MuJoCo task from its Sample Factory name or its Gymnasium id."""
     require_extra("mujoco", "mujoco", name)
     if render_mode:
         choose_backend()
@@ -43,7 +44,10 @@ def make_mujoco_env(name: str, options: MujocoOptions, render_mode: str | None =
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    """Left alone, MuJoCo repeats itself for every env, and writes MUJOCO_LOG.TXT into the working directory."""
+    """Show each of MuJoCo's warnings once.
+
+    Its own handler repeats them for every env, and writes MUJOCO_LOG.TXT into the working directory.
+    """
     if "deprecated" not in message:  # those are about Gymnasium's model files, which the user cannot change
         warnings.warn(f"MuJoCo: {message}", stacklevel=1)
 

@@ -15,7 +15,10 @@ with mujoco.Renderer(model, 8, 8) as renderer:
 
 
 def choose_backend() -> None:
-    """Sets MUJOCO_GL. Each is tried in a process of its own, because a broken one can abort, and cannot be unloaded."""
+    """Set MUJOCO_GL to the first back end that can render, unless it is already set.
+
+    Each is tried in a process of its own, because a broken one can abort, and cannot be unloaded.
+    """
     if "MUJOCO_GL" in os.environ or sys.platform != "linux":
         return
     for backend in ["glfw"] * ("DISPLAY" in os.environ) + ["egl", "osmesa"]:

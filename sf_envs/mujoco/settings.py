@@ -36,6 +36,7 @@ _POOLED = {
 
 
 def sample_factory_defaults(name: str, options: MujocoOptions) -> dict[str, object]:
+    """Return the values of --preset=sample_factory, which depend on the task with --envpool."""
     both = {
         **{"train_for_env_steps": 10**7, "async_rl": False, "use_rnn": False, "adaptive_stddev": False},
         **{"policy_initialization": "torch_default", "value_bootstrap": True, "save_every_sec": 15.0},

@@ -42,6 +42,7 @@ class ParticleOptions(PettingZooOptions):
 
 
 def make_pettingzoo_env(name: str, options: PettingZooOptions, render_mode: str | None = None) -> Any:
+    """Make one of the envs in MAKERS, passing --env_kwargs to its constructor."""
     module, _, function = MAKERS[name].partition(":")
     require_extra("pettingzoo", module.partition(".")[0], name)
     make = getattr(importlib.import_module(module), function)
