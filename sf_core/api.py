@@ -1,4 +1,4 @@
-"""The library's functions. PyTorch is imported only when one is called."""
+"""The public functions `train`, `load_policy` and `collect`. PyTorch is imported only when one is called."""
 
 import os
 import signal
@@ -34,10 +34,22 @@ def train(
     callback: "Callable[[TrainingRun], object] | None" = None,
     **flags: Any,
 ) -> TrainResult:
-    """Train an agent, or carry on training one. Any flag of `sample-forge train` is a keyword.
+    """Train an agent, or resume training one, and return the run's folder and final metrics.
 
-    `env` is a name, or a callable that returns a Gymnasium env or vector env. Bad input raises UsageError, and a
-    failure raises RunError with the worker's traceback. Ctrl-C saves, then raises KeyboardInterrupt.
+    Ctrl-C saves a checkpoint, then raises KeyboardInterrupt.
+
+    Args:
+        env: An env's name, or a callable that returns a Gymnasium env or vector env. A resumed run defaults to its
+            saved name, but a callable must be passed again.
+        eval_env: Another env for evaluation during training, which `eval_every_env_steps` turns on.
+        encoder, core, model, extra_head: Classes or functions that make custom parts of the model.
+            docs/custom-models.md gives each one's contract.
+        callback: Called in this process with a `TrainingRun` after each update.
+        **flags: Any flag of `sample-forge train`, such as `experiment` or `train_for_env_steps`.
+
+    Raises:
+        UsageError: The input is bad.
+        RunError: The run failed. The message carries any worker's traceback.
     """
     code = {"encoder": encoder, "core": core, "model": model, "extra_head": extra_head, "callback": callback}
     with command():
@@ -61,9 +73,20 @@ def load_policy(
     model: Factory | None = None,
     extra_head: Factory | None = None,
 ) -> "Policy":
-    """A run's policy, without building its env. Pass the custom parts that it was trained with.
+    """Load a run's trained policy, without building its env.
 
-    The spaces are needed only for a checkpoint that stores none. Acting does not use `extra_head`.
+    Args:
+        run_dir: The run's folder, such as `TrainResult.run_dir`.
+        load_checkpoint_kind: "latest" or "best".
+        policy_index: Which policy to load, in a run that trained several.
+        device: Where the policy runs, such as "cpu" or "cuda".
+        seed: Seeds the sampling of actions. The default is random.
+        observation_space, action_space: Needed only for a checkpoint that stores no spaces, as Sample Factory's.
+        encoder, core, model: The custom parts that it was trained with, since code is never stored in a run.
+        extra_head: Accepted and ignored, because acting does not use it.
+
+    Raises:
+        UsageError: There is no such run or checkpoint, or it does not fit the spaces or the custom parts.
     """
     from sf_core.models.custom import CustomParts
     from sf_core.playback.policy import open_policy
@@ -86,9 +109,22 @@ def collect(
     model: Factory | None = None,
     **flags: Any,
 ) -> "Generator[Transitions, None, None]":
-    """Endless batches of a run's policy playing its env. Other keywords are flags, such as device or env_kwargs.
+    """Play a run's policy in its env, and return an endless generator of `Transitions`.
 
-    The envs are closed when the iterator is closed or dropped.
+    The envs run in this process, and are closed when the generator is closed or dropped.
+
+    Args:
+        run_dir: The run's folder.
+        env: A name, or a callable that returns a single env with one agent. The default is the run's own env.
+        num_envs: How many envs are played side by side.
+        rollout: The steps of each env in a batch, whose arrays are [rollout, num_envs, ...].
+        deterministic: Take the most likely action instead of sampling one.
+        seed: Seeds the envs and the sampling of actions. The default is random.
+        encoder, core, model: The custom parts that the policy was trained with.
+        **flags: Other flags, such as `device`, `env_kwargs` or `load_checkpoint_kind`.
+
+    Raises:
+        UsageError: The input is bad. It is raised by this call, before the first batch.
     """
     from sf_core.playback.collection import open_collection
 

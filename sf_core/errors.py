@@ -17,9 +17,10 @@ class EnvFault(RunError):
 
 
 class RankLost(RunError):
-    """Another rank is gone. No exchange is half done, so the weights are those of the last whole step."""
+    """Another rank has failed or exited. No exchange is half done, so the weights are those of the last full step."""
 
 
 def did_you_mean(name: str, candidates: Iterable[str], otherwise: str, prefix: str = "") -> str:
+    """Suggest up to three candidates that resemble `name`, each after `prefix`, or else return `otherwise`."""
     matches = difflib.get_close_matches(name, list(candidates), n=3, cutoff=0.6)
     return f"Did you mean {' or '.join(prefix + match for match in matches)}?" if matches else otherwise

@@ -1,4 +1,7 @@
-"""Leaving the caller's process as it was found. Commands run in its loops, notebooks and threads."""
+"""Context managers that change process-wide state and then restore it.
+
+Commands also run inside the user's own loops, notebooks and threads, which they must leave as they were.
+"""
 
 import contextlib
 import errno
@@ -16,7 +19,7 @@ Manager = Callable[[], AbstractContextManager[None]]
 
 
 def shared_between_threads(generator: Callable[[], Iterator[None]]) -> Manager:
-    """As `contextmanager`, for state of the whole process: the first user enters it, and the last one leaves it."""
+    """Like `contextmanager`, for process-wide state: the first user sets it up, and the last to leave restores it."""
     lock, entered, users = threading.RLock(), contextlib.ExitStack(), 0
 
     @functools.wraps(generator)
@@ -40,6 +43,7 @@ def shared_between_threads(generator: Callable[[], Iterator[None]]) -> Manager:
 
 @contextlib.contextmanager
 def environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable temporarily."""
     before, os.environ[name] = os.environ.get(name), value
     try:
         yield
@@ -50,6 +54,7 @@ def environment_variable(name: str, value: str) -> Iterator[None]:
 
 @shared_between_threads
 def restoring_python_generator() -> Iterator[None]:
+    """Restore the state of the `random` module on exit."""
     state = random.getstate()
     yield
     random.setstate(state)
@@ -57,7 +62,7 @@ def restoring_python_generator() -> Iterator[None]:
 
 @shared_between_threads
 def searching_the_working_directory() -> Iterator[None]:
-    """For modules. An installed command, unlike `python -m`, does not look there."""
+    """Add the working directory to `sys.path`. An installed command, unlike `python -m`, does not import from there."""
     folder = str(Path.cwd())
     sys.path.extend(added := [folder] * (folder not in sys.path))
     yield
@@ -66,7 +71,7 @@ def searching_the_working_directory() -> Iterator[None]:
 
 
 class _ForgivingStream:
-    """A console that is gone, or lacks a character, costs some text and not the run."""
+    """Wraps a text stream to ignore write errors and to escape characters that it cannot encode."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -95,7 +100,7 @@ class _ForgivingStream:
 
 @shared_between_threads
 def forgiving_console() -> Iterator[None]:
-    """Whatever anyone prints meanwhile, an env or a callback included, cannot fail."""
+    """Keep printing from raising errors, even in an env or a callback, when the console is closed or limited."""
     with contextlib.ExitStack() as undo:
         # A closed standard stream's number would go to our next socket, and what is printed with it.
         while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and its kin into a request to stop."""
+"""Turning SIGINT (Ctrl-C), SIGTERM and SIGHUP into a request to stop."""
 
 import contextlib
 import os
@@ -21,9 +21,10 @@ class SecondInterrupt(KeyboardInterrupt):
 
 
 class StopSignals:
-    """While active, the first signal asks for an orderly stop, and a second Ctrl-C raises KeyboardInterrupt.
+    """A context manager that records stop signals, so that the caller can stop in good order.
 
-    SIGUSR1 asks for a report, and the work goes on.
+    The first signal is stored in `received`, and a second Ctrl-C raises KeyboardInterrupt. SIGUSR1 asks for a report,
+    and the work goes on.
     """
 
     def __init__(self) -> None:
@@ -36,7 +37,7 @@ class StopSignals:
         wanted = [s for s in STOP_SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
         if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # a caller's own stays
             wanted.append(signal.SIGUSR1)
-        wanted = [number for number in wanted if signal.getsignal(number) is not None]  # C's could not be put back
+        wanted = [number for number in wanted if signal.getsignal(number) is not None]  # None: set in C, unrestorable
         self._previous = handle_in_this_process(wanted if on_main_thread else (), self._note)
         return self
 
@@ -49,6 +50,7 @@ class StopSignals:
             raise Interrupted
 
     def take_request_for_report(self) -> bool:
+        """Return whether SIGUSR1 has arrived since the last call."""
         requested, self._report_requested = self._report_requested, False
         return requested
 
@@ -62,7 +64,10 @@ class StopSignals:
 
 
 def handle_in_this_process(numbers: Iterable[int], handler: Callable[[int], None]) -> dict[int, Any]:
-    """Returns the earlier handlers. They still apply in a process that an env or a callback forks meanwhile."""
+    """Install `handler` for these signals, and return the previous handlers.
+
+    Those still apply in a process that an env or a callback forks meanwhile.
+    """
     owner = os.getpid()
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -78,7 +83,7 @@ def handle_in_this_process(numbers: Iterable[int], handler: Callable[[int], None
 
 @contextlib.contextmanager
 def blocking(*signals: signal.Signals) -> Iterator[None]:
-    """A process that is started meanwhile inherits the mask."""
+    """Block these signals temporarily. A process that is started meanwhile inherits the mask."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

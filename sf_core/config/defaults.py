@@ -4,7 +4,7 @@ import math
 
 from sf_core.config.sections import BatchConfig
 
-# Convolutions are dear, so they are shared and each sample is used less.
+# Convolutions are expensive, so the actor and the critic share them, and each sample is used fewer times.
 IMAGE_DEFAULTS: dict[str, object] = {
     "actor_critic_share_weights": True,
     "nonlinearity": "elu",
@@ -12,11 +12,12 @@ IMAGE_DEFAULTS: dict[str, object] = {
     "num_epochs": 2,
     "learning_rate": 3e-4,
 }
-# A policy that grows sure of itself meets few positions, and forgets the rest.
+# A policy with low entropy reaches few positions against itself, and forgets the rest.
 SELF_PLAY_DEFAULTS: dict[str, object] = {"exploration_loss_coeff": 0.07}
 
 
 def defaults_for(has_images: bool, num_agents: int, batch: BatchConfig, self_play: bool) -> dict[str, object]:
+    """Return the defaults for an env with these properties. `num_agents` is the width of one env."""
     defaults = (IMAGE_DEFAULTS if has_images else {}) | (SELF_PLAY_DEFAULTS if self_play else {})
     if num_agents > batch.trajectories:  # one rollout of a wide vector env would last many batches, each staler
         defaults["batch_size"] = math.ceil(num_agents / batch.num_batches_per_epoch) * batch.rollout

@@ -31,7 +31,7 @@ OTHERS: dict[str, Callable[[Any], Any]] = {
 
 
 def encode(value: Any) -> Any:
-    """What is encoded already stays as it is."""
+    """Convert a value to what JSON can hold, or raise UsageError. An already encoded value is unchanged."""
     kind = type(value)
     if kind in PLAIN:
         return value
@@ -54,6 +54,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any) -> Any:
+    """Rebuild the value that `encode` was given."""
     if isinstance(value, list):
         return [decode(each) for each in value]
     if not isinstance(value, Mapping):
@@ -69,6 +70,7 @@ def decode(value: Any) -> Any:
 
 
 def _contents(value: Any) -> tuple[str | None, Any]:
+    """Return the type tag and JSON contents of a value that JSON lacks, or (None, None) if it is unsupported."""
     kind = type(value)
     if kind is dict:
         return "dict", [[encode(key), encode(each)] for key, each in value.items()]

@@ -9,6 +9,7 @@ from sf_core.errors import UsageError
 
 
 def check_module_name(name: str, module: str | None) -> None:
+    """Raise UsageError unless `module`, the value of the flag `name`, is None or a dotted module name."""
     if module is not None and not re.fullmatch(r"\w[\w.]*", module):
         raise UsageError(f"--{name} must be a module's name, such as my_project.train, not {module!r}.")
 
@@ -115,15 +116,15 @@ class EnjoyConfig(TrustConfig, PushConfig, MatchConfig):
         return self.save_video or self.push_to_hub
 
     def unused_flags(self) -> dict[str, str]:
-        """The flags that the others leave without effect, and why."""
-        idle: dict[str, str] = {}
+        """Map each flag that has no effect, given the other flags, to the reason."""
+        unused: dict[str, str] = {}
         if not self.push_to_hub:
-            idle |= dict.fromkeys(PushConfig.__annotations__, "nothing is published without --push_to_hub")
+            unused |= dict.fromkeys(PushConfig.__annotations__, "nothing is published without --push_to_hub")
         if self.push_to_hub or not self.hf_repository:
-            idle["trust_author"] = "nothing is downloaded"
+            unused["trust_author"] = "nothing is downloaded"
         if not self.records:
-            idle |= dict.fromkeys(("video_name", "video_frames"), "nothing is recorded without --save_video")
-        return idle
+            unused |= dict.fromkeys(("video_name", "video_frames"), "nothing is recorded without --save_video")
+        return unused
 
     def __post_init__(self) -> None:
         super().__post_init__()

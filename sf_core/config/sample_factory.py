@@ -8,7 +8,7 @@ from sf_core.errors import UsageError
 
 PRESET = "sample_factory"
 
-# Every one that a run passes on, and W&B's names. The last four are flags of ours, set to what Sample Factory does.
+# Its defaults for every flag that a run inherits, and for W&B. The last four flags are ours, set to what it does.
 DEFAULTS: dict[str, object] = {
     **{"env": "", "seed": None, "train_for_env_steps": 10**10, "async_rl": True, "num_batches_to_accumulate": 2},
     **{"num_workers": None, "num_envs_per_worker": 2, "worker_num_splits": 2, "policy_workers_per_policy": 1},
@@ -69,13 +69,20 @@ _NOT_PASSED_ON = """experiment train_dir restart_behavior device serial_mode def
 
 
 def expand_prefix(prefix: str) -> str:
-    """Sample Factory takes any unique prefix. Its list of flags is fixed, so ours to come cannot make one ambiguous."""
+    """Expand a unique prefix of one of Sample Factory's flags, as its parser does. Return any other name unchanged.
+
+    Only its fixed list is searched, so a flag that we add later cannot make a prefix ambiguous.
+    """
     matches = [name for name in (*DEFAULTS, *NO_EFFECT, *_NOT_PASSED_ON.split()) if name.startswith(prefix)]
     return matches[0] if len(matches) == 1 else prefix
 
 
 def without_unused_flags(typed: Mapping[str, object], in_use: Collection[str]) -> dict[str, object]:
-    """Each says why it is left out. `in_use` are the flags of the env's family, which may give one a purpose."""
+    """Drop Sample Factory's flags that have no effect here, saying why for each.
+
+    `in_use` are the flags of the env's family, which may give one a purpose. A value that asks for something
+    unsupported raises UsageError.
+    """
     reasons = {name: reason for name, reason in NO_EFFECT.items() if name not in in_use}
     for name in typed.keys() & reasons.keys() & _ONLY.keys():
         text = " ".join(map(str, value)) if isinstance(value := typed[name], list) else str(value)
@@ -85,10 +92,14 @@ def without_unused_flags(typed: Mapping[str, object], in_use: Collection[str]) -
 
 
 def is_theirs(saved: Mapping[str, Any]) -> bool:
+    """Return whether Sample Factory wrote this saved config."""
     return "algo" in saved and "versions" not in saved
 
 
 def as_ours(saved: Mapping[str, Any], preset: Mapping[str, object], our_flags: Collection[str]) -> dict[str, Any]:
-    """What it lacks is as in the preset. A key of its author's own may happen to be spelled like a flag of ours."""
+    """Convert a config that Sample Factory saved, taking what it lacks from the preset.
+
+    A key that only we have as a flag is dropped: it is a script's own, and merely spelled like ours.
+    """
     kept = {name: value for name, value in saved.items() if name in preset or name not in our_flags}
     return {**preset, **kept, "preset": PRESET}

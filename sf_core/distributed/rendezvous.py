@@ -1,4 +1,4 @@
-"""How ranks find each other and agree before training, through torchrun's store. Every wait has an end."""
+"""How ranks find each other and exchange values before training, through torchrun's store. Every wait times out."""
 
 import contextlib
 import json
@@ -24,13 +24,17 @@ SIOCGIFADDR = 0x8915  # from Linux's sockios.h
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """Where the ranks of one attempt meet. The store outlives a restart, and so do the keys of earlier attempts."""
+    """The address of the key-value store that the ranks share, and the key prefix of this attempt at the job.
+
+    The prefix is needed because the store, with the keys of earlier attempts, outlives a restart.
+    """
 
     rank: Rank
     timeout: float
     attempt: str = ""
 
     def connect(self, as_host: bool = False) -> "Store":
+        """Connect to the store, or start it with `as_host`, and return a view of this attempt's keys."""
         from torch.distributed import PrefixStore, TCPStore
 
         patience = timedelta(seconds=self.timeout)
@@ -38,13 +42,17 @@ class StoreAddress:
         return PrefixStore(f"sample-forge/{self.attempt}", store)
 
     def roll_call(self, store: "Store", topic: str, answer: str = "") -> Iterator[str]:
-        """Give this rank's answer, and yield who is awaited until every rank has given one."""
+        """Publish this rank's `answer` under `topic`, and yield status messages until every rank has published one."""
         store.set(f"{topic}/{self.rank.index}", answer)
         deadline, absent = time.monotonic() + self.timeout, list(range(self.rank.size))
         while absent := [index for index in absent if not store.check([f"{topic}/{index}"])]:
             yield self.pause(store, deadline, absent)
 
     def pause(self, store: "Store", deadline: float, absent: list[int]) -> str:
+        """Sleep for one poll, and return a message that names the `absent` ranks.
+
+        Raise if another rank has reported a failure, or `deadline` has passed.
+        """
         if store.check(["failure"]):
             is_usage, message = json.loads(store.get("failure"))
             raise (UsageError if is_usage else RankLost)(message)
@@ -55,7 +63,10 @@ class StoreAddress:
         return f"waiting for {who}"
 
     def interface(self) -> str | None:
-        """The one that reaches the store. Left alone, Gloo goes by the host's name, which often means loopback."""
+        """Find the network interface that reaches the store, or None.
+
+        By default, Gloo chooses by the host's name, which often resolves to loopback.
+        """
         with contextlib.suppress(OSError, ImportError), socket.socket(type=socket.SOCK_DGRAM) as trial:
             import fcntl
 
@@ -69,20 +80,26 @@ class StoreAddress:
 
 
 class Rendezvous:
-    """With one rank, there is nobody to wait for. `interrupt` is called during each wait, and may raise."""
+    """Connects the ranks at start-up, and exchanges values between them.
+
+    With one rank, it never waits. `interrupt` is called during each wait, and may raise.
+    """
 
     def __init__(self, rank: Rank, timeout: float, interrupt: Callable[[], None]) -> None:
         self.rank, self.store_address = rank, StoreAddress(rank, timeout)
         self._interrupt, self._topics = interrupt, 0
         if rank.size > 1:
             with self._reaching_the_store():
-                self._lobby = self.store_address.connect(rank.hosts_store)
-                attempt = self._invite() if rank.is_main else self._be_invited()
+                self._root_store = self.store_address.connect(rank.hosts_store)
+                attempt = self._announce_attempt() if rank.is_main else self._join_attempt()
                 self.store_address = StoreAddress(rank, timeout, attempt)
                 self._store = self.store_address.connect()
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, as JSON."""
+        """Gather a JSON-serialisable value from every rank, in rank order.
+
+        All ranks must call it in the same sequence.
+        """
         if self.rank.size == 1:
             return [value]
         self._topics += 1
@@ -96,7 +113,7 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def telling_of_failure(self) -> Iterator[None]:
-        """So that ranks which are waiting for this one end at once, and with the reason."""
+        """Publish any exception in the store, so that ranks waiting for this one fail at once, with the reason."""
         try:
             yield
         except BaseException as error:
@@ -110,26 +127,30 @@ class Rendezvous:
             if self.rank.hosts_store and self.rank.size > 1:
                 time.sleep(LINGERING_SECONDS)
 
-    def _invite(self) -> str:
-        """Each rank knocks with a word of its own, so it can never take the answer that an earlier one was given."""
+    def _announce_attempt(self) -> str:
+        """On rank 0, draw an id for this attempt and send it to each rank that asks.
+
+        Each rank asks with a random token, so it cannot read the answer from an earlier attempt.
+        """
         attempt, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
         absent = list(range(1, self.rank.size))
-        while absent := [index for index in absent if not self._lobby.check([f"{attempt}/came/{index}"])]:
-            for knock in (f"knock/{index}" for index in absent):
-                if self._lobby.check([knock]):
-                    self._lobby.set(f"answer/{self._lobby.get(knock).decode()}", attempt)
-            self.store_address.pause(self._lobby, deadline, absent)
+        while absent := [index for index in absent if not self._root_store.check([f"{attempt}/came/{index}"])]:
+            for request in (f"knock/{index}" for index in absent):
+                if self._root_store.check([request]):
+                    self._root_store.set(f"answer/{self._root_store.get(request).decode()}", attempt)
+            self.store_address.pause(self._root_store, deadline, absent)
             self._interrupt()
         return attempt
 
-    def _be_invited(self) -> str:
-        word, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
-        self._lobby.set(f"knock/{self.rank.index}", word)
-        while not self._lobby.check([f"answer/{word}"]):
-            self.store_address.pause(self._lobby, deadline, [0])
+    def _join_attempt(self) -> str:
+        """Ask rank 0 for this attempt's id, and confirm that it arrived."""
+        token, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
+        self._root_store.set(f"knock/{self.rank.index}", token)
+        while not self._root_store.check([f"answer/{token}"]):
+            self.store_address.pause(self._root_store, deadline, [0])
             self._interrupt()
-        attempt = self._lobby.get(f"answer/{word}").decode()
-        self._lobby.set(f"{attempt}/came/{self.rank.index}", "")
+        attempt = self._root_store.get(f"answer/{token}").decode()
+        self._root_store.set(f"{attempt}/came/{self.rank.index}", "")
         return attempt
 
     @contextlib.contextmanager

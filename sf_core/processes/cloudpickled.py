@@ -1,4 +1,4 @@
-"""The user's code on its way to other processes: lambdas, and classes from a script or a notebook, included."""
+"""Sending the user's code to other processes, including lambdas and classes from a script or a notebook."""
 
 import contextlib
 import functools
@@ -28,7 +28,10 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def send_script_code_by_value() -> None:
-    """For the processes that an env starts in a worker, whose `__main__` lacks the functions of the user's script."""
+    """Make multiprocessing pickle the functions and classes of `__main__` by value.
+
+    An env may start processes of its own from a worker, whose `__main__` is not the user's script.
+    """
 
     def reduce(pickler: object, value: object) -> Any:
         if isinstance(value, types.FunctionType | type) and value.__module__ == "__main__":
@@ -39,7 +42,10 @@ def send_script_code_by_value() -> None:
 
 
 class CloudpickleWrapper(Generic[Value]):
-    """It is unpickled only when it is first used, which is where a failure gets reported."""
+    """Holds a value that is pickled with cloudpickle. `what` names it in an error message.
+
+    It is unpickled only when `value` is first read, where a failure can be reported.
+    """
 
     def __init__(self, value: Value, what: str) -> None:
         self.value, self._what = value, what
@@ -64,7 +70,10 @@ class CloudpickleWrapper(Generic[Value]):
 
 
 class CloudpickledEnvFactory:
-    """An env factory, with the ids that the user registered: it may call `gym.make` on any of them."""
+    """An env factory that can be sent to another process.
+
+    It carries Gymnasium's registry along, because the factory may call `gym.make` on an id that the user registered.
+    """
 
     def __init__(self, make_env: Callable[[], Any]) -> None:
         self._make_env = CloudpickleWrapper(make_env, "The env")
@@ -90,7 +99,7 @@ class CloudpickledEnvFactory:
                     gym.registry[spec.value.id] = spec.value
         env = self._make_env.value()
         made = getattr(env, "unwrapped", env)
-        if any(made is last for last in self._last_made):  # its slots would step each other's episodes
+        if any(made is last for last in self._last_made):  # the batch would step one env as if it were several
             raise UsageError(
                 "The env's factory returned the same env twice. Build a new one inside it: `lambda: MyEnv()`, "
                 "not `lambda: env`."

@@ -1,4 +1,4 @@
-"""The CPUs that this process may really use, and keeping a process to its share of them."""
+"""Detecting, dividing and pinning the CPUs that this process may use, and tuning its memory allocator."""
 
 import contextlib
 import ctypes
@@ -16,22 +16,25 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 @dataclass(frozen=True)
 class Cpus:
+    """The ids of the CPUs that a process may run on, and how many of them it can keep busy."""
+
     allowed: tuple[int, ...]
     usable: int  # fewer than are allowed under a container's quota
 
     @classmethod
     def detect(cls) -> "Cpus":
+        """Read this process's CPU affinity and its control group's quota."""
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         return cls(tuple(sorted(allowed)), max(1, math.ceil(min(len(allowed), cgroup_quota()))))
 
     def part(self, index: int, parts: int) -> "Cpus":
-        """For one of several that divide them evenly. If there are too few, they take turns."""
+        """Return share `index` of `parts` equal shares. With fewer CPUs than parts, the shares overlap."""
         count = max(1, len(self.allowed) // parts)
         first = index * count % len(self.allowed)
         return Cpus(self.allowed[first : first + count], max(1, self.usable // parts))
 
     def shares(self, workers: int, reserved: int) -> list[tuple[int, ...]]:
-        """Divide the CPUs among workers, leaving the worth of `reserved` usable ones to the other processes."""
+        """Divide the CPUs among workers, leaving the equivalent of `reserved` usable ones to the other processes."""
         skipped = len(self.allowed) * min(reserved, self.usable - 1) // self.usable
         pool = self.allowed[skipped:]
         if workers >= len(pool):
@@ -42,7 +45,7 @@ class Cpus:
 
 
 def control_groups(membership: Path) -> set[Path]:
-    """Ours, and every one above them."""
+    """Return this process's control groups and all their ancestors, read from the `membership` file."""
     groups = [Path()]
     with contextlib.suppress(OSError):
         groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()]
@@ -50,7 +53,7 @@ def control_groups(membership: Path) -> set[Path]:
 
 
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The tightest CPU quota on our control group or any above it, in CPUs; infinite if there is none."""
+    """Return the tightest CPU quota on our control group or its ancestors, in CPUs. It is infinite if there is none."""
     quota = math.inf
     for group in control_groups(membership):
         version_2 = [root / group / "cpu.max"]
@@ -64,7 +67,7 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
 
 @contextlib.contextmanager
 def claiming(cpus: Iterable[int]) -> Iterator[bool]:
-    """Yields whether no other run has pinned workers to any of these. If so, they are ours until the end."""
+    """Try to reserve these CPUs for the block. Yield False if another run has pinned workers to any of them."""
     with contextlib.ExitStack() as claims:
         free = True
         try:
@@ -78,26 +81,32 @@ def claiming(cpus: Iterable[int]) -> Iterator[bool]:
 
 
 def pin_to(cpus: Sequence[int]) -> None:
-    """Simulators that the process starts inherit this, so they share its cache and take turns with it."""
+    """Restrict this process to `cpus`. Simulators that it starts inherit this, and so share its cache."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
         wake_without_preempting()
 
 
 def wake_without_preempting() -> None:
-    """For this thread and what it starts. A sender that is preempted still holds the lock that the receiver needs."""
+    """Use batch scheduling for this thread and those that it starts, so that waking up preempts no other process.
+
+    A sender that is preempted still holds the lock that the receiver needs.
+    """
     with contextlib.suppress(OSError, AttributeError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def release_freed_memory() -> None:
-    """For what start-up used, and will not use again."""
+    """Return freed heap memory to the system, such as what only start-up needed."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
-    """Each update frees and allocates the same large tensors. Giving their pages back would cost a fault apiece."""
+    """Have glibc keep freed memory for reuse.
+
+    Each update frees and allocates the same large tensors, and returning their pages would cost a page fault each.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts

@@ -1,4 +1,4 @@
-"""This process's place among those that torchrun started. This module imports no PyTorch."""
+"""This process's rank among those that torchrun started. This module imports no PyTorch."""
 
 import os
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 @dataclass(frozen=True)
 class Rank:
+    """One trainer's place in a distributed run. The defaults describe a run with a single rank."""
+
     index: int = 0
     size: int = 1
     local_index: int = 0  # among the ranks of this host
@@ -20,11 +22,12 @@ class Rank:
 
     @property
     def is_main(self) -> bool:
-        """Rank 0 alone reads and writes the run folder."""
+        """Whether this is rank 0, which alone reads and writes the run folder."""
         return self.index == 0
 
     @classmethod
     def detect(cls) -> "Rank":
+        """Read the rank from torchrun's environment variables, if they are set."""
         if not all(name in os.environ for name in LAUNCH_VARIABLES):
             return cls()
         index, size, local_index = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")

@@ -1,4 +1,4 @@
-"""Memory and file descriptors: what a run needs, against what this machine and its container allow."""
+"""Checks that the machine and its container have the memory and file descriptors that a run needs."""
 
 import contextlib
 import math
@@ -31,6 +31,7 @@ def allow_most_descriptors() -> float:
 
 @shared_between_threads
 def restoring_descriptor_limit() -> Iterator[None]:
+    """Restore the limit on open files on exit."""
     try:
         import resource
     except ImportError:
@@ -43,6 +44,7 @@ def restoring_descriptor_limit() -> Iterator[None]:
 
 
 def require_descriptors(processes: int) -> None:
+    """Raise the limit on open files, and raise UsageError if it is still too low for this many processes."""
     needed, allowed = BASE_DESCRIPTORS + DESCRIPTORS_PER_PROCESS * processes, allow_most_descriptors()
     if needed > allowed:
         raise UsageError(
@@ -56,7 +58,7 @@ def free_memory(
     membership: Path = Path("/proc/self/cgroup"),
     meminfo: Path = Path("/proc/meminfo"),
 ) -> float:
-    """Bytes that the machine has free, or the tightest limit of a control group if that is less."""
+    """Return the bytes of free memory and swap, or the tightest limit of a control group if that is less."""
     free = math.inf
     with contextlib.suppress(OSError):
         sizes = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+) kB", meminfo.read_text(), re.MULTILINE)
@@ -69,6 +71,7 @@ def free_memory(
 
 
 def require_memory(needed: int) -> None:
+    """Raise UsageError if `needed` bytes of rollout buffers do not fit in free memory."""
     if needed > (free := free_memory()):
         raise UsageError(
             f"The trajectories need {needed / 2**20:,.0f} MiB of shared memory, and {free / 2**20:,.0f} MiB of memory "

@@ -39,7 +39,7 @@ server.main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "True")
 
 
 class Process:
-    """A child of the fork server. `link` is the socket whose closing tells it that this process is gone."""
+    """A handle on a child of the fork server. When `link` closes, the child knows that this process is gone."""
 
     def __init__(self, link: socket.socket, status: int) -> None:
         self.link, self._status = link, status
@@ -47,7 +47,10 @@ class Process:
         self.pid = self._read_number() or 0
 
     def poll(self, seconds: float | None = 0) -> int | None:
-        """Its exit status, if it ends within that time. A signal's is negative."""
+        """Wait up to `seconds` for the child to end, and return its exit status or None.
+
+        A signal gives a negative one.
+        """
         if self._exit_status is None and wait([self._status], seconds):
             number = self._read_number()
             self._exit_status = UNKNOWN_STATUS if number is None else number
@@ -68,7 +71,7 @@ class Process:
 
 
 class _UnforkedProcess(Process):
-    """One that imports everything for itself, where there is no server."""
+    """A child that is a fresh interpreter and imports everything itself, for when there is no fork server."""
 
     def __init__(self) -> None:
         self.link, theirs = _socket_pair()
@@ -86,12 +89,14 @@ class _UnforkedProcess(Process):
 
 
 class _ForkServer:
+    """A handle on the server process that forks the children."""
+
     def __init__(self) -> None:
         self.owner = os.getpid()
         self._start()
 
     def fork(self) -> Process | None:
-        """If the server has died, another is started, once."""
+        """Fork a child, or return None on failure. If the server has died, it is restarted once."""
         if process := self._ask_for_a_process():
             return process
         self.close()
@@ -125,7 +130,10 @@ _server: ContextVar[_ForkServer | None] = ContextVar("fork_server", default=None
 
 @contextlib.contextmanager
 def fork_server() -> Iterator[None]:
-    """Meanwhile, this thread's processes are forked from one server. It imports while the caller does."""
+    """Start a server that forks this thread's child processes during the block.
+
+    It imports PyTorch in parallel with the caller. A nested call reuses the running server.
+    """
     if _current_server() or not (HAS_FORK_SERVER and hasattr(socket, "SCM_RIGHTS")):
         yield
         return
@@ -138,9 +146,10 @@ def fork_server() -> Iterator[None]:
 
 
 def start_process(name: str, function: Callable[..., None], *arguments: Any) -> Process:
-    """It calls `function(link, *arguments)`, with its own copy of each `Descriptor`, and with stop signals blocked.
+    """Start a child process that calls `function(link, *arguments)`, with stop signals blocked.
 
-    `link` is a socket that reaches its end when this process is gone.
+    `link` is a socket that reaches end-of-file when this process is gone. The child gets its own copy of each
+    `Descriptor` among the arguments.
     """
     (pickler := _Pickler(work := io.BytesIO())).dump((function, arguments))
     server = _current_server()
@@ -157,6 +166,8 @@ def start_process(name: str, function: Callable[..., None], *arguments: Any) -> 
 
 
 class _Pickler(pickle.Pickler):
+    """Collects each `Descriptor` that it meets, to be sent over a socket beside the pickle."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.descriptors: list[int] = []
@@ -169,7 +180,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _current_server() -> _ForkServer | None:
-    """A forked copy of the caller must not share its parent's."""
+    """Return this thread's fork server, if any. A forked copy of the caller must not use its parent's."""
     server = _server.get()
     return server if server and server.owner == os.getpid() else None
 

@@ -20,7 +20,11 @@ CPUS_PER_RESERVED_CPU = 4  # with fewer workers to serve, a process that only la
 
 @dataclass(frozen=True)
 class Layout:
-    """Every choice that the flags left open, made."""
+    """How many workers, envs, threads and rollout buffers a run has, with every automatic choice resolved.
+
+    Each rollout worker divides its envs into `worker_num_splits` groups, and steps one group while another waits for
+    its actions.
+    """
 
     inference: str
     num_workers: int
@@ -35,6 +39,7 @@ class Layout:
     worker_cpus: list[tuple[int, ...]] | None
 
     def as_flags(self) -> dict[str, Any]:
+        """Return the choices that are also flags, by name."""
         return {name: value for name, value in vars(self).items() if name in flags_of(LayoutConfig)}
 
     @property
@@ -56,8 +61,11 @@ def plan_layout(
     policies: int = 1,
     is_multi_agent: bool = False,
 ) -> Layout:
-    """`agents_per_env` is the width of one env: a vector env's, or its agents if it `is_multi_agent`."""
-    mixed = are_mixed(policies, is_multi_agent)  # then a slot holds no fixed share of a batch
+    """Choose the layout, keeping what `wanted` sets and sizing the rest for the CPUs, the device and the batch.
+
+    `agents_per_env` is the width of one env: a vector env's, or its agents if it `is_multi_agent`.
+    """
+    mixed = are_mixed(policies, is_multi_agent)  # then a policy gets no fixed share of a rollout
     # A deterministic run takes one pass for each group, and a single process could launch too few of those.
     usual_inference = "worker" if on_gpu and not wanted.deterministic else "inline"
     inference = usual_inference if wanted.inference == "auto" else wanted.inference
@@ -119,6 +127,7 @@ def plan_layout(
 
 
 def _buffers_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:
+    """Count the rollout buffers that each env group needs: for the backlog if asynchronous, or else for one batch."""
     if wanted.async_rl:
         backlog = wanted.num_batches_to_accumulate * max(batch.trajectories, envs)
         split_buffer = group_size if batch.trajectories % group_size else 0  # stays with the learner between batches

@@ -14,29 +14,37 @@ LEAST_GPU_WORK = 30_000_000
 
 
 class Placement(NamedTuple):
+    """The devices for learning and for inference."""
+
     learners: list[torch.device]  # one for each policy
-    actors: list[torch.device]  # which those who choose actions take in turn
+    actors: list[torch.device]  # for inference, assigned round robin to the workers that run it
 
 
 def gpus_of_rank(gpus: Sequence[torch.device], local_index: int, ranks: int) -> list[torch.device]:
-    """A rank among several has one. A launcher may have hidden the others from it."""
+    """Return a rank's GPUs: all of them if it is alone, or else one. A launcher may have hidden the others from it."""
     return [gpus[local_index % len(gpus)]] if gpus and ranks > 1 else list(gpus)
 
 
 def gains_from_gpu(has_images: bool, parameters: int, batch_size: int) -> bool:
-    """A convolution uses each of its parameters hundreds of times, so images always do."""
+    """Return whether the model trains faster on a GPU.
+
+    With images it always does, because a convolution uses each of its parameters hundreds of times.
+    """
     return has_images or parameters * batch_size >= LEAST_GPU_WORK
 
 
 def place(gpus: Sequence[torch.device], policies: int, inference_workers: int) -> Placement:
-    """Learners take the GPUs in turn. Several inference workers would slow one down, so they take the spare GPUs."""
+    """Assign the GPUs to learners round robin, and choose the devices for inference.
+
+    Several inference workers would slow a learner down, so they take the spare GPUs if there are any.
+    """
     learners = [gpus[policy % len(gpus)] if gpus else CPU for policy in range(policies)]
     spare = list(gpus[policies:][:inference_workers]) if inference_workers > policies else []
     return Placement(learners, (spare or list(dict.fromkeys(learners))) if inference_workers else [CPU])
 
 
 def named_inference_gpus(indices: Sequence[int], count: int, inference_workers: int) -> list[torch.device]:
-    """Those of --inference_gpus, on a machine that has `count`."""
+    """Validate --inference_gpus on a machine with `count` GPUs, and return those devices."""
     if max(indices) >= count:
         raise UsageError(f"--inference_gpus names GPU {max(indices)}, but PyTorch finds {count}. Count them from 0.")
     if len(indices) > inference_workers:
