@@ -9,8 +9,9 @@ from torch import distributed
 
 from sf_core.algo.ranks import ALONE
 from sf_core.distributed.ranks import DistributedRanks
+from sf_core.learning.algorithm import NonFiniteUpdate
 from sf_core.learning.batcher import Batch
-from sf_core.learning.ppo import PPO, NonFiniteUpdate, PPOConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
 from sf_core.sampling.rollout_buffers import Trajectories

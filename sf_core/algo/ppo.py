@@ -1,14 +1,79 @@
-"""PPO's losses (Schulman et al. 2017), per sample, and the masked statistics that reduce them."""
+"""The loss of Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347), as pure functions of tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sf_core.algo.ranks import ALONE, Moments, Ranks
+from sf_core.config.sections import LossConfig
 
 RATIO_LIMIT = 20.0  # the clipped objective is unbounded where the ratio is large and the advantage negative
+
+
+class Loss(NamedTuple):
+    """A minibatch's loss, and the parts that its statistics are made from."""
+
+    total: Tensor  # a scalar
+    names: list[str]
+    terms: Tensor  # [len(names)]: the weighted means, which add up to `total`
+    ratio: Tensor  # of each sample
+
+
+def ppo_loss(
+    *,
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    values: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    entropies: Tensor | None,
+    other_terms: Mapping[str, Tensor],
+    valid: "ValidSamples",
+    config: LossConfig,
+) -> Loss:
+    """Compute PPO's loss, which is equation 9 of the paper, negated, with a clipped value error.
+
+        r    = exp(log_probs - old_log_probs)
+        loss = mean[ - min(r A, clip(r, 1 / (1 + ppo_clip_ratio), 1 + ppo_clip_ratio) A)
+                     + value_loss_coeff * max((V - R)^2, (clip(V, V_old +- ppo_clip_value) - R)^2)
+                     - exploration_loss_coeff * entropy
+                     + other terms ]
+
+    A is `advantages`, V is `values` and R is `returns`. Every tensor has the same shape, with one element per sample.
+    The old ones come from the policy that acted. Without `entropies` there is no entropy bonus. `other_terms` are
+    already weighted. The mean is over the valid samples of all ranks, so that their gradients can be summed.
+    """
+    ratio = probability_ratio(log_probs, old_log_probs)
+    terms = {
+        "policy_loss": clipped_policy_loss(ratio, advantages, config.ppo_clip_ratio),
+        "value_loss": config.value_loss_coeff * clipped_value_loss(values, old_values, returns, config.ppo_clip_value),
+    }
+    if entropies is not None:
+        terms["exploration_loss"] = -config.exploration_loss_coeff * entropies
+    terms |= other_terms
+    means = valid.shares(list(terms.values()))
+    return Loss(means.sum(), list(terms), means, ratio)
+
+
+def probability_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
+    """Compute how much likelier each action has become, within a factor of `RATIO_LIMIT` either way."""
+    limit = math.log(RATIO_LIMIT)
+    return (log_probs - old_log_probs).clamp(-limit, limit).exp()
+
+
+def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Compute -min(ratio A, clipped ratio A) per sample, with the ratio clipped to [1 / (1 + clip), 1 + clip]."""
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 / (1 + clip), 1 + clip) * advantages)
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:
+    """Compute the larger squared error per sample: of the new value, or of that value held within `clip` of the old."""
+    held = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - targets).square(), (held - targets).square())
 
 
 class ValidSamples:
@@ -26,30 +91,14 @@ class ValidSamples:
         return self._ranks.total(self.shares([values])[0])
 
     def shares(self, several: Sequence[Tensor]) -> Tensor:
-        """This rank's part of each tensor's mean, in as few operations as one alone would take."""
+        """Return this rank's part of each tensor's mean, in as few operations as one alone would take."""
         return torch.where(self._valid, torch.stack(list(several)), 0.0).flatten(1).sum(1) / self._count
 
     def weights(self) -> Tensor:
-        """They sum to one."""
+        """Return each sample's weight in a mean. Over all ranks, they sum to one."""
         return self._valid / self._count
 
     def standardized_advantages(self, least_deviation: float) -> Tensor:
-        """Zero mean, and unit deviation unless theirs is below `least_deviation`."""
+        """Return the advantages with zero mean, and with unit deviation unless theirs is below `least_deviation`."""
         variance = self._squares / (self._count - 1).clamp_(min=1)
         return self._centred / variance.sqrt_().clamp_(min=least_deviation)
-
-
-def probability_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    limit = math.log(RATIO_LIMIT)
-    return (log_probs - old_log_probs).clamp(-limit, limit).exp()
-
-
-def clipped_policy_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """-min(ratio A, clipped ratio A), with the ratio clipped to [1 / (1 + clip), 1 + clip]."""
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 / (1 + clip), 1 + clip) * advantages)
-
-
-def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:
-    """The larger squared error: of the new value, or of the new value held within `clip` of the old."""
-    held = old_values + (values - old_values).clamp(-clip, clip)
-    return torch.maximum((values - targets).square(), (held - targets).square())

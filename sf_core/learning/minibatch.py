@@ -1,11 +1,12 @@
-"""PPO's loss on one minibatch, and the statistics that describe it."""
+"""One minibatch: the forward pass, the call of PPO's loss, and the statistics that describe it."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
+from sf_core.algo.ppo import ValidSamples, ppo_loss
 from sf_core.algo.ranks import Ranks
 from sf_core.config.sections import LossConfig
 from sf_core.learning.targets import Targets
@@ -17,9 +18,11 @@ SYMMETRIC_KL_LIMIT = 30.0  # the divergence grows without bound as an action die
 
 
 class MinibatchLoss:
-    """`samples` are numbers in the flattened batch, recurrence x sequence. Statistics are worked out on demand.
+    """The PPO loss and statistics of one minibatch.
 
-    The loss and the statistics are this rank's share: their sum over the ranks is that of the joined minibatch.
+    `samples` is [recurrence, sequences] and indexes the T * N steps of `rows` and `targets`. `loss` is a scalar. It and
+    the statistics are this rank's share, so their sum over the ranks is that of the joined minibatch. Statistics are
+    lazy because only the last epoch reports them.
     """
 
     def __init__(
@@ -40,33 +43,23 @@ class MinibatchLoss:
         state = rows.states.flatten(0, 1).index_select(0, samples[0])
         self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
 
-        self._ratio = probability_ratio(self._policy.log_prob(self._pick(rows.actions)), self._pick(targets.log_probs))
-        advantages = self._valid.standardized_advantages(config.advantage_floor)
-        returns = self._pick(targets.returns)
-        value_errors = clipped_value_loss(self._values, self._old_values, returns, config.ppo_clip_value)
-        losses = {
-            "policy_loss": clipped_policy_loss(self._ratio, advantages, config.ppo_clip_ratio),
-            "value_loss": config.value_loss_coeff * value_errors,
-        }
-        if config.exploration_loss_coeff and config.exploration_loss == "entropy":
-            losses["exploration_loss"] = -config.exploration_loss_coeff * self._entropies
-        elif config.exploration_loss_coeff:
-            mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
-            losses["exploration_loss"] = (config.exploration_loss_coeff * mean).expand(self._shape)
-        if balance_loss_coeff is not None:
-            entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
-            losses["balance_loss"] = (-balance_loss_coeff * entropy).expand(self._shape)
-        if config.kl_loss_coeff:
-            losses["kl_loss"] = config.kl_loss_coeff * self._divergences
-        if model.extra_head:
-            for name, extra in model.extra_head(features.flatten(0, 1), self._for_extra_head()).items():
-                losses[f"extra/{name}"] = extra.view(self._shape)
-        self._names, self._terms = list(losses), self._valid.shares(list(losses.values()))
-        self.loss = self._terms.sum()
+        rewards_entropy = config.exploration_loss_coeff and config.exploration_loss == "entropy"
+        self.loss, self._names, self._terms, self._ratio = ppo_loss(
+            log_probs=self._policy.log_prob(self._pick(rows.actions)),
+            old_log_probs=self._pick(targets.log_probs),
+            advantages=self._valid.standardized_advantages(config.advantage_floor),
+            values=self._values,
+            old_values=self._old_values,
+            returns=self._pick(targets.returns),
+            entropies=self._entropies if rewards_entropy else None,
+            other_terms=dict(self._optional_terms(features, balance_loss_coeff, ranks)),
+            valid=self._valid,
+            config=config,
+        )
 
     @torch.no_grad()
     def divergence(self) -> Tensor:
-        """The mean of KL(this policy || the one that acted)."""
+        """Return the mean of KL(this policy || the one that acted)."""
         return self._valid.mean(self._divergences)
 
     @torch.no_grad()
@@ -82,6 +75,23 @@ class MinibatchLoss:
         }
         means = torch.cat([self.loss[None], self._terms, self._valid.shares(list(each.values()))])
         return dict(zip(["loss", *self._names, *each], means.unbind(), strict=True))
+
+    def _optional_terms(
+        self, features: Tensor, balance_loss_coeff: float | Tensor | None, ranks: Ranks
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name and the weighted per-sample values of each further term that is switched on."""
+        config = self._config
+        if config.exploration_loss_coeff and config.exploration_loss == "symmetric_kl":
+            mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
+            yield "exploration_loss", (config.exploration_loss_coeff * mean).expand(self._shape)
+        if balance_loss_coeff is not None:
+            entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
+            yield "balance_loss", (-balance_loss_coeff * entropy).expand(self._shape)
+        if config.kl_loss_coeff:
+            yield "kl_loss", config.kl_loss_coeff * self._divergences
+        if self._model.extra_head:
+            for name, extra in self._model.extra_head(features.flatten(0, 1), self._for_extra_head()).items():
+                yield f"extra/{name}", extra.view(self._shape)
 
     @cached_property
     def _entropies(self) -> Tensor:

@@ -13,20 +13,20 @@ from sf_core.config.flags import build_section
 from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
 from sf_core.errors import RunError
 from sf_core.learning.adam import Adam
+from sf_core.learning.algorithm import Algorithm, NonFiniteUpdate
 from sf_core.learning.batcher import Batch
 from sf_core.learning.graphed_update import GraphedUpdate
 from sf_core.learning.lamb import Lamb
 from sf_core.learning.minibatch import MinibatchLoss
+from sf_core.learning.screening import Screening
 from sf_core.learning.targets import Targets, compute_targets
 from sf_core.models.actor_critic import ActorCritic
 
 
-class NonFiniteUpdate(FloatingPointError):
-    """The steps that met it were skipped, so the learner is still sound."""
-
-
 @dataclass(frozen=True)
 class PPOConfig:
+    """The sections of a run's config that PPO reads."""
+
     batching: BatchConfig
     loss: LossConfig
     optimizer: OptimizerConfig
@@ -36,15 +36,15 @@ class PPOConfig:
     cuda: CudaConfig = CudaConfig()  # noqa: RUF009
 
 
-class PPO:
+class PPO(Algorithm):
+    """Proximal Policy Optimization: several epochs of minibatch steps on each batch. The loss is `algo/ppo.py`."""
+
     def __init__(
         self, model: ActorCritic, config: PPOConfig, device: torch.device, seed: int = 0, ranks: Ranks = ALONE
     ) -> None:
         self.model = model.to(device)
-        self.train_step = 0  # optimiser steps so far, which is also the policy's version
-        self.env_steps = 0  # frames learned from
         self._config, self._batching, self._device = config, config.batching, device
-        self._ranks = ranks
+        self._ranks, self._screening = ranks, Screening(model, config.loss)
         self._shuffling = torch.Generator().manual_seed(seed)
         settings = config.optimizer
         uses_graph = config.cuda.cuda_graph_updates and device.type == "cuda" and ranks.size == 1
@@ -55,6 +55,9 @@ class PPO:
             self.optimizer.lr = torch.zeros((), device=device)
         self.set_lr(settings.learning_rate)
 
+    def screen(self, batch: Batch) -> None:
+        self._screening(batch)
+
     def set_lr(self, lr: float) -> None:
         if isinstance(self.optimizer.lr, Tensor):
             self.optimizer.lr.fill_(lr)
@@ -62,7 +65,6 @@ class PPO:
             self.optimizer.lr = lr
 
     def set_hyperparameters(self, values: Mapping[str, object]) -> None:
-        """Change settings of the loss and the optimiser, by their flags' names."""
         loss = build_section(LossConfig, {**vars(self._config.loss), **values})
         optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
         self._config, self.optimizer.config = replace(self._config, loss=loss, optimizer=optimizer), optimizer
@@ -73,11 +75,7 @@ class PPO:
         meanwhile: Callable[[], None] = lambda: None,
         out_of_time: Callable[[], bool] = lambda: False,
     ) -> dict[str, float] | None:
-        """Learn from a batch in host memory and return statistics, or None if it held nothing usable.
-
-        `meanwhile` is called while the device works through the update, and may reuse the batch's memory.
-        `out_of_time` is asked at each minibatch, and ends the update early, unless that is a CUDA graph.
-        """
+        """Drop the samples that are too old, update the model on the rest, and return statistics."""
         rows, config = batch.trajectories, self._config
         ages = self.train_step - rows.policy_versions
         rows.valid.logical_and_((rows.policy_ids == config.policy_id) & (ages <= self._batching.max_policy_lag))
@@ -107,7 +105,10 @@ class PPO:
         }
 
     def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
-        """The part of `learn` that runs on the device. The statistics are means over the last epoch."""
+        """Run the part of `learn` that is on the device. The statistics are means over the last epoch.
+
+        A CUDA graph cannot be cut short, so it does not call `out_of_time`.
+        """
         order: Iterable[Tensor] = (self._minibatches() for _ in range(self._batching.num_epochs))
         scheduled = self._scheduled()
         if self._device.type != "cpu":
@@ -124,7 +125,7 @@ class PPO:
         return self._run_epochs(batch, order, scheduled, after_step)
 
     def _with_static_shapes(self, batch: Batch) -> Batch:
-        """Only the number of truncated episodes varies. Room for them grows by one for each trajectory at a time."""
+        """Pad the final observations, whose number alone varies. The room for them grows by N at a time."""
         width = batch.trajectories.valid.shape[1]
         self._most_finals = max(self._most_finals, math.ceil(len(batch.final_steps) / width) * width)
         return batch.padded(self._most_finals) if self._most_finals else batch
@@ -136,19 +137,19 @@ class PPO:
         scheduled: Scheduled,
         after_step: Callable[[], bool] = lambda: False,
     ) -> dict[str, Tensor]:
-        """Every epoch's steps, or those until `after_step` returns true."""
+        """Take every epoch's optimiser steps, or those until `after_step` returns true."""
         for key, normalizer in self.model.normalizers.items():
             normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1), ranks=self._ranks)
 
         history, earlier = [], []
-        for objective, in_last_epoch in self._objectives(batch, order, scheduled):
-            grad_norm = self.optimizer.step(objective.loss, self._ranks) / self._ranks.size  # a share, like the rest
+        for minibatch, in_last_epoch in self._minibatch_losses(batch, order, scheduled):
+            grad_norm = self.optimizer.step(minibatch.loss, self._ranks) / self._ranks.size  # a share, like the rest
             cut_short = after_step()
             if in_last_epoch or cut_short:
-                stats = objective.statistics() | {"grad_norm": grad_norm}
+                stats = minibatch.statistics() | {"grad_norm": grad_norm}
                 history.append(torch.stack(list(stats.values())).detach())
             else:
-                earlier.append(grad_norm + objective.loss.detach())
+                earlier.append(grad_norm + minibatch.loss.detach())
             if cut_short:
                 break
         means = torch.stack(history).mean(0)
@@ -157,10 +158,10 @@ class PPO:
         self._ranks.add_up([means])
         return dict(zip(stats, means, strict=True))
 
-    def _objectives(
+    def _minibatch_losses(
         self, batch: Batch, order: Iterable[Tensor], scheduled: Scheduled
     ) -> Iterator[tuple[MinibatchLoss, bool]]:
-        """Each minibatch's, and whether it is of the last epoch. An adaptive rate follows the step taken on each."""
+        """Yield each minibatch's loss and whether it is of the last epoch. Adapt the rate after the caller's step."""
         schedule, loss = self._config.optimizer.lr_schedule, self._config.loss
         recompute, (gamma, balance) = self._batching.recompute_values or loss.with_vtrace, scheduled
         targets: Targets | None = None
@@ -170,12 +171,12 @@ class PPO:
                     targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks, gamma)
             divergences = []
             for samples in minibatches:
-                objective = MinibatchLoss(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
-                yield objective, epoch == self._batching.num_epochs
+                minibatch = MinibatchLoss(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
+                yield minibatch, epoch == self._batching.num_epochs
                 if schedule == "kl_adaptive_minibatch":
-                    self._adapt_lr(objective.divergence())
+                    self._adapt_lr(minibatch.divergence())
                 elif schedule == "kl_adaptive_epoch":
-                    divergences.append(objective.divergence())
+                    divergences.append(minibatch.divergence())
             if divergences:
                 self._adapt_lr(torch.stack(divergences).mean())
 
@@ -190,7 +191,7 @@ class PPO:
         )
 
     def _scheduled(self) -> Scheduled:
-        """Schedules follow the frame count, so a resumed run carries on where it was."""
+        """Evaluate the schedules. They follow the frame count, so a resumed run carries on where it was."""
         loss = self._config.loss
         gamma = scheduled_discount(loss.gamma, loss.final_gamma, self.env_steps / self._config.env_step_budget)
         balance = faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps)
@@ -202,7 +203,7 @@ class PPO:
         lr.copy_(kl_adapted_lr(lr, divergence, settings.lr_schedule_kl_threshold, *limits))
 
     def _minibatches(self) -> Tensor:
-        """One epoch's sample numbers in the flattened batch, minibatch x recurrence x sequence, on the host."""
+        """Return one epoch's indices into the flattened batch, [minibatches, recurrence, sequences], on the host."""
         config = self._batching
         numbers = torch.arange(config.samples).view(-1, config.recurrence, config.trajectories)
         sequences = numbers.permute(1, 2, 0).flatten(1)  # each column is consecutive steps

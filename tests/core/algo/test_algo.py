@@ -8,8 +8,9 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 from sf_core.algo.advantages import generalized_advantages, vtrace
-from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_loss, probability_ratio
+from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_loss, ppo_loss, probability_ratio
 from sf_core.algo.schedules import kl_adapted_lr, scheduled_discount, scheduled_lr
+from sf_core.config.sections import LossConfig
 from sf_core.envs.actions import ActionPart
 from sf_core.models.distributions import ActionDistribution
 
@@ -40,6 +41,25 @@ def test_policy_loss_clips_only_moves_that_look_like_gains():
 def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
     loss = clipped_value_loss(tensor([3.0, -2, 0.5]), torch.zeros(3), tensor([4.0, 4, 4]), clip=1)
     assert loss.tolist() == [9, 36, 12.25]
+
+
+def test_the_whole_loss_by_hand():
+    """The ratios are 2 and 1/2, clipped to 1.25 and 0.8. The third sample is not valid."""
+    loss = ppo_loss(
+        log_probs=tensor([[0.5, 0.25, 0.9]]).log(),
+        old_log_probs=tensor([[0.25, 0.5, 0.1]]).log(),
+        advantages=tensor([[1.0, -2.0, 50.0]]),
+        values=tensor([[3.0, 1.0, 50.0]]),
+        old_values=tensor([[0.0, 1.0, 0.0]]),
+        returns=tensor([[4.0, 0.0, 0.0]]),
+        entropies=tensor([[1.0, 3.0, 50.0]]),
+        other_terms={"mine": tensor([[7.0, 1.0, 50.0]])},
+        valid=ValidSamples(tensor([[True, True, False]]), torch.zeros(1, 3)),
+        config=LossConfig(ppo_clip_ratio=0.25, ppo_clip_value=1.0, value_loss_coeff=0.5, exploration_loss_coeff=0.1),
+    )
+    expected = {"policy_loss": (-1.25 + 1.6) / 2, "value_loss": 0.5 * (9 + 1) / 2, "exploration_loss": -0.2, "mine": 4}
+    assert dict(zip(loss.names, loss.terms.tolist(), strict=True)) == pytest.approx(expected)
+    assert loss.total.item() == pytest.approx(6.475)
 
 
 def test_the_horizon_grows_evenly_and_then_stays():
