@@ -32,14 +32,14 @@ def check_supported_across_ranks(config: Config, rank: Rank) -> None:
 
 
 def ranks_on_this_host(rendezvous: Rendezvous) -> int:
-    """Launchers other than torchrun may set LOCAL_RANK without LOCAL_WORLD_SIZE."""
+    """Count the ranks on this machine. Launchers other than torchrun may set LOCAL_RANK without LOCAL_WORLD_SIZE."""
     rank, host = rendezvous.rank, socket.gethostname()
     indices = [index for theirs, index in rendezvous.exchange([host, rank.local_index]) if theirs == host]
     return max(rank.local_size, 1 + max(indices)) if rank.size > 1 else 1
 
 
 def check_distinct_gpus(gpus: Sequence[torch.device], rendezvous: Rendezvous) -> None:
-    """NCCL needs a GPU for each rank. Their numbers say nothing, since each rank may see other GPUs."""
+    """Refuse ranks that share a GPU, as NCCL would. It compares ids, since each rank may number its GPUs anew."""
     if rendezvous.rank.size == 1:
         return
     ids = rendezvous.exchange(str(torch.cuda.get_device_properties(gpus[0]).uuid) if gpus else None)
@@ -52,11 +52,11 @@ def check_distinct_gpus(gpus: Sequence[torch.device], rendezvous: Rendezvous) ->
 
 
 def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
-    """The job, with rank 0's count of frames and this rank's place among the envs."""
+    """Check that all ranks have the same job. Return it with rank 0's frames and this rank's first env index."""
     if rendezvous.rank.size == 1:
         return job
     own = {
-        "terms": _terms(job, settings),
+        "terms": _shared_settings(job, settings),
         "envs": job.layout.num_workers * job.layout.num_envs_per_worker,
         "env_steps": job.policies[0].start.env_steps,
         "has_run": settings.folder.has_checkpoints,
@@ -83,8 +83,8 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
     )
 
 
-def _terms(job: Job, settings: Settings) -> dict[str, Any]:
-    """Each node has its own paths and its own layout."""
+def _shared_settings(job: Job, settings: Settings) -> dict[str, Any]:
+    """Return what must be equal on all ranks. Each node has its own paths and its own layout."""
     values, model = job.config.flat(), job.policies[0].learner_model
     names = [name for name in settings.passed_on() if name not in flags_of(LayoutConfig)]
     terms = {f"--{name}": values[name] for name in (*names, "device")}

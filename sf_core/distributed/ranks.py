@@ -1,7 +1,6 @@
 """The learners of the other ranks, reached through torch.distributed: Gloo on the CPU, and NCCL between GPUs."""
 
 import contextlib
-import hashlib
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -13,13 +12,14 @@ from torch import Tensor, distributed, nn
 
 from sf_core.algo.ranks import Ranks
 from sf_core.errors import RankLost
+from sf_core.learning.weights import bits_of
 
 POLL = timedelta(seconds=0.1)
 GPU_POLL_SECONDS = 5e-5
 
 
 class DistributedRanks(Ranks):
-    """`give_up` is asked before each exchange and while it is awaited."""
+    """Collective operations on a process group. An exchange raises `RankLost` on a time-out, or once `give_up()`."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class DistributedRanks(Ranks):
         self._in_one_piece(tensors, lambda flat: distributed.all_reduce(flat, async_op=True))
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. It travels as JSON, so no rank can make another run code."""
+        """Return every rank's value. It travels as JSON, so no rank can make another run code."""
         own = _as_tensor(json.dumps(value).encode())
         lengths = [int(length) for (length,) in self.table([len(own)])]
         padded, texts = torch.zeros(max(lengths), dtype=torch.uint8), torch.empty(self.size, max(lengths)).byte()
@@ -50,7 +50,7 @@ class DistributedRanks(Ranks):
         return [json.loads(text[:length].numpy().tobytes()) for text, length in zip(texts, lengths, strict=True)]
 
     def broadcast(self, data: bytes) -> bytes:
-        """Rank 0's."""
+        """Return rank 0's data."""
         length = int(self.table([len(data)])[0][0])
         buffer = torch.empty(length, dtype=torch.uint8) if self.index else _as_tensor(data)
         self._carry_out(lambda: distributed.broadcast(buffer, 0, async_op=True))
@@ -62,7 +62,7 @@ class DistributedRanks(Ranks):
         Unlike processors round a step differently, and a layer such as BatchNorm keeps statistics of its own.
         """
         tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
-        checksum = int(torch.stack([_bits(tensor).sum() for tensor in tensors]).sum()) % 2**53
+        checksum = int(torch.stack([bits_of(tensor).sum() for tensor in tensors]).sum()) % 2**53
         if len({theirs for (theirs,) in self.table([checksum])}) == 1:
             return False
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
@@ -82,7 +82,7 @@ class DistributedRanks(Ranks):
             tensor.copy_(values.view(tensor.shape))
 
     def _carry_out(self, start: Callable[[], Any], on_gpu: bool = False) -> None:
-        """The GPU's stream is made to wait only for an exchange that has ended, so it can still save after a loss."""
+        """Start an exchange and poll until it ends. The GPU's stream waits only then, so it can save after a loss."""
         deadline, work = time.monotonic() + self._timeout, None
         self._abandoned = True  # unless it ends
         while not self._give_up():
@@ -106,18 +106,6 @@ class DistributedRanks(Ranks):
             if on_gpu:  # NCCL takes a wait that times out for a failure
                 time.sleep(GPU_POLL_SECONDS)
         raise RankLost("This rank is stopping.")
-
-
-def digest_of(model: nn.Module) -> str:
-    """Of the weights and the normalisers."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        digest.update(_bits(tensor).cpu().numpy().tobytes())
-    return digest.hexdigest()[:32]
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.int32 if tensor.element_size() % 4 == 0 else torch.uint8)
 
 
 def _as_tensor(data: bytes) -> Tensor:

@@ -1,86 +1,130 @@
-"""The learner of one rank among several. Before each update they meet, to pool their scores and agree when to end."""
+"""Keeping the ranks in step. Before each update their learners pool the scores and agree on whether to stop."""
 
+import io
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+
+import torch
 
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.distributed.rendezvous import StoreAddress
-from sf_core.errors import RankLost
-from sf_core.learning.batcher import Batch
-from sf_core.monitor.time_report import MEETING
 from sf_core.process_state import environment_variable
 from sf_core.processes.cpus import wake_without_preempting
+from sf_core.processes.messages import Report
+from sf_core.processes.process_id import ProcessId
+from sf_core.processes.timing import SYNCING
+from sf_core.training.listener import RunnerListener, Send
+from sf_core.training.progress import Progress
 from sf_core.workers.learner import LearnerWorker
-from sf_core.workers.messages import Command, RanksSynced, RequestStop, Sampled, ShareStats
+from sf_core.workers.learner_listener import LearnerListener
+from sf_core.workers.messages import ForLearner, Sampled
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-class RankComponent(LearnerWorker):
-    def __init__(self, store_address: StoreAddress, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._store_address = store_address
-        self._untold: list[Sampled] = []
-        self._wants_to_end = self._concluded = False
+@dataclass(frozen=True)
+class ShareStats(ForLearner):
+    """Tell the other ranks what this one has sampled."""
 
-    def start(self) -> Iterator[str]:
-        store_address, store = self._store_address, self._store_address.connect()
-        yield from store_address.roll_call(store, "learners")  # joining the group waits in silence, and hears no stop
-        if interface := os.environ.get(GLOO_INTERFACE) or store_address.interface():
-            self.cleanup.enter_context(environment_variable(GLOO_INTERFACE, interface))
+    sampled: Sampled
+
+
+@dataclass(frozen=True)
+class RequestStop(ForLearner):
+    """End the run on every rank, at the same update."""
+
+
+@dataclass(frozen=True)
+class RanksSynced(Report):
+    """What all ranks have sampled since their learners last synchronised."""
+
+    sampled: Sampled
+    stopping: bool  # whether any has asked to end the run
+
+
+class RankListener(RunnerListener):
+    """The runner's side: it counts episodes only once they are pooled, and stops only when all ranks do."""
+
+    def __init__(self, progress: Progress, send: Send) -> None:
+        self._progress, self._send, self._stopping = progress, send, False
+
+    def on_report(self, process: ProcessId, report: Report) -> bool:
+        match report:
+            case Sampled():
+                self._send(ShareStats(0, report))
+                return True
+            case RanksSynced(sampled, stopping):
+                self._progress.record_sampling(sampled)
+                self._stopping = stopping
+                self._progress.stop_requested |= stopping
+        return False
+
+    def can_stop(self) -> bool:
+        if self._stopping or self._progress.step_budget_spent:  # all ranks count the same frames
+            return True
+        self._send(RequestStop(0))
+        return False
+
+
+class RankLearner(LearnerListener):
+    """The learner's side: it joins the process group, starts from rank 0's state and exchanges the scores."""
+
+    def __init__(self, learner: LearnerWorker, store_address: StoreAddress) -> None:
+        self._learner, self._address = learner, store_address
+        self._unshared: list[Sampled] = []
+        self._wants_to_stop = self._stopping = False
+
+    def on_start(self) -> Iterator[str]:
+        learner, address, store = self._learner, self._address, self._address.connect()
+        yield from address.roll_call(store, "learners")  # joining the group waits in silence, and hears no stop
+        if interface := os.environ.get(GLOO_INTERFACE) or address.interface():
+            learner.cleanup.enter_context(environment_variable(GLOO_INTERFACE, interface))
         # NCCL's watchdog would end the process when a rank is lost, before it could save.
-        self.cleanup.enter_context(environment_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"))
-        if self.event_loop.has_own_process:
+        learner.cleanup.enter_context(environment_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"))
+        if learner.event_loop.has_own_process:
             wake_without_preempting()  # Gloo's threads spin while they wait for such a lock
-        place = store_address.rank.index, store_address.rank.size, self._factory.device
-        self._ranks = peers = DistributedRanks(store, *place, store_address.timeout, self.event_loop.is_out_of_time)
-        self.cleanup.callback(peers.close)
-        yield from super().start()
-
-    def handle_command(self, command: Command) -> None:
-        if isinstance(command, ShareStats):
-            self._untold.append(command.sampled)
-        self._wants_to_end |= isinstance(command, RequestStop)
-        super().handle_command(command)
-
-    @property
-    def _peers(self) -> DistributedRanks:
-        assert isinstance(self._ranks, DistributedRanks)
-        return self._ranks
-
-    def _restore(self) -> None:
-        super()._restore()
-        if self._store_address.rank.is_main:
-            self._peers.broadcast(self._checkpointer.to_bytes(self._learner))
-        else:
-            self._checkpointer.take_over(self._learner, self._peers.broadcast(b""))
-
-    def _is_finished(self) -> bool:
-        return self._concluded or super()._is_finished()
-
-    def _learn(self, batch: Batch) -> dict[str, float] | None:
-        with self.timed(MEETING):
-            self._meet()
-        if self._concluded:
-            return None
-        try:
-            stats = super()._learn(batch)
-        except RankLost:
-            self._whole = True
-            raise
-        with self.timed(MEETING):
-            realigned = self._peers.align(self._learner.model)
-        return stats and stats | {"ranks_realigned": float(realigned)}
-
-    def _meet(self) -> None:
-        own, self._untold = self._untold, []
-        news = sum(each.steps for each in own), [episode for each in own for episode in each.episodes]
-        steps, episodes, wishes = zip(*self._peers.exchange([*news, self._wants_to_end]), strict=True)
-        # Dealt in turn from the newest back, so that a window of recent episodes holds some of every rank's.
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*map(reversed, episodes)))
-        self._concluded = any(wishes)
-        self.event_loop.report(
-            RanksSynced(Sampled(sum(steps), [each for each in in_turn if each][::-1]), self._concluded)
+        place = address.rank.index, address.rank.size, learner.setup.model.device
+        self._ranks = learner.ranks = DistributedRanks(
+            store, *place, address.timeout, learner.event_loop.is_out_of_time
         )
+        learner.cleanup.callback(self._ranks.close)
+
+    def on_restore(self) -> None:
+        """Send rank 0's state to the others, which have no run folder."""
+        algorithm, checkpointer = self._learner.algorithm, self._learner.checkpointer
+        if self._address.rank.is_main:
+            torch.save(checkpointer.pack(algorithm), packed := io.BytesIO())
+            self._ranks.broadcast(packed.getvalue())
+        else:
+            checkpoint = torch.load(io.BytesIO(self._ranks.broadcast(b"")), weights_only=True)
+            checkpointer.set_hyperparameters(algorithm, checkpoint["tuning"])
+            checkpointer.resume(algorithm, checkpoint)
+
+    def on_command(self, command: ForLearner) -> None:
+        if isinstance(command, ShareStats):
+            self._unshared.append(command.sampled)
+        self._wants_to_stop |= isinstance(command, RequestStop)
+
+    def before_update(self) -> bool:
+        if not self._stopping:
+            with self._learner.timed(SYNCING):
+                self._synchronize()
+        return not self._stopping
+
+    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
+        with self._learner.timed(SYNCING):
+            realigned = self._ranks.align(self._learner.algorithm.model)
+        if stats is not None:
+            stats["ranks_realigned"] = float(realigned)
+
+    def _synchronize(self) -> None:
+        own, self._unshared = self._unshared, []
+        sampled = sum(each.steps for each in own), [episode for each in own for episode in each.episodes]
+        steps, episodes, wishes = zip(*self._ranks.exchange([*sampled, self._wants_to_stop]), strict=True)
+        # Interleaved from the newest back, so that a window of recent episodes holds some of every rank's.
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*map(reversed, episodes)))
+        self._stopping = any(wishes)
+        pooled = Sampled(sum(steps), [each for each in interleaved if each][::-1])
+        self._learner.event_loop.report(RanksSynced(pooled, self._stopping))

@@ -27,7 +27,7 @@ from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 
 log = logging.getLogger(__name__)
 
-Finished = list[tuple[int, Episode]]  # (batch index, episode) of each episode that ended
+FinishedEpisodes = list[tuple[int, Episode]]  # (batch index, episode) of each episode that ended
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Adapter(ABC):
         """Reset the env and write its first observations to `into`."""
 
     @abstractmethod
-    def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
+    def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
         """Step the env, write the results to `out`, and append the episodes that ended to `finished`.
 
         The caller has cleared `out`: every row is valid, and none is terminated or truncated.
@@ -115,7 +115,7 @@ class SingleEnv(Adapter):
         self._score, self._steps, self._scored = 0.0, 0, True
         self._write(self._spec.read(*self._calls.first_reset(seed)), into.obs)
 
-    def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
+    def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
         index = self._first_index
         out.rewards[index] = reward = as_reward(reward)
@@ -160,7 +160,7 @@ class VectorEnvs(Adapter):
         observation, info = self._calls.first_reset(seed)
         self._write(self._spec.read(observation, gathered(info), self._leading), into.obs)
 
-    def step(self, action: Any, out: StepOutputs, finished: Finished) -> None:
+    def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
         acted_on = self._latest
         observation, rewards, terminated, truncated, info = self._calls.step(action)
         final = first_of(FINAL_OBSERVATION_KEYS, gathered_info := gathered(info))
@@ -223,7 +223,9 @@ class VectorEnvs(Adapter):
                 inputs[key][index] = value
         return inputs
 
-    def _score_episodes(self, ended: np.ndarray, info: Info | Sequence[Info | None], finished: Finished) -> None:
+    def _score_episodes(
+        self, ended: np.ndarray, info: Info | Sequence[Info | None], finished: FinishedEpisodes
+    ) -> None:
         """Append the episodes that ended to `finished`. `info` is a dict of arrays, or one dict per agent."""
         info = only(REPORTED_KEYS, info) if isinstance(info, Mapping) else info
         (indices,) = (ended & self._scored).nonzero()

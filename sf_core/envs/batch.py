@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sf_core.envs.adapters import Adapter, Finished, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
+from sf_core.envs.adapters import Adapter, FinishedEpisodes, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import as_game
 from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
@@ -65,10 +65,10 @@ class EnvBatch:
         for member in self._members:
             member.adapter.reset(member.context.seed, self.first)
 
-    def step(self, actions: np.ndarray, out: StepOutputs) -> Finished:
+    def step(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
         """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended."""
         out.terminated[:], out.truncated[:], out.valid[:] = False, False, True
-        finished: Finished = []
+        finished: FinishedEpisodes = []
         faults: dict[int, str] = {}  # by the env's first batch index
         for member, action in zip(self._members, self._decode(actions), strict=True):
             self._busy[0] = member.context.env_index

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sf_core.envs.adapters import Adapter, Finished, StepOutputs
+from sf_core.envs.adapters import Adapter, FinishedEpisodes, StepOutputs
 from sf_core.envs.episodes import episode_record
 from sf_core.envs.games import Exit, Game, Waiting
 from sf_core.envs.observations import Arrays
@@ -33,7 +33,7 @@ class MultiAgentAdapter(Adapter):
             array[self.indices] = 0
         self._write_waiting(self._game.reset(seed), into)
 
-    def step(self, action: np.ndarray, out: StepOutputs, finished: Finished) -> None:
+    def step(self, action: np.ndarray, out: StepOutputs, finished: FinishedEpisodes) -> None:
         """Step the game. `action` is [agents, action columns]."""
         for agent_index in self._waiting:
             self._agents[agent_index].steps += 1
@@ -60,7 +60,7 @@ class MultiAgentAdapter(Adapter):
         actions = self._spec.kinds[self._kinds[agent_index]].actions
         return next(iter(actions.decode_each(rows[agent_index : agent_index + 1, : actions.columns])))
 
-    def _end_episode(self, agent_index: int, leaving: Exit, out: StepOutputs, finished: Finished) -> None:
+    def _end_episode(self, agent_index: int, leaving: Exit, out: StepOutputs, finished: FinishedEpisodes) -> None:
         agent, self._agents[agent_index], index = self._agents[agent_index], _Agent(), self._first_index + agent_index
         if agent.scored and (agent.steps or agent.score):
             finished.append((index, episode_record(agent.score, agent.steps * self._spec.frameskip, leaving.info)))

@@ -9,21 +9,24 @@ from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
+from sf_core.evaluation.wiring import wire_evaluation
+from sf_core.evaluation.worker import Evaluated, EvaluationSetup
 from sf_core.experiment.players import load_players
 from sf_core.experiment.scores import IF_ENDLESS, average_line, interval_line, player_lines, write_csv
 from sf_core.experiment.settings import Settings
-from sf_core.launch.wiring import wire_evaluation
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import choose_device
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
 from sf_core.processes.hosts import ProcessHost
+from sf_core.processes.messages import Report
+from sf_core.processes.process_id import ProcessId
 from sf_core.processes.resources import require_descriptors
 from sf_core.processes.supervisor import supervise
 from sf_core.stopping import Interrupted, StopSignals
-from sf_core.training.job import EvaluationSetup, ModelFactory, UserCode
+from sf_core.training.job import UserCode
 from sf_core.workers.env_probe import EnvProbe
-from sf_core.workers.messages import Evaluated, Report
+from sf_core.workers.model_factory import ModelFactory
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ STUCK_REPORTS = 4  # in a row, without a new episode
 
 
 def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
-    """Returns the signal that cut it short, if one did."""
+    """Play the episodes and log their scores. Returns the signal that cut it short, if one did."""
     config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
     device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
     make_env = CloudpickledEnvFactory(env_factory(code.env or config.run.env, config.env_options))
@@ -72,13 +75,13 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
 
 
 def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:
-    """In the order of the envs, not of their timing, so that a seed gives one result."""
+    """Gather `count` episodes, in the order of the envs, not of their timing, so that a seed gives one result."""
     played: list[tuple[tuple[int, int], Episode]] = []
     told_at, counts = time.monotonic(), list[int]()
 
-    def handle(name: str, report: Report) -> None:
+    def handle(process: ProcessId, report: Report) -> None:
         if isinstance(report, Evaluated):
-            played.extend(((host.names.index(name), index), episode) for index, episode in report.episodes)
+            played.extend(((host.processes.index(process), index), episode) for index, episode in report.episodes)
 
     def tick() -> bool:
         nonlocal told_at

@@ -1,31 +1,56 @@
-"""The component that scores snapshots of the weights. It shares no queue and no random numbers with training."""
+"""The worker that scores snapshots of the weights. It shares no queue and no random numbers with training."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
+from sf_core.envs.episodes import Episode
 from sf_core.envs.seeds import own_randomness
+from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
-from sf_core.processes.event_loop import EventLoop
-from sf_core.processes.worker import Worker
-from sf_core.sampling.evaluation import Evaluation
-from sf_core.training.job import EvaluationSetup
-from sf_core.workers.messages import Evaluated
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory
+from sf_core.processes.messages import Report
+from sf_core.processes.worker import Loop, Worker
+from sf_core.sampling.evaluation import Evaluation, PlayerAssignment
+from sf_core.workers.model_factory import ModelFactory
 
 STEPS_PER_TURN = 16
 
 
+@dataclass(frozen=True)
+class EvaluationSetup:
+    """The env that is played, and who plays it."""
+
+    make_env: CloudpickledEnvFactory
+    spec: EnvSpec
+    models: list[ModelFactory | None]  # None plays at random
+    assignment: PlayerAssignment | None
+    deterministic: bool
+    env_device: str
+
+
+@dataclass(frozen=True)
+class Evaluated(Report):
+    """Episodes that an evaluator has played since its last report."""
+
+    env_steps: int  # that the weights were trained for
+    episodes: list[tuple[int, Episode]]  # with the game of each
+    complete: bool
+    policy: int = 0
+
+
 class EvaluationWorker(Worker):
-    """Plays the newest snapshot whenever it is idle, on the same seeds each time. Its version is its frames."""
+    """Plays the newest snapshot whenever it is idle, on the same seeds each time."""
 
     def __init__(
         self,
-        event_loop: EventLoop,
+        event_loop: Loop,
         setup: EvaluationSetup,
         snapshots: Sequence[SharedWeights],  # one for each model that does not play at random
         envs: Sequence[EnvContext],
-        quotas: Sequence[int],  # the episodes that each game owes
+        quotas: Sequence[int],  # the episodes that each game must play
         seed: int,
         policy: int,
     ) -> None:

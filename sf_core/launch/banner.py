@@ -11,14 +11,15 @@ from sf_core.experiment.settings import Settings
 from sf_core.launch.unused_flags import unused_flags
 from sf_core.models.description import describe_model
 from sf_core.processes.cpus import Cpus
-from sf_core.training.job import Job, ModelFactory
+from sf_core.training.job import Job
+from sf_core.workers.model_factory import ModelFactory
 
 log = logging.getLogger(__name__)
 
 
 def log_banner(job: Job, settings: Settings) -> None:
     config, layout, spec, first = job.config, job.layout, job.spec, job.policies[0]
-    if (rank := job.store_address.rank).size > 1:
+    if (rank := job.rank).size > 1:
         where = f", on CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
         envs = _count(layout.num_workers * layout.num_envs_per_worker, "env")
         log.info(f"Rank {rank.index} of {rank.size}: {_place(first.learner_model)}, with {envs}{where}")

@@ -3,7 +3,7 @@
 import dataclasses
 import pickle
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,11 +17,12 @@ from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
+from sf_core.evaluation.worker import EvaluationSetup
 from sf_core.experiment.agent import env_to_play
 from sf_core.experiment.checkpoint_format import CheckpointFormat
-from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import START_AFRESH, StartingPoint, find_starting_point
+from sf_core.launch.features import Features
 from sf_core.launch.validation import check_enough_envs, validate_config
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, usable_gpus
@@ -32,15 +33,28 @@ from sf_core.sampling.policy_mapping import PolicyMapping, make_policy_mapping
 from sf_core.sampling.rollout_buffers import are_mixed, trajectory_shapes
 from sf_core.sampling.shared_arrays import size_of
 from sf_core.stopping import StopSignals
-from sf_core.training.job import EvaluationSetup, Job, ModelFactory, PolicyJob, UserCode
+from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.layout import Layout, plan_layout
 from sf_core.training.placement import gains_from_gpu, gpus_of_rank, named_inference_gpus, place
 from sf_core.workers.env_probe import EnvProbe
+from sf_core.workers.model_factory import ModelFactory
 
-SORTED_ROLLOUTS = 4  # what a learner holds for each seat when slots are mixed: two, with final observations
+SORTED_ROLLOUTS = 4  # what a learner holds for each agent when buffers are mixed: two, with final observations
 
 
-def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> Job:
+class Plan(NamedTuple):
+    """The final config, and the decisions that it was filled in from."""
+
+    config: Config
+    mapping: PolicyMapping
+    layout: Layout
+    gpus: list[torch.device]
+
+
+def prepare_job(
+    settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous
+) -> tuple[Job, Features]:
+    """Probe the env, settle the config, try the model and find the checkpoints to start from."""
     config, rank = settings.config, rendezvous.rank
     gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
     gpus, ranks_here = gpus_of_rank(gpus, rank.local_index, rank.size), ranks_on_this_host(rendezvous)
@@ -55,12 +69,34 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendez
     if not config.layout.serial_mode:
         pickle.dumps(custom)  # refuses what cannot be sent
 
-    config = settings.for_env(spec.has_images, spec.num_agents, code.custom.has_memory(spec.kinds[0])).config
+    cpus = Cpus.detect().part(rank.local_index, ranks_here)
+    config, mapping, layout, used_gpus = finalize_config(settings, spec, custom, cpus, gpus, rendezvous)
+    settings = dataclasses.replace(settings, config=config)
+    check_supported_across_ranks(config, rank)
+    check_distinct_gpus(used_gpus, rendezvous)
+
+    factories = _model_factories(config, spec, mapping, layout, custom, used_gpus)
+    _check_resources(config, layout, spec, [own[0] for own in factories], ranks_here)
+    policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
+    evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
+    job = Job(config, layout, make_env, spec, mapping, policies, rank, env_probe.device, used_gpus != gpus)
+    return agree(job, settings, rendezvous), Features(evaluation, rendezvous.store_address)
+
+
+def finalize_config(
+    settings: Settings,
+    spec: EnvSpec,
+    custom: CloudpickleWrapper[CustomParts],
+    cpus: Cpus,
+    gpus: list[torch.device],
+    rendezvous: Rendezvous,
+) -> Plan:
+    """Fill in what depends on the env and the machine: their defaults, the policies, device, layout and seed."""
+    config = settings.for_env(spec.has_images, spec.num_agents, custom.value.has_memory(spec.kinds[0])).config
     mapping = make_policy_mapping(config.policies, spec)
     validate_config(config, spec, mapping)
-    too_small = bool(gpus) and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom)
-    gpus = [] if too_small else gpus
-    cpus = Cpus.detect().part(rank.local_index, ranks_here)
+    if gpus and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom):
+        gpus = []
     sizes = spec.has_images, spec.num_agents, mapping.policies, bool(spec.agents)
     layout = plan_layout(config.layout, config.batch, cpus, bool(gpus), *sizes)
     check_enough_envs(mapping, layout.num_workers * layout.num_envs_per_worker * spec.games)
@@ -71,31 +107,11 @@ def prepare_job(settings: Settings, code: UserCode, signals: StopSignals, rendez
         layout=dataclasses.replace(config.layout, device="gpu" if gpus else "cpu", **layout.as_flags()),
         policies=dataclasses.replace(config.policies, num_policies=mapping.policies),
     )
-    check_supported_across_ranks(config, rank)
-    check_distinct_gpus(gpus, rendezvous)
-
-    factories = _model_factories(config, spec, mapping, layout, custom, gpus)
-    _check_resources(config, layout, spec, [own[0] for own in factories], ranks_here)
-    settings = dataclasses.replace(settings, config=config)
-    policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
-    evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
-    job = Job(
-        config,
-        layout,
-        make_env,
-        spec,
-        mapping,
-        policies,
-        evaluation,
-        rendezvous.store_address,
-        env_probe.device,
-        too_small,
-    )
-    return agree(job, settings, rendezvous)
+    return Plan(config, mapping, layout, gpus)
 
 
 def _allowed_changes(settings: Settings) -> Collection[str]:
-    """The flags that a resume gives new values."""
+    """Return the flags that a resume gives new values, and refuse those that the weights depend on."""
     resumes = settings.config.run.restart_behavior == "resume" and settings.folder.has_checkpoints
     changed = changes(settings.config, settings.saved) if resumes else {}
     for name, (flag, old, new) in changed.items():
@@ -120,7 +136,7 @@ def _model_factories(
     custom: CloudpickleWrapper[CustomParts],
     gpus: list[torch.device],
 ) -> list[list[ModelFactory]]:
-    """For each policy: the learner's, then one for each device that acts."""
+    """Return each policy's factories: the learner's, then one for each device that acts."""
     may_be_low = spec.has_images and not custom.value.for_acting().names  # the user's modules were written for float32
     learning_on, acting_on = place(gpus, mapping.policies, layout.inference_workers)
     if gpus and layout.inference_workers and config.cuda.inference_gpus:
@@ -142,8 +158,7 @@ def _prepare_policy(
     learner_model, *actor_models = factories
     format = CheckpointFormat(learner_model.spec, settings.family.encoder_names)
     start = find_starting_point(settings, policy, format, learner_model.build, changed) if is_main else StartingPoint()
-    checkpointer = Checkpointer(settings.folder.of_policy(policy), format, settings.config.saving, start, is_main)
-    return PolicyJob(learner_model, actor_models, checkpointer, start)
+    return PolicyJob(learner_model, actor_models, settings.folder.of_policy(policy), format, start)
 
 
 def _prepare_evaluation(
@@ -172,9 +187,7 @@ def _check_resources(
 ) -> None:
     processes = layout.num_workers + layout.inference_workers + 2 * len(factories)
     require_descriptors(1 if config.layout.serial_mode else processes)
-    state_size, *others = {
-        factory.template.state_size for factory in factories
-    }  # building them tries the user's modules
+    state_size, *others = {factory.template.state_size for factory in factories}  # this tries the user's modules
     if others:
         raise UsageError("The custom model's state has another size for each kind of agent. Give it one size.")
     columns, mixed = (

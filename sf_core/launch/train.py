@@ -1,7 +1,6 @@
 """One training run, from its settings to its last line."""
 
 import dataclasses
-import functools
 import gc
 import logging
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from sf_core.config.sections import Config
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.errors import RunError
-from sf_core.experiment.checkpointer import try_to
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_file, only_warnings
@@ -21,12 +19,13 @@ from sf_core.experiment.summaries import Summaries, SummaryWriter
 from sf_core.experiment.wandb_summaries import wandb_summaries
 from sf_core.extras import require_extra
 from sf_core.launch.banner import log_banner
+from sf_core.launch.features import Features
 from sf_core.launch.preparation import prepare_job
-from sf_core.launch.wiring import wire
 from sf_core.models.devices import limited_to
 from sf_core.processes.cpus import claiming
 from sf_core.processes.hosts import open_host
 from sf_core.stopping import StopSignals
+from sf_core.training.config_keeper import ConfigKeeper
 from sf_core.training.job import Job, UserCode
 from sf_core.training.progress import Progress
 from sf_core.training.result import TrainResult
@@ -36,6 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:
+    """Prepare the job, take the run folder, and train until a budget is spent or something stops the run."""
     folder, is_main = settings.folder, rendezvous.rank.is_main
     if is_main:
         if settings.config.wandb.with_wandb:
@@ -44,7 +44,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
     signals.interrupt_if_received()
     # One thread, because OpenMP's others hang in a process that was forked after using them.
     with restoring_torch_generator(), limited_to(1):
-        job = prepare_job(settings, code, signals, rendezvous)
+        job, features = prepare_job(settings, code, signals, rendezvous)
     signals.interrupt_if_received()
     run = job.config.run
     limits = run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg
@@ -53,7 +53,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
         own.rating = policy.start.rating
     with _holding(folder, job.config) if is_main else nullcontext():
         if not all(own.budget_spent for own in progress):
-            _train(job, dataclasses.replace(settings, config=job.config), code, progress, signals)
+            _train(job, features, dataclasses.replace(settings, config=job.config), code, progress, signals)
         elif is_main:
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
@@ -67,6 +67,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
 
 @contextmanager
 def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
+    """Lock the run folder against other runs, and log to its file."""
     with (
         folder.claimed(config.run.restart_behavior, Path(config.location.train_dir)),
         log_to_file(folder.log) if config.saving.log_to_file else nullcontext(),
@@ -74,21 +75,23 @@ def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
         yield
 
 
-def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals) -> None:
-    config, rank = job.config, job.store_address.rank
+def _train(
+    job: Job, features: Features, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals
+) -> None:
+    config, rank = job.config, job.rank
     with ExitStack() as stack:
-        stack.callback(gc.collect)  # stations and components refer to each other, and hold the shared memory
+        stack.callback(gc.collect)  # event loops and workers refer to each other, and hold the shared memory
         if not stack.enter_context(claiming(cpu for share in job.layout.worker_cpus or () for cpu in share)):
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
         log_banner(job, settings)
-        curves = _open_records(job, settings, stack) if rank.is_main else [[]]
-        keep_config = functools.partial(_keep_config, settings) if rank.is_main else lambda: None
-        host = open_host(wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)
-        runner = Runner(stack.enter_context(closing(host)), progress, curves, job, code.callback, keep_config)
+        writers = _open_records(job, settings, stack) if rank.is_main else [[]]
+        runner = Runner(config, progress, writers, code.callback)
+        listeners = [*features.listeners(job, progress, runner.send, signals), *[ConfigKeeper(settings)] * rank.is_main]
+        host = open_host(features.wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)
         try:
-            with nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
-                runner.run(signals)
+            with closing(host), nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
+                runner.run(host, listeners, signals)
         except RunError as error:
             log.debug("%s", error)  # for sf_log.txt; the caller shows it
             raise
@@ -97,28 +100,16 @@ def _train(job: Job, settings: Settings, code: UserCode, progress: list[Progress
                 log.info("Weights digest: %s", runner.digest)
 
 
-def _keep_config(settings: Settings) -> None:
-    """Checkpoints without their config would be played with the wrong model."""
-    if not settings.folder.config.exists():
-        log.warning(
-            "%s was deleted or moved during the run. Its config.json and later checkpoints are written there again, "
-            "but the log and the curves are not.",
-            settings.folder.path,
-        )
-        try_to(lambda: settings.folder.write_config(settings.to_save()))
-
-
 def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[SummaryWriter]]:
-    """Bring the run folder to where training starts from. Returns where each policy's curves go."""
+    """Bring the run folder to where training starts from. Returns each policy's summary writers."""
     settings.folder.write_config(settings.to_save())
-    curves: list[list[SummaryWriter]] = []
-    for index, policy in enumerate(job.policies):
-        folder = settings.folder.of_policy(index)
-        for directory in (folder.checkpoints, folder.pool):
+    writers: list[list[SummaryWriter]] = []
+    for policy in job.policies:
+        for directory in (policy.folder.checkpoints, policy.folder.pool):
             CheckpointStore(directory).set_aside_after(policy.start.env_steps)
-        curves.append([stack.enter_context(closing(Summaries(folder.summaries, policy.start.env_steps)))])
+        writers.append([stack.enter_context(closing(Summaries(policy.folder.summaries, policy.start.env_steps)))])
     if job.config.wandb.with_wandb:
-        about = settings.folder, job.config.location.experiment, settings.to_share(), len(curves)
-        for own, writer in zip(curves, stack.enter_context(wandb_summaries(job.config.wandb, *about)), strict=True):
+        about = settings.folder, job.config.location.experiment, settings.to_share(), len(writers)
+        for own, writer in zip(writers, stack.enter_context(wandb_summaries(job.config.wandb, *about)), strict=True):
             own.append(writer)
-    return curves
+    return writers

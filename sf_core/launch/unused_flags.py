@@ -14,11 +14,11 @@ HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_st
 
 
 def unused_flags(job: Job) -> dict[str, str]:
-    return {name: why for idle, names, why in _conditions(job) if idle for name in names.split()}
+    return {name: why for unused, names, why in _conditions(job) if unused for name in names.split()}
 
 
 def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
-    """Whether some flags are idle in this job, their names, and why. A later reason wins."""
+    """Yield whether some flags have no effect in this job, their names, and why. A later reason wins."""
     config, spec, first = job.config, job.spec, job.policies[0]
     custom = first.learner_model.custom.value
     images = [field.is_image for kind in spec.kinds for field in kind.observations.fields]
@@ -31,7 +31,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     on_cpu = first.learner_model.device.type == "cpu"
     yield not job.layout.inference_workers, "cuda_graphs inference_gpus", "inference is inline. Add --inference=worker"
     yield not config.layout.async_rl, "overlap_copies", "synchronous training has no next batch to upload"
-    yield job.store_address.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
+    yield job.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
     yield True, "fused_optimizer", "Adam's step is always one kernel"
     yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
     yield not any(images), IMAGE_FLAGS, "no observation is an image"
@@ -57,11 +57,11 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield first.start.checkpoint is not None, "warm_start", "this run has a checkpoint of its own"
     yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
     yield not config.recovery.max_restarts, "restart_window_sec", "--max_restarts is 0"
-    yield job.store_address.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
+    yield job.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
     adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
     evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"
-    yield job.evaluation is None, evaluating, "--eval_every_env_steps is not set"
+    yield not config.evaluation.eval_every_env_steps, evaluating, "--eval_every_env_steps is not set"
     yield bool(custom.encoder or custom.model), f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own"
     yield bool(custom.core or custom.model), f"use_rnn {RNN_FLAGS}", "the core is your own"
     yield bool(custom.model), f"{HEAD_FLAGS} {INITIAL_FLAGS} nonlinearity precision", "the model is your own"

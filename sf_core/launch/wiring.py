@@ -1,149 +1,133 @@
-"""Which components exist, where they run and who signals whom. Every mode is a choice made here."""
+"""Which workers a run has, which process each runs in, and who signals whom."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
-from sf_core.distributed.sync import RankComponent
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
-from sf_core.evaluation.worker import EvaluationWorker
+from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.buffer_tracker import BufferTracker
-from sf_core.learning.ppo import PPOConfig
+from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.learning.weights import SharedWeights
-from sf_core.models.actor_critic import ActorCritic
 from sf_core.processes.event_loop import EventLoop
-from sf_core.sampling.evaluation import share_out
+from sf_core.processes.process_id import ProcessId, Role, learner_id
 from sf_core.sampling.rollout_buffers import RolloutBuffers
-from sf_core.training.job import EvaluationSetup, Job
+from sf_core.training.job import Job
 from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.inference import DeterministicInferenceWorker, InferenceWorker
-from sf_core.workers.learner import LearnerWorker, Outlets
+from sf_core.workers.learner import LearnerSetup, LearnerWorker
 from sf_core.workers.rollout import EnvStart, RolloutWorker
-from sf_core.workers.snapshots import Snapshots
 
-LEARNER, EVALUATOR = "learner", "evaluator"
 DECORRELATION_ROLLOUTS = 4  # the envs' random starts are spread evenly over this many rollouts
-EVALUATION_ENVS = 4  # during training
-LONGEST_POOL_PERIOD = 1_000_000  # frames
 
 
-def learner_name(policy: int, policies: int) -> str:
-    return LEARNER if policies == 1 else f"{LEARNER} {policy}"
+class Wiring:
+    """Builds a job's shared memory, its learners, inference workers and rollout workers, and connects their signals.
 
-
-def wire_evaluation(
-    setup: EvaluationSetup,
-    snapshots: Sequence[SharedWeights],
-    episodes: int,
-    workers: int,
-    most_envs: int,
-    seed: int,
-    event_loop: Callable[[str], EventLoop] = EventLoop,
-    policy: int = 0,
-    first: tuple[int, int] = (0, 0),
-) -> list[EventLoop]:
-    """Evaluators that play `episodes` between them, on up to `most_envs` each.
-
-    `first` has the first worker's index and the first env's, which come after those of training.
+    `pools` has each policy's frozen opponents, if there are any.
     """
-    event_loops, games = [], setup.spec.games
-    for worker, share in enumerate(share_out(episodes, workers)):
-        count = math.ceil(min(share, most_envs) / games)
-        own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
-        envs = [
-            EnvContext(
-                first[0] + worker, index, first[1] + worker * most_envs + index, seeds[index], device=setup.env_device
-            )
-            for index in range(count)
+
+    def __init__(self, job: Job, pools: Sequence[SharedWeights]) -> None:
+        config, layout = job.config, job.layout
+        self.event_loops: dict[ProcessId, EventLoop] = {}
+        self._job, self._pools, self._seeds = job, pools, _seed_source(job)
+        self._deterministic = config.layout.deterministic
+        state_size, agents = (
+            job.policies[0].learner_model.template.state_size,
+            layout.envs_per_group * job.spec.num_agents,
+        )
+        sizes = config.batch.rollout, agents, layout.groups, layout.buffers_per_group
+        self._buffers = RolloutBuffers(job.spec, state_size, *sizes, job.mapping.policies)
+        threads = layout.learner_threads, layout.most_learner_threads
+        self._balance = CpuBalance(layout.num_workers, *threads, not self._deterministic)
+        self._weights: list[SharedWeights] = []
+
+        self.learners = [self._add_learner(policy) for policy in range(job.mapping.policies)]
+        servers = [
+            self._add_inference(self.event_loop(ProcessId(Role.INFERENCE, index)), index)
+            for index in range(layout.inference_workers)
         ]
-        event_loops.append(home := event_loop(f"{EVALUATOR} {policy + worker}"))
-        EvaluationWorker(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
-    return event_loops
+        env_seeds = self._seeds("envs", layout.num_workers * layout.num_envs_per_worker)
+        for index in range(layout.num_workers):
+            cpus = layout.worker_cpus[index] if layout.worker_cpus else None
+            event_loop = self.event_loop(ProcessId(Role.ROLLOUT, index), cpus=cpus)
+            groups = range(index * layout.worker_num_splits, (index + 1) * layout.worker_num_splits)
+            rollout = self._add_rollout(event_loop, index, groups, _env_starts(job, index, env_seeds))
+            inference = servers[index % len(servers)] if servers else self._add_inference(event_loop, index)
+            self._connect(rollout, groups, inference)
 
+    def event_loop(self, process: ProcessId, threads: int = 1, cpus: tuple[int, ...] | None = None) -> EventLoop:
+        """Return a process's event loop, making it if need be. In serial mode, all share one."""
+        layout = self._job.config.layout
+        process = ProcessId(Role.TRAINER) if layout.serial_mode else process
+        if process not in self.event_loops:
+            self.event_loops[process] = EventLoop(process, threads, cpus, layout.default_niceness)
+        return self.event_loops[process]
 
-def wire(job: Job) -> list[EventLoop]:
-    config, layout, spec, mapping = job.config, job.layout, job.spec, job.mapping
-    assert config.run.seed is not None
-    rank, own_seed = job.store_address.rank, config.run.seed
-    if not rank.is_main:
-        (own_seed,) = derive_seeds(own_seed, 0, f"rank {rank.index}", 1)
-    seeds = functools.partial(derive_seeds, own_seed, sum(policy.start.env_steps for policy in job.policies))
-    new_learner = functools.partial(RankComponent, job.store_address) if rank.size > 1 else LearnerWorker
-    deterministic, state_size = config.layout.deterministic, job.policies[0].learner_model.template.state_size
-    sizes = config.batch.rollout, layout.envs_per_group * spec.num_agents, layout.groups, layout.buffers_per_group
-    buffers = RolloutBuffers(spec, state_size, *sizes, mapping.policies)
-    balance = CpuBalance(layout.num_workers, layout.learner_threads, layout.most_learner_threads, not deterministic)
-    event_loops: dict[str, EventLoop] = {}
-
-    def event_loop(name: str, threads: int = 1, cpus: tuple[int, ...] | None = None) -> EventLoop:
-        name = "trainer" if config.layout.serial_mode else name
-        if name not in event_loops:
-            event_loops[name] = EventLoop(name, threads, cpus, config.layout.default_niceness)
-        return event_loops[name]
-
-    learners, outlets = [], []
-    frameskip = spec.frameskip if config.saving.summaries_use_frameskip else 1
-    releases_early = config.layout.async_rl and not deterministic
-    for index, policy in enumerate(job.policies):
-        home = event_loop(learner_name(index, mapping.policies), layout.learner_threads)
-        seed = seeds("learner", index + 1)[index]
-        tracker = BufferTracker(buffers, deterministic, seeds("loans", 1)[0], index)
-        outlets.append(_outlets(job, policy.learner_model.template, tracker))
-        learning = PPOConfig(
-            config.batch, config.loss, config.optimizer, config.run.train_for_env_steps, frameskip, index, config.cuda
-        )
-        parts = policy.learner_model, learning, policy.checkpointer, tracker, outlets[index], balance
-        learners.append(new_learner(home, *parts, releases_early, mapping.kinds[index], seed))
-    weights, pools = [own.acting for own in outlets], [own.pool.weights for own in outlets if own.pool]
-
-    def add_inference(home: EventLoop, index: int) -> InferenceWorker:
-        factories = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
-        kind, (seed,) = (
-            DeterministicInferenceWorker if deterministic else InferenceWorker,
-            seeds(f"inference {index}", 1),
-        )
-        return kind(home, buffers, mapping, factories, weights, pools, seed, config.cuda.cuda_graphs)
-
-    servers = [
-        add_inference(event_loop(f"inference worker {index}"), index) for index in range(layout.inference_workers)
-    ]
-    env_seeds = seeds("envs", layout.num_workers * layout.num_envs_per_worker)
-    for worker in range(layout.num_workers):
-        home = event_loop(f"rollout worker {worker}", cpus=layout.worker_cpus[worker] if layout.worker_cpus else None)
-        groups = range(worker * layout.worker_num_splits, (worker + 1) * layout.worker_num_splits)
-        starts = _env_starts(job, worker, env_seeds)
-        envs = {group: starts[split :: layout.worker_num_splits] for split, group in enumerate(groups)}
-        window = config.saving.stats_avg
-        rollout = RolloutWorker(
-            home, worker, job.make_env, spec, buffers, envs, balance, window, deterministic, mapping, pools
-        )
-        inference = servers[worker % len(servers)] if servers else add_inference(home, worker)
-
+    def _connect(self, rollout: RolloutWorker, groups: range, inference: InferenceWorker) -> None:
+        """Connect the four signals that drive training."""
         rollout.connect("actions_needed", inference, inference.on_actions_needed)
-        for index, learner in enumerate(learners):
-            rollout.connect(f"buffer_full:{index}", learner, learner.on_buffer_full)
+        for policy, learner in enumerate(self.learners):
+            rollout.connect(f"buffer_full:{policy}", learner, learner.on_buffer_full)
         for group in groups:
             inference.connect(f"actions_ready:{group}", rollout, rollout.on_actions_ready)
-            for learner in learners:
+            for learner in self.learners:
                 learner.connect(f"buffer_free:{group}", rollout, rollout.on_buffer_free)
 
-    for index, own in enumerate(outlets):
-        if job.evaluation and own.evaluation:
-            work = config.evaluation.eval_episodes, 1, EVALUATION_ENVS, config.run.seed
-            training_envs = (job.all_envs or len(env_seeds)) * spec.num_agents  # those of a vector have an index each
-            first = layout.num_workers + index, training_envs + index * EVALUATION_ENVS
-            wire_evaluation(job.evaluation, [own.evaluation.weights], *work, event_loop, index, first)
-    return list(event_loops.values())
+    def _add_learner(self, index: int) -> LearnerWorker:
+        job, config, policy = self._job, self._job.config, self._job.policies[index]
+        seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
+        frameskip = job.spec.frameskip if config.saving.summaries_use_frameskip else 1
+        ppo = PPOConfig(config.batch, config.loss, config.optimizer, budget, frameskip, index, config.cuda)
+        setup = LearnerSetup(
+            policy=index,
+            kind=job.mapping.kinds[index],
+            model=policy.learner_model,
+            make_algorithm=functools.partial(PPO, config=ppo, device=policy.learner_model.device, seed=seed),
+            seed=seed,
+            trajectories=config.batch.trajectories,
+            env_step_budget=budget,
+            releases_early=config.layout.async_rl and not self._deterministic,
+            overlap_copies=config.cuda.overlap_copies,
+        )
+        checkpointer = Checkpointer(policy.folder, policy.format, config.saving, policy.start, job.rank.is_main)
+        tracker = BufferTracker(self._buffers, self._deterministic, self._seeds("loans", 1)[0], index)
+        in_use = tracker.versions_in_use(config.batch.trajectories) if tracker.in_order else 1
+        self._weights.append(weights := SharedWeights(policy.learner_model.template, 1 + in_use))
+        event_loop = self.event_loop(learner_id(index, job.mapping.policies), job.layout.learner_threads)
+        return LearnerWorker(event_loop, setup, checkpointer, tracker, weights, self._balance)
+
+    def _add_inference(self, event_loop: EventLoop, index: int) -> InferenceWorker:
+        job, (seed,) = self._job, self._seeds(f"inference {index}", 1)
+        factories = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
+        kind = DeterministicInferenceWorker if self._deterministic else InferenceWorker
+        weights = self._weights, self._pools
+        return kind(event_loop, self._buffers, job.mapping, factories, *weights, seed, job.config.cuda.cuda_graphs)
+
+    def _add_rollout(self, event_loop: EventLoop, index: int, groups: range, starts: list[EnvStart]) -> RolloutWorker:
+        job = self._job
+        return RolloutWorker(
+            event_loop,
+            index,
+            job.make_env,
+            job.spec,
+            self._buffers,
+            {group: starts[split :: len(groups)] for split, group in enumerate(groups)},
+            self._balance,
+            job.config.saving.stats_avg,
+            self._deterministic,
+            job.mapping,
+            self._pools,
+        )
 
 
-def _outlets(job: Job, model: ActorCritic, tracker: BufferTracker) -> Outlets:
-    config = job.config
-    in_use = tracker.versions_in_use(config.batch.trajectories) if tracker.in_order else 1
-    evaluation = Snapshots(SharedWeights(model), config.evaluation.eval_every_env_steps) if job.evaluation else None
-    period = config.run.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
-    pool = Snapshots(SharedWeights(model, job.mapping.pool), period) if job.mapping.pool else None
-    return Outlets(SharedWeights(model, 1 + in_use), evaluation, pool)
+def _seed_source(job: Job) -> Callable[[str, int], list[int]]:
+    """Return a function from a label and a count to seeds, which differ between ranks and after each resume."""
+    seed = job.config.run.seed
+    assert seed is not None
+    if not job.rank.is_main:
+        (seed,) = derive_seeds(seed, 0, f"rank {job.rank.index}", 1)
+    return functools.partial(derive_seeds, seed, sum(policy.start.env_steps for policy in job.policies))
 
 
 def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:

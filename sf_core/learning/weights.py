@@ -1,5 +1,6 @@
 """Passing weights from the learner to the actors, through host shared memory and without a lock."""
 
+import hashlib
 import threading
 
 import numpy as np
@@ -78,6 +79,19 @@ class SharedWeights:
         for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
             tensor.copy_(values)
         _fence()
+
+
+def digest_of(model: nn.Module) -> str:
+    """Hash the weights and the normalisers."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(bits_of(tensor).cpu().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """View a tensor's memory as flat integers."""
+    return tensor.reshape(-1).view(torch.int32 if tensor.element_size() % 4 == 0 else torch.uint8)
 
 
 def _fence() -> None:

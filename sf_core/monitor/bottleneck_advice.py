@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
-from sf_core.monitor.time_report import ACTING, LEARNING, MEETING, STEPPING, WAITING
+from sf_core.processes.timing import ACTING, LEARNING, STEPPING, SYNCING, WAITING
 from sf_core.training.job import Job
 
-WIDE_GROUP = 64  # slots, beyond which a wider group spreads the cost of a pass no further
+WIDE_GROUP = 64  # agents, beyond which a wider group spreads the cost of a pass no further
 
 
 def bottleneck_advice(job: Job) -> dict[str, str]:
+    """Return a sentence of advice for each stage."""
     options = {
         WAITING: ["raise --num_envs_per_worker"],
-        MEETING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
+        SYNCING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
         STEPPING: _for_envs(job),
         ACTING: _for_acting(job),
         LEARNING: _for_learning(job),

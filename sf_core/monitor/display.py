@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from datetime import timedelta
 from statistics import fmean
-from types import TracebackType
 
 from rich.console import Console
 from rich.live import Live
@@ -13,30 +12,55 @@ from rich.table import Table
 from rich.text import Text
 
 from sf_core.config.sections import NO_BUDGET
+from sf_core.processes.messages import Heartbeat, Report
+from sf_core.processes.process_id import ProcessId
+from sf_core.training.listener import RunnerListener
 from sf_core.training.progress import SPEED_WINDOWS, Progress
+from sf_core.training.timer import Timer
 
 log = logging.getLogger(__name__)
 
 
-class Display:
+REDRAW_SECONDS = 0.5
+LOG_LINE_SECONDS = 5.0
+
+
+class Display(RunnerListener):
+    """Shows how far start-up has come, and then the run's frames, speed and scores."""
+
     def __init__(self, progress: Sequence[Progress], may_draw: bool = True) -> None:
-        self.starting: dict[str, str] = {}  # the processes that are still starting, and how far they are
+        self._starting: dict[ProcessId, str] = {}  # the processes that are still starting, and how far they are
         self._progress = progress
         console = Console(soft_wrap=True)  # so that a long path can be copied whole
         # Live also takes over sys.stdout, so log lines scroll above the panel.
         self._live = Live(console=console, auto_refresh=False) if may_draw and console.is_interactive else None
+        self._timers = Timer(REDRAW_SECONDS, self._redraw), Timer(LOG_LINE_SECONDS, self._log_line)
 
-    def __enter__(self) -> "Display":
+    def on_start(self, processes: Sequence[ProcessId]) -> None:
+        self._starting = dict.fromkeys(processes, "launching")
         if self._live:
             self._live.start()
-        return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def on_report(self, process: ProcessId, report: Report) -> bool:
+        match report:
+            case Heartbeat(None):
+                self._starting.pop(process, None)
+            case Heartbeat(str(state)):
+                self._starting[process] = state
+        return False
+
+    def on_tick(self) -> None:
+        for timer in self._timers:
+            timer.tick()
+
+    def on_end(self, error: BaseException | None) -> None:
+        if error is None:
+            self._log_line()
         if self._live:
-            self.redraw()
+            self._redraw()
             self._live.stop()
 
-    def redraw(self) -> None:
+    def _redraw(self) -> None:
         if self._live:
             done = fmean(own.share_done() for own in self._progress)
             table = Table.grid(padding=(0, 2))
@@ -48,16 +72,16 @@ class Display:
                 table.add_row(label, Text(text))
             self._live.update(table, refresh=True)
 
-    def log_line(self) -> None:
+    def _log_line(self) -> None:
         line = " | ".join(f"{label} {text}" for label, text in self._readings().items())
         log.log(logging.DEBUG if self._live else logging.INFO, line)
 
     def _readings(self) -> dict[str, str]:
-        """Frames and scores have a figure for each policy. Speed and lag are of all together."""
+        """Return each label's text. Frames and scores are per policy, and speed and lag are of all together."""
         policies, updates = self._progress, [own.learner_stats for own in self._progress if own.learner_stats]
-        if self.starting and not updates:
-            name, state = next(iter(self.starting.items()))
-            others = f" (and {len(self.starting) - 1} more)" if len(self.starting) > 1 else ""
+        if self._starting and not updates:
+            name, state = next(iter(self._starting.items()))
+            others = f" (and {len(self._starting) - 1} more)" if len(self._starting) > 1 else ""
             return {"starting": f"{name}: {state}{others}"}
 
         speeds = " / ".join(f"{sum(own.fps(window) for own in policies):,.0f}" for window in SPEED_WINDOWS)

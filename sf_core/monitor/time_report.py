@@ -1,22 +1,61 @@
 """Where a run's time went, and which stage holds it back."""
 
+import logging
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+
+from sf_core.processes.messages import Finished, Heartbeat, Report
+from sf_core.processes.process_id import ProcessId
+from sf_core.processes.timing import ACTING, LEARNING, STARTING, STEPPING, SYNCING, WAITING, YIELDING
+from sf_core.stopping import StopSignals
+from sf_core.training.listener import RunnerListener
+
+log = logging.getLogger(__name__)
 
 Times = Mapping[str, Mapping[str, float]]  # seconds, by process and activity
 
-STARTING, WAITING, LENDING = "starting", "waiting", "lending its CPU to the learner"
-STEPPING, ACTING, LEARNING = "stepping envs", "choosing actions", "learning"
-MEETING = "waiting for the other ranks"
-WAITED_FOR = {WAITING: "the hand-overs between processes", MEETING: "a slower rank"}
+WAITED_FOR = {WAITING: "the hand-overs between processes", SYNCING: "a slower rank"}
 BUSY = 0.3  # a stage that fills less of its processes' time than this is not what they wait for
 
 
-def describe_times(times: Times, remedies: Mapping[str, str]) -> str:
+class TimeReport(RunnerListener):
+    """Logs the report at the end of a run, and whenever a signal asks. `advice` has a sentence for each stage."""
+
+    def __init__(self, advice: Mapping[str, str], signals: StopSignals) -> None:
+        self._advice, self._signals = advice, signals
+        self._times: dict[ProcessId, dict[str, float]] = {}
+
+    def on_start(self, processes: Sequence[ProcessId]) -> None:
+        self._processes, self._began, self._cpu_before = processes, time.monotonic(), time.process_time()
+
+    def on_report(self, process: ProcessId, report: Report) -> bool:
+        match report:
+            case Heartbeat(None, seconds) | Finished(seconds):
+                self._times[process] = seconds
+        return False
+
+    def on_tick(self) -> None:
+        if self._signals.take_request_for_report():
+            self._log()
+
+    def on_end(self, error: BaseException | None) -> None:
+        if self._times:
+            self._log()
+
+    def _log(self) -> None:
+        times = {str(process): self._times[process] for process in self._processes if process in self._times}
+        if len(self._processes) > 1:  # otherwise this process does all the work, and has reported it
+            busy = time.process_time() - self._cpu_before
+            times["runner"] = {"supervising": busy, WAITING: time.monotonic() - self._began - busy}
+        log.info(describe_times(times, self._advice))
+
+
+def describe_times(times: Times, advice: Mapping[str, str]) -> str:
     lines = [line for name, seconds in times.items() for line in _describe_process(name, seconds)]
     if stage := busiest_stage(times):
-        lines.append(f"Bottleneck: {WAITED_FOR.get(stage, stage)}. {remedies[stage]}.")
+        lines.append(f"Bottleneck: {WAITED_FOR.get(stage, stage)}. {advice[stage]}.")
     return "\n".join(["Where the time went:", *lines])
 
 
@@ -32,13 +71,13 @@ def _describe_process(name: str, seconds: Mapping[str, float]) -> Iterator[str]:
 
 
 def busiest_stage(times: Times) -> str | None:
-    """WAITING if no stage is busy, and None until each has run."""
+    """Return the stage that holds the run back: WAITING if none is busy, and None until each has run."""
     # A worker that lends its CPU is no freer to step its envs than if it were busy.
-    shares = [_shares({**seconds, LENDING: 0.0}) for seconds in times.values()]
+    shares = [_shares({**seconds, YIELDING: 0.0}) for seconds in times.values()]
     stages = {stage: [own[stage] for own in shares if stage in own] for stage in (STEPPING, ACTING, LEARNING)}
     if not all(stages.values()):
         return None
-    if any(own[MEETING] > max(BUSY, own[LEARNING]) for own in shares):
-        return MEETING
+    if any(own[SYNCING] > max(BUSY, own[LEARNING]) for own in shares):
+        return SYNCING
     stage = max(stages, key=lambda stage: fmean(stages[stage]))
     return stage if fmean(stages[stage]) >= BUSY else WAITING

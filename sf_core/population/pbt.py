@@ -1,48 +1,55 @@
-"""The runner's side of population-based training: when each policy is reviewed, and carrying out the verdict."""
+"""The runner's side of population-based training: when each policy is reviewed, and carrying out the decision."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from sf_core.algo.population import Hyperparameters, review
-from sf_core.config.sections import PbtConfig, RunConfig
 from sf_core.envs.seeds import derive_seeds
-from sf_core.experiment.hyperparameters import SHAPING, numbers_in, rule_of
-from sf_core.sampling.policy_mapping import PolicyMapping
+from sf_core.experiment.hyperparameters import SHAPING, initial_hyperparameters, numbers_in, rule_of
+from sf_core.population.pbt_learner import ExportWeights, SetHyperparameters, WeightsExported
+from sf_core.processes.messages import Report
+from sf_core.processes.process_id import ProcessId
+from sf_core.training.job import Job
+from sf_core.training.listener import RunnerListener, Send
 from sf_core.training.progress import Progress
-from sf_core.workers.messages import ExportWeights, ForLearner, SetHyperparameters, ShapeRewards, WeightsExported
+from sf_core.workers.messages import ShapeRewards, Updated
 
 log = logging.getLogger(__name__)
 
 LONGEST_PERIOD = 5_000_000  # frames
 
 
-class PBT:
-    def __init__(
-        self,
-        config: PbtConfig,
-        run: RunConfig,
-        mapping: PolicyMapping,
-        first: Hyperparameters,  # as the flags give it
-        starts: Sequence[Hyperparameters],  # this and `progress` have an item for each policy
-        progress: Sequence[Progress],
-        send: Callable[[ForLearner | ShapeRewards], None],
-    ) -> None:
-        self._config, self._mapping, self._progress, self._send = config, mapping, progress, send
-        self._first, self._hyperparameters, self._seed = first, dict(enumerate(starts)), run.seed or 0
-        self._period = run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
+class PBT(RunnerListener):
+    """Reviews each policy periodically by the rule in `algo/population.py`.
+
+    It is attached even without `--with_pbt`, to restore the reward shaping that a resumed run's checkpoints hold.
+    """
+
+    def __init__(self, job: Job, progress: Sequence[Progress], send: Send) -> None:
+        config, run = job.config.pbt, job.config.run
+        self._config, self._mapping, self._progress, self._send = config, job.mapping, progress, send
+        self._first = initial_hyperparameters(job.config, job.spec.reward_shaping)
+        self._hyperparameters = {index: policy.start.hyperparameters for index, policy in enumerate(job.policies)}
+        self._seed, self._period = run.seed or 0, run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
         start = 2 * self._period if config.pbt_start_mutation is None else config.pbt_start_mutation
         self._due = [max(start, own.env_steps + self._period) for own in progress]
-        self._promised: dict[
-            int, tuple[int, Hyperparameters, str]
-        ] = {}  # to each heir: the donor, the tuning and the reason
+        # By recipient, while its donor exports: the donor, the recipient's next hyperparameters and the reason.
+        self._pending: dict[int, tuple[int, Hyperparameters, str]] = {}
         self._warned = False
-        for policy, hyperparameters in self._hyperparameters.items():
-            self._put_to_use(policy, hyperparameters, self._first)
         if config.with_pbt and start >= run.train_for_env_steps:
             log.warning(f"The run ends before its first review, at {start:,} frames. Lower --pbt_start_mutation.")
 
-    def after_update(self, policy: int) -> None:
-        progress = self._progress[policy]
+    def on_start(self, processes: Sequence[ProcessId]) -> None:
+        for policy, hyperparameters in self._hyperparameters.items():
+            self._apply(policy, hyperparameters, self._first)
+
+    def on_report(self, process: ProcessId, report: Report) -> bool:
+        if isinstance(report, WeightsExported):
+            self._on_weights_exported(report)
+        return False
+
+    def on_update(self, report: Updated) -> None:
+        policy, progress = report.policy, self._progress[report.policy]
         if not self._config.with_pbt or progress.env_steps < self._due[policy] or progress.budget_spent:
             return
         scores = {each: score for each in self._mapping.rivals(policy) if (score := self._score(each)) is not None}
@@ -58,11 +65,11 @@ class PBT:
             self._set_hyperparameters(policy, hyperparameters, False)
         else:
             reason = f"its {self._objective(policy)} is {scores[policy]:.4g}, against {scores[donor]:.4g}"
-            self._promised[policy] = donor, hyperparameters, reason
+            self._pending[policy] = donor, hyperparameters, reason
             self._send(ExportWeights(donor, policy))
 
-    def on_weights_exported(self, report: WeightsExported) -> None:
-        donor, hyperparameters, reason = self._promised.pop(report.recipient)
+    def _on_weights_exported(self, report: WeightsExported) -> None:
+        donor, hyperparameters, reason = self._pending.pop(report.recipient)
         if report.succeeded:
             log.info("Policy %d takes the weights of policy %d: %s.", report.recipient, donor, reason)
             self._progress[report.recipient].forget_episodes()
@@ -78,16 +85,17 @@ class PBT:
         if known and name not in known and not self._warned:
             self._warned = True
             log.warning("No policy is reviewed: --pbt_target_objective=%s is not one of %s.", name, ", ".join(known))
-        return None if policy in self._promised else self._progress[policy].mean(name)
+        return None if policy in self._pending else self._progress[policy].mean(name)
 
-    def _set_hyperparameters(self, policy: int, hyperparameters: Hyperparameters, inherits: bool) -> None:
+    def _set_hyperparameters(self, policy: int, hyperparameters: Hyperparameters, imports_weights: bool) -> None:
         before = self._hyperparameters[policy]
         self._hyperparameters[policy] = hyperparameters = before | hyperparameters
-        if inherits or hyperparameters != before:
-            self._send(SetHyperparameters(policy, hyperparameters, inherits))
-        self._put_to_use(policy, hyperparameters, before)
+        if imports_weights or hyperparameters != before:
+            self._send(SetHyperparameters(policy, hyperparameters, imports_weights))
+        self._apply(policy, hyperparameters, before)
 
-    def _put_to_use(self, policy: int, hyperparameters: Hyperparameters, before: Hyperparameters) -> None:
+    def _apply(self, policy: int, hyperparameters: Hyperparameters, before: Hyperparameters) -> None:
+        """Log the new values, and send a changed reward shaping to the envs."""
         progress, old, new = self._progress[policy], numbers_in(before), numbers_in(hyperparameters)
         progress.points += [(f"zz_pbt/{name}", value, progress.env_steps) for name, value in new.items()]
         changed = {name: value for name, value in new.items() if value != old.get(name)}

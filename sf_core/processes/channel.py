@@ -1,4 +1,4 @@
-"""Messages between two processes, over a socket that only they hold. It has no lock, so a kill blocks nobody."""
+"""Pickled messages between two processes, over a socket that only they hold."""
 
 import array
 import pickle
@@ -16,14 +16,14 @@ _DESCRIPTOR_BYTES = 128  # room for the few that one read can bring
 
 
 class Channel:
-    """Receiving never waits, even for the rest of a message. Sending waits for room only if `patient`."""
+    """One end of such a socket. Receiving never waits, and sending waits for room only if `blocking`."""
 
-    def __init__(self, end: socket.socket, patient: bool = False) -> None:
+    def __init__(self, end: socket.socket, blocking: bool = False) -> None:
         end.setblocking(False)  # macOS ignores MSG_DONTWAIT when it sends
         end.set_inheritable(False)
         self.ended = False  # whether the other process has gone, and all that it sent has been read
         self.attachments: deque[socket.socket] = deque()  # in the order of their messages
-        self._socket, self._patient = end, patient
+        self._socket, self._blocking = end, blocking
         self._received = bytearray()
         self._on_their_way: deque[socket.socket] = deque()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
@@ -32,7 +32,7 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: object, attachment: socket.socket | None = None) -> None:
-        """The attachment passes to the other process, and is closed in this one."""
+        """Send a message, or queue it if there is no room. The attachment passes to the other process."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._unsent.append((_LENGTH.pack(len(data)) + data, attachment))
         self.flush()
@@ -47,7 +47,7 @@ class Channel:
             try:
                 sent = self._socket.sendmsg([data], rights)
             except BlockingIOError:
-                if not self._patient:
+                if not self._blocking:
                     return False
                 self._wait_for_room()
                 continue
@@ -63,7 +63,7 @@ class Channel:
         return True
 
     def close_delivered(self) -> None:
-        """Call it when the other process says that an attachment has arrived."""
+        """Close the oldest kept attachment, once the other process says that it has arrived."""
         if self._on_their_way:
             self._on_their_way.popleft().close()
 
@@ -73,7 +73,7 @@ class Channel:
         poller.poll()
 
     def receive(self) -> list[Any]:
-        """The whole messages among one read's worth, so that a talkative peer starves no other."""
+        """Return the messages that one read completes. One read, so that a busy peer starves no other."""
         try:
             data, rights, *_ = self._socket.recvmsg(_READ_BYTES, _DESCRIPTOR_BYTES)
         except BlockingIOError:

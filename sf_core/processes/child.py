@@ -1,4 +1,4 @@
-"""The life of a child process: serve one station until the runner says stop, or is gone."""
+"""The life of a child process: run one event loop until the runner says stop, or is gone."""
 
 import contextlib
 import faulthandler
@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from typing import NoReturn
 
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
@@ -17,16 +19,17 @@ from sf_core.processes.channel import Channel
 from sf_core.processes.cloudpickled import send_script_code_by_value
 from sf_core.processes.cpus import keep_freed_memory, pin_to
 from sf_core.processes.event_loop import EventLoop
+from sf_core.processes.messages import Failed, Logged, Report, describe_failure
 from sf_core.processes.resources import allow_most_descriptors
+from sf_core.processes.transport import Endpoint
 from sf_core.stopping import STOP_SIGNALS, handle_in_this_process
-from sf_core.workers.messages import Failed, Logged, Report, describe_failure
 
 ORPHAN_SECONDS = 6  # after the runner's death, for a process to save and close
 _GUARD = f"trap '' HUP INT TERM; read line; command -p sleep {ORPHAN_SECONDS}; kill -KILL 0"
 
 
 class _Reporter(logging.Handler):
-    """Reports wait for room, so a runner that is busy or suspended holds its children back."""
+    """Sends reports and log lines to the runner. It waits for room, so a busy runner holds its children back."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -42,37 +45,51 @@ class _Reporter(logging.Handler):
             self.send(Logged(record.levelno, text))
 
 
-def serve(link: socket.socket, event_loop: EventLoop, end: int, stacks: int) -> None:
-    """`end` is its socket to the runner, and `stacks` a pipe to it. `link` closes when the runner is gone."""
+def serve(link: socket.socket, event_loop: EventLoop, endpoint: Endpoint, end: int, stacks: int) -> None:
+    """The main function of a child process.
+
+    `end` is its socket to the runner, and `stacks` a pipe to it for stack dumps. `link` closes when the runner is gone.
+    """
     signals = _detach(event_loop, stacks, link)
     send_script_code_by_value()
     for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
         os.environ.setdefault(f"{library}_NUM_THREADS", str(event_loop.threads))
     allow_most_descriptors()
-    runner = Channel(socket.socket(fileno=end), patient=True)
+    runner = Channel(socket.socket(fileno=end), blocking=True)
     reporter = _Reporter(runner)
-    event_loop.attach(reporter.send, runner)
     logger = logging.getLogger("sf_core")
     logger.addHandler(reporter)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
 
-    try:
-        with forgiving_console(), limited_to(event_loop.threads), contextlib.closing(event_loop):
-            try:
-                _work(event_loop)
-            except BaseException as error:  # reported before closing, which may hang or fail in its turn
-                reporter.send(describe_failure(error))
-            event_loop.save_work()
-            if signals:
-                reporter.send(Failed(f"was stopped by {signals[0].name}.", "signal"))
-    except BaseException as error:
-        reporter.send(describe_failure(error))
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-    if runner.ended:
-        kill_with_descendants(os.getpid())
-    os._exit(0)  # a thread that an env left running must not hold the process
+    def work_and_exit(work: Callable[[], None]) -> NoReturn:
+        try:
+            with forgiving_console(), limited_to(event_loop.threads), contextlib.closing(event_loop):
+                try:
+                    work()
+                except BaseException as error:  # reported before closing, which may hang or fail in its turn
+                    reporter.send(describe_failure(error))
+                event_loop.save_work()
+                if signals:
+                    reporter.send(Failed(f"was stopped by {signals[0].name}.", "signal"))
+        except BaseException as error:
+            reporter.send(describe_failure(error))
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        if runner.ended:
+            kill_with_descendants(os.getpid())
+        os._exit(0)  # a thread that an env left running must not hold the process
+
+    def while_blocked() -> None:
+        """Stand in for a main thread that a dead or frozen peer has blocked, so that a learner can still save."""
+        event_loop.beat_if_due()
+        event_loop.read_commands()
+        if event_loop.stopping:
+            work_and_exit(lambda: None)
+
+    event_loop.attach(reporter.send, endpoint, runner)
+    endpoint.open(event_loop, runner, while_blocked)
+    work_and_exit(lambda: _work(event_loop))
 
 
 def _work(event_loop: EventLoop) -> None:
@@ -114,6 +131,7 @@ def _detach(event_loop: EventLoop, stacks: int, link: socket.socket) -> list[sig
 
 
 def kill_with_descendants(pid: int) -> None:
+    """Kill the process group that a child leads, simulators included."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         if hasattr(os, "killpg"):
             os.killpg(pid, signal.SIGKILL)

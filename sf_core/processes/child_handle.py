@@ -1,4 +1,4 @@
-"""The runner's hold on one child process: what it says, whether it lives, and what it was doing when it failed."""
+"""The runner's handle on one child process: what it reports, whether it lives, and what it was doing when it failed."""
 
 import contextlib
 import logging
@@ -12,9 +12,10 @@ from sf_core.envs.batch import NO_ENV
 from sf_core.processes.channel import Channel
 from sf_core.processes.child import kill_with_descendants, serve
 from sf_core.processes.event_loop import EventLoop
+from sf_core.processes.messages import Connected, Failed, Finished, Report
 from sf_core.processes.spawning import UNKNOWN_STATUS, start_process
+from sf_core.processes.transport import Endpoint
 from sf_core.sampling.shared_arrays import Descriptor
-from sf_core.workers.messages import Connected, Failed, Finished, Report
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ MOST_LAST_READS = 100  # what a dead process left unread fits in far fewer
 
 
 class ChildHandle:
-    def __init__(self, event_loop: EventLoop) -> None:
+    """Starts a process that runs `event_loop`, and watches it."""
+
+    def __init__(self, event_loop: EventLoop, endpoint: Endpoint) -> None:
         self.gone = False
         self._event_loop, self._silent_for = event_loop, 0.0
         self._failed = self._finished = False
@@ -33,7 +36,7 @@ class ChildHandle:
         self.channel = Channel(ours)
         try:
             ends = Descriptor(theirs.fileno()), Descriptor(their_stacks)
-            self._process = start_process(event_loop.name, serve, event_loop, *ends)
+            self._process = start_process(event_loop.name, serve, event_loop, endpoint, *ends)
         except BaseException:
             self._close_ends()
             raise
@@ -44,7 +47,7 @@ class ChildHandle:
         log.debug("Started the %s as process %s", event_loop.name, self._pid)
 
     def poll(self, seconds_passed: float, silence_limit: float) -> list[Report]:
-        """What it has said, with one `Failed` for whatever ends its life, be that a death or a silence."""
+        """Return its new reports, with one `Failed` for whatever ends it, be that an error, a death or a silence."""
         exited = self._process.poll() not in (None, UNKNOWN_STATUS)  # read first: all that it said has arrived
         self.channel.flush()
         reports = self.channel.receive()
@@ -71,9 +74,11 @@ class ChildHandle:
         return kept
 
     def let_it_close(self) -> None:
+        """Give a process that has reported its failure a moment to exit by itself."""
         self._process.poll(0 if self.gone else CLOSING_SECONDS)
 
     def discard(self) -> None:
+        """Kill it and all that it started, and release its descriptors."""
         self._process.kill()
         kill_with_descendants(self._pid)  # simulators outlive the process that started them
         self._process.poll(1.0)

@@ -33,7 +33,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def main(control: socket.socket, forks: bool) -> NoReturn:
-    """Without `forks`, `control` is the socket of one piece of work, which this process does itself."""
+    """Import, and serve requests on `control`. Without `forks`, do the one piece of work that comes down it."""
     control.set_inheritable(False)
     gc.disable()  # a collection would find nothing among the imports
     for module in PRELOADED:
@@ -44,7 +44,7 @@ def main(control: socket.socket, forks: bool) -> NoReturn:
 
 
 def _serve(control: socket.socket) -> socket.socket:
-    """It returns only in a child, with that child's socket."""
+    """Fork a child for each request. It returns only in a child, with that child's socket."""
     statuses: dict[int, int] = {}  # the pipe of each child
     woken, wake = os.pipe()
     os.set_blocking(wake, False)

@@ -11,10 +11,12 @@ log = logging.getLogger(__name__)
 
 
 class TooManyFaults(RunError):
-    pass
+    """The allowance of restarts is spent."""
 
 
 class Restarts:
+    """Counts faults, and allows `most` of them within any `window` seconds."""
+
     def __init__(self, most: int, window: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._most, self._window, self._clock = most, window, clock
         self._recent: deque[tuple[float, str]] = deque()

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from sf_core.errors import RunError, UsageError
-from sf_core.launch.wiring import LEARNER
 from sf_core.processes.hosts import Host, Reports
+from sf_core.processes.messages import Failed, Logged, Report, describe_failure
+from sf_core.processes.process_id import ProcessId, Role
 from sf_core.processes.restarts import TooManyFaults
 from sf_core.stopping import SecondInterrupt, StopSignals
-from sf_core.workers.messages import Failed, Logged, Report, describe_failure
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,11 @@ WORKER_STOP_SECONDS = 4.0  # the learner is waited for as long as its heartbeat 
 def supervise(
     host: Host,
     signals: StopSignals,
-    handle: Callable[[str, Report], None],
+    handle: Callable[[ProcessId, Report], None],
     tick: Callable[[], bool],
-    recover: Callable[[str, Failed], bool] = lambda name, failure: False,
+    recover: Callable[[ProcessId, Failed], bool] = lambda process, failure: False,
 ) -> None:
-    """The runner's event loop. `tick` runs between polls and returns whether the work is done.
+    """The runner's main loop. `handle` gets each report, and `tick` runs between polls and returns whether to stop.
 
     Raises the first failure that `recover` declines, after everything has stopped.
     """
@@ -31,28 +31,30 @@ def supervise(
     stop_began: float | None = None
 
     def dispatch(reports: Reports) -> None:
-        for name, report in reports:
+        for process, report in reports:
             try:
                 if isinstance(report, Logged):
                     log.log(report.level, report.text)
                 elif isinstance(report, Failed):
-                    note_failure(name, report)
+                    note_failure(process, report)
                 else:
-                    handle(name, report)
+                    handle(process, report)
             except SecondInterrupt:
                 raise
             except BaseException as error:  # a callback's, perhaps while the others are stopping
                 errors.append(_own(error))
 
-    def note_failure(name: str, failure: Failed) -> None:
+    def note_failure(process: ProcessId, failure: Failed) -> None:
         if not (errors or signals.received or stop_began):
-            if not recover(name, failure):
-                errors.append(_as_error(name, failure))
-        elif failure.kind in ("usage", "final") or (failure.kind == "crash" and name.startswith(LEARNER)):
-            errors.append(_as_error(name, failure))
+            if not recover(process, failure):
+                errors.append(_as_error(process, failure))
+        elif failure.kind in ("usage", "final") or (
+            failure.kind in ("crash", "error") and process.role is Role.LEARNER
+        ):
+            errors.append(_as_error(process, failure))
         else:  # nothing is lost, and a signal to the whole job kills simulators too
             quiet = errors or signals.received or failure.kind == "signal"
-            log.log(logging.DEBUG if quiet else logging.WARNING, "While stopping, the %s %s", name, failure.cause)
+            log.log(logging.DEBUG if quiet else logging.WARNING, "While stopping, the %s %s", process, failure.cause)
 
     try:
         try:
@@ -66,15 +68,15 @@ def supervise(
             errors.append(_own(error))
         stop_began = time.monotonic()
         deadline = stop_began + WORKER_STOP_SECONDS
-        dispatch(host.stop(lambda name: name.startswith(LEARNER) or time.monotonic() < deadline))
+        dispatch(host.stop(lambda process: process.role is Role.LEARNER or time.monotonic() < deadline))
     finally:
         host.close()
     if errors:
         raise errors[0]
 
 
-def _as_error(name: str, failure: Failed) -> Exception:
-    return UsageError(failure.cause) if failure.kind == "usage" else RunError(f"The {name} {failure.cause}")
+def _as_error(process: ProcessId | str, failure: Failed) -> Exception:
+    return UsageError(failure.cause) if failure.kind == "usage" else RunError(f"The {process} {failure.cause}")
 
 
 def _own(error: BaseException) -> BaseException:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sf_core.envs.adapters import Finished
+from sf_core.envs.adapters import FinishedEpisodes
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import objective_of
 from sf_core.sampling.policy_mapping import PolicyMapping
@@ -61,7 +61,7 @@ class Matchmaker:
         self._shaping[policy] = scheme
         self._apply_shaping(range(self._envs.width))
 
-    def after_step(self, finished: Finished, starts: np.ndarray) -> bool:
+    def after_step(self, finished: FinishedEpisodes, starts: np.ndarray) -> bool:
         """Record the games that ended and assign players to the next. Returns whether `players` may have changed.
 
         `starts`, [agents], is true for agents with no episode in progress.

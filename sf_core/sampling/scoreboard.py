@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from sf_core.envs.adapters import Finished
+from sf_core.envs.adapters import FinishedEpisodes
 from sf_core.envs.episodes import Episode, mean_episode
 
 
@@ -13,7 +13,7 @@ class Scoreboard:
     def __init__(self) -> None:
         self._episodes: dict[int, list[Episode]] = defaultdict(list)  # by batch index
 
-    def note(self, finished: Finished) -> None:
+    def note(self, finished: FinishedEpisodes) -> None:
         """Store the episodes that ended in a step."""
         for index, episode in finished:
             self._episodes[index].append(episode)

@@ -10,10 +10,10 @@ from sf_core.workers.messages import CallEnvs, ShapeRewards
 
 
 class TrainingRun:
-    """Passed to the callback after every update. The callback runs in the process that called `train`."""
+    """A view of the run, passed to the callback after every update, in the process that called `train`."""
 
     def __init__(self, progress: Progress, broadcast: Callable[[CallEnvs | ShapeRewards], None], policy: int) -> None:
-        self.policy_index = policy  # the one that was just updated, whose figures these are
+        self.policy_index = policy  # the one that was just updated, whose metrics these are
         self._progress, self._broadcast = progress, broadcast
 
     @property

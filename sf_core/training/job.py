@@ -1,27 +1,21 @@
-"""What the components of one training run are built from."""
+"""The description of one training run, from which its workers are built."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from sf_core.config.sections import Config, ModelConfig
-from sf_core.distributed.rendezvous import StoreAddress
+from sf_core.config.sections import Config
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.checkpointer import Checkpointer
+from sf_core.experiment.checkpoint_format import CheckpointFormat
+from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.starting_point import StartingPoint
-from sf_core.models.actor_critic import ActorCritic
-from sf_core.models.cores import RecurrentCore
 from sf_core.models.custom import CustomParts
-from sf_core.models.devices import CPU
-from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
-from sf_core.sampling.evaluation import PlayerAssignment
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory
+from sf_core.processes.rank import Rank
 from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.training.callback import TrainingRun
 from sf_core.training.layout import Layout
+from sf_core.workers.model_factory import ModelFactory
 
 
 @dataclass(frozen=True)
@@ -35,59 +29,27 @@ class UserCode:
 
 
 @dataclass(frozen=True)
-class ModelFactory:
-    spec: EnvSpec
-    config: ModelConfig
-    custom: CloudpickleWrapper[CustomParts]
-    device: torch.device = CPU
-    precision: torch.dtype = torch.float32
-    fused_rnn: bool = True
-
-    def build(self) -> ActorCritic:
-        """A model on the CPU, to be moved to `device` by its user."""
-        model = ActorCritic(self.spec, self.config, self.precision, self.custom.value)
-        for core in model.modules():
-            if isinstance(core, RecurrentCore):
-                core.fused = self.fused_rnn
-        return model
-
-    @functools.cached_property
-    def template(self) -> ActorCritic:
-        """The runner's one copy, for its shapes alone."""
-        return self.build().to("meta")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "template"}
-
-
-@dataclass(frozen=True)
-class EvaluationSetup:
-    make_env: CloudpickledEnvFactory
-    spec: EnvSpec
-    models: list[ModelFactory | None]  # None plays at random
-    assignment: PlayerAssignment | None
-    deterministic: bool
-    env_device: str
-
-
-@dataclass(frozen=True)
 class PolicyJob:
+    """One policy's models, where its checkpoints go, and where its training starts from."""
+
     learner_model: ModelFactory
     actor_models: list[ModelFactory]  # one for each device that acts
-    checkpointer: Checkpointer
+    folder: RunFolder
+    format: CheckpointFormat
     start: StartingPoint
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run with everything decided. In its `config`, nothing is left to be sized or drawn."""
+
     config: Config
     layout: Layout
     make_env: CloudpickledEnvFactory
     spec: EnvSpec
     mapping: PolicyMapping
     policies: list[PolicyJob]
-    evaluation: EvaluationSetup | None
-    store_address: StoreAddress
+    rank: Rank
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
     first_env: int = 0  # the envs of lower ranks come before

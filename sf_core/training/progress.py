@@ -1,4 +1,4 @@
-"""The running figures of a training run: speed, scores and the learner's statistics."""
+"""The running metrics of a training run: speed, scores and the learner's statistics."""
 
 import time
 from collections import defaultdict, deque
@@ -16,6 +16,8 @@ RESTARTS_TAG = "perf/restarts"
 
 
 class Progress:
+    """One policy's frames, speed and recent episodes, and how much of its budget is spent."""
+
     def __init__(
         self,
         env_steps: int,
@@ -74,8 +76,12 @@ class Progress:
         return self.step_budget != NO_BUDGET or self._time_budget is not None
 
     @property
+    def step_budget_spent(self) -> bool:
+        return self.env_steps >= self.step_budget
+
+    @property
     def budget_spent(self) -> bool:
-        return self.env_steps >= self.step_budget or self.seconds >= (self._time_budget or float("inf"))
+        return self.step_budget_spent or self.seconds >= (self._time_budget or float("inf"))
 
     def fps(self, window: float) -> float:
         """Frames learned from per second, between updates, so that large batches do not make it swing."""
@@ -106,7 +112,7 @@ class Progress:
         return fmean(values) if values else None
 
     def settled_mean(self, statistic: str) -> float | None:
-        """The mean of a full window only: a few lucky episodes must not pass for a best score."""
+        """The mean once the window of episodes is full, so that a few lucky ones do not pass for a best score."""
         values = self._episodes.get(statistic)
         return fmean(values) if values and len(values) == values.maxlen else None
 
@@ -115,7 +121,7 @@ class Progress:
         return list(self._episodes)
 
     def scalars(self) -> dict[str, float]:
-        """Everything, under Sample Factory's TensorBoard tags."""
+        """Return every metric, under Sample Factory's TensorBoard tags."""
         scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
         scalars[RESTARTS_TAG] = self.restarts
         if self.has_competed:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class TrainResult:
-    """The frames and the reward are policy 0's, and the speed is that of all."""
+    """How a run ended. With several policies, the frames and the reward are policy 0's and the speed is of all."""
 
     run_dir: Path
     env_steps: int = 0

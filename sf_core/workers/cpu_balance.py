@@ -1,7 +1,7 @@
 """Sharing CPUs between rollout workers and a learner that needs a fraction of one more, or one fewer.
 
 During an update, one worker stands aside if there is no other CPU for the learner, and the learner adds a thread for
-each worker that has run out of free slots. So no CPU idles, and none is torn between two busy processes.
+each worker that has run out of free buffers. So no CPU idles, and none is torn between two busy processes.
 """
 
 import contextlib
@@ -21,13 +21,16 @@ CROWDED_SECONDS = 3.0  # for which that is then taken to last
 
 
 class Crowding:
-    """Threads wait for each other at every operation. Beside a busy program, two are several times slower than one."""
+    """Detects that another program shares this thread's CPU.
+
+    Threads wait for each other at every operation, so two are then several times slower than one.
+    """
 
     def __init__(self) -> None:
         self._passed = self._ran = self._until = 0.0
 
     def resume(self) -> None:
-        """Time since the last question does not count."""
+        """Start measuring again, leaving out the time since `is_crowded` was last called."""
         self._asked_at = time.perf_counter(), time.thread_time()
 
     def is_crowded(self) -> bool:
@@ -43,11 +46,11 @@ class Crowding:
 
 
 class CpuBalance:
-    """Each flag has one writer, and a stale one costs only speed."""
+    """The flags in shared memory that arrange this. Each has one writer, and a stale one costs only speed."""
 
     def __init__(self, workers: int, fewest_threads: int, most_threads: int, may_grow: bool = True) -> None:
-        self._flags = SharedArrays({"has_work": ((workers,), np.bool_), "lender": ((1,), np.int64)})
-        self._flags["lender"][0] = NOBODY
+        self._flags = SharedArrays({"has_work": ((workers,), np.bool_), "yielding": ((1,), np.int64)})
+        self._flags["yielding"][0] = NOBODY
         self._workers, self._fewest, self._most = workers, fewest_threads, most_threads
         self._may_grow = may_grow  # the number of threads changes how sums are rounded
         self._updates, self._crowding = 0, Crowding()
@@ -56,15 +59,16 @@ class CpuBalance:
         self._flags["has_work"][worker] = has_work
 
     def must_pause(self, worker: int) -> bool:
-        return self._flags["lender"][0] == worker and self._spare_cpus() < self._fewest
+        return self._flags["yielding"][0] == worker and self._spare_cpus() < self._fewest
 
     @contextlib.contextmanager
     def updating(self, seconds_per_step: float) -> Iterator[None]:
+        """Give the learner the CPUs that sampling can spare, for the length of an update."""
         if self._most == self._fewest or seconds_per_step < SHORTEST_SHARED_STEP:
             yield
             return
         self._updates += 1
-        self._flags["lender"][0] = self._updates % self._workers  # in turn, so that all envs give as many samples
+        self._flags["yielding"][0] = self._updates % self._workers  # in turn, so that all envs give as many samples
         self._crowding.resume()
         try:
             # Autograd calls these at each tensor that it stores or fetches: all through both passes, in any model.
@@ -72,7 +76,7 @@ class CpuBalance:
             with hooks if self._may_grow else contextlib.nullcontext():
                 yield
         finally:
-            self._flags["lender"][0] = NOBODY
+            self._flags["yielding"][0] = NOBODY
             torch.set_num_threads(self._fewest)
 
     def _spare_cpus(self) -> int:

@@ -10,21 +10,27 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.hosts import open_host
+from sf_core.processes.messages import Report
+from sf_core.processes.process_id import ProcessId, Role
 from sf_core.processes.resources import require_descriptors
 from sf_core.processes.supervisor import supervise
-from sf_core.processes.worker import Worker
+from sf_core.processes.worker import Loop, Worker
 from sf_core.stopping import StopSignals
-from sf_core.workers.messages import Probed, Report
 
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5.0
 
 
+@dataclass(frozen=True)
+class Probed(Report):
+    spec: EnvSpec
+
+
 class ProbeWorker(Worker):
-    def __init__(
-        self, event_loop: EventLoop, make_env: CloudpickledEnvFactory, rescale_actions: bool, device: str
-    ) -> None:
+    """Builds one env, steps it and reports its spec."""
+
+    def __init__(self, event_loop: Loop, make_env: CloudpickledEnvFactory, rescale_actions: bool, device: str) -> None:
         super().__init__(event_loop)
         self._make_env, self._rescale_actions, self._device = make_env, rescale_actions, device
 
@@ -35,6 +41,8 @@ class ProbeWorker(Worker):
 
 @dataclass(frozen=True)
 class EnvProbe:
+    """Finds the specs of envs, each in a process of its own unless `serial`."""
+
     rescale_actions: bool
     serial: bool
     silence_limit: float
@@ -45,7 +53,7 @@ class EnvProbe:
         specs: list[EnvSpec] = []
         began = told_at = time.monotonic()
 
-        def handle(name: str, report: Report) -> None:
+        def handle(process: ProcessId, report: Report) -> None:
             if isinstance(report, Probed):
                 specs.append(report.spec)
 
@@ -57,7 +65,7 @@ class EnvProbe:
             return bool(specs)
 
         require_descriptors(1)
-        event_loop = ProbeWorker(EventLoop("env probe"), make_env, self.rescale_actions, self.device).event_loop
+        ProbeWorker(event_loop := EventLoop(ProcessId(Role.ENV_PROBE)), make_env, self.rescale_actions, self.device)
         supervise(open_host([event_loop], self.serial, self.silence_limit), self.signals, handle, tick)
         self.signals.interrupt_if_received()
         return specs[0]

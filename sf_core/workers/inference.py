@@ -1,4 +1,4 @@
-"""The component that chooses actions, in a process of its own or beside the envs."""
+"""The worker that chooses actions, in a process of its own or beside the envs."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -6,14 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 from sf_core.envs.seeds import seed_after
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import working_on
-from sf_core.monitor.time_report import ACTING
-from sf_core.processes.event_loop import EventLoop
-from sf_core.processes.worker import Worker
+from sf_core.processes.timing import ACTING
+from sf_core.processes.worker import Loop, Worker
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
-from sf_core.training.job import ModelFactory
+from sf_core.workers.model_factory import ModelFactory
 
 
 class InferenceWorker(Worker):
@@ -23,7 +22,7 @@ class InferenceWorker(Worker):
 
     def __init__(
         self,
-        event_loop: EventLoop,
+        event_loop: Loop,
         buffers: RolloutBuffers,
         mapping: PolicyMapping,
         factories: Sequence[ModelFactory],  # these three have an item for each policy
@@ -33,13 +32,8 @@ class InferenceWorker(Worker):
         cuda_graphs: bool,
     ) -> None:
         super().__init__(event_loop)
-        self._buffers, self._mapping, self._factories, self._weights, self._pools = (
-            buffers,
-            mapping,
-            factories,
-            weights,
-            pools,
-        )
+        self._buffers, self._mapping, self._factories = buffers, mapping, factories
+        self._weights, self._pools = weights, pools
         self._seed, self._cuda_graphs = seed, cuda_graphs
         self._waiting: list[Position] = []
 
@@ -68,13 +62,13 @@ class InferenceWorker(Worker):
         return False
 
     def _act(self, player: int, positions: list[Position]) -> None:
-        policy, place = self._mapping.origin(player)
+        policy, pool_index = self._mapping.origin(player)
         with self.timed("loading weights"):
             (actor,) = self._actors.get(player) or self._actors.setdefault(player, [self._new_actor(player)])
-            if place is None:
+            if pool_index is None:
                 actor.version = self._weights[policy].refresh(actor.model, actor.version)
             else:
-                actor.version = self._pools[policy].follow(place, actor.model, actor.version)
+                actor.version = self._pools[policy].follow(pool_index, actor.model, actor.version)
         with self.timed(ACTING):
             actor.act(positions)
 
@@ -89,7 +83,7 @@ class InferenceWorker(Worker):
 
 
 class DeterministicInferenceWorker(InferenceWorker):
-    """Answers each request alone, with the weights and the seed that the learner chose for its slot."""
+    """Answers each request alone, with the weights and the seed that the learner chose for its buffer."""
 
     deterministic = True
 
@@ -106,7 +100,7 @@ class DeterministicInferenceWorker(InferenceWorker):
                 actor.act([position])
 
     def _actor_for(self, policy: int, buffer: int) -> Actor:
-        """Groups can be a version apart. Each version in play keeps a model, to spare a load at every step."""
+        """Return an actor with this buffer's version. Each version in play keeps one, to spare a load at each step."""
         actors, playing = self._actors[policy], self._playing[policy]
         version = playing[self._buffers.group_of(buffer)] = self._buffers.version_of(buffer, policy)
         for actor in actors:
@@ -120,5 +114,5 @@ class DeterministicInferenceWorker(InferenceWorker):
 
 
 def _of_player(seed: int, player: int) -> int:
-    """The CPU's generator reads only the low 32 bits."""
+    """Derive a player's own seed, in the 32 bits that the CPU's generator reads."""
     return (seed + player * 0x9E3779B9) % 2**32

@@ -1,98 +1,91 @@
-"""The component that batches, learns, publishes weights and writes checkpoints."""
+"""The worker that gathers batches, updates the model, publishes its weights and writes checkpoints."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from sf_core.algo.ranks import ALONE, Ranks
-from sf_core.distributed.ranks import digest_of
+from sf_core.errors import RankLost
 from sf_core.experiment.checkpointer import Checkpointer, try_to
+from sf_core.learning.algorithm import AlgorithmFactory, NonFiniteUpdate
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.buffer_tracker import BufferTracker
 from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
-from sf_core.learning.ppo import PPO, NonFiniteUpdate, PPOConfig
-from sf_core.learning.screening import Screening
-from sf_core.learning.weights import SharedWeights
+from sf_core.learning.weights import SharedWeights, digest_of
 from sf_core.models.devices import working_on
-from sf_core.monitor.time_report import LEARNING
-from sf_core.processes.event_loop import EventLoop
-from sf_core.processes.worker import Worker
-from sf_core.training.job import ModelFactory
+from sf_core.processes.messages import Command, Failed
+from sf_core.processes.timing import LEARNING
+from sf_core.processes.worker import Loop, Worker
 from sf_core.workers.cpu_balance import CpuBalance
-from sf_core.workers.messages import (
-    Command,
-    Digested,
-    ExportWeights,
-    Failed,
-    ForLearner,
-    Save,
-    SaveIfBest,
-    SetHyperparameters,
-    SetRating,
-    Updated,
-    WeightsExported,
-)
-from sf_core.workers.snapshots import OpponentPool, Snapshots
+from sf_core.workers.learner_listener import LearnerListener
+from sf_core.workers.messages import Digested, ForLearner, Save, SaveIfBest, Updated
+from sf_core.workers.model_factory import ModelFactory
 
 log = logging.getLogger(__name__)
 
 
-class Outlets(NamedTuple):
-    acting: SharedWeights
-    evaluation: Snapshots | None
-    pool: Snapshots | None
+@dataclass(frozen=True)
+class LearnerSetup:
+    """What a learner trains, and how."""
+
+    policy: int
+    kind: int  # of the agents that the policy plays
+    model: ModelFactory
+    make_algorithm: AlgorithmFactory
+    seed: int
+    trajectories: int  # in a batch
+    env_step_budget: int
+    releases_early: bool  # frees a batch's buffers before the update, so that sampling goes on meanwhile
+    overlap_copies: bool
 
 
 class LearnerWorker(Worker):
-    """It holds every slot at first, so sampling begins only when there are weights, and pauses when it falls behind."""
+    """Trains one policy.
+
+    It holds every rollout buffer at first, so sampling begins only when there are weights. Sampling pauses when the
+    learner falls behind, because the rollout workers run out of buffers.
+    """
 
     def __init__(
         self,
-        event_loop: EventLoop,
-        factory: ModelFactory,
-        config: PPOConfig,
+        event_loop: Loop,
+        setup: LearnerSetup,
         checkpointer: Checkpointer,
         tracker: BufferTracker,
-        outlets: Outlets,
+        weights: SharedWeights,
         balance: CpuBalance,
-        releases_early: bool,  # before the update, so that sampling goes on with whichever weights are the newest
-        kind: int,
-        seed: int,
     ) -> None:
         super().__init__(event_loop)
-        self._factory, self._config, self._checkpointer, self._seed = factory, config, checkpointer, seed
-        self._tracker, self._releases_early, self._policy, self._kind = tracker, releases_early, config.policy_id, kind
-        self._whole = False  # whether the learner's state is fit to save: built, and not part-way through an update
-        (self._weights, self._snapshots, self._pool), self._balance = outlets, balance
+        self.setup, self.checkpointer = setup, checkpointer
+        self.listeners: list[LearnerListener] = []
+        self.ranks: Ranks = ALONE  # a listener may replace it in `on_start`
+        self._tracker, self._weights, self._balance = tracker, weights, balance
+        self._may_save = False  # true once the algorithm is built, but for while its weights change
         self._seconds_per_step = 0.0
         self._skipped = 0
-        self._ranks: Ranks = ALONE
 
     def start(self) -> Iterator[str]:
+        for listener in self.listeners:
+            yield from listener.on_start()
         yield "building the model"
-        device = self._factory.device
+        setup, buffers, device = self.setup, self._tracker.buffers, self.setup.model.device
         self.cleanup.enter_context(working_on(device, deterministic=self._tracker.in_order))
-        torch.manual_seed(self._seed)
-        model = self._factory.build()
+        torch.manual_seed(setup.seed)
+        model = setup.model.build()
         model.initialize()
-        self._learner = PPO(model, self._config, device, self._seed, self._ranks)
-        self._restore()
-        overlap = self._config.cuda.overlap_copies and device.type == "cuda"
-        sizes = self._tracker.buffers, self._config.batching.trajectories, device, overlap
-        self._batcher = (
-            MultiAgentBatcher(*sizes, self._policy, self._kind) if self._tracker.buffers.mixed else Batcher(*sizes)
-        )
-        self._batcher.screen = Screening(model, self._config.loss)
-        self._weights.publish(model, self._learner.train_step)
-        if self._pool:
-            self._past = OpponentPool(
-                self._pool, self._policy, self._learner, self._checkpointer, self.event_loop.report
-            )
-            self._past.fill(self._factory.build())
-        self._whole = True
+        self.algorithm = setup.make_algorithm(model, ranks=self.ranks)
+        self.checkpointer.restore(self.algorithm)
+        for listener in self.listeners:
+            listener.on_restore()
+        sizes = buffers, setup.trajectories, device, setup.overlap_copies and device.type == "cuda"
+        self.batcher = MultiAgentBatcher(*sizes, setup.policy, setup.kind) if buffers.mixed else Batcher(*sizes)
+        self.batcher.screen = self.algorithm.screen
+        self.publish_weights()
+        self._may_save = True
         self._release(self._tracker.first_order())
 
     def on_connected(self, signals: Collection[str]) -> None:
@@ -102,105 +95,95 @@ class LearnerWorker(Worker):
 
     def on_buffer_full(self, buffer: int) -> None:
         for ready in self._tracker.receive(buffer):
-            self._batcher.add(ready)
+            self.batcher.add(ready)
 
     def work(self) -> bool:
-        finished = self._is_finished()
-        if not self._batcher.ready or (finished and self._tracker.buffers.policies == 1):  # others would need the slots
+        """Learn from the next batch, if there is one."""
+        finished = self.algorithm.env_steps >= self.setup.env_step_budget
+        if not self.batcher.ready or (finished and self._tracker.buffers.policies == 1):  # others need the buffers
             return False
         with self.timed("batching"):
-            batch, freed = self._batcher.take()
-        if self._releases_early:
+            batch, freed = self.batcher.take()
+        if self.setup.releases_early:
             self._release(freed)
-        steps_before = self._learner.env_steps
-        stats = None if batch is None or finished else self._learn(batch)
-        with self.timed("publishing weights"):
-            if freed or not self._tracker.in_order:  # otherwise nobody will play it, and it would push out one in use
-                self._weights.publish(self._learner.model, self._learner.train_step)
-            to_be_evaluated = self._snapshot_if_due(steps_before)
-            if self._pool:
-                self._past.freeze_if_due(steps_before)
+        stats = None if batch is None or finished else self._update(batch)
+        if freed or not self._tracker.in_order:  # otherwise nobody will play it, and it would push out one in use
+            with self.timed("publishing weights"):
+                self.publish_weights()
         if stats is not None:
-            self.event_loop.report(Updated(self._learner.env_steps, stats, to_be_evaluated, self._policy))
-        if not self._releases_early:
+            self.event_loop.report(Updated(self.algorithm.env_steps, stats, self.setup.policy))
+        if not self.setup.releases_early:
             self._release(freed)
-        return self._batcher.ready
+        return self.batcher.ready
 
     def handle_command(self, command: Command) -> None:
-        if not (self._whole and isinstance(command, ForLearner) and command.policy == self._policy):
+        if not (self._may_save and isinstance(command, ForLearner) and command.policy == self.setup.policy):
             return
-        checkpointer, learner = self._checkpointer, self._learner
         with self.timed("saving"):
             match command:
                 case Save(_, "latest"):
-                    try_to(lambda: checkpointer.save_latest(learner))
+                    try_to(lambda: self.checkpointer.save_latest(self.algorithm))
                 case Save(_, "milestone"):
-                    try_to(lambda: checkpointer.save_milestone(learner))
+                    try_to(lambda: self.checkpointer.save_milestone(self.algorithm))
                 case SaveIfBest(_, score):
-                    try_to(lambda: checkpointer.save_if_best(learner, score))
-                case SetRating(_, rating):
-                    checkpointer.rating = rating
-                case ExportWeights(_, recipient):
-                    self.event_loop.report(
-                        WeightsExported(recipient, try_to(lambda: checkpointer.export_weights(learner, recipient)))
-                    )
-                case SetHyperparameters(_, hyperparameters, inherits):
-                    if inherits:
-                        self._import_weights()
-                    checkpointer.set_hyperparameters(learner, hyperparameters)
+                    try_to(lambda: self.checkpointer.save_if_best(self.algorithm, score))
+            for listener in self.listeners:
+                listener.on_command(command)
 
     def save_work(self) -> None:
-        if self._whole:
+        if self._may_save:
             with self.timed("saving"):
-                self._checkpointer.save_latest(self._learner)
-            if self._tracker.buffers.policies == 1 and (self._tracker.in_order or self._ranks.size > 1):
-                self.event_loop.report(Digested(digest_of(self._learner.model)))
+                self.checkpointer.save_latest(self.algorithm)
+            if self._tracker.buffers.policies == 1 and (self._tracker.in_order or self.ranks.size > 1):
+                self.event_loop.report(Digested(digest_of(self.algorithm.model)))
 
-    def _restore(self) -> None:
-        self._checkpointer.restore(self._learner)
+    def publish_weights(self) -> None:
+        """Make the current weights available to the actors."""
+        self._weights.publish(self.algorithm.model, self.algorithm.train_step)
 
-    def _is_finished(self) -> bool:
-        return self._learner.env_steps >= self._config.env_step_budget
-
-    def _learn(self, batch: Batch) -> dict[str, float] | None:
-        version_before, began = self._learner.train_step, time.thread_time()
-        self._whole = False
+    @contextlib.contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        """Mark a block that changes the weights. If it raises, they are half changed, and will not be saved."""
+        self._may_save = False
         try:
-            with self.timed(LEARNING), self._balance.updating(self._seconds_per_step):
-                stats = self._learner.learn(batch, self._batcher.prepare_next, self.event_loop.is_out_of_time)
-        except NonFiniteUpdate as fault:
-            stats = None
-            self.event_loop.report(Failed(f"skipped a step, because {fault}", "recovered"))
-        else:
-            if stats is None:
-                self._warn_of_skip()
-            else:
-                self._seconds_per_step = (time.thread_time() - began) / (self._learner.train_step - version_before)
-        self._whole = True
+            yield
+        except RankLost:  # comes between two optimiser steps
+            self._may_save = True
+            raise
+        self._may_save = True
+
+    def _update(self, batch: Batch) -> dict[str, float] | None:
+        if not all(listener.before_update() for listener in self.listeners):
+            return None
+        env_steps_before = self.algorithm.env_steps
+        with self.changing_weights():
+            stats = self._learn(batch)
+        for listener in self.listeners:
+            listener.after_update(env_steps_before, stats)
         return stats
 
-    def _import_weights(self) -> None:
-        assert isinstance(self._batcher, MultiAgentBatcher)
-        self._whole = False
-        self._checkpointer.import_weights(self._learner)
-        self._whole = True
-        self._batcher.discard_older_than(self._learner.train_step)
-        self._weights.publish(self._learner.model, self._learner.train_step)
+    def _learn(self, batch: Batch) -> dict[str, float] | None:
+        version_before, began = self.algorithm.train_step, time.thread_time()
+        try:
+            with self.timed(LEARNING), self._balance.updating(self._seconds_per_step):
+                stats = self.algorithm.learn(batch, self.batcher.prepare_next, self.event_loop.is_out_of_time)
+        except NonFiniteUpdate as fault:
+            self.event_loop.report(Failed(f"skipped a step, because {fault}", "recovered"))
+            return None
+        if stats is None:
+            self._warn_of_skip()
+        else:
+            self._seconds_per_step = (time.thread_time() - began) / (self.algorithm.train_step - version_before)
+        return stats
 
     def _release(self, buffers: Iterable[int]) -> None:
+        """Give buffers to their rollout workers to be filled."""
         for buffer in buffers:
-            self._tracker.release(buffer, self._learner.train_step)
+            self._tracker.release(buffer, self.algorithm.train_step)
             self.emit(self._signal_for(buffer), buffer)
 
     def _signal_for(self, buffer: int) -> str:
         return f"buffer_free:{self._tracker.buffers.group_of(buffer)}"
-
-    def _snapshot_if_due(self, steps_before: int) -> bool:
-        snapshots, steps = self._snapshots, self._learner.env_steps
-        if snapshots is None or not snapshots.due(steps_before, steps):
-            return False
-        snapshots.weights.publish(self._learner.model, steps)
-        return True
 
     def _warn_of_skip(self) -> None:
         self._skipped += 1

@@ -1,4 +1,4 @@
-"""The component that steps envs. A signal names a slot and a step; the data stays in shared memory."""
+"""The worker that steps envs. A signal names a rollout buffer and a step; the data stays in shared memory."""
 
 import dataclasses
 import time
@@ -12,31 +12,33 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.seeds import derive_seeds, seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
-from sf_core.monitor.time_report import LENDING, STEPPING
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
-from sf_core.processes.event_loop import EventLoop
-from sf_core.processes.worker import Worker
+from sf_core.processes.messages import Command, Failed
+from sf_core.processes.timing import STEPPING, YIELDING
+from sf_core.processes.worker import Loop, Worker
 from sf_core.sampling.matchmaker import Matchmaker
 from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.workers.cpu_balance import CpuBalance
-from sf_core.workers.messages import CallEnvs, Command, Failed, GameResults, Sampled, ShapeRewards
+from sf_core.workers.messages import CallEnvs, GameResults, Sampled, ShapeRewards
 
-LENDING_POLL_SECONDS = 0.004
+YIELDING_POLL_SECONDS = 0.004
 
 
 class EnvStart(NamedTuple):
+    """How one env is built, and how many random steps it takes first, so that episodes do not move in step."""
+
     context: EnvContext
     random_steps: int
 
 
 class RolloutWorker(Worker):
-    """Steps whichever of its groups has its actions, while the others wait for theirs."""
+    """Fills rollout buffers. It steps whichever group of envs has its actions, while the others wait for theirs."""
 
     def __init__(
         self,
-        event_loop: EventLoop,
+        event_loop: Loop,
         worker: int,
         make_env: CloudpickledEnvFactory,
         spec: EnvSpec,
@@ -50,14 +52,14 @@ class RolloutWorker(Worker):
     ) -> None:
         super().__init__(event_loop)
         self._mapping, self._pools = mapping, pools
-        self._releases: Counter[int] = Counter()  # how many learners are done with each slot
+        self._releases: Counter[int] = Counter()  # how many learners are done with each buffer
         self._reseeds = deterministic and len(starts) > 1  # groups share the global generators, in no fixed order
         self._worker, self._balance = worker, balance
         self._make_env, self._spec, self._buffers, self._starts = make_env, spec, buffers, starts
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
         self._freed: deque[int] = deque()
-        # For each policy. The runner would keep no more.
+        # The unreported episodes of each policy. The runner would keep no more than these.
         self._episodes: list[deque[Episode]] = [deque(maxlen=episode_window) for _ in range(mapping.policies)]
         self._calls: deque[CallEnvs | ShapeRewards] = deque()  # held until every env exists
 
@@ -101,8 +103,8 @@ class RolloutWorker(Worker):
                 else:
                     group.matchmaker.shape_rewards(call.policy, call.scheme)
         if self._balance.must_pause(self._worker):
-            with self.timed(LENDING):
-                time.sleep(LENDING_POLL_SECONDS)
+            with self.timed(YIELDING):
+                time.sleep(YIELDING_POLL_SECONDS)
         elif self._ready:
             self._step(self._ready.popleft())
         while self._freed:

@@ -10,11 +10,11 @@ from running import RUN, average_reward, checkpoints, curve, run_command, train_
 from torch.testing import assert_close
 from toy_envs import Steady
 
-from sf_core.evaluation.listener import EvaluationCurve
+from sf_core.evaluation.listener import EvaluationScores
+from sf_core.evaluation.worker import Evaluated
 from sf_core.experiment.scores import student_quantile
 from sf_core.experiment.summaries import read_curve
 from sf_core.training.progress import Progress
-from sf_core.workers.messages import Evaluated
 
 LOTTERY = "toy_envs:Lottery-v0"
 
@@ -89,7 +89,7 @@ def test_evaluation_follows_the_weights():
 
 
 def test_a_score_that_arrives_before_its_announcement_is_not_waited_for():
-    evaluations = EvaluationCurve(Progress(0, 100, None, 10))
+    evaluations = EvaluationScores(Progress(0, 100, None, 10))
     evaluations.record(Evaluated(50, [(0, {"reward": 1.0})], complete=True))
     evaluations.expect(50)
     assert not evaluations.pending

@@ -87,7 +87,7 @@ def test_an_export_is_within_what_onnx_runtime_1_15_reads(recall_run, flags, ops
 
 
 def test_a_crash_in_the_last_save_of_a_serial_run_is_a_failure(monkeypatch):
-    monkeypatch.setattr(Checkpointer, "_pack", lambda *_: 1 / 0)
+    monkeypatch.setattr(Checkpointer, "pack", lambda *_: 1 / 0)
     with pytest.raises(sf_core.RunError, match=r"(?s)The last save failed.*ZeroDivisionError"):
         train_quickly(Recall, 1)
 

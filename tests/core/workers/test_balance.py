@@ -9,7 +9,8 @@ import pytest
 import torch
 from running import RECALL, Program, run_command, wait_until
 
-from sf_core.monitor.time_report import ACTING, LEARNING, LENDING, STEPPING, WAITING, busiest_stage
+from sf_core.monitor.time_report import busiest_stage
+from sf_core.processes.timing import ACTING, LEARNING, STEPPING, WAITING, YIELDING
 from sf_core.workers.cpu_balance import CpuBalance
 
 SLOW_STEP = 1.0
@@ -101,7 +102,7 @@ def test_the_bottleneck_is_named_with_a_flag(flags, advice, capsys):
 
 
 def test_a_learner_that_borrows_a_cpu_for_part_of_the_time_is_not_taken_for_the_bottleneck():
-    worker = {STEPPING: 5.0, ACTING: 2.0, LENDING: 3.0}
+    worker = {STEPPING: 5.0, ACTING: 2.0, YIELDING: 3.0}
     assert busiest_stage({"learner": {LEARNING: 6.0, WAITING: 4.0}, "0": worker, "1": worker}) == STEPPING
 
 

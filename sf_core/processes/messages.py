@@ -1,0 +1,83 @@
+"""The messages between the runner and any of its processes, over a socket that only the two of them hold."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sf_core.errors import RankLost, RunError, UsageError
+
+
+class Report:
+    """A message from a process to the runner."""
+
+
+class Command:
+    """A message from the runner to a process."""
+
+
+Reporter = Callable[[Report], None]
+
+
+@dataclass(frozen=True)
+class Heartbeat(Report):
+    """The process is alive."""
+
+    starting: str | None = None  # how far start-up has come; None once it is over
+    seconds: dict[str, float] = field(default_factory=dict)  # where the process's time has gone
+
+
+@dataclass(frozen=True)
+class Logged(Report):
+    """A line for the run's log."""
+
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Connected(Report):
+    """The socket that came with a `Connect` has arrived."""
+
+
+@dataclass(frozen=True)
+class Finished(Report):
+    """The process has stopped in good order."""
+
+    seconds: dict[str, float]  # where its time went
+
+
+@dataclass(frozen=True)
+class Failed(Report):
+    """A fault. Its kind is one of these:
+
+    - recovered: the process has dealt with it, and goes on.
+    - crash: the process died, or hung.
+    - signal: it was told to stop by someone other than the runner.
+    - error: its code, or the user's, raised an exception.
+    - usage, final: it raised `UsageError` or `RunError`, which no restart would cure.
+    - rank_lost: another rank is gone, which is to be expected while all are stopping.
+    """
+
+    cause: str  # follows "The NAME "
+    kind: Literal["recovered", "crash", "signal", "error", "usage", "final", "rank_lost"] = "crash"
+
+
+def describe_failure(error: BaseException) -> Failed:
+    if isinstance(error, UsageError):
+        return Failed(str(error), "usage")
+    if isinstance(error, RunError):
+        return Failed(f"stopped. {error}", "rank_lost" if isinstance(error, RankLost) else "final")
+    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip(), "error")
+
+
+@dataclass(frozen=True)
+class Connect(Command):
+    """Use the attached socket for signals to and from `peer`."""
+
+    peer: str
+
+
+@dataclass(frozen=True)
+class Stop(Command):
+    """Save what must be kept, and exit."""
