@@ -21,7 +21,7 @@ from sf_core.config.playback import (
     PushConfig,
     RunPathConfig,
 )
-from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
+from sf_core.config.sections import COMMON_FLAGS, TRAINING_SECTIONS, LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
@@ -34,7 +34,7 @@ def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     sections = [*TRAINING_SECTIONS.values(), *installed_options()]
     of_families = {str(family.options.__doc__): family.defaults for family in installed_families()}
     defaults = {"images": IMAGE_DEFAULTS} | of_families
-    typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults)
+    typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults, common=COMMON_FLAGS)
     return commands.train_with(typed, code).stopped_by
 
 
@@ -121,7 +121,7 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
     if command in ("-h", "--help"):
         print("usage: sample-forge COMMAND [--flag=value ...]\n")
         print(*(f"  {name:8}{function.__doc__}" for name, function in COMMANDS.items()), sep="\n")
-        print("\nsample-forge COMMAND --help lists a command's flags.")
+        print("\nsample-forge COMMAND --help describes a command's flags.")
         return 0
     with commands.command():
         try:
@@ -145,12 +145,12 @@ def _parse_playback(arguments: Sequence[str], command: str, *own: type) -> dict[
 
 
 def _with_repository(arguments: Sequence[str]) -> list[str]:
-    """USER/NAME straight after the command is short for --hf_repository."""
+    """Turn USER/NAME straight after the command into --hf_repository."""
     names, flags = _leading_names(arguments, most=1)
     return [*(f"--hf_repository={name}" for name in names), *flags]
 
 
 def _leading_names(arguments: Sequence[str], most: int | None = None) -> tuple[list[str], list[str]]:
-    """Those that come before the first flag, and the rest."""
+    """Split the arguments into those that come before the first flag, and the rest."""
     names = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))[:most]
     return names, list(arguments[len(names) :])

@@ -18,7 +18,7 @@ def check_known_flags(names: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for name in names:
         if name not in known:
-            raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help lists them.', '--')}")
+            raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help-all lists them.', '--')}")
 
 
 def without_unused(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:

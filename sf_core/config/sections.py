@@ -59,7 +59,7 @@ class RunConfig:
     )
 
     def period(self, wanted: int | None, longest: int) -> int:
-        """Frames between two rounds of something that a run should see many of."""
+        """Return the frames between two rounds of something that a run should see many of."""
         return wanted or max(1, min(longest, self.train_for_env_steps // ROUNDS))
 
 
@@ -68,7 +68,7 @@ class RecoveryConfig:
     """Recovery"""
 
     max_restarts: int = flag(
-        10, "Faults of envs, workers and updates to recover from within the window. 0: fail at once.", at_least=0
+        10, "Faults of envs, processes and updates to recover from within the window. 0: fail at once.", at_least=0
     )
     restart_window_sec: float = flag(3600.0, "Seconds for which a fault counts against --max_restarts.", above=0)
     heartbeat_reporting_interval: float = flag(
@@ -104,6 +104,11 @@ class LayoutConfig:
         False, "Make the same seed, flags and machine give the same weights, however the processes are timed."
     )
     serial_mode: bool = flag(False, "Run everything in one process, for debuggers.", inherit=NEVER)
+    transport: Literal["sockets", "signal_slot"] = flag(
+        "sockets",
+        "What carries signals between processes. signal_slot: faster-fifo queues, from the signal-slot extra.",
+        inherit=NEVER,
+    )
     num_workers: int | None = flag(
         None,
         "Rollout workers. Default: sized from the usable CPUs.",
@@ -460,6 +465,16 @@ class Config:
 TRAINING_SECTIONS: dict[str, Any] = {
     field.name: field.type for field in dataclasses.fields(Config) if field.name != "env_options"
 }
+
+
+# What `train --help` shows.
+COMMON_FLAGS = (
+    *("env", "env_kwargs", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
+    *("train_for_env_steps", "train_for_seconds", "eval_every_env_steps", "with_wandb"),
+    *("device", "num_workers", "num_envs_per_worker", "serial_mode", "deterministic"),
+    *("encoder_mlp_layers", "use_rnn", "rollout", "batch_size", "num_epochs"),
+    *("learning_rate", "gamma", "exploration_loss_coeff", "reward_scale"),
+)
 
 
 def training_flags(*env_options: type) -> dict[str, Flag]:

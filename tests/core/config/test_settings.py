@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -204,9 +205,25 @@ def test_a_broken_config_is_named_and_kept(text, capsys):
     assert (RUN / "config.json").read_text() == text
 
 
+def flags_in_help(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        sf_core.main(["train", *arguments])
+    return set(re.findall(r"^  --(\w+) ", capsys.readouterr().out, re.MULTILINE))
+
+
+def test_help_is_brief_and_a_word_finds_a_topic_or_a_flag(capsys):
+    brief = flags_in_help(capsys, "--help")
+    assert len(brief) == 25 and {"env", "env_kwargs", "learning_rate"} <= brief and "adam_eps" not in brief
+    assert flags_in_help(capsys, "--env=CartPole-v1", "-h") == brief
+    assert flags_in_help(capsys, "--help", "ADAM") == {"adam_beta1", "adam_beta2", "adam_eps"}
+    assert {"gamma", "value_loss_coeff"} <= flags_in_help(capsys, "--help=loss")
+    assert sf_core.main(["train", "--help", "nothing"]) == 2
+    assert "The topics are: Run folder; Run;" in capsys.readouterr().err
+
+
 def test_help_lists_every_flag_with_dooms_defaults(capsys):
     with pytest.raises(SystemExit, match="0"):
-        sf_core.main(["train", "--help"])
+        sf_core.main(["train", "--help-all"])
     text = " ".join(capsys.readouterr().out.split())
     flags = flags_of(*TRAINING_SECTIONS.values(), FAMILY.options)
     assert all(f"--{name} " in text for name in flags)
