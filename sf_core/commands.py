@@ -15,7 +15,7 @@ from sf_core.envs.registry import env_factory, name_of
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_console
-from sf_core.experiment.settings import earlier_for, load_playback_settings, load_settings
+from sf_core.experiment.settings import load_playback_settings, load_settings, saved_settings_for
 from sf_core.process_state import restoring_python_generator, searching_the_working_directory
 from sf_core.processes.rank import Rank
 from sf_core.processes.resources import restoring_descriptor_limit
@@ -36,7 +36,7 @@ CODE_KEYWORDS = (*ENV_KEYWORDS, "encoder", "core", "model", "extra_head", "callb
 
 @contextlib.contextmanager
 def command() -> Iterator[None]:
-    """What every command runs within. It leaves the caller's process as it was."""
+    """Set up logging and imports for a command, and afterwards leave the caller's process as it was."""
     with log_to_console(), searching_the_working_directory(), restoring_descriptor_limit():
         yield
 
@@ -47,9 +47,9 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
     with StopSignals() as signals:  # first, because PyTorch's import does not take kindly to an interruption
         with contextlib.suppress(Interrupted):
             rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
-            with rendezvous.telling_of_failure():
+            with rendezvous.broadcasting_failure():
                 settings = load_settings(
-                    flags, earlier=rendezvous.exchange(earlier_for(flags) if rank.is_main else None)[0]
+                    flags, earlier=rendezvous.exchange(saved_settings_for(flags) if rank.is_main else None)[0]
                 )
                 env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
                 with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
@@ -113,7 +113,7 @@ def location_of(run_dir: str | Path) -> Flags:
 
 
 def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:
-    """Envs that are passed as code get a name among the flags. A flag that names another env wins."""
+    """Give each env that is passed as code a name among the flags. A flag that names another env wins."""
     given = {keyword: value for keyword, value in code.items() if value is not None and keyword not in flags}
     return {keyword: name_of(given[keyword]) for keyword in ENV_KEYWORDS if keyword in given} | flags, given
 

@@ -99,7 +99,7 @@ class _ForgivingStream:
 
 
 @shared_between_threads
-def forgiving_console() -> Iterator[None]:
+def ignoring_console_errors() -> Iterator[None]:
     """Keep printing from raising errors, even in an env or a callback, when the console is closed or limited."""
     with contextlib.ExitStack() as undo:
         # A closed standard stream's number would go to our next socket, and what is printed with it.

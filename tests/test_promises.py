@@ -65,9 +65,9 @@ def surface(capsys):
         yield from (f"--preset={name} for {family.options.__doc__}" for name in family.preset_names)
     for command in COMMANDS:
         with pytest.raises(SystemExit):
-            sf_core.main([command, "--help"])
+            sf_core.main([command, "--help-all"])
         for usage in re.findall(r"^  (-\S+(?: \S+)*)", capsys.readouterr().out, re.MULTILINE):
-            names = re.findall(r"(?<![\w-])--?\w+", usage)
+            names = re.findall(r"(?<![\w-])--?[\w-]+", usage)
             choices = re.search(r"(?<= )\w+(\|\w+)+", usage)
             yield from (f"{command} {name}" for name in names)
             yield from (f"{command} {names[-1]}={choice}" for choice in (choices[0].split("|") if choices else ()))

@@ -1,6 +1,7 @@
 """Envs whose best behaviour is known, and envs that fail. Use them as --env=toy_envs:NAME-v0."""
 
 import ctypes
+import json
 import os
 import secrets
 import signal
@@ -112,6 +113,19 @@ class Faulty(Recall):
             case "dawdle":
                 time.sleep(1.5)
         return os.environ["FAULT"]
+
+
+class Placed(Recall):
+    """Notes its place, and tells its rank in each episode."""
+
+    def __init__(self):
+        super().__init__()
+        if (context := sf_core.env_context()).training:
+            Path(f"env {context.env_index}.json").write_text(json.dumps(context.seed))
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"episode_extra_stats": {"rank": int(os.environ.get("RANK", 0))}}
 
 
 class Jittery(Recall):
@@ -227,3 +241,7 @@ class Slow(Steady):
 
 for env_class in (Recall, Counter, Detour, Faulty, Jittery, Witness, Steady, Masked, Lottery, Slow):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)
+
+
+def frames():
+    return Strict(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(2))

@@ -39,6 +39,8 @@ class Inherit(enum.Enum):
 
 @dataclass(frozen=True)
 class Flag:
+    """A flag's declaration, as `flags_of` reads it from a section."""
+
     name: str
     type: Any
     default: Any
@@ -51,7 +53,7 @@ class Flag:
     short: str | None
 
     @property
-    def is_passed_on(self) -> bool:
+    def is_inherited(self) -> bool:
         """Whether it describes the experiment, wherever that is run."""
         return self.inherit in (Inherit.ALWAYS, Inherit.FIXED)
 
@@ -109,7 +111,7 @@ def build_section(section: type[Section], values: Mapping[str, object]) -> Secti
 
 
 def _convert(value: object, kind: Any) -> Any:
-    """Raises ValueError with a description of what was expected."""
+    """Convert a value to a flag's type, or raise ValueError with a description of what was expected."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
@@ -140,7 +142,7 @@ def _convert(value: object, kind: Any) -> Any:
 
 
 def _convert_arguments(value: Any, encode: Callable[[Any], Any]) -> dict[str, Any]:
-    """Names and values, in a form that JSON holds."""
+    """Convert NAME=VALUE pairs or a mapping into a dict that JSON can hold."""
     arguments: dict[str, Any] = {}
     try:
         for item in value if isinstance(value, list | tuple) else [value]:

@@ -86,7 +86,7 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
 def _shared_settings(job: Job, settings: Settings) -> dict[str, Any]:
     """Return what must be equal on all ranks. Each node has its own paths and its own layout."""
     values, model = job.config.flat(), job.policies[0].learner_model
-    names = [name for name in settings.passed_on() if name not in flags_of(LayoutConfig)]
+    names = [name for name in settings.inherited_flags() if name not in flags_of(LayoutConfig)]
     terms = {f"--{name}": values[name] for name in (*names, "device")}
     sizes = [list(tensor.shape) for tensor in model.template.state_dict().values()]
     return json.loads(json.dumps(terms | {"The env": str(model.spec), "The model": sizes}))

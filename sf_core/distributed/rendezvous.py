@@ -41,7 +41,7 @@ class StoreAddress:
         store = TCPStore(*self.rank.address, None, as_host, patience, wait_for_workers=False, multi_tenant=True)
         return PrefixStore(f"sample-forge/{self.attempt}", store)
 
-    def roll_call(self, store: "Store", topic: str, answer: str = "") -> Iterator[str]:
+    def barrier(self, store: "Store", topic: str, answer: str = "") -> Iterator[str]:
         """Publish this rank's `answer` under `topic`, and yield status messages until every rank has published one."""
         store.set(f"{topic}/{self.rank.index}", answer)
         deadline, absent = time.monotonic() + self.timeout, list(range(self.rank.size))
@@ -105,14 +105,14 @@ class Rendezvous:
         self._topics += 1
         with self._reaching_the_store():
             try:
-                for _ in self.store_address.roll_call(self._store, str(self._topics), json.dumps(value)):
+                for _ in self.store_address.barrier(self._store, str(self._topics), json.dumps(value)):
                     self._interrupt()
             finally:
                 self._interrupt()  # the signal that stopped another rank has most likely come here too
             return [json.loads(self._store.get(f"{self._topics}/{index}")) for index in range(self.rank.size)]
 
     @contextlib.contextmanager
-    def telling_of_failure(self) -> Iterator[None]:
+    def broadcasting_failure(self) -> Iterator[None]:
         """Publish any exception in the store, so that ranks waiting for this one fail at once, with the reason."""
         try:
             yield

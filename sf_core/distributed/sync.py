@@ -78,7 +78,7 @@ class RankLearner(LearnerListener):
 
     def on_start(self) -> Iterator[str]:
         learner, address, store = self._learner, self._address, self._address.connect()
-        yield from address.roll_call(store, "learners")  # joining the group waits in silence, and hears no stop
+        yield from address.barrier(store, "learners")  # joining the group waits in silence, and hears no stop
         if interface := os.environ.get(GLOO_INTERFACE) or address.interface():
             learner.cleanup.enter_context(environment_variable(GLOO_INTERFACE, interface))
         # NCCL's watchdog would end the process when a rank is lost, before it could save.

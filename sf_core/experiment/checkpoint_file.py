@@ -12,7 +12,7 @@ import torch
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.checkpoint_format import FORMAT_VERSION, Checkpoint
-from sf_core.experiment.limits import MOST_CHECKPOINT_BYTES, MOST_PICKLE_BYTES, PastALimit, check_size, leaves_of
+from sf_core.experiment.limits import MOST_CHECKPOINT_BYTES, MOST_PICKLE_BYTES, LimitExceeded, check_size, leaves_of
 
 _SCALAR = np.float64(0).__reduce__()[0]
 # Sample Factory stores its best score as a NumPy scalar. Nothing else beyond tensors and plain values is let in.
@@ -58,7 +58,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         tensors = [leaf for leaf in leaves_of(checkpoint) if isinstance(leaf, torch.Tensor)]
         check_size("its tensors take", sum(tensor.nbytes for tensor in tensors), MOST_CHECKPOINT_BYTES)
-    except PastALimit as limit:
+    except LimitExceeded as limit:
         raise UnreadableCheckpoint(str(limit)) from None
     except pickle.UnpicklingError:
         raise UnreadableCheckpoint("it holds objects other than tensors and plain values") from None

@@ -83,7 +83,7 @@ class CheckpointStore:
                 _delete(file.path)
         return path
 
-    def save_among(self, checkpoint: Checkpoint, kept: Collection[int]) -> None:
+    def save_and_keep(self, checkpoint: Checkpoint, kept: Collection[int]) -> None:
         """Save a checkpoint, then delete every one whose `env_steps` is not in `kept`."""
         self._write(checkpoint, self.directory, "checkpoint")
         for file in self.files():

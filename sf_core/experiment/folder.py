@@ -15,7 +15,7 @@ from sf_core.config.resolve import TYPED_KEY
 from sf_core.config.sections import LocationConfig
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.atomic import replacing
-from sf_core.experiment.limits import MOST_CONFIG_BYTES, PastALimit, check_nesting, check_size, read_settings_file
+from sf_core.experiment.limits import MOST_CONFIG_BYTES, LimitExceeded, check_nesting, check_size, read_settings_file
 
 LONGEST_NAME = 255
 
@@ -31,7 +31,9 @@ class RunFolder:
         self.summaries = self.path / ".summary" / str(policy)
         self.checkpoints = self.path / f"checkpoint_p{policy}"
         self.pool = self.checkpoints / "pool"
-        self.exported_weights = self.checkpoints / "bequest.tmp"  # another policy's state, on its way to this one
+        self.exported_weights = (
+            self.checkpoints / "exported_weights.tmp"
+        )  # another policy's state, on its way to this one
         self._lock = self.path / ".lock"
 
     @classmethod
@@ -90,7 +92,7 @@ class RunFolder:
             check_nesting(values)
             with replacing(path) as temporary:
                 temporary.write_text(text)
-        except PastALimit as limit:
+        except LimitExceeded as limit:
             raise UsageError(f"{path} could not be read again: {limit}. Pass less in --env_kwargs.") from None
         except OSError as error:
             raise RunError(f"Cannot write {path}: {error.strerror}. Make room on that disk.") from None

@@ -20,7 +20,7 @@ def rule_of(pbt: PbtConfig) -> Rule:
 
 
 def initial_hyperparameters(config: Config, shaping: Any) -> Hyperparameters:
-    """An adaptive schedule would override a mutated rate, so there it is left out."""
+    """Return what PBT may change, as the flags give it. An adaptive learning rate is left to its schedule."""
     names = [*["learning_rate"] * (not config.optimizer.adapts_to_kl), *TUNED]
     names += ["gamma"] * config.pbt.pbt_optimize_gamma
     values = config.flat()
@@ -32,7 +32,10 @@ def initial_hyperparameters(config: Config, shaping: Any) -> Hyperparameters:
 def hyperparameters_at_start(
     config: Config, shaping: Any, stored: Mapping[str, Any] | None, changed: Collection[str], seed: int | None
 ) -> Hyperparameters:
-    """What is `stored` wins, but for flags that have `changed`. With a seed, a new policy begins with a mutation."""
+    """Return a policy's first values: those `stored`, but for flags that have `changed`.
+
+    A new policy begins with a mutation if it is given a seed.
+    """
     first = initial_hyperparameters(config, shaping)
     if stored is None:
         return first if seed is None else mutate(first, first, rule_of(config.pbt), random.Random(seed))
@@ -47,7 +50,7 @@ def hyperparameters_at_start(
 
 
 def numbers_in(hyperparameters: Hyperparameters) -> dict[str, float]:
-    """Under Sample Factory's names: cfg_NAME, and rew_NAME with _INDEX for the items of a list."""
+    """Flatten them under Sample Factory's names: cfg_NAME, and rew_NAME with _INDEX for the items of a list."""
 
     def walk(name: str, value: Any) -> dict[str, float]:
         if isinstance(value, dict | list):

@@ -15,18 +15,18 @@ MOST_VALUES = 2_000_000
 MOST_DEPTH = 32
 
 
-class PastALimit(ValueError):
+class LimitExceeded(ValueError):
     """A file exceeds a limit. The message says which, and is worded to follow the file's name."""
 
 
 def check_size(what: str, size: int, most: int) -> None:
-    """Raise PastALimit if `size` exceeds `most`, both in bytes. `what` begins the message."""
+    """Raise LimitExceeded if `size` exceeds `most`, both in bytes. `what` begins the message."""
     if size > most:
-        raise PastALimit(f"{what} {size / 2**20:,.1f} MiB, and the limit is {most >> 20:,} MiB")
+        raise LimitExceeded(f"{what} {size / 2**20:,.1f} MiB, and the limit is {most >> 20:,} MiB")
 
 
 def leaves_of(tree: object) -> Iterator[object]:
-    """Yield the leaves of nested containers, and raise PastALimit if they are too many or too deep.
+    """Yield the leaves of nested containers, and raise LimitExceeded if they are too many or too deep.
 
     A shared value counts each time that it is reached, so a small file cannot expand into a huge one.
     """
@@ -36,13 +36,13 @@ def leaves_of(tree: object) -> Iterator[object]:
         for value in level:
             if isinstance(value, dict | list | tuple | set):
                 if (count := count + len(value)) > MOST_VALUES:
-                    raise PastALimit(f"it holds more than {MOST_VALUES:,} values")
+                    raise LimitExceeded(f"it holds more than {MOST_VALUES:,} values")
                 inner += value.values() if isinstance(value, dict) else value
             else:
                 yield value
         level = inner
     if level:
-        raise PastALimit(f"it is nested more than {MOST_DEPTH} deep")
+        raise LimitExceeded(f"it is nested more than {MOST_DEPTH} deep")
 
 
 def check_nesting(tree: object) -> None:

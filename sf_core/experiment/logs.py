@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sf_core.process_state import forgiving_console, shared_between_threads
+from sf_core.process_state import ignoring_console_errors, shared_between_threads
 
 _LOGGER = logging.getLogger("sf_core")
 
@@ -60,7 +60,7 @@ def log_to_console() -> Iterator[None]:
 
     A command that is started from a training callback also writes to that run's log file.
     """
-    with forgiving_console(), _routed(), _sending(warnings={}):
+    with ignoring_console_errors(), _routed(), _sending(warnings={}):
         yield
 
 

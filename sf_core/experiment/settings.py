@@ -27,7 +27,7 @@ from sf_core.experiment.trust import check_code_was_typed, check_paths_were_type
 
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
 
-Earlier = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
+SavedSettings = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
 Purpose = Literal["train", "play", "read"]  # reading builds no env
 
 
@@ -75,16 +75,16 @@ class Settings:
         versions = {"python": platform.python_version(), **{name: _version(name) for name in RECORDED_LIBRARIES}}
         return {**self.saved, **values, TYPED_KEY: typed, "versions": versions, "git_hash": _git_commit()}
 
-    def passed_on(self) -> list[str]:
+    def inherited_flags(self) -> list[str]:
         """List the flags that describe the experiment itself, wherever it is run."""
         flags = training_flags(self.family.options)
-        return [name for name, spec in flags.items() if spec.is_passed_on]
+        return [name for name, spec in flags.items() if spec.is_inherited]
 
     def to_share(self) -> dict[str, Any]:
         """Return the config to publish: what another run would inherit, with no local path, device or unknown key."""
         flags = training_flags(self.family.options)
         values = self.config.flat() | inherited(self.saved, flags)
-        shared = {name: values[name] for name in self.passed_on()}
+        shared = {name: values[name] for name in self.inherited_flags()}
         shared |= {name: without_paths(shared[name]) for name in self.free_form() if name in shared}
         return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
@@ -110,7 +110,7 @@ def load_playback_settings(
     return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
 
 
-def earlier_for(typed: Mapping[str, object]) -> Earlier:
+def saved_settings_for(typed: Mapping[str, object]) -> SavedSettings:
     """Return the saved settings that these flags build on, and their env: the run's own, a warm start's, or none."""
     folder = RunFolder.at(build_section(LocationConfig, typed))
     run = build_section(RunConfig, typed)
@@ -127,13 +127,15 @@ def earlier_for(typed: Mapping[str, object]) -> Earlier:
     return saved, earlier.get("env", "")
 
 
-def load_settings(typed: Mapping[str, object], purpose: Purpose = "train", earlier: Earlier | None = None) -> Settings:
+def load_settings(
+    typed: Mapping[str, object], purpose: Purpose = "train", earlier: SavedSettings | None = None
+) -> Settings:
     """Resolve the config from typed flags, saved settings and the env family's defaults, and check it.
 
-    Pass `earlier`, the result of `earlier_for`, when the run folder is on another machine.
+    Pass `earlier`, the result of `saved_settings_for`, when the run folder is on another machine.
     """
     folder, run = RunFolder.at(build_section(LocationConfig, typed)), build_section(RunConfig, typed)
-    saved, earlier_env = earlier or earlier_for(typed)
+    saved, earlier_env = earlier or saved_settings_for(typed)
     env = run.env or earlier_env
     if not env:
         context = "" if folder.is_run else f"{folder.describe_absence()} "

@@ -21,6 +21,8 @@ START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavio
 
 @dataclass(frozen=True)
 class StartingPoint:
+    """The weights and counters that a learner begins with. The default is a new model."""
+
     checkpoint: Path | None = None  # to resume from
     warm_start: Path | None = None  # or whose weights a new run begins with
     env_steps: int = 0
@@ -37,7 +39,7 @@ def find_starting_point(
     build: Callable[[], ActorCritic],
     changed: Collection[str],
 ) -> StartingPoint:
-    """Weights that would not fit are refused now. `changed` are the flags that differ from the saved run's."""
+    """Find a policy's starting point, refusing weights that do not fit. `changed` are the flags changed on resume."""
     config, folder, kind = (
         settings.config,
         settings.folder.of_policy(policy),
@@ -67,8 +69,17 @@ def find_starting_point(
     )
 
 
+def starting_point_for_restart(folder: RunFolder, first: StartingPoint) -> StartingPoint:
+    """Return the latest checkpoint that has been written since `first`, or else `first` itself."""
+    latest = CheckpointStore(folder.checkpoints).find("latest")
+    if latest is None or latest.env_steps <= first.env_steps:
+        return first
+    stored = open_checkpoint(latest.path)
+    return StartingPoint(latest.path, None, latest.env_steps, stored["tuning"], stored["rating"], keeps_best=True)
+
+
 def _weights_at(path: Path, policy: int, kind: str) -> Path:
-    """From a run, the policy of the same index if it has one."""
+    """Return the checkpoint at `path`, or that run's for the policy of the same index, if it has one."""
     run = RunFolder(path, policy if RunFolder(path, policy).checkpoints.is_dir() else 0)
     return path if path.is_file() else find_agent(run, kind).path
 

@@ -1,4 +1,4 @@
-"""TensorBoard curves, against frames."""
+"""Writing and reading TensorBoard summaries. Their step is the frame count."""
 
 import contextlib
 import logging
@@ -17,24 +17,31 @@ log = logging.getLogger(__name__)
 
 
 class Point(NamedTuple):
+    """A point of a curve."""
+
     env_steps: int
     value: float
     wall_time: float
 
 
 class SummaryWriter(Protocol):
+    """Somewhere that a policy's metrics go."""
+
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
-        """Each point is a tag, a value and frames."""
+        """Write points, each a tag, a value and frames."""
 
 
 class Summaries:
-    """Written in the caller's thread, so that a full disk costs points and blocks nothing."""
+    """Writes TensorBoard event files, in the caller's thread, so that a full disk costs points and blocks nothing."""
 
     def __init__(self, directory: Path, env_steps: int) -> None:
         self._directory = directory
         self._file: BinaryIO | None = None
         self._warned = False
-        # Points past the checkpoint that training resumes from belong to work that was lost.
+        self.discard_after(env_steps)
+
+    def discard_after(self, env_steps: int) -> None:
+        """Tell readers to drop the points past the checkpoint that training resumes from, whose work was lost."""
         self._add([Event(wall_time=time.time(), step=env_steps + 1, session_log=SessionLog(status=SessionLog.START))])
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:

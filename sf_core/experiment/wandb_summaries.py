@@ -20,7 +20,7 @@ STEP = "global_step"
 FINISHING_SECONDS = 30.0  # left alone, the client waits for a lost network for ever
 
 
-class WandbCurves:
+class WandbWriter:
     """Writes one policy's summaries to a W&B run, with `prefix` before each name."""
 
     def __init__(self, run: Any, prefix: str) -> None:
@@ -42,7 +42,7 @@ class WandbCurves:
 @contextlib.contextmanager
 def wandb_summaries(
     config: WandbConfig, folder: RunFolder, name: str, settings: Mapping[str, Any], policies: int
-) -> Iterator[list[WandbCurves]]:
+) -> Iterator[list[WandbWriter]]:
     """Start or resume one W&B run, and yield a writer for each policy. Call it once the folder has an event file."""
     import wandb
 
@@ -68,7 +68,7 @@ def wandb_summaries(
     prefixes = [f"p{policy}/" if policy else "" for policy in range(policies)]
     status = 1
     try:
-        yield [WandbCurves(run, prefix) for prefix in prefixes]
+        yield [WandbWriter(run, prefix) for prefix in prefixes]
         status = 0
     finally:
         run.finish(status)

@@ -56,6 +56,8 @@ def log_banner(job: Job, settings: Settings) -> None:
         f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
         f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
     )
+    if config.layout.transport == "signal_slot" and not config.layout.serial_mode:
+        log.info("Signals: signal-slot-mp, over faster-fifo queues")
     if (cpus := Cpus.detect()).usable < len(cpus.allowed):
         log.info(
             "A CPU quota allows %d of the %d CPUs, so the defaults are sized for that.", cpus.usable, len(cpus.allowed)

@@ -15,18 +15,21 @@ from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_file, only_warnings
 from sf_core.experiment.settings import Settings
+from sf_core.experiment.starting_point import starting_point_for_restart
 from sf_core.experiment.summaries import Summaries, SummaryWriter
 from sf_core.experiment.wandb_summaries import wandb_summaries
 from sf_core.extras import require_extra
 from sf_core.launch.banner import log_banner
 from sf_core.launch.features import Features
 from sf_core.launch.preparation import prepare_job
+from sf_core.launch.wiring import make_transport
 from sf_core.models.devices import limited_to
 from sf_core.processes.cpus import claiming
 from sf_core.processes.hosts import open_host
+from sf_core.processes.restarts import RestartRun
 from sf_core.stopping import StopSignals
 from sf_core.training.config_keeper import ConfigKeeper
-from sf_core.training.job import Job, UserCode
+from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.progress import Progress
 from sf_core.training.result import TrainResult
 from sf_core.training.runner import Runner
@@ -37,6 +40,8 @@ log = logging.getLogger(__name__)
 def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:
     """Prepare the job, take the run folder, and train until a budget is spent or something stops the run."""
     folder, is_main = settings.folder, rendezvous.rank.is_main
+    if settings.config.layout.transport == "signal_slot":
+        require_extra("signal-slot", "signal_slot", "--transport=signal_slot")
     if is_main:
         if settings.config.wandb.with_wandb:
             require_extra("wandb", "wandb", "--with_wandb")
@@ -78,20 +83,23 @@ def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
 def _train(
     job: Job, features: Features, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals
 ) -> None:
-    config, rank = job.config, job.rank
+    """Train until the run is over, restarting its processes from the latest checkpoints when a fault needs that."""
+    rank = job.rank
     with ExitStack() as stack:
         stack.callback(gc.collect)  # event loops and workers refer to each other, and hold the shared memory
         if not stack.enter_context(claiming(cpu for share in job.layout.worker_cpus or () for cpu in share)):
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
         log_banner(job, settings)
-        writers = _open_records(job, settings, stack) if rank.is_main else [[]]
-        runner = Runner(config, progress, writers, code.callback)
-        listeners = [*features.listeners(job, progress, runner.send, signals), *[ConfigKeeper(settings)] * rank.is_main]
-        host = open_host(features.wire(job), config.layout.serial_mode, config.recovery.heartbeat_reporting_interval)
+        summaries = _open_run_folder(job, settings, stack) if rank.is_main else []
+        runner = Runner(job, progress, _writers(job, settings, summaries, stack) if summaries else [[]], code.callback)
         try:
-            with closing(host), nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
-                runner.run(host, listeners, signals)
+            with nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
+                while not _run_processes(job, features, settings, runner, progress, signals):
+                    job = _rewind(job, progress, summaries)
+                    if signals.received:
+                        break
+                    gc.collect()  # frees the old shared memory before the new is allocated
         except RunError as error:
             log.debug("%s", error)  # for sf_log.txt; the caller shows it
             raise
@@ -100,16 +108,57 @@ def _train(
                 log.info("Weights digest: %s", runner.digest)
 
 
-def _open_records(job: Job, settings: Settings, stack: ExitStack) -> list[list[SummaryWriter]]:
-    """Bring the run folder to where training starts from. Returns each policy's summary writers."""
+def _run_processes(
+    job: Job, features: Features, settings: Settings, runner: Runner, progress: list[Progress], signals: StopSignals
+) -> bool:
+    """Start the job's processes and supervise them. Returns false if they stopped in order to be restarted."""
+    config = job.config
+    listeners = [*features.listeners(job, progress, runner.send, signals), *[ConfigKeeper(settings)] * job.rank.is_main]
+    silence_limit = config.recovery.heartbeat_reporting_interval
+    with closing(open_host(features.wire(job), config.layout.serial_mode, silence_limit, make_transport(job))) as host:
+        try:
+            runner.run(host, listeners, signals)
+        except RestartRun:
+            return False
+    return True
+
+
+def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> Job:
+    """Take the run back to each policy's latest checkpoint, and return the job that starts from there."""
+    policies = [
+        dataclasses.replace(policy, start=starting_point_for_restart(policy.folder, policy.start))
+        for policy in job.policies
+    ]
+    frames = [policy.start.env_steps for policy in policies]
+    lost = sum(max(0, own.env_steps - kept) for own, kept in zip(progress, frames, strict=True))
+    where = " / ".join(f"{each:,}" for each in frames)
+    log.warning(f"Full restart {job.restarts + 1}: training goes on from {where} frames. {lost:,} frames were lost.")
+    for policy, own, writer in zip(policies, progress, summaries, strict=True):
+        _set_aside_later_checkpoints(policy)
+        own.rewind(policy.start.env_steps, policy.start.rating)
+        writer.discard_after(policy.start.env_steps)
+    return dataclasses.replace(job, policies=policies, restarts=job.restarts + 1)
+
+
+def _open_run_folder(job: Job, settings: Settings, stack: ExitStack) -> list[Summaries]:
+    """Bring the run folder to where training starts from, and open each policy's summaries."""
     settings.folder.write_config(settings.to_save())
-    writers: list[list[SummaryWriter]] = []
     for policy in job.policies:
-        for directory in (policy.folder.checkpoints, policy.folder.pool):
-            CheckpointStore(directory).set_aside_after(policy.start.env_steps)
-        writers.append([stack.enter_context(closing(Summaries(policy.folder.summaries, policy.start.env_steps)))])
-    if job.config.wandb.with_wandb:
-        about = settings.folder, job.config.location.experiment, settings.to_share(), len(writers)
-        for own, writer in zip(writers, stack.enter_context(wandb_summaries(job.config.wandb, *about)), strict=True):
-            own.append(writer)
-    return writers
+        _set_aside_later_checkpoints(policy)
+    return [
+        stack.enter_context(closing(Summaries(each.folder.summaries, each.start.env_steps))) for each in job.policies
+    ]
+
+
+def _set_aside_later_checkpoints(policy: PolicyJob) -> None:
+    for directory in (policy.folder.checkpoints, policy.folder.pool):
+        CheckpointStore(directory).set_aside_after(policy.start.env_steps)
+
+
+def _writers(job: Job, settings: Settings, summaries: list[Summaries], stack: ExitStack) -> list[list[SummaryWriter]]:
+    """Return where each policy's metrics go: its summaries, and W&B if that is wanted."""
+    if not job.config.wandb.with_wandb:
+        return [[own] for own in summaries]
+    about = settings.folder, job.config.location.experiment, settings.to_share(), len(summaries)
+    on_wandb = stack.enter_context(wandb_summaries(job.config.wandb, *about))
+    return [[own, remote] for own, remote in zip(summaries, on_wandb, strict=True)]

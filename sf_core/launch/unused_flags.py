@@ -52,7 +52,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     )
     pooled = getattr(config.env_options, "envpool", False)
     yield not pooled, "envpool_num_threads envpool_thread_affinity_offset", "--envpool is off"
-    yield config.layout.serial_mode, "default_niceness", "a serial run starts no process"
+    yield config.layout.serial_mode, "default_niceness transport", "a serial run starts no process"
     yield bool(first.start.checkpoint or first.start.warm_start), INITIAL_FLAGS, "the weights come from a checkpoint"
     yield first.start.checkpoint is not None, "warm_start", "this run has a checkpoint of its own"
     yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"

@@ -11,6 +11,8 @@ from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.learning.weights import SharedWeights
 from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.process_id import ProcessId, Role, learner_id
+from sf_core.processes.socket_transport import SocketTransport
+from sf_core.processes.transport import Transport
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.job import Job
 from sf_core.workers.cpu_balance import CpuBalance
@@ -62,6 +64,7 @@ class Wiring:
         process = ProcessId(Role.TRAINER) if layout.serial_mode else process
         if process not in self.event_loops:
             self.event_loops[process] = EventLoop(process, threads, cpus, layout.default_niceness)
+            self.event_loops[process].restarts = self._job.restarts
         return self.event_loops[process]
 
     def _connect(self, rollout: RolloutWorker, groups: range, inference: InferenceWorker) -> None:
@@ -91,7 +94,8 @@ class Wiring:
             overlap_copies=config.cuda.overlap_copies,
         )
         checkpointer = Checkpointer(policy.folder, policy.format, config.saving, policy.start, job.rank.is_main)
-        tracker = BufferTracker(self._buffers, self._deterministic, self._seeds("loans", 1)[0], index)
+        (buffer_seed,) = self._seeds("loans", 1)  # another label would change every deterministic run
+        tracker = BufferTracker(self._buffers, self._deterministic, buffer_seed, index)
         in_use = tracker.versions_in_use(config.batch.trajectories) if tracker.in_order else 1
         self._weights.append(weights := SharedWeights(policy.learner_model.template, 1 + in_use))
         event_loop = self.event_loop(learner_id(index, job.mapping.policies), job.layout.learner_threads)
@@ -119,6 +123,15 @@ class Wiring:
             job.mapping,
             self._pools,
         )
+
+
+def make_transport(job: Job) -> Transport:
+    if job.config.layout.transport == "sockets":
+        return SocketTransport()
+    from sf_core.processes.signal_slot_transport import SignalSlotTransport
+
+    # For each buffer, a process may be due a signal from each learner and one about actions.
+    return SignalSlotTransport(job.layout.groups * job.layout.buffers_per_group * (job.mapping.policies + 1))
 
 
 def _seed_source(job: Job) -> Callable[[str, int], list[int]]:

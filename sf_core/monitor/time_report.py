@@ -8,6 +8,7 @@ from statistics import fmean
 
 from sf_core.processes.messages import Finished, Heartbeat, Report
 from sf_core.processes.process_id import ProcessId
+from sf_core.processes.restarts import RestartRun
 from sf_core.processes.timing import ACTING, LEARNING, STARTING, STEPPING, SYNCING, WAITING, YIELDING
 from sf_core.stopping import StopSignals
 from sf_core.training.listener import RunnerListener
@@ -41,7 +42,7 @@ class TimeReport(RunnerListener):
             self._log()
 
     def on_end(self, error: BaseException | None) -> None:
-        if self._times:
+        if self._times and not isinstance(error, RestartRun):
             self._log()
 
     def _log(self) -> None:

@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 RETRY_SECONDS = (1, 4)  # the client retries transfers and listings, but not a look-up, creation or commit
 RATE_LIMIT_SECONDS = 300  # the Hub counts requests over a window this long
 LONGEST_NAME = 96
-PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
 HOW_TO_LOG_IN = (
     "Run `hf auth login`, or set HF_TOKEN, with a token that may write (https://huggingface.co/settings/tokens)."
 )
@@ -141,7 +141,7 @@ def _attempt(action: str, call: Callable[[], Result], waits: tuple[int, ...] = R
         if status in (401, 403):
             raise UsageError(f"{action} was refused by the Hub ({detail}). {HOW_TO_LOG_IN}") from error
         wait = _wait_asked_for(status, headers) or next(iter(waits), 0)
-        if status not in PASSING_FAULTS or not waits or wait > RATE_LIMIT_SECONDS:
+        if status not in RETRYABLE_STATUSES or not waits or wait > RATE_LIMIT_SECONDS:
             raise RunError(f"{action} failed ({detail}). {_advice(status, wait)}") from error
         log.warning("%s failed (%s). Trying again in %d s.", action, detail, wait)
     time.sleep(wait)
@@ -163,6 +163,6 @@ def _advice(status: int | None, wait: int) -> str:
         return "Check the connection to the Hub, then try again."
     if status == 429:
         return f"The Hub's rate limit is reached. Try again in {math.ceil(max(wait, RATE_LIMIT_SECONDS) / 60)} minutes."
-    if status in PASSING_FAULTS:
+    if status in RETRYABLE_STATUSES:
         return f"The Hub has a fault of its own (status {status}). Try again later."
     return f"The Hub rejected the request (status {status}) for that reason."

@@ -35,13 +35,15 @@ class PBT(RunnerListener):
         self._due = [max(start, own.env_steps + self._period) for own in progress]
         # By recipient, while its donor exports: the donor, the recipient's next hyperparameters and the reason.
         self._pending: dict[int, tuple[int, Hyperparameters, str]] = {}
-        self._warned = False
+        self._warned, self._restarted = False, job.restarts > 0
         if config.with_pbt and start >= run.train_for_env_steps:
             log.warning(f"The run ends before its first review, at {start:,} frames. Lower --pbt_start_mutation.")
 
     def on_start(self, processes: Sequence[ProcessId]) -> None:
         for policy, hyperparameters in self._hyperparameters.items():
             self._apply(policy, hyperparameters, self._first)
+            if self._restarted and SHAPING in hyperparameters:  # the runner has repeated a later one, which is lost
+                self._send(ShapeRewards(policy, hyperparameters[SHAPING]))
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
         if isinstance(report, WeightsExported):

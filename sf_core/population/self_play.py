@@ -51,7 +51,7 @@ class OpponentPool(LearnerListener):
         self._report(algorithm.env_steps, checkpointer.rating)
         unused = next(copy for copy, version in enumerate(held) if version not in kept)
         weights.publish(algorithm.model, algorithm.env_steps, unused)
-        try_to(lambda: self._store.save_among(checkpointer.pack(algorithm), kept))
+        try_to(lambda: self._store.save_and_keep(checkpointer.pack(algorithm), kept))
 
     def _report(self, env_steps: int, rating: float) -> None:
         self._learner.event_loop.report(OpponentAdded(self._learner.setup.policy, env_steps, rating))

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
-from sf_core.process_state import forgiving_console
+from sf_core.process_state import ignoring_console_errors
 from sf_core.processes.channel import Channel
 from sf_core.processes.cloudpickled import send_script_code_by_value
 from sf_core.processes.cpus import keep_freed_memory, pin_to
@@ -64,7 +64,7 @@ def serve(link: socket.socket, event_loop: EventLoop, endpoint: Endpoint, end: i
 
     def work_and_exit(work: Callable[[], None]) -> NoReturn:
         try:
-            with forgiving_console(), limited_to(event_loop.threads), contextlib.closing(event_loop):
+            with ignoring_console_errors(), limited_to(event_loop.threads), contextlib.closing(event_loop):
                 try:
                     work()
                 except BaseException as error:  # reported before closing, which may hang or fail in its turn

@@ -14,6 +14,10 @@ class TooManyFaults(RunError):
     """The allowance of restarts is spent."""
 
 
+class RestartRun(Exception):
+    """A fault needs every process to be replaced. They are stopped in good order first, so that learners can save."""
+
+
 class Restarts:
     """Counts faults, and allows `most` of them within any `window` seconds."""
 

@@ -8,7 +8,7 @@ from sf_core.errors import RunError, UsageError
 from sf_core.processes.hosts import Host, Reports
 from sf_core.processes.messages import Failed, Logged, Report, describe_failure
 from sf_core.processes.process_id import ProcessId, Role
-from sf_core.processes.restarts import TooManyFaults
+from sf_core.processes.restarts import RestartRun, TooManyFaults
 from sf_core.stopping import SecondInterrupt, StopSignals
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ def supervise(
 ) -> None:
     """The runner's main loop. `handle` gets each report, and `tick` runs between polls and returns whether to stop.
 
-    Raises the first failure that `recover` declines, after everything has stopped.
+    Once everything has stopped, it raises the first failure that `recover` declined, or else the `RestartRun` that
+    `recover` raised.
     """
     errors: list[BaseException] = []
     stop_began: float | None = None
@@ -48,9 +49,7 @@ def supervise(
         if not (errors or signals.received or stop_began):
             if not recover(process, failure):
                 errors.append(_as_error(process, failure))
-        elif failure.kind in ("usage", "final") or (
-            failure.kind in ("crash", "error") and process.role is Role.LEARNER
-        ):
+        elif _ends_the_run(process, failure, restarting=any(isinstance(each, RestartRun) for each in errors)):
             errors.append(_as_error(process, failure))
         else:  # nothing is lost, and a signal to the whole job kills simulators too
             quiet = errors or signals.received or failure.kind == "signal"
@@ -72,7 +71,15 @@ def supervise(
     finally:
         host.close()
     if errors:
-        raise errors[0]
+        raise next((error for error in errors if not isinstance(error, RestartRun)), errors[0])
+
+
+def _ends_the_run(process: ProcessId, failure: Failed, restarting: bool) -> bool:
+    """Whether a failure during a stop is an error. A restart copes with a learner that dies before it has saved."""
+    loses_work = process.role is Role.LEARNER and (
+        failure.kind == "error" or (failure.kind == "crash" and not restarting)
+    )
+    return loses_work or failure.kind in ("usage", "final")
 
 
 def _as_error(process: ProcessId | str, failure: Failed) -> Exception:
@@ -80,6 +87,7 @@ def _as_error(process: ProcessId | str, failure: Failed) -> Exception:
 
 
 def _own(error: BaseException) -> BaseException:
-    if not isinstance(error, Exception):  # a callback's sys.exit goes on its way, now that the run is saved
+    """Return what to raise for an exception in the runner's own process."""
+    if isinstance(error, RestartRun) or not isinstance(error, Exception):  # such as a callback's sys.exit
         return error
     return RunError(str(error)) if isinstance(error, TooManyFaults) else _as_error("runner", describe_failure(error))

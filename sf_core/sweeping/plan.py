@@ -94,7 +94,7 @@ def _check(trial: Trial, flags: Mapping[str, Flag]) -> None:
     before = trial.recorded().get("flags", trial.flags) if RunFolder(trial.folder).has_checkpoints else trial.flags
     for name in sorted((before.keys() | trial.flags.keys()) & flags.keys() - BUDGETS):
         old, new = (each.get(name, "the default") for each in (before, trial.flags))
-        if before.get(name) != trial.flags.get(name) and flags[name].is_passed_on:
+        if before.get(name) != trial.flags.get(name) and flags[name].is_inherited:
             raise UsageError(f"It was trained with --{name} at {old}, not {new}. Choose another --experiment.")
 
 

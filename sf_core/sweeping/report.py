@@ -22,7 +22,7 @@ from sf_core.sweeping.plot import draw_settings
 
 log = logging.getLogger(__name__)
 
-BESIDE_THE_POINT = {"seed", "restart_behavior", *flags_of(LocationConfig, RecoveryConfig, SavingConfig, WandbConfig)}
+IGNORED_FLAGS = {"seed", "restart_behavior", *flags_of(LocationConfig, RecoveryConfig, SavingConfig, WandbConfig)}
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def _describe(folder: RunFolder, curve: list[Point]) -> Run:
     saved = read_saved(folder)
     typed = set(saved.get(TYPED_KEY, saved))
     flags = training_flags(*installed_options())
-    counted = typed | {name for name, spec in flags.items() if spec.is_passed_on}
-    return Run({name: saved[name] for name in saved.keys() & counted - BESIDE_THE_POINT}, typed, curve)
+    counted = typed | {name for name, spec in flags.items() if spec.is_inherited}
+    return Run({name: saved[name] for name in saved.keys() & counted - IGNORED_FLAGS}, typed, curve)
 
 
 def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[list[Point]]]:

@@ -62,6 +62,14 @@ class Progress:
     def forget_episodes(self) -> None:
         self._episodes.clear()
 
+    def rewind(self, env_steps: int, rating: float) -> None:
+        """Go back to the checkpoint that a restart resumes from. The clock runs on."""
+        if env_steps < self.env_steps:  # the scores were those of weights that are lost
+            self.forget_episodes()
+        self.env_steps, self.rating = env_steps, rating
+        if self._started_at is not None:
+            self._history = deque([(self._clock(), env_steps)])
+
     def record_restart(self) -> None:
         self.restarts += 1
         self.points.append((RESTARTS_TAG, self.restarts, self.env_steps))

@@ -22,8 +22,11 @@ class Records:
         send: Callable[[Save | SaveIfBest], None],
     ) -> None:
         self._progress, self._writers, self._best_metric, self._send = progress, writers, best_metric, send
-        self._summarized_at = [own.env_steps for own in progress]
         self._warned_of_metric = False
+
+    def start(self) -> None:
+        """Note the frames that training starts from, or starts again from, which need no summary."""
+        self._summarized_at = [own.env_steps for own in self._progress]
 
     def summarize(self) -> None:
         """Write the pending points, and the current metrics of each policy that has learned since the last time."""

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from sf_core.config.sections import Config
 from sf_core.experiment.summaries import SummaryWriter
 from sf_core.processes.cpus import release_freed_memory
 from sf_core.processes.hosts import Host, ProcessHost
 from sf_core.processes.messages import Failed, Heartbeat, Report
 from sf_core.processes.process_id import ProcessId, Role, learner_id
-from sf_core.processes.restarts import Restarts
+from sf_core.processes.restarts import RestartRun, Restarts
 from sf_core.processes.supervisor import supervise
 from sf_core.stopping import StopSignals
 from sf_core.training.callback import TrainingRun
+from sf_core.training.job import Job
 from sf_core.training.listener import RunnerListener
 from sf_core.training.progress import Progress
 from sf_core.training.records import Records
@@ -27,16 +27,18 @@ class Runner:
 
     def __init__(
         self,
-        config: Config,
+        job: Job,
         progress: Sequence[Progress],
         writers: Sequence[Sequence[SummaryWriter]],
         callback: Callable[[TrainingRun], object] | None,
     ) -> None:
         self.digest: str | None = None  # of the final weights, if the learner reports one
-        self._progress, self._callback, saving = progress, callback, config.saving
+        config, saving = job.config, job.config.saving
+        self._progress, self._callback = progress, callback
         self._callback_views = [TrainingRun(own, self.send, policy) for policy, own in enumerate(progress)]
         self._records = Records(progress, writers, saving.save_best_metric, self.send)
         self._restarts = Restarts(config.recovery.max_restarts, config.recovery.restart_window_sec)
+        self._may_restart_run = job.rank.size == 1  # several ranks can start only together, which is up to torchrun
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
         self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
         self._timers = [
@@ -47,11 +49,17 @@ class Runner:
         ]
 
     def run(self, host: Host, listeners: Sequence[RunnerListener], signals: StopSignals) -> None:
-        """Supervise the host's processes until the run is over, and stop them."""
+        """Supervise the host's processes until the run is over, and stop them.
+
+        If it raises `RestartRun`, call it again with a new host and new listeners.
+        """
         release_freed_memory()
         self._host, self._listeners, self._starting = host, listeners, set(host.processes)
+        self._records.start()
         failure = None
         try:
+            for process in host.processes:
+                self._repeat_env_calls(process)
             for listener in listeners:
                 listener.on_start(host.processes)
             supervise(host, signals, self._handle, self._tick, self._recover)
@@ -118,15 +126,20 @@ class Runner:
         return done
 
     def _recover(self, process: ProcessId, failure: Failed) -> bool:
-        """Recover from a fault if that can be done, and return whether it could."""
-        host = self._host
+        """Recover from a fault by the smallest means that will do, and return whether there is any."""
+        host, is_learner = self._host, process.role is Role.LEARNER
         if failure.kind == "recovered":
             self._count_fault(process, failure)
             return True
-        if not isinstance(host, ProcessHost) or failure.kind not in ("crash", "signal", "error"):
+        # An env's exception may not come again with another seed. One in the learner would.
+        curable = failure.kind in ("crash", "signal") or (failure.kind == "error" and not is_learner)
+        if not (curable and isinstance(host, ProcessHost)):
             return False
-        if process.role is Role.LEARNER:
-            return False
+        if is_learner or not host.transport.can_reconnect:
+            if not self._may_restart_run:
+                return False
+            self._count_fault(process, failure)
+            raise RestartRun
         self._count_fault(process, failure)
         host.replace(process)
         self._repeat_env_calls(process)

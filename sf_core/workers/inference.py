@@ -1,9 +1,11 @@
 """The worker that chooses actions, in a process of its own or beside the envs."""
 
+import traceback
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from sf_core.envs.seeds import seed_after
+from sf_core.errors import RunError, UsageError
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import working_on
 from sf_core.processes.timing import ACTING
@@ -54,8 +56,13 @@ class InferenceWorker(Worker):
             for position in self._waiting:
                 for player in self._buffers.players_at(*position):
                     requests[player].append(position)
-            for player, positions in requests.items():
-                self._act(player, positions)
+            try:
+                for player, positions in requests.items():
+                    self._act(player, positions)
+            except (RunError, UsageError):
+                raise
+            except Exception as error:  # a new process would run the same model, so it is no cause for a restart
+                raise RunError(f"The model failed to choose actions:\n{traceback.format_exc().rstrip()}") from error
             for position in self._waiting:
                 self.emit(self._reply_to(position), position.buffer)
             self._waiting.clear()

@@ -1,7 +1,6 @@
 """One policy on several ranks, all on loopback."""
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -25,9 +24,7 @@ from running import (
     wait_until,
 )
 from torch.testing import assert_close
-from toy_envs import Recall
 
-import sf_core
 from sf_core.processes.cpus import Cpus
 
 
@@ -54,21 +51,8 @@ def test_two_ranks_take_the_update_of_one_on_the_joined_batch(learned_on_two):
         assert_close(after, first["before"], rtol=0, atol=0)
 
 
-class Placed(Recall):
-    """Notes its place, and tells its rank in each episode."""
-
-    def __init__(self):
-        super().__init__()
-        if (context := sf_core.env_context()).training:
-            Path(f"env {context.env_index}.json").write_text(json.dumps(context.seed))
-
-    def step(self, action):
-        *outcome, _ = super().step(action)
-        return *outcome, {"episode_extra_stats": {"rank": int(os.environ.get("RANK", 0))}}
-
-
 def test_a_run_moves_from_one_rank_to_two_without_a_shared_disk_and_back(recall_run, start_rank):
-    before, flags = checkpoints()[-1], {"env": "test_ranks:Placed", "train_for_env_steps": 10**9, "num_workers": 1}
+    before, flags = checkpoints()[-1], {"env": "toy_envs:Placed", "train_for_env_steps": 10**9, "num_workers": 1}
     first = start_rank(0, **flags, num_envs_per_worker=2)
     second = start_rank(1, **flags, num_envs_per_worker=3, train_for_seconds=2)  # which ends both
     assert (first.wait(), second.wait()) == (0, 0), first.output + second.output

@@ -91,8 +91,10 @@ def test_a_newer_format_is_refused(store):
         store.find("latest")
 
 
-@pytest.mark.parametrize(("slow", "quick"), [("latest.pth", "bequest.tmp"), ("bequest.tmp", "latest.pth")])
-def test_a_save_and_a_bequest_may_overlap(store, tmp_path, slow, quick):
+@pytest.mark.parametrize(
+    ("slow", "quick"), [("latest.pth", "exported_weights.tmp"), ("exported_weights.tmp", "latest.pth")]
+)
+def test_a_save_and_an_export_of_weights_may_overlap(store, tmp_path, slow, quick):
     """In a population, a donor writes into its heir's folder while the heir may be saving."""
     with replacing(tmp_path / slow) as temporary:
         temporary.write_text("under way")

@@ -150,7 +150,7 @@ def test_pull_takes_only_a_runs_files_and_writes_over_nothing(hub, monkeypatch):
         ("hf_reader", "tester/missing", 2, "There is no tester/missing"),
         ("hf_reader", "tester/empty", 2, "not an agent"),
         ("hf_reader", "../up", 2, "USER/NAME"),
-        ("hf_reader", "tester/down", 1, "Check the connection"),
+        ("hf_reader", "tester/down", 1, "a fault of its own (status 503)"),
     ],
 )
 def test_pulling_what_is_private_missing_or_out_of_reach(hub, monkeypatch, token, name, status, message):

@@ -58,8 +58,9 @@ def test_with_no_restarts_the_first_fault_ends_the_run(fault, serial, capsys):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
-def test_the_loss_of_the_learner_ends_the_run(how):
-    with Program("sf_core", "train", **ENDLESS, save_every_sec=0.5, heartbeat_reporting_interval=4) as program:
+def test_with_no_restarts_the_loss_of_the_learner_ends_the_run(how):
+    flags = ENDLESS | {"save_every_sec": 0.5, "heartbeat_reporting_interval": 4, "max_restarts": 0}
+    with Program("sf_core", "train", **flags) as program:
         wait_until(is_learning)
         os.kill(pid_of("learner"), how)
         assert program.process.wait(PROMISED_SECONDS) == 1

@@ -6,21 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
-from gymnasium import spaces
 from running import RECALL, TESTS, as_arguments, may_mount, pid_of, run_command
-from toy_envs import Strict
+from toy_envs import frames
 
 import sf_core
 from sf_core.processes import cpus, resources
 
 SHORT = RECALL | {"train_for_env_steps": 512}
-
-
-def frames():
-    return Strict(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(2))
 
 
 def train_after(shell_command, flags, prefix=()):
@@ -38,7 +32,7 @@ def train_with_shared_memory(size, **flags):
 
 def test_64_envs_of_frames_need_no_room_in_dev_shm():
     layout = {"num_workers": 2, "num_envs_per_worker": 32, "num_epochs": 1, "encoder_conv_architecture": "convnet_tiny"}
-    result = train_with_shared_memory("1m", env="test_resources:frames", train_for_env_steps=2048, **layout)
+    result = train_with_shared_memory("1m", env="toy_envs:frames", train_for_env_steps=2048, **layout)
     assert result.returncode == 0, result.stderr
 
 
