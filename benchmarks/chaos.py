@@ -2,12 +2,13 @@
 
     python benchmarks/chaos.py
 
-Each of the three parts takes 15 to 30 minutes. `--only` picks some of them.
+Each of the four parts takes 5 to 30 minutes. `--only` picks some of them.
 """
 
 import argparse
 import contextlib
 import random
+import re
 import signal
 import statistics
 import sys
@@ -24,36 +25,43 @@ MAZE = "--env=doom_health_gathering_supreme"
 HEARTBEAT_SECONDS, HANG_SECONDS = 3, 60
 SMALL = [MAZE, "--preset=fast", "--num_workers=2", "--num_envs_per_worker=4", "--save_every_sec=0.3"]
 SUPERVISED = ("learner", "rollout worker", "inference worker", "engine")
+TRANSPORTS = ("sockets", "signal_slot")
 MEMORY_MINUTES, WARM_UP_MINUTES = 30, 5
 
 
-def strike(folder: Path, seed: int, count: int) -> list[str]:
-    """A kind of process is drawn first, or nearly every victim would be an engine."""
+Recoveries = dict[tuple[str, signal.Signals], list[float]]  # seconds, by the victim's role and the signal
+
+
+def strike_at_random(
+    folder: Path, seed: int, count: int, transport: str, roles: list[str], signals: list[signal.Signals]
+) -> tuple[WatchedRun, Recoveries, list[str]]:
+    """Strike one run again and again. A role is drawn first, or nearly every victim would be an engine."""
     draw, problems, recoveries = random.Random(seed), [], defaultdict(list)
     flags = [*SMALL, f"--seed={seed}", "--inference=worker", "--max_restarts=1000", "--train_for_env_steps=1e7"]
-    flags.append(f"--heartbeat_reporting_interval={HEARTBEAT_SECONDS}")
+    flags += [f"--heartbeat_reporting_interval={HEARTBEAT_SECONDS}", f"--transport={transport}"]
     run = WatchedRun(folder, flags)
     try:
         for number in range(1, count + 1):
             if not run.learns_on(HANG_SECONDS):
                 sys.exit(f"No progress before strike {number}:\n{run.output[-3000:]}")
             time.sleep(draw.uniform(0, 0.5))
-            role = draw.choice([*SUPERVISED, *SUPERVISED[1:], "runner", "helper"])
-            how = draw.choice([signal.SIGKILL, signal.SIGSTOP])
+            role, how = draw.choice(roles), draw.choice(signals)
             victim = draw.choice(wait_for(lambda run=run, role=role: run.processes_by_role()[role], HANG_SECONDS))
-            restarts, began = run.output.count("Warning: Restart"), time.monotonic()
+            restarts_all = role == "learner" or (transport == "signal_slot" and role != "engine")
+            notice = "Warning: Full restart" if restarts_all else "Warning: Restart"
+            notices, began = run.output.count(notice), time.monotonic()
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.send_signal(how)
                 if how == signal.SIGSTOP and role not in SUPERVISED:
                     time.sleep(HEARTBEAT_SECONDS + 1)
                     victim.resume()
 
-            if role == "learner" or (role, how) == ("runner", signal.SIGKILL):
-                found = run.check_the_end({1} if role == "learner" else {-signal.SIGKILL})
+            if (role, how) == ("runner", signal.SIGKILL):
+                found = run.check_the_end({-signal.SIGKILL})
                 seconds, run = time.monotonic() - began, WatchedRun(folder, flags)
             else:
                 noticed = role not in SUPERVISED or wait_for(
-                    lambda run=run, restarts=restarts: run.output.count("Warning: Restart") > restarts, HANG_SECONDS
+                    lambda run=run, notice=notice, before=notices: run.output.count(notice) > before, HANG_SECONDS
                 )
                 found = [] if noticed and run.learns_on(HANG_SECONDS) else ["hang"]
                 seconds = time.monotonic() - began
@@ -64,10 +72,46 @@ def strike(folder: Path, seed: int, count: int) -> list[str]:
         problems += run.check_the_end({128 + signal.SIGTERM})
     finally:
         run.kill_all()
+    return run, recoveries, problems
 
-    def cell(seconds: list[float]) -> str:
-        return f"{len(seconds)}: {statistics.median(seconds):.1f} s, at most {max(seconds):.1f}" if seconds else "0"
 
+def cell(seconds: list[float]) -> str:
+    return f"{len(seconds)}: {statistics.median(seconds):.1f} s, at most {max(seconds):.1f}" if seconds else "0"
+
+
+def frames_lost(output: str) -> dict[str, list[int]]:
+    """Read the learned frames that each full restart gave up, by the first word of the victim's role."""
+    lost = defaultdict(list)
+    for part in re.split(r"Warning: Restart \d+ of \d+: The ", output)[1:]:
+        if found := re.search(r"([\d,]+) frames were lost", part):
+            lost[part.split()[0]].append(int(found[1].replace(",", "")))
+    return lost
+
+
+def kill(folder: Path, seed: int, count: int) -> list[str]:
+    columns, sentences, problems = [], [], []
+    for transport in TRANSPORTS:
+        (folder / transport).mkdir()
+        run, recoveries, found = strike_at_random(
+            folder / transport, seed, count, transport, [*SUPERVISED], [signal.SIGKILL]
+        )
+        columns.append([cell(recoveries[role, signal.SIGKILL]) for role in SUPERVISED])
+        lost = frames_lost(run.output)
+        sentences.append(
+            f"With `{transport}`, in {count} kills with seed {seed}: {tally(found)}. A killed learner lost at most "
+            f"{max(lost.pop('learner', [0])):,} frames, and the other kills lost {sum(map(sum, lost.values())):,}."
+        )
+        problems += found
+    rows = [[role.capitalize(), *cells] for role, *cells in zip(SUPERVISED, *columns, strict=True)]
+    write_section("chaos_kills", table(["Victim", *(f"`{each}`" for each in TRANSPORTS)], rows), *sentences)
+    return problems
+
+
+def strike(folder: Path, seed: int, count: int) -> list[str]:
+    roles = [*SUPERVISED, *SUPERVISED[1:], "runner", "helper"]
+    run, recoveries, problems = strike_at_random(
+        folder, seed, count, "sockets", roles, [signal.SIGKILL, signal.SIGSTOP]
+    )
     rows = [
         [role.capitalize(), *(cell(recoveries[role, how]) for how in (signal.SIGKILL, signal.SIGSTOP))]
         for role in (*SUPERVISED, "runner", "helper")
@@ -155,7 +199,12 @@ def tally(problems: list[str]) -> str:
 
 
 def main() -> None:
-    parts = {"strikes": (strike, 200), "interrupts": (interrupt, 100), "memory": (watch_memory, 1)}
+    parts = {
+        "kills": (kill, 100),
+        "strikes": (strike, 200),
+        "interrupts": (interrupt, 100),
+        "memory": (watch_memory, 1),
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seed", type=int, default=1)

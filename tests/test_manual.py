@@ -81,10 +81,10 @@ def test_the_samples_run(page, tiny_training, hub, offline_wandb, stand_in_wads,
     shutil.copytree(ROOT / "tests" / "sample_factory_runs" / "mujoco_reacher", "old_runs/my_run")
     blocks = [("sh", GIVEN.get(page, "")), *BLOCK.findall(PAGES[page].read_text())]
     for language, text in blocks:
+        if file := re.match(r"# (\w+\.(?:py|toml))\n", text):
+            Path(file[1]).write_text(text)
         if language == "python":
             exec(text, {})
-        elif language == "toml":
-            Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
         for line in text.replace("\\\n", "").splitlines() if language == "sh" else ():
             run_line(line, monkeypatch)
 
@@ -107,7 +107,7 @@ def anchors_of(path):
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES.values():
+    for page in (*PAGES.values(), ROOT / "benchmarks" / "README.md"):
         for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{page.name}: {name}#{anchor}"
@@ -117,3 +117,9 @@ def test_every_script_of_sample_factorys_that_is_promised_exists():
     rows = re.findall(r"^\| `(sf_examples[\w.]*)` \| (.*) \|$", PAGES["migration"].read_text(), re.MULTILINE)
     modules = [f"{package}.{name}" for package, names in rows for name in re.findall(r"`(\w+)`", names)]
     assert len(modules) == 14 and all(map(importlib.util.find_spec, modules))
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    paths = re.findall(r"`(\w+/[\w/]+\.(?:py|c))`", PAGES["architecture"].read_text())
+    assert len(paths) > 30
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "sf_core" / path).exists())] == []
