@@ -40,6 +40,7 @@ class EventLoop:
         self.restarts = 0  # workers vary their seeds by it, so that a replacement does not replay a fault
         self.timed = Stopwatch()
         self._shared = SharedArrays({"busy_env": ((1,), np.int64)})
+        self.busy_env[0] = NO_ENV  # for a process that dies before it has attached
         self._handlers: list[Callable[..., None]] = []
         self._commands: deque[Command] = deque()
         self._has_work = False
