@@ -22,7 +22,7 @@ def check_known_flags(names: Iterable[str], known: Iterable[str]) -> None:
 
 
 def without_unused(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:
-    """Each typed flag that has a reason to do nothing says it, and is left out."""
+    """Return the typed flags less those that can have no effect, and warn of each of those with its reason."""
     for name in sorted(typed.keys() & reasons.keys()):
         log.warning("--%s has no effect, because %s.", name, reasons[name])
     return {name: value for name, value in typed.items() if name not in reasons}
@@ -70,7 +70,7 @@ def changes(config: Config, saved: Mapping[str, Any]) -> dict[str, tuple[Flag, A
 
 
 def _forget_derived_recurrence(kept: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    """A recurrence that merely followed the rollout must follow a newly typed one too."""
+    """Drop a saved recurrence that merely followed the rollout, so that it follows a newly typed one too."""
     if "recurrence" not in saved.get(TYPED_KEY, ()) and kept.get("recurrence") in (1, kept.get("rollout")):
         kept.pop("recurrence", None)
 

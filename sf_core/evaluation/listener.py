@@ -1,5 +1,6 @@
 """Evaluation during training: the learner publishes snapshots, and the runner logs what the evaluator scores."""
 
+import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -31,8 +32,12 @@ class EvaluationDue(Report):
 class SnapshotPublisher(LearnerListener):
     """Publishes a learner's weights for its evaluator, each time that an evaluation is due."""
 
-    def __init__(self, learner: LearnerWorker, snapshots: Snapshots) -> None:
-        self._learner, self._snapshots = learner, snapshots
+    def __init__(self, learner: LearnerWorker, snapshots: Snapshots, due_at_start: bool) -> None:
+        self._learner, self._snapshots, self._due_at_start = learner, snapshots, due_at_start
+
+    def on_restore(self) -> None:
+        if self._due_at_start:
+            self._snapshots.weights.publish(self._learner.algorithm.model, self._learner.algorithm.env_steps)
 
     def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
         learner, env_steps = self._learner, self._learner.algorithm.env_steps
@@ -45,12 +50,14 @@ class SnapshotPublisher(LearnerListener):
 class EvaluationListener(RunnerListener):
     """Records each policy's evaluations, and holds up the end of a run for the last."""
 
-    def __init__(self, progress: Sequence[Progress]) -> None:
+    def __init__(self, progress: Sequence[Progress], due_at_start: Sequence[bool]) -> None:
         self._progress = progress
         self._scores = [
             EvaluationScores(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
         ]
         self._last_frame_at: float | None = None
+        for scores, own in itertools.compress(zip(self._scores, progress, strict=True), due_at_start):
+            scores.expect(own.env_steps)
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
         match report:
@@ -60,7 +67,7 @@ class EvaluationListener(RunnerListener):
                 self._scores[report.policy].record(report)
         return False
 
-    def on_restart(self, process: ProcessId) -> None:
+    def on_replaced(self, process: ProcessId) -> None:
         if process.role is Role.EVALUATOR:
             self._scores[process.index or 0].start_again()
 

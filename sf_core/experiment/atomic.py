@@ -25,18 +25,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_errors(path: Path, remedy: str) -> Iterator[None]:
+def writing_errors(path: Path, advice: str) -> Iterator[None]:
     """Turn an OSError into a one-line RunError that ends with the advice in `remedy`."""
     try:
         yield
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
+        raise RunError(f"Cannot write {path}: {error.strerror or error}. {advice}") from None
 
 
 @contextmanager
-def writing(path: Path, remedy: str) -> Iterator[Path]:
+def writing(path: Path, advice: str) -> Iterator[Path]:
     """Write atomically, as `replacing` does, and report failures as `writing_errors` does."""
-    with writing_errors(path, remedy), replacing(path) as temporary:
+    with writing_errors(path, advice), replacing(path) as temporary:
         yield temporary
 
 

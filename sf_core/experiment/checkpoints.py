@@ -126,7 +126,9 @@ class CheckpointStore:
         self._seen = {key: value for key, value in self._seen.items() if key[0] in found}
         files = [file for file in found.values() if isinstance(file, CheckpointFile)]
         unreadable = {path: reason for path, reason in found.items() if isinstance(reason, str)}
-        return sorted(files, key=lambda file: (file.env_steps, file.train_step, not file.is_best)), unreadable
+        # Of two with the same weights, the one that knows of the higher best score counts as the newer.
+        files.sort(key=lambda file: (file.env_steps, file.train_step, file.best_performance, not file.is_best))
+        return files, unreadable
 
     def _look_at(self, path: Path) -> CheckpointFile | str:
         key = path, 0, 0

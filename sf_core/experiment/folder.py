@@ -134,11 +134,11 @@ class RunFolder:
             return self.path.rename(next(name for name in names if not name.exists()))
 
     def _delete(self, train_dir: Path) -> None:
-        remedy = "so it is not deleted. Use --restart_behavior=restart, or delete it yourself."
+        advice = "so it is not deleted. Use --restart_behavior=restart, or delete it yourself."
         if not RunFolder(train_dir).contains(self.path):
-            raise UsageError(f"{self.path} is reached through a link out of --train_dir, {remedy}")
+            raise UsageError(f"{self.path} is reached through a link out of --train_dir, {advice}")
         for inner in self.path.glob("*/**/checkpoint_p0"):
-            raise UsageError(f"{self.path} holds another run, {inner.parent}, {remedy}")
+            raise UsageError(f"{self.path} holds another run, {inner.parent}, {advice}")
         shutil.rmtree(self.path)
 
 

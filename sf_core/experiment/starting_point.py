@@ -85,11 +85,11 @@ def _weights_at(path: Path, policy: int, kind: str) -> Path:
 
 
 def _open_if_it_fits(
-    path: Path, format: CheckpointFormat, model: ActorCritic, remedy: str, cause: str | None = None
+    path: Path, format: CheckpointFormat, model: ActorCritic, advice: str, cause: str | None = None
 ) -> Checkpoint:
     checkpoint = open_checkpoint(path)
     try:
         format.restore_model(checkpoint, model)
     except UsageError as error:
-        raise UsageError(f"{cause or error} {remedy}") from None
+        raise UsageError(f"{cause or error} {advice}") from None
     return checkpoint

@@ -44,9 +44,8 @@ class Features:
             if job.rank.size > 1:  # first, so that the others see weights that agree with rank 0's
                 learner.listeners.append(RankLearner(learner, self.store_address))
             if self.evaluation:
-                learner.listeners.append(
-                    SnapshotPublisher(learner, _add_evaluator(job, self.evaluation, wiring, policy))
-                )
+                snapshots = _add_evaluator(job, self.evaluation, wiring, policy)
+                learner.listeners.append(SnapshotPublisher(learner, snapshots, _owed_evaluations(job)[policy]))
             if pools:
                 period = config.run.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
                 learner.listeners.append(OpponentPool(learner, Snapshots(pools[policy], period)))
@@ -59,12 +58,18 @@ class Features:
         """Make the runner's listeners. Ratings come before PBT, which copies a donor's rating."""
         return [
             *([RankListener(progress[0], send)] if job.rank.size > 1 else []),
-            *([EvaluationListener(progress)] if self.evaluation else []),
+            *([EvaluationListener(progress, _owed_evaluations(job))] if self.evaluation else []),
             Ratings(progress, job.mapping.kinds, send),
             PBT(job, progress, send),
             Display(progress, job.rank.is_main),
             TimeReport(bottleneck_advice(job), signals),
         ]
+
+
+def _owed_evaluations(job: Job) -> list[bool]:
+    """Return whether a full restart found each policy at its last frame, and so may have cut its last evaluation."""
+    budget = job.config.run.train_for_env_steps
+    return [job.full_restarts > 0 and policy.start.env_steps >= budget for policy in job.policies]
 
 
 def _add_evaluator(job: Job, setup: EvaluationSetup, wiring: Wiring, policy: int) -> Snapshots:

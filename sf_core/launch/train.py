@@ -96,9 +96,15 @@ def _train(
         try:
             with nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
                 while not _run_processes(job, features, settings, runner, progress, signals):
-                    job = _rewind(job, progress, summaries)
-                    if signals.received:
+                    job, lost = _rewind(job, progress, summaries)
+                    frames = " / ".join(f"{own.env_steps:,}" for own in progress)
+                    if signals.received or runner.stop_requested:
+                        log.warning(f"The run was told to stop, so it ends at {frames} frames. {lost:,} were lost.")
                         break
+                    log.warning(
+                        f"Full restart {job.full_restarts}: training goes on from {frames} frames. "
+                        f"{lost:,} frames were lost."
+                    )
                     gc.collect()  # frees the old shared memory before the new is allocated
         except RunError as error:
             log.debug("%s", error)  # for sf_log.txt; the caller shows it
@@ -123,21 +129,18 @@ def _run_processes(
     return True
 
 
-def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> Job:
-    """Take the run back to each policy's latest checkpoint, and return the job that starts from there."""
+def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> tuple[Job, int]:
+    """Take the run back to each policy's latest checkpoint. Returns the job that starts there, and the frames lost."""
     policies = [
         dataclasses.replace(policy, start=starting_point_for_restart(policy.folder, policy.start))
         for policy in job.policies
     ]
-    frames = [policy.start.env_steps for policy in policies]
-    lost = sum(max(0, own.env_steps - kept) for own, kept in zip(progress, frames, strict=True))
-    where = " / ".join(f"{each:,}" for each in frames)
-    log.warning(f"Full restart {job.restarts + 1}: training goes on from {where} frames. {lost:,} frames were lost.")
+    lost = sum(max(0, own.env_steps - policy.start.env_steps) for own, policy in zip(progress, policies, strict=True))
     for policy, own, writer in zip(policies, progress, summaries, strict=True):
         _set_aside_later_checkpoints(policy)
         own.rewind(policy.start.env_steps, policy.start.rating)
         writer.discard_after(policy.start.env_steps)
-    return dataclasses.replace(job, policies=policies, restarts=job.restarts + 1)
+    return dataclasses.replace(job, policies=policies, full_restarts=job.full_restarts + 1), lost
 
 
 def _open_run_folder(job: Job, settings: Settings, stack: ExitStack) -> list[Summaries]:

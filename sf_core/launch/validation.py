@@ -16,9 +16,9 @@ def validate_config(config: Config, spec: EnvSpec, mapping: PolicyMapping) -> No
         raise UsageError(f"--normalize_input_keys names {key!r}, which is not observed. Choose from: {' '.join(keys)}.")
 
     if config.pbt.with_pbt and all(len(mapping.rivals(policy)) == 1 for policy in range(mapping.policies)):
-        remedy = "Map agents to lists, as AGENT=[0,1]" if config.policies.policy_mapping else "Raise --num_policies"
+        advice = "Map agents to lists, as AGENT=[0,1]" if config.policies.policy_mapping else "Raise --num_policies"
         raise UsageError(
-            f"--with_pbt needs two policies or more that play the same agents. {remedy}, or set it to False."
+            f"--with_pbt needs two policies or more that play the same agents. {advice}, or set it to False."
         )
     if config.layout.deterministic and (config.pbt.with_pbt or config.policies.self_play):
         raise UsageError("--with_pbt and --self_play swap weights at no fixed step. Leave out --deterministic.")

@@ -64,7 +64,7 @@ class Wiring:
         process = ProcessId(Role.TRAINER) if layout.serial_mode else process
         if process not in self.event_loops:
             self.event_loops[process] = EventLoop(process, threads, cpus, layout.default_niceness)
-            self.event_loops[process].restarts = self._job.restarts
+            self.event_loops[process].restarts = self._job.full_restarts
         return self.event_loops[process]
 
     def _connect(self, rollout: RolloutWorker, groups: range, inference: InferenceWorker) -> None:

@@ -13,7 +13,7 @@ from sf_core.errors import RunError
 from sf_core.experiment.atomic import replacing, writing_errors
 
 SHORTEST_SIDE = 360  # smaller frames are enlarged by a whole factor
-REMEDY = "Make room on that disk, or choose another --video_name."
+ADVICE = "Make room on that disk, or choose another --video_name."
 
 
 class Video:
@@ -75,12 +75,12 @@ class Video:
 def recording(path: Path, fps: float, most_frames: float) -> Iterator[Video]:
     """Yield a Video, which replaces any file at `path` only once it is complete."""
     with contextlib.ExitStack() as finishing:
-        with writing_errors(path, REMEDY):  # around our own steps alone, since the env may raise an OSError too
+        with writing_errors(path, ADVICE):  # around our own steps alone, since the env may raise an OSError too
             video = Video(finishing.enter_context(replacing(path)), fps, most_frames)
         finishing.callback(video.abandon)
         yield video
         video.finish()
         if not video.frames:
             raise RunError("No frame was played, so no video was written.")
-        with writing_errors(path, REMEDY):
+        with writing_errors(path, ADVICE):
             finishing.close()

@@ -32,10 +32,14 @@ class PBT(RunnerListener):
         self._hyperparameters = {index: policy.start.hyperparameters for index, policy in enumerate(job.policies)}
         self._seed, self._period = run.seed or 0, run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
         start = 2 * self._period if config.pbt_start_mutation is None else config.pbt_start_mutation
-        self._due = [max(start, own.env_steps + self._period) for own in progress]
+        # After a restart, the wait is not begun anew, or frequent faults would prevent every review.
+        waited = [own.env_steps % self._period if job.full_restarts else 0 for own in progress]
+        self._due = [
+            max(start, own.env_steps + self._period - done) for own, done in zip(progress, waited, strict=True)
+        ]
         # By recipient, while its donor exports: the donor, the recipient's next hyperparameters and the reason.
         self._pending: dict[int, tuple[int, Hyperparameters, str]] = {}
-        self._warned, self._restarted = False, job.restarts > 0
+        self._warned, self._restarted = False, job.full_restarts > 0
         if config.with_pbt and start >= run.train_for_env_steps:
             log.warning(f"The run ends before its first review, at {start:,} frames. Lower --pbt_start_mutation.")
 

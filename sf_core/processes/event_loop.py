@@ -122,8 +122,9 @@ class EventLoop:
 
     def is_out_of_time(self) -> bool:
         """Whether long work must end, because of a stop. Such work calls this often, which keeps up the heartbeat."""
-        if self.beat_if_due():
-            self._endpoint.poll(0)
+        if self.beat_if_due() and self.has_own_process:
+            self._endpoint.flush()
+            self.read_commands()  # and no signals, since a queue that blocked in mid-update would cost the last save
         return time.monotonic() - self._stopped_at > FINISHING_SECONDS
 
     def stop(self) -> None:

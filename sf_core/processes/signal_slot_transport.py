@@ -27,7 +27,7 @@ BLOCKED_SECONDS = 0.25  # no queue call is asked to wait this long
 
 
 class SignalSlotTransport(Transport):
-    """`most_signals` is how many can be on their way to one process at once. Each queue has room for that many."""
+    """Makes a queue for each process, with room for the `most_signals` that can be on their way to it at once."""
 
     can_reconnect = False
 
@@ -48,7 +48,7 @@ class SignalSlotTransport(Transport):
 
 
 class SignalSlotEndpoint(Endpoint):
-    """`queues` has this process's own queue and each of its peers'."""
+    """Emits signals into its peers' queues, and reads its own. `queues` has all of them, by name."""
 
     def __init__(self, name: str, queues: Mapping[str, "SharedQueue"]) -> None:
         self._name, self._queues = name, queues

@@ -10,6 +10,8 @@ from sf_core.processes.transport import Endpoint, Receiver, Transport
 
 
 class SocketTransport(Transport):
+    """Makes a socket pair for two peers, and passes an end to each."""
+
     can_reconnect = True
 
     def endpoint(self, name: str, peers: Collection[str]) -> Endpoint:
@@ -25,6 +27,8 @@ class SocketTransport(Transport):
 
 
 class SocketEndpoint(Endpoint):
+    """Waits on the sockets to all its peers and to the runner at once."""
+
     def open(self, receiver: Receiver, runner: Channel, while_blocked: Callable[[], None]) -> None:
         self._receiver, self._runner = receiver, runner
         self._channels: dict[str, Channel] = {}
@@ -37,9 +41,12 @@ class SocketEndpoint(Endpoint):
             channel.send((address, arguments))
             self._congested.add(channel)
 
-    def poll(self, seconds: float) -> None:
+    def flush(self) -> None:
         if self._congested:
             self._congested = {channel for channel in self._congested if not channel.flush()}
+
+    def poll(self, seconds: float) -> None:
+        self.flush()
         for key, _ in self._selector.select(seconds):
             channel: Channel = key.data
             if channel is self._runner:

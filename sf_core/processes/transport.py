@@ -33,6 +33,9 @@ class Endpoint:
     def send(self, peer: str, address: int, arguments: tuple[int, ...]) -> None:
         """Send a signal without waiting for room. Those to one peer arrive in order."""
 
+    def flush(self) -> None:
+        """Send the signals for which there was no room earlier, as `poll` does too."""
+
     def poll(self, seconds: float) -> None:
         """Pass the signals and commands that have arrived to the receiver, waiting up to `seconds` for the first."""
         if seconds:

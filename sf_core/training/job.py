@@ -52,6 +52,6 @@ class Job:
     rank: Rank
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
-    restarts: int = 0  # of the whole run, within this command
+    full_restarts: int = 0  # so far, within this command
     first_env: int = 0  # the envs of lower ranks come before
     all_envs: int | None = None  # of all ranks, if there are several

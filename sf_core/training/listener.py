@@ -25,8 +25,8 @@ class RunnerListener:
     def on_tick(self) -> None:
         """Called between polls, at least ten times a second."""
 
-    def on_restart(self, process: ProcessId) -> None:
-        """Called when one process has been replaced."""
+    def on_replaced(self, process: ProcessId) -> None:
+        """Called when one process has been replaced. A full restart makes new listeners instead."""
 
     def can_stop(self) -> bool:
         """Return whether the run may end now. It is asked at each tick once a budget is spent or a stop requested."""

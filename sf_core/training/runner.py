@@ -104,14 +104,14 @@ class Runner:
         progress.record_update(report)
         for listener in self._listeners:
             listener.on_update(report)
-        if self._callback and not self._stop_requested:
+        if self._callback and not self.stop_requested:
             callback, self._callback = self._callback, None  # one that raises is not called again
             callback(self._callback_views[report.policy])
             self._callback = callback
         progress.new_episodes.clear()
 
     @property
-    def _stop_requested(self) -> bool:
+    def stop_requested(self) -> bool:
         return any(own.stop_requested for own in self._progress)
 
     def _tick(self) -> bool:
@@ -120,7 +120,7 @@ class Runner:
             listener.on_tick()
         for timer in self._timers:
             timer.tick()
-        wants_to_stop = self._stop_requested or all(own.budget_spent for own in self._progress)
+        wants_to_stop = self.stop_requested or all(own.budget_spent for own in self._progress)
         if done := wants_to_stop and all(listener.can_stop() for listener in self._listeners):
             self._records.offer_scores()
         return done
@@ -144,7 +144,7 @@ class Runner:
         host.replace(process)
         self._repeat_env_calls(process)
         for listener in self._listeners:
-            listener.on_restart(process)
+            listener.on_replaced(process)
         return True
 
     def _count_fault(self, process: ProcessId, failure: Failed) -> None:

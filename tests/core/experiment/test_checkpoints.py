@@ -45,6 +45,12 @@ def test_one_best_is_kept(store):
     assert (store.find("best").train_step, store.find("latest").train_step) == (2, 3)
 
 
+def test_a_best_that_was_saved_after_the_latest_at_the_same_step_is_not_forgotten(store):
+    store.save_latest(checkpoint(2, best_performance=1.0), keep=1)
+    store.save_best(checkpoint(2, best_performance=2.5), "reward")
+    assert store.find("latest").best_performance == 2.5
+
+
 def test_a_failed_save_leaves_the_earlier_files_alone(store, monkeypatch):
     store.save_latest(checkpoint(1), keep=1)
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from running import ENDLESS, RECALL, RUN, Program, checkpoints, curve, is_learning, pid_of, train_quickly, wait_until
-from toy_envs import Steady
+from toy_envs import Recall, Steady
 
 import sf_core
 from sf_core.experiment.summaries import read_curve
@@ -178,3 +178,23 @@ def test_restarts_leave_no_process_and_no_descriptor(transport):
         assert program.wait() == 128 + signal.SIGTERM, program.output
         assert held[1] == held[2] == held[3] <= held[0]
         wait_until(lambda: not program.processes(), 5)
+
+
+def test_the_last_evaluation_survives_a_full_restart(capsys):
+    def make_eval_env():
+        env = Recall()
+        step = env.step
+
+        def die_once(action):
+            if sf_core.env_context().worker_index and not Path("died").exists():  # the probe's is 0
+                Path("died").touch()
+                os._exit(7)
+            return step(action)
+
+        env.step = die_once
+        return env
+
+    flags = RECALL | {"train_for_env_steps": 1024, "eval_every_env_steps": 1024, "transport": "signal_slot"}
+    sf_core.train(**flags, eval_env=make_eval_env)
+    assert restarts_in(capsys.readouterr().err) == [(1024, 0)]
+    assert [point.env_steps for point in read_curve(RUN / ".summary" / "0", "eval/reward")] == [1024]
