@@ -182,11 +182,11 @@ def test_restarts_leave_no_process_and_no_descriptor(transport):
 
 def test_the_last_evaluation_survives_a_full_restart(capsys):
     def make_eval_env():
-        env = Recall()
+        env, is_probe = Recall(), sf_core.env_context().worker_index == 0
         step = env.step
 
         def die_once(action):
-            if sf_core.env_context().worker_index and not Path("died").exists():  # the probe's is 0
+            if not (is_probe or Path("died").exists()):
                 Path("died").touch()
                 os._exit(7)
             return step(action)
