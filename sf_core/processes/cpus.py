@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+CLAIM_NAME = "\0sample-forge/cpu"  # in Linux's abstract namespace, so a lock with no file. Nothing listens on it
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -72,8 +73,7 @@ def claiming(cpus: Iterable[int]) -> Iterator[bool]:
         free = True
         try:
             for cpu in sorted(set(cpus)):
-                # A name in Linux's abstract namespace is a lock with no file. Nothing listens on it.
-                claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0sample-forge/cpu/{cpu}")
+                claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"{CLAIM_NAME}/{cpu}")
         except OSError as error:
             free = error.errno != errno.EADDRINUSE
             claims.close()

@@ -79,7 +79,8 @@ def test_a_quota_sizes_the_run_and_says_so(monkeypatch, capsys):
     assert "allows 2 of the 64 CPUs" in output and "2 workers" in output and "1 thread" in output
 
 
-def test_a_run_does_not_pin_its_workers_where_another_has(capsys):
+def test_a_run_does_not_pin_its_workers_where_another_has(capsys, monkeypatch):
+    monkeypatch.setattr(cpus, "CLAIM_NAME", f"{cpus.CLAIM_NAME}/{os.getpid()}")  # other tests' runs come and go
     allowed, seen = sorted(os.sched_getaffinity(0)), set()
 
     def look(run):

@@ -64,16 +64,16 @@ def test_a_lost_learner_resumes_from_its_last_checkpoint(how, transport, capsys)
 def test_a_learner_that_is_lost_before_its_first_checkpoint_starts_afresh(capsys):
     sf_core.train(**RECALL | {"train_for_env_steps": 256})  # which a restart must not take for its own
     strike = striking("learner", signal.SIGKILL, 2560)
-    flags = RECALL | {"train_for_env_steps": 10_240, "restart_behavior": "restart"}
-    assert sf_core.train(**flags, callback=strike).env_steps == 10_240
+    flags = RECALL | {"train_for_env_steps": 20_480, "restart_behavior": "restart"}
+    assert sf_core.train(**flags, callback=strike).env_steps == 20_480
     ((start, lost),) = restarts_in(capsys.readouterr().err)
     assert start == 0 and lost >= 2560 and strike.frames.count(256) == 2
 
 
 def test_a_learner_that_is_told_to_stop_loses_nothing(capsys):
     strike = striking("learner", signal.SIGTERM, 2560)
-    sf_core.train(**RECALL | {"train_for_env_steps": 10_240}, callback=strike)
-    assert restarts_in(capsys.readouterr().err)[0][1] == 0 and strike.frames == list(range(256, 10_241, 256))
+    sf_core.train(**RECALL | {"train_for_env_steps": 20_480}, callback=strike)
+    assert restarts_in(capsys.readouterr().err)[0][1] == 0 and strike.frames == list(range(256, 20_481, 256))
 
 
 @pytest.mark.parametrize("victim", ["rollout worker 1", "inference worker 0", "evaluator 0"])
@@ -105,7 +105,7 @@ def test_a_learner_that_a_dead_worker_has_locked_out_of_a_queue_still_saves(caps
                 SharedQueue.put_many = wait_for_ever
             return {"mine": 0 * features.sum(1)}
 
-    sf_core.train(**RECALL | {"train_for_env_steps": 10_240}, transport="signal_slot", extra_head=lambda *_: Head())
+    sf_core.train(**RECALL | {"train_for_env_steps": 20_480}, transport="signal_slot", extra_head=lambda *_: Head())
     assert restarts_in(capsys.readouterr().err) == [(20 * 256, 0)]
 
 
@@ -129,10 +129,10 @@ def test_the_other_learners_of_a_population_keep_their_work(capsys):
             os.kill(pid_of("learner 1"), signal.SIGKILL)
 
     frames, flags = ([], []), {"num_policies": 2, "with_pbt": True, "pbt_period_env_steps": 1000}
-    sf_core.train(**RECALL | {"train_for_env_steps": 10_240}, **flags, callback=strike)
+    sf_core.train(**RECALL | {"train_for_env_steps": 20_480}, **flags, callback=strike)
     assert re.search(r"training goes on from [1-9][\d,]* / 0 frames", capsys.readouterr().err)
     assert frames[0] == sorted(set(frames[0])) and frames[1].count(256) == 2
-    assert all(checkpoints(policy=policy)[-1]["env_steps"] >= 10_240 for policy in (0, 1))
+    assert all(checkpoints(policy=policy)[-1]["env_steps"] >= 20_480 for policy in (0, 1))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

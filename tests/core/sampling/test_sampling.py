@@ -1,3 +1,6 @@
+import itertools
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -93,26 +96,29 @@ def wide_model():
     return nn.Linear(1000, 200).requires_grad_(False)
 
 
-def publish_many(link, weights, count):
+def publish_for_ever(link, weights):
     torch.set_num_threads(1)
     model = wide_model()
-    for version in range(1, count + 1):
+    for version in itertools.count(1):
         for parameter in model.parameters():
             parameter.fill_(version)
         weights.publish(model, version)
+        if version % 50 == 0:  # or a slow reader might never finish a read
+            time.sleep(0.005)
 
 
 def test_weights_are_never_read_half_written(device):
     model = wide_model().to(device)
     weights, version, seen = SharedWeights(model), -1, set()
     assert weights.refresh(model, version) == -1
-    writer = start_process("writer", publish_many, weights, 4000)
-    while version < 4000:
-        assert not writer.poll()
-        version = weights.refresh(model, version)
-        if version > 0:
-            seen.add(version)
-            assert model.weight.min() == model.weight.max() == model.bias[-1] == version
-    assert writer.poll(None) == 0
-    writer.close()
-    assert len(seen) > 5
+    writer = start_process("writer", publish_for_ever, weights)
+    try:
+        while len(seen) < 100:
+            assert writer.poll() is None
+            version = weights.refresh(model, version)
+            if version > 0:
+                seen.add(version)
+                assert model.weight.min() == model.weight.max() == model.bias[-1] == version
+    finally:
+        writer.kill()
+        writer.close()
