@@ -1,4 +1,4 @@
-/* Loops that PyTorch runs in several passes, or through a slow exponential. kernels.py calls them by ctypes. */
+/* Loops that PyTorch or NumPy runs in several passes, or through a slow exponential. kernels.py loads them. */
 
 #include <math.h>
 #include <stdint.h>
@@ -70,4 +70,24 @@ KERNEL void add_deviations(const uint8_t *restrict in, const uint8_t *centre, in
             total[i] += deviation;
             squares[i] += deviation * deviation;
         }
+}
+
+/* Bilinear resizing of RGB bytes, in OpenCV's fixed point. `rows` and `columns` are each four lists: the pixel before
+   each new one, the pixel after it, and the weights of those two. */
+KERNEL void resize_rgb(const uint8_t *restrict in, uint8_t *restrict out, const int32_t *rows, const int32_t *columns,
+                       int64_t old_width, int64_t height, int64_t width) {
+    int32_t lines[2][3 * width]; /* the old rows above and below, at the new width */
+    for (int64_t y = 0; y < height; y++, out += 3 * width) {
+        for (int side = 0; side < 2; side++) {
+            const uint8_t *row = in + rows[side * height + y] * old_width * 3;
+            for (int64_t x = 0; x < width; x++) {
+                const uint8_t *left = row + columns[x] * 3, *right = row + columns[width + x] * 3;
+                int32_t of_left = columns[2 * width + x], of_right = columns[3 * width + x];
+                for (int c = 0; c < 3; c++) lines[side][3 * x + c] = left[c] * of_left + right[c] * of_right;
+            }
+        }
+        int32_t of_above = rows[2 * height + y], of_below = rows[3 * height + y];
+        for (int64_t i = 0; i < 3 * width; i++)
+            out[i] = (((lines[0][i] >> 4) * of_above >> 16) + ((lines[1][i] >> 4) * of_below >> 16) + 2) >> 2;
+    }
 }

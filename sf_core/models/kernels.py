@@ -18,6 +18,7 @@ def _load() -> ctypes.CDLL | None:
     try:
         library, pointer, count = ctypes.CDLL(found.origin), ctypes.c_void_p, ctypes.c_int64
         library.add_deviations.argtypes = [*[pointer] * 4, count, count]
+        library.resize_rgb.argtypes = [*[pointer] * 4, count, count, count]
         for kind in C_TYPES.values():
             getattr(library, f"normalize_{kind}").argtypes = [*[pointer] * 4, count, count, ctypes.c_float]
             for name in ("elu", "tanh"):
