@@ -71,9 +71,18 @@ class Summaries:
 
 
 def read_curve(directory: Path, tag: str) -> list[Point]:
+    """Read one tag's points from a folder of event files, less those of work that was lost."""
     if not directory.is_dir():
         return []
-    events = EventAccumulator(str(directory), size_guidance={SCALARS: 0}).Reload()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "Purging" not in record.getMessage()  # it warns of the points that `discard_after` asked it to drop
+
+    logging.getLogger("tensorboard").addFilter(is_news)
+    try:
+        events = EventAccumulator(str(directory), size_guidance={SCALARS: 0}).Reload()
+    finally:
+        logging.getLogger("tensorboard").removeFilter(is_news)
     if tag not in events.Tags()[SCALARS]:
         return []
     return [Point(event.step, event.value, event.wall_time) for event in events.Scalars(tag)]

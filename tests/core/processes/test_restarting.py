@@ -58,7 +58,7 @@ def test_a_lost_learner_resumes_from_its_last_checkpoint(how, transport, capsys)
     assert pid_of("rollout worker 0") != struck[0] and not psutil.pid_exists(struck[0])
     assert checkpoints()[-1]["optimizer"]["state"][0]["step"] == 50_176 // 256
     steps = [point.env_steps for point in read_curve(RUN / ".summary" / "0", "train/loss")]
-    assert steps == sorted(set(steps))
+    assert steps == sorted(set(steps)) and not capsys.readouterr().err
 
 
 def test_a_learner_that_is_lost_before_its_first_checkpoint_starts_afresh(capsys):
