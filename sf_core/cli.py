@@ -21,12 +21,21 @@ from sf_core.config.playback import (
     PushConfig,
     RunPathConfig,
 )
-from sf_core.config.sections import COMMON_FLAGS, TRAINING_SECTIONS, LocationConfig
+from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
 from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
 
 StoppedBy = signal.Signals | None
+
+# What `train --help` shows.
+COMMON_FLAGS = (
+    *("env", "env_kwargs", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
+    *("train_for_env_steps", "train_for_seconds", "eval_every_env_steps", "with_wandb"),
+    *("device", "num_workers", "num_envs_per_worker", "serial_mode", "deterministic"),
+    *("encoder_mlp_layers", "use_rnn", "rollout", "batch_size", "num_epochs"),
+    *("learning_rate", "gamma", "exploration_loss_coeff", "reward_scale"),
+)
 
 
 def train(arguments: Sequence[str], code: Code) -> StoppedBy:

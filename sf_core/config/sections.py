@@ -467,15 +467,5 @@ TRAINING_SECTIONS: dict[str, Any] = {
 }
 
 
-# What `train --help` shows.
-COMMON_FLAGS = (
-    *("env", "env_kwargs", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
-    *("train_for_env_steps", "train_for_seconds", "eval_every_env_steps", "with_wandb"),
-    *("device", "num_workers", "num_envs_per_worker", "serial_mode", "deterministic"),
-    *("encoder_mlp_layers", "use_rnn", "rollout", "batch_size", "num_epochs"),
-    *("learning_rate", "gamma", "exploration_loss_coeff", "reward_scale"),
-)
-
-
 def training_flags(*env_options: type) -> dict[str, Flag]:
     return flags_of(*TRAINING_SECTIONS.values(), *env_options)

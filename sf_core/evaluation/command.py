@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-import time
 
 from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
@@ -23,6 +22,7 @@ from sf_core.processes.messages import Report
 from sf_core.processes.process_id import ProcessId
 from sf_core.processes.resources import require_descriptors
 from sf_core.processes.supervisor import supervise
+from sf_core.processes.timing import Timer
 from sf_core.stopping import Interrupted, StopSignals
 from sf_core.training.job import UserCode
 from sf_core.workers.env_probe import EnvProbe
@@ -77,19 +77,21 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
 def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:
     """Gather `count` episodes, in the order of the envs, not of their timing, so that a seed gives one result."""
     played: list[tuple[tuple[int, int], Episode]] = []
-    told_at, counts = time.monotonic(), list[int]()
+    counts: list[int] = []
 
     def handle(process: ProcessId, report: Report) -> None:
         if isinstance(report, Evaluated):
             played.extend(((host.processes.index(process), index), episode) for index, episode in report.episodes)
 
+    def log_progress() -> None:
+        counts.append(len(played))
+        is_stuck = counts[-STUCK_REPORTS:] == [len(played)] * STUCK_REPORTS
+        log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" * is_stuck)
+
+    timer = Timer(PROGRESS_SECONDS, log_progress)
+
     def tick() -> bool:
-        nonlocal told_at
-        if time.monotonic() - told_at > PROGRESS_SECONDS:
-            told_at = time.monotonic()
-            counts.append(len(played))
-            is_stuck = counts[-STUCK_REPORTS:] == [len(played)] * STUCK_REPORTS
-            log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" * is_stuck)
+        timer.tick()
         return len(played) == count
 
     supervise(host, signals, handle, tick)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sf_core.models.devices import staging_buffer, wait_for
-from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories
+from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, under_prefix
 
 FINAL = "final_obs/"
 
@@ -41,7 +41,7 @@ class Batch:
 
     @classmethod
     def from_flat(cls, tensors: dict[str, Tensor]) -> "Batch":
-        finals = {name.removeprefix(FINAL): tensor for name, tensor in tensors.items() if name.startswith(FINAL)}
+        finals = under_prefix(FINAL, tensors)
         return cls(Trajectories.from_flat(tensors), finals, tensors["final_steps"], tensors["final_columns"])
 
     def padded(self, finals: int) -> "Batch":

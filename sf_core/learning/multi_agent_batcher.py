@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sf_core.learning.batcher import FINAL, Batch, Batcher, Taken
-from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, trajectory_shapes
+from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, trajectory_shapes, under_prefix
 
 Columns = dict[str, np.ndarray]  # each [time, agents, ...]
 
@@ -70,7 +70,7 @@ class MultiAgentBatcher(Batcher):
             count = min(self._size - filled, complete["valid"].shape[1])
             for name, staging in self._staging.items():
                 staging.numpy()[:, filled : filled + count] = complete[name][: len(staging), :count]
-            final_obs = {name.removeprefix(FINAL): array for name, array in complete.items() if name.startswith(FINAL)}
+            final_obs = under_prefix(FINAL, complete)
             finals.append(self._finals(complete["truncated"][:-1], final_obs, slice(0, count), filled))
             if count < complete["valid"].shape[1]:
                 self._complete.insert(0, {name: array[:, count:] for name, array in complete.items()})

@@ -14,9 +14,9 @@ from rich.text import Text
 from sf_core.config.sections import NO_BUDGET
 from sf_core.processes.messages import Heartbeat, Report
 from sf_core.processes.process_id import ProcessId
+from sf_core.processes.timing import Timer
 from sf_core.training.listener import RunnerListener
 from sf_core.training.progress import SPEED_WINDOWS, Progress
-from sf_core.training.timer import Timer
 
 log = logging.getLogger(__name__)
 

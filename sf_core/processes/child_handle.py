@@ -31,6 +31,7 @@ class ChildHandle:
         self.gone = False
         self._event_loop, self._silent_for = event_loop, 0.0
         self._failed = self._finished = False
+        event_loop.busy_env[0] = NO_ENV  # here, since the process may die before it could do so itself
         # A stack is written a word at a time, which would soon fill a socket and hold up a crashing process.
         (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), os.pipe()
         self.channel = Channel(ours)

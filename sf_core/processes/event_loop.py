@@ -9,7 +9,6 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from sf_core.envs.batch import NO_ENV
 from sf_core.errors import RunError, UsageError
 from sf_core.processes.channel import Channel
 from sf_core.processes.cpus import release_freed_memory
@@ -40,7 +39,6 @@ class EventLoop:
         self.restarts = 0  # workers vary their seeds by it, so that a replacement does not replay a fault
         self.timed = Stopwatch()
         self._shared = SharedArrays({"busy_env": ((1,), np.int64)})
-        self.busy_env[0] = NO_ENV  # for a process that dies before it has attached
         self._handlers: list[Callable[..., None]] = []
         self._commands: deque[Command] = deque()
         self._has_work = False
@@ -67,7 +65,6 @@ class EventLoop:
     def attach(self, report: Reporter, endpoint: Endpoint, runner: Channel | None = None) -> None:
         """Give it its connections, in the process where it will run. `report` sends a message to the runner."""
         self.report, self._endpoint, self._runner = report, endpoint, runner
-        self.busy_env[0] = NO_ENV
 
     def run(self) -> Generator[None, None, None]:
         """Start the workers and run them, yielding between turns for as long as the caller goes on."""

@@ -1,7 +1,8 @@
-"""Measuring where a process's time goes."""
+"""Measuring where a process's time goes, and doing periodic work."""
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 # The activities that the search for a bottleneck knows. Workers time others too.
 STARTING, WAITING, YIELDING = "starting", "waiting", "lending its CPU to the learner"
@@ -26,3 +27,15 @@ class Stopwatch:
     def __exit__(self, *error: object) -> None:
         activity, started = self._running.pop()
         self.seconds[activity] += time.perf_counter() - started
+
+
+class Timer:
+    """Calls `action` from `tick`, once every `interval` seconds. With an interval of 0 or less, it never does."""
+
+    def __init__(self, interval: float, action: Callable[[], None]) -> None:
+        self._interval, self._action, self._fired_at = interval, action, time.monotonic()
+
+    def tick(self) -> None:
+        if 0 < self._interval <= (now := time.monotonic()) - self._fired_at:
+            self._fired_at = now
+            self._action()

@@ -35,7 +35,7 @@ class Trajectories(Generic[Array]):
     @classmethod
     def from_flat(cls, arrays: dict[str, Any]) -> "Trajectories[Any]":
         others = {field.name: arrays[field.name] for field in fields(cls) if field.name != "obs"}
-        return cls(obs=_under("obs/", arrays), **others)
+        return cls(obs=under_prefix("obs/", arrays), **others)
 
     def flat(self) -> dict[str, Array]:
         """Return every array in one dict, with observations under "obs/<key>". It is the inverse of `from_flat`."""
@@ -117,7 +117,7 @@ class RolloutBuffers:
 
     def final_obs(self, buffer: int) -> dict[str, np.ndarray]:
         """Return the final observations, [T, width, ...], which are written only at steps that truncate an episode."""
-        return {key: array[buffer] for key, array in _under("final_obs/", self._arrays).items()}
+        return {key: array[buffer] for key, array in under_prefix("final_obs/", self._arrays).items()}
 
     def group_of(self, buffer: int) -> int:
         return buffer // self.per_group
@@ -137,5 +137,5 @@ class RolloutBuffers:
         return int(self._arrays["seed"][buffer]) + step
 
 
-def _under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+def under_prefix(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -4,8 +4,8 @@ import logging
 
 from sf_core.experiment.checkpointer import try_to
 from sf_core.experiment.settings import Settings
+from sf_core.processes.timing import Timer
 from sf_core.training.listener import RunnerListener
-from sf_core.training.timer import Timer
 
 log = logging.getLogger(__name__)
 

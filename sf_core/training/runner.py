@@ -10,13 +10,13 @@ from sf_core.processes.messages import Failed, Heartbeat, Report
 from sf_core.processes.process_id import ProcessId, Role, learner_id
 from sf_core.processes.restarts import RestartRun, Restarts
 from sf_core.processes.supervisor import supervise
+from sf_core.processes.timing import Timer
 from sf_core.stopping import StopSignals
 from sf_core.training.callback import TrainingRun
 from sf_core.training.job import Job
 from sf_core.training.listener import RunnerListener
 from sf_core.training.progress import Progress
 from sf_core.training.records import Records
-from sf_core.training.timer import Timer
 from sf_core.workers.messages import CallEnvs, Digested, ForLearner, Sampled, ShapeRewards, Updated
 
 log = logging.getLogger(__name__)

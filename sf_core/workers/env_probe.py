@@ -14,6 +14,7 @@ from sf_core.processes.messages import Report
 from sf_core.processes.process_id import ProcessId, Role
 from sf_core.processes.resources import require_descriptors
 from sf_core.processes.supervisor import supervise
+from sf_core.processes.timing import Timer
 from sf_core.processes.worker import Loop, Worker
 from sf_core.stopping import StopSignals
 
@@ -51,17 +52,20 @@ class EnvProbe:
 
     def spec_of(self, make_env: CloudpickledEnvFactory) -> EnvSpec:
         specs: list[EnvSpec] = []
-        began = told_at = time.monotonic()
+        began = time.monotonic()
 
         def handle(process: ProcessId, report: Report) -> None:
             if isinstance(report, Probed):
                 specs.append(report.spec)
 
+        def log_progress() -> None:
+            log.info("starting env probe: trying the env, %.0f s so far", time.monotonic() - began)
+
+        timer = Timer(PROGRESS_SECONDS, log_progress)
+
         def tick() -> bool:
-            nonlocal told_at
-            if not specs and time.monotonic() - told_at > PROGRESS_SECONDS:
-                told_at = time.monotonic()
-                log.info("starting env probe: trying the env, %.0f s so far", told_at - began)
+            if not specs:
+                timer.tick()
             return bool(specs)
 
         require_descriptors(1)
