@@ -16,6 +16,7 @@ from stand_in_hub import StandInHub
 from torch import distributed
 
 from sf_core.models import kernels
+from sf_core.native import library
 from sf_core.processes.spawning import fork_server
 
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
@@ -80,12 +81,25 @@ def device_flag(request):
     return request.param
 
 
+@pytest.fixture
+def compiled():
+    if kernels.LIBRARY is None:
+        (pytest.fail if "EXPECT_KERNELS" in os.environ else pytest.skip)("installed without a compiler")
+
+
 @pytest.fixture(params=["compiled", "pytorch"])
 def either_kernels(request, monkeypatch):
     if request.param == "pytorch":
         monkeypatch.setattr(kernels, "LIBRARY", None)
-    elif kernels.LIBRARY is None:
-        (pytest.fail if "EXPECT_KERNELS" in os.environ else pytest.skip)("installed without a compiler")
+    else:
+        request.getfixturevalue("compiled")
+
+
+@pytest.fixture(params=list(library.VERSIONS))
+def every_native_version(request, compiled, monkeypatch):
+    if request.param not in library.usable_versions():
+        pytest.skip("this CPU lacks the instructions")
+    monkeypatch.setattr(library, "usable_versions", lambda: [request.param])
 
 
 @pytest.fixture(autouse=True)

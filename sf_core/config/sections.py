@@ -93,6 +93,7 @@ class LayoutConfig:
         "Arithmetic of the encoder and core. auto: bfloat16 for images on a CPU that does it natively.",
         inherit=NEVER,
     )
+    native: bool = flag(True, "Act and learn in C, if the model is a small MLP on the CPU.", inherit=NEVER)
     inference: Literal["auto", "worker", "inline"] = flag(
         "auto",
         "Choose actions in inference workers, or on the CPU inside each rollout worker. "

@@ -26,6 +26,7 @@ from sf_core.launch.features import Features
 from sf_core.launch.validation import check_enough_envs, validate_config
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, usable_gpus
+from sf_core.native.choice import choose_native
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
 from sf_core.processes.resources import require_descriptors, require_memory
@@ -77,9 +78,13 @@ def prepare_job(
 
     factories = _model_factories(config, spec, mapping, layout, custom, used_gpus)
     _check_resources(config, layout, spec, [own[0] for own in factories], ranks_here)
+    learns_on_cpu, acts_on_cpu = (factory.device.type == "cpu" for factory in factories[0][:2])
+    native = choose_native(config, [own[0].template for own in factories], learns_on_cpu, acts_on_cpu, rank.size)
+    if not native.against_learning:
+        layout = dataclasses.replace(layout, learner_threads=1, most_learner_threads=1)
     policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
     evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
-    job = Job(config, layout, make_env, spec, mapping, policies, rank, env_probe.device, used_gpus != gpus)
+    job = Job(config, layout, make_env, spec, mapping, policies, native, rank, env_probe.device, used_gpus != gpus)
     return agree(job, settings, rendezvous), Features(evaluation, rendezvous.store_address)
 
 

@@ -32,6 +32,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not job.layout.inference_workers, "cuda_graphs inference_gpus", "inference is inline. Add --inference=worker"
     yield not config.layout.async_rl, "overlap_copies", "synchronous training has no next batch to upload"
     yield job.rank.size > 1, "cuda_graph_updates", "the exchanges between ranks cannot be captured"
+    yield not job.native.against_learning, "learner_threads", "the native update uses one. Add --native=False"
     yield True, "fused_optimizer", "Adam's step is always one kernel"
     yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
     yield not any(images), IMAGE_FLAGS, "no observation is an image"

@@ -9,10 +9,13 @@ from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.buffer_tracker import BufferTracker
 from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.learning.weights import SharedWeights
+from sf_core.native.actor import NativeActor
+from sf_core.native.ppo import NativePPO
 from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.process_id import ProcessId, Role, learner_id
 from sf_core.processes.socket_transport import SocketTransport
 from sf_core.processes.transport import Transport
+from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.job import Job
 from sf_core.workers.cpu_balance import CpuBalance
@@ -82,11 +85,12 @@ class Wiring:
         seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
         frameskip = job.spec.frameskip if config.saving.summaries_use_frameskip else 1
         ppo = PPOConfig(config.batch, config.loss, config.optimizer, budget, frameskip, index, config.cuda)
+        algorithm = PPO if job.native.against_learning else NativePPO
         setup = LearnerSetup(
             policy=index,
             kind=job.mapping.kinds[index],
             model=policy.learner_model,
-            make_algorithm=functools.partial(PPO, config=ppo, device=policy.learner_model.device, seed=seed),
+            make_algorithm=functools.partial(algorithm, config=ppo, device=policy.learner_model.device, seed=seed),
             seed=seed,
             trajectories=config.batch.trajectories,
             env_step_budget=budget,
@@ -106,7 +110,9 @@ class Wiring:
         factories = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
         kind = DeterministicInferenceWorker if self._deterministic else InferenceWorker
         weights = self._weights, self._pools
-        return kind(event_loop, self._buffers, job.mapping, factories, *weights, seed, job.config.cuda.cuda_graphs)
+        actor = Actor if job.native.against_acting else NativeActor
+        make_actor = functools.partial(actor, cuda_graphs=job.config.cuda.cuda_graphs)
+        return kind(event_loop, self._buffers, job.mapping, factories, *weights, seed, make_actor)
 
     def _add_rollout(self, event_loop: EventLoop, index: int, groups: range, starts: list[EnvStart]) -> RolloutWorker:
         job = self._job

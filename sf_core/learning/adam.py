@@ -52,8 +52,18 @@ class Adam:
     def load_moments(self, state: dict[int, dict[str, Any]]) -> None:
         """Load the moments and step counts from the "state" entry of a state dict."""
         for index, saved in state.items():
-            for name, tensor in self._state_of(index).items():
+            for name, tensor in self.state_of(index).items():
                 tensor.copy_(torch.as_tensor(saved[name]).reshape(tensor.shape))
+
+    def state_of(self, index: int) -> dict[str, Tensor]:
+        """Return the step count and the moments of the parameter at `index`, which start at zero."""
+        if index not in self._state:
+            # The fused kernel walks memory in order, so a moment is laid out as its parameter is.
+            parameter = self._parameters[index]
+            step = torch.zeros((), device=parameter.device)
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._state[index] = {"step": step, **moments}
+        return self._state[index]
 
     def _step(self, by_index: dict[int, Tensor], loss: Tensor) -> Tensor:
         config, gradients = self.config, list(by_index.values())
@@ -66,7 +76,7 @@ class Adam:
     def _update_parameters(self, by_index: dict[int, Tensor], non_finite: Tensor) -> None:
         """Update the parameters, unless `non_finite`. Only the fused kernel can skip a step without a host sync."""
         config, gradients = self.config, list(by_index.values())
-        states = [self._state_of(index) for index in by_index]
+        states = [self.state_of(index) for index in by_index]
         means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         adam(
             [self._parameters[index] for index in by_index],
@@ -85,12 +95,3 @@ class Adam:
             eps=config.adam_eps,
             maximize=False,
         )
-
-    def _state_of(self, index: int) -> dict[str, Tensor]:
-        if index not in self._state:
-            # The fused kernel walks memory in order, so a moment is laid out as its parameter is.
-            parameter = self._parameters[index]
-            step = torch.zeros((), device=parameter.device)
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._state[index] = {"step": step, **moments}
-        return self._state[index]

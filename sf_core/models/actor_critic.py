@@ -42,7 +42,7 @@ class ActorCritic(nn.Module):
         custom: CustomParts = NO_CUSTOM_PARTS,
     ) -> None:
         super().__init__()
-        self.precision, self.custom_parts = precision, custom.names
+        self.spec, self.precision, self.custom_parts = spec, precision, custom.names
         self._parts, self._config = spec.actions.parts, config
         self.normalizers: dict[str, Normalizer] = {}
         for field in spec.observations.fields:

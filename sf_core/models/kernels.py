@@ -1,4 +1,4 @@
-"""Elementwise work, done by `_kernels.c` on the CPU if it was compiled at install, and by PyTorch otherwise."""
+"""Elementwise work, done by `native/csrc/elementwise.c` on the CPU if that was compiled, and by PyTorch otherwise."""
 
 import ctypes
 import importlib.util

@@ -30,8 +30,13 @@ class Actor:
         self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # of the model's weights: how many optimiser steps produced them
         self._buffers, self._device, self._player, self._kind = buffers, device, player, kind
-        self.generator = torch.Generator(device).manual_seed(seed)
+        self._generator = torch.Generator(device)
         self._staging: dict[str, Tensor] = {}
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        """Seed the sampling of actions."""
+        self._generator.manual_seed(seed)
 
     @torch.inference_mode()
     def act(self, positions: Sequence[Position]) -> None:
@@ -50,7 +55,7 @@ class Actor:
         starts = self._upload("starts", each_starts)
 
         output = self._step(obs, states, starts)
-        actions = self._download("actions", output.actions.sample(self.generator)[0])
+        actions = self._download("actions", output.actions.sample(self._generator)[0])
         parameters = self._download("parameters", output.actions.parameters[0])
         values = self._download("values", output.values[0])
         next_states = self._download("next_states", output.state)

@@ -10,6 +10,7 @@ from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.starting_point import StartingPoint
 from sf_core.models.custom import CustomParts
+from sf_core.native.choice import NativeChoice
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.rank import Rank
 from sf_core.sampling.policy_mapping import PolicyMapping
@@ -49,6 +50,7 @@ class Job:
     spec: EnvSpec
     mapping: PolicyMapping
     policies: list[PolicyJob]
+    native: NativeChoice
     rank: Rank
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from sf_core.envs.seeds import seed_after
 from sf_core.errors import RunError, UsageError
@@ -31,12 +31,12 @@ class InferenceWorker(Worker):
         weights: Sequence[SharedWeights],
         pools: Sequence[SharedWeights],
         seed: int,
-        cuda_graphs: bool,
+        make_actor: Callable[..., Actor],
     ) -> None:
         super().__init__(event_loop)
         self._buffers, self._mapping, self._factories = buffers, mapping, factories
         self._weights, self._pools = weights, pools
-        self._seed, self._cuda_graphs = seed, cuda_graphs
+        self._seed, self._make_actor = seed, make_actor
         self._waiting: list[Position] = []
 
     def start(self) -> Iterator[str]:
@@ -83,7 +83,7 @@ class InferenceWorker(Worker):
         policy, _ = self._mapping.origin(player)
         factory, seed = self._factories[policy], _of_player(seed_after(self._seed, self.event_loop.restarts), player)
         kind = self._mapping.kinds[policy]
-        return Actor(factory.build(), self._buffers, factory.device, seed, player, kind, self._cuda_graphs)
+        return self._make_actor(factory.build(), self._buffers, factory.device, seed, player, kind)
 
     def _reply_to(self, position: Position) -> str:
         return f"actions_ready:{self._buffers.group_of(position.buffer)}"
@@ -103,7 +103,7 @@ class DeterministicInferenceWorker(InferenceWorker):
             with self.timed("loading weights"):
                 actor = self._actor_for(player, position.buffer)
             with self.timed(ACTING):
-                actor.generator.manual_seed(_of_player(self._buffers.seed_at(*position), player))
+                actor.seed(_of_player(self._buffers.seed_at(*position), player))
                 actor.act([position])
 
     def _actor_for(self, policy: int, buffer: int) -> Actor:

@@ -1,8 +1,6 @@
-/* Loops that PyTorch or NumPy runs in several passes, or through a slow exponential. kernels.py loads them. */
+/* Loops that PyTorch or NumPy runs in several passes, or through a slow exponential. models/kernels.py calls them. */
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "functions.h"
 
 /* A copy for each instruction set, chosen at load time. */
 #if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
@@ -15,31 +13,10 @@
 
 typedef uint16_t bfloat16;
 
-static inline float from_bits(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-static inline uint32_t to_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-
 static inline float load_float(float x) { return x; }
 static inline float store_float(float x) { return x; }
 static inline float load_bfloat16(bfloat16 x) { return from_bits((uint32_t)x << 16); }
 static inline bfloat16 store_bfloat16(float x) { return (to_bits(x) + 0x7fff + (to_bits(x) >> 16 & 1)) >> 16; }
-
-/* e^x - 1 for x <= 0, as 2^k e^r - 1 with a small r. A NaN stays one. */
-static inline float expm1_of_negative(float x) {
-    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves a whole number in the lowest bits */
-    x = x < -30.0f ? -30.0f : x;
-    float shifted = x * 1.44269504f + rounder, k = shifted - rounder;
-    float r = x - k * 0.693359375f + k * 2.12194440e-4f; /* ln 2 in two parts, so that nothing cancels */
-    float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
-    float power = from_bits((to_bits(shifted) + 127) << 23);
-    return power * (r + r * r * series) + (power - 1);
-}
-
-static inline float elu(float x) { return x > 0 ? x : expm1_of_negative(x); }
-
-static inline float hyperbolic_tangent(float x) {
-    float e = expm1_of_negative(-2 * fabsf(x));
-    return copysignf(e / (e + 2), x);
-}
 
 #define KERNELS_FOR(type)                                                                                           \
     KERNEL void elu_##type(const type *restrict in, type *restrict out, int64_t size) {                             \
