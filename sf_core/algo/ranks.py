@@ -32,6 +32,8 @@ class Ranks:
 
     def table(self, row: Sequence[float]) -> list[list[float]]:
         """All-gather: return every rank's row, in rank order."""
+        if self.size == 1:
+            return [list(map(float, row))]
         rows = torch.zeros(self.size, len(row), dtype=torch.float64)
         rows[self.index] = torch.tensor(row, dtype=torch.float64)
         self.add_up([rows])

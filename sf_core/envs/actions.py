@@ -111,6 +111,8 @@ def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
         case spaces.Box():
             return _box_decoder(space, rescale, own)
     start = getattr(space, "start", 0)
+    if not space.shape and not start:
+        return lambda rows: rows[:, first].astype(space.dtype)
     return lambda rows: rows[:, own].astype(space.dtype).reshape(-1, *space.shape) + start
 
 

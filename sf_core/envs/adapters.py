@@ -21,7 +21,7 @@ from sf_core.envs.infos import (
     info_of,
     only,
 )
-from sf_core.envs.observations import Arrays
+from sf_core.envs.observations import PLAIN_KEY, Arrays, ObservationField
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 
@@ -111,6 +111,12 @@ class Adapter(ABC):
 class SingleEnv(Adapter):
     """The adapter for a Gymnasium env with one agent."""
 
+    def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
+        super().__init__(env, spec, first_index)
+        field = spec.observations.fields[0]
+        is_plain = type(field) is ObservationField and not field.path and not spec.masks
+        self._plain_shape = field.shape if is_plain and field.shape == field.space.shape else None
+
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._score, self._steps, self._scored = 0.0, 0, True
         self._write(self._spec.read(*self._calls.first_reset(seed)), into.obs)
@@ -118,7 +124,7 @@ class SingleEnv(Adapter):
     def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
         index = self._first_index
-        out.rewards[index] = reward = as_reward(reward)
+        out.rewards[index] = reward = reward if type(reward) is float else as_reward(reward)
         self._score += reward
         self._steps += 1
         if terminated and first_of(TIME_LIMIT_KEYS, info):
@@ -133,8 +139,10 @@ class SingleEnv(Adapter):
                 finished.append((index, episode_record(self._score, self._steps * self._spec.frameskip, info)))
             self._score, self._steps, self._scored = 0.0, 0, True
             observation, info = self._calls.reset()
-        for key, value in self._spec.read(observation, info).items():
-            out.obs[key][index] = value
+        if type(observation) is np.ndarray and observation.shape == self._plain_shape:
+            out.obs[PLAIN_KEY][index] = observation  # a vector that needs no conversion, so the calls are spared
+        else:
+            self._write(self._spec.read(observation, info), out.obs)
 
     def forget_scores(self) -> None:
         self._scored = self._steps == 0
@@ -155,56 +163,76 @@ class VectorEnvs(Adapter):
         self._leading = (spec.num_agents,)
 
     def reset(self, seed: int, into: StepOutputs) -> None:
-        self._scores, self._steps = np.zeros(self._leading), np.zeros(self._leading, np.int64)
-        self._scored, self._resetting = np.ones(self._leading, bool), np.zeros(self._leading, bool)
+        self._scores, self._scored = np.zeros(self._leading), np.ones(self._leading, bool)
+        self._steps, self._began = 0, np.zeros(self._leading, np.int64)  # the steps so far, and before each episode
+        self._resetting: np.ndarray | None = None  # the indices whose next step only resets them
         observation, info = self._calls.first_reset(seed)
         self._write(self._spec.read(observation, gathered(info), self._leading), into.obs)
 
     def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
+        """Each NumPy call counts with a fast env, so a step in which no episode ends makes few."""
         acted_on = self._latest
-        observation, rewards, terminated, truncated, info = self._calls.step(action)
-        final = first_of(FINAL_OBSERVATION_KEYS, gathered_info := gathered(info))
-        if not self._declared_mode and (final is not None or gathered_info is not info):
+        observation, rewards, terminated, truncated, given = self._calls.step(action)
+        info = gathered(given)
+        final = first_of(FINAL_OBSERVATION_KEYS, info)
+        if not self._declared_mode and (final is not None or info is not given):
             self._mode = AutoresetMode.SAME_STEP  # the conventions from before Gymnasium 1.0, which SuperSuit keeps
-        info, real = gathered_info, ~self._resetting
-        rewards, terminated, truncated = (self._each(values) for values in (rewards, terminated, truncated))
-        ended = np.logical_or(terminated, truncated) & real
+        rewards, terminated = self._each(rewards), self._each(terminated)
+        ended = np.logical_or(terminated, self._each(truncated))
+        if self._resetting is not None:
+            rewards = self._skip_resets(self._resetting, rewards, ended, out)
+        out.rewards[self.indices] = rewards
+        self._scores += rewards
+        self._steps += 1
+        if LIFE_LOST in info:
+            out.terminated[self.indices] |= self._each(info[LIFE_LOST]).astype(bool)
+        if not np.count_nonzero(ended):
+            self._write(self._spec.read(observation, info, self._leading), out.obs)
+            return
+
         truncated = ended & np.logical_not(terminated)
         if (timed_out := first_of(TIME_LIMIT_KEYS, info)) is not None:
             truncated |= ended & self._each(timed_out).astype(bool)
-        # A reset-only step counts as an invalid one-step episode, so that the RNN state resets after it too.
-        out.terminated[self.indices], out.truncated[self.indices] = (ended & ~truncated) | ~real, truncated
-        if LIFE_LOST in info:
-            out.terminated[self.indices] |= self._each(info[LIFE_LOST]).astype(bool) & ~truncated
-        out.valid[self.indices] = real
-        out.rewards[self.indices] = rewards = np.where(real, rewards, 0)
-        self._scores += rewards
-        self._steps += real
-
+        np.copyto(out.terminated[self.indices], ~truncated, where=ended)
+        out.truncated[self.indices] = truncated
         has_reset = self._mode is AutoresetMode.SAME_STEP
         inputs = self._spec.read(observation, info, self._leading, True if has_reset else ~ended)
-        if truncated.any():
-            self._write(
-                self._final_inputs(final, truncated, acted_on) if has_reset else inputs, out.final_obs, truncated
-            )
+        if np.count_nonzero(truncated):
+            finals = self._final_inputs(final, truncated, acted_on) if has_reset else inputs
+            self._write(finals, out.final_obs, truncated)
         self._write(inputs, out.obs)
-        if ended.any():
-            self._score_episodes(ended, info.get("final_info", info), finished)
-            if self._mode is AutoresetMode.DISABLED:
-                observation, info = self._calls.reset(options={"reset_mask": ended})
-                self._write(self._spec.read(observation, gathered(info), self._leading, ended), out.obs, ended)
-        self._resetting = ended & (self._mode is AutoresetMode.NEXT_STEP)
+        self._score_episodes(ended, info.get("final_info", info), finished)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            (self._resetting,) = ended.nonzero()
+        elif self._mode is AutoresetMode.DISABLED:
+            observation, info = self._calls.reset(options={"reset_mask": ended})
+            self._write(self._spec.read(observation, gathered(info), self._leading, ended), out.obs, ended)
 
     def forget_scores(self) -> None:
-        self._scored = self._steps == 0
+        self._scored = self._began >= self._steps
 
-    def _write(self, inputs: Arrays, into: Arrays, chosen: np.ndarray | slice = slice(None)) -> None:
+    def _skip_resets(self, indices: np.ndarray, rewards: np.ndarray, ended: np.ndarray, out: StepOutputs) -> np.ndarray:
+        """Count a reset-only step as an invalid one-step episode, so that the RNN state resets after it too.
+
+        Returns the rewards without those of such steps.
+        """
+        rewards, self._resetting = rewards.copy(), None
+        rewards[indices], ended[indices] = 0, False
+        out.terminated[self.indices][indices], out.valid[self.indices][indices] = True, False
+        return rewards
+
+    def _write(self, inputs: Arrays, into: Arrays, chosen: np.ndarray | None = None) -> None:
         self._latest = into  # a step's last write is the observation to act on next
         for key, value in inputs.items():
-            into[key][self.indices][chosen] = value[chosen]
+            if chosen is None:
+                into[key][self.indices] = value
+            else:
+                into[key][self.indices][chosen] = value[chosen]
 
     def _each(self, values: Any) -> np.ndarray:
-        return np.asarray(values if isinstance(values, np.ndarray) else to_numpy(values)).reshape(self._leading)
+        if type(values) is np.ndarray and values.shape == self._leading:
+            return values
+        return np.asarray(to_numpy(values)).reshape(self._leading)
 
     def _final_inputs(self, final: Any, truncated: np.ndarray, acted_on: Arrays) -> Arrays:
         """Read the final observations of truncated episodes. `final` is a batch, or has one or None per agent."""
@@ -229,10 +257,12 @@ class VectorEnvs(Adapter):
         """Append the episodes that ended to `finished`. `info` is a dict of arrays, or one dict per agent."""
         info = only(REPORTED_KEYS, info) if isinstance(info, Mapping) else info
         (indices,) = (ended & self._scored).nonzero()
-        scores, frames = self._scores[indices].tolist(), (self._steps[indices] * self._spec.frameskip).tolist()
-        for index, score, length in zip(indices.tolist(), scores, frames, strict=True):
+        scores, starts = self._scores[indices].tolist(), self._began[indices].tolist()
+        for index, score, began in zip(indices.tolist(), scores, starts, strict=True):
+            length = (self._steps - began) * self._spec.frameskip
             own = (
                 {} if not len(info) else info_of(index, len(ended), info) if isinstance(info, Mapping) else info[index]
             )
             finished.append((self._first_index + index, episode_record(score, length, own or {})))
-        self._scores[ended], self._steps[ended], self._scored[ended] = 0, 0, True
+        self._scores[ended], self._scored[ended] = 0, True
+        self._began[ended] = self._steps + (self._mode is AutoresetMode.NEXT_STEP)

@@ -67,7 +67,9 @@ class EnvBatch:
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
         """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended."""
-        out.terminated[:], out.truncated[:], out.valid[:] = False, False, True
+        out.terminated.fill(False)
+        out.truncated.fill(False)
+        out.valid.fill(True)
         finished: FinishedEpisodes = []
         faults: dict[int, str] = {}  # by the env's first batch index
         for member, action in zip(self._members, self._decode(actions), strict=True):
@@ -86,14 +88,13 @@ class EnvBatch:
         for index, source in self._non_finite_outputs(out):
             faults.setdefault(index - index % self.spec.num_agents, f"gave NaN or infinity as its {source}.")
 
+        if not faults:
+            self.rebuilt_indices = []
+            return finished
         self.rebuilt_indices = [first + offset for first in faults for offset in range(self.spec.num_agents)]
         for first_index, fault in faults.items():
             self._rebuild(self._members[first_index // self.spec.num_agents], fault, out)
-        return (
-            [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
-            if faults
-            else finished
-        )
+        return [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
 
     def ended_games(self) -> list[int]:
         """Return the first batch index of each multi-agent env whose game ended in the last step."""
@@ -156,9 +157,11 @@ class EnvBatch:
         )
 
     def _non_finite_outputs(self, out: StepOutputs) -> Iterator[tuple[int, str]]:
-        sources = {"reward": out.rewards} | {f"observation {key!r}": out.obs[key] for key in self._float_keys}
-        for source, array in sources.items():
-            yield from ((index, source) for index in _non_finite_rows(array))
+        for row in _non_finite_rows(out.rewards):
+            yield row, "reward"
+        for key in self._float_keys:
+            for row in _non_finite_rows(out.obs[key]):
+                yield row, f"observation {key!r}"
         if self._float_keys and len(truncated := out.truncated.nonzero()[0]):
             for key in self._float_keys:
                 for row in _non_finite_rows(out.final_obs[key][truncated]):
@@ -169,7 +172,8 @@ class EnvBatch:
         if self.spec.agents:
             return rows.reshape(-1, self.spec.num_agents, rows.shape[1])
         if self._batched:
-            return map(self.spec.actions.decode, rows.reshape(-1, self.spec.num_agents, rows.shape[1]))
+            size = self.spec.num_agents
+            return [self.spec.actions.decode(rows[first : first + size]) for first in range(0, len(rows), size)]
         return self.spec.actions.decode_each(rows)
 
     def _play_at_random(self, adapter: Adapter, steps: int, random: np.random.Generator) -> None:
@@ -182,4 +186,6 @@ class EnvBatch:
 
 def _non_finite_rows(array: np.ndarray) -> list[int]:
     finite = np.isfinite(array)
-    return [] if finite.all() else (~finite.reshape(len(array), -1).all(1)).nonzero()[0].tolist()
+    if 0 not in finite.tobytes():  # several times quicker than `all` on a small array
+        return []
+    return (~finite.reshape(len(array), -1).all(1)).nonzero()[0].tolist()

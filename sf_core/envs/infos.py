@@ -20,7 +20,10 @@ Info = Mapping[str, Any]
 
 def first_of(keys: Sequence[str], info: Info) -> Any:
     """Return the value of the first of `keys` that is in `info`, or None."""
-    return next((info[key] for key in keys if key in info), None)
+    for key in keys:
+        if key in info:
+            return info[key]
+    return None
 
 
 def only(keys: Sequence[str], info: Info) -> Info:
@@ -34,7 +37,7 @@ def is_list_of_infos(info: Any) -> bool:
 
 def gathered(infos: Info | Sequence[Info]) -> Info:
     """Convert a list of per-agent infos to Gymnasium's vector form, with an array for each known key."""
-    if isinstance(infos, Mapping):
+    if isinstance(infos, (dict, Mapping)):  # a dict is much quicker to recognise
         return infos
     arrays = {}
     for key in set().union(*infos).intersection(INFO_KEYS):

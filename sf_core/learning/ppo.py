@@ -1,9 +1,11 @@
 """The PPO update. Between a batch's arrival on the device and its statistics, nothing waits for the host."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,9 +79,9 @@ class PPO(Algorithm):
     ) -> dict[str, float] | None:
         """Drop the samples that are too old, update the model on the rest, and return statistics."""
         rows, config = batch.trajectories, self._config
-        ages = self.train_step - rows.policy_versions
-        rows.valid.logical_and_((rows.policy_ids == config.policy_id) & (ages <= self._batching.max_policy_lag))
-        lags = ages[rows.valid].numpy()
+        ages, valid = self.train_step - rows.policy_versions.numpy(), rows.valid.numpy()
+        valid &= (rows.policy_ids.numpy() == config.policy_id) & (ages <= self._batching.max_policy_lag)
+        lags = ages[valid]
         own = len(lags), lags.sum(), lags.min(initial=self.train_step), lags.max(initial=0)
         counts, sums, least, most = zip(*self._ranks.table(own), strict=True)
         if (count := int(sum(counts))) < 2:
@@ -204,9 +206,15 @@ class PPO(Algorithm):
 
     def _minibatches(self) -> Tensor:
         """Return one epoch's indices into the flattened batch, [minibatches, recurrence, sequences], on the host."""
-        config = self._batching
-        numbers = torch.arange(config.samples).view(-1, config.recurrence, config.trajectories)
-        sequences = numbers.permute(1, 2, 0).flatten(1)  # each column is consecutive steps
+        config, sequences = self._batching, self._sequences
         if config.shuffle_minibatches and config.num_batches_per_epoch > 1:
-            sequences = sequences[:, torch.randperm(sequences.shape[1], generator=self._shuffling)]
-        return sequences.unflatten(1, (config.num_batches_per_epoch, -1)).transpose(0, 1).contiguous()
+            sequences = sequences.take(torch.randperm(sequences.shape[1], generator=self._shuffling).numpy(), 1)
+        by_minibatch = sequences.reshape(config.recurrence, config.num_batches_per_epoch, -1).swapaxes(0, 1)
+        return torch.from_numpy(by_minibatch.copy())
+
+    @functools.cached_property
+    def _sequences(self) -> np.ndarray:
+        """The indices into the flattened batch, [recurrence, sequences]. Each column is consecutive steps."""
+        config = self._batching
+        numbers = np.arange(config.samples, dtype=np.int64).reshape(-1, config.recurrence, config.trajectories)
+        return numbers.transpose(1, 2, 0).reshape(config.recurrence, -1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,10 @@ class SharedWeights:
         size = sum(tensor.numel() for tensor in _tensors(model))
         self._arrays = SharedArrays({"copies": ((copies, size), np.float32), "stamps": ((copies,), np.int64)})
         self._arrays["stamps"][:] = BEING_WRITTEN
+        self._views: dict[int, list[Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_views": {}}  # a pickled view would be a private copy
 
     @torch.no_grad()
     def publish(self, model: nn.Module, version: int, copy: int | None = None) -> None:
@@ -33,14 +38,16 @@ class SharedWeights:
         older = int(stamps.argmin()) if copy is None else copy
         stamps[older] = BEING_WRITTEN
         _fence()
-        shared = torch.from_numpy(self._arrays["copies"][older])
-        flat = shared if tensors[0].is_cpu else torch.empty_like(shared, device=tensors[0].device)
-        torch._foreach_copy_(_laid_out(flat, tensors), tensors)
-        shared.copy_(flat)  # one transfer from a GPU, and nothing to do otherwise
+        if tensors[0].is_cpu:
+            torch._foreach_copy_(self._views_of(older, tensors), tensors)
+        else:  # in one transfer
+            shared = torch.from_numpy(self._arrays["copies"][older])
+            flat = torch.empty_like(shared, device=tensors[0].device)
+            torch._foreach_copy_(_laid_out(flat, tensors), tensors)
+            shared.copy_(flat)
         _fence()
         stamps[older] = version
 
-    @torch.no_grad()
     def refresh(self, model: nn.Module, version: int) -> int:
         """Load the newest weights into a model that holds `version`, and return the version that it holds now."""
         stamps = self._arrays["stamps"]
@@ -53,7 +60,6 @@ class SharedWeights:
             if version != BEING_WRITTEN and stamps[newer] == version:
                 return version
 
-    @torch.no_grad()
     def load(self, model: nn.Module, version: int) -> int:
         """Load exactly `version`. The caller must know that it is stored and will not be overwritten meanwhile."""
         self._read(self._arrays["stamps"].tolist().index(version), model)
@@ -63,7 +69,6 @@ class SharedWeights:
         """Return the version of each copy, negative for one that is empty or being written."""
         return self._arrays["stamps"].tolist()
 
-    @torch.no_grad()
     def follow(self, copy: int, model: nn.Module, version: int) -> int:
         """Like `refresh`, but load the given copy, which must have been written, even if it is not the newest."""
         stamps = self._arrays["stamps"]
@@ -72,13 +77,22 @@ class SharedWeights:
             self._read(copy, model)
         return version
 
+    @torch.no_grad()
     def _read(self, copy: int, model: nn.Module) -> None:
         tensors = _tensors(model)
         _fence()
-        flat = torch.from_numpy(self._arrays["copies"][copy]).to(tensors[0].device)
-        for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
-            tensor.copy_(values)
+        if tensors[0].is_cpu:
+            torch._foreach_copy_(tensors, self._views_of(copy, tensors))
+        else:
+            flat = torch.from_numpy(self._arrays["copies"][copy]).to(tensors[0].device)
+            for tensor, values in zip(tensors, _laid_out(flat, tensors), strict=True):
+                tensor.copy_(values)
         _fence()
+
+    def _views_of(self, copy: int, tensors: list[Tensor]) -> list[Tensor]:
+        if copy not in self._views:
+            self._views[copy] = _laid_out(torch.from_numpy(self._arrays["copies"][copy]), tensors)
+        return self._views[copy]
 
 
 def digest_of(model: nn.Module) -> str:
@@ -109,5 +123,11 @@ def _laid_out(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 
 def _tensors(model: nn.Module) -> list[Tensor]:
     """List the parameters and buffers. This is faster than `parameters()` and `buffers()`, which build names."""
-    own = [tensor for tensor in (*model._parameters.values(), *model._buffers.values()) if tensor is not None]
-    return own + [tensor for child in model._modules.values() if child is not None for tensor in _tensors(child)]
+    modules: list[Any] = [model]
+    tensors: list[Tensor | None] = []
+    for module in modules:  # which grows meanwhile
+        if module is not None:
+            modules += module._modules.values()
+            tensors += module._parameters.values()
+            tensors += module._buffers.values()
+    return [tensor for tensor in tensors if tensor is not None]

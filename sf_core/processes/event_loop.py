@@ -21,6 +21,7 @@ from sf_core.sampling.shared_arrays import SharedArrays
 
 HEARTBEAT_SECONDS = 0.5
 IDLE_SECONDS = 0.05
+TURN_SECONDS = 0.001  # looking for signals is a system call, which would slow the steps of a fast env
 FINISHING_SECONDS = 2.0  # that long work may go on for after a stop
 
 
@@ -86,10 +87,7 @@ class EventLoop:
                     self._endpoint.poll(IDLE_SECONDS)
             self._follow_commands()
             yield
-            self._has_work = False
-            for worker in self.workers:
-                if worker.work():
-                    self._has_work = True
+            self._work()
 
     def deliver(self, peer: str, address: int, arguments: tuple[int, ...]) -> None:
         """Send a signal to a handler of this loop or of another."""
@@ -146,6 +144,17 @@ class EventLoop:
             closing.callback(self.report, Finished(dict(self.timed.seconds)))
             for worker in self.workers:
                 closing.callback(worker.close)
+
+    def _work(self) -> None:
+        """Let the workers work in turn, until they have nothing to do or it is time to look for signals."""
+        until = time.monotonic() + TURN_SECONDS if self.has_own_process else -math.inf  # serial runs must repeat
+        while True:
+            self._has_work = False
+            for worker in self.workers:
+                if worker.work():
+                    self._has_work = True
+            if not self._has_work or self._commands or self.stopping or time.monotonic() > until:
+                return
 
     def _follow_commands(self) -> None:
         while self._commands:

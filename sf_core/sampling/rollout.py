@@ -66,7 +66,7 @@ class RolloutGroup:
         out = self._outputs_at(buffer, step)
         finished = self.envs.step(trajectories.actions[step], out)
         starts, players = trajectories.episode_starts[step + 1], self.matchmaker.players
-        starts[:] = out.terminated | out.truncated
+        np.logical_or(out.terminated, out.truncated, starts)
         if self.envs.spec.agents:  # an idle agent keeps its RNN state until its next turn
             idle = trajectories.idle[step]
             starts |= trajectories.episode_starts[step] & idle

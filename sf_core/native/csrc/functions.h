@@ -26,11 +26,12 @@ static inline float exp_minus(float x, float subtracted) {
 /* e^x for x < 87. */
 static inline float exponential(float x) { return x < -80.0f ? 0 : exp_minus(x, 0); }
 
-static inline float expm1_of_negative(float x) { return exp_minus(x < -30.0f ? -30.0f : x, 1); }
+static inline float elu(float x) { return x > 0 ? x : exp_minus(x < -30.0f ? -30.0f : x, 1); }
 
-static inline float elu(float x) { return x > 0 ? x : expm1_of_negative(x); }
-
+/* A rational function, fitted for the least relative error. With rounding, that is under 4e-7. */
 static inline float hyperbolic_tangent(float x) {
-    float e = expm1_of_negative(-2 * fabsf(x));
-    return copysignf(e / (e + 2), x);
+    x = clamp(x, -8, 8);
+    float s = x * x;
+    return x * (1 + s * (0.134158596f + s * (0.00353707909f + s * (2.12993928e-5f + s * 1.43330343e-8f)))) /
+           (1 + s * (0.467491865f + s * (0.026034493f + s * (3.35377321e-4f + s * 8.17189232e-7f))));
 }
