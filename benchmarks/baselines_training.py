@@ -1,26 +1,26 @@
-"""Train Stable-Baselines3 on a workload, given as JSON. `speed.py` runs this in that library's virtual environment.
+"""Train Stable-Baselines3 or SBX on a workload, given as JSON. `speed.py` runs this in their virtual environments.
 
-It steps our own envs. It is spared the running statistics of images and of returns, and on Doom it has an LSTM where
-the others have a GRU, because it offers nothing else.
+They step our own envs. They are spared the running statistics of images and of returns, and on Doom Stable-Baselines3
+has an LSTM where the others have a GRU, because it offers nothing else. Nothing is imported that the work does not
+need, since the time from launch is measured too.
 """
 
 import functools
+import importlib
 import json
 import sys
 
 import gymnasium as gym
 import torch
-from sb3_contrib import RecurrentPPO
-from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from sf_envs import atari, doom
-
 LAST_CONVOLUTION = {"convnet_simple": (128, 3, 2), "convnet_atari": (64, 3, 1)}
 ACTIVATIONS = {"elu": nn.ELU, "relu": nn.ReLU, "tanh": nn.Tanh}
+MUJOCO_IDS = {"mujoco_ant": "Ant-v4", "mujoco_halfcheetah": "HalfCheetah-v4"}
 
 
 class SharedEncoder(BaseFeaturesExtractor):
@@ -41,11 +41,38 @@ class SharedEncoder(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
+class Progress(BaseCallback):
+    """Marks the end of each update in TensorBoard's events, of which only the times and steps are read."""
+
+    def __init__(self, writer: SummaryWriter, frameskip: int) -> None:
+        super().__init__()
+        self.writer, self.frameskip = writer, frameskip
+
+    def _on_rollout_start(self) -> None:
+        for tag in ("perf/_fps", "train/loss") if self.model.num_timesteps else ():
+            self.writer.add_scalar(tag, 0, self.model.num_timesteps * self.frameskip)
+
+    def _on_training_end(self) -> None:
+        self._on_rollout_start()
+
+    def _on_step(self) -> bool:
+        return True
+
+
 def make_env(name: str) -> gym.Env:
-    for family in (doom.FAMILY, atari.FAMILY):
-        if name in family.names:
-            return family.make(name, family.options(), None)
-    return gym.make({"mujoco_ant": "Ant-v4"}.get(name, name), disable_env_checker=True)
+    if name.startswith(("doom_", "atari_")):
+        family = importlib.import_module(f"sf_envs.{name.partition('_')[0]}").FAMILY
+        return family.make(name, family.options(), None)
+    return gym.make(MUJOCO_IDS.get(name, name), disable_env_checker=True)
+
+
+def policy_settings(flags: dict) -> dict:
+    if not flags["actor_critic_share_weights"]:
+        return {"net_arch": flags["encoder_mlp_layers"]}  # both libraries default to tanh
+    policy = {"features_extractor_class": SharedEncoder, "features_extractor_kwargs": {"flags": flags}, "net_arch": []}
+    if flags["use_rnn"]:
+        policy |= {"lstm_hidden_size": flags["rnn_size"], "shared_lstm": True, "enable_critic_lstm": False}
+    return policy
 
 
 def main(flags: dict) -> None:
@@ -55,24 +82,22 @@ def main(flags: dict) -> None:
     frameskip = 4 if has_images else 1
     torch.set_num_threads(flags["threads"])
 
-    policy = {"features_extractor_class": SharedEncoder, "features_extractor_kwargs": {"flags": flags}, "net_arch": []}
     if flags["use_rnn"]:
-        policy |= {"lstm_hidden_size": flags["rnn_size"], "shared_lstm": True, "enable_critic_lstm": False}
-    agent = (RecurrentPPO if flags["use_rnn"] else PPO)(
+        algorithm = importlib.import_module("sb3_contrib").RecurrentPPO
+    else:
+        algorithm = importlib.import_module("sbx" if flags["tool"] == "SBX" else "stable_baselines3").PPO
+    agent = algorithm(
         "MlpLstmPolicy" if flags["use_rnn"] else "MlpPolicy",
         envs if has_images else VecNormalize(envs, norm_reward=False),
         learning_rate=flags.get("learning_rate", 3e-4),
         n_steps=flags["rollout"],
         batch_size=flags["batch_size"],
         n_epochs=flags["num_epochs"],
-        policy_kwargs=policy,
+        policy_kwargs=policy_settings(flags),
         device="cuda" if flags["device"] == "gpu" else "cpu",
     )
     with SummaryWriter("train_dir/default_experiment/.summary/0") as writer:
-        while agent.num_timesteps * frameskip < flags["train_for_env_steps"]:
-            agent.learn(1, reset_num_timesteps=False)  # one rollout and its update
-            for tag in ("perf/_fps", "train/loss"):  # only their times and steps are read
-                writer.add_scalar(tag, 0, agent.num_timesteps * frameskip)
+        agent.learn(flags["train_for_env_steps"] // frameskip, Progress(writer, frameskip))
     envs.close()
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 from reporting import ROOT
 from watched_run import roles_in
-from workloads import BASELINES, OURS, SAMPLE_FACTORY, Flags
+from workloads import BASELINES, OURS, REJAX, SAMPLE_FACTORY, SBX, Flags
 
 from sf_core.experiment.summaries import Point, read_curve
 
@@ -30,7 +30,11 @@ PACKAGES = {
         *("stable-baselines3", "sb3-contrib", "tensorboard"),
         *("vizdoom", "gymnasium[mujoco]", "ale-py", "opencv-python-headless"),
     ],
+    SBX: ["sbx-rl==0.28.0", "tensorboard", "gymnasium[mujoco]"],
+    REJAX: ["rejax==0.1.3", "tensorboardX"],
 }
+OVERRIDES = {REJAX: ["gymnax==0.0.9"]}  # the version that it asks for does not run on today's JAX
+SCRIPTS = {BASELINES: "baselines_training.py", SBX: "baselines_training.py", REJAX: "rejax_training.py"}
 MEMORY_SECONDS = 3.0  # reading it costs the run about 1%
 WARM_UP_SHARE = 0.2
 
@@ -39,6 +43,7 @@ WARM_UP_SHARE = 0.2
 class Run:
     folder: Path
     launched_at: float
+    seconds: float  # from launch to exit
     pid: int
     peak_memory: dict[tuple[int, str], int]  # bytes of proportional set size, by id and name, when the sum was highest
 
@@ -86,6 +91,8 @@ def python_of(tool: str, device: str = "cpu") -> Path:
     if not (folder / "installed").exists():
         print(f"Installing {tool} into {folder}", flush=True)
         runpy.run_path(str(ROOT / "quickstart.py"))["make_environment"](folder, *PACKAGES[tool], cuda=device == "gpu")
+        for package in OVERRIDES.get(tool, ()):
+            subprocess.run([folder / "bin" / "pip", "install", "--quiet", "--no-deps", package], check=True)
         (folder / "installed").touch()
     return folder / "bin" / "python"
 
@@ -102,8 +109,8 @@ def run(
         if ours := importlib.util.find_spec("ale_py"):  # its older ale-py ships no games
             environment["ALE_PY_ROM_DIR"] = str(Path(str(ours.origin)).with_name("roms"))
     else:
-        command = [python, str(Path(__file__).with_name("baselines_training.py")), json.dumps(flags)]
-        environment["PYTHONPATH"] = str(ROOT)
+        command = [python, str(Path(__file__).with_name(SCRIPTS[tool])), json.dumps(flags | {"tool": tool})]
+        environment |= {"PYTHONPATH": str(ROOT), "XLA_FLAGS": str(flags.get("xla_flags", ""))}
 
     folder.mkdir(parents=True, exist_ok=True)
     log, launched_at, peak = folder / "output.txt", time.time(), {}
@@ -124,7 +131,7 @@ def run(
             os.killpg(process.pid, signal.SIGKILL)  # engines that a peer left behind
     if process.returncode not in (0, 128 + signal.SIGTERM if stop_when else 0):
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
-    return Run(folder, launched_at, process.pid, peak)
+    return Run(folder, launched_at, time.time() - launched_at, process.pid, peak)
 
 
 def _arguments(flags: Flags) -> list[str]:

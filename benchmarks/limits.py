@@ -73,7 +73,7 @@ def main(flags: dict) -> None:
     square = torch.randn(1024, 1024).to(choose_precision(config.layout.precision, CPU, spec.observations.has_images))
     rate = 2 * 1024**3 / seconds_per_call(lambda: square @ square)
     work = operations(ActorCritic(spec, config.model), spec, config.batch.recurrence, config.batch.num_epochs)
-    simulation = simulation_seconds(make_env, spec, flags["num_envs_per_worker"])
+    simulation = simulation_seconds(make_env, spec, flags.get("num_envs_per_worker", 16))
     print(json.dumps({"simulation": simulation / spec.frameskip, "arithmetic": work / rate / spec.frameskip}))
 
 

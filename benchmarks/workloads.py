@@ -4,20 +4,22 @@ from dataclasses import dataclass, field, replace
 
 Flags = dict[str, object]
 
-OURS, SAMPLE_FACTORY, BASELINES = "sample-forge", "Sample Factory", "Stable-Baselines3"
+OURS, SAMPLE_FACTORY, BASELINES, SBX, REJAX = "sample-forge", "Sample Factory", "Stable-Baselines3", "SBX", "rejax"
+LAUNCH_TO_EXIT = "seconds from launch to exit"
 WITH_IMAGES = ("doom", "pong")  # we use bfloat16 for these where the CPU has it, so they are timed in float32 too
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    unit: str
+    unit: str  # a steady speed's, or LAUNCH_TO_EXIT
     flags: Flags
     frames: dict[str, int]  # in one run of each tool. Sample Factory reports nothing in its first seconds
     layouts: dict[str, list[Flags]]
     peer_script: str = ""
     peers_of: str = ""  # the workload whose peers it is compared with, if it has none of its own
     own_flags: Flags = field(default_factory=dict)  # ours alone
+    peer_flags: Flags = field(default_factory=dict)  # our defaults, spelt out for the peers
 
 
 def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
@@ -29,9 +31,59 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
     def baselines(envs: int, threads: int) -> list[Flags]:
         return [{"envs": envs, "processes": processes, "threads": threads} for processes in (False, True)]
 
+    def compiled(envs: int, **flags: object) -> list[Flags]:
+        return [{"envs": envs, **flags, "xla_flags": each} for each in ("", "--xla_cpu_multi_thread_eigen=false")]
+
     half = max(1, workers // 2)
-    cartpole = _flags("CartPole-v1", rollout=32, batch_size=2048, num_batches_per_epoch=2, num_epochs=1, **_SMALL_MLP)
+    cartpole = {"env": "CartPole-v1"}
+    large_batches = {"batch_size": 2048, "num_batches_per_epoch": 16, "num_epochs": 1}
+    single_envs = {
+        SAMPLE_FACTORY: [spread(32, worker_num_splits=1, batched_sampling=True), spread(32, half, worker_num_splits=1)],
+        BASELINES: baselines(32, 1)[:1],
+        SBX: compiled(32, processes=False, threads=1),
+    }
     works = {
+        "cartpole": Workload(
+            "CartPole, our defaults",
+            "steps/s",
+            cartpole,
+            {OURS: 600_000, SAMPLE_FACTORY: 100_000, BASELINES: 50_000, SBX: 70_000},
+            {OURS: [{}], **single_envs},
+            "sf_examples.train_gym_env",
+            peer_flags=_DEFAULTS,
+        ),
+        "launch": Workload(
+            "CartPole, our defaults, 100,000 steps",
+            LAUNCH_TO_EXIT,
+            cartpole,
+            dict.fromkeys((OURS, BASELINES, SBX, REJAX), 100_000),
+            {OURS: [{}], BASELINES: single_envs[BASELINES], SBX: single_envs[SBX], REJAX: compiled(32)},
+            peer_flags=_DEFAULTS,
+        ),
+        "vector_32": Workload(
+            "CartPole, vector env of 32, our defaults",
+            "steps/s",
+            cartpole,
+            {OURS: 1_000_000, REJAX: 500_000},
+            {OURS: [spread(1, 1, env_agents=32)], REJAX: compiled(32)},
+            peer_flags=_DEFAULTS,
+        ),
+        "vector_1024": Workload(
+            "CartPole, vector env of 1,024, one epoch",
+            "steps/s",
+            cartpole | large_batches,
+            {OURS: 5_000_000, REJAX: 2_000_000},
+            {OURS: [spread(1, 1, env_agents=1024)], REJAX: compiled(1024)},
+            peer_flags={name: value for name, value in _DEFAULTS.items() if name not in large_batches},
+        ),
+        "halfcheetah": Workload(
+            "MuJoCo HalfCheetah, our defaults",
+            "steps/s",
+            {"env": "mujoco_halfcheetah"},
+            {OURS: 100_000, BASELINES: 25_000, SBX: 30_000},
+            {OURS: [{}], BASELINES: baselines(16, 1), SBX: compiled(16, processes=False, threads=1)},
+            peer_flags=_DEFAULTS | {"rollout": 128, "num_batches_per_epoch": 8, "num_epochs": 10},
+        ),
         "doom": Workload(
             "Doom",
             "frames/s",
@@ -56,30 +108,6 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             },
             "sf_examples.mujoco.train_mujoco",
             own_flags={"recompute_values": False},
-        ),
-        "cartpole": Workload(
-            "CartPole, single envs",
-            "steps/s",
-            cartpole,
-            {OURS: 600_000, SAMPLE_FACTORY: 500_000, BASELINES: 200_000},
-            {
-                OURS: [spread(128)],
-                SAMPLE_FACTORY: [
-                    spread(128),
-                    spread(128, worker_num_splits=1, batched_sampling=True),
-                    spread(128, 1, worker_num_splits=1, batched_sampling=True),
-                ],
-                BASELINES: baselines(128, 1)[:1],
-            },
-            "sf_examples.train_gym_env",
-        ),
-        "vector": Workload(
-            "CartPole, vector env",
-            "steps/s",
-            cartpole | {"num_batches_per_epoch": 16},
-            {OURS: 3_000_000},
-            {OURS: [spread(1, 1, env_agents=1024)]},
-            peers_of="cartpole",
         ),
         "pong": Workload(
             "Atari Pong",
@@ -113,6 +141,11 @@ def _flags(env: str, **flags: object) -> Flags:
 
 
 _SMALL_MLP = {"encoder_mlp_layers": (64, 64), "nonlinearity": "tanh", "use_rnn": False, "recurrence": 1}
+_DEFAULTS = {
+    **_SMALL_MLP,
+    **{"actor_critic_share_weights": False, "normalize_input": True, "normalize_returns": True, "learning_rate": 1e-3},
+    **{"rollout": 32, "batch_size": 256, "num_batches_per_epoch": 4, "num_epochs": 4},
+}
 _DOOM = _flags(
     "doom_health_gathering_supreme",
     env_frameskip=4,
