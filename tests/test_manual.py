@@ -22,7 +22,8 @@ BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```$", re.MULTILINE | re.DOTALL
 TINY = {"train_for_env_steps": 1, "batch_size": 32, "num_batches_per_epoch": 1, "rollout": 8, "num_epochs": 1}
 TINY |= {"num_workers": 1, "num_envs_per_worker": 2, "serial_mode": True, "learner_threads": 1}
 SHORT = {"train": [f"--{name}={value}" for name, value in TINY.items()], "eval": ["--max_num_episodes=1"]}
-SHORT |= {"sweep": [*SHORT["train"], "--backend=local"], "enjoy": ["--max_num_episodes=1", "--max_num_frames=16"]}
+SHORT |= {"sweep": [*SHORT["train"], "--backend=local", "--train_for_env_steps=256"]}  # its report needs an episode
+SHORT |= {"enjoy": ["--max_num_episodes=1", "--max_num_frames=16"]}
 # What a page takes for granted.
 GIVEN = {"watching": "sample-forge train --env=doom_basic --preset=fast"}
 

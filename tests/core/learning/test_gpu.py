@@ -88,7 +88,7 @@ def test_the_reference_doom_pass_takes_few_launches_and_one_wait(pretend_gpu):
     starts = torch.zeros(8, dtype=torch.bool, device=GPU)
     pretend_gpu.reset_counts()
     with torch.no_grad():  # in inference mode, some operators would hide those that they call
-        model.step(*inputs, starts).actions.sample(actor.generator)
+        model.step(*inputs, starts).actions.sample(actor._generator)
     assert pretend_gpu.calls.total() <= 28
 
 
