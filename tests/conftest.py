@@ -16,7 +16,6 @@ from stand_in_hub import StandInHub
 from torch import distributed
 
 from sf_core.models import kernels
-from sf_core.native import library
 from sf_core.processes.spawning import fork_server
 
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
@@ -87,19 +86,24 @@ def compiled():
         (pytest.fail if "EXPECT_KERNELS" in os.environ else pytest.skip)("installed without a compiler")
 
 
-@pytest.fixture(params=["compiled", "pytorch"])
-def either_kernels(request, monkeypatch):
+def use_version(version, request, monkeypatch):
+    request.getfixturevalue("compiled")
+    if version not in kernels.USABLE_VERSIONS:
+        pytest.skip("this CPU lacks the instructions")
+    monkeypatch.setattr(kernels, "USABLE_VERSIONS", [version])
+
+
+@pytest.fixture(params=[*kernels.VERSIONS, "pytorch"])
+def every_kernel_version(request, monkeypatch):
     if request.param == "pytorch":
         monkeypatch.setattr(kernels, "LIBRARY", None)
     else:
-        request.getfixturevalue("compiled")
+        use_version(request.param, request, monkeypatch)
 
 
-@pytest.fixture(params=list(library.VERSIONS))
-def every_native_version(request, compiled, monkeypatch):
-    if request.param not in library.usable_versions():
-        pytest.skip("this CPU lacks the instructions")
-    monkeypatch.setattr(library, "usable_versions", lambda: [request.param])
+@pytest.fixture(params=list(kernels.VERSIONS))
+def every_native_version(request, monkeypatch):
+    use_version(request.param, request, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

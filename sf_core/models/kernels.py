@@ -1,7 +1,8 @@
-"""Elementwise work, done by `native/csrc/elementwise.c` on the CPU if that was compiled, and by PyTorch otherwise."""
+"""Elementwise work, done by `native/csrc/elementwise.h` on the CPU if that was compiled, and by PyTorch otherwise."""
 
 import ctypes
 import importlib.util
+import itertools
 from typing import Any
 
 import torch
@@ -9,26 +10,38 @@ from torch import Tensor
 
 C_TYPES = {torch.float32: "float", torch.bfloat16: "bfloat16"}
 MOST_SUMMED_ROWS = 32_768  # beyond it a sum of squares overflows 32 bits
+VERSIONS = {"plain": "portable C", "avx2": "AVX2", "avx512": "AVX-512"}  # each C function is compiled once for each
+
+_POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+_ARGUMENTS: dict[str, list[Any]] = {
+    "add_deviations": [*[_POINTER] * 4, _COUNT, _COUNT],
+    "resize_rgb": [*[_POINTER] * 4, _COUNT, _COUNT, _COUNT],
+    **{f"normalize_{kind}": [*[_POINTER] * 4, _COUNT, _COUNT, ctypes.c_float] for kind in C_TYPES.values()},
+    **{f"{name}_{kind}": [_POINTER, _POINTER, _COUNT] for name in ("elu", "tanh") for kind in C_TYPES.values()},
+}
 
 
-def _load() -> ctypes.CDLL | None:
+def _load() -> tuple[ctypes.CDLL | None, list[str]]:
+    """Return the library, if it was compiled, and the versions that this CPU can run, the fastest last."""
     found = importlib.util.find_spec("sf_core.models._kernels")
     if found is None or found.origin is None:
-        return None
+        return None, []
     try:
-        library, pointer, count = ctypes.CDLL(found.origin), ctypes.c_void_p, ctypes.c_int64
-        library.add_deviations.argtypes = [*[pointer] * 4, count, count]
-        library.resize_rgb.argtypes = [*[pointer] * 4, count, count, count]
-        for kind in C_TYPES.values():
-            getattr(library, f"normalize_{kind}").argtypes = [*[pointer] * 4, count, count, ctypes.c_float]
-            for name in ("elu", "tanh"):
-                getattr(library, f"{name}_{kind}").argtypes = [pointer, pointer, count]
-    except (OSError, AttributeError):  # built for another machine, or by a Clang that gives its functions other names
-        return None
-    return library
+        library = ctypes.CDLL(found.origin)
+        versions = list(VERSIONS)[: library.usable_versions()]
+        for version, (name, arguments) in itertools.product(versions, _ARGUMENTS.items()):
+            getattr(library, f"{name}_{version}").argtypes = arguments
+    except (OSError, AttributeError):  # built for another machine, or from other sources
+        return None, []
+    return library, versions
 
 
-LIBRARY = _load()
+LIBRARY, USABLE_VERSIONS = _load()
+
+
+def c_function(name: str) -> Any:
+    """Return the fastest usable version of a function of the library."""
+    return getattr(LIBRARY, f"{name}_{USABLE_VERSIONS[-1]}")
 
 
 def normalize(batch: Tensor, shift: Tensor, scale: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
@@ -52,7 +65,7 @@ def deviation_sums(batch: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
         return deviations.sum(0), deviations.square_().sum(0)
     total, squares = torch.zeros(2, *centre.shape, dtype=torch.int32)
     pointers = (tensor.data_ptr() for tensor in (batch, centre, total, squares))
-    LIBRARY.add_deviations(*pointers, len(batch), centre.numel())
+    c_function("add_deviations")(*pointers, len(batch), centre.numel())
     return total, squares
 
 
@@ -90,7 +103,7 @@ def _activated(name: str, x: Tensor) -> Tensor:
 
 
 def _kernel(name: str, dtype: torch.dtype) -> Any:
-    return getattr(LIBRARY, f"{name}_{C_TYPES[dtype]}")
+    return c_function(f"{name}_{C_TYPES[dtype]}")
 
 
 def _is_native(x: Tensor) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sf_core.config.sections import Config
+from sf_core.models import kernels
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.native import library
 
@@ -23,7 +24,7 @@ class NativeChoice:
         acting, learning = self.against_acting, self.against_learning
         if acting and learning:
             return f"off, because {learning}"
-        version = library.VERSIONS[library.usable_versions()[-1]]
+        version = kernels.VERSIONS[kernels.USABLE_VERSIONS[-1]]
         if acting:
             return f"learning runs in C ({version}). Acting stays in PyTorch, because {acting}"
         if learning:
@@ -51,7 +52,7 @@ def _against_model(config: Config, model: ActorCritic) -> Iterator[tuple[bool, s
     yield config.layout.precision == "bfloat16", "--precision is bfloat16"
     size = sum(map(torch.numel, model.parameters()))
     yield size > MOST_PARAMETERS, f"the model has over {MOST_PARAMETERS:,} parameters"
-    yield not library.usable_versions(), "it was not compiled. For faster training, install again with a C compiler"
+    yield not library.is_compiled(), "it was not compiled. For faster training, install again with a C compiler"
 
 
 def _against_update(config: Config, ranks: int) -> Iterator[tuple[bool, str]]:

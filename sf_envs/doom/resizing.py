@@ -22,7 +22,7 @@ def resize_bilinear(frame: np.ndarray, height: int, width: int) -> np.ndarray:
     if kernels.LIBRARY and frame.shape[2:] == (3,) and frame.dtype == np.uint8 and frame.flags.c_contiguous:
         out = np.empty((height, width, 3), np.uint8)
         pointers = (array.ctypes.data for array in (frame, out, *_axes(frame.shape, height, width)))
-        kernels.LIBRARY.resize_rgb(*pointers, frame.shape[1], height, width)
+        kernels.c_function("resize_rgb")(*pointers, frame.shape[1], height, width)
         return out
     corners, across, down = _bilinear_plan(frame.shape, height, width)
     left, right = frame.take(corners) * across

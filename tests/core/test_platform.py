@@ -129,7 +129,7 @@ def test_serial_mode_never_selects_on_nothing_which_windows_refuses(monkeypatch)
 @pytest.mark.parametrize("library", [__file__, ctypes.util.find_library("m")])
 def test_kernels_that_do_not_load_or_lack_a_function_are_done_without(monkeypatch, library):
     monkeypatch.setattr(kernels.importlib.util, "find_spec", lambda name: types.SimpleNamespace(origin=library))
-    assert kernels._load() is None
+    assert kernels._load() == (None, [])
 
 
 def test_the_quickstart_upgrades_pip_first_and_clears_another_pythons_environment(monkeypatch):

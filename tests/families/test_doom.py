@@ -165,7 +165,7 @@ def test_the_default_model_is_the_reference_model_under_sample_factorys_names(ca
     ("resize", "method"), [(resize_nearest, cv2.INTER_NEAREST), (resize_bilinear, cv2.INTER_LINEAR)]
 )
 @pytest.mark.parametrize("screen", [(120, 160), (144, 256)])
-def test_frames_are_resized_to_opencvs_pixels(resize, method, screen, either_kernels):
+def test_frames_are_resized_to_opencvs_pixels(resize, method, screen, every_kernel_version):
     random = np.random.default_rng(0)
     frame = random.integers(0, 256, (*screen, 3), np.uint8)
     for height, width in [(72, 128), (48, 64), (60, 80), screen, (1, 1), *random.integers(1, 300, (20, 2)).tolist()]:

@@ -10,7 +10,8 @@ static void act_on_tile(const Network *network, const Trajectories *rows, const 
     int64_t column = 0, parameter = 0;
     for (const Part *part = network->parts; part < network->parts + network->part_count; part++) {
         Feature *outputs = network->features + part->first, *log_stddevs = network->features + part->log_stddevs;
-        for (int64_t k = 0; k < part->size; k++) scatter(rows->action_parameters, parameter++, outputs[k], samples, count);
+        for (int64_t k = 0; k < part->size; k++)
+            scatter(rows->action_parameters, parameter++, outputs[k], samples, count);
         if (part->continuous) {
             for (int64_t k = 0; k < part->size; k++) {
                 scatter(rows->action_parameters, parameter++, log_stddevs[k], samples, count);

@@ -9,7 +9,8 @@ static float adam_step(const Learner *learner, float loss) {
     float norm = sqrtf(sum_of((const float *)&squares, LANES));
     if (!isfinite(norm + loss)) return norm;
 
-    float clip = settings.max_grad_norm ? fminf(settings.max_grad_norm / (norm + 1e-6f), 1) : 1, eps = settings.adam_eps;
+    float clip = settings.max_grad_norm ? fminf(settings.max_grad_norm / (norm + 1e-6f), 1) : 1;
+    float eps = settings.adam_eps;
     float new_mean = 1 - settings.adam_beta1, old_square = settings.adam_beta2, new_square = 1 - settings.adam_beta2;
     for (const Parameter *each = learner->parameters; each < learner->parameters + learner->parameter_count; each++) {
         double step = ++*each->step;
@@ -31,5 +32,6 @@ static float adam_step(const Learner *learner, float loss) {
 static void adapt_learning_rate(Settings *settings, double divergence) {
     double threshold = settings->lr_schedule_kl_threshold;
     double factor = divergence < threshold / 2 ? 1.5 : divergence > 2 * threshold ? 1 / 1.5 : 1;
-    settings->learning_rate = clamp(settings->learning_rate * factor, settings->lr_adaptive_min, settings->lr_adaptive_max);
+    settings->learning_rate =
+        clamp(settings->learning_rate * factor, settings->lr_adaptive_min, settings->lr_adaptive_max);
 }

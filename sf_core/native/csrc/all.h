@@ -1,4 +1,4 @@
-/* The whole native path, for one instruction set. plain.c, avx2.c and avx512.c each compile it, having defined:
+/* All of the C code, for one instruction set. plain.c, avx2.c and avx512.c each compile it, having defined:
 
    LANES           the floats in a vector
    BLOCK_VECTORS   the vectors across a block of a matrix product
@@ -25,6 +25,7 @@ USE(TARGET)
 #define PAIRS_8(i) PAIRS_4(i), PAIRS_4(i + 4)
 
 #include "functions.h"
+#include "elementwise.h"
 #include "structs.h"
 #include "matrix.h"
 #include "normalizers.h"

@@ -1,4 +1,4 @@
-/* The native path for x86-64 CPUs with AVX2. */
+/* The version for x86-64 CPUs with AVX2. */
 
 #ifdef __x86_64__
 #define LANES 8

@@ -1,4 +1,4 @@
-/* The native path for x86-64 CPUs with AVX-512. */
+/* The version for x86-64 CPUs with AVX-512. */
 
 #ifdef __x86_64__
 #define LANES 16

@@ -7,9 +7,11 @@
 /* Turn logits into log-probabilities. `allowed` may be null. */
 static void log_softmax(Feature *logits, const Feature *allowed, int64_t options, int64_t count) {
     Feature largest, total;
-    for (int64_t k = 0; allowed && k < options; k++) EACH_SAMPLE logits[k][s] = allowed[k][s] ? logits[k][s] : MASKED_LOGIT;
+    for (int64_t k = 0; allowed && k < options; k++)
+        EACH_SAMPLE logits[k][s] = allowed[k][s] ? logits[k][s] : MASKED_LOGIT;
     EACH_SAMPLE largest[s] = logits[0][s], total[s] = 0;
-    for (int64_t k = 1; k < options; k++) EACH_SAMPLE largest[s] = logits[k][s] > largest[s] ? logits[k][s] : largest[s];
+    for (int64_t k = 1; k < options; k++)
+        EACH_SAMPLE largest[s] = logits[k][s] > largest[s] ? logits[k][s] : largest[s];
     for (int64_t k = 0; k < options; k++) EACH_SAMPLE total[s] += exponential(logits[k][s] -= largest[s]);
     EACH_SAMPLE total[s] = logf(total[s]);
     for (int64_t k = 0; k < options; k++) EACH_SAMPLE logits[k][s] -= total[s];
@@ -30,13 +32,14 @@ static void sample_choice(float *action, const Feature *log_probs, int64_t optio
     EACH_SAMPLE left[s] = uniform(random), action[s] = 0;
     for (int64_t k = 0; k < options; k++) EACH_SAMPLE {
         float probability = exponential(log_probs[k][s]);
-        action[s] = left[s] >= 0 && probability > 0 ? (float)k : action[s]; /* so rounding never picks a masked option */
+        action[s] = left[s] >= 0 && probability > 0 ? (float)k : action[s]; /* rounding never picks a masked option */
         left[s] -= probability;
     }
 }
 
 /* The Box-Muller transform, which gives two samples at a time. */
-static void sample_gaussian(float *action, const float *mean, const float *log_stddev, int64_t count, uint64_t *random) {
+static void sample_gaussian(float *action, const float *mean, const float *log_stddev, int64_t count,
+                            uint64_t *random) {
     for (int64_t s = 0; s < whole_vectors(count); s += 2) {
         float radius = sqrtf(-2 * logf(1 - uniform(random))), angle = 6.28318531f * uniform(random);
         action[s] = radius * cosf(angle), action[s + 1] = radius * sinf(angle);

@@ -18,7 +18,8 @@ static inline float exp_minus(float x, float subtracted) {
     const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves a whole number in the lowest bits */
     float shifted = x * 1.44269504f + rounder, k = shifted - rounder;
     float r = x - k * 0.693359375f + k * 2.12194440e-4f; /* ln 2 in two parts, so that nothing cancels */
-    float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
+    float series =
+        1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
     float power = from_bits((to_bits(shifted) + 127) << 23);
     return power * (r + r * r * series) + (power - subtracted);
 }

@@ -39,7 +39,7 @@ static void forward(const Network *network, int64_t layers, const Rows *obs, con
     }
 }
 
-/* Add the tile's share to the gradient. `feature_gradients` holds those of the heads' outputs, and is zero elsewhere. */
+/* Add the tile's share to the gradient. `feature_gradients` holds the heads' gradients, and is zero elsewhere. */
 static void backward(const Learner *learner, int64_t count) {
     const Network *network = &learner->network;
     for (int64_t index = network->layer_count - 1, width = whole_vectors(count); index >= 0; index--) {

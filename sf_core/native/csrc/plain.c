@@ -1,4 +1,4 @@
-/* The native path for any CPU, ARM's included, and the questions that Python asks before it calls any version. */
+/* The version for any CPU, ARM's included, and the questions that Python asks before it calls any version. */
 
 #define LANES 4
 #define BLOCK_VECTORS 2

@@ -52,8 +52,10 @@ static void learn_from_tile(const Learner *learner, Minibatch minibatch, const i
     const Network *network = &learner->network;
     const Settings settings = learner->settings;
     forward(network, network->layer_count, learner->rows.obs, samples, count);
-    memset(learner->feature_gradients + network->observed, 0, (network->feature_count - network->observed) * sizeof(Feature));
-    Comparison policy = {.entropy_weight = -settings.exploration_loss_coeff, .divergence_weight = settings.kl_loss_coeff};
+    memset(learner->feature_gradients + network->observed, 0,
+           (network->feature_count - network->observed) * sizeof(Feature));
+    Comparison policy = {.entropy_weight = -settings.exploration_loss_coeff,
+                         .divergence_weight = settings.kl_loss_coeff};
     compare_policies(learner, &policy, samples, count);
 
     Feature advantages = {0}, old_values = {0}, returns = {0}, weights = {0}, of_log_prob, terms[GRAD_NORM];
@@ -69,12 +71,12 @@ static void learn_from_tile(const Learner *learner, Minibatch minibatch, const i
         float log_ratio = clamp(policy.log_ratio[s], -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT), ratio = exponential(log_ratio);
         float advantage = (advantages[s] - minibatch.mean) / minibatch.deviation;
         float gain = ratio * advantage, clipped_gain = clamp(ratio, lowest, highest) * advantage;
-        of_log_prob[s] = (gain > clipped_gain) | (log_ratio != policy.log_ratio[s]) ? 0 : -gain;
+        of_log_prob[s] = ((gain > clipped_gain) | (log_ratio != policy.log_ratio[s])) ? 0 : -gain;
 
         float change = values[s] - old_values[s], error = values[s] - returns[s];
         float clipped_error = old_values[s] + clamp(change, -value_clip, value_clip) - returns[s];
         int is_held = (fabsf(change) > value_clip) & (fabsf(clipped_error) > fabsf(error));
-        of_value[s] = is_held | !weights[s] ? 0 : weights[s] * 2 * value_weight * error;
+        of_value[s] = (is_held | !weights[s]) ? 0 : weights[s] * 2 * value_weight * error;
 
         terms[POLICY_LOSS][s] = gain > clipped_gain ? -clipped_gain : -gain;
         terms[VALUE_LOSS][s] = value_weight * (is_held ? clipped_error * clipped_error : error * error);
@@ -101,7 +103,8 @@ static void learn_from_minibatch(const Learner *learner, int64_t *samples, float
         if (learner->rows.valid[samples[i]]) total += learner->advantages[samples[count++] = samples[i]];
     double mean = total / fmax(count, 1);
     for (int64_t i = 0; i < count; i++) squares += pow(learner->advantages[samples[i]] - mean, 2);
-    Minibatch minibatch = {1 / fmax(count, 1), mean, fmax(sqrt(squares / fmax(count - 1, 1)), learner->settings.advantage_floor)};
+    Minibatch minibatch = {1 / fmax(count, 1), mean,
+                           fmax(sqrt(squares / fmax(count - 1, 1)), learner->settings.advantage_floor)};
 
     memset(learner->gradient, 0, learner->gradient_size * sizeof(float));
     memset(statistics, 0, STATISTICS * sizeof(float));

@@ -19,9 +19,11 @@ static void compute_targets(const Learner *learner, int is_first) {
     int64_t width = rows->width, samples = rows->steps * width;
 
     memcpy(learner->values, rows->values, samples * sizeof(float));
-    evaluate(&learner->network, rows->obs, settings.recompute_values ? 0 : samples, samples + width, learner->values, NULL);
+    evaluate(&learner->network, rows->obs, settings.recompute_values ? 0 : samples, samples + width, learner->values,
+             NULL);
     memcpy(learner->next_values, learner->values + width, samples * sizeof(float));
-    evaluate(&learner->network, learner->final_obs, 0, learner->final_count, learner->next_values, learner->final_samples);
+    evaluate(&learner->network, learner->final_obs, 0, learner->final_count, learner->next_values,
+             learner->final_samples);
 
     for (int64_t i = samples - 1; i >= 0; i--) {
         int ended = rows->terminated[i] || rows->truncated[i];

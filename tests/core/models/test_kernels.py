@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from sf_core.models import kernels
 
-pytestmark = pytest.mark.usefixtures("either_kernels")
+pytestmark = pytest.mark.usefixtures("every_kernel_version")
 
 PLAIN = {"elu": lambda x: torch.where(x > 0, x, x.expm1()), "tanh": torch.tanh}
 LAYOUTS = {

@@ -35,7 +35,7 @@ def relative_error(ours, plain):
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rnn_type", "nonlinearity"), [("gru", "elu"), ("lstm", "tanh")])
-def test_outputs_and_gradients_match_plain_float32(device, either_kernels, precision, rnn_type, nonlinearity):
+def test_outputs_and_gradients_match_plain_float32(device, every_kernel_version, precision, rnn_type, nonlinearity):
     config = ModelConfig(
         encoder_conv_mlp_layers=(24,),
         use_rnn=True,

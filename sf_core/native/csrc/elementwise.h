@@ -1,16 +1,5 @@
 /* Loops that PyTorch or NumPy runs in several passes, or through a slow exponential. models/kernels.py calls them. */
 
-#include "functions.h"
-
-/* A copy for each instruction set, chosen at load time. */
-#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
-#define KERNEL __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#elif defined(__x86_64__) && defined(__GLIBC__)
-#define KERNEL __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define KERNEL
-#endif
-
 typedef uint16_t bfloat16;
 
 static inline float load_float(float x) { return x; }
@@ -19,14 +8,14 @@ static inline float load_bfloat16(bfloat16 x) { return from_bits((uint32_t)x << 
 static inline bfloat16 store_bfloat16(float x) { return (to_bits(x) + 0x7fff + (to_bits(x) >> 16 & 1)) >> 16; }
 
 #define KERNELS_FOR(type)                                                                                           \
-    KERNEL void elu_##type(const type *restrict in, type *restrict out, int64_t size) {                             \
+    void EXPORTED(elu_##type)(const type *restrict in, type *restrict out, int64_t size) {                          \
         for (int64_t i = 0; i < size; i++) out[i] = store_##type(elu(load_##type(in[i])));                          \
     }                                                                                                               \
-    KERNEL void tanh_##type(const type *restrict in, type *restrict out, int64_t size) {                            \
+    void EXPORTED(tanh_##type)(const type *restrict in, type *restrict out, int64_t size) {                         \
         for (int64_t i = 0; i < size; i++) out[i] = store_##type(hyperbolic_tangent(load_##type(in[i])));           \
     }                                                                                                               \
-    KERNEL void normalize_##type(const uint8_t *restrict in, type *restrict out, const float *shift,                \
-                                 const float *scale, int64_t rows, int64_t size, float limit) {                     \
+    void EXPORTED(normalize_##type)(const uint8_t *restrict in, type *restrict out, const float *shift,             \
+                                    const float *scale, int64_t rows, int64_t size, float limit) {                  \
         for (int64_t row = 0; row < rows; row++, in += size, out += size)                                           \
             for (int64_t i = 0; i < size; i++) {                                                                    \
                 float x = (in[i] - shift[i]) * scale[i];                                                            \
@@ -39,8 +28,8 @@ KERNELS_FOR(float)
 KERNELS_FOR(bfloat16)
 
 /* Exact for up to 32,768 rows. */
-KERNEL void add_deviations(const uint8_t *restrict in, const uint8_t *centre, int32_t *restrict total,
-                           int32_t *restrict squares, int64_t rows, int64_t size) {
+void EXPORTED(add_deviations)(const uint8_t *restrict in, const uint8_t *centre, int32_t *restrict total,
+                              int32_t *restrict squares, int64_t rows, int64_t size) {
     for (int64_t row = 0; row < rows; row++, in += size)
         for (int64_t i = 0; i < size; i++) {
             int32_t deviation = in[i] - centre[i];
@@ -51,8 +40,8 @@ KERNEL void add_deviations(const uint8_t *restrict in, const uint8_t *centre, in
 
 /* Bilinear resizing of RGB bytes, in OpenCV's fixed point. `rows` and `columns` are each four lists: the pixel before
    each new one, the pixel after it, and the weights of those two. */
-KERNEL void resize_rgb(const uint8_t *restrict in, uint8_t *restrict out, const int32_t *rows, const int32_t *columns,
-                       int64_t old_width, int64_t height, int64_t width) {
+void EXPORTED(resize_rgb)(const uint8_t *restrict in, uint8_t *restrict out, const int32_t *rows,
+                          const int32_t *columns, int64_t old_width, int64_t height, int64_t width) {
     int32_t lines[2][3 * width]; /* the old rows above and below, at the new width */
     for (int64_t y = 0; y < height; y++, out += 3 * width) {
         for (int side = 0; side < 2; side++) {
