@@ -35,7 +35,7 @@ def with_standard_error(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 11))
     parser.add_argument("--jobs", type=int, default=Cpus.detect().usable, help="runs at once, each in one process")
     parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "native_learning")
     arguments = parser.parse_args()
