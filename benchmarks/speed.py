@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py
 
-The peers are installed on first use. Keep the machine otherwise idle. On two cores it takes about an hour, or under
+The peers are installed on first use. Keep the machine otherwise idle. On two cores it takes about 45 minutes, or under
 15 minutes with --quick. The pages are rewritten only when every row has a full result, and otherwise it prints them.
 """
 
