@@ -11,10 +11,10 @@ import math
 import re
 import tempfile
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import median
 
 from contenders import Run, run
-from reporting import describe_machine, draw_curves, evaluate, table, write_section
+from reporting import describe_machine, draw_curves, evaluate, table, with_standard_error, write_section
 from speed import time_once
 from workloads import OURS, SAMPLE_FACTORY, Flags, workloads
 
@@ -48,8 +48,7 @@ def when_good(done: Run) -> tuple[float, float]:
 
 
 def score(done: Run, digits: int) -> str:
-    rewards = evaluate(done.run_dir, 100)
-    return f"{fmean(rewards):.{digits}f} ± {stdev(rewards) / len(rewards) ** 0.5:.{digits}f}"
+    return with_standard_error(evaluate(done.run_dir, 100), digits)
 
 
 def shown(number: float, unit: float = 1) -> str:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from reporting import ROOT, draw_curves, reward_curve, table, write_section
+from reporting import ROOT, draw_curves, reward_curve, table, with_standard_error, write_section
 
 ENV = "doom_health_gathering_supreme"
 EPISODES = 100
@@ -40,8 +40,7 @@ def main() -> None:
         curve = curves[f"seed {seed}"] = reward_curve(arguments.train_dir / f"seed{seed}")
         reached = next((f"{point.env_steps / 1e6:.2f}M" for point in curve if point.value >= 20), "never")
         means.append(statistics.fmean(rewards))
-        error = statistics.stdev(rewards) / len(rewards) ** 0.5
-        rows.append([seed, f"{means[-1]:.1f} ± {error:.1f}", f"{statistics.fmean(objectives):.1f}", reached])
+        rows.append([seed, with_standard_error(rewards, 1), f"{statistics.fmean(objectives):.1f}", reached])
 
     header = ["Seed", "Reward ± standard error", "True objective", "Frames to a training reward of 20"]
     rows.append(["Mean", f"**{statistics.fmean(means):.1f}**", "", ""])

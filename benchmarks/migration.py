@@ -13,12 +13,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from unittest import mock
 
 import numpy as np
 from contenders import python_of, run
-from reporting import ROOT, evaluate, run_command, table, write_section
+from reporting import ROOT, evaluate, run_command, table, with_standard_error, write_section
 from workloads import OURS, SAMPLE_FACTORY
 
 from sf_envs.doom import make_doom_env
@@ -106,7 +106,7 @@ def exchange_agents(scratch: Path) -> None:
 
 
 def summary(rewards: list[float]) -> str:
-    return f"{fmean(rewards):.2f} ± {stdev(rewards) / len(rewards) ** 0.5:.2f}"
+    return with_standard_error(rewards, 2)
 
 
 def compare_frames(scratch: Path) -> None:

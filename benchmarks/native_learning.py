@@ -7,13 +7,12 @@ A run that is unfinished in --train_dir is resumed, and a finished one is only s
 
 import argparse
 import itertools
-import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
 import numpy as np
-from reporting import ROOT, evaluate, reward_curve, run_command, table, write_section
+from reporting import ROOT, evaluate, reward_curve, run_command, table, with_standard_error, write_section
 
 from sf_core.processes.cpus import Cpus
 
@@ -27,10 +26,6 @@ def mean_over_training(run_dir: Path, frames: int) -> float:
     curve = reward_curve(run_dir)
     steps, rewards = [point.env_steps for point in curve], [point.value for point in curve]
     return float(np.interp(np.linspace(0, frames, 100), steps, rewards).mean())
-
-
-def with_standard_error(values: list[float]) -> str:
-    return f"{fmean(values):,.0f} ± {stdev(values) / math.sqrt(len(values)):,.0f}"
 
 
 def main() -> None:
@@ -55,9 +50,10 @@ def main() -> None:
 
     rows = []
     for env, path in itertools.product(FRAMES, PATHS):
-        during, after = map(list, zip(*(scores[env, path, seed] for seed in arguments.seeds), strict=True))
+        during, after = zip(*(scores[env, path, seed] for seed in arguments.seeds), strict=True)
+        means = [with_standard_error(values, 0) for values in (during, after)]
         each = " / ".join(f"{score:,.0f}" for score in after)
-        rows.append([f"`{env}`, {FRAMES[env]:,}", path, with_standard_error(during), with_standard_error(after), each])
+        rows.append([f"`{env}`, {FRAMES[env]:,}", path, *means, each])
     header = ["Env and steps", "Path", "Mean reward during training", "Score after it", "Each seed's score"]
     write_section("native_learning", table(header, rows))
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -52,6 +53,10 @@ def describe_machine() -> str:
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
     kind = "with" if has_native_bfloat16() else "without"
     return f"{Cpus.detect().usable} CPUs of an {name} {kind} native bfloat16"
+
+
+def with_standard_error(values: Sequence[float], digits: int) -> str:
+    return f"{fmean(values):,.{digits}f} ± {stdev(values) / len(values) ** 0.5:,.{digits}f}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

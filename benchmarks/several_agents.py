@@ -10,12 +10,11 @@ import csv
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean, stdev
 
 import imageio_ffmpeg
 import numpy as np
 from matplotlib.image import imsave
-from reporting import PICTURES, describe_machine, run_command, table, write_section
+from reporting import PICTURES, describe_machine, run_command, table, with_standard_error, write_section
 
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.summaries import read_curve
@@ -40,8 +39,7 @@ def timed_training(run_dir: Path, *flags: str) -> str:
 
 
 def summary(games: list[dict[str, float]]) -> str:
-    rewards = [game["reward"] for game in games]
-    return f"{fmean(rewards):.1f} ± {stdev(rewards) / len(rewards) ** 0.5:.1f}"
+    return with_standard_error([game["reward"] for game in games], 1)
 
 
 def self_play(run_dir: Path) -> None:
