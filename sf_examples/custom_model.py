@@ -1,6 +1,6 @@
 """A whole model of your own, with the full command line around it.
 
-python -m sf_examples.custom_model train --env=CartPole-v1 --train_for_env_steps=30000
+python -m sf_examples.custom_model train --env=CartPole-v1 --learning_rate=0.01 --train_for_env_steps=50000
 python -m sf_examples.custom_model enjoy --save_video
 """
 

@@ -41,7 +41,8 @@ def test_the_curriculum_example_logs_changes_the_envs_and_stops():
 
 
 def test_the_model_example_has_the_whole_command_line(monkeypatch, capsys):
-    for arguments in ("train --env=CartPole-v1 --train_for_env_steps=30000", "enjoy", "eval --eval_deterministic"):
+    train = "train --env=CartPole-v1 --learning_rate=0.01 --train_for_env_steps=50000 --deterministic --seed=1"
+    for arguments in (train, "enjoy", "eval --seed=1"):
         monkeypatch.setattr(sys, "argv", ["custom_model", *arguments.split()])
         capsys.readouterr()
         with pytest.raises(SystemExit, match="0"):
