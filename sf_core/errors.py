@@ -9,7 +9,10 @@ class UsageError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run or an upload failed. The message carries any worker's traceback; the CLI exits with status 1."""
+    """A run or an upload failed; the CLI exits with status 1.
+
+    If the user's code raised an exception, the message has its traceback, and `__cause__` is that exception.
+    """
 
 
 class EnvFault(RunError):

@@ -18,6 +18,7 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
 
 EnvFactory = Callable[[], Any]
+OnFault = Callable[[str, BaseException | None], None]  # given a description, and what the env raised
 
 NO_ENV = -1
 
@@ -45,7 +46,7 @@ class EnvBatch:
     """
 
     def __init__(
-        self, spec: EnvSpec, count: int, on_fault: Callable[[str], None] | None = None, busy: np.ndarray | None = None
+        self, spec: EnvSpec, count: int, on_fault: OnFault | None = None, busy: np.ndarray | None = None
     ) -> None:
         self.spec, self.width = spec, count * spec.num_agents
         self.first = StepOutputs.allocate(spec, self.width)
@@ -71,7 +72,7 @@ class EnvBatch:
         out.truncated.fill(False)
         out.valid.fill(True)
         finished: FinishedEpisodes = []
-        faults: dict[int, str] = {}  # by the env's first batch index
+        faults: dict[int, tuple[str, BaseException | None]] = {}  # by the env's first batch index
         for member, action in zip(self._members, self._decode(actions), strict=True):
             self._busy[0] = member.context.env_index
             try:
@@ -83,17 +84,17 @@ class EnvBatch:
                     ) from error
                 if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # a new env would do the same
                     raise
-                faults[member.first_index] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
+                faults[member.first_index] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip(), error
         self._busy[0] = NO_ENV
         for index, source in self._non_finite_outputs(out):
-            faults.setdefault(index - index % self.spec.num_agents, f"gave NaN or infinity as its {source}.")
+            faults.setdefault(index - index % self.spec.num_agents, (f"gave NaN or infinity as its {source}.", None))
 
         if not faults:
             self.rebuilt_indices = []
             return finished
         self.rebuilt_indices = [first + offset for first in faults for offset in range(self.spec.num_agents)]
         for first_index, fault in faults.items():
-            self._rebuild(self._members[first_index // self.spec.num_agents], fault, out)
+            self._rebuild(self._members[first_index // self.spec.num_agents], *fault, out)
         return [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
 
     def ended_games(self) -> list[int]:
@@ -139,10 +140,10 @@ class EnvBatch:
                 raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
         self._busy[0] = NO_ENV
 
-    def _rebuild(self, member: _Member, fault: str, out: StepOutputs) -> None:
+    def _rebuild(self, member: _Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
         if self._on_fault is None:
             raise EnvFault(f"Env {member.context.env_index} {fault} Return finite numbers.")
-        self._on_fault(f"env {member.context.env_index}, which {fault}")
+        self._on_fault(f"env {member.context.env_index}, which {fault}", error)
         self._busy[0] = member.context.env_index
         with contextlib.suppress(Exception, SystemExit):  # it is broken already
             member.close()

@@ -69,6 +69,27 @@ class CloudpickleWrapper(Generic[Value]):
         return {"_pickled": self._pickled}
 
 
+class SentException(CloudpickleWrapper[BaseException | None]):
+    """An exception on its way to the runner, where it becomes the cause of a `RunError`."""
+
+    def __init__(self, error: BaseException | None) -> None:
+        super().__init__(error, "The exception")
+
+    def __getstate__(self) -> dict[str, Any]:
+        with contextlib.suppress(UsageError):
+            return super().__getstate__()
+        return {"value": None}
+
+    def received(self) -> BaseException | None:
+        """Return the exception, or None if it could not be pickled or rebuilt.
+
+        It has no traceback, whose frames would keep a serial run's shared memory.
+        """
+        with contextlib.suppress(Exception):
+            return self.value and self.value.with_traceback(None)
+        return None
+
+
 class CloudpickledEnvFactory:
     """An env factory that can be sent to another process.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sf_core.errors import RankLost, RunError, UsageError
+from sf_core.processes.cloudpickled import SentException
 
 
 class Report:
@@ -61,6 +62,7 @@ class Failed(Report):
 
     cause: str  # follows "The NAME "
     kind: Literal["recovered", "crash", "signal", "error", "usage", "final", "rank_lost"] = "crash"
+    exception: SentException = field(default=SentException(None), compare=False)
 
 
 def describe_failure(error: BaseException) -> Failed:
@@ -68,7 +70,7 @@ def describe_failure(error: BaseException) -> Failed:
         return Failed(str(error), "usage")
     if isinstance(error, RunError):
         return Failed(f"stopped. {error}", "rank_lost" if isinstance(error, RankLost) else "final")
-    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip(), "error")
+    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip(), "error", SentException(error))
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,11 @@ def supervise(
 
     def note_failure(process: ProcessId, failure: Failed) -> None:
         if not (errors or signals.received or stop_began):
-            if not recover(process, failure):
-                errors.append(_as_error(process, failure))
+            try:
+                if not recover(process, failure):
+                    errors.append(_as_error(process, failure))
+            except TooManyFaults as end:
+                errors.append(_caused(RunError(str(end)), failure.exception.received()))
         elif _ends_the_run(process, failure, restarting=any(isinstance(each, RestartRun) for each in errors)):
             errors.append(_as_error(process, failure))
         else:  # nothing is lost, and a signal to the whole job kills simulators too
@@ -82,12 +85,19 @@ def _ends_the_run(process: ProcessId, failure: Failed, restarting: bool) -> bool
     return loses_work or failure.kind in ("usage", "final")
 
 
-def _as_error(process: ProcessId | str, failure: Failed) -> Exception:
-    return UsageError(failure.cause) if failure.kind == "usage" else RunError(f"The {process} {failure.cause}")
+def _as_error(process: ProcessId | str, failure: Failed, exception: Exception | None = None) -> Exception:
+    if failure.kind == "usage":
+        return UsageError(failure.cause)
+    return _caused(RunError(f"The {process} {failure.cause}"), exception or failure.exception.received())
+
+
+def _caused(error: RunError, cause: BaseException | None) -> RunError:
+    error.__cause__ = cause
+    return error
 
 
 def _own(error: BaseException) -> BaseException:
     """Return what to raise for an exception in the runner's own process."""
     if isinstance(error, RestartRun) or not isinstance(error, Exception):  # such as a callback's sys.exit
         return error
-    return RunError(str(error)) if isinstance(error, TooManyFaults) else _as_error("runner", describe_failure(error))
+    return _as_error("runner", describe_failure(error), error)

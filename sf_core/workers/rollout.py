@@ -12,7 +12,7 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.seeds import derive_seeds, seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
-from sf_core.processes.cloudpickled import CloudpickledEnvFactory
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory, SentException
 from sf_core.processes.messages import Command, Failed
 from sf_core.processes.timing import STEPPING, YIELDING
 from sf_core.processes.worker import Loop, Worker
@@ -143,8 +143,8 @@ class RolloutWorker(Worker):
             self.event_loop.report(GameResults(matchmaker.results))
             matchmaker.results = []
 
-    def _report_rebuild(self, fault: str) -> None:
-        self.event_loop.report(Failed(f"lost {fault}", "recovered"))
+    def _report_rebuild(self, fault: str, error: BaseException | None) -> None:
+        self.event_loop.report(Failed(f"lost {fault}", "recovered", SentException(error)))
 
     def _request_actions(self, group: RolloutGroup) -> None:
         assert group.position is not None

@@ -91,7 +91,8 @@ def test_a_game_that_breaks_is_not_learned_from():
             return [np.float32([np.nan, 0])] * 2 if self.clock == 2 else observations, *rest
 
     faults = []
-    batches = [batch.trajectories.valid.any() for _, batch in batches_of(Breaking, 6, on_fault=faults.append)]
+    played = batches_of(Breaking, 6, on_fault=lambda text, _: faults.append(text))
+    batches = [batch.trajectories.valid.any() for _, batch in played]
     assert len(faults) == 90 and batches and not any(batches)
 
 

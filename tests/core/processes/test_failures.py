@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -15,9 +16,12 @@ from running import (
     is_learning,
     pid_of,
     run_command,
+    train_quickly,
     wait_until,
 )
+from toy_envs import Steady
 
+import sf_core
 from sf_core.workers import env_probe as probing
 
 
@@ -80,3 +84,35 @@ def test_a_slow_start_shows_progress_or_names_the_flag(fault, monkeypatch, capsy
     assert run_command("train", **flags, heartbeat_reporting_interval=4) == 0  # less than the four take together
     output = capsys.readouterr()
     assert "starting env probe" in output.out and "starting rollout worker 0: env " in output.out and not output.err
+
+
+@pytest.mark.parametrize("source", ["callback", "reset", "step"])
+@pytest.mark.parametrize("serial", [True, False])
+def test_the_users_exception_is_the_cause_of_the_error(source, serial):
+    class Pruned(Exception):
+        pass
+
+    def fail(*arguments, **keywords):
+        raise Pruned("enough", 7)
+
+    env = Steady if source == "callback" else type("Failing", (Steady,), {source: _in_training(source, fail)})
+    with pytest.raises(sf_core.RunError) as caught:
+        train_quickly(env, 10**6, callback=fail, serial_mode=serial, num_workers=1, max_restarts=1)
+    assert type(caught.value.__cause__) is Pruned and caught.value.__cause__.args == ("enough", 7)
+
+
+def _in_training(method, replacement):
+    def call(self, *arguments, **keywords):
+        self.trains = getattr(self, "trains", sf_core.env_context().training)
+        return (replacement if self.trains else getattr(Steady, method))(self, *arguments, **keywords)
+
+    return call
+
+
+def test_an_exception_that_cannot_be_pickled_is_still_reported():
+    def make_env():
+        raise ValueError("the env's own words", threading.Lock())
+
+    with pytest.raises(sf_core.RunError, match="the env's own words") as caught:
+        train_quickly(make_env, 256, serial_mode=False)
+    assert caught.value.__cause__ is None
