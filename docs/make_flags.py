@@ -7,12 +7,14 @@ from sf_core.config.command_line import argument_shape, describe_default
 from sf_core.config.defaults import IMAGE_DEFAULTS
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.config.sources import SourcesConfig
 from sf_core.envs.registry import installed_families
 
 HEAD = """# Flag reference
 
 `python docs/make_flags.py` writes this page. A default may be followed by those for an env with images, and for env
-families. Every command but `pull` and `report` takes the flags of the run folder, and `sweep` those of `train`.
+families. Every command but `pull` and `report` takes the flags of the first two tables. `sweep` and `search` take
+all those of `train`, and `search` also has the flags of `sweep` for the back end and for Slurm.
 """
 
 
@@ -20,13 +22,14 @@ def page() -> str:
     families = sorted(installed_families(), key=lambda family: str(family.options.__doc__))
     tuned = {"images": IMAGE_DEFAULTS} | {str(family.options.__doc__): family.defaults for family in families}
     commands = {
-        "train": [*TRAINING_SECTIONS.values(), *(family.options for family in families)],
+        "train": [SourcesConfig, *TRAINING_SECTIONS.values(), *(family.options for family in families)],
         "enjoy": [playback.EnjoyConfig],
         "eval": [playback.EvalConfig],
         "export": [playback.ExportConfig],
-        "push": [playback.PushConfig, playback.RunPathConfig],
+        "push": [playback.PushConfig],
         "pull": [playback.PullConfig],
         "sweep": list(sweep.SWEEP_SECTIONS),
+        "search": [sweep.SearchConfig],
         "report": [sweep.ReportConfig],
     }
     lines = [HEAD]

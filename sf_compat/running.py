@@ -84,7 +84,7 @@ class Runner:
         """Train, and return an ExperimentStatus. Bad settings raise UsageError."""
         try:
             with command(), translated(self.cfg, trains=True) as (flags, code, resolved):
-                self._summary_seconds, self._window = resolved.experiment_summaries_interval, resolved.stats_avg
+                self._summary_seconds, self._window = resolved.experiment_summaries_interval or 0, resolved.stats_avg
                 self._notify(lambda observer: observer.on_start(self))
                 stopped_by = train_with(flags, code | {"callback": self._after_update}).stopped_by
             status = SUCCESS if stopped_by is None else INTERRUPTED
@@ -137,6 +137,6 @@ def run_rl(cfg: Cfg) -> int:
 def enjoy(cfg: Cfg) -> tuple[int, float]:
     """Play the trained agent, and return an ExperimentStatus and the mean episode reward."""
     with command(), translated(cfg, trains=False) as (flags, code, _):
-        episodes, stopped_by = enjoy_with(flags, code)
+        episodes, stopped_by, _ = enjoy_with(flags, code)
     reward = fmean(episode["reward"] for episode in episodes) if episodes else float("nan")
     return SUCCESS if stopped_by is None else INTERRUPTED, reward

@@ -3,15 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from sf_core.api import collect, load_policy, train
+from sf_core.api import collect, evaluate, load_curves, load_policy, record_video, search, train
 from sf_core.cli import main
 from sf_core.config.flags import Inherit, flag
 from sf_core.envs.context import EnvContext, env_context
 from sf_core.envs.family import EnvFamily
 from sf_core.errors import RunError, UsageError
+from sf_core.searching.result import SearchResult
 from sf_core.training.result import TrainResult
 
 if TYPE_CHECKING:
+    from sf_core.experiment.scores import Score
     from sf_core.models.custom import Samples
     from sf_core.playback.collection import Transitions
     from sf_core.playback.policy import Policy
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 else:
     # These need PyTorch, which takes seconds to import.
     _HOMES = {"Samples": "models.custom", "Transitions": "playback.collection", "Policy": "playback.policy"}
-    _HOMES["TrainingRun"] = "training.callback"
+    _HOMES |= {"TrainingRun": "training.callback", "Score": "experiment.scores"}
 
     def __getattr__(name: str) -> type:
         if name not in _HOMES:
@@ -34,14 +36,20 @@ __all__ = [
     "Policy",
     "RunError",
     "Samples",
+    "Score",
+    "SearchResult",
     "TrainResult",
     "TrainingRun",
     "Transitions",
     "UsageError",
     "collect",
     "env_context",
+    "evaluate",
     "flag",
+    "load_curves",
     "load_policy",
     "main",
+    "record_video",
+    "search",
     "train",
 ]

@@ -1,6 +1,7 @@
 """The command line. PyTorch is imported only after the flags have been checked, so mistakes are answered at once."""
 
 import itertools
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sf_core import commands
-from sf_core.commands import CODE_KEYWORDS, Code
+from sf_core.commands import CODE_KEYWORDS, Code, Flags
 from sf_core.config.command_line import parse_flags
 from sf_core.config.defaults import IMAGE_DEFAULTS
 from sf_core.config.flags import build_section
@@ -19,18 +20,20 @@ from sf_core.config.playback import (
     ExportConfig,
     PullConfig,
     PushConfig,
-    RunPathConfig,
 )
-from sf_core.config.sections import TRAINING_SECTIONS, LocationConfig
-from sf_core.config.sweep import SWEEP_SECTIONS, ReportConfig
+from sf_core.config.sections import LocationConfig, WrappersConfig
+from sf_core.config.sources import SourcesConfig
+from sf_core.config.sweep import SEARCH_SECTIONS, SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
+from sf_core.experiment.config_file import training_sections
+from sf_core.experiment.folder import RunFolder
 
 StoppedBy = signal.Signals | None
 
 # What `train --help` shows.
 COMMON_FLAGS = (
-    *("env", "env_kwargs", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
+    *("config", "env", "env_kwargs", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
     *("train_for_env_steps", "train_for_seconds", "eval_every_env_steps", "with_wandb"),
     *("device", "num_workers", "num_envs_per_worker", "serial_mode", "deterministic"),
     *("encoder_mlp_layers", "use_rnn", "rollout", "batch_size", "num_epochs"),
@@ -39,41 +42,43 @@ COMMON_FLAGS = (
 
 
 def train(arguments: Sequence[str], code: Code) -> StoppedBy:
-    """Train an agent, or carry on training one."""
-    sections = [*TRAINING_SECTIONS.values(), *installed_options()]
+    """Train an agent, or carry on training the run in FOLDER."""
+    sections, arguments = [*training_sections(), SourcesConfig], _with_names(arguments)
     of_families = {str(family.options.__doc__): family.defaults for family in installed_families()}
     defaults = {"images": IMAGE_DEFAULTS} | of_families
     typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults, common=COMMON_FLAGS)
-    return commands.train_with(typed, code).stopped_by
+    return commands.train_with(*commands.for_training(typed, code)).stopped_by
 
 
 def enjoy(arguments: Sequence[str], code: Code) -> StoppedBy:
-    """Watch a trained agent, or USER/NAME from the Hub. Record it, or score and publish it."""
-    return commands.enjoy_with(_parse_playback(_with_repository(arguments), "enjoy", EnjoyConfig), code).stopped_by
+    """Watch the agent in FOLDER, or USER/NAME from the Hub. Record it, or score and publish it."""
+    return commands.enjoy_with(
+        *_parse_playback(_with_names(arguments, hub=True), "enjoy", EnjoyConfig, code)
+    ).stopped_by
 
 
 def evaluate(arguments: Sequence[str], code: Code) -> StoppedBy:
-    """Score a trained agent over many episodes, played in parallel."""
-    return commands.evaluate_with(_parse_playback(arguments, "eval", EvalConfig), code)
+    """Score the agent in FOLDER over many episodes, played in parallel."""
+    return commands.evaluate_with(*_parse_playback(_with_names(arguments), "eval", EvalConfig, code))[1]
 
 
 def export(arguments: Sequence[str], code: Code) -> StoppedBy:
-    """Write a trained agent as ONNX, from raw observation to action."""
-    commands.export_with(_parse_playback(arguments, "export", ExportConfig), code)
+    """Write the agent in FOLDER as ONNX, from raw observation to action."""
+    commands.export_with(*_parse_playback(_with_names(arguments), "export", ExportConfig, code))
     return None
 
 
 def push(arguments: Sequence[str], code: Code) -> StoppedBy:
-    """Publish a trained agent on the Hugging Face Hub as USER/NAME, without playing it."""
-    typed = _parse_playback(_with_repository(arguments), "push", PushConfig, RunPathConfig)
-    path = typed.pop("experiment_dir", None)
-    commands.push_with(typed | (commands.location_of(path) if path else {}))
+    """Publish the agent in FOLDER on the Hugging Face Hub as USER/NAME, without playing it."""
+    commands.push_with(_parse_playback(_with_names(arguments, hub=True), "push", PushConfig, {})[0])
     return None
 
 
 def pull(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Download the agent USER/NAME from the Hugging Face Hub into train_dir/NAME."""
-    typed = parse_flags(_with_repository(arguments), "sample-forge pull", str(pull.__doc__), [PullConfig], {})
+    names, flags = _leading_names(arguments, most=1)
+    flags = [*(f"--hf_repository={name}" for name in names), *flags]
+    typed = parse_flags(flags, "sample-forge pull", str(pull.__doc__), [PullConfig], {})
     if "hf_repository" not in typed:
         raise UsageError("Name the repository to download: sample-forge pull USER/NAME")
     commands.pull_with(typed["hf_repository"], typed)
@@ -82,16 +87,13 @@ def pull(arguments: Sequence[str], code: Code) -> StoppedBy:
 
 def sweep(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train over a grid of flags and seeds, here or on Slurm, and rank the runs. Flags may come from FILE.toml."""
-    from sf_core.sweeping.sweep import run_sweep
-    from sf_core.sweeping.sweep_file import with_file
+    return commands.sweep_with(*_parse_many_runs(arguments, "sweep", SWEEP_SECTIONS, code))
 
-    if any(code.values()):
-        raise UsageError("A sweep's runs are programs of their own, and get no code. Name one with --train_script.")
-    files, flags = _leading_names(arguments, most=1)
-    training = [*TRAINING_SECTIONS.values(), *installed_options()]
-    about = f"{sweep.__doc__} Every flag of `sample-forge train` applies too."
-    typed = parse_flags(flags, "sample-forge sweep", about, SWEEP_SECTIONS, {}, training)
-    return run_sweep(with_file(Path(files[0]).expanduser(), typed) if files else typed)
+
+def search(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Tune flags with Optuna, here or on Slurm, and write the best as a config file. Flags may come from FILE.toml."""
+    result = commands.search_with(*_parse_many_runs(arguments, "search", SEARCH_SECTIONS, code))
+    return result if isinstance(result, signal.Signals) else None
 
 
 def report(arguments: Sequence[str], code: Code) -> StoppedBy:
@@ -115,6 +117,7 @@ COMMANDS = {
     "push": push,
     "pull": pull,
     "sweep": sweep,
+    "search": search,
     "report": report,
 }
 
@@ -146,17 +149,33 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
     return 0 if stopped_by is None else 128 + stopped_by
 
 
-def _parse_playback(arguments: Sequence[str], command: str, *own: type) -> dict[str, Any]:
-    families = installed_options()
-    sections = [LocationConfig, *own, *(families if command in ("enjoy", "eval") else [])]
-    others = [*families, *TRAINING_SECTIONS.values(), *PLAYBACK_SECTIONS]
-    return parse_flags(arguments, f"sample-forge {command}", str(COMMANDS[command].__doc__), sections, {}, others)
+def _parse_playback(arguments: Sequence[str], command: str, own: type, code: Code) -> tuple[Flags, Code]:
+    of_envs = [WrappersConfig, *installed_options()] if command in ("enjoy", "eval") else []
+    sections, others = [LocationConfig, own, *of_envs, SourcesConfig], [*training_sections(), *PLAYBACK_SECTIONS]
+    typed = parse_flags(arguments, f"sample-forge {command}", str(COMMANDS[command].__doc__), sections, {}, others)
+    return commands.for_playback(typed, code, own)
 
 
-def _with_repository(arguments: Sequence[str]) -> list[str]:
-    """Turn USER/NAME straight after the command into --hf_repository."""
-    names, flags = _leading_names(arguments, most=1)
-    return [*(f"--hf_repository={name}" for name in names), *flags]
+def _parse_many_runs(arguments: Sequence[str], command: str, own: Sequence[type], code: Code) -> tuple[Flags, Code]:
+    """Parse a command that also takes every flag of `train`, and a config file straight after its name."""
+    files, flags = _leading_names(arguments, most=1)
+    about = f"{COMMANDS[command].__doc__} Every flag of `sample-forge train` applies too."
+    flags = [*(f"--config={file}" for file in files), *flags]
+    typed = parse_flags(flags, f"sample-forge {command}", about, [*own, SourcesConfig], {}, training_sections())
+    typed, code = commands.for_training(typed, code, *own)
+    return ({"experiment": Path(files[0]).stem} if files else {}) | typed, code
+
+
+def _with_names(arguments: Sequence[str], hub: bool = False) -> list[str]:
+    """Turn a run's path straight after the command into --experiment_dir, and with `hub`, USER/NAME into its flag."""
+    names, flags = _leading_names(arguments, most=1 + hub)
+    named = {"hf_repository" if hub and not _is_path(name) else "experiment_dir": name for name in names}
+    return [*(f"--{flag}={name}" for flag, name in named.items()), *flags] if len(named) == len(names) else [*arguments]
+
+
+def _is_path(name: str) -> bool:
+    """Tell a run's path from a repository's name. One that could be either is a path if there is a run at it."""
+    return bool(re.match(r"[./~]|train_dir/|.*/.*/", name)) or RunFolder(Path(name)).is_run
 
 
 def _leading_names(arguments: Sequence[str], most: int | None = None) -> tuple[list[str], list[str]]:

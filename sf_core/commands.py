@@ -1,21 +1,21 @@
 """What each command does with its flags and the user's code. PyTorch is imported only once the flags are checked."""
 
 import contextlib
-import os
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sf_core.config.flags import build_section
 from sf_core.config.playback import EnjoyConfig, EvalConfig, ExportConfig, PushConfig, TrustConfig
-from sf_core.config.sections import LocationConfig, RecoveryConfig
+from sf_core.config.sections import ConsoleConfig, LocationConfig, ModelConfig, RecoveryConfig, WrappersConfig
 from sf_core.distributed.rendezvous import Rendezvous
-from sf_core.envs.registry import env_factory, name_of
+from sf_core.envs.registry import installed_options, name_of
 from sf_core.errors import UsageError
+from sf_core.experiment.config_file import expanded, training_sections
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.logs import log_to_console
+from sf_core.experiment.logs import log_to_console, silenced
 from sf_core.experiment.settings import load_playback_settings, load_settings, saved_settings_for
+from sf_core.extras import require_extra
 from sf_core.process_state import restoring_python_generator, searching_the_working_directory
 from sf_core.processes.rank import Rank
 from sf_core.processes.resources import restoring_descriptor_limit
@@ -24,7 +24,9 @@ from sf_core.stopping import Interrupted, StopSignals
 from sf_core.training.result import TrainResult
 
 if TYPE_CHECKING:
+    from sf_core.experiment.scores import Score
     from sf_core.playback.enjoy import Played
+    from sf_core.searching.result import SearchResult
     from sf_core.training.job import UserCode
 
 Flags = dict[str, Any]
@@ -41,17 +43,30 @@ def command() -> Iterator[None]:
         yield
 
 
-def train_with(flags: Flags, code: Code) -> TrainResult:
+def for_training(flags: Flags, code: Code, *own: type) -> tuple[Flags, Code]:
+    """Name the envs that are passed as code, and add a config file's flags for training and for the `own` sections."""
     flags, code = with_env_names(flags, code)
+    return expanded(flags, *own, *training_sections()), code
+
+
+def for_playback(flags: Flags, code: Code, own: type) -> tuple[Flags, Code]:
+    """Do the same for a command that uses a trained agent, and whose own section is `own`."""
+    flags, code = with_env_names(flags, {**code, "eval_env": None})
+    typed, flags = flags, expanded(flags, own, LocationConfig, ModelConfig, WrappersConfig, *installed_options())
+    return {name: value for name, value in flags.items() if name != "eval_env_kwargs" or name in typed}, code
+
+
+def train_with(flags: Flags, code: Code) -> TrainResult:
     rank, patience = Rank.detect(), build_section(RecoveryConfig, flags).rank_timeout_sec
-    with StopSignals() as signals:  # first, because PyTorch's import does not take kindly to an interruption
+    # Signals come first, because PyTorch's import does not take kindly to an interruption.
+    with StopSignals() as signals, silenced(build_section(ConsoleConfig, flags).hides_log):
         with contextlib.suppress(Interrupted):
             rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
             with rendezvous.broadcasting_failure():
                 settings = load_settings(
                     flags, earlier=rendezvous.exchange(saved_settings_for(flags) if rank.is_main else None)[0]
                 )
-                env_factory(code.get("env", settings.config.run.env), settings.config.env_options)  # refuses a name now
+                settings.env_factory(code.get("env"))  # refuses a name now
                 with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
                     with restoring_python_generator():  # rich draws from it when it is first imported
                         from sf_core.launch.train import run_training
@@ -60,8 +75,23 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
 
 
+def sweep_with(flags: Flags, code: Code) -> signal.Signals | None:
+    from sf_core.sweeping.sweep import run_sweep
+
+    with silenced(build_section(ConsoleConfig, flags).quiet):
+        return run_sweep(flags, code)
+
+
+def search_with(flags: Flags, code: Code) -> "SearchResult | signal.Signals":
+    require_extra("search", "optuna", "A search")
+    with restoring_python_generator():  # its libraries draw from it when they are first imported
+        from sf_core.searching.search import run_search
+
+    with silenced(build_section(ConsoleConfig, flags).quiet):
+        return run_search(flags, code)
+
+
 def enjoy_with(flags: Flags, code: Code) -> "Played":
-    flags, code = with_env_names(flags, {**code, "eval_env": None})
     wanted = build_section(EnjoyConfig, flags)
     if wanted.hf_repository and not wanted.push_to_hub and "experiment" not in flags:
         flags["experiment"] = flags.pop("hf_repository")  # USER/NAME, so that no run of the user's own is in the way
@@ -73,8 +103,7 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
     return run_playback(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
 
 
-def evaluate_with(flags: Flags, code: Code) -> signal.Signals | None:
-    flags, code = with_env_names(flags, {**code, "eval_env": None})
+def evaluate_with(flags: Flags, code: Code) -> "tuple[Score | None, signal.Signals | None]":
     wanted, settings = build_section(EvalConfig, flags), load_playback_settings(flags, EvalConfig, {})
     with fork_server():
         from sf_core.evaluation.command import run_evaluation
@@ -83,7 +112,6 @@ def evaluate_with(flags: Flags, code: Code) -> signal.Signals | None:
 
 
 def export_with(flags: Flags, code: Code) -> None:
-    flags, code = with_env_names(flags, {**code, "eval_env": None})
     wanted, settings = build_section(ExportConfig, flags), load_playback_settings(flags, ExportConfig, {}, "read")
 
     from sf_core.playback.export import run_export
@@ -105,11 +133,6 @@ def pull_with(repository: str, flags: Flags) -> None:
     hub.check_name(repository)
     location = build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags})
     download.pull(repository, location, build_section(TrustConfig, flags).trust_author)
-
-
-def location_of(run_dir: str | Path) -> Flags:
-    place = Path(os.path.normpath(Path(run_dir).expanduser().absolute()))
-    return {"train_dir": place.parent, "experiment": place.name}
 
 
 def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:

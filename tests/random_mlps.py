@@ -41,7 +41,10 @@ def random_model(rng: random.Random):
     def toss():
         return rng.random() < 0.5
 
+    spec = random_spec(rng)
+    keys = [field.key for field in spec.observations.fields]
     config = ModelConfig(
+        critic_obs_keys=tuple(rng.sample(keys, rng.randrange(len(keys)))),
         encoder_mlp_layers=layers(1),
         measurement_mlp_layers=layers(0),
         decoder_mlp_layers=layers(0),
@@ -55,7 +58,7 @@ def random_model(rng: random.Random):
         policy_head_gain=0.5,
     )
     torch.manual_seed(rng.getrandbits(32))
-    model = ActorCritic(random_spec(rng), config)
+    model = ActorCritic(spec, config)
     disturb(model, 0.05)
     return model
 

@@ -7,23 +7,26 @@ from pathlib import Path
 COMMANDS = {
     "sbatch": """
         last=$(sed -n 's/^#SBATCH --array=0-\\([0-9]*\\).*/\\1/p' "$1")
-        cp "$1" "$QUEUE/script"
+        id=$((7 + $(ls "$QUEUE" | grep -c ^script)))
+        cp "$1" "$QUEUE/script$id"
         env > "$QUEUE/environment"
-        for task in $(seq 0 "$last"); do
-            export SLURM_JOB_ID=7$task SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$task SLURM_JOB_NODELIST=node
-            touch "$QUEUE/7_$task" "$QUEUE/again$task"
-            (while rm "$QUEUE/again$task"; do bash "$QUEUE/script"; echo $? > "$QUEUE/status$task"; done
-                rm "$QUEUE/7_$task") >/dev/null 2>&1 &
+        for task in $(seq 0 "${last:-0}"); do
+            export JOB=$id SLURM_JOB_ID=$id SLURM_JOB_NODELIST=node
+            [ "$last" ] && export JOB=${id}_$task SLURM_JOB_ID=$id$task SLURM_ARRAY_JOB_ID=$id SLURM_ARRAY_TASK_ID=$task
+            touch "$QUEUE/$JOB" "$QUEUE/again$JOB"
+            (while rm "$QUEUE/again$JOB"; do bash "$QUEUE/script$id"; echo $? > "$QUEUE/status$JOB"; done
+                rm "$QUEUE/$JOB") >/dev/null 2>&1 &
         done
-        echo Submitted batch job 7
+        echo Submitted batch job $id
     """,
     "srun": """
         while [[ $1 == -* || $1 == *.out || $1 == *.err ]]; do shift; done
-        echo $$ > "$QUEUE/7_$SLURM_ARRAY_TASK_ID"
+        echo $$ > "$QUEUE/$JOB"
         exec "$@"
     """,
-    "squeue": 'ls "$QUEUE" | grep ^7_ || true',
-    "scontrol": '[ "$1" = requeue ] && touch "$QUEUE/again${2#7_}"',
+    "squeue": 'ls "$QUEUE" | grep ^[0-9] || true',
+    "scontrol": '[ "$1" = requeue ] && touch "$QUEUE/again$2"',
+    "scancel": 'task=$(cat "$QUEUE/$1"); kill $(cat /proc/$task/task/*/children); sleep 1; kill -KILL $task',
 }
 
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from running import TRUST, run_program
+from running import TRUST, as_arguments, run_program
 from stand_in_hub import Repository
 
 import sf_core
@@ -23,14 +23,19 @@ TINY = {"train_for_env_steps": 1, "batch_size": 32, "num_batches_per_epoch": 1, 
 TINY |= {"num_workers": 1, "num_envs_per_worker": 2, "serial_mode": True, "learner_threads": 1}
 SHORT = {"train": [f"--{name}={value}" for name, value in TINY.items()], "eval": ["--max_num_episodes=1"]}
 SHORT |= {"sweep": [*SHORT["train"], "--backend=local", "--train_for_env_steps=256"]}  # its report needs an episode
-SHORT |= {"enjoy": ["--max_num_episodes=1", "--max_num_frames=16"]}
+ONE_TRIAL = {"trials": 1, "finalists": 1, "num_seeds": 1, "eval_episodes": 1}
+SHORT |= {
+    "search": [*SHORT["train"], *as_arguments(ONE_TRIAL)],
+    "enjoy": ["--max_num_episodes=1", "--max_num_frames=16"],
+}
 # What a page takes for granted.
 GIVEN = {"watching": "sample-forge train --env=doom_basic --preset=fast"}
 
 
 @pytest.fixture
 def tiny_training(monkeypatch):
-    train = sf_core.train
+    train, search = sf_core.train, sf_core.search
+    monkeypatch.setattr(sf_core, "search", lambda *env, **flags: search(*env, **flags | TINY | ONE_TRIAL))
     monkeypatch.setattr(sf_core, "train", lambda *env, **flags: train(*env, **flags | TINY))
 
 
@@ -56,6 +61,8 @@ def run_line(line, monkeypatch):
     arguments += SHORT.get(verb, [])
     if verb in ("pull", "enjoy") and "USER/NAME" in line:
         arguments += TRUST
+    if "--num_seeds=5" in arguments:
+        arguments += ["--num_seeds=2"]
     if "--with_pbt" in arguments:
         arguments += ["--num_envs_per_worker=1", "--timelimit=0.05"]
     if "--envpool" in arguments:

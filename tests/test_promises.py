@@ -24,7 +24,7 @@ from sf_core.cli import COMMANDS
 from sf_core.envs.registry import installed_families
 
 HERE = Path(__file__).parent
-MADE_BY_US = {"Policy", "TrainingRun", "TrainResult", "Transitions", "Samples", "EnvContext"}
+MADE_BY_US = {"Policy", "TrainingRun", "TrainResult", "Transitions", "Samples", "EnvContext", "Score", "SearchResult"}
 
 
 def arguments_of(name, function):

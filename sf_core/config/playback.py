@@ -76,13 +76,6 @@ class PullConfig(TrustConfig):
 
 
 @dataclass(frozen=True)
-class RunPathConfig:
-    """Run folder by its path"""
-
-    experiment_dir: str = flag("", "In place of --train_dir and --experiment.", short="-d")
-
-
-@dataclass(frozen=True)
 class PushConfig:
     """Publishing"""
 

@@ -64,6 +64,15 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class WrappersConfig:
+    """Env wrappers"""
+
+    env_wrappers: tuple[str, ...] = flag(
+        (), "Wrappers to apply in turn: one of Gymnasium's, or module:Name. Each may have arguments, as Name(1, x=2)."
+    )
+
+
+@dataclass(frozen=True)
 class RecoveryConfig:
     """Recovery"""
 
@@ -214,6 +223,10 @@ class ModelConfig:
     value_head_gain: float = flag(1.0, "Scale of the value head's first weights.", above=0)
     rescale_actions: bool = flag(
         True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
+    )
+    obs_keys: tuple[str, ...] = flag((), "The keys of a Dict observation to use. Default: all.", inherit=FIXED)
+    critic_obs_keys: tuple[str, ...] = flag(
+        (), "Keys that the critic alone sees. A played or exported policy does not need them.", inherit=FIXED
     )
     obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
     obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0, at_most=LARGEST_FLOAT)
@@ -408,12 +421,32 @@ class SavingConfig:
     keep_checkpoints: int = flag(2, "Periodic checkpoints to keep.", at_least=1)
     save_milestones_sec: float = flag(-1.0, "Seconds between checkpoints that are never deleted. 0 or less: none.")
     save_best_every_sec: float = flag(5.0, "Seconds between checks for a new best score.", above=0)
-    save_best_metric: str = flag("reward", "Episode statistic that decides the best, such as true_objective.")
-    save_best_after: int = flag(100_000, "Frames before a best checkpoint is saved.", at_least=0)
+    save_best_metric: str = flag("reward", "Episode statistic that decides the best, such as is_success.")
+    save_best_after: int = flag(100_000, "Frames before a best checkpoint is saved. With evaluation: 0.", at_least=0)
     stats_avg: int = flag(100, "Episodes that scores are averaged over.", at_least=1, at_most=LARGEST_INT)
-    experiment_summaries_interval: float = flag(10.0, "Seconds between TensorBoard points.", above=0)
+    summary_every_env_steps: int | None = flag(
+        None,
+        "Frames between the curves' points. 0: none. Default: a hundredth of the budget, in 1 to 10 whole batches.",
+        at_least=0,
+        before=0,
+    )
+    experiment_summaries_interval: float | None = flag(None, "Also add a point every so many seconds.", above=0)
     summaries_use_frameskip: bool = flag(True, "Count frames in curves and budgets. False counts the agent's steps.")
     log_to_file: bool = flag(True, "Keep the log in the run's sf_log.txt.", inherit=NEVER)
+
+
+@dataclass(frozen=True)
+class ConsoleConfig:
+    """Console"""
+
+    quiet: bool = flag(
+        False, "Print nothing but warnings and errors. The run's log file stays complete.", inherit=NEVER
+    )
+    progress_bar: bool = flag(False, "The same, but with a progress bar.", inherit=NEVER)
+
+    @property
+    def hides_log(self) -> bool:
+        return self.quiet or self.progress_bar
 
 
 @dataclass(frozen=True)
@@ -433,7 +466,9 @@ class WandbConfig:
 class PeriodicEvaluationConfig:
     """Evaluation during training"""
 
-    eval_every_env_steps: int = flag(0, "Frames between evaluations, whose curves are eval/*. 0: none.", at_least=0)
+    eval_every_env_steps: int = flag(
+        0, "Frames between evaluations, which also choose the best checkpoint. 0: none.", at_least=0
+    )
     eval_episodes: int = flag(10, "Episodes in each evaluation.", at_least=1, at_most=1_000_000)
     eval_env: str = flag("", "Env to evaluate on. Default: the one that is trained on.")
     eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
@@ -445,6 +480,7 @@ class Config:
 
     location: LocationConfig
     run: RunConfig
+    wrappers: WrappersConfig
     recovery: RecoveryConfig
     layout: LayoutConfig
     cuda: CudaConfig
@@ -455,6 +491,7 @@ class Config:
     policies: PoliciesConfig
     pbt: PbtConfig
     saving: SavingConfig
+    console: ConsoleConfig
     wandb: WandbConfig
     evaluation: PeriodicEvaluationConfig
     env_options: Any

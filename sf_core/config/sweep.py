@@ -1,4 +1,4 @@
-"""The settings of a sweep, and of the report that ranks runs."""
+"""The settings of a sweep, of a search, and of the report that ranks runs."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +12,9 @@ from sf_core.errors import UsageError
 class RankingConfig:
     """Ranking"""
 
-    metric: str = flag("reward/reward", "The TensorBoard curve whose last point ranks a run. Higher is better.")
+    metric: str = flag(
+        "reward/reward", "The curve, or episode statistic, whose last point ranks a run. Higher is better."
+    )
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,33 @@ class SweepConfig:
 
     grid: dict[str, Any] | None = flag(None, "FLAG=A,B,... for each flag to vary. Every combination is run.")
     num_seeds: int = flag(1, "Runs of each combination, with seeds that count up from --seed, or from 1.", at_least=1)
-    backend: Literal["local", "slurm"] = flag("local", "Run them on this machine, or as a Slurm job array.")
+
+
+@dataclass(frozen=True)
+class SearchConfig:
+    """Search"""
+
+    search_space: dict[str, Any] | None = flag(
+        None,
+        "FLAG=LOW:HIGH or FLAG=A,B,... for each flag to tune. Default: PPO's main flags, less those that are given.",
+    )
+    trials: int | None = flag(None, "Settings to try. Default: 40, or as many as --search_seconds allows.", at_least=1)
+    search_seconds: float | None = flag(None, "Wall-clock time to aim for, the finalists included.", above=0)
+    metric: str = flag("reward", "The episode statistic to raise, in a last evaluation. A curve's tag needs none.")
+    target_score: float | None = flag(None, "Look for the settings that reach this score soonest, not for the best.")
+    finalists: int = flag(3, "Leading settings that are run again on new seeds, before one is named.", at_least=1)
+    num_seeds: int = flag(3, "Those seeds.", at_least=1, at_most=1000)
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    """Back end"""
+
+    backend: Literal["local", "slurm"] = flag("local", "Train on this machine, or in Slurm jobs.")
     max_parallel: int | None = flag(
-        None, "Runs at a time. Default: one for each GPU, or else for each CPU; 256 on Slurm.", at_least=1
+        None,
+        "Runs at a time. Default: one for each GPU, or else each CPU. On Slurm, 256, or 8 in a search.",
+        at_least=1,
     )
     train_script: str | None = flag(None, "Module that trains each run, in place of `sample-forge train`.")
 
@@ -58,4 +84,5 @@ class SlurmConfig:
             raise UsageError("A Slurm option holds a line break or a control character. Take it out.")
 
 
-SWEEP_SECTIONS = (SweepConfig, SlurmConfig, RankingConfig)
+SWEEP_SECTIONS = (SweepConfig, BackendConfig, SlurmConfig, RankingConfig)
+SEARCH_SECTIONS = (SearchConfig, BackendConfig, SlurmConfig)

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 Episode = dict[str, float]  # reward, len (in frames), and whatever the env reports in its last info
 
+SUCCESS = "is_success"
 MONITOR_NAMES = {"r": "RecordEpisodeStatistics_reward", "l": "RecordEpisodeStatistics_len"}  # Sample Factory's
 
 
@@ -23,7 +24,7 @@ def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> 
     episode = {"reward": reward, "len": float(frames)}
     if not last_info:
         return episode
-    reported = {name: last_info[name] for name in ("true_objective", "is_success") if name in last_info}
+    reported = {name: last_info[name] for name in ("true_objective", SUCCESS) if name in last_info}
     if isinstance(monitor := last_info.get(MONITOR), Mapping):
         reported |= {name: monitor[key] for key, name in MONITOR_NAMES.items() if key in monitor}
     extra = last_info.get(EXTRA_STATISTICS, {})
@@ -54,10 +55,15 @@ def _mean(value: Any) -> float:
     return float(numbers.mean()) if numbers.size else math.nan
 
 
-def mean_episode(episodes: Sequence[Episode]) -> Episode:
-    """Average each statistic over the episodes that have it."""
+def by_statistic(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """List each statistic's values in the episodes that have it. One that reports no success counts as a failure."""
     names = dict.fromkeys(name for episode in episodes for name in episode)
-    return {name: fmean(episode[name] for episode in episodes if name in episode) for name in names}
+    return {name: [each.get(name, 0.0) for each in episodes if name in each or name == SUCCESS] for name in names}
+
+
+def mean_episode(episodes: Sequence[Episode]) -> Episode:
+    """Average each statistic."""
+    return {name: fmean(values) for name, values in by_statistic(episodes).items()}
 
 
 def objective_of(episode: Episode) -> float:

@@ -96,10 +96,13 @@ def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, rend
             "function that needs none."
         ) from None
     if options.env_agents:
-        return gym.vector.SyncVectorEnv(
-            [functools.partial(_numbered(make, options.env_agents), **arguments)] * options.env_agents
-        )
+        return make_vector(functools.partial(make, **arguments), options.env_agents)
     return _collecting_frames(make(**arguments)) if render_mode else make(**arguments)
+
+
+def make_vector(make_env: Callable[[], Any], count: int) -> Any:
+    """Make a vector env of `count` single envs, which it steps in turn."""
+    return gym.vector.SyncVectorEnv([_numbered(make_env, count)] * count)
 
 
 def _numbered(make: Callable[..., Any], count: int) -> Callable[..., Any]:

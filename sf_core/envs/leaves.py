@@ -9,7 +9,6 @@ from sf_core.errors import UsageError
 
 Path = tuple[str | int, ...]
 
-FILTER = "gymnasium.wrappers.FilterObservation"
 FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.OneOf)
 
 
@@ -36,9 +35,10 @@ def check_fixed_size(space: spaces.Space, role: str, within: Path = ()) -> None:
             isinstance(leaf, spaces.Text) and leaf.min_length == leaf.max_length
         ):
             where = f"{role} {'/'.join(map(str, path))!r}" if path else f"The {role.lower()} space"
-            drop = f" If the agent can do without it, leave it out with {FILTER}." * (
-                role == "Observation" and bool(path)
-            )
+            drop = ""
+            if role == "Observation" and isinstance(space, spaces.Dict):
+                others = " ".join(str(key) for key in space.spaces if key != path[0])
+                drop = f" If the agent can do without it, choose the other keys: --obs_keys {others}"
             raise UsageError(
                 f"{where} is a {type(leaf).__name__} space, which has no fixed size. "
                 f"Wrap the env so that it uses a Box or a discrete space, padded to its largest size.{drop}"

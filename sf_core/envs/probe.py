@@ -17,10 +17,12 @@ from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import Game, as_game, is_game
 from sf_core.envs.infos import gathered, is_list_of_infos
+from sf_core.envs.keys import ObservationKeys
 from sf_core.envs.leaves import check_fixed_size
 from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
+from sf_core.envs.signature import signature_of
 from sf_core.envs.spec import AgentSpec, EnvSpec
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 from sf_core.envs.wrappers import warn_of_ignored_conventions
@@ -31,23 +33,27 @@ log = logging.getLogger(__name__)
 SPACES = ("observation_space", "action_space")
 # These wrappers would raise on a faulty env before we could give a clearer message.
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+ALL_KEYS = ObservationKeys()
 
 
-def probe_env(make_env: EnvFactory, rescale_actions: bool, device: str = "cpu") -> EnvSpec:
+def probe_env(
+    make_env: EnvFactory, rescale_actions: bool, device: str = "cpu", keys: ObservationKeys = ALL_KEYS
+) -> EnvSpec:
     """Build an env, reset it, step it once, close it and return its spec. Raises UsageError if the env is faulty."""
     with building(EnvContext(device=device)):
         env = make_env()
     try:
+        signature = signature_of(env)
         while type(env) in ADDED_BY_MAKE:
             env = env.env
         _require_methods(env)
         with building(EnvContext(device=device)):  # some envs start their simulator only at the first reset
             if is_game(env):
-                spec = _try_a_turn(as_game(env), rescale_actions)
+                spec = _try_a_turn(as_game(env), rescale_actions, keys)
             else:
-                spec = _try_a_step(env, _read_spaces(env, rescale_actions))
+                spec = _try_a_step(env, _read_spaces(env, rescale_actions, keys))
         warn_of_ignored_conventions(env, spec)
-        spec = dataclasses.replace(spec, reward_shaping=_default_shaping(env))
+        spec = dataclasses.replace(spec, reward_shaping=_default_shaping(env), signature=signature)
     except EnvFault as fault:
         raise UsageError(str(fault)) from None
     finally:
@@ -68,22 +74,23 @@ def _require_methods(env: Any) -> None:
         raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
 
 
-def _read_spaces(env: Any, rescale_actions: bool) -> EnvSpec:
+def _read_spaces(env: Any, rescale_actions: bool, keys: ObservationKeys) -> EnvSpec:
     size, found = batch_size_of(env), []
     for name in SPACES:
         holders = (env, getattr(env, "unwrapped", env)) if size else ()
         singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
-        found.append(_checked_space(name, next(singles, getattr(env, name, None))))
+        found.append(_checked_space(name, next(singles, getattr(env, name, None)), keys))
     spec = _spec_of(env, found, rescale_actions)
     return dataclasses.replace(spec, num_agents=size, can_draw=False) if size else spec
 
 
-def _checked_space(name: str, space: Any) -> spaces.Space:
+def _checked_space(name: str, space: Any, keys: ObservationKeys) -> spaces.Space:
     if not isinstance(space, spaces.Space):
         kind = f"{type(space).__module__}.{type(space).__name__}"
         raise EnvFault(
             f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
         )
+    space = keys.select(space) if name == "observation_space" else space
     check_fixed_size(space, name.partition("_")[0].title())
     return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
 
@@ -100,11 +107,11 @@ def _default_shaping(env: Any) -> Any:
         return json.loads(json.dumps(env.get_default_reward_shaping()))
 
 
-def _try_a_turn(game: Game, rescale_actions: bool) -> EnvSpec:
+def _try_a_turn(game: Game, rescale_actions: bool, keys: ObservationKeys) -> EnvSpec:
     if not game.agents:
         raise EnvFault("The env has no agents. List them in possible_agents.")
     waiting = game.reset(0)
-    pairs = [[_checked_space(name, game.space(name, agent)) for name in SPACES] for agent in game.agents]
+    pairs = [[_checked_space(name, game.space(name, agent), keys) for name in SPACES] for agent in game.agents]
     distinct = [pair for agent_index, pair in enumerate(pairs) if pairs.index(pair) == agent_index]
     gives_masks = any(MASK_KEY in info for _, info in waiting.values())
     first, *others = (_with_mask(_spec_of(game.env, pair, rescale_actions), gives_masks) for pair in distinct)
@@ -194,6 +201,16 @@ def check_observation(
         if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and value.dtype != wanted:
             notes.add(f"{name} {mismatch} It is converted. {fix}")
     return notes
+
+
+def batch_shape_of(spec: EnvSpec, observation: Any) -> tuple[int, ...]:
+    """Return (N,) for a batch of N observations, and () for anything else."""
+    field = min(spec.observations.fields, key=lambda field: isinstance(field, ObjectField))
+    value = field.find(observation)
+    if isinstance(field, ObjectField):
+        return (len(value),) if isinstance(value, list | tuple) and value not in field.space else ()
+    shape = _as_array(value).shape
+    return shape[:1] if shape and shape[1:] == field.space.shape else ()
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -5,14 +5,16 @@ import copy
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
 import gymnasium as gym
 
 from sf_core.envs.family import EnvFamily
-from sf_core.envs.gymnasium_envs import GymnasiumOptions, make_from_callable, make_registered
+from sf_core.envs.gymnasium_envs import GymnasiumOptions, for_one_env, make_from_callable, make_registered, make_vector
+from sf_core.envs.named_wrappers import NamedWrapper, make_wrapped
+from sf_core.envs.vector_options import VectorOptions
 from sf_core.errors import UsageError, did_you_mean
 
 ENTRY_POINT_GROUP = "sample_forge.env_families"
@@ -72,14 +74,26 @@ def is_label(name: str) -> bool:
     return name.startswith("<")
 
 
-def env_factory(env: Env, options: Any, render_mode: str | None = None) -> Callable[[], Any]:
+def env_factory(
+    env: Env, options: Any, render_mode: str | None = None, wrappers: Sequence[str] = ()
+) -> Callable[[], Any]:
     """Return a callable that makes the env in any process. Raises UsageError for an unknown name."""
+    if wrappers and isinstance(options, VectorOptions) and options.env_agents and not options.envpool:
+        return functools.partial(
+            make_vector, env_factory(env, for_one_env(options), None, wrappers), options.env_agents
+        )
+    if wrappers:
+        found = [
+            (each, each.find(each.module and _import(each.module, f"--env_wrappers {each.text}")))
+            for each in map(NamedWrapper.parse, wrappers)
+        ]
+        return functools.partial(make_wrapped, env_factory(env, options, render_mode), found)
     if isinstance(env, str) and (family := family_of(env)) is not GYMNASIUM:
         return functools.partial(family.make, env, options, render_mode)
-    found = _look_up(env) if isinstance(env, str) else env
-    if callable(found):
-        return functools.partial(make_from_callable, found, options, render_mode)
-    return functools.partial(make_registered, self_contained(found), options, render_mode)
+    source = _look_up(env) if isinstance(env, str) else env
+    if callable(source):
+        return functools.partial(make_from_callable, source, options, render_mode)
+    return functools.partial(make_registered, self_contained(source), options, render_mode)
 
 
 def self_contained(spec: gym.envs.registration.EnvSpec) -> gym.envs.registration.EnvSpec:
@@ -98,7 +112,7 @@ def _attribute(module: object, dotted_name: str) -> Any:
 def _look_up(name: str) -> Any:
     """Return the Gymnasium spec with this id, or else the function or class that "module:name" refers to."""
     module_name, _, env_id = name.rpartition(":")
-    module = _import(module_name, name) if module_name else None
+    module = _import(module_name, f"--env={name}") if module_name else None
     if env_id not in gym.registry and module and callable(found := _attribute(module, env_id)):  # it may be called Pong
         return found
     for family in installed_families():
@@ -117,10 +131,10 @@ def _look_up(name: str) -> Any:
     raise UsageError(f"Unknown env {name!r}. {hint}")
 
 
-def _import(module: str, name: str) -> Any:
+def _import(module: str, flag: str) -> Any:
     if module.endswith(".py") or not all(part for part in module.split(".")) or "/" in module:
-        raise UsageError(f"--env={name} must begin with a module's name, not a file's: my_package.my_module:make_env.")
+        raise UsageError(f"{flag} must begin with a module's name, not a file's: my_package.my_module:make_env.")
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(f"--env={name} cannot be imported: {error}. Install it or put it on PYTHONPATH.") from None
+        raise UsageError(f"{flag} cannot be imported: {error}. Install it or put it on PYTHONPATH.") from None

@@ -1,6 +1,6 @@
 """The description of an env that buffers, models and checkpoints are built from."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sf_core.envs.actions import ActionLayout
+from sf_core.envs.keys import parts_by_key
 from sf_core.envs.masks import MaskReader
 from sf_core.envs.observations import MASK_KEY, Arrays, ObservationLayout
 from sf_core.envs.plain_spaces import from_plain, to_plain
@@ -37,6 +38,7 @@ class EnvSpec:
     agents: tuple[AgentSpec, ...] = ()  # empty unless the env is multi-agent
     other_kinds: tuple["EnvSpec", ...] = ()  # the specs of agent kinds 1, 2, ...
     reward_shaping: Any = None  # the env's own scheme, if it lets one be set
+    signature: str = ""  # see `signature_of`
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # refuses an unsupported space now
@@ -134,6 +136,17 @@ class EnvSpec:
         """Describe the spaces and frameskip as plain values, for a checkpoint."""
         both = {"observation": to_plain(self.observation_space), "action": to_plain(self.action_space)}
         return both | {"frameskip": self.frameskip, "mask_in_info": self.mask_in_info}
+
+    def without_keys(self, keys: Collection[str]) -> "EnvSpec":
+        """Return the spec of an env that does not observe these keys."""
+        parts = [(key, part) for key, part in parts_by_key(self.observation_space).items() if key not in keys]
+        return replace(self, observation_space=spaces.Dict(parts)) if parts and keys else self
+
+    def with_keys_of(self, other: "EnvSpec", keys: Collection[str]) -> "EnvSpec":
+        """Return the spec of an env that also observes those of these keys that `other` has, as `other` does."""
+        own = parts_by_key(self.observation_space)
+        added = {key: part for key, part in parts_by_key(other.observation_space).items() if key in keys}
+        return replace(self, observation_space=spaces.Dict(list((added | own).items()))) if own and added else self
 
     def fits(self, other: "EnvSpec") -> bool:
         """Return whether a model built for one spec works on the other."""

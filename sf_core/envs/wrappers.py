@@ -15,7 +15,7 @@ INNER = ("env", "venv", "vec_env", "par_env", "aec_env", "envs", "vec_envs")
 
 def warn_of_ignored_conventions(env: Any, spec: EnvSpec) -> None:
     """Warn of normalising wrappers, which no checkpoint saves, and of an `action_masks()` method, never called."""
-    layers = list(_layers(env, set()))
+    layers = layers_of(env)
     for layer in filter(_keeps_running_statistics, layers):
         log.warning(
             "%s keeps running statistics that no checkpoint holds, so a resumed or played agent meets another env, and "
@@ -29,8 +29,12 @@ def warn_of_ignored_conventions(env: Any, spec: EnvSpec) -> None:
         )
 
 
+def layers_of(env: Any) -> list[Any]:
+    """List the env and everything that it wraps. Of a vector env, only the first sub-env is followed."""
+    return list(_layers(env, set()))
+
+
 def _layers(env: Any, seen: set[int]) -> Iterator[Any]:
-    """Yield the env and everything that it wraps. Of a vector env, only the first sub-env is followed."""
     env = env[0] if isinstance(env, list | tuple) and env else env
     if hasattr(env, "__dict__") and id(env) not in seen:
         seen.add(id(env))

@@ -6,12 +6,11 @@ import signal
 
 from sf_core.config.playback import EvalConfig
 from sf_core.envs.episodes import Episode
-from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
 from sf_core.evaluation.wiring import wire_evaluation
 from sf_core.evaluation.worker import Evaluated, EvaluationSetup
 from sf_core.experiment.players import load_players
-from sf_core.experiment.scores import IF_ENDLESS, average_line, interval_line, player_lines, write_csv
+from sf_core.experiment.scores import IF_ENDLESS, Score, average_line, interval_line, player_lines, score_of, write_csv
 from sf_core.experiment.settings import Settings
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import choose_device
@@ -34,16 +33,18 @@ PROGRESS_SECONDS = 5.0
 STUCK_REPORTS = 4  # in a row, without a new episode
 
 
-def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> signal.Signals | None:
-    """Play the episodes and log their scores. Returns the signal that cut it short, if one did."""
+def run_evaluation(
+    settings: Settings, wanted: EvalConfig, code: UserCode
+) -> tuple[Score | None, signal.Signals | None]:
+    """Play the episodes and log their score. Returns it if any episode ended, and any signal that cut it short."""
     config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
     device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
-    make_env = CloudpickledEnvFactory(env_factory(code.env or config.run.env, config.env_options))
+    make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
     with StopSignals() as signals:
         try:
-            spec = EnvProbe(config.model.rescale_actions, False, silence_limit, signals, str(device)).spec_of(make_env)
+            spec = EnvProbe(config.model, False, silence_limit, signals, str(device)).spec_of(make_env)
         except Interrupted:
-            return signals.received
+            return None, signals.received
         players, weights = load_players(settings, wanted, spec, code.custom), []
         for player in filter(None, players.loaded):
             weights.append(SharedWeights(player.model))
@@ -65,13 +66,15 @@ def run_evaluation(settings: Settings, wanted: EvalConfig, code: UserCode) -> si
     if 0 < len(episodes) < count:
         log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)
     log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
-    if episodes:
-        log.info(interval_line(episodes))
-    if episodes and wanted.csv_folder_name is not None:
+    if not episodes:
+        return None, signals.received
+    score = score_of(episodes, first.env_steps if (first := players.loaded[0]) else 0)
+    log.info(interval_line(score))
+    if wanted.csv_folder_name is not None:
         path = settings.folder.path / wanted.csv_folder_name / f"eval_p{config.location.policy_index}.csv"
         write_csv(path, episodes)
         log.info("Saved %s", path)
-    return signals.received
+    return score, signals.received
 
 
 def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:

@@ -1,57 +1,31 @@
-"""Evaluation during training: the learner publishes snapshots, and the runner logs what the evaluator scores."""
+"""The runner's side of evaluation during training: it logs the evaluator's scores, and tells the learner of them."""
 
 import itertools
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from sf_core.envs.episodes import Episode
+from sf_core.envs.episodes import SUCCESS, Episode, by_statistic
+from sf_core.evaluation.publisher import EvaluationDue, KeepSnapshot, SaveSnapshotIfBest
 from sf_core.evaluation.worker import Evaluated
 from sf_core.processes.messages import Report
 from sf_core.processes.process_id import ProcessId, Role
-from sf_core.training.listener import RunnerListener
+from sf_core.training.listener import RunnerListener, Send
 from sf_core.training.progress import Progress, episode_scalars
-from sf_core.workers.learner import LearnerWorker
-from sf_core.workers.learner_listener import LearnerListener
-from sf_core.workers.snapshots import Snapshots
+from sf_core.training.records import warn_of_unknown_metric
 
 log = logging.getLogger(__name__)
 
 LAST_EVALUATION_SECONDS = 120.0  # an episode may never end
 
 
-@dataclass(frozen=True)
-class EvaluationDue(Report):
-    """A learner has published a snapshot for its evaluator."""
-
-    policy: int
-    env_steps: int
-
-
-class SnapshotPublisher(LearnerListener):
-    """Publishes a learner's weights for its evaluator, each time that an evaluation is due."""
-
-    def __init__(self, learner: LearnerWorker, snapshots: Snapshots, due_at_start: bool) -> None:
-        self._learner, self._snapshots, self._due_at_start = learner, snapshots, due_at_start
-
-    def on_restore(self) -> None:
-        if self._due_at_start:
-            self._snapshots.weights.publish(self._learner.algorithm.model, self._learner.algorithm.env_steps)
-
-    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
-        learner, env_steps = self._learner, self._learner.algorithm.env_steps
-        if self._snapshots.due(env_steps_before, env_steps):
-            with learner.timed("publishing weights"):
-                self._snapshots.weights.publish(learner.algorithm.model, env_steps)
-            learner.event_loop.report(EvaluationDue(learner.setup.policy, env_steps))
-
-
 class EvaluationListener(RunnerListener):
     """Records each policy's evaluations, and holds up the end of a run for the last."""
 
-    def __init__(self, progress: Sequence[Progress], due_at_start: Sequence[bool]) -> None:
-        self._progress = progress
+    def __init__(
+        self, progress: Sequence[Progress], due_at_start: Sequence[bool], best_metric: str, send: Send
+    ) -> None:
+        self._progress, self._best_metric, self._send = progress, best_metric, send
         self._scores = [
             EvaluationScores(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
         ]
@@ -63,8 +37,13 @@ class EvaluationListener(RunnerListener):
         match report:
             case EvaluationDue(policy, env_steps):
                 self._scores[policy].expect(env_steps)
-            case Evaluated():
-                self._scores[report.policy].record(report)
+            case Evaluated(env_steps, [], False, policy):
+                self._send(KeepSnapshot(policy, env_steps))
+            case Evaluated(env_steps, _, _, policy) if means := self._scores[policy].record(report):
+                if self._best_metric in means:
+                    self._send(SaveSnapshotIfBest(policy, env_steps, means[self._best_metric]))
+                elif self._best_metric != SUCCESS:  # an env may report only its successes
+                    warn_of_unknown_metric(self._best_metric, means)
         return False
 
     def on_replaced(self, process: ProcessId) -> None:
@@ -105,19 +84,23 @@ class EvaluationScores:
         """Drop the episodes so far, since a new evaluator plays the newest snapshot from the start."""
         self._episodes = []
 
-    def record(self, report: Evaluated) -> None:
+    def record(self, report: Evaluated) -> dict[str, float]:
+        """Add a report's episodes. If it completes an evaluation, return the mean of each statistic."""
         if report.env_steps <= self._scored_at:
-            return
+            return {}
         self._episodes += [episode for _, episode in report.episodes]
         if not report.complete:
-            return
-        names = dict.fromkeys(name for episode in self._episodes for name in episode)
-        scalars: dict[str, float] = {}
-        for name in names:
-            scalars |= episode_scalars(f"eval/{name}", [each[name] for each in self._episodes if name in each])
+            return {}
+        statistics, scalars = by_statistic(self._episodes), dict[str, float]()
+        for name, values in statistics.items():
+            scalars |= episode_scalars(f"eval/{name}", values)
+        means = {name: scalars[f"eval/{name}"] for name in statistics}
+        self._progress.evaluation = scalars
         self._progress.points += [(tag, value, report.env_steps) for tag, value in scalars.items()]
-        reward, count = scalars["eval/reward"], len(self._episodes)
-        log.info(f"Evaluation{self._whose} at {report.env_steps:,} frames: reward {reward:.2f} over {count} episodes")
+        score = f"reward {means['reward']:.2f}" + (
+            f" and success rate {means[SUCCESS]:.0%}" if SUCCESS in means else ""
+        )
+        log.info(f"Evaluation{self._whose} at {report.env_steps:,} frames: {score} over {len(self._episodes)} episodes")
 
         if any(due < report.env_steps for due in self._due) and not self._warned:
             self._warned = True
@@ -126,3 +109,4 @@ class EvaluationScores:
             )
         self._scored_at = report.env_steps
         self._episodes, self._due = [], [due for due in self._due if due > report.env_steps]
+        return means

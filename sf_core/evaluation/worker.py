@@ -33,7 +33,7 @@ class EvaluationSetup:
 
 @dataclass(frozen=True)
 class Evaluated(Report):
-    """Episodes that an evaluator has played since its last report."""
+    """Episodes that an evaluator has played since its last report. One with none says that it has begun."""
 
     env_steps: int  # that the weights were trained for
     episodes: list[tuple[int, Episode]]  # with the game of each
@@ -96,6 +96,7 @@ class EvaluationWorker(Worker):
         self._env_steps = max((weights.refresh(model, previous) for weights, model in pairs), default=0)
         if self._env_steps == previous:
             return None
+        self.event_loop.report(Evaluated(self._env_steps, [], False, self._policy))
         self._turn_seeds = itertools.count(self._seed + 1)
         with own_randomness(self._seed):
             self._envs.restart()

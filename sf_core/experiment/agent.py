@@ -8,8 +8,9 @@ from sf_core.config.flags import build_section, flags_of
 from sf_core.config.resolve import inherited
 from sf_core.config.sections import ModelConfig, RunConfig
 from sf_core.envs.gymnasium_envs import as_batch_of_one, for_one_env
+from sf_core.envs.keys import ObservationKeys
 from sf_core.envs.probe import probe_env
-from sf_core.envs.registry import Env, env_factory, family_of
+from sf_core.envs.registry import Env, family_of
 from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
@@ -45,9 +46,10 @@ def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec,
 
 def probe_one(settings: Settings, env: Env, device: str) -> tuple[EnvSpec, Any]:
     """Run `env_to_play`, building the envs in this process."""
-    rescales = settings.config.model.rescale_actions
+    rescales, keys = settings.config.model.rescale_actions, ObservationKeys.of(settings.config.model)
     return env_to_play(
-        lambda options: probe_env(env_factory(env, options), rescales, device), settings.config.env_options
+        lambda options: probe_env(settings.env_factory(env, options), rescales, device, keys),
+        settings.config.env_options,
     )
 
 
@@ -78,7 +80,12 @@ def saved_model(folder: RunFolder) -> tuple[ModelConfig, Mapping[str, str]]:
 def load_agent(
     checkpoint: Checkpoint, spec: EnvSpec, config: ModelConfig, encoder_names: Mapping[str, str], custom: CustomParts
 ) -> ActorCritic:
-    """Build a model for acting and load the checkpoint's weights into it, leaving out any extra head."""
+    """Build a model for acting and load the checkpoint's weights into it, leaving out any extra head.
+
+    The env may lack the critic's own keys. The model's spec has them all the same.
+    """
+    if config.critic_obs_keys and "spaces" in checkpoint:
+        spec = spec.with_keys_of(EnvSpec.from_plain(checkpoint["spaces"]), config.critic_obs_keys)
     with restoring_torch_generator():
         model = ActorCritic(spec, config, custom=custom.for_acting())
     weights = {name: tensor for name, tensor in checkpoint["model"].items() if not name.startswith("extra_head.")}

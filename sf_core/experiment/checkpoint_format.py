@@ -35,6 +35,7 @@ NAMES_ON_DISK = {
     rf"{_TRUNK}\.core\.layers\.(?P<layer>\d+)": "{role}core.core.{rest}_l{layer}",
     rf"{_TRUNK}\.(?P<part>encoder|core)\.custom\.module": "{role}{part}.{rest}",
     r"network\.decoders\.(?P<trunk>\d)": "{role}decoder.mlp.{rest}",
+    r"network\.privileged_critic": "privileged_critic.{rest}",
     r"network\.value_head": "critic_linear.{rest}",
     r"network\.policy_head\.linear": "action_parameterization.distribution_linear.{rest}",
     r"network\.policy_head": "action_parameterization.{rest}",

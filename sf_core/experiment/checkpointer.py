@@ -67,9 +67,19 @@ class Checkpointer:
             log.info("Saved %s", self._store.save_milestone(self.pack(algorithm)))
 
     def save_if_best(self, algorithm: Algorithm, score: float) -> None:
+        """Save the current state as the best, if this mean of training episodes is."""
         due = algorithm.train_step > self._first_step and algorithm.env_steps >= self._saving.save_best_after
-        if self._writes and due and self._best + BEST_MARGIN < score < math.inf:
-            checkpoint = self.pack(algorithm) | {"best_performance": score}
+        if due and score > self._best + BEST_MARGIN:
+            self._save_best(algorithm, self.pack(algorithm), score)
+
+    def save_snapshot_if_best(self, algorithm: Algorithm, snapshot: Checkpoint, score: float) -> None:
+        """Save an earlier state as the best, if its evaluation is. A tie goes to the one that is trained further."""
+        if snapshot["env_steps"] >= self._saving.save_best_after and score >= self._best:
+            self._save_best(algorithm, snapshot, score)
+
+    def _save_best(self, algorithm: Algorithm, checkpoint: Checkpoint, score: float) -> None:
+        if self._writes and score < math.inf:
+            checkpoint = checkpoint | {"best_performance": score}
             log.debug("Saved %s", self._store.save_best(checkpoint, self._saving.save_best_metric))
             self._best = score
             self._saved_step = min(self._saved_step, algorithm.train_step - 1)  # the latest must hold the new best

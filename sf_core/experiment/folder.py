@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -140,6 +140,22 @@ class RunFolder:
         for inner in self.path.glob("*/**/checkpoint_p0"):
             raise UsageError(f"{self.path} holds another run, {inner.parent}, {advice}")
         shutil.rmtree(self.path)
+
+
+def find_runs(places: Iterable[Path]) -> list[RunFolder]:
+    """List the runs in `places`, once each. Every place must be a run, or hold some at any depth."""
+    runs: dict[Path, RunFolder] = {}
+    for place in places:
+        found = []
+        for parent, inner, _ in os.walk(place.expanduser()):
+            inner.sort()
+            if (run := RunFolder(Path(parent))).is_run:
+                found.append(run)
+                inner.clear()
+        if not found:
+            raise UsageError(f"There is no run in {place}. Name run folders, or folders that hold some.")
+        runs |= {run.path.resolve(): run for run in found}
+    return list(runs.values())
 
 
 @contextmanager

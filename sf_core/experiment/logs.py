@@ -21,6 +21,7 @@ _LOGGER = logging.getLogger("sf_core")
 class _Destination:
     file: logging.Handler | None = None
     prefix: str = ""  # with one, only warnings are shown
+    quiet: bool = False  # the same, without a prefix
     warnings: dict[str, logging.LogRecord] = field(default_factory=dict)  # so far, by their text
 
 
@@ -39,7 +40,7 @@ class _Router(logging.Handler):
             destination.file.handle(record)
         if is_warning:
             print(f"Warning: {destination.prefix}{text}", file=sys.stderr, flush=True)
-        elif record.levelno >= logging.INFO and not destination.prefix:
+        elif record.levelno >= logging.INFO and not (destination.prefix or destination.quiet):
             print(text, flush=True)
 
 
@@ -67,6 +68,11 @@ def log_to_console() -> Iterator[None]:
 def only_warnings(prefix: str) -> contextlib.AbstractContextManager[None]:
     """Print only warnings, each after `prefix`, in a process whose console another process reports to."""
     return _sending(prefix=prefix)
+
+
+def silenced(quiet: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Print only warnings, if `quiet`. A log file still gets everything."""
+    return _sending(quiet=quiet)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ class Player(NamedTuple):
     spec: EnvSpec
     config: ModelConfig
     custom: CustomParts
+    env_steps: int  # that it was trained for
 
 
 @dataclass(frozen=True)
@@ -109,4 +110,4 @@ def _load_player(
     if config.rescale_actions != own.rescale_actions and spec.kinds[kind].has_box_actions:
         raise UsageError(f"{name} was trained with another --rescale_actions, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
-    return Player(model, spec.kinds[kind], config, custom.for_acting())
+    return Player(model, model.spec, config, custom.for_acting(), checkpoint["env_steps"])

@@ -3,26 +3,47 @@
 import csv
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
-import numpy as np
-
-from sf_core.envs.episodes import Episode, objective_of
+from sf_core.envs.episodes import SUCCESS, Episode, mean_episode, objective_of
 from sf_core.experiment.atomic import writing
+from sf_core.experiment.intervals import CONFIDENCE, confidence_interval
 
-CONFIDENCE = 0.95
 IF_ENDLESS = "If the env has no time limit, give it one, as --env_kwargs max_episode_steps=N does for a Gymnasium id."
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")  # to a spreadsheet
 
 
+@dataclass(frozen=True)
+class Score:
+    """The result of evaluating one checkpoint."""
+
+    mean: float  # of the episodes' rewards
+    std: float  # their standard deviation, or NaN for one episode
+    confidence_interval: tuple[float, float]  # Student's, at 95%, for the mean. It is infinite for one episode
+    success_rate: float | None  # if the env reports info["is_success"]
+    env_steps: int  # that the checkpoint was trained for
+    episodes: list[Episode] = field(repr=False)  # the statistics of each, such as "reward" and "len"
+
+
+def score_of(episodes: list[Episode], env_steps: int) -> Score:
+    rewards = [episode["reward"] for episode in episodes]
+    spread, success_rate = stdev(rewards) if len(rewards) > 1 else math.nan, mean_episode(episodes).get(SUCCESS)
+    return Score(fmean(rewards), spread, confidence_interval(rewards), success_rate, env_steps, episodes)
+
+
 def average_line(episodes: Sequence[Episode]) -> str:
-    """Format the mean reward and the mean true objective."""
+    """Format the mean reward and the mean true objective, after the success rate if there is one."""
     if not episodes:
         return "No episode finished, so there is no score."
     reward = fmean(episode["reward"] for episode in episodes)
     objective = fmean(map(objective_of, episodes))
-    return f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}"
+    line, rate = (
+        f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}",
+        mean_episode(episodes).get(SUCCESS),
+    )
+    return line if rate is None else f"Success rate: {rate:.1%}\n{line}"
 
 
 def player_lines(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]:
@@ -38,25 +59,15 @@ def player_lines(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]
     return lines
 
 
-def interval_line(episodes: Sequence[Episode]) -> str:
-    """Format Student's confidence interval for the mean reward."""
-    rewards = [episode["reward"] for episode in episodes]
-    if len(rewards) < 2:
+def interval_line(score: Score) -> str:
+    """Format the confidence interval for the mean reward."""
+    if len(score.episodes) < 2:
         return "A confidence interval needs two episodes or more."
-    mean, spread = fmean(rewards), stdev(rewards)
-    margin = student_quantile(len(rewards) - 1) * spread / math.sqrt(len(rewards))
+    low, high = score.confidence_interval
     return (
-        f"{CONFIDENCE:.0%} confidence interval: {mean - margin:.3f} to {mean + margin:.3f} "
-        f"({len(rewards)} episodes, standard deviation {spread:.3f})"
+        f"{CONFIDENCE:.0%} confidence interval: {low:.3f} to {high:.3f} "
+        f"({len(score.episodes)} episodes, standard deviation {score.std:.3f})"
     )
-
-
-def student_quantile(degrees: int) -> float:
-    """Compute the t for which CONFIDENCE of Student's distribution lies between -t and t."""
-    # With t = sqrt(degrees) tan(angle), the density of the angle is proportional to cos(angle)^(degrees - 1).
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 10_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
 
 
 def write_csv(path: Path, episodes: Sequence[Episode]) -> None:

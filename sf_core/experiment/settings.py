@@ -6,8 +6,8 @@
 import dataclasses
 import platform
 import subprocess
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -17,15 +17,22 @@ from sf_core.config.defaults import defaults_for
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_unused
-from sf_core.config.sections import Config, LocationConfig, ModelConfig, RunConfig, training_flags
+from sf_core.config.sections import Config, LocationConfig, ModelConfig, RunConfig, WrappersConfig, training_flags
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
-from sf_core.envs.registry import family_of, installed_families
+from sf_core.envs.registry import Env, env_factory, family_of, installed_families
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.trust import check_code_was_typed, check_paths_were_typed, without_paths
+from sf_core.experiment.trust import (
+    check_code_was_typed,
+    check_paths_were_typed,
+    check_wrappers_were_typed,
+    without_paths,
+    wrappers_without_paths,
+)
 
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
+CODE_KEY = "code_signatures"
 
 SavedSettings = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
 Purpose = Literal["train", "play", "read"]  # reading builds no env
@@ -44,15 +51,20 @@ class Settings:
     typed: Mapping[str, object]
     saved: Mapping[str, Any]
     defaults: Mapping[str, object]  # the family's, or its preset's
+    code_signatures: Mapping[str, str] = field(default_factory=dict)  # what tells the user's env and model from others
 
     def for_env(self, has_images: bool, num_agents: int, has_memory: bool | None = None) -> "Settings":
         """Resolve the config again, adding the defaults that depend on the probed env."""
-        defaults = {
-            **defaults_for(has_images, num_agents, self.config.batch, self.config.policies.self_play),
-            **self.defaults,
-        }
+        defaults = {**defaults_for(has_images, num_agents, self.config), **self.defaults}
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
         return dataclasses.replace(self, config=config)
+
+    def env_factory(self, env: Env | None, options: Any = None, render_mode: str | None = None) -> Callable[[], Any]:
+        """Return a callable that makes `env` inside the run's wrappers. The env and options default to the run's."""
+        config = self.config
+        return env_factory(
+            env or config.run.env, options or config.env_options, render_mode, config.wrappers.env_wrappers
+        )
 
     def evaluation_env_options(self) -> Any:
         """Build the options of the env that is used for evaluation during training."""
@@ -73,7 +85,8 @@ class Settings:
         values = self.config.flat()
         typed = {name: values[name] for name in (*self.saved.get(TYPED_KEY, ()), *self.typed) if name in values}
         versions = {"python": platform.python_version(), **{name: _version(name) for name in RECORDED_LIBRARIES}}
-        return {**self.saved, **values, TYPED_KEY: typed, "versions": versions, "git_hash": _git_commit()}
+        about = {CODE_KEY: dict(self.code_signatures), "versions": versions, "git_hash": _git_commit()}
+        return {**self.saved, **values, TYPED_KEY: typed, **about}
 
     def inherited_flags(self) -> list[str]:
         """List the flags that describe the experiment itself, wherever it is run."""
@@ -86,6 +99,7 @@ class Settings:
         values = self.config.flat() | inherited(self.saved, flags)
         shared = {name: values[name] for name in self.inherited_flags()}
         shared |= {name: without_paths(shared[name]) for name in self.free_form() if name in shared}
+        shared["env_wrappers"] = wrappers_without_paths(shared["env_wrappers"])
         return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
 
@@ -104,7 +118,7 @@ def load_playback_settings(
 
     others = dict.fromkeys(flags_of(*PLAYBACK_SECTIONS), "it belongs to another command")
     others |= dict.fromkeys((*training_flags(), "eval_env_kwargs"), "it applies to training")
-    used = {"preset", *flags_of(LocationConfig, ModelConfig, own)}
+    used = {"preset", *flags_of(LocationConfig, ModelConfig, WrappersConfig, own)}
     no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
     typed, left_out = without_unused(typed, no_effect), flags_of(own).keys() - {"env"}
     return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
@@ -167,6 +181,8 @@ def require_trust(settings: Settings, evaluates: bool = False) -> None:
     values, trusted = settings.config.flat(), {*settings.typed, *([] if evaluates else ["eval_env", "eval_env_kwargs"])}
     check_code_was_typed({name: values[name] for name in ("env", "eval_env") if name not in trusted})
     check_paths_were_typed({name: values[name] for name in settings.free_form() if name not in trusted})
+    if "env_wrappers" not in trusted:
+        check_wrappers_were_typed(values["env_wrappers"])
 
 
 def read_saved(folder: RunFolder) -> dict[str, Any]:

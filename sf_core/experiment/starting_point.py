@@ -17,6 +17,7 @@ from sf_core.experiment.settings import Settings
 from sf_core.models.actor_critic import ActorCritic
 
 START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
+MEANING_OF_BEST = {"env", "env_kwargs", "env_wrappers", "save_best_metric", "eval_env", "eval_env_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,14 @@ def find_starting_point(
         warm_start = _weights_at(Path(config.run.warm_start).expanduser().absolute(), policy, kind)
         _open_if_it_fits(warm_start, format, build(), "Or leave out --warm_start.")
     seed = derive_seeds(config.run.seed, 0, "first mutation", policy + 1)[policy] if policy else None
+    evaluated = bool(settings.saved.get("eval_every_env_steps"))
     return StartingPoint(
         own.path if own else None,
         warm_start,
         stored.get("env_steps", 0),
         hyperparameters_at_start(config, format.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
         float(stored.get("rating", FIRST_RATING)),
-        keeps_best={"env", "env_kwargs", "save_best_metric"}.isdisjoint(changed),
+        keeps_best=MEANING_OF_BEST.isdisjoint(changed) and evaluated == (config.evaluation.eval_every_env_steps > 0),
         keeps_lr={"learning_rate", "lr_schedule"}.isdisjoint(changed),
     )
 

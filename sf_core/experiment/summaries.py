@@ -1,6 +1,7 @@
 """Writing and reading TensorBoard summaries. Their step is the frame count."""
 
 import contextlib
+import itertools
 import logging
 import os
 import time
@@ -8,12 +9,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 log = logging.getLogger(__name__)
+
+SECONDS_TAG, EPISODES_TAG, AGE_TAG = "perf/seconds", "reward/episodes", "reward/age"
 
 
 class Point(NamedTuple):
@@ -45,8 +48,12 @@ class Summaries:
         self._add([Event(wall_time=time.time(), step=env_steps + 1, session_log=SessionLog(status=SessionLog.START))])
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
-        values = ((step, Summary(value=[Summary.Value(tag=tag, simple_value=value)])) for tag, value, step in points)
-        self._add([Event(wall_time=time.time(), step=step, summary=summary) for step, summary in values])
+        events = []
+        for step, group in itertools.groupby(points, lambda point: point[2]):
+            events.append(event := Event(wall_time=time.time(), step=step))
+            for tag, value, _ in group:
+                event.summary.value.add(tag=tag, simple_value=value)
+        self._add(events)
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -70,19 +77,45 @@ class Summaries:
                 log.warning("Cannot write to %s: %s. Curves will have a gap.", self._directory, error.strerror)
 
 
+class CurveReader:
+    """Reads a folder of event files, less the points of work that was lost. Each call reads only what is new."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory, self._events = directory, EventAccumulator(str(directory), size_guidance={SCALARS: 0})
+
+    def read(self) -> dict[str, list[Point]]:
+        """Return every curve so far, by its tag."""
+        if not self._directory.is_dir():
+            return {}
+
+        def is_news(record: logging.LogRecord) -> bool:
+            return "Purging" not in record.getMessage()  # it warns of the points that `discard_after` asked it to drop
+
+        logging.getLogger("tensorboard").addFilter(is_news)
+        try:
+            self._events.Reload()
+        finally:
+            logging.getLogger("tensorboard").removeFilter(is_news)
+        curves = {tag: self._events.Scalars(tag) for tag in self._events.Tags()[SCALARS]}
+        return {
+            tag: [Point(event.step, _as_written(event.value), event.wall_time) for event in events]
+            for tag, events in curves.items()
+            if events
+        }
+
+
 def read_curve(directory: Path, tag: str) -> list[Point]:
-    """Read one tag's points from a folder of event files, less those of work that was lost."""
-    if not directory.is_dir():
-        return []
+    """Read one tag's points from a folder of event files."""
+    return CurveReader(directory).read().get(tag, [])
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return "Purging" not in record.getMessage()  # it warns of the points that `discard_after` asked it to drop
 
-    logging.getLogger("tensorboard").addFilter(is_news)
-    try:
-        events = EventAccumulator(str(directory), size_guidance={SCALARS: 0}).Reload()
-    finally:
-        logging.getLogger("tensorboard").removeFilter(is_news)
-    if tag not in events.Tags()[SCALARS]:
-        return []
-    return [Point(event.step, event.value, event.wall_time) for event in events.Scalars(tag)]
+def tag_of(statistic: str) -> str:
+    """Return the tag of an episode statistic's training curve. A name with a slash is a tag already."""
+    if "/" in statistic:
+        return statistic
+    return f"{statistic}/{statistic}" if statistic in ("reward", "len") else f"policy_stats/avg_{statistic}"
+
+
+def _as_written(value: float) -> float:
+    """Return the shortest number that a stored float32 stands for: 0.9, not 0.89999998."""
+    return float(str(np.float32(value)))

@@ -9,6 +9,7 @@ import torch
 from sf_core.config.resolve import changes, without_unused
 from sf_core.experiment.settings import Settings
 from sf_core.launch.unused_flags import unused_flags
+from sf_core.launch.wiring import warm_up_steps
 from sf_core.models.description import describe_model
 from sf_core.processes.cpus import Cpus
 from sf_core.training.job import Job
@@ -52,11 +53,13 @@ def log_banner(job: Job, settings: Settings) -> None:
     log.info(f"Inference: {' and '.join(map(_place, first.actor_models))}, {where}")
     log.info(f"Native path: {job.native}")
     pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
-    width = f" of {spec.num_agents} {'agents' if spec.agents else 'slots'}" if spec.num_agents > 1 else ""
+    width = f" of {spec.num_agents} {'agents' if spec.agents else 'copies'}" if spec.num_agents > 1 else ""
     log.info(
         f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
         f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
     )
+    if steps := sum(warm_up_steps(job)) * spec.games:
+        log.info(f"Warm-up: {steps:,} random steps that are not counted, unless --decorrelate_envs_on_one_worker=False")
     if config.layout.transport == "signal_slot" and not config.layout.serial_mode:
         log.info("Signals: signal-slot-mp, over faster-fifo queues")
     if (cpus := Cpus.detect()).usable < len(cpus.allowed):

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from sf_core.distributed.rendezvous import StoreAddress
 from sf_core.distributed.sync import RankLearner, RankListener
-from sf_core.evaluation.listener import EvaluationListener, SnapshotPublisher
+from sf_core.evaluation.listener import EvaluationListener
+from sf_core.evaluation.publisher import SnapshotPublisher
 from sf_core.evaluation.wiring import wire_evaluation
 from sf_core.evaluation.worker import EvaluationSetup
 from sf_core.launch.wiring import Wiring
 from sf_core.learning.weights import SharedWeights
 from sf_core.monitor.bottleneck_advice import bottleneck_advice
 from sf_core.monitor.display import Display
+from sf_core.monitor.progress_bar import ProgressBar
 from sf_core.monitor.time_report import TimeReport
 from sf_core.population.elo import RatingRecorder, Ratings
 from sf_core.population.pbt import PBT
@@ -56,12 +58,14 @@ class Features:
         self, job: Job, progress: Sequence[Progress], send: Send, signals: StopSignals
     ) -> list[RunnerListener]:
         """Make the runner's listeners. Ratings come before PBT, which copies a donor's rating."""
+        console, best_metric = job.config.console, job.config.saving.save_best_metric
         return [
             *([RankListener(progress[0], send)] if job.rank.size > 1 else []),
-            *([EvaluationListener(progress, _owed_evaluations(job))] if self.evaluation else []),
+            *([EvaluationListener(progress, _owed_evaluations(job), best_metric, send)] if self.evaluation else []),
             Ratings(progress, job.mapping.kinds, send),
             PBT(job, progress, send),
-            Display(progress, job.rank.is_main),
+            Display(progress, job.rank.is_main and not console.hides_log),
+            *([ProgressBar(progress)] if job.rank.is_main and console.progress_bar else []),
             TimeReport(bottleneck_advice(job), signals),
         ]
 

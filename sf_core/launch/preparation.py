@@ -13,7 +13,6 @@ from sf_core.config.sections import Config
 from sf_core.distributed.consistency import agree, check_distinct_gpus, check_supported_across_ranks, ranks_on_this_host
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.comparison import check_meanings
-from sf_core.envs.registry import env_factory
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
@@ -61,10 +60,8 @@ def prepare_job(
     gpus, ranks_here = gpus_of_rank(gpus, rank.local_index, rank.size), ranks_on_this_host(rendezvous)
     changed = _allowed_changes(settings) if rank.is_main else ()
     silence_limit = config.recovery.heartbeat_reporting_interval
-    env_probe = EnvProbe(
-        config.model.rescale_actions, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU)
-    )
-    make_env = CloudpickledEnvFactory(env_factory(code.env or config.run.env, config.env_options))
+    env_probe = EnvProbe(config.model, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU))
+    make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
     spec = env_probe.spec_of(make_env)
     custom = CloudpickleWrapper(code.custom, "The custom model")
     if not config.layout.serial_mode:
@@ -175,13 +172,14 @@ def _prepare_evaluation(
     env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
 
     def factory(options: Any) -> CloudpickledEnvFactory:
-        return CloudpickledEnvFactory(env_factory(env, options))
+        return CloudpickledEnvFactory(settings.env_factory(env, options))
 
     spec, options = env_to_play(lambda options: env_probe.spec_of(factory(options)), settings.evaluation_env_options())
-    if len(spec.kinds) > 1 or not spec.fits(trained.spec):
+    whole = spec.kinds[0].with_keys_of(trained.spec, config.model.critic_obs_keys)
+    if len(spec.kinds) > 1 or not whole.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
-    check_meanings(trained.spec, spec)
-    model = ModelFactory(spec.kinds[0], trained.config, trained.custom)
+    check_meanings(trained.spec, whole)
+    model = ModelFactory(whole, trained.config, trained.custom)
     return EvaluationSetup(
         factory(options), spec, [model], None, config.evaluation.eval_deterministic, env_probe.device
     )

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from sf_core.config.sections import Config
 from sf_core.distributed.rendezvous import Rendezvous
+from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.seeds import restoring_torch_generator
+from sf_core.envs.signature import short_hash
 from sf_core.errors import RunError
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
@@ -21,8 +23,10 @@ from sf_core.experiment.wandb_summaries import wandb_summaries
 from sf_core.extras import require_extra
 from sf_core.launch.banner import log_banner
 from sf_core.launch.features import Features
+from sf_core.launch.outcome import log_outcome, result_of
 from sf_core.launch.preparation import prepare_job
 from sf_core.launch.wiring import make_transport
+from sf_core.models.custom import Custom
 from sf_core.models.devices import limited_to
 from sf_core.processes.cpus import claiming
 from sf_core.processes.hosts import open_host
@@ -58,16 +62,33 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
         own.rating = policy.start.rating
     with _holding(folder, job.config) if is_main else nullcontext():
         if not all(own.budget_spent for own in progress):
-            _train(job, features, dataclasses.replace(settings, config=job.config), code, progress, signals)
+            settings = dataclasses.replace(settings, config=job.config, code_signatures=_code_signatures(job, code))
+            _train(job, features, settings, code, progress, signals)
+            if is_main:
+                log_outcome(job, progress, settings.typed)
         elif is_main:
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
                 "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
             )
-        frames, fps = [own.env_steps for own in progress], sum(own.overall_fps() for own in progress)
+        result = result_of(folder, progress, signals.received)
         if is_main:
-            log.info("Collected %s, FPS: %.1f", str(dict(enumerate(frames))), fps)
-    return TrainResult(folder.path, frames[0], fps, progress[0].mean("reward"), signals.received)
+            log.info("Collected %s, FPS: %.1f", str(dict(enumerate(own.env_steps for own in progress))), result.fps)
+    return result
+
+
+def _code_signatures(job: Job, code: UserCode) -> dict[str, str]:
+    """Describe the user's code, so that a report can tell runs apart that differ in nothing else."""
+    model = job.policies[0].learner_model.template
+    modules = "+".join(
+        dict.fromkeys(type(each.module).__name__ for each in model.modules() if isinstance(each, Custom))
+    )
+    signatures = {
+        "env": job.spec.signature if is_label(job.config.run.env) else "",
+        "model": f"{modules} {short_hash(repr(model))}" if modules else "",
+        "callback": name_of(code.callback).strip("<>") if code.callback else "",
+    }
+    return {name: text for name, text in signatures.items() if text}
 
 
 @contextmanager

@@ -63,6 +63,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
     evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"
     yield not config.evaluation.eval_every_env_steps, evaluating, "--eval_every_env_steps is not set"
+    yield config.evaluation.eval_every_env_steps > 0, "save_best_every_sec", "evaluation chooses the best checkpoint"
     yield bool(custom.encoder or custom.model), f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own"
     yield bool(custom.core or custom.model), f"use_rnn {RNN_FLAGS}", "the core is your own"
     yield bool(custom.model), f"{HEAD_FLAGS} {INITIAL_FLAGS} nonlinearity precision", "the model is your own"

@@ -1,6 +1,7 @@
 """Settings that do not fit the env, or each other, in ways that show only once the env is known."""
 
 from sf_core.config.sections import Config
+from sf_core.envs.keys import require_keys
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.sampling.policy_mapping import PolicyMapping
@@ -14,6 +15,7 @@ def validate_config(config: Config, spec: EnvSpec, mapping: PolicyMapping) -> No
     keys = dict.fromkeys(field.key for kind in spec.kinds for field in kind.observations.fields)
     for key in set(config.model.normalize_input_keys or ()) - set(keys):
         raise UsageError(f"--normalize_input_keys names {key!r}, which is not observed. Choose from: {' '.join(keys)}.")
+    require_keys("critic_obs_keys", config.model.critic_obs_keys, *(kind.observation_space for kind in spec.kinds))
 
     if config.pbt.with_pbt and all(len(mapping.rivals(policy)) == 1 for policy in range(mapping.policies)):
         advice = "Map agents to lists, as AGENT=[0,1]" if config.policies.policy_mapping else "Raise --num_policies"

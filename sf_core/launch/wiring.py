@@ -149,14 +149,20 @@ def _seed_source(job: Job) -> Callable[[str, int], list[int]]:
     return functools.partial(derive_seeds, seed, sum(policy.start.env_steps for policy in job.policies))
 
 
-def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:
+def warm_up_steps(job: Job) -> list[int]:
+    """Return the random steps that each env takes before training, so that episodes do not move in step."""
     span = DECORRELATION_ROLLOUTS * job.config.batch.rollout if job.config.layout.decorrelate_envs_on_one_worker else 0
-    workers, per_worker = job.layout.num_workers, job.layout.num_envs_per_worker
+    envs = job.layout.num_workers * job.layout.num_envs_per_worker
+    return [index * span // envs for index in range(envs)]
+
+
+def _env_starts(job: Job, worker: int, seeds: list[int]) -> list[EnvStart]:
+    workers, per_worker, steps = job.layout.num_workers, job.layout.num_envs_per_worker, warm_up_steps(job)
     first = worker * per_worker
     return [
         EnvStart(
             EnvContext(worker, index, job.first_env + first + index, seeds[first + index], True, job.env_device),
-            random_steps=(index * workers + worker) * span // len(seeds),
+            random_steps=steps[index * workers + worker],
         )
         for index in range(per_worker)
     ]

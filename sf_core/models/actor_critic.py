@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.observations import MASK_KEY, PLAIN_KEY
 from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
 from sf_core.models.cores import build_core
 from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwork, CustomParts, ExtraHead
 from sf_core.models.distributions import ActionDistribution
@@ -94,8 +95,8 @@ class ActorCritic(nn.Module):
         return self({key: value[None] for key, value in obs.items()}, state, episode_starts[None])
 
     def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
-        """Turn raw observations, [T, N, ...], into the network's inputs, [T * N, ...]."""
-        return Inputs({key: obs[key].flatten(0, 1) for key in self.normalizers}, self.normalizers)
+        """Turn raw observations, [T, N, ...], into the network's inputs, [T * N, ...]. The critic's are optional."""
+        return Inputs({key: obs[key].flatten(0, 1) for key in self.normalizers if key in obs}, self.normalizers)
 
     def distribution(self, parameters: Tensor, obs: Mapping[str, Tensor]) -> ActionDistribution:
         """Build the action distribution. Acting and learning both use this, so both apply the action mask in `obs`."""
@@ -103,7 +104,12 @@ class ActorCritic(nn.Module):
 
 
 def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, custom: CustomParts) -> Network:
-    fields = spec.observations.fields
+    privileged = [field for field in spec.observations.fields if set(field.path[:1]) & set(config.critic_obs_keys)]
+    fields = [field for field in spec.observations.fields if field not in privileged]
+    if not fields:
+        raise UsageError("--critic_obs_keys leaves the actor nothing to observe. Name fewer keys.")
+    if custom.model and privileged:
+        raise UsageError("--critic_obs_keys needs the built-in critic. Pass encoder= and core= in place of model=.")
     if custom.model:
         return CustomNetwork(custom.model, input_shapes(fields), spec.actions.parameters)
     trunks = []
@@ -113,7 +119,7 @@ def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, c
         )
         core = CustomCore(custom.core, encoder.out_size) if custom.core else build_core(encoder.out_size, config)
         trunks.append(Trunk(encoder, core, config.rnn_skip))
-    return StandardNetwork(trunks, spec.actions, config, precision)
+    return StandardNetwork(trunks, privileged, spec.actions, config, precision)
 
 
 def _our_modules(root: nn.Module) -> Iterator[nn.Module]:

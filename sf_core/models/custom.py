@@ -114,11 +114,11 @@ class CustomEncoder(Encoder):
 
     def __init__(self, make: Factory, shapes: Shapes) -> None:
         super().__init__()
-        self.custom = Custom("encoder", make, shapes)
+        self.custom, self._keys = Custom("encoder", make, shapes), list(shapes)
         (self.out_size,) = self.custom.try_out("features, batch x size", [None], _zero_inputs(shapes))
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self.custom(dict(inputs))
+        return self.custom({key: inputs[key] for key in self._keys})
 
 
 class CustomCore(Core):

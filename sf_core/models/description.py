@@ -12,6 +12,8 @@ def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> li
     network, fields = model.network, spec.observations.fields
     encoder = network.first_trunk.encoder if isinstance(network, StandardNetwork) else None
     readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else {}
+    if isinstance(network, StandardNetwork) and (critic := network.privileged_critic):
+        readers = readers | {key: f"{text}, for the critic alone" for key, text in critic.encoder.descriptions.items()}
     lines = [f"Observation {field.key!r}: {field} -> {readers.get(field.key, 'your own module')}" for field in fields]
 
     source = "the observation" if spec.observations.has_mask else "the info"

@@ -27,10 +27,10 @@ class Inputs(Mapping[str, Tensor]):
         return self._whole[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._normalizers)
+        return iter(self._raw)
 
     def __len__(self) -> int:
-        return len(self._normalizers)
+        return len(self._raw)
 
     def in_pieces(self, key: str, layer: Layer) -> Iterator[Tensor]:
         """Yield `layer`'s outputs for a few samples at a time, so that normalised images stay in the CPU cache."""

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionLayout
+from sf_core.envs.observations import ObservationField
 from sf_core.models.cores import Core
-from sf_core.models.encoders import Encoder
+from sf_core.models.encoders import Encoder, JoinedEncoder
 from sf_core.models.inputs import Inputs
 from sf_core.models.layers import concatenate, mlp
 
@@ -43,6 +44,25 @@ class Trunk(nn.Module):
         features = self.encoder(inputs).unflatten(0, episode_starts.shape)
         outputs, state = self.core(features, state, episode_starts)
         return torch.cat([features.float(), outputs.float()], -1) if self.skips else outputs, state
+
+
+class PrivilegedCritic(nn.Module):
+    """Encodes the observations that the critic alone sees, and mixes them with its other features in one more layer.
+
+    It comes after the trunks, so those observations reach neither the actor nor the RNN state.
+    """
+
+    def __init__(self, fields: list[ObservationField], in_size: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.keys, self.encoder = [field.key for field in fields], JoinedEncoder(fields, config)
+        width = config.encoder_mlp_layers[-1:] or (in_size,)
+        self.layers, self.out_size = mlp(in_size + self.encoder.out_size, width, config.nonlinearity)
+
+    def forward(self, features: Tensor, inputs: Inputs) -> Tensor:
+        """Map `features`, [T, N, in_size], to [T, N, out_size]. Without its observations, the result is NaN."""
+        if not set(self.keys) <= set(inputs):
+            return features.new_full((*features.shape[:2], self.out_size), math.nan)
+        return self.layers(torch.cat([features, self.encoder(inputs).unflatten(0, features.shape[:2])], -1))
 
 
 class PolicyHead(nn.Module):
@@ -95,10 +115,17 @@ class StandardNetwork(Network):
     """The built-in network: trunk, decoder, then policy and value heads.
 
     The heads share one trunk and decoder, or have one each, the actor's first. `precision` is that of the matrix
-    products in the trunks. Everything else is float32.
+    products in the trunks. Everything else is float32. The `privileged` fields are read by the critic alone.
     """
 
-    def __init__(self, trunks: list[Trunk], actions: ActionLayout, config: ModelConfig, precision: torch.dtype) -> None:
+    def __init__(
+        self,
+        trunks: list[Trunk],
+        privileged: list[ObservationField],
+        actions: ActionLayout,
+        config: ModelConfig,
+        precision: torch.dtype,
+    ) -> None:
         super().__init__()
         self._precision, self._value_gain = precision, config.value_head_gain
         decoders = [mlp(trunk.out_size, config.decoder_mlp_layers, config.nonlinearity) for trunk in trunks]
@@ -106,7 +133,10 @@ class StandardNetwork(Network):
         # A checkpoint's optimiser state is indexed by the order of these.
         self.trunks = nn.ModuleList(trunks)
         self.decoders = nn.ModuleList(layers for layers, _ in decoders)
-        self.value_head = nn.Linear(self.feature_size, 1)
+        self.privileged_critic = critic = (
+            PrivilegedCritic(privileged, self.feature_size, config) if privileged else None
+        )
+        self.value_head = nn.Linear(critic.out_size if critic else self.feature_size, 1)
         self.policy_head = PolicyHead(self.feature_size, actions, config)
 
     @property
@@ -126,7 +156,8 @@ class StandardNetwork(Network):
             features.append(decoder(output.float()))
             states.append(own)
         state = concatenate(states, -1) if self.state_size else state
-        values = self.value_head(features[-1]).squeeze(-1)
+        critics = self.privileged_critic(features[-1], inputs) if self.privileged_critic else features[-1]
+        values = self.value_head(critics).squeeze(-1)
         return NetworkOutput(self.policy_head(features[0]), values, state, features[0])
 
     def _in_precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:

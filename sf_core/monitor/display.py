@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sf_core.config.sections import NO_BUDGET
+from sf_core.envs.episodes import SUCCESS
 from sf_core.processes.messages import Heartbeat, Report
 from sf_core.processes.process_id import ProcessId
 from sf_core.processes.timing import Timer
@@ -86,11 +87,14 @@ class Display(RunnerListener):
 
         speeds = " / ".join(f"{sum(own.fps(window) for own in policies):,.0f}" for window in SPEED_WINDOWS)
         budget = f" of {policies[0].step_budget:,}" * (policies[0].step_budget != NO_BUDGET)
+        counts = [own.episode_count for own in policies]
         readings = {
             "frames": _each([own.env_steps for own in policies], ",") + budget,
             "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
             "reward": _each([own.mean("reward") for own in policies], ".2f"),
             "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
+            "success": _each([own.mean(SUCCESS) for own in policies], ".0%"),
+            "over the last": f"{_each(counts, ',')} episodes" * any(counts),
             "rating": _each([own.rating if own.has_competed else None for own in policies], ".0f"),
         }
         if updates:

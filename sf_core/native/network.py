@@ -31,8 +31,14 @@ class NativeNetwork:
         self._inputs = {field.key: self._new_features(field.shape[0]) for field in self.spec.observations.fields}
         observed, network = self.feature_count, cast(StandardNetwork, model.network)
 
-        features = self._add_trunk(network, -1)
-        value = self._add_layer(network.value_head.weight, network.value_head.bias, features)
+        if critic := network.privileged_critic:
+            joined = self._new_features(network.feature_size + critic.encoder.out_size)
+            features = self._add_trunk(network, -1, joined[: network.feature_size])
+            self._add_encoder(critic.encoder, joined[network.feature_size :])
+            critics = self._add_mlp(critic.layers, joined)
+        else:
+            critics = features = self._add_trunk(network, -1)
+        value = self._add_layer(network.value_head.weight, network.value_head.bias, critics)
         value_layers = len(self.layers)
         if len(network.trunks) > 1:
             features = self._add_trunk(network, 0)
@@ -86,13 +92,19 @@ class NativeNetwork:
         self.feature_count += count
         return range(self.feature_count - count, self.feature_count)
 
-    def _add_trunk(self, network: StandardNetwork, index: int) -> range:
-        joined = cast(JoinedEncoder, network.trunks[index].encoder)
-        features = self._new_features(joined.out_size)
+    def _add_trunk(self, network: StandardNetwork, index: int, outputs: range | None = None) -> range:
+        encoder, decoder = (
+            cast(JoinedEncoder, network.trunks[index].encoder),
+            cast(nn.Sequential, network.decoders[index]),
+        )
+        return self._add_mlp(decoder, self._add_encoder(encoder, None if decoder else outputs), outputs)
+
+    def _add_encoder(self, joined: JoinedEncoder, outputs: range | None) -> range:
+        features = outputs or self._new_features(joined.out_size)
         start = features.start
         for encoder in cast(list[VectorEncoder], joined.fields):
             self._add_mlp(encoder.layers, self._inputs[encoder.key], range(start, start := start + encoder.out_size))
-        return self._add_mlp(cast(nn.Sequential, network.decoders[index]), features)
+        return features
 
     def _add_mlp(self, mlp: nn.Sequential, features: range, outputs: range | None = None) -> range:
         modules: list[Any] = list(mlp)

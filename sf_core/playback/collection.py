@@ -16,7 +16,7 @@ from sf_core.envs.batch import EnvBatch, EnvFactory
 from sf_core.envs.context import EnvContext
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.leaves import parts_of
-from sf_core.envs.registry import Env, env_factory
+from sf_core.envs.registry import Env
 from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import as_reward, to_numpy
@@ -44,7 +44,7 @@ class Transitions:
     terminated: np.ndarray
     truncated: np.ndarray
     log_probs: np.ndarray  # of the policy's own draw, before a Box action is rescaled and clipped
-    values: np.ndarray
+    values: np.ndarray  # NaN if the env lacks a key that the critic alone sees
 
 
 class _Recorded(gym.Wrapper):
@@ -79,7 +79,7 @@ def open_collection(
     model, spec, options = agent_for_env(settings, checkpoint, env, custom, device)
     if spec.num_agents > 1 or spec.agents or options != for_one_env(options):
         raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
-    make_env = env_factory(env, options)
+    make_env = settings.env_factory(env, options)
     return _batches(model.to(device), spec, make_env, wanted, device)
 
 

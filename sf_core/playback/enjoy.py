@@ -16,7 +16,7 @@ from sf_core.config.playback import EnjoyConfig
 from sf_core.envs.batch import EnvBatch, EnvFactory
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
-from sf_core.envs.registry import Env, env_factory
+from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
@@ -38,10 +38,11 @@ DEFAULT_FPS = 30  # for an env that states none
 
 
 class Played(NamedTuple):
-    """The finished episodes of an `enjoy` command, and the signal that stopped it, if any."""
+    """The finished episodes of an `enjoy` command, the signal that stopped it, and its video."""
 
     episodes: list[Episode]
     stopped_by: signal.Signals | None
+    video: Path | None
 
 
 def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: CustomParts) -> Played:
@@ -58,7 +59,10 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
         seed_global_generators(seed % 2**32)
         spec, options = probe_one(settings, env, str(choose_device(playback.device)))
         players = load_players(settings, playback, spec, custom, publication.checkpoint if publication else None)
-        make_env, playback = functools.partial(env_factory, env, options), dataclasses.replace(playback, seed=seed)
+        make_env, playback = (
+            functools.partial(settings.env_factory, env, options),
+            dataclasses.replace(playback, seed=seed),
+        )
         episodes = _play(settings.config.run.env, playback, make_env, spec, players, video, signals)
     log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
 
@@ -66,7 +70,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
         if not episodes:
             raise RunError("Nothing was published, because the card needs a score. Raise --max_num_frames.")
         publication.upload(video, episodes)
-    return Played(episodes, signals.received)
+    return Played(episodes, signals.received, video)
 
 
 def _play(

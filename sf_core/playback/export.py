@@ -40,6 +40,7 @@ def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: Custo
         require_trust(settings)
         model, spec, _ = agent_for_env(settings, checkpoint, env, custom)
 
+    spec = spec.without_keys(settings.config.model.critic_obs_keys)
     exported = _trace(ExportedPolicy(model, spec, wanted.eval_deterministic).eval(), wanted.opset)
     with writing(path, "Choose another --output.") as temporary:
         temporary.write_bytes(_serialized(exported.model_proto, wanted.opset))

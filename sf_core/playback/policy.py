@@ -1,7 +1,9 @@
 """A trained policy that takes raw observations and gives env-ready actions."""
 
+import math
 import os
 import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,9 @@ from torch import Tensor
 from sf_core.config.flags import build_section
 from sf_core.config.playback import PlayingConfig
 from sf_core.config.sections import LocationConfig
+from sf_core.envs.keys import ObservationKeys, parts_by_key
 from sf_core.envs.observations import MASK_KEY
-from sf_core.envs.probe import check_observation
+from sf_core.envs.probe import batch_shape_of, check_observation
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
@@ -32,13 +35,15 @@ WHOLE_RESULT = "This is all that reset or step returned. Pass the observation al
 class Policy:
     """A trained policy, as `load_policy` returns it.
 
-    It takes one observation at a time, as a single env gives it, and normalises it as in training. `observation_space`
-    and `action_space` are the env's.
+    It takes one observation as a single env gives it, or a batch as a vector env does, and normalises it as in
+    training. `observation_space` and `action_space` are those of a single env.
     """
 
-    def __init__(self, model: ActorCritic, spec: EnvSpec, device: torch.device, seed: int) -> None:
-        self.observation_space, self.action_space = spec.observation_space, spec.action_space
-        self._model, self._spec, self._device = model.to(device), spec, device
+    def __init__(self, model: ActorCritic, critic_keys: Collection[str], device: torch.device, seed: int) -> None:
+        self.observation_space, self.action_space = model.spec.observation_space, model.spec.action_space
+        self._model, self._device = model.to(device), device
+        self._actor_spec = model.spec.without_keys(critic_keys)
+        self._critic_keys = [key for key in critic_keys if key in parts_by_key(self.observation_space)]
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def act(
@@ -46,49 +51,70 @@ class Policy:
     ) -> tuple[Any, Tensor]:
         """Choose an action for `obs`. Return it, ready for `env.step`, and the state to pass with the next observation.
 
-        `state` is the recurrent state, [1, state size]. Pass None at the start of an episode. `deterministic` takes the
-        most likely action instead of sampling one. `action_mask` is for an env that gives its mask in the info. A mask
-        in the observation is applied automatically.
+        A batch of N observations gives a batch of actions. `state` is the recurrent state, [N or 1, state size]. Pass
+        None at the start, and zero an env's row when its episode ends. `deterministic` takes the most likely action
+        instead of sampling one. `action_mask` is for an env that gives its mask in the info. A mask in the observation
+        is applied automatically.
         """
-        if self._spec.mask_in_info and action_mask is None:
+        spec = self._actor_spec
+        if spec.mask_in_info and action_mask is None:
             warnings.warn("This policy was trained with masks. Pass action_mask=info['action_mask'].", stacklevel=2)
-        elif action_mask is not None and not self._spec.mask_in_info:
+        elif action_mask is not None and not spec.mask_in_info:
             raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
-        output = self._evaluate(obs, state, {MASK_KEY: action_mask}, acts=True)
-        rows = output.actions.mode() if deterministic else output.actions.sample(self._generator)
-        return next(iter(self._spec.actions.decode_each(rows[0].cpu().numpy()))), output.state
+        output, is_batch = self._evaluate(spec, _gathered(obs), state, {MASK_KEY: action_mask}, acts=True)
+        rows = (output.actions.mode() if deterministic else output.actions.sample(self._generator))[0].cpu().numpy()
+        return spec.actions.decode(rows) if is_batch else next(iter(spec.actions.decode_each(rows))), output.state
 
-    def value(self, obs: Any, state: Tensor | None = None) -> float:
-        """Estimate the discounted return from `obs`, in rewards scaled by `reward_scale`.
+    def value(self, obs: Any, state: Tensor | None = None) -> Any:
+        """Estimate the discounted return from `obs`, in rewards scaled by `reward_scale`: a float, or an array [N].
 
         `state` is the one that `act` would be given with the same observation.
         """
-        return self._model.returns_normalizer.invert(self._evaluate(obs, state, {}, acts=False).values).item()
+        obs = _gathered(obs)
+        for key in (key for key in self._critic_keys if isinstance(obs, Mapping) and key not in obs):
+            raise UsageError(
+                f"A value needs the observation's key {key!r}, which the critic sees. Only act can do without."
+            )
+        output, is_batch = self._evaluate(self._model.spec, obs, state, {}, acts=False)
+        values = self._model.returns_normalizer.invert(output.values)[0]
+        return values.cpu().numpy() if is_batch else values.item()
 
     @torch.no_grad()
-    def _evaluate(self, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool) -> ModelOutput:
-        arrays, obs = self._spec.allocate(1), to_numpy(obs)
+    def _evaluate(
+        self, spec: EnvSpec, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool
+    ) -> tuple[ModelOutput, bool]:
+        """Run the model on the observations that `spec` has. Also return whether they are a batch."""
         try:
-            check_observation(self._spec, obs, (), "given to the policy", strict=False)
-            for key, value in self._spec.read(obs, to_numpy(info), acts=acts).items():
-                arrays[key][0] = value
+            leading = batch_shape_of(spec, obs)
+            check_observation(spec, obs, leading, "given to the policy", strict=False)
+            arrays = spec.allocate(count := math.prod(leading))
+            for key, value in spec.read(obs, to_numpy(info), leading, acts).items():
+                arrays[key][:] = value
         except EnvFault as fault:
             is_pair = isinstance(obs, tuple) and len(obs) in (2, 5) and isinstance(obs[-1], dict)
             raise UsageError(WHOLE_RESULT if is_pair else str(fault)) from None
+        if not count:
+            raise UsageError("The batch is empty. Pass at least one observation.")
         inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
-        state = self._checked(state)
-        return self._model.step(inputs, state, torch.zeros(1, dtype=torch.bool, device=self._device))
+        starts = torch.zeros(count, dtype=torch.bool, device=self._device)
+        return self._model.step(inputs, self._checked(state, count), starts), bool(leading)
 
-    def _checked(self, state: Any) -> Tensor:
-        shape = (1, self._model.state_size)
+    def _checked(self, state: Any, count: int) -> Tensor:
+        shape = (count, self._model.state_size)
         if state is None:
             return torch.zeros(shape, device=self._device)
-        if not (
-            isinstance(state, Tensor | np.ndarray) and state.shape[-1:] == shape[1:] and np.prod(state.shape[:-1]) == 1
-        ):
+        is_array = isinstance(state, Tensor | np.ndarray)
+        if not (is_array and state.shape[-1:] == shape[1:] and np.prod(state.shape[:-1]) == count):
             given = f"an array of shape {tuple(state.shape)}" if hasattr(state, "shape") else f"{state!r:.60}"
             raise UsageError(f"state is {given}. Pass the one that this policy's act returned last, or None to begin.")
         return torch.as_tensor(state, dtype=torch.float32, device=self._device).reshape(shape)
+
+
+def _gathered(obs: Any) -> Any:
+    """Convert tensors to arrays, and a list of dicts to a dict of lists."""
+    if isinstance(obs, list) and obs and all(isinstance(each, Mapping) for each in obs):
+        return {key: _gathered([each.get(key) for each in obs]) for key in obs[0]}
+    return to_numpy(obs)
 
 
 def open_policy(
@@ -113,7 +139,8 @@ def open_policy(
     if observation_space is None or action_space is None:
         raise UsageError("This checkpoint does not store its spaces. Pass observation_space= and action_space=.")
     masked = stored is not None and stored.mask_in_info
+    observation_space = ObservationKeys.of(config).select(observation_space)
     spec = EnvSpec(observation_space, action_space, mask_in_info=masked, rescale_actions=config.rescale_actions)
     model = load_agent(checkpoint, spec, config, encoder_names, custom)
     seed = seed_or_random(playing.seed)
-    return Policy(model, spec, choose_device(playing.device), seed)
+    return Policy(model, config.critic_obs_keys, choose_device(playing.device), seed)

@@ -90,17 +90,12 @@ class SentException(CloudpickleWrapper[BaseException | None]):
         return None
 
 
-class CloudpickledEnvFactory:
-    """An env factory that can be sent to another process.
+class SentRegistry:
+    """Gymnasium's registry on its way to another process, where `gym.make` may be given an id of the user's."""
 
-    It carries Gymnasium's registry along, because the factory may call `gym.make` on an id that the user registered.
-    """
-
-    def __init__(self, make_env: Callable[[], Any]) -> None:
-        self._make_env = CloudpickleWrapper(make_env, "The env")
+    def __init__(self) -> None:
         self._registered = [CloudpickleWrapper(self_contained(spec), spec.id) for spec in gym.registry.values()]
         self._registered_in = os.getpid()
-        self._last_made: list[object] = []
 
     def __getstate__(self) -> dict[str, Any]:
         sendable = []
@@ -110,7 +105,8 @@ class CloudpickledEnvFactory:
                 sendable.append(spec)
         return {**vars(self), "_registered": sendable}
 
-    def __call__(self) -> Any:
+    def register(self) -> None:
+        """Register the ids, unless this process has them already."""
         if self._registered_in != os.getpid():
             self._registered_in = os.getpid()
             # A module that is imported later registers its own ids again.
@@ -118,6 +114,17 @@ class CloudpickledEnvFactory:
             for spec in self._registered:
                 with contextlib.suppress(Exception):
                     gym.registry[spec.value.id] = spec.value
+
+
+class CloudpickledEnvFactory:
+    """An env factory that can be sent to another process, with the ids that it may need."""
+
+    def __init__(self, make_env: Callable[[], Any]) -> None:
+        self._make_env, self._registry = CloudpickleWrapper(make_env, "The env"), SentRegistry()
+        self._last_made: list[object] = []
+
+    def __call__(self) -> Any:
+        self._registry.register()
         env = self._make_env.value()
         made = getattr(env, "unwrapped", env)
         if any(made is last for last in self._last_made):  # the batch would step one env as if it were several

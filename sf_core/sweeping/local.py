@@ -6,9 +6,11 @@ import os
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from sf_core.processes.cpus import Cpus
+from sf_core.sweeping.backend import Backend
 from sf_core.sweeping.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -16,38 +18,59 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
 
 
-def run_locally(trials: Sequence[Trial], most: int | None, must_stop: Callable[[], bool]) -> Iterator[Trial]:
-    """Run the trials, at most `most` at a time, and yield each as it ends.
+class _Running(NamedTuple):
+    trial: Trial
+    process: "subprocess.Popen[bytes]"
+    guard: "subprocess.Popen[bytes]"
 
-    When `must_stop` returns True or the generator is closed, running trials are told to save and are waited for.
-    """
-    cpus, gpus = Cpus.detect(), [] if all(each.flags.get("device") == "cpu" for each in trials) else visible_gpus()
-    lanes = min(len(trials), most or len(gpus) or cpus.usable)
-    usable = Cpus(cpus.allowed[: cpus.usable], cpus.usable)  # each run sizes itself by the CPUs that it is given
-    log.info("Running %d at a time", lanes)
-    waiting, running = deque(trials), dict[int, tuple[Trial, subprocess.Popen[bytes]]]()
-    guards: dict[int, subprocess.Popen[bytes]] = {}
-    try:
-        while (waiting or running) and not must_stop():
-            for lane in [lane for lane in range(lanes) if lane not in running][: len(waiting)]:
-                gpu = {"CUDA_VISIBLE_DEVICES": gpus[lane % len(gpus)]} if gpus else {}
-                with _confined_to(usable.part(lane, lanes).allowed):
-                    running[lane] = waiting[0], waiting.popleft().start(os.environ | gpu)
-                guards[lane] = _guard(running[lane][1])
-            time.sleep(POLL_SECONDS)
-            for lane, (trial, process) in list(running.items()):
-                if process.poll() is not None and not must_stop():
-                    del running[lane]
-                    guards.pop(lane).communicate(b"\n")
-                    trial.record(process.returncode)
-                    yield trial
-    finally:
-        for _, process in running.values():
-            process.terminate()
-        for guard in guards.values():
-            guard.communicate(b"\n")
-        for trial, process in running.values():
-            trial.record(process.wait())
+
+class LocalBackend(Backend):
+    """Gives each lane its share of the CPUs, and a GPU. There are `most` lanes, but no more than there are `runs`."""
+
+    def __init__(self, most: int | None, runs: int, uses_gpus: bool) -> None:
+        cpus, self._gpus = Cpus.detect(), visible_gpus() if uses_gpus else []
+        self.lanes = min(runs, most or len(self._gpus) or cpus.usable)
+        self._cpus = Cpus(
+            cpus.allowed[: cpus.usable], cpus.usable
+        )  # each run sizes itself by the CPUs that it is given
+        self._waiting, self._running = deque[Trial](), dict[int, _Running]()
+        log.info("Running %d at a time", self.lanes)
+
+    @property
+    def pending(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def submit(self, trials: Sequence[Trial]) -> None:
+        self._waiting += trials
+
+    def poll(self) -> list[Trial]:
+        for lane in [lane for lane in range(self.lanes) if lane not in self._running][: len(self._waiting)]:
+            gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[lane % len(self._gpus)]} if self._gpus else {}
+            trial = self._waiting.popleft()
+            with _confined_to(self._cpus.part(lane, self.lanes).allowed):
+                process = trial.start(os.environ | gpu)
+            self._running[lane] = _Running(trial, process, _guard(process))
+        time.sleep(POLL_SECONDS)
+        return [self._reap(lane) for lane, run in list(self._running.items()) if run.process.poll() is not None]
+
+    def cancel(self, trial: Trial) -> None:
+        for run in self._running.values():
+            if run.trial is trial:
+                run.process.terminate()
+
+    def close(self) -> None:
+        """Tell the running trials to save, and wait for them."""
+        self._waiting.clear()
+        for run in self._running.values():
+            run.process.terminate()
+        for lane in list(self._running):
+            self._reap(lane)
+
+    def _reap(self, lane: int) -> Trial:
+        trial, process, guard = self._running.pop(lane)
+        guard.communicate(b"\n")
+        trial.record(process.wait())
+        return trial
 
 
 def _guard(run: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":

@@ -1,4 +1,4 @@
-"""The report's plot: each setting's mean curve, in a band from its lowest run to its highest."""
+"""The report's plot: each setting's mean curve, in a band that is its confidence interval."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sf_core.experiment.atomic import writing
+from sf_core.experiment.intervals import CONFIDENCE, margin
 from sf_core.experiment.summaries import Point
 
 MOST_DRAWN = 10  # there are no more colours
@@ -20,17 +21,25 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
     """Save a plot with one panel per env. `panels` maps each env to its settings' curves, best setting first."""
     figure = Figure(figsize=(9, 4.5 * len(panels)), dpi=110, layout="constrained")
     for axes, (env, settings) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
+        bands = []
         for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
             frames, values = aligned(curves)
-            (line,) = axes.plot(
-                frames, values.mean(0), marker="o", markevery=[-1], label=_plain(f"{rank}. {label:.90}")
-            )
-            axes.fill_between(frames, values.min(0), values.max(0), color=line.get_color(), alpha=0.15, linewidth=0)
+            (line,) = axes.plot(frames, values.mean(0), marker="o", markevery=[-1], label=plain(f"{rank}. {label:.90}"))
+            if len(values) > 1:
+                bands.append((frames, values.mean(0), margin(values), line.get_color()))
+                axes.update_datalim([(frames[0], values.min()), (frames[0], values.max())])
+        axes.set_ylim(axes.get_ylim())  # to the runs themselves, since the band of two seeds can be far wider
+        for frames, mean, half, colour in bands:
+            axes.fill_between(frames, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
         title = env + f", the best {MOST_DRAWN} of {len(settings)}" * (len(settings) > MOST_DRAWN)
-        axes.set(title=_plain(title), xlabel="Frames", ylabel=_plain(metric), xlim=(0, None))
+        axes.set(title=plain(title), xlabel="Frames", ylabel=plain(metric), xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", title="Mean, and range over seeds", title_fontsize="small")
+        axes.legend(
+            fontsize="small",
+            title=f"Mean over seeds, and its {CONFIDENCE:.0%} confidence interval",
+            title_fontsize="small",
+        )
     with writing(path, "Choose another --output.") as temporary:
         figure.savefig(temporary, format=path.suffix[1:])
 
@@ -43,6 +52,6 @@ def aligned(curves: Curves) -> tuple[np.ndarray, np.ndarray]:
     return frames, np.array([np.interp(frames, points[:, 0], points[:, 1]) for points in map(np.array, curves)])
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Escape dollar signs, between which Matplotlib would read a formula."""
     return text.replace("$", r"\$")

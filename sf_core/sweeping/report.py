@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,23 +11,34 @@ from typing import Any
 
 from sf_core.config.flags import flags_of
 from sf_core.config.resolve import TYPED_KEY
-from sf_core.config.sections import LocationConfig, RecoveryConfig, SavingConfig, WandbConfig, training_flags
-from sf_core.envs.registry import installed_options
+from sf_core.config.sections import (
+    ConsoleConfig,
+    LocationConfig,
+    RecoveryConfig,
+    SavingConfig,
+    WandbConfig,
+    training_flags,
+)
+from sf_core.envs.registry import family_of, is_label
+from sf_core.envs.signature import short_hash
 from sf_core.errors import UsageError
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.settings import read_saved
-from sf_core.experiment.summaries import Point, read_curve
+from sf_core.experiment.folder import RunFolder, find_runs
+from sf_core.experiment.intervals import CONFIDENCE, describe_interval
+from sf_core.experiment.settings import CODE_KEY, read_saved
+from sf_core.experiment.summaries import CurveReader, Point, tag_of
 from sf_core.sweeping.plot import draw_settings
 
 log = logging.getLogger(__name__)
 
-IGNORED_FLAGS = {"seed", "restart_behavior", *flags_of(LocationConfig, RecoveryConfig, SavingConfig, WandbConfig)}
+_BOOKKEEPING = flags_of(LocationConfig, RecoveryConfig, SavingConfig, ConsoleConfig, WandbConfig)
+IGNORED_FLAGS = {"seed", "restart_behavior", *_BOOKKEEPING} - {"stats_avg", "summaries_use_frameskip"}
 
 
 @dataclass(frozen=True)
 class Run:
-    """One run in a report: its flag values, the names of those that were typed, and its curve of the metric."""
+    """One run in a report: its env, its flag values, the names of those that were typed, and its curve."""
 
+    env: str
     values: dict[str, Any]
     typed: set[str]
     curve: list[Point]
@@ -40,11 +50,11 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
     Each place is a run, or a folder with runs somewhere inside it.
     """
     by_env: dict[str, list[Run]] = defaultdict(list)
-    folders = {run.path.resolve(): run for place in places for run in _runs_in(place)}
-    for folder in folders.values():
-        if curve := read_curve(folder.summaries, metric):
+    for folder in find_runs(places):
+        curves = CurveReader(folder.summaries).read()
+        if curve := curves.get(metric) or curves.get(tag_of(metric)):
             run = _describe(folder, curve)
-            by_env[str(run.values.get("env", "An unknown env"))].append(run)
+            by_env[run.env].append(run)
         else:
             log.warning("%s has no curve %s, and is left out.", folder.path, metric)
     if not by_env:
@@ -57,25 +67,28 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
     log.info("\nSaved %s", picture)
 
 
-def _runs_in(place: Path) -> list[RunFolder]:
-    found = []
-    for parent, inner, _ in os.walk(place.expanduser()):
-        inner.sort()
-        if (run := RunFolder(Path(parent))).is_run:
-            found.append(run)
-            inner.clear()
-    if not found:
-        raise UsageError(f"There is no run in {place}. Name run folders, or folders that hold some.")
-    return found
-
-
 def _describe(folder: RunFolder, curve: list[Point]) -> Run:
-    """Read the flags that distinguish a run. Those that are sized for a machine count only if they were typed."""
+    """Read what distinguishes a run. Flags that are sized for a machine count only if they were typed."""
     saved = read_saved(folder)
-    typed = set(saved.get(TYPED_KEY, saved))
-    flags = training_flags(*installed_options())
-    counted = typed | {name for name, spec in flags.items() if spec.is_inherited}
-    return Run({name: saved[name] for name in saved.keys() & counted - IGNORED_FLAGS}, typed, curve)
+    env, typed = str(saved.get("env", "An unknown env")), set(saved.get(TYPED_KEY, saved))
+    flags = [spec for spec in training_flags(family_of(env).options).values() if spec.is_inherited]
+    values = {spec.name: saved.get(spec.name, spec.default if spec.before is None else spec.before) for spec in flags}
+    values |= {name: saved[name] for name in typed & saved.keys()}
+    code = dict(saved[CODE_KEY]) if isinstance(saved.get(CODE_KEY), dict) else {}
+    if is_label(env):
+        name, _, code["env"] = str(code.get("env") or f"{env} {_hash_of_spaces(folder)}").rpartition(" ")
+        env = values["env"] = name
+    code = {f"your_{part}": signature for part, signature in code.items()}
+    return Run(env, {name: values[name] for name in values.keys() - IGNORED_FLAGS} | code, typed | code.keys(), curve)
+
+
+def _hash_of_spaces(folder: RunFolder) -> str:
+    """Stand in for the signature of an env that is code, in a run that was saved without one."""
+    from sf_core.experiment.checkpoint_file import open_checkpoint
+    from sf_core.experiment.checkpoints import CheckpointStore
+
+    files = CheckpointStore(folder.checkpoints).files()
+    return short_hash(repr(open_checkpoint(files[-1].path).get("spaces") if files else None))
 
 
 def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[list[Point]]]:
@@ -99,7 +112,9 @@ def _shown(value: object) -> str:
 
 
 def _table(settings: dict[str, list[list[Point]]]) -> Iterator[str]:
-    rows = [["Rank", "Mean", "Deviation", "Lowest", "Highest", "Runs", "Frames", "Setting"]]
+    rows = [
+        ["Rank", "Mean", "Deviation", "Lowest", "Highest", "Runs", "Frames", f"{CONFIDENCE:.0%} interval", "Setting"]
+    ]
     for rank, (label, curves) in enumerate(settings.items(), 1):
         scores = [curve[-1].value for curve in curves]
         spread, frames = (
@@ -107,6 +122,11 @@ def _table(settings: dict[str, list[list[Point]]]) -> Iterator[str]:
             min(curve[-1].env_steps for curve in curves),
         )
         metrics = f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"
-        rows.append([str(rank), *metrics, str(len(scores)), f"{frames:,}", label])
+        rows.append([str(rank), *metrics, str(len(scores)), f"{frames:,}", describe_interval(scores), label])
+    return aligned_rows(rows)
+
+
+def aligned_rows(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Format a table, with every column but the last aligned to the right."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
     return ("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)

@@ -1,4 +1,4 @@
-"""Running trials as a Slurm job array, through submitit."""
+"""Running trials as Slurm jobs, through submitit."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import submitit
@@ -14,6 +14,7 @@ import submitit
 from sf_core.config.sweep import SlurmConfig
 from sf_core.errors import RunError, UsageError
 from sf_core.stopping import blocking
+from sf_core.sweeping.backend import Backend
 from sf_core.sweeping.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -60,30 +61,47 @@ class Job:
         return status
 
 
-def run_on_slurm(
-    trials: Sequence[Trial], most: int | None, must_stop: Callable[[], bool], config: SlurmConfig, folder: Path
-) -> Iterator[Trial]:
-    """Submit the trials as a job array, at most `most` running at a time, and yield each as it leaves the queue.
+class SlurmBackend(Backend):
+    """Submits each group of trials as a job array. A trial has ended once it has left the queue."""
 
-    When `must_stop` returns True or the generator is closed, the remaining jobs are cancelled, and save first.
-    """
-    queued = dict(zip(_submit(trials, most, config, folder / "slurm"), trials, strict=True))
-    array = next(iter(queued)).partition("_")[0]
-    log.info("Submitted Slurm job %s, whose own logs are in %s", array, folder / "slurm")
-    began = asked_at = time.monotonic()
-    try:
-        while queued and not must_stop():
-            time.sleep(POLL_SECONDS)
-            if time.monotonic() - asked_at > min(LONGEST_POLL_SECONDS, 1 + (asked_at - began) / 30):
-                asked_at, present = time.monotonic(), _in_queue(array)
-                yield from (queued.pop(job) for job in list(queued) if present is not None and job not in present)
-    finally:
-        if queued:
-            subprocess.run(["scancel", array])
-            log.info("Cancelled Slurm job %s", array)
+    def __init__(self, lanes: int, config: SlurmConfig, folder: Path) -> None:
+        self.lanes, self._config, self._folder = lanes, config, folder / "slurm"
+        self._queued: dict[str, Trial] = {}  # by job id
+        self._submitted_at = self._asked_at = time.monotonic()
+
+    @property
+    def pending(self) -> int:
+        return len(self._queued)
+
+    def submit(self, trials: Sequence[Trial]) -> None:
+        jobs = _submit(trials, self.lanes, self._config, self._folder)
+        self._queued |= zip(jobs, trials, strict=True)
+        self._submitted_at = self._asked_at = time.monotonic()
+        log.info("Submitted Slurm job %s, whose own logs are in %s", jobs[0].partition("_")[0], self._folder)
+
+    def poll(self) -> list[Trial]:
+        time.sleep(POLL_SECONDS)
+        if time.monotonic() - self._asked_at < min(
+            LONGEST_POLL_SECONDS, 1 + (self._asked_at - self._submitted_at) / 30
+        ):
+            return []
+        self._asked_at, present = time.monotonic(), _in_queue(self._arrays())
+        return [self._queued.pop(job) for job in list(self._queued) if present is not None and job not in present]
+
+    def cancel(self, trial: Trial) -> None:
+        subprocess.run(["scancel", *(job for job, each in self._queued.items() if each is trial)])
+
+    def close(self) -> None:
+        if arrays := self._arrays():
+            subprocess.run(["scancel", *arrays])
+            log.info("Cancelled Slurm job %s", " ".join(arrays))
+            self._queued.clear()
+
+    def _arrays(self) -> list[str]:
+        return list(dict.fromkeys(job.partition("_")[0] for job in self._queued))
 
 
-def _submit(trials: Sequence[Trial], most: int | None, config: SlurmConfig, folder: Path) -> list[str]:
+def _submit(trials: Sequence[Trial], most: int, config: SlurmConfig, folder: Path) -> list[str]:
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise UsageError("--backend=slurm finds no sbatch, srun or squeue. Run it on a login node, or leave it out.")
     if "%" in str(folder):
@@ -97,7 +115,7 @@ def _submit(trials: Sequence[Trial], most: int | None, config: SlurmConfig, fold
         gpus_per_node=config.slurm_gpus_per_job or None,
         time=config.slurm_timeout,
         signal_delay_s=SAVING_SECONDS,
-        array_parallelism=most or 256,
+        array_parallelism=most,
         additional_parameters={"requeue": True, **(config.slurm_options or {})},
     )
     chosen = {name: value for name, value in os.environ.items() if name.startswith(USERS_OWN_VARIABLES)}
@@ -109,11 +127,13 @@ def _submit(trials: Sequence[Trial], most: int | None, config: SlurmConfig, fold
         raise UsageError(f"Slurm refused the jobs: {str(error).strip()}. Change the --slurm_ flags.") from None
 
 
-def _in_queue(array: str) -> set[str] | None:
-    """Return the ids of the array's queued and running jobs, or None if the controller did not answer.
+def _in_queue(arrays: Sequence[str]) -> set[str] | None:
+    """Return the ids of the arrays' queued and running jobs, or None if the controller did not answer.
 
     submitit would ask sacct, which needs a database that not every cluster has.
     """
-    answer = subprocess.run(["squeue", "--noheader", "--array", "--format=%i", f"--jobs={array}"], capture_output=True)
+    answer = subprocess.run(
+        ["squeue", "--noheader", "--array", "--format=%i", f"--jobs={','.join(arrays)}"], capture_output=True
+    )
     forgotten = b"Invalid job id" in answer.stderr
     return set(answer.stdout.decode().split()) if answer.returncode == 0 or forgotten else None

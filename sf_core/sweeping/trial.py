@@ -1,28 +1,32 @@
-"""One run of a sweep: its command, and the record in its folder of whether it has finished."""
+"""One run of a sweep or a search: its command, and the record in its folder of whether it has finished."""
 
 import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sf_core.envs.registry import is_label
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.atomic import replacing
 from sf_core.experiment.limits import read_settings_file
+from sf_core.sweeping.sent_code import RECEIVER
 
 BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One training run of a sweep. `script` is the module that trains it, or None for `sample-forge train`."""
+    """One training run. `script` is the module that trains it, or None for `sample-forge train` with `code`."""
 
     name: str
     flags: dict[str, Any]  # as JSON holds them
     script: str | None
+    code: bytes = field(repr=False)  # from `sent_code.packed`
 
     @property
     def folder(self) -> Path:
@@ -40,6 +44,13 @@ class Trial:
         same = all(record.get("flags", {}).get(name) == self.flags.get(name) for name in BUDGETS)
         return same and record.get("status") == 0
 
+    @property
+    def last_words(self) -> str:
+        """The last line of its output, which says why if it has failed."""
+        with contextlib.suppress(OSError, IndexError):
+            return self.output.read_text(errors="replace").strip().splitlines()[-1].removeprefix("Error: ")
+        return "It printed nothing."
+
     def recorded(self) -> dict[str, Any]:
         """Read the flags and exit status from sweep.json. The result is empty if that is missing or malformed."""
         with contextlib.suppress(UsageError):
@@ -56,14 +67,22 @@ class Trial:
     def start(self, environment: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
         """Start the training process, and record the trial as running."""
         self.record(None)
-        command = [sys.executable, "-m", *([self.script] if self.script else ["sf_core", "train"]), *self._arguments()]
+        command = [
+            sys.executable,
+            *(["-m", self.script] if self.script else ["-c", RECEIVER, "train"]),
+            *self._arguments(),
+        ]
         if self.output.is_symlink():
             self.output.unlink()
-        with self._writing(), self.output.open("ab") as file:
-            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
+        with self._writing(), self.output.open("ab") as file, tempfile.TemporaryFile() as code:
+            code.write(self.code)
+            code.seek(0)
+            return subprocess.Popen(command, stdin=code, stdout=file, stderr=file, env=environment)
 
     def _arguments(self) -> Iterator[str]:
         for name, value in self.flags.items():
+            if name in ("env", "eval_env") and is_label(value):  # it comes as code
+                continue
             if isinstance(value, list):
                 yield from (f"--{name}", *map(str, value))
             else:

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from sf_core.algo.population import FIRST_RATING
 from sf_core.config.sections import NO_BUDGET
-from sf_core.envs.episodes import Episode
+from sf_core.envs.episodes import SUCCESS, Episode
+from sf_core.experiment.summaries import AGE_TAG, EPISODES_TAG, SECONDS_TAG, tag_of
 from sf_core.workers.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
@@ -35,9 +36,12 @@ class Progress:
         self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
         self._started_at: float | None = None
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
-        self._sampled = 0
+        self.sampled = 0  # steps, since this start
+        self.evaluation: dict[str, float] = {}  # the latest one's metrics
         self.new_episodes: deque[Episode] = deque(maxlen=MOST_NEW_EPISODES)  # since the last update
         self._episodes: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=episode_window))
+        self._successes: deque[float] = deque(maxlen=episode_window)  # of every episode: one that reports none failed
+        self._ended_at: deque[int] = deque(maxlen=episode_window)  # the frames at the end of each
 
     def start_clock(self) -> None:
         if self._started_at is None:
@@ -45,11 +49,16 @@ class Progress:
             self._history.append((self._started_at, self.env_steps))
 
     def record_sampling(self, report: Sampled) -> None:
-        self._sampled += report.steps
+        self.sampled += report.steps
         self.new_episodes += report.episodes
         for episode in report.episodes:
+            self._ended_at.append(self.env_steps)
+            self._successes.append(episode.get(SUCCESS, 0.0))
             for name, value in episode.items():
-                self._episodes[name].append(value)
+                if name == SUCCESS:
+                    self._episodes[name] = self._successes
+                else:
+                    self._episodes[name].append(value)
 
     def record_update(self, report: Updated) -> None:
         self.start_clock()
@@ -60,7 +69,8 @@ class Progress:
             self._history.popleft()
 
     def forget_episodes(self) -> None:
-        self._episodes.clear()
+        for kept in (self._episodes, self._successes, self._ended_at):
+            kept.clear()
 
     def rewind(self, env_steps: int, rating: float) -> None:
         """Go back to the checkpoint that a restart resumes from. The clock runs on."""
@@ -104,7 +114,7 @@ class Progress:
     def overall_fps(self) -> float:
         if self._started_at is None:
             return 0.0
-        return (self.env_steps - self._first_env_steps) / max(self._history[-1][0] - self._started_at, 1e-9)
+        return self.new_env_steps / max(self._history[-1][0] - self._started_at, 1e-9)
 
     def seconds_left(self) -> float | None:
         estimates = [self._time_budget - self.seconds] if self._time_budget else []
@@ -125,19 +135,30 @@ class Progress:
         return fmean(values) if values and len(values) == values.maxlen else None
 
     @property
+    def episode_count(self) -> int:
+        """How many episodes the means are over."""
+        return len(self._ended_at)
+
+    @property
+    def new_env_steps(self) -> int:
+        """Frames learned from since this start."""
+        return self.env_steps - self._first_env_steps
+
+    @property
     def statistics(self) -> list[str]:
         return list(self._episodes)
 
     def scalars(self) -> dict[str, float]:
         """Return every metric, under Sample Factory's TensorBoard tags."""
-        scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self._sampled / max(self.seconds, 1e-9)}
-        scalars[RESTARTS_TAG] = self.restarts
+        scalars = {"perf/_fps": self.fps(10), "perf/_sample_throughput": self.sampled / max(self.seconds, 1e-9)}
+        scalars |= {RESTARTS_TAG: self.restarts, SECONDS_TAG: self.seconds}
+        if self._ended_at:
+            scalars |= {EPISODES_TAG: self.episode_count, AGE_TAG: self.env_steps - self._ended_at[0]}
         if self.has_competed:
             scalars["self_play/rating"] = self.rating
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():
-            tag = f"{name}/{name}" if name in ("reward", "len") else name if "/" in name else f"policy_stats/avg_{name}"
-            scalars |= episode_scalars(tag, values)
+            scalars |= episode_scalars(tag_of(name), values)
         return scalars
 
 

@@ -36,13 +36,13 @@ class Runner:
         config, saving = job.config, job.config.saving
         self._progress, self._callback = progress, callback
         self._callback_views = [TrainingRun(own, self.send, policy) for policy, own in enumerate(progress)]
-        self._records = Records(progress, writers, saving.save_best_metric, self.send)
+        self._records = Records(job, progress, writers, self.send)
         self._restarts = Restarts(config.recovery.max_restarts, config.recovery.restart_window_sec)
         self._may_restart_run = job.rank.size == 1  # several ranks can start only together, which is up to torchrun
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
         self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
         self._timers = [
-            Timer(saving.experiment_summaries_interval, self._records.summarize),
+            Timer(saving.experiment_summaries_interval or 0, self._records.summarize),
             Timer(saving.save_best_every_sec, self._records.offer_scores),
             Timer(saving.save_every_sec, lambda: self._records.save("latest")),
             Timer(saving.save_milestones_sec, lambda: self._records.save("milestone")),
@@ -109,6 +109,7 @@ class Runner:
             callback(self._callback_views[report.policy])
             self._callback = callback
         progress.new_episodes.clear()
+        self._records.after_update(report.policy)
 
     @property
     def stop_requested(self) -> bool:
@@ -120,6 +121,7 @@ class Runner:
             listener.on_tick()
         for timer in self._timers:
             timer.tick()
+        self._records.write_pending()
         wants_to_stop = self.stop_requested or all(own.budget_spent for own in self._progress)
         if done := wants_to_stop and all(listener.can_stop() for listener in self._listeners):
             self._records.offer_scores()

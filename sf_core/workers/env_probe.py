@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sf_core.config.sections import ModelConfig
+from sf_core.envs.keys import ObservationKeys
 from sf_core.envs.probe import probe_env
 from sf_core.envs.spec import EnvSpec
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
@@ -31,20 +33,21 @@ class Probed(Report):
 class ProbeWorker(Worker):
     """Builds one env, steps it and reports its spec."""
 
-    def __init__(self, event_loop: Loop, make_env: CloudpickledEnvFactory, rescale_actions: bool, device: str) -> None:
+    def __init__(self, event_loop: Loop, make_env: CloudpickledEnvFactory, config: ModelConfig, device: str) -> None:
         super().__init__(event_loop)
-        self._make_env, self._rescale_actions, self._device = make_env, rescale_actions, device
+        self._make_env, self._config, self._device = make_env, config, device
 
     def start(self) -> Iterator[str]:
         yield "trying the env"
-        self.event_loop.report(Probed(probe_env(self._make_env, self._rescale_actions, self._device)))
+        rescales, keys = self._config.rescale_actions, ObservationKeys.of(self._config)
+        self.event_loop.report(Probed(probe_env(self._make_env, rescales, self._device, keys)))
 
 
 @dataclass(frozen=True)
 class EnvProbe:
     """Finds the specs of envs, each in a process of its own unless `serial`."""
 
-    rescale_actions: bool
+    config: ModelConfig
     serial: bool
     silence_limit: float
     signals: StopSignals
@@ -69,7 +72,7 @@ class EnvProbe:
             return bool(specs)
 
         require_descriptors(1)
-        ProbeWorker(event_loop := EventLoop(ProcessId(Role.ENV_PROBE)), make_env, self.rescale_actions, self.device)
+        ProbeWorker(event_loop := EventLoop(ProcessId(Role.ENV_PROBE)), make_env, self.config, self.device)
         supervise(open_host([event_loop], self.serial, self.silence_limit), self.signals, handle, tick)
         self.signals.interrupt_if_received()
         return specs[0]

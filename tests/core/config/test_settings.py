@@ -149,7 +149,7 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("train --env=no_such_module:Env-v0", "cannot be imported"),
         ("train --env=doom_basic --learning_rte=1", "Did you mean --learning_rate"),
         ("train --env=doom_basic --num-workers 2", "Did you mean --num_workers"),
-        ("train doom_basic", "Unexpected argument 'doom_basic'"),
+        ("train --seed=1 doom_basic", "Unexpected argument 'doom_basic'"),
         ("train --env", "expected one argument"),
         ("train --env=doom_basic --gamma=1.5", "--gamma must be at most 1"),
         ("train --env=doom_basic --gamma=nan", "a finite number"),
@@ -213,7 +213,7 @@ def flags_in_help(capsys, *arguments):
 
 def test_help_is_brief_and_a_word_finds_a_topic_or_a_flag(capsys):
     brief = flags_in_help(capsys, "--help")
-    assert len(brief) == 25 and {"env", "env_kwargs", "learning_rate"} <= brief and "adam_eps" not in brief
+    assert len(brief) == 26 and {"env", "env_kwargs", "learning_rate"} <= brief and "adam_eps" not in brief
     assert flags_in_help(capsys, "--env=CartPole-v1", "-h") == brief
     assert flags_in_help(capsys, "--help", "ADAM") == {"adam_beta1", "adam_beta2", "adam_eps"}
     assert {"gamma", "value_loss_coeff"} <= flags_in_help(capsys, "--help=loss")

@@ -12,7 +12,7 @@ from toy_envs import Steady
 
 from sf_core.evaluation.listener import EvaluationScores
 from sf_core.evaluation.worker import Evaluated
-from sf_core.experiment.scores import student_quantile
+from sf_core.experiment.intervals import student_quantile
 from sf_core.experiment.summaries import read_curve
 from sf_core.training.progress import Progress
 

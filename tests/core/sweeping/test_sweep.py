@@ -4,10 +4,22 @@ import re
 import signal
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 import stand_in_slurm
-from running import PROMISED_SECONDS, RECALL, Program, as_arguments, checkpoints, curve, run_program, wait_until
+from running import (
+    PROMISED_SECONDS,
+    RECALL,
+    Program,
+    as_arguments,
+    checkpoints,
+    curve,
+    run_program,
+    train_quickly,
+    wait_until,
+)
+from toy_envs import Steady
 
 import sf_core
 from sf_core.experiment.summaries import Point, Summaries
@@ -148,7 +160,7 @@ def test_a_preempted_slurm_job_saves_and_is_requeued(monkeypatch, tmp_path):
         assert program.wait() == 0, program.output
     logs = [(SWEEP / f"seed={seed}" / "sf_log.txt").read_text() for seed in (1, 2)]
     assert re.search(r"Stopping on SIGTERM.*Saved.*Resuming from", logs[0], re.DOTALL) and "Resuming" not in logs[1]
-    assert {"#SBATCH --partition=long", "#SBATCH --mem=1G"} <= set((queue / "script").read_text().splitlines())
+    assert {"#SBATCH --partition=long", "#SBATCH --mem=1G"} <= set((queue / "script7").read_text().splitlines())
 
 
 def write_run(name, last, **config):
@@ -166,11 +178,11 @@ def test_a_report_groups_seeds_and_ranks_each_env_apart(capsys):
     write_run("e", 99, env="B $x^$")
     assert sf_core.main(["report", "runs", "runs/a", "--output=ranking.svg"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
-    # The deviation of 1, 3 and 8 is the root of (9 + 1 + 16) / 2.
+    # The deviation of 1, 3 and 8 is the root of (9 + 1 + 16) / 2. Times 4.303 / sqrt(3), it is the margin of 8.96.
     assert lines == [
-        "1 5.00 - 5.00 5.00 1 200 gamma=0.5",
-        "2 4.00 3.61 1.00 8.00 3 200 gamma=0.9",
-        "1 99.00 - 99.00 99.00 1 200 all",
+        "1 5.00 - 5.00 5.00 1 200 - gamma=0.5",
+        "2 4.00 3.61 1.00 8.00 3 200 -4.96 to 12.96 gamma=0.9",
+        "1 99.00 - 99.00 99.00 1 200 - all",
     ]
     assert "2. gamma=0.9" in Path("ranking.svg").read_text()
     assert sf_core.main(["report", "runs", "--metric=rewards"]) == sf_core.main(["report", "nowhere"]) == 2
@@ -202,4 +214,41 @@ def test_a_slurm_job_fails_with_its_run_and_inherits_no_enclosing_job(monkeypatc
     flags = {"backend": "slurm", "train_script": "recorder", "gamma": 0.5, "train_for_env_steps": 1}
     assert run_program("sf_core", "sweep", "--num_seeds=2", **flags)[0] == 1
     assert set(re.findall(r"(\w+)=outer", (queue / "environment").read_text())) == {"SLURM_CONF", "SBATCH_ACCOUNT"}
-    assert (queue / "status0").read_text() == "1\n"
+    assert (queue / "status7_0").read_text() == "1\n"
+
+
+def ranked(capsys, *arguments):
+    """The number of runs and the setting of each row of a report, under each env's name."""
+    capsys.readouterr()
+    assert sf_core.main(["report", *arguments]) == 0
+    tables = re.findall(r"^(.*), by the last .*\nRank.*\n((?: .*\n)+)", capsys.readouterr().out, re.MULTILINE)
+    return {env: sorted(int(row.split()[5]) for row in rows.splitlines()) for env, rows in tables}
+
+
+def test_a_report_tells_runs_apart_by_their_code(capsys):
+    def stop(run):
+        pass
+
+    makers = [lambda: Steady(pay=1), lambda: Steady(pay=1), lambda: Steady(pay=2), lambda: gym.make("CartPole-v1")]
+    makers += [lambda: gym.wrappers.TimeLimit(Steady(pay=1), 3), lambda: gym.make("CartPole-v1", max_episode_steps=9)]
+    for seed, make in enumerate(makers):
+        train_quickly(make, 256, seed=seed, experiment=f"run{seed}", num_envs_per_worker=2)
+    train_quickly(makers[0], 256, seed=9, experiment="called", num_envs_per_worker=2, callback=stop)
+    assert ranked(capsys, "train_dir", "--metric=len") == {"Steady": [1, 1, 1, 2], "CartPole-v1": [1, 1]}
+
+    for config in Path("train_dir").glob("run*/config.json"):  # as the first release saved them
+        config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "code" not in k}))
+    assert ranked(capsys, *map(str, Path("train_dir").glob("run*"))) == {"<lambda>": [2, 4]}
+
+
+def test_a_flag_that_an_older_run_lacks_does_not_set_it_apart(capsys):
+    write_run("old", 1)
+    write_run("new", 2, env_wrappers=[], rescale_actions=False, quiet=True, cli_args={"quiet": True})
+    write_run("other", 3, stats_avg=5)
+    assert ranked(capsys, "runs") == {"A": [1, 2]}
+
+
+def test_a_sweep_takes_its_env_as_code():
+    arguments = as_arguments({"train_for_env_steps": 256, "serial_mode": True, "quiet": True})
+    assert sf_core.main(["sweep", *arguments], env=lambda: Steady(pay=3)) == 0
+    assert curve("reward/reward", SWEEP / "seed=1")[-1] == 15

@@ -1,0 +1,98 @@
+"""Config files, and expanding --config and --experiment_dir into the flags that they stand for."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sf_core.config.flags import build_section, flags_of
+from sf_core.config.playback import PLAYBACK_SECTIONS, ExportConfig
+from sf_core.config.resolve import without_unused
+from sf_core.config.sample_factory import NO_EFFECT
+from sf_core.config.sections import TRAINING_SECTIONS
+from sf_core.config.sources import SourcesConfig
+from sf_core.config.sweep import SEARCH_SECTIONS, SWEEP_SECTIONS, ReportConfig
+from sf_core.envs.registry import installed_options
+from sf_core.errors import UsageError, did_you_mean
+from sf_core.experiment.atomic import writing
+from sf_core.experiment.limits import read_settings_file
+
+Flags = dict[str, Any]
+
+OTHER_SECTIONS = (*PLAYBACK_SECTIONS, ExportConfig, *SWEEP_SECTIONS, *SEARCH_SECTIONS, ReportConfig)
+
+
+def training_sections() -> list[type]:
+    """List the sections of `train`, with those of every installed env family."""
+    return [*TRAINING_SECTIONS.values(), *installed_options()]
+
+
+def expanded(typed: Mapping[str, Any], *sections: type) -> Flags:
+    """Return the typed flags over those of the config file, if there is one, with a run's path split into its flags.
+
+    One file may serve every command, so only the flags of `sections` are taken from it. A typed flag wins even if
+    one source varies it, in a grid or a search space, and the other gives it one value.
+    """
+    typed = _with_location(typed)
+    if "config" in flags_of(*installed_options()) or not (path := _take("config", typed)):  # a family's own flag stays
+        return typed
+    written = _read(Path(path).expanduser(), sections)
+    varying = "grid" if "grid" in flags_of(*sections) else "search_space"
+    if varying not in (written.keys() | typed.keys()) & flags_of(*sections).keys():
+        return written | typed
+    typed_table, written_table = (
+        flags_of(*sections)[varying].parse(each.get(varying)) or {} for each in (typed, written)
+    )
+    table = {name: values for name, values in written_table.items() if name not in typed} | typed_table
+    return {name: value for name, value in written.items() if name not in typed_table} | typed | {varying: table}
+
+
+def write_config_file(path: Path, flags: Mapping[str, Any], comment: str) -> None:
+    """Write flags as TOML. It has no None, so that and dicts are written as the text that a command line would have."""
+
+    def written(value: Any) -> str:
+        value = "None" if value is None else json.dumps(value) if isinstance(value, dict) else value
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+    lines = [f"# {' '.join(comment.split())}", *(f"{name} = {written(value)}" for name, value in flags.items())]
+    with writing(path, "Make room on that disk.") as temporary:
+        temporary.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _with_location(flags: Mapping[str, Any]) -> Flags:
+    flags = dict(flags)
+    if not (path := _take("experiment_dir", flags)):
+        return flags
+    place = Path(os.path.normpath(Path(path).expanduser().absolute()))
+    location = {"train_dir": str(place.parent), "experiment": place.name}
+    return without_unused(flags, dict.fromkeys(location, "the run's path is given")) | location
+
+
+def _take(name: str, flags: Flags) -> str:
+    value = flags.pop(name, None)
+    return "" if value is None else str(getattr(build_section(SourcesConfig, {name: value}), name))
+
+
+def _read(path: Path, sections: tuple[type, ...]) -> Flags:
+    """Check every key and value of a config file, and return those of `sections`."""
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}. Name a TOML file of flags, or give them as --name=value.")
+    written, own = read_settings_file(path, tomllib.loads), flags_of(*reversed(sections))
+    known = flags_of(*OTHER_SECTIONS, *training_sections(), SourcesConfig) | own
+    for name, value in written.items():
+        if name == "config":
+            raise UsageError(f"In {path}, config names another file, which is not supported. Copy its flags in.")
+        if name not in known and name not in NO_EFFECT:
+            is_heading = isinstance(value, dict) and value.keys() & known.keys()
+            hint = did_you_mean(name.replace("-", "_").strip("_").lower(), known, "--help-all lists the flags.")
+            advice = "Leave out that heading." if is_heading and not hint.startswith("Did") else hint
+            raise UsageError(f"In {path}, {name!r:.100} is not a flag. {advice}")
+        try:
+            if name in known:
+                known[name].parse(value)
+        except UsageError as error:
+            raise UsageError(f"In {path}, {str(error).removeprefix('--')}") from None
+    location = _with_location(written)
+    return {name: value for name, value in location.items() if name in own or name not in known}

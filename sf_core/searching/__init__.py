@@ -1,0 +1,1 @@
+"""Hyperparameter search: Optuna proposes settings, which run on the back ends of `sweeping`."""

@@ -1,0 +1,19 @@
+"""What `search` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The winner of a search. Its scores come from seeds that no trial used. With a target score, they are seconds."""
+
+    settings: dict[str, Any]  # the flags that were tuned
+    config: Path  # a TOML file of those and of the fixed flags, for `config=` and --config
+    mean: float
+    confidence_interval: tuple[float, float]  # Student's, at 95%, over the seeds
+    scores: list[float]  # of each seed
+    run_dirs: list[Path]  # the agents that were trained on those seeds
+    plot: Path
+    trials: list[dict[str, Any]] = field(repr=False)  # each has number, state, score, note, and the flags that it drew

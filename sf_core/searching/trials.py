@@ -1,0 +1,165 @@
+"""The first stage of a search: running the settings that the study proposes, and pruning the poor ones."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import optuna
+from optuna.trial import TrialState
+
+from sf_core.config.sweep import SearchConfig
+from sf_core.errors import RunError, UsageError
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.summaries import CurveReader
+from sf_core.searching.goal import Curves, Goal, seconds_of
+from sf_core.searching.study import Study
+from sf_core.stopping import StopSignals
+from sf_core.sweeping.backend import Backend
+from sf_core.sweeping.group import RunGroup
+from sf_core.sweeping.trial import Trial
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TRIALS = 40
+MOST_FAILURES_IN_A_ROW = 10  # then the fault is not in the settings
+SLOWER_THAN_FINALISTS = 1.5  # a trial that takes this much longer than the slowest of them is pruned
+LAST_PRUNING_SHARE = 0.8  # of the frames. Later, little would be saved and a score would be lost
+
+
+@dataclass(frozen=True)
+class SearchContext:
+    """What both stages of a search work with."""
+
+    config: SearchConfig
+    group: RunGroup
+    goal: Goal
+    study: Study
+    backend: Backend
+    signals: StopSignals
+    first_seed: int
+
+
+@dataclass
+class _Running:
+    drawn: optuna.Trial
+    run: Trial
+    reader: CurveReader
+    reported: set[int]  # the frames of the points that the pruner has
+    began: float = field(default_factory=time.monotonic)
+    stopped_because: str | None = None
+
+
+class TrialStage:
+    """Keeps every lane of the back end busy with a trial, until the budget of trials or of time is spent."""
+
+    def __init__(self, context: SearchContext) -> None:
+        self._context, self._study, self._goal, self._config = context, context.study, context.goal, context.config
+        self._most = self._config.trials or (math.inf if self._config.search_seconds else DEFAULT_TRIALS)
+        self._running: dict[str, _Running] = {}
+        self._failures = 0
+        self._take_stock()
+
+    def run(self) -> None:
+        """Run trials until the budget is spent or a signal comes. Interrupted ones resume from their checkpoints."""
+        backend, signals, interrupted = self._context.backend, self._context.signals, self._study.interrupted()
+        while not signals.received:
+            may_draw = self._drawn < self._most and not self._is_out_of_time()
+            if backend.pending < backend.lanes and (interrupted or may_draw):
+                self._start(interrupted.pop(0) if interrupted else self._study.ask())
+            elif backend.pending:
+                ended = backend.poll()
+                for trial in () if signals.received else ended:
+                    self._finish(self._running.pop(trial.name))
+                for running in self._running.values():
+                    self._stop_if_decided(running)
+            else:
+                return
+
+    def _take_stock(self) -> None:
+        """Note what is needed of the study at every poll, since reading it is slow."""
+        self._drawn = sum(trial.state is not TrialState.WAITING for trial in self._study.trials)
+        self._leaders = self._study.leaders(self._config.finalists)
+
+    def _is_out_of_time(self) -> bool:
+        """Return whether the time that is left is needed for the finalists. They get at most half of it all."""
+        if not (budget := self._config.search_seconds):
+            return False
+        rounds = math.ceil(len(self._leaders) * self._config.num_seeds / self._context.backend.lanes)
+        needed = rounds * fmean(each.user_attrs["seconds"] for each in self._leaders) if rounds else 0.0
+        return self._drawn > 0 and self._study.seconds >= budget - min(needed, budget / 2)
+
+    def _start(self, drawn: optuna.Trial) -> None:
+        context = self._context
+        own = self._goal.flags | self._study.settings_of(drawn) | {"seed": context.first_seed + drawn.number}
+        run = context.group.trial(f"trials/{drawn.number:04d}", own)
+        reported = set(self._study.trials[drawn.number].intermediate_values)
+        running = _Running(drawn, run, CurveReader(RunFolder(run.folder).summaries), reported)
+        self._take_stock()
+        try:
+            context.group.settings_of(run)
+        except UsageError as error:
+            self._tell(running, TrialState.FAIL, None, str(error))
+            return
+        if run.finished:
+            self._finish(running)
+        else:
+            self._running[run.name] = running
+            context.backend.submit([run])
+
+    def _stop_if_decided(self, running: _Running) -> None:
+        if running.stopped_because is None and (reason := self._reason_to_stop(running, running.reader.read())):
+            running.stopped_because = reason
+            self._context.backend.cancel(running.run)
+
+    def _reason_to_stop(self, running: _Running, curves: Curves) -> str | None:
+        goal, leaders, env_steps = self._goal, self._leaders, self._report(running, curves)
+        if goal.is_reached(curves):
+            return "it reached the target"
+        budget = running.run.flags.get("train_for_env_steps", math.inf)
+        if env_steps and env_steps < LAST_PRUNING_SHARE * budget and running.drawn.should_prune():
+            return f"it was below the median at {env_steps:,} frames"
+        has_finalists = goal.target is not None and len(leaders) == self._config.finalists
+        if has_finalists and seconds_of(curves) > -SLOWER_THAN_FINALISTS * leaders[-1].values[0]:
+            return "it was slower than the leaders"
+        return "the time was up" if leaders and self._is_out_of_time() else None
+
+    def _report(self, running: _Running, curves: Curves) -> int | None:
+        """Give the pruner the new points of a trial's curve, and return the frames of the last, if there are any."""
+        latest = None
+        for env_steps, value, _ in curves.get(self._goal.training_tag, ()):
+            if env_steps not in running.reported:
+                running.drawn.report(value, latest := env_steps)
+                running.reported.add(env_steps)
+        return latest
+
+    def _finish(self, running: _Running) -> None:
+        goal, run, curves = self._goal, running.run, running.reader.read()
+        self._report(running, curves)
+        if (outcome := goal.outcome(curves)) is not None and (run.finished or goal.is_reached(curves)):
+            self._tell(running, TrialState.COMPLETE, outcome, "")
+        elif running.stopped_because:
+            self._tell(running, TrialState.PRUNED, None, running.stopped_because)
+        elif not run.finished:
+            self._tell(running, TrialState.FAIL, None, f"{run.last_words} (see {run.output})")
+        elif goal.target is not None and goal.training_tag in curves:
+            self._tell(running, TrialState.PRUNED, None, "it did not reach the target")
+        else:
+            self._tell(running, TrialState.FAIL, None, f"It has no curve {goal.final_tag}. Check --metric.")
+
+    def _tell(self, running: _Running, state: TrialState, outcome: float | None, note: str) -> None:
+        drawn = running.drawn
+        drawn.set_user_attr("seconds", time.monotonic() - running.began)
+        self._study.tell(drawn, state, None if outcome is None else self._goal.sign * outcome, note)
+        self._take_stock()
+        if outcome is not None:
+            unit, best = " s" * (self._goal.sign < 0), self._goal.sign * self._leaders[0].values[0]
+            log.info(f"Trial {drawn.number}: {outcome:.2f}{unit}. The best so far is {best:.2f}{unit}.")
+        else:
+            log.info(
+                f"Trial {drawn.number} " + (f"failed: {note}" if state is TrialState.FAIL else f"was pruned: {note}.")
+            )
+        self._failures = self._failures + 1 if state is TrialState.FAIL else 0
+        if self._failures >= MOST_FAILURES_IN_A_ROW and not self._leaders:
+            raise RunError(f"{self._failures} trials in a row failed, and none has a score. The last: {note}")

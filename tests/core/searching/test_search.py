@@ -1,0 +1,205 @@
+import itertools
+import json
+import math
+import signal
+import statistics
+import tomllib
+from pathlib import Path
+
+import gymnasium as gym
+import optuna
+import pytest
+import stand_in_slurm
+from running import PROMISED_SECONDS, Program, run_program, wait_until
+from toy_envs import Strict
+
+import sf_core
+from sf_core.config.flags import build_section
+from sf_core.config.sections import BatchConfig, training_flags
+from sf_core.experiment.summaries import Point
+from sf_core.searching.goal import seconds_of
+from sf_core.searching.space import BUILT_IN, parse_space
+
+SEARCH = Path("train_dir/search")
+
+# It stands in for training. Its score rises to 1 - |gamma - 0.7|, and takes gae_lambda x 100 seconds to do so.
+# A clip ratio of 0.3 is lucky on the trials' seeds alone, and one of 0.4 fails. With $HOLD, trial 1 waits.
+# The trial that $POOR names scores 0, and never ends by itself.
+CURVES = """
+import os, pathlib, struct, sys, time
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+given = dict(each[2:].partition("=")[::2] for each in sys.argv[1:] if each.startswith("--"))
+run = pathlib.Path(given["train_dir"], given["experiment"])
+with (run / "starts").open("a") as file:
+    print(os.getpid(), file=file)
+while os.getenv("HOLD") and run.name == "0001":
+    time.sleep(0.1)
+if given.get("ppo_clip_ratio") == "0.4":
+    sys.exit("Error: the simulator broke")
+best = 1 - abs(float(given.get("gamma", 0.7)) - 0.7)
+best += given.get("ppo_clip_ratio") == "0.3" and "trials" in run.parts
+best *= run.name != os.getenv("POOR")
+(run / ".summary" / "0").mkdir(parents=True, exist_ok=True)
+with (run / ".summary" / "0" / f"events.out.tfevents.{time.time()}").open("wb") as file:
+    for point in range(1, 21):
+        event = Event(step=point * int(given["summary_every_env_steps"]))
+        values = {"reward/reward": best * point / 20, "perf/seconds": float(given.get("gae_lambda", 1)) * 5 * point}
+        for tag, value in (values | ({"eval/reward": best} if point == 20 else {})).items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        RecordWriter(file).write(event.SerializeToString())
+        file.flush()
+        while point == 8 and run.name == os.getenv("POOR"):
+            time.sleep(0.1)
+"""
+
+
+@pytest.fixture
+def script():
+    Path("curves.py").write_text(CURVES)
+    return {"train_script": "curves", "device": "cpu", "max_parallel": 2, "num_seeds": 2, "finalists": 2}
+
+
+def stored(folder=SEARCH):
+    return optuna.load_study(study_name="search", storage=f"sqlite:///{folder}/study.db").trials
+
+
+def test_a_poor_trial_is_pruned_and_leaves_no_process(script, monkeypatch):
+    monkeypatch.setenv("POOR", "0005")
+    best = sf_core.search(trials=7, search_space={"gae_lambda": (0.1, 0.9)}, **script | {"max_parallel": 1})
+    assert [each["state"] for each in best.trials] == ["complete"] * 5 + ["pruned", "complete"]
+    assert stored()[5].state.name == "PRUNED" and "below the median" in best.trials[5]["note"]
+    assert not any(Path("/proc", file.read_text().strip()).exists() for file in SEARCH.rglob("starts"))
+
+
+def test_a_search_finds_the_optimum_and_learns_to_avoid_what_fails(script, monkeypatch):
+    monkeypatch.setattr("sf_core.searching.study.UNPRUNED_TRIALS", 30)  # so that no timing changes what is drawn
+    script["max_parallel"] = 1
+    space = {"gamma": [0.0, 0.7, 0.8], "ppo_clip_ratio": [0.1, 0.2, 0.4], "encoder_mlp_layers": [[8], [4, 4]]}
+    best = sf_core.search(trials=24, search_space=space, **script, seed=3, env_kwargs={"map": None, "name": 'a "é'})
+    assert best.settings["gamma"] == 0.7 and best.scores == [1, 1] and best.confidence_interval == (1, 1)
+    assert [each["number"] for each in best.trials] == list(range(24)) and best.plot.read_bytes().startswith(b"\x89PNG")
+    for trial in best.trials:
+        assert (trial["state"] == "failed") == (trial["ppo_clip_ratio"] == 0.4) == ("simulator broke" in trial["note"])
+        assert trial["score"] == (
+            pytest.approx(1 - abs(trial["gamma"] - 0.7)) if trial["state"] == "complete" else None
+        )
+    assert 0 < sum(each.state.name == "FAIL" for each in stored()) < 10
+
+    written = tomllib.loads(best.config.read_text())
+    assert json.loads(written.pop("env_kwargs")) == {"map": None, "name": 'a "é'}
+    assert written == json.loads(json.dumps({"device": "cpu", "train_for_env_steps": 100_000, **best.settings}))
+
+
+def test_a_lucky_trial_loses_on_new_seeds(script):
+    space = {"gamma": [0.5, 0.7], "ppo_clip_ratio": [0.3]}
+    first = sf_core.search(trials=1, search_space=space, **script, quiet=True)
+    assert first.trials[0]["score"] == pytest.approx(first.mean + 1)  # its own luck is not in the reported mean
+    seeds = [json.loads(file.read_text())["flags"]["seed"] for file in SEARCH.rglob("sweep.json")]
+    assert len(set(seeds)) == 3 and min(seeds) > 1000
+
+
+def test_the_goal_can_be_the_shortest_time_to_a_score(script):
+    space = {"gamma": [0.7, 0.4], "gae_lambda": (0.1, 0.9)}
+    best = sf_core.search(trials=6, search_space=space, target_score=0.78, **script)
+    reached = [trial for trial in best.trials if trial["state"] == "complete"]
+    assert all(each["gamma"] == 0.7 and each["score"] == pytest.approx(80 * each["gae_lambda"]) for each in reached)
+    assert best.mean == pytest.approx(min(each["score"] for each in reached)) and len(reached) < 6
+    with pytest.raises(sf_core.RunError, match=r"No trial reached 2\. The best was"):
+        sf_core.search(trials=1, search_space=space, target_score=2, **script, experiment="far")
+
+
+def test_the_clock_of_a_resumed_run_goes_on():
+    curves = {"perf/seconds": [Point(step, value, 0) for step, value in enumerate([2, 5, 1, 3, 2])]}
+    assert [seconds_of(curves, step) for step in range(5)] == [2, 5, 6, 8, 10]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_search_resumes_its_trials_and_can_be_extended(script, stop, monkeypatch, capsys):
+    arguments = "search", "--search_space", "gamma=0.5:0.9"
+    monkeypatch.setenv("HOLD", "1")
+    with Program("sf_core", *arguments, **script, trials=3) as program:
+        wait_until(lambda: "Trial 2:" in program.output)
+        program.process.send_signal(stop)
+        assert program.wait() == (130 if stop == signal.SIGINT else -9)
+        wait_until(lambda: not program.processes(), PROMISED_SECONDS)
+    before = stored()
+    assert [each.state.name for each in before] == ["COMPLETE", "RUNNING", "COMPLETE"]
+
+    monkeypatch.delenv("HOLD")
+    best = sf_core.search(search_space={"gamma": (0.5, 0.9)}, **script, trials=5)
+    after = stored()
+    assert [each.params for each in after[:3]] == [each.params for each in before]
+    assert len({each.params["gamma"] for each in after}) == 5 and all(each["score"] for each in best.trials)
+    assert [len(file.read_text().split()) for file in sorted(SEARCH.glob("trials/*/starts"))] == [1, 2, 1, 1, 1]
+    with pytest.raises(sf_core.UsageError, match="began with --rollout at the default, not 8"):
+        sf_core.search(search_space={"gamma": (0.5, 0.9)}, **script, rollout=8)
+
+
+def test_a_time_budget_ends_the_search_and_is_not_spent_twice(script):
+    flags = {"search_space": {"gamma": (0.5, 0.9)}, "search_seconds": 2, "train_dir": "a ?%20#b", **script}
+    best = sf_core.search(**flags)
+    assert best.trials and sf_core.search(**flags) == best
+
+
+def test_a_search_whose_trials_all_fail_ends_with_their_reason(script):
+    with pytest.raises(sf_core.RunError, match=r"10 trials in a row failed.*simulator broke"):
+        sf_core.search(search_space={"gamma": (0.5, 0.9)}, ppo_clip_ratio=0.4, **script)
+
+
+def test_a_search_runs_on_slurm_and_cancels_what_it_has_decided(script, monkeypatch, tmp_path):
+    stand_in_slurm.install(tmp_path / "slurm", monkeypatch)
+    Path("curves.py").write_text(CURVES + "time.sleep(60)")
+    flags = script | {"backend": "slurm", "trials": 2, "finalists": 1, "target_score": 0.5}
+    status, output = run_program("sf_core", "search", "--search_space", "gae_lambda=0.1:0.9", **flags)
+    assert status == 0 and "2 of 2" in output, output
+    assert tomllib.loads((SEARCH / "best.toml").read_text())["gae_lambda"] == pytest.approx(
+        min(trial.params["gae_lambda"] for trial in stored()), abs=1e-3
+    )
+
+
+def test_real_trials_get_the_callers_code_and_the_result_trains(capsys):
+    spaces = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    gym.register("OnlyHere-v0", lambda: Strict(*spaces, float), disable_env_checker=True)
+    flags = {"train_for_env_steps": 6000, "serial_mode": True, "finalists": 1, "num_seeds": 2, "quiet": True}
+    try:
+        best = sf_core.search(
+            lambda: gym.make("OnlyHere-v0"), trials=3, search_space={"learning_rate": [0, 0.01]}, **flags
+        )
+        assert capsys.readouterr().out == "" and {each["learning_rate"] for each in best.trials} == {0, 0.01}
+        assert best.settings == {"learning_rate": 0.01} and best.mean == statistics.fmean(best.scores) > 0.9
+        assert sf_core.train(lambda: gym.make("OnlyHere-v0"), config=best.config).mean_reward > 0.9
+    finally:
+        del gym.registry["OnlyHere-v0"]
+    assert sf_core.load_policy(best.run_dirs[0]).act([0.5], deterministic=True)[0] == 1
+
+
+def test_every_built_in_setting_is_valid_and_given_flags_are_left_alone():
+    space = parse_space(None, training_flags(), {"gamma": 0.5})
+    assert space.keys() == BUILT_IN.keys() - {"gamma"} and space["learning_rate"].is_logarithmic
+    for rollout, size in itertools.product(space["rollout"].values, space["batch_size"].values):
+        assert build_section(BatchConfig, {"rollout": rollout, "recurrence": rollout, "batch_size": size}).trajectories
+
+
+@pytest.mark.parametrize(("low", "high"), [(1e-5, 1e-2), (0.99, 0.9999), (-5.0, 5.0), (1000.0, 1001.0)])
+def test_rounding_keeps_a_range_fine_and_inside_its_ends(low, high):
+    (dimension,) = parse_space({"obs_subtract_mean": f"{low}:{high}"}, training_flags(), {}).values()
+    values = [dimension.from_param(low + (high - low) * step / 50) for step in range(51)]
+    assert len(set(values)) == 51 and math.isclose(values[0], low) and values[-1] <= high
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--search_space lerning_rate=1:2", "Did you mean --learning_rate"),
+        ("--search_space gamma=0.9:2", "--gamma must be at most 1"),
+        ("--search_space gamma=0.9:0.5", "the lower first"),
+        ("--search_space seed=1:5", "cannot vary seed"),
+        ("--gamma=0.9 --search_space gamma=0.5,0.6", "also in --search_space"),
+        ("--rollout=48", "--batch_size"),
+        ("--env=CartPol-v1", "CartPole"),
+    ],
+)
+def test_a_bad_search_is_refused_before_any_run(arguments, message, capsys):
+    assert sf_core.main(["search", "--env=CartPole-v1", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err and not list(Path().iterdir())
