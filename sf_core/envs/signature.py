@@ -5,6 +5,8 @@ import hashlib
 import inspect
 from typing import Any
 
+import numpy as np
+
 from sf_core.config import keywords
 from sf_core.envs.wrappers import layers_of
 from sf_core.errors import UsageError
@@ -41,6 +43,8 @@ def _arguments_of(layer: Any) -> dict[str, Any]:
 def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in arguments.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         if name not in LEFT_OUT and (type(value) in PLAIN or type(value).__module__ == "numpy"):
             with contextlib.suppress(UsageError, RecursionError):
                 kept[name] = keywords.encode(value)

@@ -16,7 +16,7 @@ from sf_core.training.records import warn_of_unknown_metric
 
 log = logging.getLogger(__name__)
 
-LAST_EVALUATION_SECONDS = 120.0  # an episode may never end
+LAST_EVALUATION_SECONDS = 120.0  # without a new episode, since one may never end
 
 
 class EvaluationListener(RunnerListener):
@@ -29,11 +29,13 @@ class EvaluationListener(RunnerListener):
         self._scores = [
             EvaluationScores(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
         ]
-        self._last_frame_at: float | None = None
+        self._waiting_since: float | None = None
         for scores, own in itertools.compress(zip(self._scores, progress, strict=True), due_at_start):
             scores.expect(own.env_steps)
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
+        if isinstance(report, Evaluated):
+            self._waiting_since = None
         match report:
             case EvaluationDue(policy, env_steps):
                 self._scores[policy].expect(env_steps)
@@ -56,9 +58,11 @@ class EvaluationListener(RunnerListener):
             return True
         if not any(scores.pending for scores in self._scores):
             return True
-        self._last_frame_at = self._last_frame_at or time.monotonic()
-        if gave_up := time.monotonic() - self._last_frame_at > LAST_EVALUATION_SECONDS:
-            log.warning("The last evaluation did not end within %g s. Run `eval` for it.", LAST_EVALUATION_SECONDS)
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if gave_up := time.monotonic() - self._waiting_since > LAST_EVALUATION_SECONDS:
+            log.warning(
+                "No episode of the last evaluation ended within %g s. Run `eval` for it.", LAST_EVALUATION_SECONDS
+            )
         return gave_up
 
 

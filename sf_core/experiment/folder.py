@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,15 @@ class RunFolder:
     @property
     def has_checkpoints(self) -> bool:
         return any(self.path.glob("checkpoint_p*/*.pth"))
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a trainer holds the folder."""
+        if not self._lock.exists():
+            return False
+        with suppress(Timeout), FileLock(self._lock, timeout=0):
+            return False
+        return True
 
     def contains(self, path: Path) -> bool:
         """Return whether `path` is inside the folder once links are resolved."""

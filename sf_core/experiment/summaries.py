@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 log = logging.getLogger(__name__)
 
 SECONDS_TAG, EPISODES_TAG, AGE_TAG = "perf/seconds", "reward/episodes", "reward/age"
+SUCCESS_TAGS = {"policy_stats/avg_is_success": "reward/reward", "eval/is_success": "eval/reward"}  # and their rewards
 
 
 class Point(NamedTuple):
@@ -114,6 +115,15 @@ def tag_of(statistic: str) -> str:
     if "/" in statistic:
         return statistic
     return f"{statistic}/{statistic}" if statistic in ("reward", "len") else f"policy_stats/avg_{statistic}"
+
+
+def curve_or_failures(curves: Mapping[str, list[Point]], tag: str) -> list[Point]:
+    """Return a curve. A success rate is 0 wherever it has no point, since an env may report only its successes."""
+    own = curves.get(tag, [])
+    if not (rewards := SUCCESS_TAGS.get(tag)):
+        return own
+    by_frames = {point.env_steps: point._replace(value=0.0) for point in curves.get(rewards, ())}
+    return sorted((by_frames | {point.env_steps: point for point in own}).values())
 
 
 def _as_written(value: float) -> float:

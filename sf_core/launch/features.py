@@ -9,6 +9,7 @@ from sf_core.evaluation.listener import EvaluationListener
 from sf_core.evaluation.publisher import SnapshotPublisher
 from sf_core.evaluation.wiring import wire_evaluation
 from sf_core.evaluation.worker import EvaluationSetup
+from sf_core.experiment.summaries import read_curve
 from sf_core.launch.wiring import Wiring
 from sf_core.learning.weights import SharedWeights
 from sf_core.monitor.bottleneck_advice import bottleneck_advice
@@ -54,6 +55,13 @@ class Features:
             learner.listeners += [RatingRecorder(learner), PbtLearner(learner)]
         return list(wiring.event_loops.values())
 
+    def has_work_left(self, job: Job) -> bool:
+        """Return whether a run that has spent its budget lacks its last evaluation."""
+        if not self.evaluation or job.rank.size > 1:
+            return False
+        curves = ((read_curve(each.folder.summaries, "eval/reward"), each.start.env_steps) for each in job.policies)
+        return any(not points or points[-1].env_steps < env_steps for points, env_steps in curves)
+
     def listeners(
         self, job: Job, progress: Sequence[Progress], send: Send, signals: StopSignals
     ) -> list[RunnerListener]:
@@ -71,9 +79,9 @@ class Features:
 
 
 def _owed_evaluations(job: Job) -> list[bool]:
-    """Return whether a full restart found each policy at its last frame, and so may have cut its last evaluation."""
+    """Return whether each policy starts at its last frame, so that its last evaluation may have been cut short."""
     budget = job.config.run.train_for_env_steps
-    return [job.full_restarts > 0 and policy.start.env_steps >= budget for policy in job.policies]
+    return [policy.start.env_steps >= budget for policy in job.policies]
 
 
 def _add_evaluator(job: Job, setup: EvaluationSetup, wiring: Wiring, policy: int) -> Snapshots:

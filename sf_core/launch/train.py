@@ -61,7 +61,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
     for own, policy in zip(progress, job.policies, strict=True):
         own.rating = policy.start.rating
     with _holding(folder, job.config) if is_main else nullcontext():
-        if not all(own.budget_spent for own in progress):
+        if not all(own.budget_spent for own in progress) or features.has_work_left(job):
             settings = dataclasses.replace(settings, config=job.config, code_signatures=_code_signatures(job, code))
             _train(job, features, settings, code, progress, signals)
             if is_main:

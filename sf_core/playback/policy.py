@@ -1,5 +1,6 @@
 """A trained policy that takes raw observations and gives env-ready actions."""
 
+import contextlib
 import math
 import os
 import warnings
@@ -16,6 +17,7 @@ from sf_core.config.flags import build_section
 from sf_core.config.playback import PlayingConfig
 from sf_core.config.sections import LocationConfig
 from sf_core.envs.keys import ObservationKeys, parts_by_key
+from sf_core.envs.leaves import parts_of
 from sf_core.envs.observations import MASK_KEY
 from sf_core.envs.probe import batch_shape_of, check_observation
 from sf_core.envs.seeds import seed_or_random
@@ -61,7 +63,7 @@ class Policy:
             warnings.warn("This policy was trained with masks. Pass action_mask=info['action_mask'].", stacklevel=2)
         elif action_mask is not None and not spec.mask_in_info:
             raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
-        output, is_batch = self._evaluate(spec, _gathered(obs), state, {MASK_KEY: action_mask}, acts=True)
+        output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, {MASK_KEY: action_mask}, acts=True)
         rows = (output.actions.mode() if deterministic else output.actions.sample(self._generator))[0].cpu().numpy()
         return spec.actions.decode(rows) if is_batch else next(iter(spec.actions.decode_each(rows))), output.state
 
@@ -70,7 +72,7 @@ class Policy:
 
         `state` is the one that `act` would be given with the same observation.
         """
-        obs = _gathered(obs)
+        obs = _gathered(self._model.spec, obs)
         for key in (key for key in self._critic_keys if isinstance(obs, Mapping) and key not in obs):
             raise UsageError(
                 f"A value needs the observation's key {key!r}, which the critic sees. Only act can do without."
@@ -110,11 +112,29 @@ class Policy:
         return torch.as_tensor(state, dtype=torch.float32, device=self._device).reshape(shape)
 
 
-def _gathered(obs: Any) -> Any:
-    """Convert tensors to arrays, and a list of dicts to a dict of lists."""
-    if isinstance(obs, list) and obs and all(isinstance(each, Mapping) for each in obs):
-        return {key: _gathered([each.get(key) for each in obs]) for key in obs[0]}
-    return to_numpy(obs)
+def _gathered(spec: EnvSpec, obs: Any) -> Any:
+    """Convert tensors to arrays, and a list of nested observations to the form that a vector env gives."""
+    obs = to_numpy(obs)
+    is_list = isinstance(obs, list) and obs and all(isinstance(each, Mapping | tuple) for each in obs)
+    return _stacked(spec.observation_space, obs) if is_list and not _is_single(spec, obs) else obs
+
+
+def _is_single(spec: EnvSpec, obs: Any) -> bool:
+    """Return whether a list is one observation, which gives the parts of a Tuple space."""
+    with contextlib.suppress(EnvFault):
+        check_observation(spec, obs, (), "", strict=False)
+        return len(obs) == len(getattr(spec.observation_space, "spaces", obs))
+    return False
+
+
+def _stacked(space: spaces.Space, each: list[Any]) -> Any:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return each
+    parts = {}
+    for name, part in parts_of(space):
+        with contextlib.suppress(LookupError, TypeError):  # the check that follows names a missing part
+            parts[name] = _stacked(part, [obs[name] for obs in each])
+    return parts
 
 
 def open_policy(

@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.intervals import CONFIDENCE, describe_interval
 from sf_core.experiment.summaries import CurveReader
+from sf_core.searching.goal import Goal
 from sf_core.searching.trials import SearchContext
 from sf_core.sweeping.report import aligned_rows
 from sf_core.sweeping.trial import Trial
@@ -25,7 +27,7 @@ class Finalist:
     first_outcome: float
     settings: dict[str, Any]
     runs: list[Trial]
-    outcomes: list[float]
+    outcomes: dict[Path, float]  # by the run's folder
 
 
 def run_finalists(context: SearchContext) -> list[Finalist]:
@@ -38,7 +40,7 @@ def run_finalists(context: SearchContext) -> list[Finalist]:
         runs = [
             context.group.trial(f"finalists/{leader.number:04d}/seed={seed}", own | {"seed": seed}) for seed in seeds
         ]
-        finalists.append(Finalist(leader.number, goal.sign * leader.values[0], settings, runs, []))
+        finalists.append(Finalist(leader.number, goal.sign * leader.values[0], settings, runs, {}))
     log.info(
         "Running trials %s again, on %d new seeds each", ", ".join(str(each.number) for each in finalists), len(seeds)
     )
@@ -49,10 +51,10 @@ def run_finalists(context: SearchContext) -> list[Finalist]:
         for run in finalist.runs:
             outcome = goal.outcome(readers[run.name].read())
             if outcome is not None and (run.finished or goal.target is not None):
-                finalist.outcomes.append(outcome)
+                finalist.outcomes[run.folder] = outcome
             elif not (run.finished or context.signals.received):
                 log.warning("%s failed: %s", run.folder, run.last_words)
-    return sorted(finalists, key=lambda each: (-len(each.outcomes), -goal.sign * fmean(each.outcomes or [0])))
+    return sorted(finalists, key=lambda each: (-len(each.outcomes), -goal.sign * fmean(each.outcomes.values() or [0])))
 
 
 def _train(runs: list[Trial], readers: dict[str, CurveReader], context: SearchContext) -> None:
@@ -68,15 +70,14 @@ def _train(runs: list[Trial], readers: dict[str, CurveReader], context: SearchCo
                 backend.cancel(undecided.pop(name))
 
 
-def log_finalists(finalists: list[Finalist], goal: object) -> None:
+def log_finalists(finalists: list[Finalist], goal: Goal) -> None:
     rows = [["Trial", "At first", "Mean", f"{CONFIDENCE:.0%} interval", "Runs", "Setting"]]
     for each in finalists:
+        outcomes = list(each.outcomes.values())
         mean, runs = (
-            f"{fmean(each.outcomes):.2f}" if each.outcomes else "-",
+            f"{fmean(outcomes):.2f}" if each.outcomes else "-",
             f"{len(each.outcomes)} of {len(each.runs)}",
         )
         setting = " ".join(f"{name}={value}" for name, value in each.settings.items())
-        rows.append(
-            [str(each.number), f"{each.first_outcome:.2f}", mean, describe_interval(each.outcomes), runs, setting]
-        )
+        rows.append([str(each.number), f"{each.first_outcome:.2f}", mean, describe_interval(outcomes), runs, setting])
     log.info("\n".join([f"\nThe finalists on new seeds, by {goal}:", *aligned_rows(rows)]))

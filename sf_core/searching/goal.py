@@ -7,7 +7,7 @@ from typing import Any
 
 from sf_core.config.sections import NO_BUDGET
 from sf_core.config.sweep import SearchConfig
-from sf_core.experiment.summaries import EPISODES_TAG, SECONDS_TAG, Point, tag_of
+from sf_core.experiment.summaries import EPISODES_TAG, SECONDS_TAG, Point, curve_or_failures, tag_of
 
 Curves = Mapping[str, list[Point]]
 
@@ -50,6 +50,9 @@ class Goal:
         """Turns an outcome into a value for which higher is better, and back."""
         return 1 if self.target is None else -1
 
+    def training_curve(self, curves: Curves) -> list[Point]:
+        return curve_or_failures(curves, self.training_tag)
+
     def is_reached(self, curves: Curves) -> bool:
         """Return whether a run can be stopped, because its outcome is known."""
         return self.target is not None and self.outcome(curves) is not None
@@ -57,11 +60,11 @@ class Goal:
     def outcome(self, curves: Curves) -> float | None:
         """Return a run's score, or its seconds of training to the target. It is None if there is none."""
         if self.target is None:
-            points = curves.get(self.final_tag)
+            points = curve_or_failures(curves, self.final_tag)
             return points[-1].value if points and math.isfinite(points[-1].value) else None
         # A few lucky episodes do not count.
         early = {point.env_steps for point in curves.get(EPISODES_TAG, ()) if point.value < self.flags["stats_avg"]}
-        for point in curves.get(self.training_tag, ()):
+        for point in self.training_curve(curves):
             if point.value >= self.target and point.env_steps not in early:
                 return seconds_of(curves, point.env_steps)
         return None

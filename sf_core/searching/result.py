@@ -13,7 +13,7 @@ class SearchResult:
     config: Path  # a TOML file of those and of the fixed flags, for `config=` and --config
     mean: float
     confidence_interval: tuple[float, float]  # Student's, at 95%, over the seeds
-    scores: list[float]  # of each seed
+    scores: list[float]  # of each seed that has one
     run_dirs: list[Path]  # the agents that were trained on those seeds
     plot: Path
     trials: list[dict[str, Any]] = field(repr=False)  # each has number, state, score, note, and the flags that it drew

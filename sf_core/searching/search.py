@@ -1,5 +1,6 @@
 """The `search` command: try settings, run the leaders again on new seeds, and write the winner as a config file."""
 
+import itertools
 import json
 import logging
 import shlex
@@ -11,22 +12,26 @@ from typing import Any
 from optuna.trial import TrialState
 
 from sf_core.config.flags import build_section, flags_of
-from sf_core.config.sections import NO_BUDGET, LocationConfig
+from sf_core.config.sections import NO_BUDGET, LocationConfig, RecoveryConfig, WandbConfig
 from sf_core.config.sweep import SEARCH_SECTIONS, SearchConfig
-from sf_core.envs.registry import is_label
-from sf_core.errors import RunError
+from sf_core.envs.registry import is_label, name_of
+from sf_core.errors import RunError, UsageError
 from sf_core.experiment.config_file import write_config_file
 from sf_core.experiment.intervals import confidence_interval
+from sf_core.experiment.settings import Settings
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory
+from sf_core.processes.spawning import fork_server
 from sf_core.searching.finalists import Finalist, log_finalists, run_finalists
 from sf_core.searching.goal import POINTS, Goal
 from sf_core.searching.plot import draw_trials
 from sf_core.searching.result import SearchResult
-from sf_core.searching.space import parse_space
+from sf_core.searching.space import Space, parse_space
 from sf_core.searching.study import Study, open_study
 from sf_core.searching.trials import SearchContext, TrialStage
-from sf_core.stopping import StopSignals
+from sf_core.stopping import Interrupted, StopSignals
 from sf_core.sweeping.group import RunGroup
 from sf_core.sweeping.trial import BUDGETS
+from sf_core.workers.env_probe import EnvProbe
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +39,8 @@ DEFAULT_FRAMES = 100_000  # of a trial, for an env with no budget of its own
 WARM_UP_POINTS = POINTS // 4  # before a trial may be pruned
 SEEDS_PER_SEARCH = 1_000_000  # so that none is among the small ones that a user goes on to choose
 SLURM_LANES = 8  # more would leave the sampler few results to learn from
+MAY_CHANGE = flags_of(LocationConfig, RecoveryConfig, WandbConfig).keys()  # when a search is resumed
+STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
 
 def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResult | signal.Signals:
@@ -41,7 +48,7 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
     group, config = RunGroup("search", SEARCH_SECTIONS, typed, code), build_section(SearchConfig, typed)
     seed = group.shared.pop("seed", None) or 0
     space = parse_space(config.search_space, group.flags, group.shared)
-    untuned = group.settings_of(group.trial("untuned", {}))
+    untuned = _checked_settings(group, space)
     if not group.shared.keys() & BUDGETS:
         own = untuned.config.run.train_for_env_steps if untuned else NO_BUDGET
         group.shared["train_for_env_steps"] = DEFAULT_FRAMES if own == NO_BUDGET else own
@@ -49,11 +56,18 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
     warm_up = WARM_UP_POINTS * goal.flags["summary_every_env_steps"]
 
     with group.locked(), StopSignals() as signals, open_study(group.folder / "study.db", space, seed, warm_up) as study:
-        terms = {
-            name: value for name, value in group.shared.items() if group.flags[name].is_inherited or name in BUDGETS
+        terms = {f"--{name}": value for name, value in group.shared.items() if name not in MAY_CHANGE}
+        own_terms = {
+            "search_space": repr(space),
+            "metric": goal.training_tag,
+            "target_score": goal.target,
+            "seed": seed,
         }
-        terms |= {"search_space": repr(space), "metric": goal.training_tag, "target_score": goal.target, "seed": seed}
-        study.check_same_search(json.loads(json.dumps(terms)))
+        terms |= {f"--{name}": value for name, value in own_terms.items()}
+        try:
+            study.check_same_search(json.loads(json.dumps(terms | _describe_code(code, untuned, signals))))
+        except Interrupted:
+            return signals.received or signal.SIGINT
         log.info(
             "Search in %s, with %d trials so far. It tunes %s, by %s.",
             group.folder,
@@ -73,6 +87,29 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
         return _conclude(group, goal, study, finalists)
 
 
+def _checked_settings(group: RunGroup, space: Space) -> Settings | None:
+    """Return the settings with every tuned flag at its default or, if that is invalid, at some value of the space."""
+    corners = itertools.product(*(dimension.examples for dimension in space.values()))
+    errors = []
+    for values in ({}, *(dict(zip(space, each, strict=True)) for each in itertools.islice(corners, 64))):
+        try:
+            return group.settings_of(group.trial("untuned", values))
+        except UsageError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _describe_code(code: Mapping[str, Any], settings: Settings | None, signals: StopSignals) -> dict[str, str]:
+    """Name the user's code, so that no search of another env or model is taken for this one."""
+    terms = {f"your {name}": name_of(each) for name, each in code.items() if callable(each)}
+    if settings and "your env" in terms:
+        config, make_env = settings.config, CloudpickledEnvFactory(settings.env_factory(code["env"]))
+        probe = EnvProbe(config.model, False, config.recovery.heartbeat_reporting_interval, signals, "cpu")
+        with fork_server():
+            terms["your env"] = probe.spec_of(make_env).signature
+    return terms
+
+
 def _conclude(group: RunGroup, goal: Goal, study: Study, finalists: list[Finalist]) -> SearchResult:
     if not finalists:
         scores = [value for trial in study.trials for value in trial.intermediate_values.values()]
@@ -83,23 +120,32 @@ def _conclude(group: RunGroup, goal: Goal, study: Study, finalists: list[Finalis
     winner, file, plot = finalists[0], group.folder / "best.toml", group.folder / "search.png"
     if not winner.outcomes:
         raise RunError("No finalist got a result on a new seed. Raise --trials or --num_seeds, and run this again.")
+    if missing := len(winner.runs) - len(winner.outcomes):
+        log.warning(
+            "%d of the winner's %d runs have no result, and its mean leaves them out.", missing, len(winner.runs)
+        )
 
-    stays = (name for name in group.shared if name not in flags_of(LocationConfig))
-    fixed = {name: group.shared[name] for name in stays if not (name.endswith("env") and is_label(group.shared[name]))}
-    mean = fmean(winner.outcomes)
-    heading = (
-        f"Trial {winner.number} of a search. Over {len(winner.outcomes)} new seeds, the mean of {goal} was {mean:.2f}."
-    )
+    left_out = {
+        *flags_of(LocationConfig),
+        *(name for name in ("env", "eval_env") if is_label(group.shared.get(name, ""))),
+    }
+    fixed = {name: value for name, value in group.shared.items() if name not in left_out}
+    outcomes = list(winner.outcomes.values())
+    mean = fmean(outcomes)
+    heading = f"Trial {winner.number} of a search. Over {len(outcomes)} new seeds, the mean of {goal} was {mean:.2f}."
     write_config_file(file, group.as_json(fixed | winner.settings), heading)
     draw_trials(study, goal, winner.number, plot)
     log.info("\nSaved %s\nSaved %s. To use it, run: sample-forge train --config=%s", plot, file, shlex.quote(str(file)))
 
-    states = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
-    trials = [
-        {"number": each.number, "state": states[each.state], "score": each.value and goal.sign * each.value}
-        | {"note": each.user_attrs.get("note", ""), **study.settings_of(each)}
-        for each in study.trials
-        if each.state in states
-    ]
-    interval, run_dirs = confidence_interval(winner.outcomes), [run.folder for run in winner.runs]
-    return SearchResult(winner.settings, file, mean, interval, winner.outcomes, run_dirs, plot, trials)
+    trials = []
+    for each in (each for each in study.trials if each.state in STATES):
+        score = goal.sign * each.values[0] if each.state is TrialState.COMPLETE else None
+        about = {
+            "number": each.number,
+            "state": STATES[each.state],
+            "score": score,
+            "note": each.user_attrs.get("note"),
+        }
+        trials.append(about | study.settings_of(each))
+    interval = confidence_interval(outcomes)
+    return SearchResult(winner.settings, file, mean, interval, outcomes, list(winner.outcomes), plot, trials)

@@ -37,6 +37,10 @@ class Range:
     high: Any
 
     @property
+    def examples(self) -> list[Any]:
+        return [self.low, self.high]
+
+    @property
     def is_logarithmic(self) -> bool:
         return self.low > 0 and self.high >= LOG_SCALE_RATIO * self.low
 
@@ -62,6 +66,10 @@ class Choices:
     """A list of values. Optuna holds only scalars, so any other is given to it as JSON."""
 
     values: list[Any]
+
+    @property
+    def examples(self) -> list[Any]:
+        return self.values
 
     @property
     def params(self) -> list[Any]:

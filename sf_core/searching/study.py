@@ -51,9 +51,9 @@ class Study:
         before = self._study.user_attrs.get("terms", terms)
         for name in sorted(before.keys() | terms.keys()):
             has_scores = any(trial.state is not TrialState.FAIL for trial in self.trials)
-            if before.get(name) != terms.get(name) and (has_scores or name == "search_space"):
+            if before.get(name) != terms.get(name) and (has_scores or name == "--search_space"):
                 old, new = (each.get(name, "the default") for each in (before, terms))
-                raise UsageError(f"This search began with --{name} at {old}, not {new}. Choose another --experiment.")
+                raise UsageError(f"This search began with {name} at {old}, not {new}. Choose another --experiment.")
         self._study.set_user_attr("terms", dict(terms))
 
     def start_with(self, values: Mapping[str, Any]) -> None:

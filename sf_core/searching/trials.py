@@ -58,17 +58,19 @@ class TrialStage:
         self._context, self._study, self._goal, self._config = context, context.study, context.goal, context.config
         self._most = self._config.trials or (math.inf if self._config.search_seconds else DEFAULT_TRIALS)
         self._running: dict[str, _Running] = {}
-        self._failures = 0
+        self._interrupted, self._failures = self._study.interrupted(), 0
         self._take_stock()
 
     def run(self) -> None:
         """Run trials until the budget is spent or a signal comes. Interrupted ones resume from their checkpoints."""
-        backend, signals, interrupted = self._context.backend, self._context.signals, self._study.interrupted()
+        backend, signals, interrupted = self._context.backend, self._context.signals, self._interrupted
         while not signals.received:
             may_draw = self._drawn < self._most and not self._is_out_of_time()
-            if backend.pending < backend.lanes and (interrupted or may_draw):
-                self._start(interrupted.pop(0) if interrupted else self._study.ask())
-            elif backend.pending:
+            # A killed search's Slurm jobs run on, and its local trials take a moment to save.
+            free = [each for each in interrupted if not RunFolder(self._run_of(each).folder).is_in_use]
+            if backend.pending + len(interrupted) - len(free) < backend.lanes and (free or may_draw):
+                self._start(interrupted.pop(interrupted.index(free[0])) if free else self._study.ask())
+            elif backend.pending or interrupted:
                 ended = backend.poll()
                 for trial in () if signals.received else ended:
                     self._finish(self._running.pop(trial.name))
@@ -90,10 +92,12 @@ class TrialStage:
         needed = rounds * fmean(each.user_attrs["seconds"] for each in self._leaders) if rounds else 0.0
         return self._drawn > 0 and self._study.seconds >= budget - min(needed, budget / 2)
 
+    def _run_of(self, drawn: optuna.Trial) -> Trial:
+        own = self._goal.flags | self._study.settings_of(drawn) | {"seed": self._context.first_seed + drawn.number}
+        return self._context.group.trial(f"trials/{drawn.number:04d}", own)
+
     def _start(self, drawn: optuna.Trial) -> None:
-        context = self._context
-        own = self._goal.flags | self._study.settings_of(drawn) | {"seed": context.first_seed + drawn.number}
-        run = context.group.trial(f"trials/{drawn.number:04d}", own)
+        context, run = self._context, self._run_of(drawn)
         reported = set(self._study.trials[drawn.number].intermediate_values)
         running = _Running(drawn, run, CurveReader(RunFolder(run.folder).summaries), reported)
         self._take_stock()
@@ -128,7 +132,7 @@ class TrialStage:
     def _report(self, running: _Running, curves: Curves) -> int | None:
         """Give the pruner the new points of a trial's curve, and return the frames of the last, if there are any."""
         latest = None
-        for env_steps, value, _ in curves.get(self._goal.training_tag, ()):
+        for env_steps, value, _ in self._goal.training_curve(curves):
             if env_steps not in running.reported:
                 running.drawn.report(value, latest := env_steps)
                 running.reported.add(env_steps)
@@ -141,12 +145,23 @@ class TrialStage:
             self._tell(running, TrialState.COMPLETE, outcome, "")
         elif running.stopped_because:
             self._tell(running, TrialState.PRUNED, None, running.stopped_because)
+        elif not run.finished and RunFolder(run.folder).is_in_use:  # a killed search's job has left the queue first
+            self._interrupted.append(running.drawn)
         elif not run.finished:
             self._tell(running, TrialState.FAIL, None, f"{run.last_words} (see {run.output})")
-        elif goal.target is not None and goal.training_tag in curves:
+        elif goal.target is not None and goal.training_curve(curves):
             self._tell(running, TrialState.PRUNED, None, "it did not reach the target")
+        elif goal.training_curve(curves):
+            self._tell(
+                running, TrialState.FAIL, None, f"Its evaluation gave no score. Try --metric={goal.training_tag}."
+            )
         else:
-            self._tell(running, TrialState.FAIL, None, f"It has no curve {goal.final_tag}. Check --metric.")
+            self._tell(
+                running,
+                TrialState.FAIL,
+                None,
+                f"It has no curve {goal.final_tag}. Check --metric, and that episodes end.",
+            )
 
     def _tell(self, running: _Running, state: TrialState, outcome: float | None, note: str) -> None:
         drawn = running.drawn

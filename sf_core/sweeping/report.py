@@ -25,7 +25,7 @@ from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder, find_runs
 from sf_core.experiment.intervals import CONFIDENCE, describe_interval
 from sf_core.experiment.settings import CODE_KEY, read_saved
-from sf_core.experiment.summaries import CurveReader, Point, tag_of
+from sf_core.experiment.summaries import CurveReader, Point, curve_or_failures, tag_of
 from sf_core.sweeping.plot import draw_settings
 
 log = logging.getLogger(__name__)
@@ -50,9 +50,10 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
     Each place is a run, or a folder with runs somewhere inside it.
     """
     by_env: dict[str, list[Run]] = defaultdict(list)
-    for folder in find_runs(places):
-        curves = CurveReader(folder.summaries).read()
-        if curve := curves.get(metric) or curves.get(tag_of(metric)):
+    runs = {folder: CurveReader(folder.summaries).read() for folder in find_runs(places)}
+    tag = next((each for each in (metric, tag_of(metric)) if any(each in curves for curves in runs.values())), "")
+    for folder, curves in runs.items():
+        if curve := curve_or_failures(curves, tag):
             run = _describe(folder, curve)
             by_env[run.env].append(run)
         else:
@@ -60,7 +61,7 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
     if not by_env:
         raise UsageError(f"No run has a curve {metric}. Give --metric a tag that TensorBoard shows for them.")
 
-    panels = {env: _ranked_settings(runs) for env, runs in sorted(by_env.items())}
+    panels = {env: _ranked_settings(own) for env, own in sorted(by_env.items())}
     for env, settings in panels.items():
         log.info("\n".join([f"\n{env}, by the last {metric} of each run:", *_table(settings)]))
     draw_settings(panels, metric, picture)

@@ -81,7 +81,7 @@ class SlurmBackend(Backend):
 
     def poll(self) -> list[Trial]:
         time.sleep(POLL_SECONDS)
-        if time.monotonic() - self._asked_at < min(
+        if not self._queued or time.monotonic() - self._asked_at < min(
             LONGEST_POLL_SECONDS, 1 + (self._asked_at - self._submitted_at) / 30
         ):
             return []

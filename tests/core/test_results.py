@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from running import RECALL, RUN, average_reward, checkpoints, run_command, train_quickly
-from toy_envs import Lottery, Recall, Steady
+from toy_envs import Lottery, Recall, Steady, Strict
 
 import sf_core
 
@@ -175,8 +175,6 @@ SPACES = (
 
 @pytest.mark.parametrize("count", [1, 3, 8])
 def test_a_batch_gets_what_each_observation_gets_alone(count):
-    from toy_envs import Strict
-
     policy = sf_core.load_policy(train_quickly(lambda: Strict(*SPACES), 256, use_rnn=True, rnn_size=8).run_dir)
     SPACES[0].seed(count)
     state, states = None, [None] * count
@@ -195,3 +193,21 @@ def test_a_batch_gets_what_each_observation_gets_alone(count):
         torch.testing.assert_close(state, torch.cat(states), atol=1e-5, rtol=0)
     with pytest.raises(sf_core.UsageError, match="state is an array of shape"):
         policy.act(stacked, torch.zeros(count + 1, 8))
+
+
+@pytest.mark.parametrize("part", [gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(9)], ids=str)
+def test_a_list_of_tuples_is_not_read_transposed(part):
+    space = gym.spaces.Tuple([part, part], seed=0)
+    policy = sf_core.load_policy(train_quickly(lambda: Strict(space, gym.spaces.Discrete(2)), 256).run_dir)
+    for count in (1, 2, 5):
+        each = [space.sample() for _ in range(count)]
+        alone = [policy.value(list(obs)) for obs in each]
+        np.testing.assert_allclose(
+            [policy.value(each), policy.value(tuple(map(np.stack, zip(*each, strict=True))))], [alone] * 2, atol=1e-5
+        )
+
+
+def test_a_run_that_was_stopped_before_its_last_evaluation_makes_up_for_it():
+    train_quickly(Steady, 512)
+    assert train_quickly(Steady, 512, eval_every_env_steps=10**6).eval_reward == 5
+    assert train_quickly(Steady, 512).env_steps == 512 and len(sf_core.load_curves(RUN, tags="eval/reward")) == 1

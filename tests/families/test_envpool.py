@@ -12,7 +12,7 @@ from sf_envs.atari.settings import AtariOptions
 
 def test_cartpole_is_learned_on_a_pool_and_played_on_gymnasiums_env(capsys):
     train_quickly("CartPole-v1", 40_000, envpool=True, env_agents=16, rollout=32)
-    assert "of 16 slots" in capsys.readouterr().out
+    assert "of 16 copies" in capsys.readouterr().out
     assert run_command("enjoy", seed=0, max_num_episodes=5) == 0
     assert average_reward(capsys.readouterr().out) > 100  # random play scores 22
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from running import RUN, average_reward, checkpoints
+from toy_envs import Steady
 
 import sf_core
 
@@ -43,8 +44,6 @@ def test_a_file_wins_over_the_saved_run_and_loses_to_arguments():
     sf_core.train(config=Path("all.toml"), train_for_env_steps=512)
     assert saved()["gamma"] == 0.5 and checkpoints(run=RUN.with_name("filed"))[-1]["env_steps"] == 512
     assert len(sf_core.evaluate("train_dir/filed", 2, config="all.toml").episodes) == 2
-
-    from toy_envs import Steady
 
     result = sf_core.train(lambda pay: Steady(7, pay=pay), config="all.toml", experiment_dir="far/away")
     assert (result.mean_reward, result.run_dir) == (14, Path("far/away").absolute())

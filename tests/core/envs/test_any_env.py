@@ -154,7 +154,7 @@ def test_the_loss_uses_the_masked_distribution():
         x=spaces.Box(0, 1), action_mask=spaces.Box(np.int8([0, 1, 0]), np.int8([0, 1, 0]), dtype=np.int8)
     )
     train_quickly(lambda: Strict(only_one, spaces.Discrete(3), lambda action: np.random.random()), 1024)
-    assert curve("train/entropy") == curve("train/kl_divergence") == curve("train/ratio_mean") == [0]
+    assert curve("train/entropy") == curve("train/kl_divergence") == curve("train/ratio_mean") == [0] * 4
     assert not checkpoints()[-1]["model"]["action_parameterization.distribution_linear.bias"].any()
 
 
@@ -167,7 +167,7 @@ def test_a_mask_that_allows_nothing_mid_episode_is_named():
 def test_scores_are_raw_whatever_the_scale(capsys):
     flags = {"reward_scale": 0.01, "reward_clip": 0.001, "save_best_after": 0}
     assert train_quickly("toy_envs:Steady-v0", 2048, env_kwargs={"pay": 7}, **flags).mean_reward == 35
-    assert "| reward 35.00 |" in capsys.readouterr().out and curve("reward/reward") == [35]
+    assert "| reward 35.00 |" in capsys.readouterr().out and set(curve("reward/reward")) == {35}
     assert [path.name[-18:] for path in RUN.glob("checkpoint_p0/best_*")] == ["_reward_35.000.pth"]
     assert run_command("enjoy", env="toy_envs:Steady-v0") == 0
     assert average_reward(capsys.readouterr().out) == 35

@@ -51,8 +51,8 @@ def test_a_vector_env_gives_the_transitions_of_single_envs(mode):
 def test_lengths_and_returns_are_exact_and_the_reset_step_is_not_learned_from(mode):
     result = train_quickly(vector(lambda: Steady(3, truncates=False), mode), 3000, gamma=1, gae_lambda=1)
     for tag in ("reward/reward", "len/len", "policy_stats/avg_steps"):
-        assert curve(f"{tag}_min") == curve(f"{tag}_max") == [3]
-    assert curve("train/valids_fraction") == [0.75 if mode is AutoresetMode.NEXT_STEP else 1]
+        assert set(curve(f"{tag}_min")) == set(curve(f"{tag}_max")) == {3}
+    assert set(curve("train/valids_fraction")) == {0.75 if mode is AutoresetMode.NEXT_STEP else 1}
     assert checkpoints()[-1]["model"]["returns_normalizer.count"] == result.env_steps + 1
 
 
@@ -88,7 +88,7 @@ def test_a_vector_env_may_have_processes_of_its_own():
 
 def test_a_flag_trains_on_the_native_vector_env_and_plays_a_single_one(capsys):
     assert run_command("train", env="CartPole-v1", env_agents=64, train_for_env_steps=40_000, seed=0) == 0
-    assert "1 worker x 1 env of 64 slots" in capsys.readouterr().out
+    assert "1 worker x 1 env of 64 copies" in capsys.readouterr().out
     assert run_command("eval", max_num_episodes=70, eval_deterministic=True) == 0
     output = capsys.readouterr().out
     assert average_reward(output) > 100 and "(70 episodes" in output

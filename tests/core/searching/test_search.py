@@ -3,6 +3,7 @@ import json
 import math
 import signal
 import statistics
+import threading
 import tomllib
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import gymnasium as gym
 import optuna
 import pytest
 import stand_in_slurm
+from filelock import FileLock
 from running import PROMISED_SECONDS, Program, run_program, wait_until
 from toy_envs import Strict
 
@@ -105,6 +107,7 @@ def test_the_goal_can_be_the_shortest_time_to_a_score(script):
     reached = [trial for trial in best.trials if trial["state"] == "complete"]
     assert all(each["gamma"] == 0.7 and each["score"] == pytest.approx(80 * each["gae_lambda"]) for each in reached)
     assert best.mean == pytest.approx(min(each["score"] for each in reached)) and len(reached) < 6
+    assert all(trial["score"] is None for trial in best.trials if trial not in reached)
     with pytest.raises(sf_core.RunError, match=r"No trial reached 2\. The best was"):
         sf_core.search(trials=1, search_space=space, target_score=2, **script, experiment="far")
 
@@ -127,7 +130,10 @@ def test_a_stopped_search_resumes_its_trials_and_can_be_extended(script, stop, m
     assert [each.state.name for each in before] == ["COMPLETE", "RUNNING", "COMPLETE"]
 
     monkeypatch.delenv("HOLD")
+    (lock := FileLock(SEARCH / "trials/0001/.lock", thread_local=False)).acquire()  # as a job that runs on would
+    threading.Timer(2, lock.release).start()
     best = sf_core.search(search_space={"gamma": (0.5, 0.9)}, **script, trials=5)
+    assert not lock.is_locked
     after = stored()
     assert [each.params for each in after[:3]] == [each.params for each in before]
     assert len({each.params["gamma"] for each in after}) == 5 and all(each["score"] for each in best.trials)
@@ -169,9 +175,19 @@ def test_real_trials_get_the_callers_code_and_the_result_trains(capsys):
         assert capsys.readouterr().out == "" and {each["learning_rate"] for each in best.trials} == {0, 0.01}
         assert best.settings == {"learning_rate": 0.01} and best.mean == statistics.fmean(best.scores) > 0.9
         assert sf_core.train(lambda: gym.make("OnlyHere-v0"), config=best.config).mean_reward > 0.9
+        with pytest.raises(sf_core.UsageError, match=r"began with your env at OnlyHere-v0 \w+, not CartPole-v1"):
+            sf_core.search(
+                lambda: gym.make("CartPole-v1"), trials=3, search_space={"learning_rate": [0, 0.01]}, **flags
+            )
     finally:
         del gym.registry["OnlyHere-v0"]
     assert sf_core.load_policy(best.run_dirs[0]).act([0.5], deterministic=True)[0] == 1
+
+
+def test_only_the_values_that_trials_use_must_be_valid():
+    flags = {"rollout": 48, "train_for_env_steps": 1, "serial_mode": True, "pbt_mix_policies_in_one_env": False}
+    best = sf_core.search("CartPole-v1", trials=1, num_seeds=1, search_space={"batch_size": [96, 192]}, **flags)
+    assert best.settings["batch_size"] in (96, 192)
 
 
 def test_every_built_in_setting_is_valid_and_given_flags_are_left_alone():

@@ -252,3 +252,13 @@ def test_a_sweep_takes_its_env_as_code():
     arguments = as_arguments({"train_for_env_steps": 256, "serial_mode": True, "quiet": True})
     assert sf_core.main(["sweep", *arguments], env=lambda: Steady(pay=3)) == 0
     assert curve("reward/reward", SWEEP / "seed=1")[-1] == 15
+
+
+def test_a_seed_that_never_reported_a_success_counts_as_zero(capsys):
+    for name in "abc":
+        write_run(name, 1)
+    summaries = Summaries(Path("runs/a/.summary/0"), 200)
+    summaries.write([("policy_stats/avg_is_success", 0.9, 200)])
+    summaries.close()
+    assert sf_core.main(["report", "runs", "--metric=is_success"]) == 0
+    assert re.search(r"^ +1 +0.30 +0.52 +0.00 +0.90 +3 ", capsys.readouterr().out, re.MULTILINE)
