@@ -1,6 +1,7 @@
 """The report's plot: each setting's mean curve, in a band that is its confidence interval."""
 
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -24,7 +25,13 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
         bands = []
         for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
             frames, values = aligned(curves)
-            (line,) = axes.plot(frames, values.mean(0), marker="o", markevery=[-1], label=plain(f"{rank}. {label:.90}"))
+            (line,) = axes.plot(
+                frames,
+                values.mean(0),
+                marker="o",
+                markevery=[-1],
+                label=plain(f"{rank}. {textwrap.shorten(label, 110, placeholder=' ...')}"),
+            )
             if len(values) > 1:
                 bands.append((frames, values.mean(0), margin(values), line.get_color()))
                 axes.update_datalim([(frames[0], values.min()), (frames[0], values.max())])
@@ -36,6 +43,8 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.14),
             fontsize="small",
             title=f"Mean over seeds, and its {CONFIDENCE:.0%} confidence interval",
             title_fontsize="small",
