@@ -7,6 +7,8 @@ step t + 1 does not follow from step t, as at the end of any episode.
 import torch
 from torch import Tensor
 
+from sf_core.algo.ranks import ALONE, Moments, Ranks
+
 
 def generalized_advantages(
     rewards: Tensor, values: Tensor, next_values: Tensor, continues: Tensor, gamma: float | Tensor, gae_lambda: float
@@ -32,6 +34,15 @@ def vtrace(
     corrections = _sum_backwards(rhos * errors, gamma * continues * traces)
     later = torch.cat([continues[:-1] * corrections[1:], torch.zeros_like(errors[:1])])
     return rhos * (errors + gamma * later), corrections
+
+
+def explained_variance(errors: Tensor, returns: Tensor, valid: Tensor, ranks: Ranks = ALONE) -> Tensor:
+    """Compute 1 - Var(errors) / Var(returns) over the valid samples, but at least -1. Errors are returns - values."""
+    both, count = torch.where(valid, torch.stack([errors, returns]), 0.0), valid.sum(dtype=torch.float32)
+    sums = both.sum((1, 2))
+    mean = sums / count.clamp(min=1)
+    left, total = ranks.merge(Moments(count, mean, both.square().sum((1, 2)) - sums * mean))[2].unbind()
+    return (1 - left / total.clamp(min=1e-12)).clamp(-1, 1)
 
 
 def _sum_backwards(sums: Tensor, decays: Tensor) -> Tensor:

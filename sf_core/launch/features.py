@@ -13,6 +13,7 @@ from sf_core.experiment.summaries import read_curve
 from sf_core.launch.wiring import Wiring
 from sf_core.learning.weights import SharedWeights
 from sf_core.monitor.bottleneck_advice import bottleneck_advice
+from sf_core.monitor.diagnosis import Diagnosis
 from sf_core.monitor.display import Display
 from sf_core.monitor.progress_bar import ProgressBar
 from sf_core.monitor.time_report import TimeReport
@@ -75,6 +76,7 @@ class Features:
             Display(progress, job.rank.is_main and not console.hides_log),
             *([ProgressBar(progress)] if job.rank.is_main and console.progress_bar else []),
             TimeReport(bottleneck_advice(job), signals),
+            *([Diagnosis(job, progress)] if job.rank.is_main else []),
         ]
 
 

@@ -35,7 +35,7 @@ class MinibatchLoss:
         ranks: Ranks,
         balance_loss_coeff: float | Tensor | None,  # as its schedule has it now
     ) -> None:
-        self._model, self._rows, self._config = model, rows, config
+        self.targets, self._model, self._rows, self._config = targets, model, rows, config
         self._shape, self._numbers = samples.shape, samples.view(-1)
         self._valid = ValidSamples(self._pick(rows.valid), self._pick(targets.advantages), ranks)
         self._old_values = self._pick(targets.values)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sf_core.algo.advantages import explained_variance
 from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.algo.schedules import Scheduled, faded, kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.config.flags import build_section
@@ -81,9 +82,11 @@ class PPO(Algorithm):
         rows, config = batch.trajectories, self._config
         ages, valid = self.train_step - rows.policy_versions.numpy(), rows.valid.numpy()
         valid &= (rows.policy_ids.numpy() == config.policy_id) & (ages <= self._batching.max_policy_lag)
-        lags = ages[valid]
-        own = len(lags), lags.sum(), lags.min(initial=self.train_step), lags.max(initial=0)
-        counts, sums, least, most = zip(*self._ranks.table(own), strict=True)
+        lags, rewards = ages[valid], rows.rewards.numpy()[valid]
+        of_lags = len(lags), lags.sum(), lags.min(initial=self.train_step), lags.max(initial=0)
+        ends = int(np.count_nonzero(rows.episode_starts.numpy()[1:] & valid))
+        own = *of_lags, rewards.min(initial=np.inf), rewards.max(initial=-np.inf), ends
+        counts, sums, least, most, lowest, highest, episode_ends = zip(*self._ranks.table(own), strict=True)
         if (count := int(sum(counts))) < 2:
             return None
 
@@ -104,6 +107,9 @@ class PPO(Algorithm):
             "version_diff_min": min(least),
             "version_diff_avg": sum(sums) / count,
             "version_diff_max": max(most),
+            "reward_min": min(lowest),
+            "reward_max": max(highest),
+            "episode_ends": sum(episode_ends),
         }
 
     def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
@@ -158,7 +164,9 @@ class PPO(Algorithm):
         if earlier:  # adds nothing to the gradient's norm, unless a step of an earlier epoch was not finite
             means[-1] += 0 * torch.stack(earlier).sum()
         self._ranks.add_up([means])
-        return dict(zip(stats, means, strict=True))
+        errors = minibatch.targets.advantages * self.model.returns_normalizer.scale
+        explained = explained_variance(errors, minibatch.targets.returns, batch.trajectories.valid, self._ranks)
+        return dict(zip(stats, means, strict=True)) | {"explained_variance": explained}
 
     def _minibatch_losses(
         self, batch: Batch, order: Iterable[Tensor], scheduled: Scheduled

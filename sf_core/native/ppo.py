@@ -28,6 +28,9 @@ class NativePPO(PPO):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._network, self._update = NativeNetwork(self.model), load_functions().update
+        self._advantages, self._returns = (
+            torch.zeros(self._batching.rollout, self._batching.trajectories) for _ in range(2)
+        )
         self._learner = self._describe_learner()
         steps = WORK_PER_CALL // (self._network.gradient_size * self._batching.batch_size)
         self._steps_per_call = min(max(1, steps), MOST_STEPS_PER_CALL)
@@ -52,14 +55,22 @@ class NativePPO(PPO):
 
         with np.errstate(all="ignore"):
             means = (np.concatenate(kept) if first > earlier_steps else statistics[-1:]).mean(0)
+            means = np.append(self._explained(batch.trajectories.valid.numpy()), means)
         means[-1] = means[-1] if is_finite else np.nan  # so that a step of an earlier epoch is reported too
         loss = self._config.loss
         unused = {"exploration_loss": not loss.exploration_loss_coeff, "kl_loss": not loss.kl_loss_coeff}
         return {
             name: mean
-            for name, mean in zip(STATISTICS, torch.from_numpy(means).unbind(), strict=True)
+            for name, mean in zip(("explained_variance", *STATISTICS), torch.from_numpy(means).unbind(), strict=True)
             if not unused.get(name)
         }
+
+    def _explained(self, valid: np.ndarray) -> np.float32:
+        """Compute `explained_variance` in NumPy, since PyTorch's calls would add a fourteenth to the update."""
+        errors, returns = (each.numpy()[valid] for each in (self._advantages, self._returns))
+        left, total = (float(each @ each - each.sum() ** 2 / len(each)) for each in (errors, returns))
+        scale = self.model.returns_normalizer.scale.item()
+        return np.float32(min(max(1 - left * scale**2 / max(total, 1e-12), -1), 1))
 
     def _describe_learner(self) -> structs.Learner:
         """Fill in what stays the same from one update to the next."""
@@ -76,7 +87,9 @@ class NativePPO(PPO):
             returns_normalizer=normalizer_struct(self.model.returns_normalizer, 1),
             parameters=array_of(parameters),
             values=working_memory(config.samples + config.trajectories),
-            **{name: working_memory(config.samples) for name in ("next_values", "advantages", "returns")},
+            next_values=working_memory(config.samples),
+            advantages=pointer_to(self._advantages, (config.rollout, config.trajectories)),
+            returns=pointer_to(self._returns, (config.rollout, config.trajectories)),
             gradient=working_memory(network.gradient_size + WIDEST_VECTOR),
             transposed=working_memory(TILE, max(layer.inputs for layer in network.layers) + WIDEST_VECTOR),
             feature_gradients=working_memory(network.feature_count, TILE),

@@ -56,6 +56,7 @@ def test_an_update_matches_plain_ppo(device, recompute):
     rewards = (2 * rows.rewards).clamp(-2.5, 2.5)
     advantages = plain_advantages(rewards, rows.values, next_values, ~rows.episode_starts[1:], 0.9, 0.8)
     returns = advantages + rows.values
+    explained = (1 - advantages.var() / returns.var()).clamp(min=-1).item()
     mean, variance = merged_into_fresh_statistics(returns.flatten())
     returns = (returns - mean) / variance.sqrt()
     advantages = (advantages - advantages.mean()) / advantages.std()
@@ -79,6 +80,7 @@ def test_an_update_matches_plain_ppo(device, recompute):
 
     stats = learner.learn(batch)
     assert (stats["loss"], stats["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
+    assert stats["explained_variance"] == pytest.approx(explained, abs=1e-3)
     assert_close({name: packed(learner)["model"][name] for name in parameters}, parameters, atol=2e-5, rtol=0)
     assert (learner.train_step, learner.env_steps) == (1, 4 * STEPS * WIDTH)
 

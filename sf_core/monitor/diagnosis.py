@@ -1,0 +1,143 @@
+"""Saying why a policy is not learning, with the flag to try."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, variance
+
+from sf_core.training.job import Job
+from sf_core.training.listener import RunnerListener
+from sf_core.training.progress import Progress
+from sf_core.workers.messages import Updated
+
+log = logging.getLogger(__name__)
+
+# No verdict comes before half the budget, within these frames.
+LEAST_FRAMES, MOST_PATIENCE = 20_000, 1_000_000
+UPDATES_PER_CHECK = 10
+FEWEST_EPISODES, MOST_EPISODES = 10, 100  # at either end of the run, for the comparison of their scores
+SIGNIFICANT = 2.0  # standard errors
+LONG_EPISODE, LONG_EPISODE_AT_THE_END = 5000, 500  # steps of each env
+LARGE_KL = 0.15
+LOW_ENTROPY_SHARE, LOW_ENTROPY_DROP = 0.1, math.log(10)  # of the first entropy of choices; for each real number
+LOW_EXPLAINED_VARIANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a diagnosis needs to know of the run."""
+
+    frames_per_step: int  # of all envs together
+    real_actions: int  # the numbers in an action that are drawn from a Gaussian
+    is_new: bool  # a trained policy may have nothing left to gain, so its score need not rise
+    has_rivals: bool  # nor need that of one whose opponents learn too
+
+
+class Symptoms:
+    """Gathers one policy's statistics and scores since this start, and tells what they point to."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self.updates = task, 0
+        self._lowest, self._highest, self._episode_ends, self._kl_sum = math.inf, -math.inf, 0.0, 0.0
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=UPDATES_PER_CHECK)
+        self._first_entropy = 0.0
+        self._first_scores: list[float] = []
+        self._later_scores: deque[float] = deque(maxlen=MOST_EPISODES)
+
+    def record(self, stats: Mapping[str, float], scores: Sequence[float]) -> None:
+        """Add an update's statistics, and the scores of the episodes that ended before it."""
+        self._first_entropy = self._first_entropy if self.updates else stats["entropy"]
+        self.updates += 1
+        self._recent.append(stats)
+        self._lowest, self._highest = min(self._lowest, stats["reward_min"]), max(self._highest, stats["reward_max"])
+        self._episode_ends += stats["episode_ends"]
+        self._kl_sum += stats["kl_divergence"]
+        room = MOST_EPISODES - len(self._first_scores)
+        self._first_scores += scores[:room]
+        self._later_scores += scores[room:]
+
+    def findings(self, frames: int, at_the_end: bool) -> dict[str, str]:
+        """Return the message of each fault by its name, after `frames` frames."""
+        steps, task, found = frames // self._task.frames_per_step, self._task, {}
+        if not self._episode_ends and steps >= (LONG_EPISODE_AT_THE_END if at_the_end else LONG_EPISODE):
+            found["endless"] = (
+                f"No episode has ended in {steps:,} steps of each env, so there is no score, and an agent that is "
+                "stuck stays so. Give the env a time limit, as with --env_wrappers 'TimeLimit(1000)'."
+            )
+        scores = [*self._first_scores, *self._later_scores]
+        if task.is_new and self._lowest == self._highest and len(set(scores)) <= 1:
+            found["no reward"] = (
+                f"No reward has been found: every step has paid {self._lowest:g}, and every episode has scored the "
+                "same. Check the env's reward. If it is only rare, add rewards for progress, or keep the policy "
+                "exploring with --exploration_loss_coeff=0.01 --value_head_gain=0.01 --advantage_floor=0.01."
+            )
+        elif task.is_new and not task.has_rivals and _has_stalled(scores):
+            found |= {name: f"The score has not risen, and {text}" for name, text in self._likeliest_cause().items()}
+        return found
+
+    def _likeliest_cause(self) -> dict[str, str]:
+        entropy, explained = (median(each[name] for each in self._recent) for name in ("entropy", "explained_variance"))
+        reals, first, found = self._task.real_actions, self._first_entropy, {}
+        if (divergence := self._kl_sum / self.updates) > LARGE_KL:
+            found["large updates"] = (
+                f"the updates are too large: their mean KL divergence is {divergence:.2g}, where 0.01 is usual. "
+                "Lower --learning_rate or --num_epochs."
+            )
+        elif entropy < (first - reals * LOW_ENTROPY_DROP if reals else first * LOW_ENTROPY_SHARE):
+            found["deterministic"] = (
+                f"the policy has become deterministic too early: its entropy fell from {first:.2f} to {entropy:.2f}. "
+                "Start again with a higher --exploration_loss_coeff, such as 0.03."
+            )
+        elif explained < LOW_EXPLAINED_VARIANCE:
+            found["poor critic"] = (
+                f"the value function explains nothing: its explained variance is {explained:.2f}. The observations may "
+                "lack what the reward depends on. Check them, or try --use_rnn."
+            )
+        return found
+
+
+def _has_stalled(scores: Sequence[float]) -> bool:
+    """Return whether the later half of the scores is not clearly above the earlier half. Too few tell nothing."""
+    if (half := len(scores) // 2) < FEWEST_EPISODES:
+        return False
+    first, last = scores[:half], scores[-half:]
+    return fmean(last) - fmean(first) <= SIGNIFICANT * math.sqrt((variance(first) + variance(last)) / half)
+
+
+class Diagnosis(RunnerListener):
+    """Warns of each fault when it is first found, and again at the end if it remains."""
+
+    def __init__(self, job: Job, progress: Sequence[Progress]) -> None:
+        config, spec = job.config, job.spec
+        envs = (job.all_envs or job.layout.num_workers * job.layout.num_envs_per_worker) * spec.num_agents
+        frames_per_step = envs * (spec.frameskip if config.saving.summaries_use_frameskip else 1)
+        self._progress, self._starts, self._symptoms = progress, [own.env_steps for own in progress], []
+        for policy in job.policies:
+            reals = sum(part.size for part in policy.learner_model.spec.actions.parts if part.continuous)
+            is_new = not (policy.start.checkpoint or policy.start.warm_start)
+            self._symptoms.append(Symptoms(Task(frames_per_step, reals, is_new, bool(spec.agents))))
+        self._patience = min(max(config.run.train_for_env_steps // 2, LEAST_FRAMES), MOST_PATIENCE)
+        self._reported: set[tuple[int, str]] = set()
+
+    def on_update(self, report: Updated) -> None:
+        policy, symptoms = report.policy, self._symptoms[report.policy]
+        symptoms.record(report.stats, [episode["reward"] for episode in self._progress[policy].new_episodes])
+        if symptoms.updates % UPDATES_PER_CHECK == 0:
+            for name, message in self._findings(policy, self._patience, at_the_end=False):
+                if (policy, name) not in self._reported:
+                    self._reported.add((policy, name))
+                    log.warning(message)
+
+    def on_end(self, error: BaseException | None) -> None:
+        for policy in range(len(self._progress)) if error is None else ():
+            for _, message in self._findings(policy, LEAST_FRAMES, at_the_end=True):
+                log.warning("At the end of the run: %s", message)
+
+    def _findings(self, policy: int, least_frames: int, at_the_end: bool) -> list[tuple[str, str]]:
+        frames, symptoms = self._progress[policy].env_steps - self._starts[policy], self._symptoms[policy]
+        if frames < least_frames or symptoms.updates < UPDATES_PER_CHECK:
+            return []
+        whose = f"For policy {policy}: " * (len(self._progress) > 1)
+        return [(name, whose + message) for name, message in symptoms.findings(frames, at_the_end).items()]
