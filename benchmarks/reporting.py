@@ -21,7 +21,10 @@ from sf_core.processes.cpus import Cpus
 
 ROOT = Path(__file__).resolve().parents[1]
 PICTURES = ROOT / "docs"
-PAGES = (ROOT / "docs" / "performance.md", ROOT / "docs" / "experiments.md", ROOT / "benchmarks" / "README.md")
+PAGES = (
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "ppo")),
+    ROOT / "benchmarks" / "README.md",
+)
 
 
 def run_command(command: str, run_dir: Path, *flags: str) -> None:
