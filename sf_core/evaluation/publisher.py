@@ -10,7 +10,8 @@ from sf_core.workers.learner_listener import LearnerListener
 from sf_core.workers.messages import ForLearner
 from sf_core.workers.snapshots import Snapshots
 
-NEWEST_KEPT = 4  # the evaluator takes the newest snapshot, and the news of that takes a moment
+# The evaluator takes the newest snapshot, and the news of that takes a moment, in which a small model makes many more.
+FEWEST_KEPT, MOST_KEPT, KEPT_WEIGHTS = 4, 256, 4_000_000
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,14 @@ class SnapshotPublisher(LearnerListener):
         match command:
             case KeepSnapshot(_, env_steps):
                 self._being_played = env_steps
+                self._unscored = {frames: each for frames, each in self._unscored.items() if frames >= env_steps}
             case SaveSnapshotIfBest(_, env_steps, score) if snapshot := self._unscored.pop(env_steps, None):
                 try_to(lambda: learner.checkpointer.save_snapshot_if_best(learner.algorithm, snapshot, score))
 
     def _publish(self) -> None:
         algorithm = self._learner.algorithm
         self._unscored[algorithm.env_steps] = self._learner.checkpointer.pack(algorithm)
-        kept = {self._being_played, *list(self._unscored)[-NEWEST_KEPT:]}
+        fitting = KEPT_WEIGHTS // sum(each.numel() for each in algorithm.model.state_dict().values())
+        kept = {self._being_played, *list(self._unscored)[-min(max(fitting, FEWEST_KEPT), MOST_KEPT) :]}
         self._unscored = {env_steps: each for env_steps, each in self._unscored.items() if env_steps in kept}
         self._snapshots.weights.publish(algorithm.model, algorithm.env_steps)
