@@ -11,7 +11,7 @@ from sf_core.config.sections import ConsoleConfig, LocationConfig, ModelConfig, 
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import installed_options, name_of
 from sf_core.errors import UsageError
-from sf_core.experiment.config_file import expanded, training_sections
+from sf_core.experiment.config_file import Flags, expanded, training_sections
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_console, silenced
 from sf_core.experiment.settings import load_playback_settings, load_settings, saved_settings_for
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from sf_core.searching.result import SearchResult
     from sf_core.training.job import UserCode
 
-Flags = dict[str, Any]
 Code = dict[str, Any]
 
 ENV_KEYWORDS = ("env", "eval_env")

@@ -69,7 +69,7 @@ class Checkpointer:
     def save_if_best(self, algorithm: Algorithm, score: float) -> None:
         """Save the current state as the best, if this mean of training episodes is."""
         due = algorithm.train_step > self._first_step and algorithm.env_steps >= self._saving.save_best_after
-        if due and score > self._best + BEST_MARGIN:
+        if self._writes and due and score > self._best + BEST_MARGIN:
             self._save_best(algorithm, self.pack(algorithm), score)
 
     def save_snapshot_if_best(self, algorithm: Algorithm, snapshot: Checkpoint, score: float) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sf_core.config.flags import build_section, flags_of
+from sf_core.config.flags import Flag, build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS, ExportConfig
 from sf_core.config.resolve import without_unused
 from sf_core.config.sample_factory import NO_EFFECT
@@ -38,13 +38,12 @@ def expanded(typed: Mapping[str, Any], *sections: type) -> Flags:
     typed = _with_location(typed)
     if "config" in flags_of(*installed_options()) or not (path := _take("config", typed)):  # a family's own flag stays
         return typed
-    written = _read(Path(path).expanduser(), sections)
-    varying = "grid" if "grid" in flags_of(*sections) else "search_space"
-    if varying not in (written.keys() | typed.keys()) & flags_of(*sections).keys():
+    own = flags_of(*reversed(sections))
+    written = _read(Path(path).expanduser(), own)
+    varying = "grid" if "grid" in own else "search_space"
+    if varying not in (written.keys() | typed.keys()) & own.keys():
         return written | typed
-    typed_table, written_table = (
-        flags_of(*sections)[varying].parse(each.get(varying)) or {} for each in (typed, written)
-    )
+    typed_table, written_table = (own[varying].parse(each.get(varying)) or {} for each in (typed, written))
     table = {name: values for name, values in written_table.items() if name not in typed} | typed_table
     return {name: value for name, value in written.items() if name not in typed_table} | typed | {varying: table}
 
@@ -75,11 +74,11 @@ def _take(name: str, flags: Flags) -> str:
     return "" if value is None else str(getattr(build_section(SourcesConfig, {name: value}), name))
 
 
-def _read(path: Path, sections: tuple[type, ...]) -> Flags:
-    """Check every key and value of a config file, and return those of `sections`."""
+def _read(path: Path, own: dict[str, Flag]) -> Flags:
+    """Check every key and value of a config file, and return those of the command's `own` flags."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Name a TOML file of flags, or give them as --name=value.")
-    written, own = read_settings_file(path, tomllib.loads), flags_of(*reversed(sections))
+    written = read_settings_file(path, tomllib.loads)
     known = flags_of(*OTHER_SECTIONS, *training_sections(), SourcesConfig) | own
     for name, value in written.items():
         if name == "config":

@@ -92,8 +92,7 @@ def _add_evaluator(job: Job, setup: EvaluationSetup, wiring: Wiring, policy: int
     assert config.run.seed is not None
     weights = SharedWeights(job.policies[policy].learner_model.template)
     # Each env of a vector has an index of its own.
-    training_envs = (job.all_envs or layout.num_workers * layout.num_envs_per_worker) * job.spec.num_agents
-    first = layout.num_workers + policy, training_envs + policy * EVALUATION_ENVS
+    first = layout.num_workers + policy, job.all_agents + policy * EVALUATION_ENVS
     work = config.evaluation.eval_episodes, 1, EVALUATION_ENVS, config.run.seed
     wire_evaluation(setup, [weights], *work, wiring.event_loop, policy, first)
     return Snapshots(weights, config.evaluation.eval_every_env_steps)

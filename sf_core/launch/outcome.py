@@ -20,7 +20,6 @@ NOTABLE_SHARE = 0.1  # of the steps, if they were not learned from
 
 def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) -> None:
     """Log each policy's training score and best checkpoint, and the steps that went unused."""
-    config = job.config
     for index, (policy, own) in enumerate(zip(job.policies, progress, strict=True)):
         whose, scalars = f" of policy {index}" * (len(progress) > 1), own.scalars()
         if (reward := own.mean("reward")) is not None:
@@ -35,9 +34,9 @@ def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) 
             f"To score the final policy alone, run: sample-forge eval {shlex.quote(str(job.policies[0].folder.path))}"
         )
 
-    frameskip = job.spec.frameskip if config.saving.summaries_use_frameskip else 1
-    sampled, learned = sum(own.sampled for own in progress), sum(own.new_env_steps for own in progress) // frameskip
-    if config.layout.async_rl and sampled - learned > NOTABLE_SHARE * sampled:
+    sampled = sum(own.sampled for own in progress)
+    learned = sum(own.new_env_steps for own in progress) // job.frames_per_step
+    if job.config.layout.async_rl and sampled - learned > NOTABLE_SHARE * sampled:
         log.info(f"The envs took another {sampled - learned:,} steps that were not learned from. See --async_rl.")
 
 

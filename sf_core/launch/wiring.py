@@ -83,8 +83,7 @@ class Wiring:
     def _add_learner(self, index: int) -> LearnerWorker:
         job, config, policy = self._job, self._job.config, self._job.policies[index]
         seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
-        frameskip = job.spec.frameskip if config.saving.summaries_use_frameskip else 1
-        ppo = PPOConfig(config.batch, config.loss, config.optimizer, budget, frameskip, index, config.cuda)
+        ppo = PPOConfig(config.batch, config.loss, config.optimizer, budget, job.frames_per_step, index, config.cuda)
         algorithm = PPO if job.native.against_learning else NativePPO
         setup = LearnerSetup(
             policy=index,

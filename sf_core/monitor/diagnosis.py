@@ -111,15 +111,13 @@ class Diagnosis(RunnerListener):
     """Warns of each fault when it is first found, and again at the end if it remains."""
 
     def __init__(self, job: Job, progress: Sequence[Progress]) -> None:
-        config, spec = job.config, job.spec
-        envs = (job.all_envs or job.layout.num_workers * job.layout.num_envs_per_worker) * spec.num_agents
-        frames_per_step = envs * (spec.frameskip if config.saving.summaries_use_frameskip else 1)
+        frames_per_step = job.all_agents * job.frames_per_step
         self._progress, self._starts, self._symptoms = progress, [own.env_steps for own in progress], []
         for policy in job.policies:
             reals = sum(part.size for part in policy.learner_model.spec.actions.parts if part.continuous)
             is_new = not (policy.start.checkpoint or policy.start.warm_start)
-            self._symptoms.append(Symptoms(Task(frames_per_step, reals, is_new, bool(spec.agents))))
-        self._patience = min(max(config.run.train_for_env_steps // 2, LEAST_FRAMES), MOST_PATIENCE)
+            self._symptoms.append(Symptoms(Task(frames_per_step, reals, is_new, bool(job.spec.agents))))
+        self._patience = min(max(job.config.run.train_for_env_steps // 2, LEAST_FRAMES), MOST_PATIENCE)
         self._reported: set[tuple[int, str]] = set()
 
     def on_update(self, report: Updated) -> None:

@@ -49,8 +49,8 @@ class Study:
     def check_same_search(self, terms: Mapping[str, Any]) -> None:
         """Refuse to go on under other terms than the trials that have a score were run with."""
         before = self._study.user_attrs.get("terms", terms)
+        has_scores = any(trial.state is not TrialState.FAIL for trial in self.trials)
         for name in sorted(before.keys() | terms.keys()):
-            has_scores = any(trial.state is not TrialState.FAIL for trial in self.trials)
             if before.get(name) != terms.get(name) and (has_scores or name == "--search_space"):
                 old, new = (each.get(name, "the default") for each in (before, terms))
                 raise UsageError(f"This search began with {name} at {old}, not {new}. Choose another --experiment.")

@@ -57,3 +57,13 @@ class Job:
     full_restarts: int = 0  # so far, within this command
     first_env: int = 0  # the envs of lower ranks come before
     all_envs: int | None = None  # of all ranks, if there are several
+
+    @property
+    def frames_per_step(self) -> int:
+        """The frames that one step of one agent counts as, in curves and budgets."""
+        return self.spec.frameskip if self.config.saving.summaries_use_frameskip else 1
+
+    @property
+    def all_agents(self) -> int:
+        """The agents, or copies of a vector env, that all ranks train on side by side."""
+        return (self.all_envs or self.layout.num_workers * self.layout.num_envs_per_worker) * self.spec.num_agents
