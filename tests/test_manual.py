@@ -35,8 +35,10 @@ GIVEN = {"watching": "sample-forge train --env=doom_basic --preset=fast"}
 @pytest.fixture
 def tiny_training(monkeypatch):
     train, search = sf_core.train, sf_core.search
+    # A curve of rewards needs an episode, and an untrained agent may balance the pole through one tiny batch.
+    longer = {("CartPole-v1",): {"train_for_env_steps": 1024}}
     monkeypatch.setattr(sf_core, "search", lambda *env, **flags: search(*env, **flags | TINY | ONE_TRIAL))
-    monkeypatch.setattr(sf_core, "train", lambda *env, **flags: train(*env, **flags | TINY))
+    monkeypatch.setattr(sf_core, "train", lambda *env, **flags: train(*env, **flags | TINY | longer.get(env, {})))
 
 
 def as_module(words):
