@@ -69,7 +69,7 @@ def main(flags: dict) -> None:
     settings = load_settings(flags)
     make_env = env_factory(flags["env"], settings.config.env_options)
     spec = probe_env(make_env, rescale_actions=True)
-    config = settings.for_env(spec.observations.has_images, spec.num_agents).config
+    config = settings.for_env(spec).config
     square = torch.randn(1024, 1024).to(choose_precision(config.layout.precision, CPU, spec.observations.has_images))
     rate = 2 * 1024**3 / seconds_per_call(lambda: square @ square)
     work = operations(ActorCritic(spec, config.model), spec, config.batch.recurrence, config.batch.num_epochs)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sf_core.config import playback, sweep
 from sf_core.config.command_line import argument_shape, describe_default
-from sf_core.config.defaults import IMAGE_DEFAULTS
+from sf_core.config.defaults import TITLED_DEFAULTS
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import TRAINING_SECTIONS
 from sf_core.config.sources import SourcesConfig
@@ -12,15 +12,16 @@ from sf_core.envs.registry import installed_families
 
 HEAD = """# Flag reference
 
-`python docs/make_flags.py` writes this page. A default may be followed by those for an env with images, and for env
-families. Every command but `pull` and `report` takes the flags of the first two tables. `sweep` and `search` take
+`python docs/make_flags.py` writes this page. A default may be followed by those of
+[the default recipe](defaults.md), and by those of env families, which do not use that recipe. Every command but `pull`
+and `report` takes the flags of the first two tables. `sweep` and `search` take
 all those of `train`, and `search` also has the flags of `sweep` for the back end and for Slurm.
 """
 
 
 def page() -> str:
     families = sorted(installed_families(), key=lambda family: str(family.options.__doc__))
-    tuned = {"images": IMAGE_DEFAULTS} | {str(family.options.__doc__): family.defaults for family in families}
+    tuned = TITLED_DEFAULTS | {str(family.options.__doc__): family.defaults for family in families}
     commands = {
         "train": [SourcesConfig, *TRAINING_SECTIONS.values(), *(family.options for family in families)],
         "enjoy": [playback.EnjoyConfig],

@@ -11,7 +11,7 @@ from typing import Any
 from sf_core import commands
 from sf_core.commands import CODE_KEYWORDS, Code, Flags
 from sf_core.config.command_line import parse_flags
-from sf_core.config.defaults import IMAGE_DEFAULTS
+from sf_core.config.defaults import TITLED_DEFAULTS
 from sf_core.config.flags import build_section
 from sf_core.config.playback import (
     PLAYBACK_SECTIONS,
@@ -45,7 +45,7 @@ def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train an agent, or carry on training the run in FOLDER."""
     sections, arguments = [*training_sections(), SourcesConfig], _with_names(arguments)
     of_families = {str(family.options.__doc__): family.defaults for family in installed_families()}
-    defaults = {"images": IMAGE_DEFAULTS} | of_families
+    defaults = TITLED_DEFAULTS | of_families
     typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults, common=COMMON_FLAGS)
     return commands.train_with(*commands.for_training(typed, code)).stopped_by
 

@@ -11,10 +11,12 @@ import time
 import uuid
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import torch
 
 import sf_core
+from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.summaries import read_curve
 
 TESTS = Path(__file__).parent
@@ -22,6 +24,7 @@ ROOT = TESTS.parent
 RUN = Path("train_dir/default_experiment")
 RECALL = {
     "env": "toy_envs:Recall-v0",
+    "preset": "basic",
     "use_rnn": True,
     "rnn_size": 32,
     "encoder_mlp_layers": 32,
@@ -41,6 +44,11 @@ SMALL_DOOM = {"env": "doom_basic", "num_workers": 1, "num_envs_per_worker": 2, "
 TRUST = ["--trust_author"] * (torch.__version__ < "2.10")  # what a download needs there
 PROMISED_SECONDS = 10
 QUICK = {"serial_mode": True, "seed": 1, "rollout": 8, "batch_size": 128, "num_batches_per_epoch": 2}
+
+
+def spec_like(has_images, num_agents=1):
+    observations = gym.spaces.Box(0, 255, (3, 72, 128) if has_images else (4,), "uint8")
+    return EnvSpec(observations, gym.spaces.Discrete(2), num_agents=num_agents)
 
 
 def train_quickly(env, steps, **flags):

@@ -42,10 +42,14 @@ def random_batch(spec: EnvSpec, config: Config, state_size: int, seed: int) -> B
     return batcher.take()[0]
 
 
+def doom_spec(config: Config) -> EnvSpec:
+    view = config.env_options.res_h, config.env_options.res_w
+    return EnvSpec(spaces.Box(0, 255, (3, *view), np.uint8), spaces.Discrete(5))
+
+
 def results(what: str, config: Config, device: torch.device, precision: torch.dtype) -> list[Tensor]:
     """The outputs and each parameter's gradient, or how far each parameter has moved in some updates."""
-    view = config.env_options.res_h, config.env_options.res_w
-    spec = EnvSpec(spaces.Box(0, 255, (3, *view), np.uint8), spaces.Discrete(5))
+    spec = doom_spec(config)
     torch.manual_seed(0)
     model = ActorCritic(spec, config.model, precision)
     model.initialize()
@@ -67,7 +71,8 @@ def results(what: str, config: Config, device: torch.device, precision: torch.dt
 def main(what: str, *arguments: str) -> None:
     typed = parse_flags(arguments, "comparison", __doc__, [*TRAINING_SECTIONS.values(), DoomOptions], {})
     flags = SMALL_BATCH | typed | {"env": "doom_health_gathering_supreme", "restart_behavior": "restart"}
-    config = load_settings(flags).for_env(has_images=True, num_agents=1).config
+    settings = load_settings(flags)
+    config = settings.for_env(doom_spec(settings.config)).config
     is_low = config.layout.precision == "bfloat16"
     torch.backends.cudnn.allow_tf32 = False  # it would round the convolutions to 10 bits
     ours = results(what, config, choose_device(config.layout.device), torch.bfloat16 if is_low else torch.float32)

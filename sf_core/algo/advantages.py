@@ -14,7 +14,7 @@ def generalized_advantages(
     rewards: Tensor, values: Tensor, next_values: Tensor, continues: Tensor, gamma: float | Tensor, gae_lambda: float
 ) -> Tensor:
     """Compute GAE (Schulman et al. 2016): A_t = r_t + gamma V'_t - V_t + gamma lambda c_t A_(t+1)."""
-    return _sum_backwards(rewards + gamma * next_values - values, continues * (gamma * gae_lambda))
+    return discounted_sums(rewards + gamma * next_values - values, continues * (gamma * gae_lambda))
 
 
 def vtrace(
@@ -31,7 +31,7 @@ def vtrace(
     `rhos` and `traces` are the importance ratios, clipped at the paper's rho-bar and c-bar.
     """
     errors = rewards + gamma * next_values - values
-    corrections = _sum_backwards(rhos * errors, gamma * continues * traces)
+    corrections = discounted_sums(rhos * errors, gamma * continues * traces)
     later = torch.cat([continues[:-1] * corrections[1:], torch.zeros_like(errors[:1])])
     return rhos * (errors + gamma * later), corrections
 
@@ -45,7 +45,7 @@ def explained_variance(errors: Tensor, returns: Tensor, valid: Tensor, ranks: Ra
     return (1 - left / total.clamp(min=1e-12)).clamp(-1, 1)
 
 
-def _sum_backwards(sums: Tensor, decays: Tensor) -> Tensor:
+def discounted_sums(sums: Tensor, decays: Tensor) -> Tensor:
     """Compute S_t = sums_t + decays_t S_(t+1), overwriting both arguments."""
     # Each pass doubles the number of steps that a row has summed, so log2(T) passes are enough.
     span = 1

@@ -11,7 +11,8 @@ class Scheduled(NamedTuple):
     """The loss settings that change between updates. Under a CUDA graph they are tensors: it would freeze a float."""
 
     gamma: float | Tensor
-    balance_loss_coeff: float | Tensor | None  # None leaves that loss out
+    exploration_loss_coeff: float | Tensor | None  # None leaves that loss out
+    balance_loss_coeff: float | Tensor | None
 
 
 def scheduled_lr(schedule: str, base_lr: float, progress: float) -> float:

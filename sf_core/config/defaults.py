@@ -1,8 +1,16 @@
-"""Defaults that depend on the env, or on other flags. An env family's own defaults win over them."""
+"""Defaults that depend on the env, or on other flags. An env family's own defaults win over them.
+
+The flags' own defaults are the basic recipe. Families and presets were tuned from it, so they go on building on it.
+"""
 
 import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import pairwise
 
 from sf_core.config.sections import Config
+
+BASIC_PRESET = "basic"
 
 # Convolutions are expensive, so the actor and the critic share them, and each sample is used fewer times.
 IMAGE_DEFAULTS: dict[str, object] = {
@@ -15,13 +23,98 @@ IMAGE_DEFAULTS: dict[str, object] = {
 # A policy with low entropy reaches few positions against itself, and forgets the rest.
 SELF_PLAY_DEFAULTS: dict[str, object] = {"exploration_loss_coeff": 0.07}
 
+# The default recipe, for one agent in an env that has no tuned family. docs/defaults.md gives the reasons.
+EXPLORATION_DEFAULTS: dict[str, object] = {
+    "value_head_gain": 0.01,
+    "advantage_floor": 0.01,
+    "entropy_floor": 0.7,
+    "intrinsic_reward": "auto",
+}
+VECTOR_DEFAULTS: dict[str, object] = {
+    "learning_rate": 2e-3,
+    "lr_schedule": "linear_decay",
+    "max_grad_norm": 0.5,
+    "num_batches_to_accumulate": 1,
+    "max_policy_lag": 5000,
+    "initial_stddev": 1.0,
+    "noise_correlation": 0.75,
+}
+# Their updates are cheap enough to learn much more from each sample.
+SMALL_MLP_DEFAULTS: dict[str, object] = {
+    "nonlinearity": "relu",
+    "num_epochs": 10,
+    "recompute_values": True,
+    "learning_rate": 5e-3,
+    "kl_loss_coeff": 0.5,
+    "value_loss_coeff": 2.0,
+    "exploration_loss_coeff": 0.0,
+    "gamma": 0.995,
+    "gae_lambda": 0.9,
+}
+MEMORY_DEFAULTS: dict[str, object] = {"rnn_type": "attention", "rnn_size": 64, "actor_critic_share_weights": True}
+LONG_ROLLOUTS, LARGE_MINIBATCHES = {"rollout": 128, "num_batches_per_epoch": 8}, {"batch_size": 512}
+# The recipe's choices that the weights depend on. A checkpoint stores these, in case it is parted from its config.
+CHOSEN_MODEL_FLAGS = ("nonlinearity", "rnn_type", "rnn_size", "actor_critic_share_weights", "grid_keys")
+SMALL_MLP_WEIGHTS = 20_000
+WIDEST_FOR_LONG_ROLLOUTS = 64  # copies in a vector env
 
-def defaults_for(has_images: bool, num_agents: int, config: Config) -> dict[str, object]:
-    """Return the defaults for an env with these properties, under `config`. `num_agents` is the width of one env."""
-    batch = config.batch
-    defaults = (IMAGE_DEFAULTS if has_images else {}) | (SELF_PLAY_DEFAULTS if config.policies.self_play else {})
+# For the help, by where they apply.
+TITLED_DEFAULTS: dict[str, dict[str, object]] = {
+    "vectors": {**EXPLORATION_DEFAULTS, **VECTOR_DEFAULTS},
+    "small MLPs": {**SMALL_MLP_DEFAULTS},
+    "vectors without memory": {**LONG_ROLLOUTS},
+    "vectors with memory": {**MEMORY_DEFAULTS, **LARGE_MINIBATCHES},
+    "images": {**EXPLORATION_DEFAULTS, **IMAGE_DEFAULTS},
+}
+
+
+@dataclass(frozen=True)
+class EnvTraits:
+    """What the defaults may depend on. An env's name is not among them."""
+
+    has_images: bool
+    num_agents: int = 1  # the width of one env
+    is_multi_agent: bool = False
+    inputs: int = 0  # the numbers that the model reads
+    has_custom_model: bool = False
+
+
+def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_recipe: bool) -> dict[str, object]:
+    """Return the defaults for such an env. `config` has the values of the `given` flags, which win over any default."""
+    defaults = (IMAGE_DEFAULTS if env.has_images else {}) | (SELF_PLAY_DEFAULTS if config.policies.self_play else {})
     if config.evaluation.eval_every_env_steps:  # its scores do not trail the policy, so early ones are sound
         defaults["save_best_after"] = 0
-    if num_agents > batch.trajectories:  # one rollout of a wide vector env would last many batches, each staler
-        defaults["batch_size"] = math.ceil(num_agents / batch.num_batches_per_epoch) * batch.rollout
-    return defaults
+    if not with_recipe or env.is_multi_agent:
+        return defaults | _batch_shape({}, env, config, given)
+    defaults |= EXPLORATION_DEFAULTS
+    if env.has_images or env.has_custom_model:
+        return defaults | _batch_shape({}, env, config, given)
+
+    model = config.model
+    defaults |= VECTOR_DEFAULTS
+    if model.use_rnn:
+        # Flags that size an RNN were meant for a GRU, whose state has another shape and can outlast the window.
+        sizes_a_gru = {"rnn_size", "rnn_num_layers"} & {*given} or config.batch.recurrence > model.attention_window
+        attends = model.rnn_type == "attention" or "attention_window" in given or not sizes_a_gru
+        defaults |= MEMORY_DEFAULTS if attends else {}
+        return defaults | _batch_shape(LARGE_MINIBATCHES, env, config, given)
+    widths = env.inputs, *model.encoder_mlp_layers, *model.decoder_mlp_layers
+    defaults |= SMALL_MLP_DEFAULTS if sum(map(math.prod, pairwise(widths))) <= SMALL_MLP_WEIGHTS else {}
+    wanted = LONG_ROLLOUTS if env.num_agents <= WIDEST_FOR_LONG_ROLLOUTS else {}
+    return defaults | _batch_shape(wanted, env, config, given)
+
+
+def _batch_shape(wanted: dict[str, int], env: EnvTraits, config: Config, given: Collection[str]) -> dict[str, int]:
+    """Return the `wanted` sizes, widened for a vector env, or the basic ones if they would not fit the given flags."""
+    shape = {name: getattr(config.batch, name) for name in ("rollout", "batch_size", "num_batches_per_epoch")}
+    shape |= {name: size for name, size in wanted.items() if name not in given}
+    rollout, minibatches = shape["rollout"], shape["num_batches_per_epoch"]
+    if "batch_size" not in given:  # one rollout of a wide vector env would last many batches, each staler
+        is_wide = env.num_agents * rollout > shape["batch_size"] * minibatches
+        shape["batch_size"] = math.ceil(env.num_agents / minibatches) * rollout if is_wide else shape["batch_size"]
+
+    layout = config.layout
+    envs = env.num_agents * (layout.num_workers or 1) * (layout.num_envs_per_worker or layout.worker_num_splits or 1)
+    trajectories, left_over = divmod(shape["batch_size"] * minibatches, rollout)
+    fits = not left_over and (envs <= trajectories if layout.async_rl else trajectories % envs == 0)
+    return shape if fits or not wanted else _batch_shape({}, env, config, given)

@@ -16,6 +16,7 @@ MOST_PROCESSES = 4096
 LARGEST_FLOAT, LARGEST_INT = 3.4e38, 2**63 - 1  # that PyTorch holds
 NO_BUDGET = 10**10  # frames
 ROUNDS = 40
+CONVNET_FLAGS = ("encoder_conv_architecture", "encoder_conv_mlp_layers")
 
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
 DeviceName = Literal["auto", "cpu", "gpu", "cuda", "cuda:N"]  # N stands for a number
@@ -44,7 +45,9 @@ class RunConfig:
 
     env: str = flag("", "One of our env names, a Gymnasium id, module:Id, or module:function.")
     preset: str = flag(
-        "", "Other defaults: sample_factory for that tool's own, or fast for a quick Doom agent.", inherit=FIXED
+        "",
+        "Other defaults: basic for less work on each step, sample_factory for that tool's own, or fast for Doom.",
+        inherit=FIXED,
     )
     seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)
     restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
@@ -195,7 +198,10 @@ class ModelConfig:
     )
     nonlinearity: Literal["elu", "relu", "tanh"] = flag("tanh", "Activation after each layer.", inherit=FIXED)
     use_rnn: bool = flag(False, "Put a recurrent core after the encoder.", inherit=FIXED)
-    rnn_type: Literal["gru", "lstm"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
+    rnn_type: Literal["gru", "lstm", "attention"] = flag("gru", "Kind of recurrent core.", inherit=FIXED)
+    attention_window: int = flag(
+        32, "Steps that the attention core sees, the current one included.", inherit=FIXED, at_least=2, at_most=1024
+    )
     rnn_size: int = flag(512, "Width of the recurrent core.", **_SIZE)
     rnn_num_layers: int = flag(1, "Layers of the recurrent core.", inherit=FIXED, at_least=1, at_most=64)
     rnn_skip: bool = flag(
@@ -227,6 +233,13 @@ class ModelConfig:
     obs_keys: tuple[str, ...] = flag((), "The keys of a Dict observation to use. Default: all.", inherit=FIXED)
     critic_obs_keys: tuple[str, ...] = flag(
         (), "Keys that the critic alone sees. A played or exported policy does not need them.", inherit=FIXED
+    )
+    grid_keys: tuple[str, ...] = flag(
+        (),
+        "Observations that hold codes, not amounts, and are read bit by bit. A plain one is called obs. "
+        "Default: small images whose first values are all under 16.",
+        inherit=FIXED,
+        before=(),
     )
     obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
     obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0, at_most=LARGEST_FLOAT)
@@ -330,6 +343,37 @@ class LossConfig:
     def __post_init__(self) -> None:
         if self.final_gamma is not None and self.gamma == 1:
             raise UsageError("--final_gamma needs a finite horizon to start from. Set --gamma below 1.")
+
+
+@dataclass(frozen=True)
+class ExplorationConfig:
+    """Exploration"""
+
+    entropy_floor: float = flag(
+        0.0,
+        "Raise the exploration loss while the entropy is below this share of the most, or a Gaussian's deviation "
+        "below this share of its first. 0: never.",
+        at_least=0,
+        at_most=1,
+        before=0.0,
+    )
+    entropy_floor_env_steps: int | None = flag(
+        None, "Frames over which that share falls to zero. Default: 70% of the budget, at most 1M.", at_least=1
+    )
+    noise_correlation: float = flag(
+        0.0, "Correlation of a Gaussian action's noise with the last step's.", at_least=0, at_most=0.99, before=0.0
+    )
+    noise_correlation_steps: int = flag(4000, "Optimiser steps over which it falls to zero.", at_least=1)
+    intrinsic_reward: Literal["off", "auto", "on"] = flag(
+        "off", "Reward novel observations. auto: only if the env's own rewards are not being found.", before="off"
+    )
+    intrinsic_reward_coeff: float = flag(0.1, "Deviation of that reward's return.", above=0, at_most=LARGEST_FLOAT)
+
+    def for_budget(self, env_steps: int) -> "ExplorationConfig":
+        """Fill in the floor's frames. Once they are saved, a resume with a larger budget does not raise it again."""
+        if self.entropy_floor_env_steps or not self.entropy_floor:
+            return self
+        return dataclasses.replace(self, entropy_floor_env_steps=max(1, min(env_steps * 7 // 10, 1_000_000)))
 
 
 @dataclass(frozen=True)
@@ -487,6 +531,7 @@ class Config:
     model: ModelConfig
     batch: BatchConfig
     loss: LossConfig
+    exploration: ExplorationConfig
     optimizer: OptimizerConfig
     policies: PoliciesConfig
     pbt: PbtConfig

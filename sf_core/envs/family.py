@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sf_core.config import sample_factory
+from sf_core.config.defaults import BASIC_PRESET
 from sf_core.errors import UsageError
 
 Values = Mapping[str, object]
@@ -34,7 +35,7 @@ class EnvFamily:
 
     @property
     def preset_names(self) -> list[str]:
-        return sorted({*self.presets, sample_factory.PRESET})
+        return sorted({*self.presets, BASIC_PRESET, sample_factory.PRESET})
 
     def defaults_under(self, preset: str, name: str, options: Any) -> dict[str, object]:
         """Return the flag defaults for the env `name`, with `preset` applied if it is not empty."""

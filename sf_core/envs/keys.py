@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
 from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
@@ -11,22 +12,30 @@ from sf_core.errors import UsageError
 
 
 class ObservationKeys(NamedTuple):
-    """The keys that the model reads. With no `chosen` ones, it reads all. An env may lack the critic's."""
+    """The keys that the model reads. Without `chosen` ones, it reads all but text. An env may lack the critic's."""
 
     chosen: tuple[str, ...] = ()
     critics: tuple[str, ...] = ()
+    grids: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ObservationKeys":
-        return cls(config.obs_keys, config.critic_obs_keys)
+        return cls(config.obs_keys, config.critic_obs_keys, config.grid_keys)
 
     def select(self, space: spaces.Space) -> spaces.Space:
         """Return the part of an observation space that is read. An action mask always is."""
         if not self.chosen:
-            return space
+            ignored = self.ignored_in(space)
+            parts = [(key, part) for key, part in parts_by_key(space).items() if key not in ignored]
+            return spaces.Dict(parts) if ignored else space
         require_keys("obs_keys", [key for key in self.chosen if key not in self.critics], space)
         kept = {*self.chosen, *self.critics, MASK_KEY}
         return spaces.Dict([(key, part) for key, part in parts_by_key(space).items() if key in kept])
+
+    def ignored_in(self, space: spaces.Space) -> list[str]:
+        """List the keys that are left out unasked: text in a space of the env's own, as MiniGrid's mission is."""
+        parts = {} if self.chosen else parts_by_key(space)
+        return [key for key, part in parts.items() if part.dtype == np.dtype(str) and not isinstance(part, spaces.Text)]
 
 
 def parts_by_key(space: spaces.Space) -> dict[str, spaces.Space]:

@@ -1,6 +1,7 @@
 """Conversion of observations from any fixed-size space to a flat dict of images and vectors."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from sf_core.errors import EnvFault, UsageError
 
 PLAIN_KEY = "obs"  # the key of an observation that is not a Dict or a Tuple
 MASK_KEY = "action_mask"  # in a Dict observation or in an info; it is not an input of the network
+
+CODE_BITS = 3
+MOST_CODES, LARGEST_CODE = 512, 15  # of an image that is taken for a grid of codes
 
 Arrays = dict[str, np.ndarray]
 
@@ -29,6 +33,17 @@ class ObservationField:
     @property
     def is_image(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def may_be_grid(self) -> bool:
+        return isinstance(self.space, spaces.Box) and self.space.dtype.kind in "iu"
+
+    def looks_like_grid(self, observation: Any) -> bool:
+        """Return whether this is a small image whose values are small codes. One of 0s and 1s needs no decoding."""
+        if not (self.is_image and self.may_be_grid and math.prod(self.shape) <= MOST_CODES):
+            return False
+        values = np.asarray(self.find(observation))
+        return bool(values.min() >= 0 and 1 < values.max() <= LARGEST_CODE)
 
     def find(self, observation: Any) -> Any:
         """Return this field's value in a nested observation."""
@@ -104,6 +119,27 @@ class OneHotField(ObservationField):
         return one_hot
 
 
+class GridField(ObservationField):
+    """An array of codes, such as the kind of object in each cell. Read as amounts, codes 5 and 6 would look alike.
+
+    Each code is stored as its three lowest bits and the number that is left. Unlike a one-hot vector, that needs no
+    bound on the codes, which spaces seldom state.
+    """
+
+    def __init__(self, path: Path, space: spaces.Box) -> None:
+        super().__init__(path, space)
+        self.shape = (self.shape[0] * (CODE_BITS + 1),)
+
+    def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        codes = value.reshape(*leading, 1, -1).astype(self.space.dtype, copy=False)
+        planes = codes >> np.arange(CODE_BITS + 1, dtype=codes.dtype)[:, None]
+        planes[..., :CODE_BITS, :] &= 1
+        return planes.reshape(leading + self.shape)
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.space.shape))} grid of codes"
+
+
 class ObjectField(ObservationField):
     """A fixed-length Text or a OneOf, whose values are not arrays, stored as a flat vector."""
 
@@ -117,13 +153,20 @@ class ObjectField(ObservationField):
 
 
 class ObservationLayout:
-    """The fields of an observation space, sorted by key. The action mask is not one of them."""
+    """The fields of an observation space, sorted by key. The action mask is not one of them.
 
-    def __init__(self, space: spaces.Space) -> None:
+    Those of the `grid_keys` that name an array of integers are read as codes.
+    """
+
+    def __init__(self, space: spaces.Space, grid_keys: Collection[str] = ()) -> None:
         check_fixed_size(space, "Observation")
         self.space = space
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         fields = [_field(path, leaf) for path, leaf in leaves(space) if path[:1] != (MASK_KEY,)]
+        fields = [
+            GridField(field.path, field.space) if field.key in grid_keys and field.may_be_grid else field
+            for field in fields
+        ]
         self.fields = sorted((field for field in fields if math.prod(field.shape)), key=lambda field: field.key)
         if not self.fields:
             raise UsageError("The observation space holds nothing to learn from. Add a value, even a constant one.")

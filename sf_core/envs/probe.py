@@ -58,7 +58,7 @@ def probe_env(
         raise UsageError(str(fault)) from None
     finally:
         getattr(env, "close", lambda: None)()
-    return spec
+    return spec.with_grids(keys.grids)
 
 
 def _require_methods(env: Any) -> None:
@@ -90,7 +90,10 @@ def _checked_space(name: str, space: Any, keys: ObservationKeys) -> spaces.Space
         raise EnvFault(
             f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
         )
-    space = keys.select(space) if name == "observation_space" else space
+    if name == "observation_space":
+        for key in keys.ignored_in(space):
+            log.warning("Observation %r is text, which the agent ignores. If it matters, turn it into numbers.", key)
+        space = keys.select(space)
     check_fixed_size(space, name.partition("_")[0].title())
     return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
 
@@ -141,6 +144,7 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
     observation, info = result
     spec = _with_mask(spec, MASK_KEY in info)
     notes = check_observation(spec, observation, leading, "from reset")
+    grid_keys = tuple(field.key for field in spec.observations.fields if field.looks_like_grid(observation))
 
     allowed = spec.read(observation, info, leading).get(MASK_KEY)
     rows = spec.actions.sample(np.random.default_rng(0), allowed, spec.num_agents)
@@ -165,7 +169,7 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
         notes.add("The env's action_mask is ignored, because no action is discrete. Rename it to have it observed.")
     for note in sorted(notes):
         log.warning(note)
-    return spec
+    return dataclasses.replace(spec, likely_grid_keys=grid_keys)
 
 
 def _with_one_info(result: Any, leading: tuple[int, ...]) -> Any:

@@ -39,13 +39,15 @@ class EnvSpec:
     other_kinds: tuple["EnvSpec", ...] = ()  # the specs of agent kinds 1, 2, ...
     reward_shaping: Any = None  # the env's own scheme, if it lets one be set
     signature: str = ""  # see `signature_of`
+    grid_keys: tuple[str, ...] = ()  # the fields that are read as codes
+    likely_grid_keys: tuple[str, ...] = ()  # the images that looked like codes to the start-up check
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # refuses an unsupported space now
 
     @cached_property
     def observations(self) -> ObservationLayout:
-        return ObservationLayout(self.observation_space)
+        return ObservationLayout(self.observation_space, self.grid_keys)
 
     @cached_property
     def actions(self) -> ActionLayout:
@@ -130,12 +132,17 @@ class EnvSpec:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "EnvSpec":
         observation, action = from_plain(plain["observation"]), from_plain(plain["action"])
-        return cls(observation, action, plain["frameskip"], plain["mask_in_info"])
+        grid_keys = tuple(plain.get("grid_keys", ()))
+        return cls(observation, action, plain["frameskip"], plain["mask_in_info"], grid_keys=grid_keys)
 
     def to_plain(self) -> dict[str, Any]:
         """Describe the spaces and frameskip as plain values, for a checkpoint."""
         both = {"observation": to_plain(self.observation_space), "action": to_plain(self.action_space)}
-        return both | {"frameskip": self.frameskip, "mask_in_info": self.mask_in_info}
+        return both | {"frameskip": self.frameskip, "mask_in_info": self.mask_in_info, "grid_keys": self.grid_keys}
+
+    def with_grids(self, keys: tuple[str, ...]) -> "EnvSpec":
+        """Return the spec with these fields read as codes, by every kind of agent."""
+        return replace(self, grid_keys=keys, other_kinds=tuple(kind.with_grids(keys) for kind in self.other_kinds))
 
     def without_keys(self, keys: Collection[str]) -> "EnvSpec":
         """Return the spec of an env that does not observe these keys."""

@@ -63,7 +63,7 @@ def agent_for_env(
 
 def agent_for_spec(settings: Settings, checkpoint: Checkpoint, spec: EnvSpec, custom: CustomParts) -> ActorCritic:
     """Load the checkpoint's model for a known env spec, without building an env."""
-    config = settings.for_env(spec.has_images, spec.num_agents).config.model
+    config = settings.for_env(spec).config.model
     return load_agent(checkpoint, spec, config, settings.family.encoder_names, custom)
 
 

@@ -33,6 +33,7 @@ _OPTIONAL: dict[str, Any] = {
     "tuning": dict,
     "rating": _NUMBER,
     "custom_parts": list,
+    "model_flags": dict,
 }
 
 

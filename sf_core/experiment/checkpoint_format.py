@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sf_core.config.defaults import CHOSEN_MODEL_FLAGS
 from sf_core.envs.comparison import check_meanings
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
@@ -78,6 +79,7 @@ class CheckpointFormat:
             "format_version": FORMAT_VERSION,
             "spaces": self.spec.to_plain(),
             "custom_parts": model.custom_parts,
+            "model_flags": {name: getattr(model.config, name) for name in CHOSEN_MODEL_FLAGS},
         }
 
     def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from sf_core.algo.population import Hyperparameters
 from sf_core.config.sections import SavingConfig
-from sf_core.errors import RunError
+from sf_core.errors import RunError, UsageError
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
@@ -51,6 +51,13 @@ class Checkpointer:
         self.format.restore_optimizer(checkpoint, algorithm.model, algorithm.optimizer)
         algorithm.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
         algorithm.env_steps = checkpoint["env_steps"]
+        try:
+            if "algorithm" in checkpoint:
+                algorithm.load_state_dict(checkpoint["algorithm"])
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            raise UsageError(
+                "The checkpoint's algorithm state is malformed. Start a new run from it with --warm_start."
+            ) from None
         if self.start.keeps_lr and "curr_lr" in checkpoint:
             algorithm.set_lr(float(checkpoint["curr_lr"]))
         if self.start.keeps_best:
@@ -94,7 +101,7 @@ class Checkpointer:
         """Return the algorithm's state as a checkpoint."""
         counters = algorithm.train_step, algorithm.env_steps, self._best
         packed = self.format.pack(algorithm.model, algorithm.optimizer, *counters)
-        return packed | {"tuning": self.hyperparameters, "rating": self.rating}
+        return packed | {"tuning": self.hyperparameters, "rating": self.rating, "algorithm": algorithm.state_dict()}
 
 
 def try_to(write: Callable[[], object]) -> bool:

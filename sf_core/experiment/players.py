@@ -102,7 +102,7 @@ def _load_player(
     name: str, opened: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
 ) -> Player:
     checkpoint, run = (opened, settings.folder) if opened else _open(name, settings)
-    own = config = settings.for_env(spec.has_images, spec.num_agents).config.model
+    own = config = settings.for_env(spec).config.model
     encoder_names = settings.family.encoder_names
     if run and run.path.resolve() != settings.folder.path.resolve():
         config, encoder_names = saved_model(run)

@@ -4,23 +4,33 @@
 """
 
 import dataclasses
+import math
 import platform
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sf_core.config import sample_factory
-from sf_core.config.defaults import defaults_for
+from sf_core.config.defaults import CHOSEN_MODEL_FLAGS, EnvTraits, defaults_for
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_unused
-from sf_core.config.sections import Config, LocationConfig, ModelConfig, RunConfig, WrappersConfig, training_flags
+from sf_core.config.sections import (
+    CONVNET_FLAGS,
+    Config,
+    LocationConfig,
+    ModelConfig,
+    RunConfig,
+    WrappersConfig,
+    training_flags,
+)
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.registry import Env, env_factory, family_of, installed_families
+from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.trust import (
@@ -31,7 +41,12 @@ from sf_core.experiment.trust import (
     wrappers_without_paths,
 )
 
+if TYPE_CHECKING:  # the command line starts without PyTorch
+    from sf_core.models.custom import CustomParts
+
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
+# The early exploration would undo what a warm start brings.
+OF_THE_START = ("seed", "entropy_floor", "entropy_floor_env_steps", "noise_correlation")
 CODE_KEY = "code_signatures"
 
 SavedSettings = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
@@ -53,11 +68,37 @@ class Settings:
     defaults: Mapping[str, object]  # the family's, or its preset's
     code_signatures: Mapping[str, str] = field(default_factory=dict)  # what tells the user's env and model from others
 
-    def for_env(self, has_images: bool, num_agents: int, has_memory: bool | None = None) -> "Settings":
-        """Resolve the config again, adding the defaults that depend on the probed env."""
-        defaults = {**defaults_for(has_images, num_agents, self.config), **self.defaults}
+    def for_env(self, spec: EnvSpec, custom: "CustomParts | None" = None) -> "Settings":
+        """Resolve the config again, adding the defaults that depend on the probed env and on the user's model."""
+        of_weights = None if self.saved else self._flags_of_bare_weights()
+        with_recipe = of_weights is None and not (self.saved or self.config.run.preset or self.family.defaults)
+        given = {*self.typed, *inherited(self.saved, training_flags()), *self.defaults}
+        # The user's modules and convnet flags were meant for an image.
+        may_be_grid = with_recipe and not (custom and custom.names) and given.isdisjoint(CONVNET_FLAGS)
+        grid_keys = spec.likely_grid_keys if may_be_grid and "grid_keys" not in given else self.config.model.grid_keys
+        spec = spec.with_grids(grid_keys)
+        inputs = sum(math.prod(field.shape) for field in spec.observations.fields)
+        is_custom = bool(custom and custom.for_acting().names)
+        traits = EnvTraits(spec.has_images, spec.num_agents, bool(spec.agents), inputs, is_custom)
+        defaults = defaults_for(traits, self.config, given, with_recipe) | {"grid_keys": grid_keys}
+        defaults |= {**(of_weights or {}), **self.defaults}
+        has_memory = custom.has_memory(spec.kinds[0]) if custom else None
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
         return dataclasses.replace(self, config=config)
+
+    def _flags_of_bare_weights(self) -> dict[str, object] | None:
+        """Return what the weights to start from say of their model, or None if a new model is to be trained."""
+        from sf_core.experiment.checkpoint_file import open_checkpoint
+        from sf_core.experiment.checkpoints import CheckpointStore
+
+        run, source = self.config.run, Path(self.config.run.warm_start).expanduser()
+        found = CheckpointStore(self.folder.checkpoints).find("latest") if run.restart_behavior == "resume" else None
+        if not found and run.warm_start and not source.is_file():
+            found = CheckpointStore(RunFolder(source).checkpoints).find("latest")
+        if not (found or source.is_file()):
+            return None
+        stored = open_checkpoint(found.path if found else source).get("model_flags", {})
+        return {name: stored[name] for name in CHOSEN_MODEL_FLAGS if name in stored}
 
     def env_factory(self, env: Env | None, options: Any = None, render_mode: str | None = None) -> Callable[[], Any]:
         """Return a callable that makes `env` inside the run's wrappers. The env and options default to the run's."""
@@ -197,7 +238,7 @@ def read_saved(folder: RunFolder) -> dict[str, Any]:
 
 
 def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:
-    """Read the settings of the run that holds the --warm_start weights, if there is one, without its seed."""
+    """Read the settings of the run that holds the --warm_start weights, if there is one, less those of its start."""
     if restart_behavior != "resume" and folder.contains(source):
         raise UsageError(
             f"--warm_start is in the run that would be cleared, {folder.path}. Choose another --experiment."
@@ -207,7 +248,7 @@ def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: s
         raise UsageError(
             f"--warm_start needs a run or a checkpoint. {RunFolder(source).describe_absence(f'{source.parent}/')}"
         )
-    return {name: value for name, value in read_saved(run).items() if name != "seed"} if run else {}
+    return {name: value for name, value in read_saved(run).items() if name not in OF_THE_START} if run else {}
 
 
 def _version(library: str) -> str:

@@ -68,7 +68,10 @@ def prepare_job(
         pickle.dumps(custom)  # refuses what cannot be sent
 
     cpus = Cpus.detect().part(rank.local_index, ranks_here)
-    config, mapping, layout, used_gpus = finalize_config(settings, spec, custom, cpus, gpus, rendezvous)
+    settings = settings.for_env(spec, code.custom)
+    spec = spec.with_grids(settings.config.model.grid_keys)
+    env_probe = dataclasses.replace(env_probe, config=settings.config.model)
+    config, mapping, layout, used_gpus = finalize_config(settings.config, spec, custom, cpus, gpus, rendezvous)
     settings = dataclasses.replace(settings, config=config)
     check_supported_across_ranks(config, rank)
     check_distinct_gpus(used_gpus, rendezvous)
@@ -86,15 +89,14 @@ def prepare_job(
 
 
 def finalize_config(
-    settings: Settings,
+    config: Config,
     spec: EnvSpec,
     custom: CloudpickleWrapper[CustomParts],
     cpus: Cpus,
     gpus: list[torch.device],
     rendezvous: Rendezvous,
 ) -> Plan:
-    """Fill in what depends on the env and the machine: their defaults, the policies, device, layout and seed."""
-    config = settings.for_env(spec.has_images, spec.num_agents, custom.value.has_memory(spec.kinds[0])).config
+    """Fill in what depends on the env and the machine: the policies, device, layout and seed."""
     mapping = make_policy_mapping(config.policies, spec)
     validate_config(config, spec, mapping)
     if gpus and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom):
@@ -107,6 +109,7 @@ def finalize_config(
         config,
         run=dataclasses.replace(config.run, seed=drawn if config.run.seed is None else config.run.seed),
         layout=dataclasses.replace(config.layout, device="gpu" if gpus else "cpu", **layout.as_flags()),
+        exploration=config.exploration.for_budget(config.run.train_for_env_steps),
         policies=dataclasses.replace(config.policies, num_policies=mapping.policies),
     )
     return Plan(config, mapping, layout, gpus)

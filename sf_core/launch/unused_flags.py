@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from sf_core.config.flags import flags_of
-from sf_core.config.sections import CudaConfig, PbtConfig, WandbConfig
+from sf_core.config.sections import CONVNET_FLAGS, CudaConfig, PbtConfig, WandbConfig
 from sf_core.models.encoders import MEASUREMENTS_KEY
 from sf_core.training.job import Job
 
-IMAGE_FLAGS = "encoder_conv_architecture encoder_conv_mlp_layers"
-RNN_FLAGS = "rnn_type rnn_size rnn_num_layers fused_rnn"
+IMAGE_FLAGS = " ".join(CONVNET_FLAGS)
+RNN_FLAGS = "rnn_type rnn_size rnn_num_layers attention_window fused_rnn"
 INITIAL_FLAGS = "policy_initialization policy_init_gain initial_stddev policy_head_gain value_head_gain"
+GAUSSIAN_FLAGS = "adaptive_stddev initial_stddev noise_correlation noise_correlation_steps"
 HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_stddev continuous_tanh_scale"
 
 
@@ -37,6 +38,12 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield on_cpu, " ".join(flags_of(CudaConfig)), "this run uses no GPU"
     yield not any(images), IMAGE_FLAGS, "no observation is an image"
     yield all(images), "encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers"
+    attends, exploration = config.model.rnn_type == "attention", config.exploration
+    yield attends, "fused_rnn", "the attention core has no cell"
+    yield not attends, "attention_window", "--rnn_type is not attention"
+    yield not exploration.entropy_floor, "entropy_floor_env_steps", "--entropy_floor is 0"
+    yield not exploration.noise_correlation, "noise_correlation_steps", "--noise_correlation is 0"
+    yield exploration.intrinsic_reward == "off", "intrinsic_reward_coeff", "--intrinsic_reward is off"
     yield not config.model.use_rnn, RNN_FLAGS, "there is no RNN. Add --use_rnn"
     yield not first.learner_model.template.state_size, "rnn_skip", "there is no RNN. Add --use_rnn"
     yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
@@ -46,11 +53,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield MEASUREMENTS_KEY not in spec.inputs, "measurement_mlp_layers", "no observation is called 'measurements'"
     yield config.model.policy_initialization == "torch_default", "policy_init_gain", "PyTorch's first weights are kept"
     yield config.model.adaptive_stddev, "continuous_tanh_scale", "--adaptive_stddev is on"
-    yield (
-        not spec.has_box_actions,
-        "adaptive_stddev initial_stddev rescale_actions continuous_tanh_scale",
-        "no action is a Box",
-    )
+    yield not spec.has_box_actions, f"{GAUSSIAN_FLAGS} rescale_actions continuous_tanh_scale", "no action is a Box"
     pooled = getattr(config.env_options, "envpool", False)
     yield not pooled, "envpool_num_threads envpool_thread_affinity_offset", "--envpool is off"
     yield config.layout.serial_mode, "default_niceness transport", "a serial run starts no process"

@@ -15,6 +15,10 @@ def validate_config(config: Config, spec: EnvSpec, mapping: PolicyMapping) -> No
     keys = dict.fromkeys(field.key for kind in spec.kinds for field in kind.observations.fields)
     for key in set(config.model.normalize_input_keys or ()) - set(keys):
         raise UsageError(f"--normalize_input_keys names {key!r}, which is not observed. Choose from: {' '.join(keys)}.")
+    grids = dict.fromkeys(field.key for kind in spec.kinds for field in kind.observations.fields if field.may_be_grid)
+    for key in set(config.model.grid_keys) - set(grids):
+        remedy = f"Choose from: {' '.join(grids)}." if grids else "Leave it out."
+        raise UsageError(f"--grid_keys names {key!r}, which is not an observed array of integers. {remedy}")
     require_keys("critic_obs_keys", config.model.critic_obs_keys, *(kind.observation_space for kind in spec.kinds))
 
     if config.pbt.with_pbt and all(len(mapping.rivals(policy)) == 1 for policy in range(mapping.policies)):

@@ -83,7 +83,8 @@ class Wiring:
     def _add_learner(self, index: int) -> LearnerWorker:
         job, config, policy = self._job, self._job.config, self._job.policies[index]
         seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
-        ppo = PPOConfig(config.batch, config.loss, config.optimizer, budget, job.frames_per_step, index, config.cuda)
+        sections = config.batch, config.loss, config.optimizer
+        ppo = PPOConfig(*sections, budget, job.frames_per_step, index, config.cuda, config.exploration)
         algorithm = PPO if job.native.against_learning else NativePPO
         setup = LearnerSetup(
             policy=index,
@@ -110,7 +111,9 @@ class Wiring:
         kind = DeterministicInferenceWorker if self._deterministic else InferenceWorker
         weights = self._weights, self._pools
         actor = Actor if job.native.against_acting else NativeActor
-        make_actor = functools.partial(actor, cuda_graphs=job.config.cuda.cuda_graphs)
+        make_actor = functools.partial(
+            actor, cuda_graphs=job.config.cuda.cuda_graphs, exploration=job.config.exploration
+        )
         return kind(event_loop, self._buffers, job.mapping, factories, *weights, seed, make_actor)
 
     def _add_rollout(self, event_loop: EventLoop, index: int, groups: range, starts: list[EnvStart]) -> RolloutWorker:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from sf_core.algo.ranks import Ranks
 from sf_core.learning.adam import Adam
@@ -43,6 +43,14 @@ class Algorithm(ABC):
     @abstractmethod
     def set_hyperparameters(self, values: Mapping[str, object]) -> None:
         """Change settings of the loss and the optimiser, by their flags' names."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Copy out what a resume needs besides the model, optimiser and counters, as CPU tensors and plain values."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from the result of `state_dict`."""
 
 
 class AlgorithmFactory(Protocol):

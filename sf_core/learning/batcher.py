@@ -23,26 +23,27 @@ class Batch:
     final_steps: Tensor  # [K]: the time step of each final observation
     final_columns: Tensor  # [K]: the trajectory of each final observation
     uploaded: "Batch | None" = None  # a copy on the device, if one was made ahead
+    bonuses: Tensor | None = None  # [T, N]: intrinsic rewards, in the units of scaled ones
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on `device`, reusing the uploaded copy if there is one."""
         if self.uploaded is not None:
             # Stale samples were marked invalid after the upload. Clone, since the next batch reuses this memory.
             self.uploaded.trajectories.valid.copy_(self.trajectories.valid.clone(), non_blocking=True)
-            return self.uploaded
+            bonuses = None if self.bonuses is None else self.bonuses.to(device, non_blocking=True)
+            return replace(self.uploaded, bonuses=bonuses)
         return Batch.from_flat({name: tensor.to(device, non_blocking=True) for name, tensor in self.flat().items()})
 
     def flat(self) -> dict[str, Tensor]:
         """Return every tensor in one dict, the inverse of `from_flat`."""
         finals = {f"{FINAL}{key}": tensor for key, tensor in self.final_obs.items()}
-        return (
-            self.trajectories.flat() | finals | {"final_steps": self.final_steps, "final_columns": self.final_columns}
-        )
+        places = {"final_steps": self.final_steps, "final_columns": self.final_columns}
+        return self.trajectories.flat() | finals | places | ({} if self.bonuses is None else {"bonuses": self.bonuses})
 
     @classmethod
     def from_flat(cls, tensors: dict[str, Tensor]) -> "Batch":
-        finals = under_prefix(FINAL, tensors)
-        return cls(Trajectories.from_flat(tensors), finals, tensors["final_steps"], tensors["final_columns"])
+        finals = under_prefix(FINAL, tensors), tensors["final_steps"], tensors["final_columns"]
+        return cls(Trajectories.from_flat(tensors), *finals, bonuses=tensors.get("bonuses"))
 
     def padded(self, finals: int) -> "Batch":
         """Pad to `finals` final observations, for a fixed shape. The added ones are zeros and belong to step -1."""
@@ -51,7 +52,8 @@ class Batch:
             return torch.cat([tensor, tensor.new_full((finals - len(tensor), *tensor.shape[1:]), value)])
 
         final_obs = {key: pad(tensor) for key, tensor in self.final_obs.items()}
-        return Batch(self.trajectories, final_obs, pad(self.final_steps, -1), pad(self.final_columns))
+        places = pad(self.final_steps, -1), pad(self.final_columns)
+        return Batch(self.trajectories, final_obs, *places, bonuses=self.bonuses)
 
 
 Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the buffers that are now free

@@ -32,5 +32,5 @@ class GraphedUpdate:
         return self._graph(inputs)
 
     def _from_flat(self, inputs: dict[str, Tensor]) -> Stats:
-        scheduled = Scheduled(inputs["gamma"], inputs.get("balance_loss_coeff"))
+        scheduled = Scheduled(inputs["gamma"], inputs.get("exploration_loss_coeff"), inputs.get("balance_loss_coeff"))
         return self._update(Batch.from_flat(inputs), inputs["order"], scheduled)

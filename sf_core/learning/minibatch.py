@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sf_core.algo.ppo import ValidSamples, ppo_loss
 from sf_core.algo.ranks import Ranks
+from sf_core.algo.schedules import Scheduled
 from sf_core.config.sections import LossConfig
 from sf_core.learning.targets import Targets
 from sf_core.models.actor_critic import ActorCritic
@@ -33,7 +34,7 @@ class MinibatchLoss:
         samples: Tensor,
         config: LossConfig,
         ranks: Ranks,
-        balance_loss_coeff: float | Tensor | None,  # as its schedule has it now
+        scheduled: Scheduled,
     ) -> None:
         self.targets, self._model, self._rows, self._config = targets, model, rows, config
         self._shape, self._numbers = samples.shape, samples.view(-1)
@@ -43,7 +44,7 @@ class MinibatchLoss:
         state = rows.states.flatten(0, 1).index_select(0, samples[0])
         self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
 
-        rewards_entropy = config.exploration_loss_coeff and config.exploration_loss == "entropy"
+        rewards_entropy = scheduled.exploration_loss_coeff is not None and config.exploration_loss == "entropy"
         self.loss, self._names, self._terms, self._ratio = ppo_loss(
             log_probs=self._policy.log_prob(self._pick(rows.actions)),
             old_log_probs=self._pick(targets.log_probs),
@@ -52,9 +53,10 @@ class MinibatchLoss:
             old_values=self._old_values,
             returns=self._pick(targets.returns),
             entropies=self._entropies if rewards_entropy else None,
-            other_terms=dict(self._optional_terms(features, balance_loss_coeff, ranks)),
+            other_terms=dict(self._optional_terms(features, scheduled, ranks)),
             valid=self._valid,
             config=config,
+            exploration_loss_coeff=scheduled.exploration_loss_coeff,
         )
 
     @torch.no_grad()
@@ -76,14 +78,12 @@ class MinibatchLoss:
         means = torch.cat([self.loss[None], self._terms, self._valid.shares(list(each.values()))])
         return dict(zip(["loss", *self._names, *each], means.unbind(), strict=True))
 
-    def _optional_terms(
-        self, features: Tensor, balance_loss_coeff: float | Tensor | None, ranks: Ranks
-    ) -> Iterator[tuple[str, Tensor]]:
+    def _optional_terms(self, features: Tensor, scheduled: Scheduled, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """Yield the name and the weighted per-sample values of each further term that is switched on."""
-        config = self._config
-        if config.exploration_loss_coeff and config.exploration_loss == "symmetric_kl":
+        config, (_, exploration_loss_coeff, balance_loss_coeff) = self._config, scheduled
+        if exploration_loss_coeff is not None and config.exploration_loss == "symmetric_kl":
             mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
-            yield "exploration_loss", (config.exploration_loss_coeff * mean).expand(self._shape)
+            yield "exploration_loss", (exploration_loss_coeff * mean).expand(self._shape)
         if balance_loss_coeff is not None:
             entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
             yield "balance_loss", (-balance_loss_coeff * entropy).expand(self._shape)

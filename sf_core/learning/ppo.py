@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from sf_core.algo.advantages import explained_variance
 from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.algo.schedules import Scheduled, faded, kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.config.flags import build_section
-from sf_core.config.sections import BatchConfig, CudaConfig, LossConfig, OptimizerConfig
+from sf_core.config.sections import BatchConfig, CudaConfig, ExplorationConfig, LossConfig, OptimizerConfig
 from sf_core.errors import RunError
 from sf_core.learning.adam import Adam
 from sf_core.learning.algorithm import Algorithm, NonFiniteUpdate
 from sf_core.learning.batcher import Batch
+from sf_core.learning.exploration import EntropyFloor, IntrinsicReward
 from sf_core.learning.graphed_update import GraphedUpdate
 from sf_core.learning.lamb import Lamb
 from sf_core.learning.minibatch import MinibatchLoss
@@ -37,6 +39,7 @@ class PPOConfig:
     frameskip: int = 1
     policy_id: int = 0
     cuda: CudaConfig = CudaConfig()  # noqa: RUF009
+    exploration: ExplorationConfig = ExplorationConfig()  # noqa: RUF009
 
 
 class PPO(Algorithm):
@@ -53,6 +56,8 @@ class PPO(Algorithm):
         uses_graph = config.cuda.cuda_graph_updates and device.type == "cuda" and ranks.size == 1
         self._graph = GraphedUpdate(self._run_epochs, device) if uses_graph else None
         self._most_finals = 0
+        self._floor, self._added_weight = EntropyFloor(model, config.exploration, config.env_step_budget), 0.0
+        self._intrinsic = IntrinsicReward(model, config.exploration, config.env_step_budget, seed)
         self.optimizer = (Lamb if settings.optimizer == "lamb" else Adam)(self.model.parameters(), settings)
         if settings.adapts_to_kl or uses_graph:
             self.optimizer.lr = torch.zeros((), device=device)
@@ -71,6 +76,13 @@ class PPO(Algorithm):
         loss = build_section(LossConfig, {**vars(self._config.loss), **values})
         optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
         self._config, self.optimizer.config = replace(self._config, loss=loss, optimizer=optimizer), optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"entropy": self._floor.entropy, **self._intrinsic.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._floor.entropy = float(state["entropy"])
+        self._intrinsic.load_state_dict(state)
 
     def learn(
         self,
@@ -93,7 +105,9 @@ class PPO(Algorithm):
         if not config.optimizer.adapts_to_kl:
             progress = self.env_steps / config.env_step_budget
             self.set_lr(scheduled_lr(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
-        on_device = self.update(batch.to(self._device), out_of_time)
+        self._added_weight = self._floor.added_weight(rows, self.env_steps)
+        bonuses = self._intrinsic.for_batch(rows, config.loss, self.env_steps)
+        on_device = self.update(replace(batch, bonuses=bonuses).to(self._device), out_of_time)
         if isinstance(self.optimizer.lr, Tensor):
             on_device = on_device | {"lr": self.optimizer.lr}
         meanwhile()
@@ -101,6 +115,9 @@ class PPO(Algorithm):
         if not all(map(math.isfinite, stats.values())):
             raise self._diagnose(stats)
         self.env_steps += count * config.frameskip
+        self._floor.entropy = stats["entropy"]
+        if config.exploration.intrinsic_reward != "off":
+            stats["intrinsic_reward"] = 0.0 if bonuses is None else float(bonuses.std())
         return stats | {
             "lr": stats["lr"] if "lr" in stats else float(self.optimizer.lr),
             "valids_fraction": count / (rows.valid.numel() * self._ranks.size),
@@ -173,15 +190,15 @@ class PPO(Algorithm):
     ) -> Iterator[tuple[MinibatchLoss, bool]]:
         """Yield each minibatch's loss and whether it is of the last epoch. Adapt the rate after the caller's step."""
         schedule, loss = self._config.optimizer.lr_schedule, self._config.loss
-        recompute, (gamma, balance) = self._batching.recompute_values or loss.with_vtrace, scheduled
+        recompute, rows = self._batching.recompute_values or loss.with_vtrace, batch.trajectories
         targets: Targets | None = None
         for epoch, minibatches in enumerate(order, 1):
             if targets is None or recompute:
                 with self.model.evaluating():
-                    targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks, gamma)
+                    targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks, scheduled.gamma)
             divergences = []
             for samples in minibatches:
-                minibatch = MinibatchLoss(self.model, batch.trajectories, targets, samples, loss, self._ranks, balance)
+                minibatch = MinibatchLoss(self.model, rows, targets, samples, loss, self._ranks, scheduled)
                 yield minibatch, epoch == self._batching.num_epochs
                 if schedule == "kl_adaptive_minibatch":
                     self._adapt_lr(minibatch.divergence())
@@ -205,7 +222,8 @@ class PPO(Algorithm):
         loss = self._config.loss
         gamma = scheduled_discount(loss.gamma, loss.final_gamma, self.env_steps / self._config.env_step_budget)
         balance = faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps)
-        return Scheduled(gamma, balance or None)
+        explores = loss.exploration_loss_coeff or self._config.exploration.entropy_floor
+        return Scheduled(gamma, loss.exploration_loss_coeff + self._added_weight if explores else None, balance or None)
 
     def _adapt_lr(self, divergence: Tensor) -> None:
         settings, lr = self._config.optimizer, torch.as_tensor(self.optimizer.lr)

@@ -23,6 +23,12 @@ class Targets:
     log_probs: Tensor  # of each action, under the policy that took it
 
 
+def scaled_rewards(rewards: Tensor, config: LossConfig) -> Tensor:
+    """Convert the env's rewards to those that are learned from."""
+    rewards = rewards.sign() if config.reward_sign else rewards
+    return (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
+
+
 @torch.no_grad()
 def compute_targets(
     model: ActorCritic,
@@ -62,8 +68,8 @@ def compute_targets(
     values = normalizer.invert(every_value[:-1])
     no_bootstrap = rows.terminated if config.value_bootstrap else ended
     next_values = normalizer.invert(next_values[1:]).masked_fill(no_bootstrap, 0.0)
-    rewards = rows.rewards.sign() if config.reward_sign else rows.rewards
-    rewards = (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
+    rewards = scaled_rewards(rows.rewards, config)
+    rewards = rewards if batch.bonuses is None else rewards + batch.bonuses
     continues = ~ended & rows.valid.roll(-1, 0)
     steps_taken = rewards, values, next_values, continues, config.gamma if gamma is None else gamma
     if config.with_vtrace:

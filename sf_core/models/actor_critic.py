@@ -1,7 +1,8 @@
 """The actor-critic model: normalisers around a network that gives an action distribution and a value."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from sf_core.config.sections import ModelConfig
 from sf_core.envs.observations import MASK_KEY, PLAIN_KEY
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.models.cores import build_core
+from sf_core.models.attention import AttentionCore
+from sf_core.models.cores import Core, GruCore, LstmCore, StackedCore
 from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwork, CustomParts, ExtraHead
 from sf_core.models.distributions import ActionDistribution
 from sf_core.models.encoders import JoinedEncoder
@@ -44,7 +46,7 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.precision, self.custom_parts = spec, precision, custom.names
-        self._parts, self._config = spec.actions.parts, config
+        self._parts, self.config = spec.actions.parts, config
         self.normalizers: dict[str, Normalizer] = {}
         for field in spec.observations.fields:
             offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
@@ -59,11 +61,11 @@ class ActorCritic(nn.Module):
     @torch.no_grad()
     def initialize(self) -> None:
         """Initialise the weights for a new run. It is slow, so models that load their weights skip it."""
-        draw = INITIALIZERS.get(self._config.policy_initialization)
+        draw = INITIALIZERS.get(self.config.policy_initialization)
         for layer in _our_modules(self):
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 if draw:
-                    layer.weight.copy_(draw(torch.empty(layer.weight.shape), self._config.policy_init_gain))
+                    layer.weight.copy_(draw(torch.empty(layer.weight.shape), self.config.policy_init_gain))
                 layer.bias.zero_()
         if isinstance(self.network, StandardNetwork):
             self.network.finish_initializing()
@@ -117,9 +119,18 @@ def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, c
         encoder = (
             CustomEncoder(custom.encoder, input_shapes(fields)) if custom.encoder else JoinedEncoder(fields, config)
         )
-        core = CustomCore(custom.core, encoder.out_size) if custom.core else build_core(encoder.out_size, config)
+        core = CustomCore(custom.core, encoder.out_size) if custom.core else _build_core(encoder.out_size, config)
         trunks.append(Trunk(encoder, core, config.rnn_skip))
     return StandardNetwork(trunks, privileged, spec.actions, config, precision)
+
+
+def _build_core(in_size: int, config: ModelConfig) -> Core:
+    if not config.use_rnn:
+        return Core(in_size)
+    attention = functools.partial(AttentionCore, window=config.attention_window)
+    kinds: dict[str, Callable[[int, int], Core]] = {"gru": GruCore, "lstm": LstmCore, "attention": attention}
+    sizes = [in_size] + [config.rnn_size] * (config.rnn_num_layers - 1)
+    return StackedCore([kinds[config.rnn_type](size, config.rnn_size) for size in sizes])
 
 
 def _our_modules(root: nn.Module) -> Iterator[nn.Module]:

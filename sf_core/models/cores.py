@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from sf_core.config.sections import ModelConfig
 from sf_core.models.kernels import activate
 from sf_core.models.layers import concatenate, linear
 
@@ -149,9 +148,9 @@ class LstmCore(RecurrentCore):
 
 
 class StackedCore(Core):
-    """A stack of recurrent layers. Its state is their states, concatenated in order."""
+    """A stack of cores of one kind. Its state is their states, concatenated in order."""
 
-    def __init__(self, layers: list[RecurrentCore]) -> None:
+    def __init__(self, layers: list[Core]) -> None:
         super().__init__(layers[-1].out_size, sum(layer.state_size for layer in layers))
         self.layers = nn.ModuleList(layers)
 
@@ -161,11 +160,3 @@ class StackedCore(Core):
             inputs, own = layer(inputs, own, episode_starts)
             states.append(own)
         return inputs, concatenate(states, -1)
-
-
-def build_core(in_size: int, config: ModelConfig) -> Core:
-    if not config.use_rnn:
-        return Core(in_size)
-    kind = {"gru": GruCore, "lstm": LstmCore}[config.rnn_type]
-    sizes = [in_size] + [config.rnn_size] * (config.rnn_num_layers - 1)
-    return StackedCore([kind(size, config.rnn_size) for size in sizes])

@@ -22,7 +22,9 @@ def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> li
     parts = [f"your {name.replace('_', ' ')}" for name in model.custom_parts]
     if isinstance(network, StandardNetwork):
         if config.use_rnn and "core" not in model.custom_parts:
-            parts.append(f"{config.rnn_type.upper()} {[config.rnn_size] * config.rnn_num_layers}")
+            attention = f"attention over {config.attention_window} steps"
+            kind = attention if config.rnn_type == "attention" else config.rnn_type.upper()
+            parts.append(f"{kind} {[config.rnn_size] * config.rnn_num_layers}")
         if network.first_trunk.skips:
             parts.append("a skip around the core")
         if config.decoder_mlp_layers:

@@ -71,8 +71,8 @@ class Symptoms:
             found["no reward"] = (
                 f"No reward has been found: every step has paid {self._lowest:g}, and every episode has scored the "
                 f"same. The entropy has gone from {self._first_entropy:.2f} to {self._recent[-1]['entropy']:.2f}. "
-                "Check the env's reward. If it is only rare, add rewards for progress, or keep the policy "
-                "exploring with --exploration_loss_coeff=0.01 --value_head_gain=0.01 --advantage_floor=0.01."
+                "Check the env's reward. If it is only rare, add rewards for progress, or explore more with "
+                "--intrinsic_reward=on --exploration_loss_coeff=0.01."
             )
         elif task.is_new and not task.has_rivals and _has_stalled(scores):
             found |= {name: f"The score has not risen, and {text}" for name, text in self._likeliest_cause().items()}

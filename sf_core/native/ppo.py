@@ -57,8 +57,8 @@ class NativePPO(PPO):
             means = (np.concatenate(kept) if first > earlier_steps else statistics[-1:]).mean(0)
             means = np.append(self._explained(batch.trajectories.valid.numpy()), means)
         means[-1] = means[-1] if is_finite else np.nan  # so that a step of an earlier epoch is reported too
-        loss = self._config.loss
-        unused = {"exploration_loss": not loss.exploration_loss_coeff, "kl_loss": not loss.kl_loss_coeff}
+        explores = self._scheduled().exploration_loss_coeff is not None
+        unused = {"exploration_loss": not explores, "kl_loss": not self._config.loss.kl_loss_coeff}
         return {
             name: mean
             for name, mean in zip(("explained_variance", *STATISTICS), torch.from_numpy(means).unbind(), strict=True)
@@ -108,11 +108,13 @@ class NativePPO(PPO):
         if batch.trajectories.valid.shape != shape:
             raise ValueError(f"A batch must be of shape {shape}, not {tuple(batch.trajectories.valid.shape)}.")
         learner.rows, learner.divergence_sum = self._network.trajectories(batch.trajectories), 0.0
+        learner.bonuses = None if batch.bonuses is None else pointer_to(batch.bonuses, shape)
         learner.final_count = finals = len(batch.final_steps)
         if finals:
             places = np.ravel_multi_index((batch.final_steps.numpy(), batch.final_columns.numpy()), shape)
             learner.final_samples = pointer_to(places, (finals,), np.int64)
             learner.final_obs = self._network.observations(batch.final_obs, finals)
         values = vars(config.loss) | vars(config.optimizer) | vars(config.batching)
-        values |= {"gamma": self._scheduled().gamma, "learning_rate": float(self.optimizer.lr)}
+        values |= {name: value or 0.0 for name, value in self._scheduled()._asdict().items()}
+        values["learning_rate"] = float(self.optimizer.lr)
         learner.settings = structs.Settings(*(values[field[0]] for field in structs.Settings._fields_))

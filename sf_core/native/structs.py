@@ -92,7 +92,7 @@ class Settings(Struct):
 class Learner(Struct):
     _fields_ = (
         *(("network", Network), ("returns_normalizer", Normalizer), ("settings", Settings), ("rows", Trajectories)),
-        *_fields(Pointer, "final_obs final_samples parameters values next_values advantages returns gradient"),
+        *_fields(Pointer, "final_obs final_samples bonuses parameters values next_values advantages returns gradient"),
         *_fields(Pointer, "transposed feature_gradients old_parameters sums"),
         *_fields(ctypes.c_int64, "final_count parameter_count gradient_size batch_size minibatches adaptation_period"),
         ("divergence_sum", ctypes.c_double),

@@ -1,5 +1,6 @@
 """A policy as one torch module, from raw observations to env-ready actions, so that a tracer sees all of it."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from sf_core.envs.actions import action_parts, box_mapping
 from sf_core.envs.leaves import leaves
-from sf_core.envs.observations import MASK_KEY, ImageField, ObservationField, OneHotField
+from sf_core.envs.observations import CODE_BITS, MASK_KEY, GridField, ImageField, ObservationField, OneHotField
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.models.actor_critic import ActorCritic
@@ -63,6 +64,9 @@ def _arranged(field: ObservationField, value: Tensor) -> Tensor:
     if isinstance(field, OneHotField):
         elements = value.reshape(value.shape[0], -1).long().index_select(1, torch.tensor(field.elements.tolist()))
         return (elements == torch.tensor(field.values.tolist())).float()
+    if isinstance(field, GridField):
+        planes = [(value.reshape(value.shape[0], -1).float() / 2**bit).floor() for bit in range(CODE_BITS + 1)]
+        return torch.cat([*(plane - 2 * higher for plane, higher in itertools.pairwise(planes)), planes[-1]], 1)
     if isinstance(field, ImageField):
         value = value.permute(0, *(axis + 1 for axis in field.axes))
     return value.float().reshape(-1, *field.shape)

@@ -161,6 +161,6 @@ def open_policy(
     masked = stored is not None and stored.mask_in_info
     observation_space = ObservationKeys.of(config).select(observation_space)
     spec = EnvSpec(observation_space, action_space, mask_in_info=masked, rescale_actions=config.rescale_actions)
-    model = load_agent(checkpoint, spec, config, encoder_names, custom)
+    model = load_agent(checkpoint, spec.with_grids(config.grid_keys), config, encoder_names, custom)
     seed = seed_or_random(playing.seed)
     return Policy(model, config.critic_obs_keys, choose_device(playing.device), seed)

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sf_core.config.sections import ExplorationConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cuda_graphs import GraphedSteps
 from sf_core.models.devices import staging_buffer, wait_for
+from sf_core.sampling.noise import CorrelatedNoise
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
@@ -25,12 +27,14 @@ class Actor:
         player: int = 0,
         kind: int = 0,
         cuda_graphs: bool = False,
+        exploration: ExplorationConfig = ExplorationConfig(),  # noqa: B008
     ) -> None:
         self.model = model.to(device).for_acting()
         self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # of the model's weights: how many optimiser steps produced them
         self._buffers, self._device, self._player, self._kind = buffers, device, player, kind
         self._generator = torch.Generator(device)
+        self._noise = CorrelatedNoise(model.spec.actions, exploration)
         self._staging: dict[str, Tensor] = {}
         self.seed(seed)
 
@@ -67,6 +71,7 @@ class Actor:
             rows.actions[step, own], rows.action_parameters[step, own] = actions[group], parameters[group]
             rows.values[step, own], rows.states[step + 1, own] = values[group], next_states[group]
             rows.policy_versions[step, own] = self.version
+            self._noise.apply(rows, step, own, self.version)
 
     def _upload(self, name: str, parts: list[np.ndarray]) -> Tensor:
         first = torch.from_numpy(parts[0])

@@ -9,12 +9,14 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from gymnasium import spaces
 from optuna.trial import TrialState
 
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.sections import NO_BUDGET, LocationConfig, RecoveryConfig, WandbConfig
 from sf_core.config.sweep import SEARCH_SECTIONS, SearchConfig
 from sf_core.envs.registry import is_label, name_of
+from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.config_file import write_config_file
 from sf_core.experiment.intervals import confidence_interval
@@ -25,7 +27,7 @@ from sf_core.searching.finalists import Finalist, log_finalists, run_finalists
 from sf_core.searching.goal import POINTS, Goal
 from sf_core.searching.plot import draw_trials
 from sf_core.searching.result import SearchResult
-from sf_core.searching.space import Space, parse_space
+from sf_core.searching.space import Space, including, parse_space
 from sf_core.searching.study import Study, open_study
 from sf_core.searching.trials import SearchContext, TrialStage
 from sf_core.stopping import Interrupted, StopSignals
@@ -41,6 +43,7 @@ SEEDS_PER_SEARCH = 1_000_000  # so that none is among the small ones that a user
 SLURM_LANES = 8  # more would leave the sampler few results to learn from
 MAY_CHANGE = flags_of(LocationConfig, RecoveryConfig, WandbConfig).keys()  # when a search is resumed
 STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
+SMALL_ENV = EnvSpec(spaces.Box(-1, 1), spaces.Discrete(2))
 
 
 def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResult | signal.Signals:
@@ -49,6 +52,9 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
     seed = group.shared.pop("seed", None) or 0
     space = parse_space(config.search_space, group.flags, group.shared)
     untuned = _checked_settings(group, space)
+    # The env is not tried here, so these are the defaults of one that observes a short vector.
+    defaults = untuned.for_env(SMALL_ENV).config.flat() if untuned and not config.search_space else {}
+    space = including(space, defaults)
     if not group.shared.keys() & BUDGETS:
         own = untuned.config.run.train_for_env_steps if untuned else NO_BUDGET
         group.shared["train_for_env_steps"] = DEFAULT_FRAMES if own == NO_BUDGET else own
@@ -75,8 +81,8 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
             ", ".join(space),
             goal,
         )
-        if untuned and not config.search_space:
-            study.start_with(untuned.config.flat())
+        if defaults:
+            study.start_with(defaults)
         with group.backend(config.trials or SEEDS_PER_SEARCH, SLURM_LANES) as backend:
             context = SearchContext(config, group, goal, study, backend, signals, first_seed)
             TrialStage(context).run()

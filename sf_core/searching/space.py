@@ -49,7 +49,7 @@ class Range:
         draw(name, self.low, self.high, log=self.is_logarithmic)
 
     def to_param(self, value: Any) -> Any:
-        return value if self.low <= value <= self.high else None
+        return min(max(value, self.low), self.high)
 
     def from_param(self, param: Any) -> Any:
         """Round to three digits of the range's own scale, so that the config file is easy to read."""
@@ -99,6 +99,16 @@ def parse_space(written: Mapping[str, Any] | None, flags: Mapping[str, Flag], fi
     for name in written.keys() & fixed.keys():
         raise UsageError(f"--{name} is given one value and is also in --search_space. Leave out one of them.")
     return {name: _dimension(flags[name], values) for name, values in sorted(written.items())}
+
+
+def including(space: Space, values: Mapping[str, Any]) -> Space:
+    """Return the space with each of the flags' `values` among its choices."""
+    return {
+        name: Choices([*own.values, values[name]])
+        if isinstance(own, Choices) and name in values and values[name] not in own.values
+        else own
+        for name, own in space.items()
+    }
 
 
 def _dimension(flag: Flag, written: object) -> Range | Choices:

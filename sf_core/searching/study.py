@@ -57,7 +57,7 @@ class Study:
         self._study.set_user_attr("terms", dict(terms))
 
     def start_with(self, values: Mapping[str, Any]) -> None:
-        """Have a new study's first trial take those of these values that are in the space."""
+        """Have a new study's first trial take these values, or the nearest that are in a range."""
         params = {name: dimension.to_param(values[name]) for name, dimension in self.space.items()}
         self._first_params = {name: param for name, param in params.items() if param is not None}
 

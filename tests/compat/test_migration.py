@@ -9,7 +9,7 @@ import pytest
 import torch
 from expected_outputs import largest_difference
 from gymnasium import spaces
-from running import RECALL, RUN, TESTS, checkpoints, curve, run_command, run_python, train_quickly
+from running import RECALL, RUN, TESTS, checkpoints, curve, run_command, run_python, spec_like, train_quickly
 from toy_envs import Steady, Strict
 
 import sf_core
@@ -129,7 +129,11 @@ def test_an_ambiguous_config_names_the_key_or_line(their_run, line, message):
 def test_the_preset_gives_the_defaults_that_it_saved(their_run):
     saved = json.loads((RUN / "config.json").read_text())
     typed = {name: value for name, value in saved["cli_args"].items() if name != "train_dir"}
-    ours = load_settings(typed | {"preset": "sample_factory", "experiment": "new"}).for_env(True, 99).config.flat()
+    ours = (
+        load_settings(typed | {"preset": "sample_factory", "experiment": "new"})
+        .for_env(spec_like(True, 99))
+        .config.flat()
+    )
     shared = ours.keys() & saved.keys() - {"experiment", "train_for_seconds", "record_to"}
     assert len(shared) > 70
     assert {name: json.loads(json.dumps(ours[name])) for name in shared} == {name: saved[name] for name in shared}

@@ -100,7 +100,7 @@ def test_each_env_knows_its_place_and_has_its_own_seed():
 
 
 def test_code_is_never_stored_and_must_be_passed_again(capsys):
-    train_quickly(Recall, 256)
+    train_quickly(Recall, 256, num_epochs=4)
     assert json.loads((RUN / "config.json").read_text())["env"] == "<Recall>"
     assert run_command("enjoy") == 2
     assert "Pass it again as env=, or name it with --env=module:function" in capsys.readouterr().err

@@ -64,7 +64,7 @@ def test_without_unix_sockets_it_names_the_serial_mode_which_works():
     )
     refused = run_with(hidden, *flags)
     assert refused.returncode == 2 and "--serial_mode=True" in refused.stderr
-    assert "Collected {0: 1024}" in run_with(hidden, *flags, "--serial_mode").stdout
+    assert "Collected {0: 2048}" in run_with(hidden, *flags, "--serial_mode").stdout
 
 
 def test_an_import_that_fails_only_in_workers_is_reported(monkeypatch, capsys):
@@ -123,7 +123,7 @@ def test_sockets_that_are_kept_until_they_arrive_as_on_macos_are_then_closed(mon
 
 def test_serial_mode_never_selects_on_nothing_which_windows_refuses(monkeypatch):
     monkeypatch.setattr(selectors.DefaultSelector, "select", lambda *_: 1 / 0)
-    assert sf_core.train(bandit, serial_mode=True, train_for_env_steps=1).env_steps == 1024
+    assert sf_core.train(bandit, serial_mode=True, train_for_env_steps=1).env_steps == 2048
 
 
 @pytest.mark.parametrize("library", [__file__, ctypes.util.find_library("m")])

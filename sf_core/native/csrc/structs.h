@@ -76,6 +76,7 @@ typedef struct {
     Trajectories rows;
     Rows *final_obs; /* of the episodes that were truncated, at `final_samples` */
     int64_t *final_samples;
+    float *bonuses; /* the intrinsic reward of each sample, or null */
     Parameter *parameters;
     /* Working memory. The first four have an element for each sample, and `values` has a last step too. */
     float *values, *next_values, *advantages, *returns, *gradient, *transposed;

@@ -32,6 +32,7 @@ static void compute_targets(const Learner *learner, int is_first) {
         float reward = settings.reward_sign ? (rows->rewards[i] > 0) - (rows->rewards[i] < 0) : rows->rewards[i];
         float value = denormalized(normalizer, learner->values[i]);
         float advantage = clamp(reward * settings.reward_scale, -settings.reward_clip, settings.reward_clip) - value;
+        if (learner->bonuses) advantage += learner->bonuses[i];
         if (bootstraps) advantage += settings.gamma * denormalized(normalizer, learner->next_values[i]);
         if (continues) advantage += settings.gamma * settings.gae_lambda * learner->advantages[i + width];
         learner->advantages[i] = advantage;

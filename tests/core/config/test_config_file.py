@@ -40,7 +40,7 @@ def test_one_file_serves_every_command_and_typed_flags_win(encoding, newline, ca
 
 def test_a_file_wins_over_the_saved_run_and_loses_to_arguments():
     Path("all.toml").write_text(FILE)
-    assert sf_core.train(config="all.toml", gamma=0.25).mean_reward == 10
+    assert sf_core.train(config="all.toml", gamma=0.25, preset="basic").mean_reward == 10
     sf_core.train(config=Path("all.toml"), train_for_env_steps=512)
     assert saved()["gamma"] == 0.5 and checkpoints(run=RUN.with_name("filed"))[-1]["env_steps"] == 512
     assert len(sf_core.evaluate("train_dir/filed", 2, config="all.toml").episodes) == 2

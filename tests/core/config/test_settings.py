@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from running import RUN
+from running import RUN, spec_like
 
 import sf_core
 from sf_core.config.flags import flags_of
@@ -79,10 +79,10 @@ def test_a_key_that_a_saved_config_lacks_keeps_the_behaviour_from_before_it():
 
 def test_defaults_follow_the_env_but_lose_to_its_family_and_to_typed_flags():
     def chosen(typed, has_images, slots):
-        config = load_settings(typed).for_env(has_images, slots).config
+        config = load_settings(typed).for_env(spec_like(has_images, slots)).config
         return config.model.nonlinearity, config.batch.samples
 
-    assert chosen({"env": "CartPole-v1"}, False, 1) == ("tanh", 1024)
+    assert chosen({"env": "CartPole-v1"}, False, 1) == ("relu", 2048)
     assert chosen({"env": "CartPole-v1"}, True, 1000) == ("elu", 32 * 1000)
     assert chosen({"env": "CartPole-v1", "nonlinearity": "relu", "batch_size": 64}, True, 1000) == ("relu", 256)
     assert chosen({"env": "atari_pong"}, True, 1)[0] == "relu"
@@ -103,13 +103,14 @@ def test_a_false_start_on_another_env_is_forgotten():
 
 def test_a_preset_wins_over_the_family_and_loses_to_typed_flags():
     save_config(rnn_size=512)  # a false start, which must not override the recipe
-    config = load_settings({"preset": "fast", "res_w": 80}).for_env(True, 1).config
+    config = load_settings({"preset": "fast", "res_w": 80}).for_env(spec_like(True)).config
     assert config.run.env.startswith("doom_")
     assert (config.model.rnn_size, config.env_options.res_w, config.model.obs_scale) == (128, 80, 255)
 
 
 @pytest.mark.parametrize(
-    ("env", "remedy"), [("doom_basic", "It has: fast, sample_factory"), ("CartPole-v1", "It has: sample_factory")]
+    ("env", "remedy"),
+    [("doom_basic", "It has: basic, fast, sample_factory"), ("CartPole-v1", "It has: basic, sample_factory")],
 )
 def test_an_unknown_preset_is_refused(env, remedy):
     with pytest.raises(UsageError, match=remedy):

@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 from running import RUN, run_command, train_quickly
 from torch import nn
+from toy_envs import Strict
 
 import sf_core
 from sf_core.experiment.settings import load_settings
@@ -66,7 +67,6 @@ def test_a_saved_wrapper_may_not_name_a_file_and_its_path_is_not_shared(wrapper)
         ({"env_wrappers": "TimeLimit"}, "missing 1 required positional argument"),
         ({"env_wrappers": "ClipAction"}, "ClipAction does not fit this env"),
         ({"obs_keys": "image"}, "since the observation is no Dict"),
-        ({"env": "minigrid:MiniGrid-Empty-5x5-v0"}, "--obs_keys direction image"),
         ({"env": "minigrid:MiniGrid-Empty-5x5-v0", "obs_keys": "picture"}, "Choose from: direction image mission"),
         ({"env": "minigrid:MiniGrid-Empty-5x5-v0", "obs_keys": "image", "critic_obs_keys": "x"}, "names 'x'"),
         ({"env": "minigrid:MiniGrid-Empty-5x5-v0", "obs_keys": "image", "critic_obs_keys": "image"}, "actor nothing"),
@@ -78,10 +78,17 @@ def test_a_mistake_gets_one_line(flags, message, capsys):
     assert message in error and not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("vector", [None, 2])
-def test_minigrid_trains_without_its_mission_and_the_policy_takes_whole_observations(vector):
+def test_a_key_of_no_fixed_size_is_refused_with_the_others_names():
+    space = spaces.Dict(size=spaces.Discrete(2), words=spaces.Text(5))
+    with pytest.raises(sf_core.UsageError, match="--obs_keys size"):
+        train_quickly(lambda: Strict(space, spaces.Discrete(2)), 1)
+
+
+@pytest.mark.parametrize(("vector", "keys"), [(None, []), (2, []), (None, ["image", "direction"])])
+def test_minigrid_trains_without_its_mission_and_the_policy_takes_whole_observations(vector, keys, capsys):
     name = "minigrid:MiniGrid-Empty-5x5-v0"
-    train_quickly(name, 256, obs_keys=["image", "direction"], env_agents=vector, num_envs_per_worker=2)
+    train_quickly(name, 256, obs_keys=keys, env_agents=vector, num_envs_per_worker=2)
+    assert ("'mission' is text, which the agent ignores" in capsys.readouterr().err) == (not keys)
     obs, _ = (env := gym.make(name)).reset(seed=0)
     for policy in (sf_core.load_policy(RUN), sf_core.load_policy(RUN, observation_space=env.observation_space)):
         assert set(policy.observation_space) == {"image", "direction"} and policy.act(obs)[0] in env.action_space

@@ -9,14 +9,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from pretend_cuda import pretending
-from running import RECALL, RUN, checkpoints, run_command, train_quickly
+from running import RECALL, RUN, checkpoints, run_command, spec_like, train_quickly
 from small_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, packed, random_batch
 from torch import distributed, nn
 from torch.testing import assert_close
 from toy_envs import Steady
 
 import sf_core
-from sf_core.config.sections import CudaConfig
+from sf_core.config.sections import CudaConfig, ExplorationConfig
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RankLost, UsageError
@@ -60,7 +60,7 @@ def test_the_pretend_gpu_sees_every_kind_of_wait_and_a_missing_one(pretend_gpu):
 
 
 def doom(**flags):
-    config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(True, 1).config
+    config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(spec_like(True)).config
     model = ActorCritic(DOOM, config.model)
     return config, model, RolloutBuffers(DOOM, model.state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
 
@@ -96,6 +96,7 @@ SETTINGS = {
     "decaying rate": ({}, {}, {"lr_schedule": "linear_decay"}),
     "adaptive rate": ({}, {}, {"lr_schedule": "kl_adaptive_minibatch"}),
     "LSTM, V-trace and LAMB": ({"rnn_type": "lstm"}, {"with_vtrace": True}, {"optimizer": "lamb"}),
+    "attention and exploration": ({"rnn_type": "attention", "attention_window": 3}, {}, {}),
     "scheduled losses": ({}, {"final_gamma": 0.99, "balance_loss_coeff": 1.0, "balance_env_steps": 1000}, {}),
 }
 
@@ -108,6 +109,8 @@ def learner_for(name, device, graph=False):
     torch.manual_seed(1)
     optimizer = dataclasses.replace(optimizer, learning_rate=1e-3)
     config = PPOConfig(batching, loss, optimizer, 400, cuda=CudaConfig(cuda_graph_updates=graph))
+    if "exploration" in name:
+        config = dataclasses.replace(config, exploration=ExplorationConfig(1.0, 10**6, intrinsic_reward="on"))
     return PPO(ActorCritic(SPEC, model), config, device)
 
 
@@ -115,6 +118,7 @@ def batch_for(learner, seed, truncations):
     batch = random_batch(seed, learner.model.state_size)
     rows, (steps, columns) = batch.trajectories, np.divmod(np.arange(truncations) * 3, 6)
     rows.truncated[:] = False
+    rows.states.mul_(learner.model.config.rnn_type != "attention")  # whose state says which of its slots are filled
     rows.truncated[steps, columns], rows.terminated[steps, columns] = True, False
     rows.episode_starts[1:] = rows.terminated | rows.truncated
     final_obs = {"obs": torch.randint(0, 256, (truncations, 36, 44, 3), dtype=torch.uint8)}

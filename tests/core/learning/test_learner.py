@@ -142,7 +142,7 @@ def test_each_epoch_sees_every_sample_once_in_runs_of_consecutive_steps(shuffle)
     assert learner.train_step == 6
 
 
-@pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
+@pytest.mark.parametrize("rnn_type", ["gru", "lstm", "attention"])
 @pytest.mark.parametrize("exploration", ["entropy", "symmetric_kl"])
 def test_an_update_stays_on_its_device_and_never_reads_from_it(rnn_type, exploration):
     """Meta tensors hold no data, so reading a value, or mixing in a CPU tensor, raises."""

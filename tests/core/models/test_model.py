@@ -73,12 +73,13 @@ def test_outputs_and_gradients_match_plain_float32(device, every_kernel_version,
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
+@pytest.mark.parametrize("rnn_type", ["gru", "lstm", "attention"])
 def test_acting_step_by_step_equals_learning_on_the_sequence(device, rnn_type, precision):
     config = ModelConfig(use_rnn=True, rnn_type=rnn_type, rnn_size=8, rnn_num_layers=2, decoder_mlp_layers=(6,))
     model = ActorCritic(SPEC, config, precision).to(device)
     images = torch.randint(0, 256, (5, 2, 44, 52, 3), dtype=torch.uint8, device=device)
     state, starts = torch.randn(2, model.state_size, device=device), torch.rand(5, 2, device=device) < 0.3
+    state *= rnn_type != "attention"  # whose state says which of its slots are filled
     whole = model({"obs": images}, state, starts)
     model.for_acting()
     for step in range(5):

@@ -51,10 +51,10 @@ def warnings_of(env, capsys, **flags):
         (Endless, {"num_envs_per_worker": 4}, "No episode has ended", "TimeLimit"),
         (lambda: Steady(pay=0.0), {}, "No reward has been found", "--exploration_loss_coeff"),
         ("MountainCar-v0", {"learning_rate": 0}, "No reward has been found", "every step has paid -1"),
-        (AIMING, {"learning_rate": 0.5}, "too large", "Lower --learning_rate"),
+        (AIMING, {"learning_rate": 0.5, "preset": "basic"}, "too large", "Lower --learning_rate"),
         (
             declining(lambda action, _: action),
-            {"exploration_loss_coeff": 0},
+            {"exploration_loss_coeff": 0, "preset": "basic"},
             "deterministic too early",
             "entropy fell from 0.6",
         ),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from random_mlps import CPU, disturb, played_buffers, random_model
 
-from sf_core.config.sections import BatchConfig, LossConfig, OptimizerConfig
+from sf_core.config.sections import BatchConfig, ExplorationConfig, LossConfig, OptimizerConfig
 from sf_core.learning.algorithm import NonFiniteUpdate
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.ppo import PPO, PPOConfig
@@ -49,7 +49,8 @@ def random_config(rng, **batching):
         adam_eps=1e-3,  # with less, a gradient that is only rounding error would move its weight by a whole step
         max_grad_norm=rng.choice([0.0, 0.1, 100.0]),
     )
-    return PPOConfig(BatchConfig(**batching), loss, optimizer, env_step_budget=3000)
+    exploration = ExplorationConfig(rng.choice([0.0, 1.0]), intrinsic_reward=rng.choice(["off", "on"]))
+    return PPOConfig(BatchConfig(**batching), loss, optimizer, env_step_budget=3000, exploration=exploration)
 
 
 def both_learners(seed, **batching):

@@ -53,7 +53,7 @@ def test_the_native_path_leaves_the_model_and_the_optimiser_uncalled(monkeypatch
 
 @pytest.mark.parametrize("first", [True, False])
 def test_each_path_resumes_what_the_other_has_learned(first):
-    assert train_quickly("CartPole-v1", 25_000, native=first).mean_reward > 80  # random play scores 22
+    assert train_quickly("CartPole-v1", 25_000, native=first, preset="basic").mean_reward > 80  # random play scores 22
     steps = checkpoints()[-1]["train_step"]
     assert train_quickly("CartPole-v1", 45_000, native=not first).mean_reward > 80  # an episode takes 500 steps
     assert ("off" in announced()) == first

@@ -32,6 +32,10 @@ CASES = {
         {"use_rnn": True, "rnn_type": "lstm", "rnn_num_layers": 2, "rnn_skip": True}
         | {"encoder_conv_architecture": "resnet_impala", "actor_critic_share_weights": False},
     ),
+    "attention over a grid": (
+        lambda: Strict(spaces.Box(-20, 40, (2, 3), np.int16), spaces.Discrete(3)),
+        {"use_rnn": True, "rnn_type": "attention", "attention_window": 4, "rnn_num_layers": 2, "grid_keys": "obs"},
+    ),
     "mask in the observation": (Masked, {"use_rnn": True}),
     "mask in the info": (lambda: Masked("info"), {}),
     "own encoder": (lambda: Strict(spaces.Box(-1, 1, (4,)), spaces.Box(-2, 0, (3,))), {"encoder": LayerNormEncoder}),

@@ -168,6 +168,7 @@ def test_real_trials_get_the_callers_code_and_the_result_trains(capsys):
     spaces = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
     gym.register("OnlyHere-v0", lambda: Strict(*spaces, float), disable_env_checker=True)
     flags = {"train_for_env_steps": 6000, "serial_mode": True, "finalists": 1, "num_seeds": 2, "quiet": True}
+    flags |= {"preset": "basic"}  # whose batches are small enough for this budget
     try:
         best = sf_core.search(
             lambda: gym.make("OnlyHere-v0"), trials=3, search_space={"learning_rate": [0, 0.01]}, **flags

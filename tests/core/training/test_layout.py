@@ -2,6 +2,7 @@ import itertools
 import math
 
 import pytest
+from running import spec_like
 
 from sf_core.config.sections import BatchConfig, LayoutConfig
 from sf_core.experiment.settings import load_settings
@@ -18,7 +19,7 @@ def plan(cpus, on_gpu=False, batch=None, **flags):
 
 def plan_doom(cpus, gpus, **flags):
     """With no flags but these, on a machine that is described by two numbers."""
-    config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(True, 1).config
+    config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(spec_like(True)).config
     usable = usable_gpus(config.layout.device, gpus)
     layout = plan_layout(config.layout, config.batch, Cpus(tuple(range(cpus)), cpus), bool(usable), True)
     return layout, *([device.index for device in role] for role in place(usable, 1, layout.inference_workers))

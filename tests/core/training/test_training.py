@@ -25,7 +25,7 @@ def recall_score(capsys):
 
 
 @pytest.mark.parametrize("inference", ["worker", "inline"])
-@pytest.mark.parametrize("rnn_type", ["gru", "lstm"])
+@pytest.mark.parametrize("rnn_type", ["gru", "lstm", "attention"])
 def test_learns_to_remember(rnn_type, inference, device_flag, capsys):
     assert (
         run_command("train", **RECALL, rnn_type=rnn_type, inference=inference, num_workers=2, device=device_flag) == 0
