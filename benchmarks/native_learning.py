@@ -39,7 +39,7 @@ def main() -> None:
         env, path, seed = run
         run_dir = arguments.train_dir / f"{env}_{path}_{seed}"
         flags = [f"--env={env}", f"--seed={seed}", f"--native={PATHS[path]}", f"--train_for_env_steps={FRAMES[env]}"]
-        run_command("train", run_dir, *flags, "--serial_mode")
+        run_command("train", run_dir, *flags, "--serial_mode", "--preset=basic")
         during, after = mean_over_training(run_dir, FRAMES[env]), fmean(evaluate(run_dir, EPISODES))
         print(f"{env}, {path}, seed {seed}: {during:,.0f} during training, {after:,.0f} after it", flush=True)
         return during, after

@@ -23,7 +23,7 @@ TIMEOUT, OUTAGE_SECONDS = 15, 30
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 NAMES = [f"sample-forge-{os.getpid()}-{node}" for node in (0, 1)]
 WORK = {
-    "`CartPole-v1`": ("sf_examples.train_gym_env", ["--env=CartPole-v1"], 400_000),
+    "`CartPole-v1`": ("sf_examples.train_gym_env", ["--env=CartPole-v1", "--preset=basic"], 400_000),
     "Doom, `--preset=fast`": (
         "sf_examples.train_vizdoom",
         ["--env=doom_health_gathering_supreme", "--preset=fast"],

@@ -22,7 +22,7 @@ from sf_core.processes.cpus import Cpus
 ROOT = Path(__file__).resolve().parents[1]
 PICTURES = ROOT / "docs"
 PAGES = (
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "ppo")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "defaults")),
     ROOT / "benchmarks" / "README.md",
 )
 

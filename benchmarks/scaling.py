@@ -54,7 +54,12 @@ def measure_flatness(cpus: int) -> str:
         rows.append([f"Doom, {envs} envs", *cost_of_a_step(works["doom"].flags | flags, FRAMESKIP, cpus)])
     for envs in (100, 1000, 10_000):
         flags = {"num_workers": 1, "num_envs_per_worker": 1, "env_agents": envs, "train_for_env_steps": 3_000_000}
-        rows.append([f"CartPole, vector env of {envs:,}", *cost_of_a_step(works["vector_1024"].flags | flags, 1, cpus)])
+        rows.append(
+            [
+                f"CartPole, vector env of {envs:,}",
+                *cost_of_a_step(works["vector_1024"].flags | flags | {"preset": "basic"}, 1, cpus),
+            ]
+        )
     return table(["Run", "Core-microseconds a step", "The runner's share of a core"], rows)
 
 

@@ -26,12 +26,12 @@ SEEDS, EPISODES = 5, 20
 def measure(env: str, cpu: int, seconds: float, train_dir: Path) -> list[str]:
     os.sched_setaffinity(0, [cpu])
     folder, frames = train_dir / env, FRAMES[env]
-    best = sf_core.search(env, search_seconds=seconds, train_for_env_steps=frames, train_dir=folder)
+    best = sf_core.search(env, search_seconds=seconds, train_for_env_steps=frames, train_dir=folder, preset="basic")
     common = f"--env={env}", f"--train_for_env_steps={frames}", f"--train_dir={folder}", f"--num_seeds={SEEDS}"
     evaluation = f"--eval_every_env_steps={frames}", f"--eval_episodes={EPISODES}", "--metric=eval/reward"
     scores = []
     for name, flags in {"poor": POOR, "defaults": (), "searched": (f"--config={best.config}",)}.items():
-        if status := sf_core.main(["sweep", f"--experiment={name}", *common, *evaluation, *flags]):
+        if status := sf_core.main(["sweep", f"--experiment={name}", *common, *evaluation, *flags, "--preset=basic"]):
             raise SystemExit(status)
         last = {row["run"]: row["value"] for row in sf_core.load_curves(folder / name, tags="eval/reward")}
         scores.append(with_standard_error(list(last.values()), 0))
@@ -50,7 +50,7 @@ def main() -> None:
             pool.submit(measure, env, cpus[index % len(cpus)], arguments.seconds, arguments.train_dir)
             for index, env in enumerate(FRAMES)
         ]
-    header = ["Env and steps", "Poor settings", "Defaults", "Searched", "The search's own estimate", "Trials"]
+    header = ["Env and steps", "Poor settings", "Basic recipe", "Searched", "The search's own estimate", "Trials"]
     method = f"Each search had {arguments.seconds / 60:g} minutes on one of {describe_machine()}."
     write_section("search", table(header, [job.result() for job in jobs]), method)
 

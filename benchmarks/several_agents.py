@@ -74,7 +74,12 @@ def population(folder: Path) -> None:
         rows.append([seed])
         for with_pbt in (False, True):
             run_dir, flags = folder / f"{seed}-{with_pbt}", ["--env=CartPole-v1", "--train_for_env_steps=100_000"]
-            flags += [f"--num_policies={POPULATION}", f"--with_pbt={with_pbt}", "--learning_rate=1e-5"]
+            flags += [
+                f"--num_policies={POPULATION}",
+                f"--with_pbt={with_pbt}",
+                "--learning_rate=1e-5",
+                "--preset=basic",
+            ]
             run_command("train", run_dir, *flags, f"--seed={seed}")
             curves = (read_curve(RunFolder(run_dir, each).summaries, "reward/reward") for each in range(POPULATION))
             rows[-1].append(" / ".join(f"{curve[-1].value:.0f}" for curve in curves))

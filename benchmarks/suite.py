@@ -1,50 +1,123 @@
-"""Train five seeds on each of Gymnasium's small envs, with the defaults and with one recipe, and count the solved ones.
+"""Train on small envs from real packages with no flags but the budget, and write the scores into the manual.
 
-    python benchmarks/suite.py
+    python benchmarks/suite.py --baselines PYTHON
 
-It needs gymnasium[box2d]. A run that is finished in --train_dir is only scored.
+It needs gymnasium[box2d], minigrid, mujoco and popgym. PYTHON is that of a virtual environment with those and
+stable-baselines3. Keep the machine otherwise idle. Each result is kept in --train_dir, so the script can be stopped
+and started again, or run on a few --envs at a time. The tables have whatever is there.
 """
 
 import argparse
+import json
+import subprocess
+import sys
+import time
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-from reporting import ROOT, describe_machine, table, write_section
+from reporting import ROOT, describe_machine, run_command, table, write_section
 
 import sf_core
 
-# Steps, and the score that counts as solved.
-ENVS = {
-    "CartPole-v1": (50_000, 495),
-    "Acrobot-v1": (200_000, -80),
-    "Pendulum-v1": (100_000, -175),
-    "MountainCar-v0": (500_000, -115),
-    "MountainCarContinuous-v0": (200_000, 88),
-    "LunarLander-v3": (500_000, 240),
-}
-RECIPES = {"Defaults": None, "Recipe": ROOT / "docs" / "small_envs.toml"}
-SEEDS, EPISODES = range(1, 6), 100
+
+class Task(NamedTuple):
+    env: str
+    steps: int
+    solved: float  # the mean reward that counts as solved
+    flags: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.env.rpartition(":")[2]
 
 
-def train_and_score(env: str, seed: int, config: Path | None, run_dir: Path) -> float:
-    sf_core.train(env, seed=seed, config=config, train_for_env_steps=ENVS[env][0], experiment_dir=run_dir, quiet=True)
-    return sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True, num_envs_per_worker=50).mean
+MEMORY = ("--use_rnn",)
+SUITE = [
+    Task("CartPole-v1", 50_000, 495),
+    Task("Acrobot-v1", 200_000, -80),
+    Task("Pendulum-v1", 100_000, -175),
+    Task("MountainCar-v0", 500_000, -115),
+    Task("MountainCarContinuous-v0", 200_000, 88),
+    Task("LunarLander-v3", 500_000, 240),
+    Task("BipedalWalker-v3", 3_000_000, 250),
+    Task("Swimmer-v5", 1_000_000, 280),
+    Task("minigrid:MiniGrid-DoorKey-8x8-v0", 1_000_000, 0.9),
+    Task("minigrid:MiniGrid-MemoryS7-v0", 1_000_000, 0.9, MEMORY),
+    Task("Taxi-v4", 1_000_000, 7),
+    Task("popgym:popgym-RepeatPreviousEasy-v0", 2_000_000, 0.95, MEMORY),
+]
+# No setting was chosen on these. Keep it so.
+HELD_OUT = [
+    Task("LunarLanderContinuous-v3", 300_000, 200),
+    Task("FrozenLake8x8-v1", 300_000, 0.85),
+    Task("minigrid:MiniGrid-Unlock-v0", 200_000, 0.9),
+    Task("popgym:popgym-PositionOnlyCartPoleEasy-v0", 200_000, 0.95, MEMORY),
+]
+DEFAULTS, BASIC, BASELINES = "The defaults", "`--preset=basic`", "Stable-Baselines3"
+FOLDERS = {DEFAULTS: "defaults", BASIC: "basic", BASELINES: "baselines"}
+EPISODES = 100
+
+
+def train_ours(task: Task, seed: int, run_dir: Path, *flags: str) -> dict[str, float]:
+    began, budget = time.monotonic(), f"--train_for_env_steps={task.steps}"
+    flags = (*flags, *task.flags, "--restart_behavior=overwrite")
+    run_command("train", run_dir, f"--env={task.env}", budget, f"--seed={seed}", *flags)
+    seconds = time.monotonic() - began
+    score = sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True, env=task.env, num_envs_per_worker=25)
+    diagnoses = (run_dir / "sf_log.txt").read_text().count("The score has not risen")
+    return {"score": score.mean, "seconds": seconds, "diagnoses": diagnoses}
+
+
+def train_baselines(task: Task, seed: int, python: str) -> dict[str, float]:
+    script = Path(__file__).with_name("baselines_defaults.py")
+    output = subprocess.check_output([python, script, *map(str, (task.env, task.steps, seed, EPISODES))], text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+def cell(task: Task, folder: Path) -> str:
+    results = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+    if not results:
+        return "not run"
+    passed = sum(result["score"] >= task.solved for result in results)
+    score, seconds = (median(result[name] for result in results) for name in ("score", "seconds"))
+    return f"{passed} of {len(results)}: {round(score, 2 if abs(task.solved) < 10 else None)} in {seconds:.0f} s"
+
+
+def write_table(section: str, tasks: list[Task], tools: list[str], train_dir: Path) -> None:
+    rows = [
+        [f"`{task.name}`" + ", with `--use_rnn`" * bool(task.flags), f"{task.steps:,}", task.solved]
+        + [cell(task, train_dir / task.name / FOLDERS[tool]) for tool in tools]
+        for task in tasks
+    ]
+    write_section(section, table(["Env", "Steps", "Solved at", *tools], rows), f"On {describe_machine()}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "suite")
-    arguments, rows = parser.parse_args(), []
-    for env, (steps, solved) in ENVS.items():
-        rows.append(row := [f"`{env}`", f"{steps:,}", solved])
-        for name, config in RECIPES.items():
-            folder = arguments.train_dir / env / name
-            scores = [train_and_score(env, seed, config, folder / str(seed)) for seed in SEEDS]
-            print(env, name, *(f"{score:.1f}" for score in scores), flush=True)
-            seconds = {each["run"]: each["value"] for each in sf_core.load_curves(folder, tags="perf/seconds")}
-            passed = sum(score >= solved for score in scores)
-            row.append(f"{passed} of {len(scores)}: {round(median(scores))} in {median(seconds.values()):.0f} s")
-    write_section("suite", table(["Env", "Steps", "Solved at", *RECIPES], rows), f"On {describe_machine()}.")
+    parser.add_argument("--baselines", default=sys.executable, metavar="PYTHON")
+    parser.add_argument("--envs", nargs="*", default=[""], help="parts of their names")
+    parser.add_argument("--tools", nargs="*", default=FOLDERS.values(), choices=FOLDERS.values())
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    tables = {"suite": (SUITE, [DEFAULTS, BASELINES]), "held_out": (HELD_OUT, [DEFAULTS, BASIC])}
+    runs = [(task, tool) for tasks, tools in tables.values() for task in tasks for tool in tools]
+    for seed in range(1, arguments.seeds + 1):
+        for task, tool in runs:
+            run_dir = arguments.train_dir / task.name / FOLDERS[tool] / str(seed)
+            is_wanted = FOLDERS[tool] in arguments.tools and any(part in task.name for part in arguments.envs)
+            if not is_wanted or (path := run_dir.with_suffix(".json")).exists():
+                continue
+            if tool == BASELINES:
+                result = train_baselines(task, seed, arguments.baselines)
+            else:
+                result = train_ours(task, seed, run_dir, *["--preset=basic"] * (tool == BASIC))
+            print(task.name, FOLDERS[tool], seed, result, flush=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(result))
+    for section, (tasks, tools) in tables.items():
+        write_table(section, tasks, tools, arguments.train_dir)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,11 @@ from sf_core.sampling.rollout_buffers import RolloutBuffers
 ROUNDS = 25
 HOP_SECONDS, BYTES_PER_SECOND = 10e-6, 10e9
 WORK = {name: work.flags for name, work in workloads(2, True).items() if name in ("doom", "ant")}
-WORK = {"Doom": WORK["doom"], "Ant": WORK["ant"], "`CartPole-v1`, by default": {"env": "CartPole-v1"}}
+WORK = {
+    "Doom": WORK["doom"],
+    "Ant": WORK["ant"],
+    "`CartPole-v1`, basic recipe": {"env": "CartPole-v1", "preset": "basic"},
+}
 
 
 class CountingPeers(DistributedRanks):
@@ -56,7 +60,7 @@ def seconds_of(action: Callable[[], object], peers: DistributedRanks) -> float:
 def measure(flags: Flags, peers: CountingPeers) -> dict[str, float]:
     settings = load_settings(flags)
     spec = probe_env(env_factory(str(flags["env"]), settings.config.env_options), rescale_actions=True)
-    config = settings.for_env(spec.has_images, spec.num_agents).config
+    config = settings.for_env(spec).config
     learning = PPOConfig(config.batch, config.loss, config.optimizer, 10**10)
     torch.manual_seed(0)
     models = [ActorCritic(spec, config.model, choose_precision("auto", CPU, spec.has_images)) for _ in range(2)]

@@ -15,7 +15,7 @@ from workloads import OURS, Flags
 
 ROUNDS, SECONDS = 3, 8
 TRANSPORTS, WORKERS = ("sockets", "signal_slot"), (2, 14)
-CARTPOLE = {"env": "CartPole-v1", "num_epochs": 1, "batch_size": 1024, "num_batches_per_epoch": 1}
+CARTPOLE = {"env": "CartPole-v1", "preset": "basic", "num_epochs": 1, "batch_size": 1024, "num_batches_per_epoch": 1}
 WORKS: dict[str, Flags] = {
     "CartPole, an inference worker, 2 envs each": CARTPOLE | {"inference": "worker", "num_envs_per_worker": 2},
     "CartPole, inline inference, 16 envs each": CARTPOLE | {"inference": "inline", "num_envs_per_worker": 16},

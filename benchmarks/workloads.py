@@ -44,28 +44,31 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
     }
     works = {
         "cartpole": Workload(
-            "CartPole, our defaults",
+            "CartPole, basic recipe",
             "steps/s",
             cartpole,
             {OURS: 600_000, SAMPLE_FACTORY: 100_000, BASELINES: 50_000, SBX: 70_000},
             {OURS: [{}], **single_envs},
             "sf_examples.train_gym_env",
+            own_flags=_BASIC,
             peer_flags=_DEFAULTS,
         ),
         "launch": Workload(
-            "CartPole, our defaults, 100,000 steps",
+            "CartPole, basic recipe, 100,000 steps",
             LAUNCH_TO_EXIT,
             cartpole,
             dict.fromkeys((OURS, BASELINES, SBX, REJAX), 100_000),
             {OURS: [{}], BASELINES: single_envs[BASELINES], SBX: single_envs[SBX], REJAX: compiled(32)},
+            own_flags=_BASIC,
             peer_flags=_DEFAULTS,
         ),
         "vector_32": Workload(
-            "CartPole, vector env of 32, our defaults",
+            "CartPole, vector env of 32, basic recipe",
             "steps/s",
             cartpole,
             {OURS: 1_000_000, REJAX: 500_000},
             {OURS: [spread(1, 1, env_agents=32)], REJAX: compiled(32)},
+            own_flags=_BASIC,
             peer_flags=_DEFAULTS,
         ),
         "vector_1024": Workload(
@@ -74,6 +77,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             cartpole | large_batches,
             {OURS: 5_000_000, REJAX: 2_000_000},
             {OURS: [spread(1, 1, env_agents=1024)], REJAX: compiled(1024)},
+            own_flags=_BASIC,
             peer_flags={name: value for name, value in _DEFAULTS.items() if name not in large_batches},
         ),
         "halfcheetah": Workload(
@@ -140,6 +144,7 @@ def _flags(env: str, **flags: object) -> Flags:
     return {"env": env, "actor_critic_share_weights": True, "normalize_input": True, "normalize_returns": True, **flags}
 
 
+_BASIC: Flags = {"preset": "basic"}
 _SMALL_MLP = {"encoder_mlp_layers": (64, 64), "nonlinearity": "tanh", "use_rnn": False, "recurrence": 1}
 _DEFAULTS = {
     **_SMALL_MLP,
