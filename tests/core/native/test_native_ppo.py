@@ -49,14 +49,14 @@ def random_config(rng, **batching):
         adam_eps=1e-3,  # with less, a gradient that is only rounding error would move its weight by a whole step
         max_grad_norm=rng.choice([0.0, 0.1, 100.0]),
     )
-    exploration = ExplorationConfig(rng.choice([0.0, 1.0]), intrinsic_reward=rng.choice(["off", "on"]))
-    return PPOConfig(BatchConfig(**batching), loss, optimizer, env_step_budget=3000, exploration=exploration)
+    return PPOConfig(BatchConfig(**batching), loss, optimizer, env_step_budget=3000)
 
 
-def both_learners(seed, **batching):
+def both_learners(seed, exploration=None, **batching):
     """A PyTorch learner, a native one with the same weights, and a function that plays a batch for them."""
     rng = random.Random(seed)
     model, config = random_model(rng), random_config(rng, **batching)
+    config = dataclasses.replace(config, exploration=exploration or config.exploration)
     reference, native = (kind(copy.deepcopy(model), config, CPU, seed) for kind in (PPO, NativePPO))
 
     def play():
@@ -96,6 +96,16 @@ def test_whole_updates_are_pytorchs(seed):
         expected, actual = (learner.learn(copy.deepcopy(batch)) for learner in (reference, native))
         assert actual == pytest.approx(expected, rel=2e-3, abs=2e-5)
         assert_same_state(native, reference)
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_the_entropy_floor_and_the_intrinsic_reward_are_pytorchs(seed):
+    exploration = ExplorationConfig(1.0, 10**6, intrinsic_reward="on", intrinsic_reward_coeff=2.0)
+    reference, native, play = both_learners(seed, exploration, num_epochs=1)
+    for _ in range(2):
+        batch = play()
+        expected, actual = (learner.learn(copy.deepcopy(batch)) for learner in (reference, native))
+        assert actual == pytest.approx(expected, rel=2e-3, abs=2e-5) and expected["intrinsic_reward"] > 0
 
 
 def test_a_minibatch_with_no_valid_sample_is_learned_from_as_in_pytorch():
