@@ -109,7 +109,7 @@ def test_the_best_checkpoint_holds_the_weights_that_evaluated_best(serial, capsy
     """Training makes the policy ever worse on the evaluation's env, so the best must be an early one."""
     flags = {"env_kwargs": {"arm": 1}, "eval_env_kwargs": {"arm": 0}, "num_workers": 1, "learning_rate": 3e-4}
     flags |= {"eval_every_env_steps": 1024, "eval_episodes": 4, "serial_mode": serial, "deterministic": True}
-    flags |= {"lr_schedule": "constant", "entropy_floor": 0}  # so that a smaller budget repeats the run's start
+    flags |= {"lr_schedule": "constant", "entropy_floor": 0, "num_epochs": 4}  # a smaller budget repeats the start
     run_dir = train_quickly(Arm, 8192, **flags).run_dir
     points = sf_core.load_curves(run_dir, tags="eval/reward")
     top, (best,) = max(points[::-1], key=lambda row: row["value"]), checkpoints("best_*.pth")
