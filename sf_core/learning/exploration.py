@@ -20,7 +20,8 @@ from sf_core.sampling.rollout_buffers import Trajectories
 log = logging.getLogger(__name__)
 
 WEIGHT_PER_NAT = 0.3  # that the entropy is below its floor, for each column of the action
-PATIENCE_BUDGET_SHARE, LONGEST_PATIENCE = 0.2, 200_000  # frames
+PATIENCE_BUDGET_SHARE = 0.2
+SHORT_PATIENCE, LONGEST_PATIENCE = 4096, 200_000  # frames
 ENOUGH_REWARDS = 20
 USUAL_HORIZON = 100  # steps, over which a reward for every step adds up
 NEGLIGIBLE_RETURN = 0.1
@@ -62,7 +63,8 @@ class IntrinsicReward:
 
     A reward counts as found at a step that pays something other than the usual reward, or that ends an episode whose
     steps pay enough for its length to matter. Novelty distracts from rewards that chance can find. So the automatic
-    mode waits until none has been found for a long time, and ends for good once there have been enough.
+    mode waits until none has been found for a long time, and ends for good once there have been enough. Where
+    every step pays, it hardly waits for the first: the critic's errors are then large, and the policy drifts on them.
     """
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int, seed: int) -> None:
@@ -83,7 +85,8 @@ class IntrinsicReward:
         """Take note of a batch in host memory, and return its intrinsic rewards, [T, N], or None if there are none."""
         if self.weight and rows.valid.any() and (found := self._count_rewards(rows, loss)):
             self._found, self._last_found_at = self._found + found, env_steps
-        is_due = self._config.intrinsic_reward == "on" or env_steps - self._last_found_at >= self._patience
+        patience = min(self._patience, SHORT_PATIENCE) if self._steps_pay and not self._found else self._patience
+        is_due = self._config.intrinsic_reward == "on" or env_steps - self._last_found_at >= patience
         if not self.weight:
             self._novelty = None
         elif is_due and self._novelty is None:
@@ -106,8 +109,12 @@ class IntrinsicReward:
     def _count_rewards(self, rows: Trajectories[Tensor], loss: LossConfig) -> int:
         rewards = scaled_rewards(rows.rewards[rows.valid], loss)
         self._usual = float(rewards.median()) if self._usual is None else self._usual
-        ends = rows.terminated[rows.valid] & (self._usual_return > NEGLIGIBLE_RETURN)
+        ends = rows.terminated[rows.valid] & self._steps_pay
         return int(((rewards != self._usual) | ends).sum())
+
+    @property
+    def _steps_pay(self) -> bool:
+        return self._usual_return > NEGLIGIBLE_RETURN
 
     @property
     def _usual_return(self) -> float:

@@ -147,6 +147,16 @@ def test_it_begins_a_fifth_of_the_budget_after_the_last_reward_and_ends_with_the
     assert is_on == [False, False, False, True, True, False, False]
 
 
+@pytest.mark.parametrize(("usual", "begins"), [(-1.0, 4096), (0.0, 200_000)])
+def test_it_hardly_waits_for_the_first_reward_if_every_step_pays(usual, begins):
+    intrinsic = IntrinsicReward(
+        ActorCritic(VECTORS, ModelConfig()), ExplorationConfig(intrinsic_reward="auto"), 10**7, 0
+    )
+    rows = dataclasses.replace(rows_for(VECTORS), rewards=torch.full((16, 32), usual))
+    rows.terminated[:] = False
+    assert [intrinsic.for_batch(rows, LossConfig(), at) is not None for at in (0, begins - 1, begins)] == [0, 0, 1]
+
+
 def test_a_restored_intrinsic_reward_goes_on_as_the_first_does():
     first, restored = intrinsic_reward("auto"), intrinsic_reward("auto", seed=1)
     first.for_batch(paying(3), LossConfig(), 0)
