@@ -68,7 +68,7 @@ def main(flags: dict) -> None:
     torch.set_num_threads(1)
     settings = load_settings(flags)
     make_env = env_factory(flags["env"], settings.config.env_options)
-    spec = probe_env(make_env, rescale_actions=True)
+    spec = probe_env(make_env)
     config = settings.for_env(spec).config
     square = torch.randn(1024, 1024).to(choose_precision(config.layout.precision, CPU, spec.observations.has_images))
     rate = 2 * 1024**3 / seconds_per_call(lambda: square @ square)

@@ -115,7 +115,7 @@ def host_seconds(spec: EnvSpec) -> dict[str, float]:
 
 def project() -> list[str]:
     make_env = functools.partial(make_doom_env, "doom_health_gathering_supreme", DoomOptions())
-    spec = probe_env(make_env, rescale_actions=True)
+    spec = probe_env(make_env)
     bare, step, host = (
         simulation_seconds(make_env, spec, 2 * GROUP),
         rollout_seconds(make_env, spec),

@@ -59,7 +59,7 @@ def seconds_of(action: Callable[[], object], peers: DistributedRanks) -> float:
 
 def measure(flags: Flags, peers: CountingPeers) -> dict[str, float]:
     settings = load_settings(flags)
-    spec = probe_env(env_factory(str(flags["env"]), settings.config.env_options), rescale_actions=True)
+    spec = probe_env(env_factory(str(flags["env"]), settings.config.env_options))
     config = settings.for_env(spec).config
     learning = PPOConfig(config.batch, config.loss, config.optimizer, 10**10)
     torch.manual_seed(0)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sf_core.config import playback, sweep
+from sf_core.config import cloning, playback, sweep
 from sf_core.config.command_line import argument_shape, describe_default
 from sf_core.config.defaults import TITLED_DEFAULTS
 from sf_core.config.flags import flags_of
@@ -14,7 +14,7 @@ HEAD = """# Flag reference
 
 `python docs/make_flags.py` writes this page. A default may be followed by those of
 [the default recipe](defaults.md), and by those of env families, which do not use that recipe. Every command but `pull`
-and `report` takes the flags of the first two tables. `sweep` and `search` take
+and `report` takes the flags of the first two tables. `clone`, `sweep` and `search` take
 all those of `train`, and `search` also has the flags of `sweep` for the back end and for Slurm.
 """
 
@@ -29,6 +29,8 @@ def page() -> str:
         "export": [playback.ExportConfig],
         "push": [playback.PushConfig],
         "pull": [playback.PullConfig],
+        "collect": [playback.CollectConfig],
+        "clone": [cloning.CloneConfig],
         "sweep": list(sweep.SWEEP_SECTIONS),
         "search": [sweep.SearchConfig],
         "report": [sweep.ReportConfig],

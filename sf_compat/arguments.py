@@ -29,7 +29,6 @@ class ForTheEnv:
 class OftenRead:
     """Flags without effect, whose values scripts look at."""
 
-    algo: str = flag("APPO", argparse.SUPPRESS)
     batched_sampling: bool = flag(False, argparse.SUPPRESS)
 
 

@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from sf_core.api import collect, evaluate, load_curves, load_policy, record_video, search, train
+from sf_core.api import clone, collect, evaluate, load_curves, load_policy, record_video, search, train
 from sf_core.cli import main
 from sf_core.config.flags import Inherit, flag
 from sf_core.envs.context import EnvContext, env_context
 from sf_core.envs.family import EnvFamily
 from sf_core.errors import RunError, UsageError
+from sf_core.imitation.result import CloneResult
 from sf_core.searching.result import SearchResult
 from sf_core.training.result import TrainResult
 
@@ -30,6 +31,7 @@ else:
 
 
 __all__ = [
+    "CloneResult",
     "EnvContext",
     "EnvFamily",
     "Inherit",
@@ -42,6 +44,7 @@ __all__ = [
     "TrainingRun",
     "Transitions",
     "UsageError",
+    "clone",
     "collect",
     "env_context",
     "evaluate",

@@ -2,12 +2,14 @@
 
 import os
 import signal
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sf_core.commands import (
+    clone_with,
+    collect_with,
     command,
     enjoy_with,
     evaluate_with,
@@ -15,15 +17,14 @@ from sf_core.commands import (
     for_training,
     search_with,
     train_with,
-    user_code,
 )
-from sf_core.config.flags import build_section
+from sf_core.config.cloning import CloneConfig
 from sf_core.config.playback import CollectConfig, EnjoyConfig, EvalConfig
 from sf_core.config.sweep import SEARCH_SECTIONS
 from sf_core.envs.registry import Env
 from sf_core.errors import RunError
 from sf_core.experiment.logs import silenced
-from sf_core.experiment.settings import load_playback_settings
+from sf_core.imitation.result import CloneResult
 from sf_core.searching.result import SearchResult
 from sf_core.training.result import TrainResult
 
@@ -65,6 +66,7 @@ def train(
         callback: Called in this process with a `TrainingRun` after each update.
         config: A TOML file of flags. The other arguments win over it.
         **flags: Any flag of `sample-forge train`, such as `experiment_dir`, `train_for_env_steps` or `quiet`.
+            `demonstrations` may also be a list of batches from `collect`.
 
     Raises:
         UsageError: The input is bad.
@@ -73,6 +75,36 @@ def train(
     code = {"encoder": encoder, "core": core, "model": model, "extra_head": extra_head, "callback": callback}
     with command():
         result = train_with(*for_training(flags | _given(config=config), code | {"env": env, "eval_env": eval_env}))
+    _pass_on(result.stopped_by)
+    return result
+
+
+def clone(
+    env: Env | None,
+    demonstrations: "PathLike | Sequence[Transitions]",
+    *,
+    encoder: Factory | None = None,
+    core: Factory | None = None,
+    model: Factory | None = None,
+    config: PathLike | None = None,
+    **flags: Any,
+) -> CloneResult:
+    """Train a policy to act as the demonstrations do, and return its run folder and losses.
+
+    The run can be played, evaluated and exported, and `train(warm_start=...)` improves on it.
+
+    Args:
+        env, encoder, core, model, config: As for `train`. The env is built once, for its spaces.
+        demonstrations: The folder or id of a Minari data set, or a list of batches from `collect`.
+        **flags: Flags of `sample-forge clone`, such as `clone_epochs`, or of `train`, such as `use_rnn`.
+
+    Raises:
+        UsageError: The input is bad, or the demonstrations do not fit the env.
+    """
+    flags |= _given(demonstrations=demonstrations, config=config)
+    with command():
+        code = {"env": env, "encoder": encoder, "core": core, "model": model}
+        result = clone_with(*for_training(flags, code, CloneConfig))
     _pass_on(result.stopped_by)
     return result
 
@@ -101,7 +133,7 @@ def search(
         env, eval_env, encoder, core, model, extra_head, callback, config: As for `train`.
         trials: How many settings to try. The default is 40, or as many as `search_seconds` allows.
         search_seconds: The wall-clock time to aim for.
-        search_space: For each flag to tune, a tuple (low, high) or a list of choices. The default has PPO's main flags.
+        search_space: For each flag to tune, a tuple (low, high) or a list of choices. The default has the main ones.
         target_score: Look for the settings that reach this score soonest, instead of those that score best.
         **flags: Other flags of `sample-forge search`. Those of training are the same in every trial.
 
@@ -239,6 +271,8 @@ def collect(
     env: Env | None = None,
     num_envs: int = 8,
     rollout: int = 32,
+    steps: int | None = None,
+    save_to: PathLike | None = None,
     deterministic: bool = False,
     seed: int | None = None,
     encoder: Factory | None = None,
@@ -246,7 +280,7 @@ def collect(
     model: Factory | None = None,
     **flags: Any,
 ) -> "Generator[Transitions, None, None]":
-    """Play a run's policy in its env, and return an endless generator of `Transitions`.
+    """Play a run's policy in its env, and return a generator of `Transitions`.
 
     The envs run in this process, and are closed when the generator is closed or dropped.
 
@@ -255,6 +289,8 @@ def collect(
         env: A name, or a callable that returns a single env with one agent. The default is the run's own env.
         num_envs: How many envs are played side by side.
         rollout: The steps of each env in a batch, whose arrays are [rollout, num_envs, ...].
+        steps: How many steps to play in all, rounded up to whole batches. The default is no end.
+        save_to: A new folder for a Minari data set of those steps. They are then played before this call returns.
         deterministic: Take the most likely action instead of sampling one.
         seed: Seeds the envs and the sampling of actions. The default is random.
         encoder, core, model: The custom parts that the policy was trained with.
@@ -263,14 +299,12 @@ def collect(
     Raises:
         UsageError: The input is bad. It is raised by this call, before the first batch.
     """
-    from sf_core.playback.collection import open_collection
-
     flags |= _given(experiment_dir=run_dir, num_envs=num_envs, rollout=rollout, seed=seed)
+    flags |= _given(steps=steps, save_to=save_to)
     flags |= {"eval_deterministic": deterministic}
     with command():
-        flags, code = for_playback(flags, {"env": env, "encoder": encoder, "core": core, "model": model}, CollectConfig)
-        wanted, settings = build_section(CollectConfig, flags), load_playback_settings(flags, CollectConfig, {})
-        return open_collection(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+        code = {"env": env, "encoder": encoder, "core": core, "model": model}
+        return collect_with(*for_playback(flags, code, CollectConfig))
 
 
 def _given(**arguments: Any) -> dict[str, Any]:

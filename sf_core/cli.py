@@ -10,11 +10,13 @@ from typing import Any
 
 from sf_core import commands
 from sf_core.commands import CODE_KEYWORDS, Code, Flags
+from sf_core.config.cloning import CloneConfig
 from sf_core.config.command_line import parse_flags
 from sf_core.config.defaults import TITLED_DEFAULTS
 from sf_core.config.flags import build_section
 from sf_core.config.playback import (
     PLAYBACK_SECTIONS,
+    CollectConfig,
     EnjoyConfig,
     EvalConfig,
     ExportConfig,
@@ -33,7 +35,7 @@ StoppedBy = signal.Signals | None
 
 # What `train --help` shows.
 COMMON_FLAGS = (
-    *("config", "env", "env_kwargs", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
+    *("config", "env", "env_kwargs", "algo", "experiment", "train_dir", "preset", "seed", "restart_behavior"),
     *("train_for_env_steps", "train_for_seconds", "eval_every_env_steps", "with_wandb"),
     *("device", "num_workers", "num_envs_per_worker", "serial_mode", "deterministic"),
     *("encoder_mlp_layers", "use_rnn", "rollout", "batch_size", "num_epochs"),
@@ -85,6 +87,25 @@ def pull(arguments: Sequence[str], code: Code) -> StoppedBy:
     return None
 
 
+def collect(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Play the agent in FOLDER, and write its steps as a Minari data set."""
+    flags, code = _parse_playback(_with_names(arguments), "collect", CollectConfig, code)
+    if not flags.get("save_to"):
+        raise UsageError("Name a folder for the data set: sample-forge collect FOLDER --save_to=DATA --steps=N")
+    commands.collect_with(flags, code)
+    return None
+
+
+def clone(arguments: Sequence[str], code: Code) -> StoppedBy:
+    """Train an agent in FOLDER to act as the demonstrations in a Minari data set do."""
+    about = (
+        f"{clone.__doc__} The flags of `sample-forge train` choose its env and model, and are kept for later training."
+    )
+    sections = [CloneConfig, LocationConfig, SourcesConfig]
+    typed = parse_flags(_with_names(arguments), "sample-forge clone", about, sections, {}, training_sections())
+    return commands.clone_with(*commands.for_training(typed, code, CloneConfig)).stopped_by
+
+
 def sweep(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train over a grid of flags and seeds, here or on Slurm, and rank the runs. Flags may come from FILE.toml."""
     return commands.sweep_with(*_parse_many_runs(arguments, "sweep", SWEEP_SECTIONS, code))
@@ -116,6 +137,8 @@ COMMANDS = {
     "export": export,
     "push": push,
     "pull": pull,
+    "collect": collect,
+    "clone": clone,
     "sweep": sweep,
     "search": search,
     "report": report,
@@ -150,7 +173,7 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
 
 
 def _parse_playback(arguments: Sequence[str], command: str, own: type, code: Code) -> tuple[Flags, Code]:
-    of_envs = [WrappersConfig, *installed_options()] if command in ("enjoy", "eval") else []
+    of_envs = [WrappersConfig, *installed_options()] if command in ("enjoy", "eval", "collect") else []
     sections, others = [LocationConfig, own, *of_envs, SourcesConfig], [*training_sections(), *PLAYBACK_SECTIONS]
     typed = parse_flags(arguments, f"sample-forge {command}", str(COMMANDS[command].__doc__), sections, {}, others)
     return commands.for_playback(typed, code, own)

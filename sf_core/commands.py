@@ -1,12 +1,14 @@
 """What each command does with its flags and the user's code. PyTorch is imported only once the flags are checked."""
 
 import contextlib
+import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sf_core.config.flags import build_section
-from sf_core.config.playback import EnjoyConfig, EvalConfig, ExportConfig, PushConfig, TrustConfig
+from sf_core.config.cloning import CloneConfig
+from sf_core.config.flags import build_section, flags_of
+from sf_core.config.playback import CollectConfig, EnjoyConfig, EvalConfig, ExportConfig, PushConfig, TrustConfig
 from sf_core.config.sections import ConsoleConfig, LocationConfig, ModelConfig, RecoveryConfig, WrappersConfig
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import installed_options, name_of
@@ -16,6 +18,7 @@ from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.logs import log_to_console, silenced
 from sf_core.experiment.settings import load_playback_settings, load_settings, saved_settings_for
 from sf_core.extras import require_extra
+from sf_core.imitation.result import CloneResult
 from sf_core.process_state import restoring_python_generator, searching_the_working_directory
 from sf_core.processes.rank import Rank
 from sf_core.processes.resources import restoring_descriptor_limit
@@ -25,6 +28,7 @@ from sf_core.training.result import TrainResult
 
 if TYPE_CHECKING:
     from sf_core.experiment.scores import Score
+    from sf_core.playback.collection import Transitions
     from sf_core.playback.enjoy import Played
     from sf_core.searching.result import SearchResult
     from sf_core.training.job import UserCode
@@ -44,6 +48,9 @@ def command() -> Iterator[None]:
 
 def for_training(flags: Flags, code: Code, *own: type) -> tuple[Flags, Code]:
     """Name the envs that are passed as code, and add a config file's flags for training and for the `own` sections."""
+    if "demonstrations" in flags and not isinstance(flags["demonstrations"], str | os.PathLike):  # batches, or None
+        flags, code = dict(flags), dict(code)
+        code["demonstrations"] = flags.pop("demonstrations")
     flags, code = with_env_names(flags, code)
     return expanded(flags, *own, *training_sections()), code
 
@@ -72,6 +79,27 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
 
                     return run_training(settings, user_code(code), signals, rendezvous)
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
+
+
+def clone_with(flags: Flags, code: Code) -> CloneResult:
+    wanted = build_section(CloneConfig, flags)
+    settings = load_settings({name: value for name, value in flags.items() if name not in flags_of(CloneConfig)})
+
+    from sf_core.imitation.clone import run_cloning
+
+    with silenced(settings.config.console.hides_log):
+        return run_cloning(settings, wanted, user_code(code))
+
+
+def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None]":
+    """Return the batches. Those of a data set are played and written at once, and any others as they are asked for."""
+    wanted, settings = build_section(CollectConfig, flags), load_playback_settings(flags, CollectConfig, {})
+
+    from sf_core.imitation.recording import record_data_set
+    from sf_core.playback.collection import open_collection
+
+    arguments = settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom
+    return (batch for batch in record_data_set(*arguments)) if wanted.save_to else open_collection(*arguments)[1]
 
 
 def sweep_with(flags: Flags, code: Code) -> signal.Signals | None:
@@ -141,10 +169,13 @@ def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:
 
 
 def user_code(code: Code) -> "UserCode":
+    from sf_core.imitation.batches import recording_of_batches
     from sf_core.models.custom import CustomParts
     from sf_core.training.job import UserCode
 
     if not callable(code.get("callback", print)):
         raise UsageError("callback= takes a function of one argument, the run.")
     custom = CustomParts(*(code.get(part) for part in ("encoder", "core", "model", "extra_head")))
-    return UserCode(code.get("env"), code.get("eval_env"), custom, code.get("callback"))
+    batches = code.get("demonstrations")
+    recording = None if batches is None else recording_of_batches(batches)
+    return UserCode(code.get("env"), code.get("eval_env"), custom, code.get("callback"), recording)

@@ -40,6 +40,9 @@ RECALL = {
 }
 ENDLESS = RECALL | {"train_for_env_steps": 10**9}
 FAULTY = ENDLESS | {"env": "toy_envs:Faulty-v0", "num_workers": 1}
+SMALL_SAC = {"algo": "SAC", "encoder_mlp_layers": 32, "critic_mlp_layers": 64, "batch_size": 64, "seed": 1}
+SMALL_SAC |= {"learning_rate": 5e-3, "critic_warmup_env_steps": 100}
+AIM = SMALL_SAC | {"env": "toy_envs:Aim-v0", "train_for_env_steps": 1600}
 SMALL_DOOM = {"env": "doom_basic", "num_workers": 1, "num_envs_per_worker": 2, "batch_size": 32, "rnn_size": 16}
 TRUST = ["--trust_author"] * (torch.__version__ < "2.10")  # what a download needs there
 PROMISED_SECONDS = 10

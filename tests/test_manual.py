@@ -26,6 +26,8 @@ SHORT |= {"sweep": [*SHORT["train"], "--backend=local", "--train_for_env_steps=2
 ONE_TRIAL = {"trials": 1, "finalists": 1, "num_seeds": 1, "eval_episodes": 1}
 SHORT |= {
     "search": [*SHORT["train"], *as_arguments(ONE_TRIAL)],
+    "collect": ["--steps=1"],
+    "clone": ["--clone_epochs=1"],
     "enjoy": ["--max_num_episodes=1", "--max_num_frames=16"],
 }
 # What a page takes for granted.
@@ -85,6 +87,8 @@ def run_line(line, monkeypatch):
 
 @pytest.mark.parametrize("page", [name for name, path in PAGES.items() if BLOCK.search(path.read_text())])
 def test_the_samples_run(page, tiny_training, hub, offline_wandb, stand_in_wads, monkeypatch):
+    if "[minari]" in PAGES[page].read_text():
+        pytest.importorskip("minari")
     released = ROOT / "tests" / "released_runs" / "format_1"
     files = {str(path.relative_to(released)): path.read_bytes() for path in released.rglob("*") if path.is_file()}
     hub.repositories["tester/agent"] = Repository(files=files)

@@ -25,6 +25,7 @@ from sf_core.envs.registry import installed_families
 
 HERE = Path(__file__).parent
 MADE_BY_US = {"Policy", "TrainingRun", "TrainResult", "Transitions", "Samples", "EnvContext", "Score", "SearchResult"}
+MADE_BY_US |= {"CloneResult"}
 
 
 def arguments_of(name, function):

@@ -176,6 +176,22 @@ class Steady(gym.Env):
         return np.ones(1, np.float32), self.pay, end and not self.truncates, end and self.truncates, info
 
 
+class Aim(gym.Env):
+    """Shows x for one step. Actions lie in 10 to 20. The best, 15 + 4 x, scores 0, and random ones about -0.55."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Box(10, 20, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.x, -(float((action[0] - 15 - 4 * self.x[0]) / 5) ** 2), True, False, {}
+
+
 class Strict(gym.Env):
     """Observes at random, insists that actions are in its space, and pays `score(action)` in one-step episodes."""
 
@@ -239,7 +255,7 @@ class Slow(Steady):
         return super().step(action)
 
 
-for env_class in (Recall, Counter, Detour, Faulty, Jittery, Witness, Steady, Masked, Lottery, Slow):
+for env_class in (Recall, Counter, Detour, Faulty, Jittery, Witness, Steady, Masked, Lottery, Slow, Aim):
     gym.register(f"{env_class.__name__}-v0", env_class, disable_env_checker=True)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
+from sf_core.config.algorithms import ALGORITHM_DEFAULTS, SAC
 from sf_core.config.sections import Config
 
 BASIC_PRESET = "basic"
@@ -53,8 +54,11 @@ SMALL_MLP_DEFAULTS: dict[str, object] = {
 }
 MEMORY_DEFAULTS: dict[str, object] = {"rnn_type": "attention", "rnn_size": 64, "actor_critic_share_weights": True}
 LONG_ROLLOUTS, LARGE_MINIBATCHES = {"rollout": 128, "num_batches_per_epoch": 8}, {"batch_size": 512}
-# The recipe's choices that the weights depend on. A checkpoint stores these, in case it is parted from its config.
-CHOSEN_MODEL_FLAGS = ("nonlinearity", "rnn_type", "rnn_size", "actor_critic_share_weights", "grid_keys")
+# The defaults' choices that the weights depend on. A checkpoint stores these, in case it is parted from its config.
+CHOSEN_MODEL_FLAGS = (
+    *("nonlinearity", "rnn_type", "rnn_size", "actor_critic_share_weights", "grid_keys"),
+    *("encoder_mlp_layers", "adaptive_stddev", "squash_actions"),
+)
 SMALL_MLP_WEIGHTS = 20_000
 WIDEST_FOR_LONG_ROLLOUTS = 64  # copies in a vector env
 
@@ -65,6 +69,7 @@ TITLED_DEFAULTS: dict[str, dict[str, object]] = {
     "vectors without memory": {**LONG_ROLLOUTS},
     "vectors with memory": {**MEMORY_DEFAULTS, **LARGE_MINIBATCHES},
     "images": {**EXPLORATION_DEFAULTS, **IMAGE_DEFAULTS},
+    SAC: ALGORITHM_DEFAULTS[SAC],
 }
 
 

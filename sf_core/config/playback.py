@@ -47,6 +47,10 @@ class EvalConfig(MatchConfig):
 
 @dataclass(frozen=True)
 class CollectConfig(PlayingConfig):
+    """Collecting"""
+
+    steps: int | None = flag(None, "Steps to play in all, rounded up to whole batches.", at_least=1)
+    save_to: str = flag("", "A new folder, in which they are written as a Minari data set.")
     num_envs: int = flag(8, "Envs that are played side by side.", at_least=1)
     rollout: int = flag(32, "Steps of each in a batch.", at_least=1)
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sf_core.config.algorithms import PPO
 from sf_core.config.flags import Flag, Inherit, build_section
 from sf_core.config.sections import TRAINING_SECTIONS, Config, training_flags
 from sf_core.errors import UsageError, did_you_mean
@@ -79,6 +80,8 @@ def _with_recurrence(config: Config, has_memory: bool) -> Config:
     batch = config.batch
     if batch.recurrence == -1:
         batch = dataclasses.replace(batch, recurrence=batch.rollout if has_memory else 1)
+    if config.algorithm.algo == PPO:  # SAC draws its minibatches from a replay buffer
+        batch.check_fit()
     if has_memory and batch.recurrence == 1:
         raise UsageError("An RNN cannot learn to remember with a recurrence of 1. Raise --recurrence and --rollout.")
     return dataclasses.replace(config, batch=batch)

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sf_core.config.algorithms import AlgorithmConfig, SacConfig
 from sf_core.config.flags import Flag, Inherit, flag, flags_of
 from sf_core.errors import UsageError
 
@@ -230,6 +231,9 @@ class ModelConfig:
     rescale_actions: bool = flag(
         True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
     )
+    squash_actions: bool = flag(
+        False, "Pass a Box action through tanh first, so that it never needs clipping.", inherit=FIXED, before=False
+    )
     obs_keys: tuple[str, ...] = flag((), "The keys of a Dict observation to use. Default: all.", inherit=FIXED)
     critic_obs_keys: tuple[str, ...] = flag(
         (), "Keys that the critic alone sees. A played or exported policy does not need them.", inherit=FIXED
@@ -276,15 +280,14 @@ class BatchConfig:
     def trajectories(self) -> int:
         return self.samples // self.rollout
 
-    def __post_init__(self) -> None:
+    def check_fit(self) -> None:
+        """Raise UsageError unless whole trajectories make up the batch, and whole sequences each minibatch."""
         if self.samples % self.rollout:
             raise UsageError(
                 f"--batch_size x --num_batches_per_epoch ({self.samples}) must be a multiple of "
                 f"--rollout ({self.rollout}). Change one of them."
             )
-        if self.recurrence != -1 and (
-            self.recurrence < 1 or self.rollout % self.recurrence or self.batch_size % self.recurrence
-        ):
+        if self.recurrence < 1 or self.rollout % self.recurrence or self.batch_size % self.recurrence:
             raise UsageError(
                 f"--recurrence ({self.recurrence}) must be positive and divide both --rollout ({self.rollout}) "
                 f"and --batch_size ({self.batch_size}). Change one of them."
@@ -524,6 +527,7 @@ class Config:
 
     location: LocationConfig
     run: RunConfig
+    algorithm: AlgorithmConfig
     wrappers: WrappersConfig
     recovery: RecoveryConfig
     layout: LayoutConfig
@@ -533,6 +537,7 @@ class Config:
     loss: LossConfig
     exploration: ExplorationConfig
     optimizer: OptimizerConfig
+    sac: SacConfig
     policies: PoliciesConfig
     pbt: PbtConfig
     saving: SavingConfig

@@ -1,6 +1,8 @@
 """Conversion from the model's actions, one flat row of numbers per agent, to the env's action space."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from sf_core.envs.leaves import check_fixed_size, leaves, parts_of
 from sf_core.errors import UsageError
 
 LARGEST_BOUND = 1e9  # beyond it a bound stands for infinity, as float32's maximum often does
+SQUASHED_LIMIT = 0.995  # tanh reaches no bound, so an action on one is taken to be this near it
 
 Decoder = Callable[[np.ndarray], Any]  # from rows to a batch of actions, as a vector env takes them
 
@@ -30,26 +33,53 @@ class ActionLayout:
     """How an action space maps to a flat row: its parts in the space's order, with choices counted from zero.
 
     `columns` is the row's length, and `parameters` the number of distribution parameters. With `rescale`, -1 and 1 map
-    to a Box's bounds. Either way, the env gets values clipped to the bounds.
+    to a Box's bounds. Either way, the env gets values clipped to the bounds. With `squash`, tanh comes before all that.
     """
 
-    def __init__(self, space: spaces.Space, rescale: bool = True) -> None:
+    def __init__(self, space: spaces.Space, rescale: bool = True, squash: bool = False) -> None:
         check_fixed_size(space, "Action")
-        self.space, self._rescale = space, rescale
+        self.space, self._rescale, self._squash = space, rescale, squash
         self.parts = tuple(action_parts(space))
         self.columns = sum(part.columns for part in self.parts)
         self.choices = tuple(part.size for part in self.parts if not part.continuous)
         self.parameters = sum(2 * part.size if part.continuous else part.size for part in self.parts)
         if not self.columns:
             raise UsageError("The action space is empty, so there is nothing to learn. Give the env an action.")
-        self.decode = _decoder(space, rescale)
+        self.is_real = np.repeat([part.continuous for part in self.parts], [part.columns for part in self.parts])
+        decode = _decoder(space, rescale)
+        self.decode: Decoder = (lambda rows: decode(np.where(self.is_real, np.tanh(rows), rows))) if squash else decode
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActionLayout, (self.space, self._rescale)
+        return ActionLayout, (self.space, self._rescale, self._squash)
 
     def decode_each(self, rows: np.ndarray) -> Iterable[Any]:
         """Convert rows, [agents, columns], to one action each, in the form that a single env takes."""
         return _unbatch(self.space, self.decode(rows))
+
+    def encode(self, actions: Any, count: int) -> tuple[np.ndarray, int]:
+        """Convert a batch of the env's actions to rows. Also count the numbers that were beyond a Box, and clipped.
+
+        Raises ValueError if they do not fit the space in any other way.
+        """
+        columns, clipped = [], 0
+        for path, leaf in leaves(self.space):
+            values = np.asarray(functools.reduce(operator.getitem, path, actions))
+            if isinstance(leaf, spaces.Text | spaces.OneOf):
+                raise ValueError(f"a {type(leaf).__name__} action has no form as an array")
+            if values.shape != (count, *(leaf.shape or ())):
+                raise ValueError(f"its actions have the shape {values.shape[1:]}")
+            if isinstance(leaf, spaces.Box):
+                centre, radius, low, high, _ = box_mapping(leaf, self._rescale)
+                inside = values.clip(low, high)
+                clipped += int(np.count_nonzero(~np.isclose(inside, values)))
+                own = (inside - centre) / np.where(radius, radius, 1)
+                own = np.arctanh(own.clip(-SQUASHED_LIMIT, SQUASHED_LIMIT)) if self._squash else own
+            else:
+                own = (values - getattr(leaf, "start", 0)).reshape(count, -1)
+                if ((own < 0) | (own >= [part.size for part in action_parts(leaf)]) | (own % 1 != 0)).any():
+                    raise ValueError(f"some of its actions are not in {leaf}")
+            columns.append(own.reshape(count, -1))
+        return np.concatenate(columns, 1, dtype=np.float32), clipped
 
     def sample(self, random: np.random.Generator, allowed: np.ndarray | None, count: int) -> np.ndarray:
         """Draw uniformly random actions, [count, columns]. `allowed` is an optional action mask."""

@@ -16,11 +16,10 @@ class ObservationKeys(NamedTuple):
 
     chosen: tuple[str, ...] = ()
     critics: tuple[str, ...] = ()
-    grids: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ObservationKeys":
-        return cls(config.obs_keys, config.critic_obs_keys, config.grid_keys)
+        return cls(config.obs_keys, config.critic_obs_keys)
 
     def select(self, space: spaces.Space) -> spaces.Space:
         """Return the part of an observation space that is read. An action mask always is."""

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sf_core.config.sections import ModelConfig
 from sf_core.envs.adapters import StepOutputs, batch_size_of, holder_of
 from sf_core.envs.batch import EnvFactory
 from sf_core.envs.context import EnvContext, building
@@ -33,13 +34,12 @@ log = logging.getLogger(__name__)
 SPACES = ("observation_space", "action_space")
 # These wrappers would raise on a faulty env before we could give a clearer message.
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
-ALL_KEYS = ObservationKeys()
+DEFAULT_MODEL = ModelConfig()
 
 
-def probe_env(
-    make_env: EnvFactory, rescale_actions: bool, device: str = "cpu", keys: ObservationKeys = ALL_KEYS
-) -> EnvSpec:
+def probe_env(make_env: EnvFactory, model: ModelConfig = DEFAULT_MODEL, device: str = "cpu") -> EnvSpec:
     """Build an env, reset it, step it once, close it and return its spec. Raises UsageError if the env is faulty."""
+    keys = ObservationKeys.of(model)
     with building(EnvContext(device=device)):
         env = make_env()
     try:
@@ -48,17 +48,14 @@ def probe_env(
             env = env.env
         _require_methods(env)
         with building(EnvContext(device=device)):  # some envs start their simulator only at the first reset
-            if is_game(env):
-                spec = _try_a_turn(as_game(env), rescale_actions, keys)
-            else:
-                spec = _try_a_step(env, _read_spaces(env, rescale_actions, keys))
+            spec = _try_a_turn(as_game(env), keys) if is_game(env) else _try_a_step(env, _read_spaces(env, keys))
         warn_of_ignored_conventions(env, spec)
         spec = dataclasses.replace(spec, reward_shaping=_default_shaping(env), signature=signature)
     except EnvFault as fault:
         raise UsageError(str(fault)) from None
     finally:
         getattr(env, "close", lambda: None)()
-    return spec.with_grids(keys.grids)
+    return spec.for_model(model)
 
 
 def _require_methods(env: Any) -> None:
@@ -74,13 +71,13 @@ def _require_methods(env: Any) -> None:
         raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
 
 
-def _read_spaces(env: Any, rescale_actions: bool, keys: ObservationKeys) -> EnvSpec:
+def _read_spaces(env: Any, keys: ObservationKeys) -> EnvSpec:
     size, found = batch_size_of(env), []
     for name in SPACES:
         holders = (env, getattr(env, "unwrapped", env)) if size else ()
         singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
         found.append(_checked_space(name, next(singles, getattr(env, name, None)), keys))
-    spec = _spec_of(env, found, rescale_actions)
+    spec = _spec_of(env, found)
     return dataclasses.replace(spec, num_agents=size, can_draw=False) if size else spec
 
 
@@ -98,10 +95,10 @@ def _checked_space(name: str, space: Any, keys: ObservationKeys) -> spaces.Space
     return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
 
 
-def _spec_of(env: Any, both: Sequence[spaces.Space], rescale_actions: bool) -> EnvSpec:
+def _spec_of(env: Any, both: Sequence[spaces.Space]) -> EnvSpec:
     metadata = getattr(env, "metadata", None) or {}
     can_draw = bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
-    return EnvSpec(both[0], both[1], metadata.get("frameskip", 1), rescale_actions=rescale_actions, can_draw=can_draw)
+    return EnvSpec(both[0], both[1], metadata.get("frameskip", 1), can_draw=can_draw)
 
 
 def _default_shaping(env: Any) -> Any:
@@ -110,14 +107,14 @@ def _default_shaping(env: Any) -> Any:
         return json.loads(json.dumps(env.get_default_reward_shaping()))
 
 
-def _try_a_turn(game: Game, rescale_actions: bool, keys: ObservationKeys) -> EnvSpec:
+def _try_a_turn(game: Game, keys: ObservationKeys) -> EnvSpec:
     if not game.agents:
         raise EnvFault("The env has no agents. List them in possible_agents.")
     waiting = game.reset(0)
     pairs = [[_checked_space(name, game.space(name, agent), keys) for name in SPACES] for agent in game.agents]
     distinct = [pair for agent_index, pair in enumerate(pairs) if pairs.index(pair) == agent_index]
     gives_masks = any(MASK_KEY in info for _, info in waiting.values())
-    first, *others = (_with_mask(_spec_of(game.env, pair, rescale_actions), gives_masks) for pair in distinct)
+    first, *others = (_with_mask(_spec_of(game.env, pair), gives_masks) for pair in distinct)
     agents = tuple(AgentSpec(str(agent), distinct.index(pair)) for agent, pair in zip(game.agents, pairs, strict=True))
     spec = dataclasses.replace(first, num_agents=len(agents), agents=agents, other_kinds=tuple(others))
     notes = set()

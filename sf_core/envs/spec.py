@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from gymnasium import spaces
 
+from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionLayout
 from sf_core.envs.keys import parts_by_key
 from sf_core.envs.masks import MaskReader
@@ -41,6 +42,7 @@ class EnvSpec:
     signature: str = ""  # see `signature_of`
     grid_keys: tuple[str, ...] = ()  # the fields that are read as codes
     likely_grid_keys: tuple[str, ...] = ()  # the images that looked like codes to the start-up check
+    squash_actions: bool = False
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # refuses an unsupported space now
@@ -51,7 +53,7 @@ class EnvSpec:
 
     @cached_property
     def actions(self) -> ActionLayout:
-        return ActionLayout(self.action_space, self.rescale_actions)
+        return ActionLayout(self.action_space, self.rescale_actions, self.squash_actions)
 
     @cached_property
     def masks(self) -> MaskReader | None:
@@ -143,6 +145,12 @@ class EnvSpec:
     def with_grids(self, keys: tuple[str, ...]) -> "EnvSpec":
         """Return the spec with these fields read as codes, by every kind of agent."""
         return replace(self, grid_keys=keys, other_kinds=tuple(kind.with_grids(keys) for kind in self.other_kinds))
+
+    def for_model(self, config: ModelConfig) -> "EnvSpec":
+        """Return the spec with observations read, and actions decoded, as this model's flags say."""
+        others = tuple(kind.for_model(config) for kind in self.other_kinds)
+        spec = replace(self, rescale_actions=config.rescale_actions, squash_actions=config.squash_actions)
+        return replace(spec, grid_keys=config.grid_keys, other_kinds=others)
 
     def without_keys(self, keys: Collection[str]) -> "EnvSpec":
         """Return the spec of an env that does not observe these keys."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sf_core.experiment.checkpoint_format import Checkpoint
 from sf_core.experiment.checkpointer import try_to
+from sf_core.experiment.limits import leaves_of
 from sf_core.processes.messages import Report
 from sf_core.workers.learner import LearnerWorker
 from sf_core.workers.learner_listener import LearnerListener
@@ -11,7 +12,7 @@ from sf_core.workers.messages import ForLearner
 from sf_core.workers.snapshots import Snapshots
 
 # The evaluator takes the newest snapshot, and the news of that takes a moment, in which a small model makes many more.
-FEWEST_KEPT, MOST_KEPT, KEPT_WEIGHTS = 4, 256, 4_000_000
+FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 256, 48_000_000
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ class SnapshotPublisher(LearnerListener):
 
     def _publish(self) -> None:
         algorithm = self._learner.algorithm
-        self._unscored[algorithm.env_steps] = self._learner.checkpointer.pack(algorithm)
-        fitting = KEPT_WEIGHTS // sum(each.numel() for each in algorithm.model.state_dict().values())
+        self._unscored[algorithm.env_steps] = packed = self._learner.checkpointer.pack(algorithm)
+        fitting = KEPT_BYTES // sum(getattr(each, "nbytes", 0) for each in leaves_of(packed))
         kept = {self._being_played, *list(self._unscored)[-min(max(fitting, FEWEST_KEPT), MOST_KEPT) :]}
         self._unscored = {env_steps: each for env_steps, each in self._unscored.items() if env_steps in kept}
         self._snapshots.weights.publish(algorithm.model, algorithm.env_steps)

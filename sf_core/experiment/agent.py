@@ -8,7 +8,6 @@ from sf_core.config.flags import build_section, flags_of
 from sf_core.config.resolve import inherited
 from sf_core.config.sections import ModelConfig, RunConfig
 from sf_core.envs.gymnasium_envs import as_batch_of_one, for_one_env
-from sf_core.envs.keys import ObservationKeys
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env, family_of
 from sf_core.envs.seeds import restoring_torch_generator
@@ -46,9 +45,8 @@ def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec,
 
 def probe_one(settings: Settings, env: Env, device: str) -> tuple[EnvSpec, Any]:
     """Run `env_to_play`, building the envs in this process."""
-    rescales, keys = settings.config.model.rescale_actions, ObservationKeys.of(settings.config.model)
     return env_to_play(
-        lambda options: probe_env(settings.env_factory(env, options), rescales, device, keys),
+        lambda options: probe_env(settings.env_factory(env, options), settings.config.model, device),
         settings.config.env_options,
     )
 

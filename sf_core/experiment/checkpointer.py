@@ -33,13 +33,14 @@ class Checkpointer:
         self.hyperparameters, self.rating = start.hyperparameters, start.rating
         self._saving, self._writes, self._store = saving, writes, CheckpointStore(folder.checkpoints)
         self._best = NO_BEST
-        self._first_step = self._saved_step = 0
+        self._first_step = self._saved_step = self._saved_env_steps = 0
 
     def restore(self, algorithm: Algorithm) -> None:
         """Bring a new algorithm to the starting point."""
         algorithm.set_hyperparameters(self.hyperparameters)
         if self.start.checkpoint:
             self.resume(algorithm, open_checkpoint(self.start.checkpoint))
+            algorithm.load_experience(self.folder.checkpoints)
         elif self.start.warm_start:
             self.format.restore_model(open_checkpoint(self.start.warm_start), algorithm.model)
             self._saved_step = -1
@@ -50,7 +51,7 @@ class Checkpointer:
         self.format.restore_model(checkpoint, algorithm.model)
         self.format.restore_optimizer(checkpoint, algorithm.model, algorithm.optimizer)
         algorithm.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
-        algorithm.env_steps = checkpoint["env_steps"]
+        algorithm.env_steps = self._saved_env_steps = checkpoint["env_steps"]
         try:
             if "algorithm" in checkpoint:
                 algorithm.load_state_dict(checkpoint["algorithm"])
@@ -64,9 +65,11 @@ class Checkpointer:
             self._best = float(checkpoint.get("best_performance", NO_BEST))
 
     def save_latest(self, algorithm: Algorithm) -> None:
-        if self._writes and algorithm.train_step > self._saved_step:
+        if self._writes and (algorithm.train_step > self._saved_step or algorithm.env_steps > self._saved_env_steps):
+            # First, so that a kill between the two loses no step. A failure must not cost the weights too.
+            try_to(lambda: algorithm.save_experience(self.folder.checkpoints))
             path = self._store.save_latest(self.pack(algorithm), self._saving.keep_checkpoints)
-            self._saved_step = algorithm.train_step
+            self._saved_step, self._saved_env_steps = algorithm.train_step, algorithm.env_steps
             log.info("Saved %s", path)
 
     def save_milestone(self, algorithm: Algorithm) -> None:

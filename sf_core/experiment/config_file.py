@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sf_core.config.cloning import CloneConfig
 from sf_core.config.flags import Flag, build_section, flags_of
-from sf_core.config.playback import PLAYBACK_SECTIONS, ExportConfig
+from sf_core.config.playback import PLAYBACK_SECTIONS, CollectConfig, ExportConfig
 from sf_core.config.resolve import without_unused
 from sf_core.config.sample_factory import NO_EFFECT
 from sf_core.config.sections import TRAINING_SECTIONS
@@ -21,7 +22,15 @@ from sf_core.experiment.limits import read_settings_file
 
 Flags = dict[str, Any]
 
-OTHER_SECTIONS = (*PLAYBACK_SECTIONS, ExportConfig, *SWEEP_SECTIONS, *SEARCH_SECTIONS, ReportConfig)
+OTHER_SECTIONS = (
+    CollectConfig,
+    CloneConfig,
+    *PLAYBACK_SECTIONS,
+    ExportConfig,
+    *SWEEP_SECTIONS,
+    *SEARCH_SECTIONS,
+    ReportConfig,
+)
 
 
 def training_sections() -> list[type]:

@@ -107,7 +107,8 @@ def _load_player(
     if run and run.path.resolve() != settings.folder.path.resolve():
         config, encoder_names = saved_model(run)
         custom = custom if checkpoint.get("custom_parts", True) else CustomParts()
-    if config.rescale_actions != own.rescale_actions and spec.kinds[kind].has_box_actions:
-        raise UsageError(f"{name} was trained with another --rescale_actions, so it cannot join this run's env.")
+    for flag in ("rescale_actions", "squash_actions"):
+        if getattr(config, flag) != getattr(own, flag) and spec.kinds[kind].has_box_actions:
+            raise UsageError(f"{name} was trained with another --{flag}, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
     return Player(model, model.spec, config, custom.for_acting(), checkpoint["env_steps"])

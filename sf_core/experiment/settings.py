@@ -14,12 +14,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from sf_core.config import sample_factory
+from sf_core.config.algorithms import (
+    PPO,
+    algorithm_named,
+    saved_algorithm,
+    with_algorithm_defaults,
+    with_known_algorithm,
+)
 from sf_core.config.defaults import CHOSEN_MODEL_FLAGS, EnvTraits, defaults_for
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.resolve import TYPED_KEY, inherited, resolve_config, without_unused
 from sf_core.config.sections import (
     CONVNET_FLAGS,
+    TRAINING_SECTIONS,
     Config,
     LocationConfig,
     ModelConfig,
@@ -47,6 +55,10 @@ if TYPE_CHECKING:  # the command line starts without PyTorch
 RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
 # The early exploration would undo what a warm start brings.
 OF_THE_START = ("seed", "entropy_floor", "entropy_floor_env_steps", "noise_correlation")
+# What a warm start leaves behind when it changes the algorithm.
+OF_THE_ALGORITHM = flags_of(
+    *(TRAINING_SECTIONS[name] for name in ("algorithm", "layout", "batch", "loss", "optimizer", "sac", "saving"))
+)
 CODE_KEY = "code_signatures"
 
 SavedSettings = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
@@ -70,8 +82,9 @@ class Settings:
 
     def for_env(self, spec: EnvSpec, custom: "CustomParts | None" = None) -> "Settings":
         """Resolve the config again, adding the defaults that depend on the probed env and on the user's model."""
-        of_weights = None if self.saved else self._flags_of_bare_weights()
-        with_recipe = of_weights is None and not (self.saved or self.config.run.preset or self.family.defaults)
+        of_weights = None if self.saved else self.flags_of_bare_weights()
+        is_tuned = self.config.run.preset or self.family.defaults or self.config.algorithm.algo != PPO
+        with_recipe = of_weights is None and not (self.saved or is_tuned)
         given = {*self.typed, *inherited(self.saved, training_flags()), *self.defaults}
         # The user's modules and convnet flags were meant for an image.
         may_be_grid = with_recipe and not (custom and custom.names) and given.isdisjoint(CONVNET_FLAGS)
@@ -81,12 +94,12 @@ class Settings:
         is_custom = bool(custom and custom.for_acting().names)
         traits = EnvTraits(spec.has_images, spec.num_agents, bool(spec.agents), inputs, is_custom)
         defaults = defaults_for(traits, self.config, given, with_recipe) | {"grid_keys": grid_keys}
-        defaults |= {**(of_weights or {}), **self.defaults}
+        defaults |= {**self.defaults, **(of_weights or {})}
         has_memory = custom.has_memory(spec.kinds[0]) if custom else None
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
         return dataclasses.replace(self, config=config)
 
-    def _flags_of_bare_weights(self) -> dict[str, object] | None:
+    def flags_of_bare_weights(self) -> dict[str, object] | None:
         """Return what the weights to start from say of their model, or None if a new model is to be trained."""
         from sf_core.experiment.checkpoint_file import open_checkpoint
         from sf_core.experiment.checkpoints import CheckpointStore
@@ -162,7 +175,13 @@ def load_playback_settings(
     used = {"preset", *flags_of(LocationConfig, ModelConfig, WrappersConfig, own)}
     no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
     typed, left_out = without_unused(typed, no_effect), flags_of(own).keys() - {"env"}
-    return load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
+    settings = load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
+    if settings.saved:
+        return settings
+    # These say how the env is read and stepped, so they are needed before it is probed.
+    defaults = {**settings.defaults, **(settings.flags_of_bare_weights() or {})}
+    config = resolve_config(settings.typed, {}, defaults, settings.family.options)
+    return dataclasses.replace(settings, config=config)
 
 
 def saved_settings_for(typed: Mapping[str, object]) -> SavedSettings:
@@ -179,6 +198,8 @@ def saved_settings_for(typed: Mapping[str, object]) -> SavedSettings:
         earlier = inherited(saved, flags_of(RunConfig))
         if run.preset and run.preset != earlier.get("preset"):
             saved = {}
+        if saved and "algo" in typed and algorithm_named(typed["algo"]) != saved["algo"]:
+            saved = {name: value for name, value in saved.items() if name not in OF_THE_ALGORITHM}
     return saved, earlier.get("env", "")
 
 
@@ -197,7 +218,7 @@ def load_settings(
         raise UsageError(f"{context}To start a run, name an env with --env.")
 
     family = family_of(env)
-    typed = sample_factory.without_unused_flags(typed, flags_of(family.options))
+    typed = with_known_algorithm(sample_factory.without_unused_flags(typed, flags_of(family.options)))
     for other in installed_families():
         for name in typed.keys() & flags_of(other.options).keys() - flags_of(family.options).keys():
             raise UsageError(f"--{name} is a flag of {other.options.__doc__} envs, and {env} is not one. Leave it out.")
@@ -205,6 +226,7 @@ def load_settings(
     preset = run.preset or next((name for name in family.preset_names if name == saved.get("preset")), "")
     options: Any = build_section(family.options, {**inherited(saved, flags_of(family.options)), **typed})
     defaults = family.defaults_under(preset, env, options) | {"env": env}
+    defaults = with_algorithm_defaults(defaults, algorithm_named({**defaults, **saved, **typed}.get("algo")))
     config = resolve_config(typed, saved, defaults, family.options)
     if purpose == "train" and config.location.policy_index:
         raise UsageError("--policy_index picks a policy to play. To train from one, give its file to --warm_start.")
@@ -229,12 +251,12 @@ def require_trust(settings: Settings, evaluates: bool = False) -> None:
 def read_saved(folder: RunFolder) -> dict[str, Any]:
     """Read a run's saved settings, converting them if Sample Factory wrote them."""
     saved = folder.read_config()
-    if not sample_factory.is_theirs(saved):
-        return saved
-    env = str(saved.get("env"))
-    family = family_of(env)
-    preset = family.defaults_under(sample_factory.PRESET, env, family.options())
-    return sample_factory.as_ours(saved, preset, training_flags(family.options))
+    if sample_factory.is_theirs(saved):
+        env = str(saved.get("env"))
+        family = family_of(env)
+        preset = family.defaults_under(sample_factory.PRESET, env, family.options())
+        saved = sample_factory.as_ours(saved, preset, training_flags(family.options))
+    return saved | {"algo": saved_algorithm(saved)} if saved else {}
 
 
 def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:

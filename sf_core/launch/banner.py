@@ -33,8 +33,10 @@ def log_banner(job: Job, settings: Settings) -> None:
             log.info("  --%s changes from %s to %s", name, old, new)
     elif start.warm_start:
         log.info("Starting at 0 frames, with the weights of %s", start.warm_start)
-    for line in _describe_policies(job):
+    for line in (*_describe_policies(job), *job.algorithm.describe(config, spec)):
         log.info(line)
+    if start.env_steps < (frames := config.algorithm.critic_warmup_env_steps):
+        log.info(f"For the first {frames:,} frames, the policy is held still while the critic learns.")
 
     mode = "asynchronous" if config.layout.async_rl else "synchronous"
     threads = _count(layout.learner_threads, "thread")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sf_core.config.algorithms import PPO, SAC
 from sf_core.config.flags import Inherit
 from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
@@ -21,7 +22,9 @@ from sf_core.experiment.agent import env_to_play
 from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import START_AFRESH, StartingPoint, find_starting_point
+from sf_core.imitation.loading import load_demonstrations
 from sf_core.launch.features import Features
+from sf_core.launch.ppo_plan import PPOPlan
 from sf_core.launch.validation import check_enough_envs, validate_config
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, usable_gpus
@@ -29,16 +32,19 @@ from sf_core.native.choice import choose_native
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
 from sf_core.processes.resources import require_descriptors, require_memory
+from sf_core.sac.plan import SACPlan
 from sf_core.sampling.policy_mapping import PolicyMapping, make_policy_mapping
 from sf_core.sampling.rollout_buffers import are_mixed, trajectory_shapes
 from sf_core.sampling.shared_arrays import size_of
 from sf_core.stopping import StopSignals
+from sf_core.training.algorithm_plan import AlgorithmPlan
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.layout import Layout, plan_layout
 from sf_core.training.placement import gains_from_gpu, gpus_of_rank, named_inference_gpus, place
 from sf_core.workers.env_probe import EnvProbe
 from sf_core.workers.model_factory import ModelFactory
 
+ALGORITHMS: dict[str, AlgorithmPlan] = {PPO: PPOPlan(), SAC: SACPlan()}
 SORTED_ROLLOUTS = 4  # what a learner holds for each agent when buffers are mixed: two, with final observations
 
 
@@ -69,7 +75,10 @@ def prepare_job(
 
     cpus = Cpus.detect().part(rank.local_index, ranks_here)
     settings = settings.for_env(spec, code.custom)
-    spec = spec.with_grids(settings.config.model.grid_keys)
+    spec = spec.for_model(settings.config.model)
+    algorithm = ALGORITHMS[config.algorithm.algo]
+    demonstrations = load_demonstrations(code.demonstrations or config.sac.demonstrations, spec, settings.config.model)
+    algorithm.check(settings.config, ModelFactory(spec, settings.config.model, custom), rank.size, demonstrations)
     env_probe = dataclasses.replace(env_probe, config=settings.config.model)
     config, mapping, layout, used_gpus = finalize_config(settings.config, spec, custom, cpus, gpus, rendezvous)
     settings = dataclasses.replace(settings, config=config)
@@ -84,7 +93,20 @@ def prepare_job(
         layout = dataclasses.replace(layout, learner_threads=1, most_learner_threads=1)
     policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
     evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
-    job = Job(config, layout, make_env, spec, mapping, policies, native, rank, env_probe.device, used_gpus != gpus)
+    job = Job(
+        config,
+        algorithm,
+        layout,
+        make_env,
+        spec,
+        mapping,
+        policies,
+        native,
+        rank,
+        env_probe.device,
+        used_gpus != gpus,
+        demonstrations,
+    )
     return agree(job, settings, rendezvous), Features(evaluation, rendezvous.store_address)
 
 
@@ -102,7 +124,8 @@ def finalize_config(
     if gpus and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom):
         gpus = []
     sizes = spec.has_images, spec.num_agents, mapping.policies, bool(spec.agents)
-    layout = plan_layout(config.layout, config.batch, cpus, bool(gpus), *sizes)
+    batch = ALGORITHMS[config.algorithm.algo].collected_batch(config, spec)
+    layout = plan_layout(config.layout, batch, cpus, bool(gpus), *sizes)
     check_enough_envs(mapping, layout.num_workers * layout.num_envs_per_worker * spec.games)
     drawn = rendezvous.exchange(seed_or_random(config.run.seed))[0]
     config = dataclasses.replace(
@@ -200,6 +223,7 @@ def _check_resources(
         layout.groups * layout.envs_per_group * spec.num_agents,
         are_mixed(len(factories), bool(spec.agents)),
     )
-    per_learner = config.batch.trajectories + SORTED_ROLLOUTS * columns * mixed
+    batch = ALGORITHMS[config.algorithm.algo].collected_batch(config, spec)
+    per_learner = batch.trajectories + SORTED_ROLLOUTS * columns * mixed
     count = layout.buffers_per_group * columns + len(factories) * per_learner
-    require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, config.batch.rollout, count)))
+    require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, batch.rollout, count)))

@@ -15,7 +15,8 @@ HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_st
 
 
 def unused_flags(job: Job) -> dict[str, str]:
-    return {name: why for unused, names, why in _conditions(job) if unused for name in names.split()}
+    reasons = {name: why for unused, names, why in _conditions(job) if unused for name in names.split()}
+    return reasons | job.algorithm.unused_flags(job.config)
 
 
 def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
@@ -53,7 +54,11 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield MEASUREMENTS_KEY not in spec.inputs, "measurement_mlp_layers", "no observation is called 'measurements'"
     yield config.model.policy_initialization == "torch_default", "policy_init_gain", "PyTorch's first weights are kept"
     yield config.model.adaptive_stddev, "continuous_tanh_scale", "--adaptive_stddev is on"
-    yield not spec.has_box_actions, f"{GAUSSIAN_FLAGS} rescale_actions continuous_tanh_scale", "no action is a Box"
+    yield (
+        not spec.has_box_actions,
+        f"{GAUSSIAN_FLAGS} rescale_actions squash_actions continuous_tanh_scale",
+        "no action is a Box",
+    )
     pooled = getattr(config.env_options, "envpool", False)
     yield not pooled, "envpool_num_threads envpool_thread_affinity_offset", "--envpool is off"
     yield config.layout.serial_mode, "default_niceness transport", "a serial run starts no process"

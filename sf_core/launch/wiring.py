@@ -7,16 +7,15 @@ from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.buffer_tracker import BufferTracker
-from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.learning.weights import SharedWeights
 from sf_core.native.actor import NativeActor
-from sf_core.native.ppo import NativePPO
 from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.process_id import ProcessId, Role, learner_id
 from sf_core.processes.socket_transport import SocketTransport
 from sf_core.processes.transport import Transport
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.training.algorithm_plan import LearnerTerms
 from sf_core.training.job import Job
 from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.inference import DeterministicInferenceWorker, InferenceWorker
@@ -83,16 +82,15 @@ class Wiring:
     def _add_learner(self, index: int) -> LearnerWorker:
         job, config, policy = self._job, self._job.config, self._job.policies[index]
         seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
-        sections = config.batch, config.loss, config.optimizer
-        ppo = PPOConfig(*sections, budget, job.frames_per_step, index, config.cuda, config.exploration)
-        algorithm = PPO if job.native.against_learning else NativePPO
+        device, is_native = policy.learner_model.device, not job.native.against_learning
+        terms = LearnerTerms(config, index, seed, device, is_native, job.frames_per_step, job.demonstrations)
         setup = LearnerSetup(
             policy=index,
             kind=job.mapping.kinds[index],
             model=policy.learner_model,
-            make_algorithm=functools.partial(algorithm, config=ppo, device=policy.learner_model.device, seed=seed),
+            make_algorithm=job.algorithm.factory(terms),
             seed=seed,
-            trajectories=config.batch.trajectories,
+            trajectories=job.batch.trajectories,
             env_step_budget=budget,
             releases_early=config.layout.async_rl and not self._deterministic,
             overlap_copies=config.cuda.overlap_copies,
@@ -100,7 +98,7 @@ class Wiring:
         checkpointer = Checkpointer(policy.folder, policy.format, config.saving, policy.start, job.rank.is_main)
         (buffer_seed,) = self._seeds("loans", 1)  # another label would change every deterministic run
         tracker = BufferTracker(self._buffers, self._deterministic, buffer_seed, index)
-        in_use = tracker.versions_in_use(config.batch.trajectories) if tracker.in_order else 1
+        in_use = tracker.versions_in_use(job.batch.trajectories) if tracker.in_order else 1
         self._weights.append(weights := SharedWeights(policy.learner_model.template, 1 + in_use))
         event_loop = self.event_loop(learner_id(index, job.mapping.policies), job.layout.learner_threads)
         return LearnerWorker(event_loop, setup, checkpointer, tracker, weights, self._balance)

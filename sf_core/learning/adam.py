@@ -19,7 +19,7 @@ class Adam:
 
     def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig) -> None:
         self.lr: float | Tensor = config.learning_rate
-        self._parameters, self.config = list(parameters), config
+        self.parameters, self.config = list(parameters), config
         self._state: dict[int, dict[str, Tensor]] = {}
 
     def step(self, loss: Tensor, ranks: Ranks = ALONE) -> Tensor:
@@ -27,11 +27,11 @@ class Adam:
 
         Returns the unclipped norm.
         """
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             # Ranks must add up the same tensors, even if one of them has no use for a parameter.
             parameter.grad = torch.zeros_like(parameter) if ranks.size > 1 and parameter.requires_grad else None
         loss.backward()
-        gradients = {index: each.grad for index, each in enumerate(self._parameters) if each.grad is not None}
+        gradients = {index: each.grad for index, each in enumerate(self.parameters) if each.grad is not None}
         with torch.no_grad():
             ranks.add_up([*gradients.values(), total := loss.clone()])
             return self._step(gradients, total)
@@ -45,7 +45,7 @@ class Adam:
             "eps": config.adam_eps,
             "weight_decay": 0,
             "amsgrad": False,
-            "params": list(range(len(self._parameters))),
+            "params": list(range(len(self.parameters))),
         }
         return {"state": self._state, "param_groups": [group]}
 
@@ -59,7 +59,7 @@ class Adam:
         """Return the step count and the moments of the parameter at `index`, which start at zero."""
         if index not in self._state:
             # The fused kernel walks memory in order, so a moment is laid out as its parameter is.
-            parameter = self._parameters[index]
+            parameter = self.parameters[index]
             step = torch.zeros((), device=parameter.device)
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._state[index] = {"step": step, **moments}
@@ -79,7 +79,7 @@ class Adam:
         states = [self.state_of(index) for index in by_index]
         means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         adam(
-            [self._parameters[index] for index in by_index],
+            [self.parameters[index] for index in by_index],
             gradients,
             means,
             squares,

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from sf_core.algo.ranks import Ranks
@@ -51,6 +52,12 @@ class Algorithm(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from the result of `state_dict`."""
+
+    def save_experience(self, folder: Path) -> None:  # noqa: B027
+        """Write any past steps that are kept to learn from. They go beside the checkpoints, and are never shared."""
+
+    def load_experience(self, folder: Path) -> None:  # noqa: B027
+        """Go on from what `save_experience` wrote, or do without it if it is not there."""
 
 
 class AlgorithmFactory(Protocol):

@@ -17,7 +17,7 @@ class Lamb(Adam):
         """Update the parameters. A non-finite step is weighted by zero rather than skipped, to avoid a host sync."""
         beta1, beta2, finite = self.config.adam_beta1, self.config.adam_beta2, (~non_finite).float()
         for index, gradient in by_index.items():
-            weights, state = self._parameters[index], self.state_of(index)
+            weights, state = self.parameters[index], self.state_of(index)
             gradient.masked_fill_(non_finite, 0.0)
             steps = state["step"].add_(finite).clamp(min=1)
             mean = state["exp_avg"].lerp_(gradient, finite * (1 - beta1)) / (1 - beta1**steps)

@@ -40,6 +40,7 @@ class PPOConfig:
     policy_id: int = 0
     cuda: CudaConfig = CudaConfig()  # noqa: RUF009
     exploration: ExplorationConfig = ExplorationConfig()  # noqa: RUF009
+    critic_warmup_env_steps: int = 0
 
 
 class PPO(Algorithm):
@@ -107,7 +108,8 @@ class PPO(Algorithm):
             self.set_lr(scheduled_lr(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
         self._added_weight = self._floor.added_weight(rows, self.env_steps)
         bonuses = self._intrinsic.for_batch(rows, config.loss, self.env_steps)
-        on_device = self.update(replace(batch, bonuses=bonuses).to(self._device), out_of_time)
+        update = self._update_critic if self._warms_up else self.update
+        on_device = update(replace(batch, bonuses=bonuses).to(self._device), out_of_time)
         if isinstance(self.optimizer.lr, Tensor):
             on_device = on_device | {"lr": self.optimizer.lr}
         meanwhile()
@@ -143,11 +145,21 @@ class PPO(Algorithm):
                 self.train_step += order.shape[:2].numel()
                 return stats
 
-        def after_step() -> bool:
-            self.train_step += 1
-            return out_of_time()
+        return self._run_epochs(batch, order, scheduled, functools.partial(self._count_step, out_of_time))
 
-        return self._run_epochs(batch, order, scheduled, after_step)
+    @property
+    def _warms_up(self) -> bool:
+        return self.env_steps < self._config.critic_warmup_env_steps
+
+    def _update_critic(self, batch: Batch, out_of_time: Callable[[], bool]) -> dict[str, Tensor]:
+        """Update with the policy held still. Neither a CUDA graph nor the native path can do that."""
+        order = (self._minibatches().to(self._device) for _ in range(self._batching.num_epochs))
+        with self.model.holding_policy():
+            return self._run_epochs(batch, order, self._scheduled(), functools.partial(self._count_step, out_of_time))
+
+    def _count_step(self, out_of_time: Callable[[], bool]) -> bool:
+        self.train_step += 1
+        return out_of_time()
 
     def _with_static_shapes(self, batch: Batch) -> Batch:
         """Pad the final observations, whose number alone varies. The room for them grows by N at a time."""
@@ -163,7 +175,7 @@ class PPO(Algorithm):
         after_step: Callable[[], bool] = lambda: False,
     ) -> dict[str, Tensor]:
         """Take every epoch's optimiser steps, or those until `after_step` returns true."""
-        for key, normalizer in self.model.normalizers.items():
+        for key, normalizer in () if self._warms_up else self.model.normalizers.items():
             normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1), ranks=self._ranks)
 
         history, earlier = [], []
@@ -226,6 +238,8 @@ class PPO(Algorithm):
         return Scheduled(gamma, loss.exploration_loss_coeff + self._added_weight if explores else None, balance or None)
 
     def _adapt_lr(self, divergence: Tensor) -> None:
+        if self._warms_up:  # a policy that cannot move would raise the rate to its limit
+            return
         settings, lr = self._config.optimizer, torch.as_tensor(self.optimizer.lr)
         limits = settings.lr_adaptive_min, settings.lr_adaptive_max
         lr.copy_(kl_adapted_lr(lr, divergence, settings.lr_schedule_kl_threshold, *limits))

@@ -87,6 +87,29 @@ class ActorCritic(nn.Module):
         for module in self._customs:
             module.train()
 
+    @contextlib.contextmanager
+    def holding_policy(self) -> Iterator[None]:
+        """Freeze every weight that the actions depend on inside the block, so that the critic alone learns."""
+        for parameter in (held := self.policy_parameters):
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in held:
+                parameter.requires_grad_(True)
+
+    @functools.cached_property
+    def policy_parameters(self) -> list[Tensor]:
+        """The weights that the actions have a gradient for, which finds them in a custom model too."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        device = trained[0].device
+        obs = {key: torch.from_numpy(array).to(device) for key, array in self.spec.allocate(2).items()}
+        state, starts = torch.zeros(2, self.state_size, device=device), torch.zeros(2, dtype=torch.bool, device=device)
+        with self.evaluating(), torch.enable_grad():
+            outputs = self.step(obs, state, starts).actions.parameters
+            gradients = torch.autograd.grad(outputs.sum(), trained, allow_unused=True)
+        return [parameter for parameter, gradient in zip(trained, gradients, strict=True) if gradient is not None]
+
     def forward(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
         """Run the model on raw `obs`, [T, N, ...], from RNN `state`, [N, state size]. `episode_starts` is [T, N]."""
         parameters, values, state, features = self.network(self.inputs(obs), state, episode_starts)

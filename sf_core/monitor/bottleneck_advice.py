@@ -15,7 +15,7 @@ def bottleneck_advice(job: Job) -> dict[str, str]:
         SYNCING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
         STEPPING: _for_envs(job),
         ACTING: _for_acting(job),
-        LEARNING: _for_learning(job),
+        LEARNING: [*job.algorithm.advice_for_learning(job.config), _smaller_model(job)],
     }
     texts = {stage: ", or ".join(own) for stage, own in options.items()}
     return {stage: text[0].upper() + text[1:] for stage, text in texts.items()}
@@ -29,7 +29,7 @@ def _for_envs(job: Job) -> Iterator[str]:
         yield f"raise --num_workers from {layout.num_workers} to {layout.sampling_cpus}"
     else:
         yield f"raise --num_workers above {layout.num_workers} if the env waits rather than computes"
-    yield "learn more from each frame with a higher --num_epochs"
+    yield job.algorithm.advice_for_idle_learner()
 
 
 def _for_acting(job: Job) -> Iterator[str]:
@@ -40,15 +40,6 @@ def _for_acting(job: Job) -> Iterator[str]:
         yield f"raise --policy_workers_per_policy from {layout.inference_workers}"
     elif job.policies[0].learner_model.device.type == "cuda":
         yield "use --inference=worker"
-    yield _smaller_model(job)
-
-
-def _for_learning(job: Job) -> Iterator[str]:
-    batch = job.config.batch
-    if batch.num_epochs > 1:
-        yield f"lower --num_epochs from {batch.num_epochs}"
-    if batch.batch_size < 1024:
-        yield f"raise --batch_size from {batch.batch_size}"
     yield _smaller_model(job)
 
 

@@ -33,6 +33,7 @@ class Task:
     real_actions: int  # the numbers in an action that are drawn from a Gaussian
     is_new: bool  # a trained policy may have nothing left to gain, so its score need not rise
     has_rivals: bool  # nor need that of one whose opponents learn too
+    how_to_explore: str
 
 
 class Symptoms:
@@ -53,7 +54,7 @@ class Symptoms:
         self._recent.append(stats)
         self._lowest, self._highest = min(self._lowest, stats["reward_min"]), max(self._highest, stats["reward_max"])
         self._episode_ends += stats["episode_ends"]
-        self._kl_sum += stats["kl_divergence"]
+        self._kl_sum += stats.get("kl_divergence", 0.0)
         room = MOST_EPISODES - len(self._first_scores)
         self._first_scores += scores[:room]
         self._later_scores += scores[room:]
@@ -71,14 +72,16 @@ class Symptoms:
             found["no reward"] = (
                 f"No reward has been found: every step has paid {self._lowest:g}, and every episode has scored the "
                 f"same. The entropy has gone from {self._first_entropy:.2f} to {self._recent[-1]['entropy']:.2f}. "
-                "Check the env's reward. If it is only rare, add rewards for progress, or explore more with "
-                "--intrinsic_reward=on --exploration_loss_coeff=0.01."
+                "Check the env's reward. If it is only rare, add rewards for progress, or "
+                f"{task.how_to_explore}."
             )
         elif task.is_new and not task.has_rivals and _has_stalled(scores):
             found |= {name: f"The score has not risen, and {text}" for name, text in self._likeliest_cause().items()}
         return found
 
     def _likeliest_cause(self) -> dict[str, str]:
+        if "kl_divergence" not in self._recent[-1]:  # these are the faults of learning on-policy
+            return {}
         entropy, explained = (median(each[name] for each in self._recent) for name in ("entropy", "explained_variance"))
         reals, first, found = self._task.real_actions, self._first_entropy, {}
         if (divergence := self._kl_sum / self.updates) > LARGE_KL:
@@ -116,7 +119,8 @@ class Diagnosis(RunnerListener):
         for policy in job.policies:
             reals = sum(part.size for part in policy.learner_model.spec.actions.parts if part.continuous)
             is_new = not (policy.start.checkpoint or policy.start.warm_start)
-            self._symptoms.append(Symptoms(Task(frames_per_step, reals, is_new, bool(job.spec.agents))))
+            task = Task(frames_per_step, reals, is_new, bool(job.spec.agents), job.algorithm.how_to_explore)
+            self._symptoms.append(Symptoms(task))
         self._patience = min(max(job.config.run.train_for_env_steps // 2, LEAST_FRAMES), MOST_PATIENCE)
         self._reported: set[tuple[int, str]] = set()
 

@@ -33,4 +33,5 @@ class NativeActor(Actor):
             own = buffers.decisions_of(self._player, buffer, step)
             chosen = None if isinstance(own, slice) else pointer_to(own, (buffers.width,), bool)
             self._act(self._network, self._rows_of(buffer), step, chosen, self.version, self._random)
-            self._noise.apply(buffers.seen_by(self._kind, buffer), step, own, self.version)
+            if self._noise.is_on(self.version):
+                self._noise.apply(buffers.seen_by(self._kind, buffer), step, own, self.version)

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sf_core.models import kernels
-from sf_core.native.structs import SIZE_OF_STRUCTS, Learner, Network, Pointer, Trajectories
+from sf_core.native.structs import SIZE_OF_STRUCTS, Learner, Network, Pointer, SoftLearner, Trajectories
 
 
 class Functions(NamedTuple):
-    """`csrc/act.h` and `csrc/ppo.h` describe these. ctypes releases the GIL while they run."""
+    """`csrc/act.h`, `ppo.h` and `sac.h` describe these. ctypes releases the GIL while they run."""
 
     act: Callable[..., None]
     update: Callable[..., None]
+    soft_update: Callable[..., None]
 
 
 def is_compiled() -> bool:
@@ -22,8 +23,9 @@ def is_compiled() -> bool:
 
 def load_functions() -> Functions:
     to, count = ctypes.POINTER, ctypes.c_int64
-    act, update = map(kernels.c_function, Functions._fields)
+    act, update, soft_update = map(kernels.c_function, Functions._fields)
     act.argtypes = [to(Network), to(Trajectories), count, Pointer, count, to(ctypes.c_uint64)]
     update.argtypes = [to(Learner), Pointer, count, count, Pointer]
-    act.restype = update.restype = None
-    return Functions(act, update)
+    soft_update.argtypes = [to(SoftLearner), count, count, Pointer]
+    act.restype = update.restype = soft_update.restype = None
+    return Functions(act, update, soft_update)

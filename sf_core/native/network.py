@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from sf_core.envs.observations import MASK_KEY
 from sf_core.envs.spec import EnvSpec
@@ -13,21 +13,20 @@ from sf_core.models.encoders import JoinedEncoder, VectorEncoder
 from sf_core.models.network import StandardNetwork
 from sf_core.models.normalizers import Normalizer
 from sf_core.native import structs
+from sf_core.native.layers import NativeLayers
 from sf_core.native.structs import TILE, array_of, pointer_to, rows_of, working_memory
 from sf_core.sampling.rollout_buffers import Trajectories
 
 
-class NativeNetwork:
-    """A model of MLPs as a list of linear layers, each of which reads one range of features and writes another.
+class NativeNetwork(NativeLayers):
+    """An actor-critic of MLPs.
 
     The observation's fields are the first features. Outputs that are to be concatenated are placed side by side.
     """
 
     def __init__(self, model: ActorCritic) -> None:
+        super().__init__()
         self.spec: EnvSpec = model.spec
-        self.layers: list[structs.Layer] = []
-        self.gradient_starts: dict[Tensor, int] = {}  # where each parameter's begins in the whole gradient
-        self.gradient_size = self.feature_count = 0
         self._inputs = {field.key: self._new_features(field.shape[0]) for field in self.spec.observations.fields}
         observed, network = self.feature_count, cast(StandardNetwork, model.network)
 
@@ -88,10 +87,6 @@ class NativeNetwork:
             struct.mask = rows_of(rows.obs[MASK_KEY], (steps + 1, width, sum(actions.choices)), bool)
         return struct
 
-    def _new_features(self, count: int) -> range:
-        self.feature_count += count
-        return range(self.feature_count - count, self.feature_count)
-
     def _add_trunk(self, network: StandardNetwork, index: int, outputs: range | None = None) -> range:
         encoder, decoder = (
             cast(JoinedEncoder, network.trunks[index].encoder),
@@ -112,31 +107,6 @@ class NativeNetwork:
             place = outputs if activation is modules[-1] else None
             features = self._add_layer(linear.weight, linear.bias, features, place, activation.name)
         return features
-
-    def _add_layer(
-        self,
-        weight: Tensor | None,
-        bias: Tensor,
-        inputs: range,
-        outputs: range | None = None,
-        activation: str | None = None,
-    ) -> range:
-        outputs = outputs or self._new_features(len(bias))
-        layer = structs.Layer(
-            weight=None if weight is None else pointer_to(weight, (len(outputs), len(inputs))),
-            bias=pointer_to(bias, (len(outputs),)),
-            input=inputs.start,
-            inputs=len(inputs),
-            output=outputs.start,
-            outputs=len(outputs),
-            activation=structs.ACTIVATIONS.index(activation),
-            gradient=self.gradient_size,
-        )
-        self.layers.append(layer)
-        for parameter in (bias,) if weight is None else (weight, bias):
-            self.gradient_starts[parameter] = self.gradient_size
-            self.gradient_size += parameter.numel()
-        return outputs
 
     def _parts(self, outputs: range, learned: range | None) -> Iterator[structs.Part]:
         """Share out the policy head's outputs. A Gaussian's deviations follow its means, unless they are learned."""

@@ -13,7 +13,7 @@ from sf_core.learning.ppo import PPO
 from sf_core.native import structs
 from sf_core.native.library import load_functions
 from sf_core.native.network import NativeNetwork, normalizer_struct
-from sf_core.native.structs import STATISTICS, TILE, WIDEST_VECTOR, array_of, pointer_to, working_memory
+from sf_core.native.structs import STATISTICS, TILE, pointer_to, working_memory
 
 WORK_PER_CALL = 2_000_000_000  # parameters times samples: a fraction of a second, so that a stop is heard in time
 MOST_STEPS_PER_CALL = 1000
@@ -51,7 +51,7 @@ class NativePPO(PPO):
             if out_of_time():
                 break
         if self._config.optimizer.adapts_to_kl:
-            self.set_lr(self._learner.settings.learning_rate)
+            self.set_lr(self._learner.model.settings.learning_rate)
 
         with np.errstate(all="ignore"):
             means = (np.concatenate(kept) if first > earlier_steps else statistics[-1:]).mean(0)
@@ -75,28 +75,16 @@ class NativePPO(PPO):
     def _describe_learner(self) -> structs.Learner:
         """Fill in what stays the same from one update to the next."""
         config, network, spec = self._batching, self._network, self._network.spec
-        parameters = []
-        for index, parameter in enumerate(self.model.parameters()):
-            state, shape = self.optimizer.state_of(index), tuple(parameter.shape)
-            pointers = (pointer_to(each, shape) for each in (parameter, state["exp_avg"], state["exp_avg_sq"]))
-            place = parameter.numel(), network.gradient_starts[parameter]
-            parameters.append(structs.Parameter(*pointers, pointer_to(state["step"], ()), *place))
         periods = {"kl_adaptive_minibatch": 1, "kl_adaptive_epoch": config.num_batches_per_epoch}
         return structs.Learner(
-            network=network.struct,
+            model=network.trainable(self.optimizer, self.model.parameters()),
             returns_normalizer=normalizer_struct(self.model.returns_normalizer, 1),
-            parameters=array_of(parameters),
             values=working_memory(config.samples + config.trajectories),
             next_values=working_memory(config.samples),
             advantages=pointer_to(self._advantages, (config.rollout, config.trajectories)),
             returns=pointer_to(self._returns, (config.rollout, config.trajectories)),
-            gradient=working_memory(network.gradient_size + WIDEST_VECTOR),
-            transposed=working_memory(TILE, max(layer.inputs for layer in network.layers) + WIDEST_VECTOR),
-            feature_gradients=working_memory(network.feature_count, TILE),
             old_parameters=working_memory(spec.actions.parameters, TILE),
             sums=working_memory(2, network.struct.observed, dtype=torch.float64),
-            parameter_count=len(parameters),
-            gradient_size=network.gradient_size,
             batch_size=config.batch_size,
             minibatches=config.num_batches_per_epoch,
             adaptation_period=periods.get(self._config.optimizer.lr_schedule, 0),
@@ -117,4 +105,4 @@ class NativePPO(PPO):
         values = vars(config.loss) | vars(config.optimizer) | vars(config.batching)
         values |= {name: value or 0.0 for name, value in self._scheduled()._asdict().items()}
         values["learning_rate"] = float(self.optimizer.lr)
-        learner.settings = structs.Settings(*(values[field[0]] for field in structs.Settings._fields_))
+        learner.model.settings = structs.Settings(*(values[field[0]] for field in structs.Settings._fields_))

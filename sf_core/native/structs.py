@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 TILE, WIDEST_VECTOR = 64, 16
-ACTIVATIONS = (None, "relu", "elu", "tanh")
+ACTIVATIONS = (None, "relu", "elu", "tanh", "normalized_relu")
 STATISTICS = (
     *("loss", "policy_loss", "value_loss", "exploration_loss", "kl_loss", "entropy", "value", "value_delta"),
     *("kl_divergence", "ratio_mean", "fraction_clipped", "grad_norm"),
@@ -89,17 +89,36 @@ class Settings(Struct):
     )
 
 
+class Trainable(Struct):
+    _fields_ = (
+        *(("network", Network), ("settings", Settings)),
+        *_fields(Pointer, "parameters gradient transposed feature_gradients"),
+        *_fields(ctypes.c_int64, "parameter_count gradient_size"),
+    )
+
+
 class Learner(Struct):
     _fields_ = (
-        *(("network", Network), ("returns_normalizer", Normalizer), ("settings", Settings), ("rows", Trajectories)),
-        *_fields(Pointer, "final_obs final_samples bonuses parameters values next_values advantages returns gradient"),
-        *_fields(Pointer, "transposed feature_gradients old_parameters sums"),
-        *_fields(ctypes.c_int64, "final_count parameter_count gradient_size batch_size minibatches adaptation_period"),
+        *(("model", Trainable), ("returns_normalizer", Normalizer), ("rows", Trajectories)),
+        *_fields(Pointer, "final_obs final_samples bonuses values next_values advantages returns old_parameters sums"),
+        *_fields(ctypes.c_int64, "final_count batch_size minibatches adaptation_period"),
         ("divergence_sum", ctypes.c_double),
     )
 
 
-SIZE_OF_STRUCTS = sum(map(ctypes.sizeof, (Learner, Layer, Part, Parameter)))
+class SoftLearner(Struct):
+    _fields_ = (
+        *_fields(Trainable, "actor critics temperature"),
+        ("target_critics", Network),
+        *_fields(Pointer, "target_parameters obs next_obs"),
+        *_fields(Rows, "actions noise next_noise"),
+        *_fields(Pointer, "rewards discounts"),
+        *_fields(ctypes.c_int64, "batch_size policy_delay"),
+        *_fields(ctypes.c_double, "target_entropy target_rate"),
+    )
+
+
+SIZE_OF_STRUCTS = sum(map(ctypes.sizeof, (Learner, SoftLearner, Layer, Part, Parameter)))
 
 
 def pointer_to(values: np.ndarray | Tensor, shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> Pointer:
@@ -120,9 +139,9 @@ def rows_of(values: np.ndarray | Tensor, shape: tuple[int, ...], dtype: npt.DTyp
     return Rows(_pointer(flat.ctypes.data, flat), flat.strides[0], shape[-1], array.itemsize == 1)
 
 
-def array_of(structs: Iterable[Struct]) -> Pointer:
-    """Copy one or more structs of a type into a C array."""
-    kept = list(structs)
+def array_of(structs: Iterable[Struct | Pointer]) -> Pointer:
+    """Copy one or more structs or pointers of a type into a C array."""
+    kept: list[Any] = list(structs)
     array = (type(kept[0]) * len(kept))(*kept)
     return _pointer(ctypes.addressof(array), (array, kept))
 

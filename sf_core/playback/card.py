@@ -10,6 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from sf_core.config.algorithms import PPO, SAC
 from sf_core.config.playback import PushConfig
 from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import is_label
@@ -18,6 +19,7 @@ from sf_core.playback.hub import plain_name
 
 VIDEO_NAME = "replay.mp4"  # the name that the Hub shows as a preview
 CURVE_NAME = "learning_curve.png"
+ALGORITHM_TITLES = {PPO: "asynchronous PPO", SAC: "SAC"}
 OWN_CODE = """
 The env or the model is its author's own code, which is not stored here. In place of `sample-forge`, run a script that
 passes that code to `sf_core.main`.
@@ -32,12 +34,13 @@ def model_card(
     files: Collection[str],  # the others in the repository
     wanted: PushConfig,
     needs_code: bool = False,
+    algo: str = PPO,
 ) -> str:
     """Compose the repository's README.md: the Hub's metadata, the scores, and the commands that use the agent."""
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
     tags += [] if is_label(env) else [_dataset(env)]
     results = [_leaderboard_entry(env, episodes)] if episodes else None
-    metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name="APPO", eval_results=results)
+    metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name=algo, eval_results=results)
 
     named = [f"--env={env}"] if env.isprintable() and not is_label(env) else []
     run = shlex.join([f"--experiment={repository.rpartition('/')[2]}", *named])
@@ -47,13 +50,16 @@ def model_card(
     curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if CURVE_NAME in files else ""
     title = " ".join(env.replace("`", "'").split())
     caveat = OWN_CODE if needs_code and not wanted.enjoy_script else ""
+    trained = (
+        f"Trained with {ALGORITHM_TITLES[algo]} for {env_steps:,} frames" if env_steps else "Cloned from demonstrations"
+    )
     return f"""---
 {metadata.to_yaml()}
 ---
 
 # An agent for `{title}`
 
-Trained with asynchronous PPO for {env_steps:,} frames, and published with sample-forge.{video}
+{trained}, and published with sample-forge.{video}
 
 {_scores(episodes) if episodes else ""}{curve}## Use it
 
@@ -63,7 +69,7 @@ that folder. Then download the agent, and watch it or train it further:
 ```sh
 {shlex.join(["sample-forge", "pull", repository])}
 {enjoy} {run}
-{train} {run} --train_for_env_steps={2 * env_steps}
+{train} {run} --train_for_env_steps={2 * env_steps or 1_000_000}
 ```
 {caveat}"""
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,8 +70,8 @@ class _Recorded(gym.Wrapper):
 
 def open_collection(
     settings: Settings, wanted: CollectConfig, env: Env, custom: CustomParts
-) -> Generator[Transitions, None, None]:
-    """Load the policy and return a generator of batches.
+) -> tuple[EnvSpec, Generator[Transitions, None, None]]:
+    """Load the policy, and return the env's spec and a generator of batches.
 
     This function is not a generator itself, so that bad input raises at once and not at the first batch.
     """
@@ -80,7 +81,7 @@ def open_collection(
     if spec.num_agents > 1 or spec.agents or options != for_one_env(options):
         raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
     make_env = settings.env_factory(env, options)
-    return _batches(model.to(device), spec, make_env, wanted, device)
+    return spec, _batches(model.to(device), spec, make_env, wanted, device)
 
 
 def _batches(
@@ -94,7 +95,7 @@ def _batches(
             with own_randomness(own):
                 envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own, device=device))
         playing = Evaluation(envs, [model], [math.inf] * envs.width, wanted.eval_deterministic, seed)
-        while True:
+        for _ in range(0, wanted.steps or sys.maxsize, wanted.rollout * envs.width):
             predictions = []
             with own_randomness(seed := seed + 1):
                 for _ in range(wanted.rollout):

@@ -1,7 +1,6 @@
 """The `export` command: a run's policy as an ONNX file."""
 
 import contextlib
-import dataclasses
 import logging
 import warnings
 from collections.abc import Iterator
@@ -34,7 +33,7 @@ def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: Custo
     checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
     if "spaces" in checkpoint:
         stored = EnvSpec.from_plain(checkpoint["spaces"])
-        spec = dataclasses.replace(stored, rescale_actions=settings.config.model.rescale_actions)
+        spec = stored.for_model(settings.config.model)
         model = agent_for_spec(settings, checkpoint, spec, custom)
     else:
         require_trust(settings)

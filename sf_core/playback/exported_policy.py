@@ -51,7 +51,7 @@ class ExportedPolicy(nn.Module):
         rows = (output.actions.mode() if self._deterministic else output.actions.sample())[0]
         widths = [sum(part.columns for part in action_parts(leaf)) for _, leaf in self._actions]
         pairs = zip(self._actions, rows.split(widths, 1), strict=True)
-        actions = [_decoded(leaf, columns, self._spec.rescale_actions) for (_, leaf), columns in pairs]
+        actions = [_decoded(leaf, columns, self._spec) for (_, leaf), columns in pairs]
         return actions + [output.state] * bool(self.model.state_size)
 
 
@@ -72,12 +72,13 @@ def _arranged(field: ObservationField, value: Tensor) -> Tensor:
     return value.float().reshape(-1, *field.shape)
 
 
-def _decoded(space: Any, columns: Tensor, rescale: bool) -> Tensor:
+def _decoded(space: Any, columns: Tensor, spec: EnvSpec) -> Tensor:
     """Convert the model's action columns for one leaf space to the env's actions, [batch, *space.shape]."""
     values, dtype = columns.reshape(-1, *space.shape), _blank((), space.dtype).dtype
     if not isinstance(space, spaces.Box):
         return (values.long() + torch.tensor(np.asarray(getattr(space, "start", 0)).tolist())).to(dtype)
-    *numbers, is_whole = box_mapping(space, rescale)
+    *numbers, is_whole = box_mapping(space, spec.rescale_actions)
+    values = values.tanh() if spec.squash_actions else values
     centre, radius, low, high = (torch.tensor(np.asarray(each).tolist(), dtype=torch.float64) for each in numbers)
     values = torch.minimum(torch.maximum(centre + radius * values.double(), low), high)
     return (values.round() if is_whole else values).to(dtype)

@@ -160,7 +160,7 @@ def open_policy(
         raise UsageError("This checkpoint does not store its spaces. Pass observation_space= and action_space=.")
     masked = stored is not None and stored.mask_in_info
     observation_space = ObservationKeys.of(config).select(observation_space)
-    spec = EnvSpec(observation_space, action_space, mask_in_info=masked, rescale_actions=config.rescale_actions)
-    model = load_agent(checkpoint, spec.with_grids(config.grid_keys), config, encoder_names, custom)
+    spec = EnvSpec(observation_space, action_space, mask_in_info=masked).for_model(config)
+    model = load_agent(checkpoint, spec, config, encoder_names, custom)
     seed = seed_or_random(playing.seed)
     return Policy(model, config.critic_obs_keys, choose_device(playing.device), seed)

@@ -67,8 +67,8 @@ class Publication:
         for number, path in enumerate(inside):
             files[f".summary/0/events.out.tfevents.{number:010d}"] = path.read_bytes()
         needs_code = is_label(env) or any(part != "extra_head" for part in self.checkpoint.get("custom_parts", ()))
-        frames = self.checkpoint["env_steps"]
-        card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code)
+        frames, algo = self.checkpoint["env_steps"], self._settings.config.algorithm.algo
+        card = model_card(self._to.repository, env, frames, episodes, files, self._wanted, needs_code, algo)
         log.info("Published %s", hub.upload(self._to, files | {"README.md": card.encode()}, REPLACED))
 
 

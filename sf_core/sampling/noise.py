@@ -31,9 +31,12 @@ class CorrelatedNoise:
                 self._gaussians.append((own, means, log_stddevs))
             column, parameter = column + part.columns, parameter + part.size * (1 + part.continuous)
 
+    def is_on(self, version: int) -> bool:
+        return bool(self._gaussians) and version < self._config.noise_correlation_steps
+
     def apply(self, rows: Trajectories[np.ndarray], step: int, chosen: np.ndarray | slice, version: int) -> None:
         """Change the actions that were just sampled at `step` for the `chosen` trajectories, in place."""
-        if not (step and self._gaussians and version < self._config.noise_correlation_steps):
+        if not (step and self.is_on(version)):
             return
         kept = faded(self._config.noise_correlation, max(version, 0) / self._config.noise_correlation_steps)
         follows = ~(rows.idle[step - 1] | rows.episode_starts[step])

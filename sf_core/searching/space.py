@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import optuna
 
+from sf_core.config.algorithms import PPO, SAC, algorithm_named
 from sf_core.config.flags import Flag
 from sf_core.config.resolve import check_known_flags
 from sf_core.errors import UsageError
@@ -14,7 +15,7 @@ from sf_core.sweeping.plan import parse_choices
 from sf_core.sweeping.trial import BUDGETS
 
 # Every combination is valid, with or without an RNN: each rollout divides each batch size.
-BUILT_IN: dict[str, object] = {
+PPO_SPACE: dict[str, object] = {
     "learning_rate": "5e-5:5e-3",
     "lr_schedule": ["constant", "linear_decay"],
     "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
@@ -25,6 +26,13 @@ BUILT_IN: dict[str, object] = {
     "rollout": [16, 32, 64],
     "batch_size": [64, 128, 256, 512, 1024],
 }
+SAC_SPACE: dict[str, object] = {
+    "learning_rate": "2e-4:4e-3",
+    "gamma": [0.95, 0.98, 0.99, 0.995],
+    "target_entropy_per_action": "-2:0",
+    "batch_size": [64, 128, 256],
+}
+BUILT_IN = {PPO: PPO_SPACE, SAC: SAC_SPACE}
 SET_BY_THE_SEARCH = {"env", "experiment", "train_dir", "restart_behavior", "seed", "summary_every_env_steps", *BUDGETS}
 LOG_SCALE_RATIO = 10
 
@@ -89,8 +97,9 @@ Space = dict[str, Range | Choices]
 
 
 def parse_space(written: Mapping[str, Any] | None, flags: Mapping[str, Flag], fixed: Mapping[str, Any]) -> Space:
-    """Read --search_space. Without one, take the built-in space less the flags that are `fixed`."""
-    written = written or {name: values for name, values in BUILT_IN.items() if name not in fixed}
+    """Read --search_space. Without one, take the algorithm's built-in space less the flags that are `fixed`."""
+    built_in = BUILT_IN[algorithm_named(fixed.get("algo"))]
+    written = written or {name: values for name, values in built_in.items() if name not in fixed}
     if not written:
         raise UsageError("Every flag that is tuned by default is given a value. Leave some out, or add --search_space.")
     check_known_flags(written, flags)

@@ -1,9 +1,10 @@
 """The description of one training run, from which its workers are built."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sf_core.config.sections import Config
+from sf_core.config.sections import BatchConfig, Config
+from sf_core.envs.demonstrations import Demonstration, Recording
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.experiment.checkpoint_format import CheckpointFormat
@@ -14,6 +15,7 @@ from sf_core.native.choice import NativeChoice
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.rank import Rank
 from sf_core.sampling.policy_mapping import PolicyMapping
+from sf_core.training.algorithm_plan import AlgorithmPlan
 from sf_core.training.callback import TrainingRun
 from sf_core.training.layout import Layout
 from sf_core.workers.model_factory import ModelFactory
@@ -27,6 +29,7 @@ class UserCode:
     eval_env: Env | None = None
     custom: CustomParts = CustomParts()  # noqa: RUF009
     callback: Callable[[TrainingRun], object] | None = None
+    demonstrations: Recording | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Job:
     """A run with everything decided. In its `config`, nothing is left to be sized or drawn."""
 
     config: Config
+    algorithm: AlgorithmPlan
     layout: Layout
     make_env: CloudpickledEnvFactory
     spec: EnvSpec
@@ -54,9 +58,15 @@ class Job:
     rank: Rank
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
+    demonstrations: Sequence[Demonstration] = ()
     full_restarts: int = 0  # so far, within this command
     first_env: int = 0  # the envs of lower ranks come before
     all_envs: int | None = None  # of all ranks, if there are several
+
+    @property
+    def batch(self) -> BatchConfig:
+        """The shape of the batch that a learner gathers from the envs."""
+        return self.algorithm.collected_batch(self.config, self.spec)
 
     @property
     def frames_per_step(self) -> int:

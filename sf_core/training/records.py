@@ -21,7 +21,7 @@ def summary_period(job: Job) -> int:
     config = job.config
     if config.saving.summary_every_env_steps is not None:
         return config.saving.summary_every_env_steps
-    batch = config.batch.samples * job.rank.size * job.frames_per_step
+    batch = job.batch.samples * job.rank.size * job.frames_per_step
     return batch * min(math.ceil(config.run.train_for_env_steps / POINTS / batch), MOST_BATCHES_PER_POINT)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.keys import ObservationKeys
 from sf_core.envs.probe import probe_env
 from sf_core.envs.seeds import seed_global_generators
 from sf_core.envs.spec import EnvSpec
@@ -41,8 +40,7 @@ class ProbeWorker(Worker):
     def start(self) -> Iterator[str]:
         yield "trying the env"
         seed_global_generators(0)  # so that its signature is the same in every run
-        rescales, keys = self._config.rescale_actions, ObservationKeys.of(self._config)
-        self.event_loop.report(Probed(probe_env(self._make_env, rescales, self._device, keys)))
+        self.event_loop.report(Probed(probe_env(self._make_env, self._config, self._device)))
 
 
 @dataclass(frozen=True)

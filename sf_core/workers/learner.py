@@ -173,7 +173,7 @@ class LearnerWorker(Worker):
         if stats is None:
             self._warn_of_skip()
         else:
-            self._seconds_per_step = (time.thread_time() - began) / (self.algorithm.train_step - version_before)
+            self._seconds_per_step = (time.thread_time() - began) / max(1, self.algorithm.train_step - version_before)
         return stats
 
     def _release(self, buffers: Iterable[int]) -> None:

@@ -52,7 +52,7 @@ def test_the_score_is_the_whole_games_while_learning_stops_at_each_life():
     def make_env():
         return make_atari_env("atari_spaceinvaders", AtariOptions())
 
-    spec, random = probe_env(make_env, True), np.random.default_rng(0)
+    spec, random = probe_env(make_env), np.random.default_rng(0)
     envs, out = EnvBatch(spec, 1), StepOutputs.allocate(spec, 1)
     envs.add(make_env, EnvContext())
     rewards, ends, finished = [], 0, []

@@ -19,7 +19,7 @@ def test_cartpole_is_learned_on_a_pool_and_played_on_gymnasiums_env(capsys):
 
 def test_a_pooled_atari_game_is_scored_whole_and_learned_from_life_by_life():
     make_env = env_factory("atari_spaceinvaders", AtariOptions(envpool=True, env_agents=2))
-    spec = probe_env(make_env, True)
+    spec = probe_env(make_env)
     envs, out = EnvBatch(spec, 1), StepOutputs.allocate(spec, 2)
     envs.add(make_env, EnvContext(seed=1))
     random, ends, points, steps, episodes = np.random.default_rng(0), 0, 0, 0, {}

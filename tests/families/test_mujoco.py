@@ -19,7 +19,7 @@ SIZES = {"mujoco_ant": (27, 8), "mujoco_hopper": (11, 3), "mujoco_walker": (17, 
 
 @pytest.mark.parametrize("name", IDS)
 def test_every_task_starts_quietly(name, capfd):
-    spec = probe_env(lambda: make_mujoco_env(name, MujocoOptions()), True)
+    spec = probe_env(lambda: make_mujoco_env(name, MujocoOptions()))
     sizes = (*spec.observation_space.shape, *spec.action_space.shape)
     assert sizes == SIZES.get(name, sizes) and spec.can_draw
     assert capfd.readouterr() == ("", "") and not list(Path().iterdir())

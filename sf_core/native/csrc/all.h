@@ -35,6 +35,7 @@ USE(TARGET)
 #include "targets.h"
 #include "adam.h"
 #include "ppo.h"
+#include "sac.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

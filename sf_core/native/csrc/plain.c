@@ -17,4 +17,6 @@ int usable_versions(void) {
 }
 
 /* It differs from Python's if the library was built from other sources. */
-int size_of_structs(void) { return sizeof(Learner) + sizeof(Layer) + sizeof(Part) + sizeof(Parameter); }
+int size_of_structs(void) {
+    return sizeof(Learner) + sizeof(SoftLearner) + sizeof(Layer) + sizeof(Part) + sizeof(Parameter);
+}

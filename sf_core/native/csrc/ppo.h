@@ -9,8 +9,8 @@ typedef struct {
 
 /* Compare the tile's policy with the one that acted, as distributions.h describes. */
 static void compare_policies(const Learner *learner, Comparison *sums, const int64_t *samples, int64_t count) {
-    const Network *network = &learner->network;
-    Feature *features = network->features, *gradients = learner->feature_gradients;
+    const Network *network = &learner->model.network;
+    Feature *features = network->features, *gradients = learner->model.feature_gradients;
     Feature *old = learner->old_parameters, *action = network->actions;
     Feature *allowed = learner->rows.mask.data ? network->mask : NULL;
     gather(old, learner->rows.action_parameters, samples, count);
@@ -36,12 +36,12 @@ static void compare_policies(const Learner *learner, Comparison *sums, const int
 
 /* Complete the gradient of the policy's outputs, given that of each log-probability. The padding's becomes zero. */
 static void add_policy_gradient(const Learner *learner, const float *of_log_prob, const float *weights, int64_t count) {
-    const Network *network = &learner->network;
+    const Network *network = &learner->model.network;
     const Feature *slope = learner->old_parameters;
     for (const Part *part = network->parts; part < network->parts + network->part_count; part++)
         for (int64_t k = 0; k < part->size * (1 + part->continuous); k++, slope++) {
             int64_t feature = k < part->size ? part->first + k : part->log_stddevs + k - part->size;
-            float *restrict gradient = learner->feature_gradients[feature];
+            float *restrict gradient = learner->model.feature_gradients[feature];
             EACH_SAMPLE gradient[s] = weights[s] ? weights[s] * (gradient[s] + of_log_prob[s] * (*slope)[s]) : 0;
         }
 }
@@ -49,10 +49,10 @@ static void add_policy_gradient(const Learner *learner, const float *of_log_prob
 /* Add a tile's share to the gradient and to the statistics. */
 static void learn_from_tile(const Learner *learner, Minibatch minibatch, const int64_t *samples, int64_t count,
                             float *statistics) {
-    const Network *network = &learner->network;
-    const Settings settings = learner->settings;
+    const Network *network = &learner->model.network;
+    const Settings settings = learner->model.settings;
     forward(network, network->layer_count, learner->rows.obs, samples, count);
-    memset(learner->feature_gradients + network->observed, 0,
+    memset(learner->model.feature_gradients + network->observed, 0,
            (network->feature_count - network->observed) * sizeof(Feature));
     Comparison policy = {.entropy_weight = -settings.exploration_loss_coeff,
                          .divergence_weight = settings.kl_loss_coeff};
@@ -64,7 +64,7 @@ static void learn_from_tile(const Learner *learner, Minibatch minibatch, const i
         returns[s] = learner->returns[samples[s]], weights[s] = minibatch.weight;
     }
     const float *values = network->features[network->value];
-    float *restrict of_value = learner->feature_gradients[network->value];
+    float *restrict of_value = learner->model.feature_gradients[network->value];
     float highest = 1 + settings.ppo_clip_ratio, lowest = 1 / highest;
     float value_clip = settings.ppo_clip_value, value_weight = settings.value_loss_coeff;
     EACH_SAMPLE {
@@ -92,7 +92,7 @@ static void learn_from_tile(const Learner *learner, Minibatch minibatch, const i
         statistics[term] += minibatch.weight * sum_of(terms[term], whole_vectors(count));
     }
     add_policy_gradient(learner, of_log_prob, weights, count);
-    backward(learner, count);
+    backward(&learner->model, count, OF_WEIGHTS);
 }
 
 /* Take one optimiser step. It drops the invalid ones from `samples`. */
@@ -104,29 +104,29 @@ static void learn_from_minibatch(const Learner *learner, int64_t *samples, float
     double mean = total / fmax(count, 1);
     for (int64_t i = 0; i < count; i++) squares += pow(learner->advantages[samples[i]] - mean, 2);
     Minibatch minibatch = {1 / fmax(count, 1), mean,
-                           fmax(sqrt(squares / fmax(count - 1, 1)), learner->settings.advantage_floor)};
+                           fmax(sqrt(squares / fmax(count - 1, 1)), learner->model.settings.advantage_floor)};
 
-    memset(learner->gradient, 0, learner->gradient_size * sizeof(float));
+    memset(learner->model.gradient, 0, learner->model.gradient_size * sizeof(float));
     memset(statistics, 0, STATISTICS * sizeof(float));
     for (int64_t first = 0; first < count; first += TILE)
         learn_from_tile(learner, minibatch, samples + first, tile_size(count - first), statistics);
-    statistics[GRAD_NORM] = adam_step(learner, statistics[LOSS]);
+    statistics[GRAD_NORM] = adam_step(&learner->model, statistics[LOSS]);
 }
 
 /* Take `steps` steps of an update, from its step `first` on. `order` is [steps, batch_size], and is overwritten.
    `statistics` is [steps, STATISTICS]. */
 void EXPORTED(update)(Learner *learner, int64_t *order, int64_t first, int64_t steps, float *statistics) {
     const Trajectories *rows = &learner->rows;
-    for (int64_t field = 0; !first && field < learner->network.field_count; field++)
-        update_normalizer(&learner->network.normalizers[field], rows->obs[field], NULL, rows->steps * rows->width,
+    for (int64_t field = 0; !first && field < learner->model.network.field_count; field++)
+        update_normalizer(&learner->model.network.normalizers[field], rows->obs[field], NULL, rows->steps * rows->width,
                           learner->sums);
     for (int64_t step = first; step < first + steps; step++, order += learner->batch_size, statistics += STATISTICS) {
-        if (!step || (learner->settings.recompute_values && step % learner->minibatches == 0))
+        if (!step || (learner->model.settings.recompute_values && step % learner->minibatches == 0))
             compute_targets(learner, !step);
         learn_from_minibatch(learner, order, statistics);
         learner->divergence_sum += statistics[KL_DIVERGENCE];
         if (learner->adaptation_period && (step + 1) % learner->adaptation_period == 0) {
-            adapt_learning_rate(&learner->settings, learner->divergence_sum / learner->adaptation_period);
+            adapt_learning_rate(&learner->model.settings, learner->divergence_sum / learner->adaptation_period);
             learner->divergence_sum = 0;
         }
     }

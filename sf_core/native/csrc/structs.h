@@ -7,7 +7,7 @@
 #define TILE 64
 typedef float Feature[TILE];
 
-enum { IDENTITY, RELU, ELU, TANH };
+enum { IDENTITY, RELU, ELU, TANH, NORMALIZED_RELU };
 enum { LOSS, POLICY_LOSS, VALUE_LOSS, EXPLORATION_LOSS, KL_LOSS, ENTROPY, VALUE, VALUE_DELTA, KL_DIVERGENCE,
        RATIO_MEAN, FRACTION_CLIPPED, GRAD_NORM, STATISTICS };
 
@@ -26,7 +26,8 @@ typedef struct {
 } Normalizer;
 
 /* A linear layer and its activation. It reads `inputs` features from `input` on, and writes `outputs` from `output` on.
-   `gradient` is where its weight's gradient, and then its bias's, begins in the whole gradient. */
+   `gradient` is where its weight's gradient, and then its bias's, begins in the whole gradient.
+   With NORMALIZED_RELU it is only RMS normalisation and ReLU: it has no weight, and `bias` is each feature's gain. */
 typedef struct {
     const float *weight, *bias;
     int64_t input, inputs, output, outputs, activation, gradient;
@@ -69,20 +70,41 @@ typedef struct {
     double adam_beta1, adam_beta2, adam_eps, max_grad_norm, recompute_values;
 } Settings;
 
+/* A network with its optimiser, and the working memory of its backward pass. */
 typedef struct {
     Network network;
-    Normalizer returns_normalizer;
     Settings settings;
+    Parameter *parameters;
+    float *gradient, *transposed;
+    Feature *feature_gradients;
+    int64_t parameter_count, gradient_size;
+} Trainable;
+
+typedef struct {
+    Trainable model;
+    Normalizer returns_normalizer;
     Trajectories rows;
     Rows *final_obs; /* of the episodes that were truncated, at `final_samples` */
     int64_t *final_samples;
     float *bonuses; /* the intrinsic reward of each sample, or null */
-    Parameter *parameters;
     /* Working memory. The first four have an element for each sample, and `values` has a last step too. */
-    float *values, *next_values, *advantages, *returns, *gradient, *transposed;
-    Feature *feature_gradients, *old_parameters;
+    float *values, *next_values, *advantages, *returns;
+    Feature *old_parameters;
     double *sums;
-    int64_t final_count, parameter_count, gradient_size, batch_size, minibatches;
+    int64_t final_count, batch_size, minibatches;
     int64_t adaptation_period; /* the steps between two adaptations of the learning rate, or 0 */
     double divergence_sum;     /* since the last one */
 } Learner;
+
+/* sac/sac.py. The critics' features begin with the actor's inputs and the action, and end with their two values. */
+typedef struct {
+    Trainable actor, critics, temperature; /* the last has one parameter, and no network */
+    Network target_critics;
+    float **target_parameters; /* in the order of the critics' own */
+    /* The minibatches of all the updates, end to end. */
+    Rows *obs, *next_obs;
+    Rows actions, noise, next_noise;
+    float *rewards, *discounts;
+    int64_t batch_size, policy_delay;
+    double target_entropy, target_rate;
+} SoftLearner;

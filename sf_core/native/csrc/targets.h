@@ -14,15 +14,15 @@ static void evaluate(const Network *network, const Rows *obs, int64_t first, int
 
 static void compute_targets(const Learner *learner, int is_first) {
     const Trajectories *rows = &learner->rows;
-    const Settings settings = learner->settings;
+    const Settings settings = learner->model.settings;
     const Normalizer *normalizer = &learner->returns_normalizer;
     int64_t width = rows->width, samples = rows->steps * width;
 
     memcpy(learner->values, rows->values, samples * sizeof(float));
-    evaluate(&learner->network, rows->obs, settings.recompute_values ? 0 : samples, samples + width, learner->values,
-             NULL);
+    evaluate(&learner->model.network, rows->obs, settings.recompute_values ? 0 : samples, samples + width,
+             learner->values, NULL);
     memcpy(learner->next_values, learner->values + width, samples * sizeof(float));
-    evaluate(&learner->network, learner->final_obs, 0, learner->final_count, learner->next_values,
+    evaluate(&learner->model.network, learner->final_obs, 0, learner->final_count, learner->next_values,
              learner->final_samples);
 
     for (int64_t i = samples - 1; i >= 0; i--) {

@@ -26,7 +26,7 @@ from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 def batches_of(env, rollout, policies=1, on_fault=None):
     """Two envs are sampled for 90 steps or so. Yields each policy's model and batches, of two trajectories."""
-    spec = probe_env(env, True)
+    spec = probe_env(env)
     mapping, envs = make_policy_mapping(PoliciesConfig(num_policies=policies), spec), EnvBatch(spec, 2, on_fault)
     models = [ActorCritic(spec.kinds[0], ModelConfig(use_rnn=True, rnn_size=2)) for _ in range(policies)]
     slots = RolloutBuffers(spec, 4, rollout, envs.width, 1, 1, policies)
@@ -109,7 +109,7 @@ def test_turns_are_remembered_and_late_rewards_teach(capsys):
     train_quickly("toy_games:Secrets", 8000, **flags)
     assert run_command("enjoy", env="toy_games:Secrets", eval_deterministic=True, max_num_episodes=30) == 0
     assert average_reward(capsys.readouterr().out) == 1
-    assert probe_env(Secrets, True).num_agents == 2
+    assert probe_env(Secrets).num_agents == 2
 
 
 def test_unlike_agents_get_a_policy_each_and_are_published_together(hub):

@@ -29,7 +29,7 @@ from sf_core.envs.probe import probe_env
 
 def one_step(make):
     """What the sampler is told of an env's first step."""
-    spec = probe_env(make, True)
+    spec = probe_env(make)
     (envs := EnvBatch(spec, 1)).add(make, EnvContext())
     out = StepOutputs.allocate(spec, spec.num_agents)
     return out, envs.step(np.zeros((spec.num_agents, spec.action_columns), np.float32), out), envs

@@ -24,7 +24,7 @@ def vector(make_env, mode, count=4, kind=SyncVectorEnv):
 
 def transitions(make_env, count, steps):
     """For each slot, what would be learned from: (observation, reward, terminated, final observation if truncated)."""
-    spec = probe_env(make_env, True)
+    spec = probe_env(make_env)
     envs = EnvBatch(spec, count)
     for index in range(count):
         envs.add(make_env, EnvContext(seed=10 + index * spec.num_agents))

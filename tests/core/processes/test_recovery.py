@@ -80,7 +80,7 @@ class Breaks(Counter):
 @pytest.mark.parametrize("how", ["raise", "final", "reward"])
 @pytest.mark.parametrize(("at", "valid"), [(1, "01111111"), (3, "00011111"), (5, "11100111"), (8, "11111100")])
 def test_a_broken_episode_is_neither_scored_nor_learned_from(how, at, valid):
-    spec, faults = probe_env(Counter, True), []
+    spec, faults = probe_env(Counter), []
     slots, envs = RolloutBuffers(spec, 0, 8, 2, 1, 1), EnvBatch(spec, 2, lambda text, _: faults.append(text))
     for index, seed in enumerate((4, 2)):
         envs.add(lambda: Breaks(how, at), EnvContext(env_index=index, seed=seed))

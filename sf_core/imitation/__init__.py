@@ -1,0 +1,1 @@
+"""Learning from demonstrations: reading and writing them, and behaviour cloning."""

@@ -1,0 +1,105 @@
+"""The replay buffer, and its file."""
+
+import itertools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from sf_core.envs.demonstrations import Demonstration
+from sf_core.envs.spec import EnvSpec
+from sf_core.experiment.atomic import writing
+from sf_core.learning.batcher import Batch
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "replay_buffer.npy"
+
+
+def transition_dtype(spec: EnvSpec) -> np.dtype:
+    """Describe one step. Observations are raw, with their fields side by side, and actions are in -1 to 1."""
+    obs = np.float32, (sum(field.shape[0] for field in spec.observations.fields),)
+    action = np.float32, (spec.actions.columns,)
+    ends = [(name, np.float32) for name in ("reward", "terminated", "truncated")]
+    return np.dtype([("obs", *obs), ("action", *action), ("next_obs", *obs), *ends])
+
+
+def columns_of_fields(spec: EnvSpec) -> dict[str, slice]:
+    """Return where each field lies in a stored observation."""
+    fields = spec.observations.fields
+    bounds = itertools.pairwise(itertools.accumulate((field.shape[0] for field in fields), initial=0))
+    return {field.key: slice(*own) for field, own in zip(fields, bounds, strict=True)}
+
+
+def transitions_of_batch(batch: Batch, spec: EnvSpec) -> np.ndarray:
+    """Return a batch's valid steps. The one that a time limit cut short leads to its episode's final observation."""
+    rows = batch.trajectories
+    obs, steps = _joined(rows.obs, spec), np.empty(tuple(rows.valid.shape), transition_dtype(spec))
+    steps["obs"], steps["action"], steps["next_obs"] = obs[:-1], rows.actions.tanh(), obs[1:]
+    steps["next_obs"][batch.final_steps.numpy(), batch.final_columns.numpy()] = _joined(batch.final_obs, spec)
+    steps["reward"], steps["terminated"], steps["truncated"] = rows.rewards, rows.terminated, rows.truncated
+    return steps[rows.valid.numpy()]
+
+
+def transitions_of_demonstration(episode: Demonstration, spec: EnvSpec) -> np.ndarray:
+    """Return an episode's steps. Without a final observation, the last one is of use only if it ends the task."""
+    obs, steps = _joined(episode.obs, spec), np.zeros(len(episode), transition_dtype(spec))
+    steps["obs"], steps["action"], steps["reward"] = obs[: len(steps)], np.tanh(episode.actions), episode.rewards
+    steps["next_obs"][: len(obs) - 1] = obs[1:]
+    steps["terminated"][-1] = episode.terminated
+    return steps if episode.terminated else steps[: len(obs) - 1]
+
+
+def _joined(obs: Mapping[str, object], spec: EnvSpec) -> np.ndarray:
+    return np.concatenate([np.asarray(obs[field.key]) for field in spec.observations.fields], -1)
+
+
+class ReplayBuffer:
+    """The latest `capacity` steps, in one array that is allocated once."""
+
+    def __init__(self, dtype: np.dtype, capacity: int) -> None:
+        self._steps, self._added = np.empty(capacity, dtype), 0
+
+    def __len__(self) -> int:
+        return min(self._added, len(self._steps))
+
+    def add(self, steps: np.ndarray) -> None:
+        """Add steps, each in place of the oldest once the buffer is full."""
+        steps = steps[-len(self._steps) :]
+        start = self._added % len(self._steps)
+        fitting = min(len(steps), len(self._steps) - start)
+        self._steps[start : start + fitting], self._steps[: len(steps) - fitting] = steps[:fitting], steps[fitting:]
+        self._added += len(steps)
+
+    def sample(self, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Draw steps uniformly, with replacement."""
+        return self._steps.take(random.integers(len(self), size=shape))
+
+    def save(self, folder: Path) -> None:
+        """Write the steps, oldest first, as one NumPy array. They go straight from the buffer, with no copy."""
+        oldest = self._added % len(self._steps) if self._added > len(self._steps) else 0
+        header = np.lib.format.header_data_from_array_1_0(self._steps[: len(self)])
+        with writing(folder / FILE_NAME, "Make room on that disk.") as temporary, temporary.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(
+                part.view(np.uint8).data for part in (self._steps[oldest : len(self)], self._steps[:oldest])
+            )
+
+    def load(self, folder: Path) -> bool:
+        """Replace the contents with the newest of the saved steps that fit. Return whether there were any to use."""
+        if not (path := folder / FILE_NAME).is_file():
+            return False
+        try:
+            steps = np.lib.format.open_memmap(path, mode="r")[-len(self._steps) :]
+            if steps.dtype != self._steps.dtype or steps.ndim != 1:
+                raise ValueError("its steps do not fit this env")
+            if not np.isfinite([(numbers := steps.view(np.float32)).min(), numbers.max()]).all():
+                raise ValueError("it holds numbers that are not finite")
+        except Exception as error:  # damage can surface as nearly any error
+            log.warning("%s cannot be loaded (%s). It is kept as %s.", path, error, f"{path.stem}.damaged")
+            path.replace(path.with_suffix(".damaged"))
+            return False
+        self._added = 0
+        self.add(steps)
+        return True

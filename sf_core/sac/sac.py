@@ -1,0 +1,287 @@
+"""The SAC update (Haarnoja et al. 2018), with normalised critics."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sf_core.algo.ranks import ALONE, Ranks
+from sf_core.algo.schedules import scheduled_lr
+from sf_core.config.algorithms import SacConfig
+from sf_core.config.flags import build_section
+from sf_core.config.sections import LossConfig, OptimizerConfig
+from sf_core.envs.demonstrations import Demonstration
+from sf_core.errors import RunError
+from sf_core.learning.adam import Adam
+from sf_core.learning.algorithm import Algorithm, NonFiniteUpdate
+from sf_core.learning.batcher import Batch
+from sf_core.learning.screening import Screening
+from sf_core.learning.targets import scaled_rewards
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.inputs import Inputs
+from sf_core.models.layers import concatenate
+from sf_core.sac.critics import Critics
+from sf_core.sac.replay_buffer import (
+    ReplayBuffer,
+    columns_of_fields,
+    transition_dtype,
+    transitions_of_batch,
+    transitions_of_demonstration,
+)
+from sf_core.sac.squashing import squashed_sample
+
+log = logging.getLogger(__name__)
+
+REFILL_STEPS = 5000  # that a resumed run gathers before it learns, if it has lost its replay buffer
+POLICY_DELAY = 2  # updates of the critics for each of the actor
+TARGET_RATE = 0.01  # at which the target critics follow the critics
+UPDATES_PER_CALL = 16  # so that a stop is heard in time
+USUAL_REWARDS_PER_UNIT = 10.0  # of a Q value, so that the first weights and temperature suit rewards of any size
+FIRST_TEMPERATURE, TEMPERATURE_OPTIMIZER = 0.01, OptimizerConfig(learning_rate=3e-3, max_grad_norm=0)
+
+
+@dataclass(frozen=True)
+class SACConfig:
+    """The parts of a run's config that SAC reads."""
+
+    sac: SacConfig
+    loss: LossConfig
+    optimizer: OptimizerConfig
+    batch_size: int
+    env_step_budget: int
+    critic_warmup_env_steps: int = 0
+    frameskip: int = 1
+
+
+class Minibatches(NamedTuple):
+    """Everything that some updates learn from, each [updates, batch, ...]. Rewards are in the critics' units."""
+
+    obs: Any  # these are NumPy arrays, or on the device, tensors
+    actions: Any
+    rewards: Any
+    discounts: Any
+    next_obs: Any
+    noise: Any  # standard normal, for sampling the policy
+    next_noise: Any
+
+
+class SAC(Algorithm):
+    """Soft Actor-Critic. The model is the actor, and its value head is fitted to the critics for `Policy.value`."""
+
+    def __init__(
+        self,
+        model: ActorCritic,
+        config: SACConfig,
+        device: torch.device,
+        seed: int = 0,
+        demonstrations: Sequence[Demonstration] = (),
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.model, self._config, self._device = model.to(device), config, device
+        self._screening = Screening(model, config.loss)
+        self._random, self._columns = np.random.default_rng(seed), columns_of_fields(model.spec)
+        actions = model.spec.actions.columns
+        self._target_entropy = config.sac.target_entropy_per_action * actions
+        inputs = max(columns.stop for columns in self._columns.values())
+        self.critics = Critics(inputs + actions, config.sac.critic_mlp_layers).to(device)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_temperature = torch.tensor(math.log(FIRST_TEMPERATURE), device=device, requires_grad=True)
+        self.optimizer = Adam(model.parameters(), config.optimizer)
+        self._critic_optimizer = Adam(self.critics.parameters(), config.optimizer)
+        self._temperature_optimizer = Adam([self.log_temperature], TEMPERATURE_OPTIMIZER)
+        self._reward_squares = self._reward_count = self._updates_owed = 0.0
+        self._last_statistics = torch.zeros(1, 4, device=device)  # for a batch that pays for no update
+        self._refill_to = 0  # steps that the buffer must hold before the next update
+        self.buffer = ReplayBuffer(transition_dtype(model.spec), config.sac.replay_buffer_size)
+        for episode in demonstrations:
+            self._remember(transitions_of_demonstration(episode, model.spec))
+
+    def screen(self, batch: Batch) -> None:
+        self._screening(batch)
+
+    def set_lr(self, lr: float) -> None:
+        self.optimizer.lr = self._critic_optimizer.lr = lr
+
+    def set_hyperparameters(self, values: Mapping[str, object]) -> None:
+        loss = build_section(LossConfig, {**vars(self._config.loss), **values})
+        optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
+        self._config = replace(self._config, loss=loss, optimizer=optimizer)
+        self.optimizer.config = self._critic_optimizer.config = optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "critics": _copied(self.critics.state_dict()),
+            "target_critics": _copied(self.target_critics.state_dict()),
+            "log_temperature": self.log_temperature.item(),
+            "critic_moments": _copied(self._critic_optimizer.state_dict()["state"]),
+            "temperature_moments": _copied(self._temperature_optimizer.state_dict()["state"]),
+            "counts": [self._reward_squares, self._reward_count, self._updates_owed],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.critics.load_state_dict(state["critics"])
+        self.target_critics.load_state_dict(state["target_critics"])
+        self.log_temperature.data.fill_(float(state["log_temperature"]))
+        self._critic_optimizer.load_moments(state["critic_moments"])
+        self._temperature_optimizer.load_moments(state["temperature_moments"])
+        self._reward_squares, self._reward_count, self._updates_owed = counts = list(map(float, state["counts"]))
+        if not all(0 <= count < math.inf for count in counts):
+            raise ValueError(counts)
+
+    def save_experience(self, folder: Path) -> None:
+        if len(self.buffer):
+            self.buffer.save(folder)
+
+    def load_experience(self, folder: Path) -> None:
+        if not self.buffer.load(folder) and self.env_steps:
+            config = self._config
+            self._refill_to = min(REFILL_STEPS, self.env_steps // config.frameskip, config.sac.replay_buffer_size)
+            log.warning(
+                "The run has no replay buffer to resume, as after a download. "
+                f"Learning waits until the policy has filled a new one with {self._refill_to:,} steps."
+            )
+
+    def learn(
+        self,
+        batch: Batch,
+        meanwhile: Callable[[], None] = lambda: None,
+        out_of_time: Callable[[], bool] = lambda: False,
+    ) -> dict[str, float] | None:
+        """Add the batch to the replay buffer, take the updates that it pays for, and return statistics."""
+        rows, config = batch.trajectories, self._config
+        steps = transitions_of_batch(batch, self.model.spec)
+        lags = self.train_step - rows.policy_versions.numpy()[rows.valid.numpy()]
+        meanwhile()
+        if not len(steps):
+            return None
+        settings, warms_up = config.optimizer, self.env_steps < config.critic_warmup_env_steps
+        self.set_lr(scheduled_lr(settings.lr_schedule, settings.learning_rate, self.env_steps / config.env_step_budget))
+        self._remember(steps)
+        self.env_steps += len(steps) * config.frameskip
+        self._updates_owed += len(steps) * config.sac.updates_per_step * (len(self.buffer) >= self._refill_to)
+
+        statistics = [self._last_statistics]
+        while updates := min(int(self._updates_owed), UPDATES_PER_CALL):
+            statistics.append(self.update(self._sample(updates), warms_up))
+            self._updates_owed -= updates
+            if out_of_time():
+                break
+        losses = torch.cat(statistics[1:] or statistics)
+        on_device = {"critic_loss": losses[:, 0].mean(), **self._fit_value_head()}
+        *values, total = torch.stack([*on_device.values(), losses.sum()]).tolist()
+        if not all(map(math.isfinite, (*values, total))):
+            raise self._diagnose()
+        self._last_statistics = losses
+        return dict(zip(on_device, values, strict=True)) | {
+            "lr": float(self.optimizer.lr),
+            "replay_buffer_steps": len(self.buffer),
+            "version_diff_min": int(lags.min()),
+            "version_diff_avg": float(lags.mean()),
+            "version_diff_max": int(lags.max()),
+            "reward_min": float(steps["reward"].min()),
+            "reward_max": float(steps["reward"].max()),
+            "episode_ends": float((steps["terminated"] + steps["truncated"]).sum()),
+        }
+
+    def update(self, minibatches: Minibatches, holds_actor: bool) -> Tensor:
+        """Update on each minibatch. Returns [updates, 4]: the critics' loss and gradient norm, then the actor's."""
+        statistics = torch.zeros(len(minibatches.rewards), 4, device=self._device)
+        for row, *parts in zip(statistics, *map(self._tensor, minibatches), strict=True):
+            minibatch, self.train_step = Minibatches(*parts), self.train_step + 1
+            row[:2] = self._update_critics(minibatch)
+            if self.train_step % POLICY_DELAY == 0 and not holds_actor:
+                row[2:] = self._update_actor(minibatch)
+        return statistics
+
+    def _remember(self, steps: np.ndarray) -> None:
+        """Store steps, and count each once in the statistics of observations and rewards."""
+        self.buffer.add(steps)
+        for key, columns in self._columns.items():
+            self.model.normalizers[key].update(self._tensor(steps["obs"][:, columns]))
+        rewards = scaled_rewards(torch.from_numpy(steps["reward"].copy()), self._config.loss)
+        self._reward_squares += rewards.double().square().sum().item()
+        self._reward_count += len(steps)
+
+    @property
+    def _reward_unit(self) -> float:
+        return USUAL_REWARDS_PER_UNIT * (math.sqrt(self._reward_squares / max(self._reward_count, 1)) or 1.0)
+
+    def _sample(self, updates: int) -> Minibatches:
+        steps, loss = self.buffer.sample(self._random, (updates, self._config.batch_size)), self._config.loss
+        ended = steps["terminated"] if loss.value_bootstrap else steps["terminated"] + steps["truncated"]
+        rewards = scaled_rewards(torch.from_numpy(steps["reward"].copy()), loss).numpy() / self._reward_unit
+        noise = self._random.standard_normal((2, *steps["action"].shape), np.float32)
+        return Minibatches(steps["obs"], steps["action"], rewards, loss.gamma * (1 - ended), steps["next_obs"], *noise)
+
+    def _update_critics(self, minibatch: Minibatches) -> Tensor:
+        with torch.no_grad():
+            next_values, log_probs, _ = self._criticise_policy(
+                self.target_critics, minibatch.next_obs, minibatch.next_noise
+            )
+            soft_values = next_values - self.log_temperature.exp() * log_probs
+            targets = torch.addcmul(minibatch.rewards, minibatch.discounts, soft_values)
+        loss = (self.critics(_flat(self._inputs(minibatch.obs)), minibatch.actions) - targets).square().mean()
+        norm = self._critic_optimizer.step(loss)
+        self.critics.normalize_weights()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.target_critics.parameters()), list(self.critics.parameters()), TARGET_RATE)
+        return torch.stack([loss.detach(), norm])
+
+    def _update_actor(self, minibatch: Minibatches) -> Tensor:
+        values, log_probs, _ = self._criticise_policy(
+            self.critics.requires_grad_(False), minibatch.obs, minibatch.noise
+        )
+        loss = (self.log_temperature.detach().exp() * log_probs - values).mean()
+        norm = self.optimizer.step(loss)
+        self.critics.requires_grad_(True)
+        self._temperature_optimizer.step(self.log_temperature * (-log_probs.detach().mean() - self._target_entropy))
+        return torch.stack([loss.detach(), norm])
+
+    def _fit_value_head(self) -> dict[str, Tensor]:
+        """Take one step towards the critics' values, which leaves the actions as they are. Return statistics."""
+        minibatch, normalizer = self._sample(1), self.model.returns_normalizer
+        with self.model.holding_policy():
+            obs, noise = self._tensor(minibatch.obs[0]), self._tensor(minibatch.noise[0])
+            values, log_probs, estimates = self._criticise_policy(self.target_critics, obs, noise)
+            values = values.detach() * self._reward_unit
+            normalizer.update(values[:, None])
+            if estimates.requires_grad:  # a custom model's value may have no weight of its own
+                self.optimizer.step((estimates - normalizer(values)).square().mean())
+        return {"value": values.mean(), "entropy": -log_probs.mean(), "temperature": self.log_temperature.exp()}
+
+    def _criticise_policy(self, critics: Critics, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Sample the policy. Returns the lower Q values, the log-probabilities and the value head's outputs."""
+        inputs, starts = self._inputs(obs), torch.zeros(1, len(obs), dtype=torch.bool, device=self._device)
+        output = self.model.network(inputs, obs.new_zeros(len(obs), 0), starts)
+        actions, log_probs = squashed_sample(output.parameters[0], self.model.spec.actions.parts, noise)
+        return critics(_flat(inputs), actions).amin(0), log_probs, output.values[0]
+
+    def _inputs(self, obs: Tensor) -> Inputs:
+        return Inputs({key: obs[:, own].contiguous() for key, own in self._columns.items()}, self.model.normalizers)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.copy()).to(self._device)
+
+    def _diagnose(self) -> Exception:
+        for name, tensor in (*self.model.state_dict().items(), *self.critics.state_dict().items()):
+            if not tensor.isfinite().all():
+                return RunError(f"The model's {name} is not finite, so these weights are discarded.")
+        return NonFiniteUpdate("a loss of SAC was not finite. Lower --learning_rate, or check the model's arithmetic.")
+
+
+def _flat(obs: Inputs) -> Tensor:
+    return concatenate(list(obs.values()), 1)
+
+
+def _copied(tree: Any) -> Any:
+    """Copy nested dicts of tensors to the CPU."""
+    if isinstance(tree, Tensor):
+        return tree.detach().to("cpu", copy=True)
+    return {key: _copied(value) for key, value in tree.items()}

@@ -1,0 +1,160 @@
+"""SAC's arithmetic and its replay buffer, against plain references."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import distributions
+
+from sf_core.config.algorithms import SacConfig
+from sf_core.config.sections import LossConfig, ModelConfig, OptimizerConfig
+from sf_core.envs.actions import ActionPart
+from sf_core.envs.demonstrations import Demonstration
+from sf_core.envs.spec import EnvSpec
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.sac.native import NativeSAC
+from sf_core.sac.replay_buffer import FILE_NAME, ReplayBuffer, transition_dtype, transitions_of_demonstration
+from sf_core.sac.sac import SAC, SACConfig
+from sf_core.sac.squashing import squashed_sample
+
+PLAIN = EnvSpec(spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2, 3)))
+NESTED = EnvSpec(
+    spaces.Dict(place=spaces.Box(-9, 9, (19,)), kind=spaces.Discrete(3)),
+    spaces.Dict(arm=spaces.Box(10, 20, (2,)), grip=spaces.Box(0, 1, (1,))),
+)
+
+
+def episode(spec, steps, seed=0, terminated=True, final=True):
+    random = np.random.default_rng(seed)
+    obs = {
+        key: (3 * random.random(array.shape)).astype(array.dtype) for key, array in spec.allocate(steps + final).items()
+    }
+    actions = random.standard_normal((steps, spec.actions.columns), np.float32)
+    return Demonstration(obs, actions, random.standard_normal(steps, np.float32), terminated)
+
+
+def make_sac(kind=SAC, spec=PLAIN, device="cpu", batch_size=16, critics=(20, 33), max_grad_norm=0.0, **model):
+    torch.manual_seed(1)
+    optimizer = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=max_grad_norm)
+    config = SACConfig(SacConfig(critic_mlp_layers=critics), LossConfig(gamma=0.9), optimizer, batch_size, 1000)
+    actor = ActorCritic(spec, ModelConfig(**{"encoder_mlp_layers": (9, 17), "adaptive_stddev": True} | model))
+    return kind(actor, config, torch.device(device), 0, [episode(spec, 10, seed) for seed in range(4)])
+
+
+def weights_of(sac):
+    modules = sac.model, sac.critics, sac.target_critics
+    return [each.detach().cpu() for module in modules for each in module.parameters()] + [
+        sac.log_temperature.detach().cpu()
+    ]
+
+
+def test_the_squashed_density_is_pytorchs():
+    parameters, noise = torch.randn(50, 6) / 2, torch.randn(50, 3)
+    actions, log_probs = squashed_sample(parameters, [ActionPart(2, True), ActionPart(1, True)], noise)
+    gaussian = distributions.Normal(parameters[:, [0, 1, 4]].double(), parameters[:, [2, 3, 5]].double().exp())
+    squashed = distributions.TransformedDistribution(gaussian, distributions.TanhTransform())
+    expected = (gaussian.mean + gaussian.stddev * noise).tanh()
+    torch.testing.assert_close((actions, log_probs), (expected.float(), squashed.log_prob(expected).sum(1).float()))
+
+
+def test_the_density_and_its_gradient_are_finite_at_a_mean_of_20():
+    parameters = torch.tensor([[20.0, 0.0], [-20.0, 0.0]], requires_grad=True)
+    _, log_probs = squashed_sample(parameters, [ActionPart(1, True)], torch.zeros(2, 1))
+    log_probs.sum().backward()
+    assert log_probs.tolist() == pytest.approx([40 - np.log(4) - 0.9189385] * 2)
+    assert parameters.grad.tolist() == [[2, -1], [-2, -1]]
+
+
+def test_the_losses_are_those_of_the_paper():
+    sac = make_sac(normalize_input=False)
+    sac.log_temperature.data.fill_(np.log(0.3))
+    sac.set_lr(0.0)
+    sac.critics.normalize_weights()
+    minibatches, sac.train_step = sac._sample(1), 1
+    obs, actions, rewards, discounts, next_obs, noise, next_noise = (torch.tensor(each[0]) for each in minibatches)
+
+    def soft_value(critics, obs, noise):
+        means, log_stddevs = sac.model.step({"obs": obs}, obs[:, :0], obs[:, 0] > 99).actions.parameters[0].chunk(2, 1)
+        drawn = means + log_stddevs.exp() * noise
+        density = distributions.Normal(means, log_stddevs.exp()).log_prob(drawn) - (1 - drawn.tanh() ** 2).log()
+        return torch.minimum(*critics(obs, drawn.tanh())) - 0.3 * density.sum(1)
+
+    targets = rewards + discounts * soft_value(sac.target_critics, next_obs, next_noise)
+    expected = ((sac.critics(obs, actions) - targets) ** 2).mean(), -soft_value(sac.critics, obs, noise).mean()
+    assert sac.update(minibatches, False)[0, ::2].tolist() == pytest.approx(
+        [each.item() for each in expected], rel=1e-3
+    )
+    assert sac._target_entropy == -6 and set(discounts.tolist()) <= {0, np.float32(0.9)}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"nonlinearity": "relu", "actor_critic_share_weights": True, "batch_size": 128},
+        {"spec": NESTED, "batch_size": 70, "critics": (16,), "max_grad_norm": 0.1},
+        {"spec": NESTED, "adaptive_stddev": False, "critic_obs_keys": ("kind",), "batch_size": 3, "critics": ()},
+    ],
+)
+def test_the_native_updates_are_pytorchs(case, every_native_version):
+    reference, native = make_sac(**case), make_sac(NativeSAC, **case)
+    before = [each.clone() for each in weights_of(native)]
+    for holds_actor in (True, False):
+        expected, found = (each.update(each._sample(5), holds_actor) for each in (reference, native))
+        torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-4)
+        assert torch.equal(before[0], weights_of(native)[0]) == holds_actor
+    torch.testing.assert_close(weights_of(native), weights_of(reference), rtol=1e-3, atol=2e-4)
+
+
+def test_a_gpu_updates_as_the_cpu_does(gpu):
+    reference, on_gpu = make_sac(spec=NESTED), make_sac(spec=NESTED, device=gpu)
+    for each in (reference, on_gpu):
+        each.update(each._sample(2), False)
+        each._fit_value_head()
+    torch.testing.assert_close(weights_of(on_gpu), weights_of(reference), rtol=1e-3, atol=2e-4)
+
+
+def test_the_stored_state_continues_the_same_updates():
+    first, second = make_sac(), make_sac()
+    first.update(first._sample(4), False)
+    second.model.load_state_dict(first.model.state_dict())
+    second.optimizer.load_moments(first.optimizer.state_dict()["state"])
+    second.load_state_dict(first.state_dict())
+    minibatches = first._sample(4)
+    for each in (first, second):
+        each.update(minibatches, False)
+    torch.testing.assert_close(weights_of(second), weights_of(first), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_buffer_and_its_file_hold_the_latest_steps_in_order(seed, tmp_path):
+    random, dtype = np.random.default_rng(seed), transition_dtype(PLAIN)
+    capacity, later_capacity = random.integers(1, 30, 2)
+    buffer, added = ReplayBuffer(dtype, capacity), 0
+    for count in random.integers(1, 20, random.integers(1, 5)):
+        steps = np.zeros(count, dtype)
+        steps["reward"], added = np.arange(added, added + count), added + count
+        buffer.add(steps)
+    buffer.save(tmp_path)
+    kept = list(range(added))[-capacity:]
+    assert np.load(tmp_path / FILE_NAME, allow_pickle=False)["reward"].tolist() == kept
+    later = ReplayBuffer(dtype, later_capacity)
+    assert later.load(tmp_path) and set(later.sample(random, (2000,))["reward"]) == set(kept[-later_capacity:])
+
+
+@pytest.mark.parametrize("damage", ["cut", "pickle", "other env", "NaN"])
+def test_a_bad_file_is_set_aside_and_never_unpickled(damage, tmp_path):
+    steps, path = np.zeros(5, transition_dtype(NESTED if damage == "other env" else PLAIN)), tmp_path / FILE_NAME
+    steps["reward"][2] = np.nan if damage == "NaN" else 0
+    np.save(path, np.array([print], object) if damage == "pickle" else steps)
+    path.write_bytes(contents := path.read_bytes()[: -9 if damage == "cut" else None])
+    buffer = ReplayBuffer(transition_dtype(PLAIN), 10)
+    assert not buffer.load(tmp_path) and not len(buffer) and path.with_suffix(".damaged").read_bytes() == contents
+
+
+@pytest.mark.parametrize(("terminated", "final", "kept"), [(False, True, 4), (False, False, 3), (True, False, 4)])
+def test_a_demonstration_gives_only_steps_whose_outcome_is_known(terminated, final, kept):
+    recorded = episode(PLAIN, 4, terminated=terminated, final=final)
+    steps = transitions_of_demonstration(recorded, PLAIN)
+    assert steps["terminated"].tolist() == [0] * (kept - 1) + [terminated]
+    assert np.array_equal(steps["next_obs"][: 3 + final], recorded.obs["obs"][1:])
+    assert np.array_equal(steps["action"], np.tanh(recorded.actions[:kept]))
