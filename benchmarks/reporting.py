@@ -2,13 +2,14 @@
 
 import csv
 import functools
+import json
 import math
 import os
 import platform
 import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -20,9 +21,10 @@ from sf_core.experiment.summaries import Point, read_curve
 from sf_core.processes.cpus import Cpus
 
 ROOT = Path(__file__).resolve().parents[1]
+NOT_RUN = "not run"
 PICTURES = ROOT / "docs"
 PAGES = (
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "defaults")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "defaults", "algorithms")),
     ROOT / "benchmarks" / "README.md",
 )
 
@@ -30,6 +32,18 @@ PAGES = (
 def run_command(command: str, run_dir: Path, *flags: str) -> None:
     place = [f"--train_dir={run_dir.parent}", f"--experiment={run_dir.name}"]
     subprocess.run([sys.executable, "-m", "sf_core", command, *place, *flags], check=True, stdout=subprocess.DEVNULL)
+
+
+def remembered(path: Path, measure: Callable[[], dict[str, float]]) -> None:
+    """Measure and keep the result as JSON, unless it is there already."""
+    if not path.exists():
+        print(path, result := measure(), flush=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result))
+
+
+def kept_results(folder: Path) -> list[dict[str, float]]:
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 
 
 def evaluate(run_dir: Path, episodes: int) -> list[float]:
@@ -55,7 +69,7 @@ def describe_machine() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
     kind = "with" if has_native_bfloat16() else "without"
-    return f"{Cpus.detect().usable} CPUs of an {name} {kind} native bfloat16"
+    return f"{(cpus := Cpus.detect().usable)} CPU{'s' * (cpus > 1)} of an {name} {kind} native bfloat16"
 
 
 def with_standard_error(values: Sequence[float], digits: int) -> str:
@@ -84,6 +98,14 @@ def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point
     figure.supylabel("Mean reward in training", size="medium")
     figure.savefig(PICTURES / file_name)
     return f"![Training reward against frames]({file_name})"
+
+
+def with_earlier_cells(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A table that keeps what the manual has in each cell that is `NOT_RUN`, for a benchmark that is run in parts."""
+    lines = [line for page in PAGES for line in page.read_text().splitlines() if line.startswith("| ")]
+    earlier = {tuple(cells[:2]): cells for line in lines if len(cells := line[2:-2].split(" | ")) == len(header)}
+    pairs = (zip(row, earlier.get(tuple(row[:2]), row), strict=True) for row in rows)
+    return table(header, [[old if new == NOT_RUN else new for new, old in pair] for pair in pairs])
 
 
 def write_section(name: str, *paragraphs: str) -> None:

@@ -4,10 +4,11 @@
 
 It needs gymnasium[box2d], minigrid, mujoco and popgym. PYTHON is that of a virtual environment with those and
 stable-baselines3. Keep the machine otherwise idle. Each result is kept in --train_dir, so the script can be stopped
-and started again, or run on a few --envs at a time. The tables have whatever is there.
+and started again, or run on a few --envs at a time. A cell with no result there stays as it is.
 """
 
 import argparse
+import functools
 import json
 import subprocess
 import sys
@@ -16,7 +17,16 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from reporting import ROOT, describe_machine, run_command, table, write_section
+from reporting import (
+    NOT_RUN,
+    ROOT,
+    describe_machine,
+    kept_results,
+    remembered,
+    run_command,
+    with_earlier_cells,
+    write_section,
+)
 
 import sf_core
 
@@ -76,9 +86,8 @@ def train_baselines(task: Task, seed: int, python: str) -> dict[str, float]:
 
 
 def cell(task: Task, folder: Path) -> str:
-    results = [json.loads(path.read_text()) for path in folder.glob("*.json")]
-    if not results:
-        return "not run"
+    if not (results := kept_results(folder)):
+        return NOT_RUN
     passed = sum(result["score"] >= task.solved for result in results)
     score, seconds = (median(result[name] for result in results) for name in ("score", "seconds"))
     return f"{passed} of {len(results)}: {round(score, 2 if abs(task.solved) < 10 else None)} in {seconds:.0f} s"
@@ -90,7 +99,7 @@ def write_table(section: str, tasks: list[Task], tools: list[str], train_dir: Pa
         + [cell(task, train_dir / task.name / FOLDERS[tool]) for tool in tools]
         for task in tasks
     ]
-    write_section(section, table(["Env", "Steps", "Solved at", *tools], rows), f"On {describe_machine()}.")
+    write_section(section, with_earlier_cells(["Env", "Steps", "Solved at", *tools], rows), f"On {describe_machine()}.")
 
 
 def main() -> None:
@@ -106,16 +115,10 @@ def main() -> None:
     for seed in range(1, arguments.seeds + 1):
         for task, tool in runs:
             run_dir = arguments.train_dir / task.name / FOLDERS[tool] / str(seed)
-            is_wanted = FOLDERS[tool] in arguments.tools and any(part in task.name for part in arguments.envs)
-            if not is_wanted or (path := run_dir.with_suffix(".json")).exists():
-                continue
-            if tool == BASELINES:
-                result = train_baselines(task, seed, arguments.baselines)
-            else:
-                result = train_ours(task, seed, run_dir, *["--preset=basic"] * (tool == BASIC))
-            print(task.name, FOLDERS[tool], seed, result, flush=True)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(result))
+            ours = functools.partial(train_ours, task, seed, run_dir, *["--preset=basic"] * (tool == BASIC))
+            theirs = functools.partial(train_baselines, task, seed, arguments.baselines)
+            if FOLDERS[tool] in arguments.tools and any(part in task.name for part in arguments.envs):
+                remembered(run_dir.with_suffix(".json"), theirs if tool == BASELINES else ours)
     for section, (tasks, tools) in tables.items():
         write_table(section, tasks, tools, arguments.train_dir)
 

@@ -31,6 +31,13 @@ class SacConfig:
 
     updates_per_step: float = flag(1.0, "Updates of the critics for each step of an env.", above=0, at_most=1000)
     replay_buffer_size: int = flag(1_000_000, "The most steps that are kept to learn from again.", at_least=1)
+    replay_recency: float = flag(
+        2.0,
+        "A step's chance to be drawn is its place in the buffer to this power. 0: all alike.",
+        at_least=0,
+        at_most=100,
+    )
+    n_step: int = flag(3, "The rewards that a critic's target adds up, within one rollout.", at_least=1, at_most=100)
     critic_mlp_layers: tuple[int, ...] = flag(
         (256, 256), "Layers of each of the two critics.", inherit=Inherit.FIXED, at_least=1, at_most=16_384
     )

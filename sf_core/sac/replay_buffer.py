@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,13 @@ FILE_NAME = "replay_buffer.npy"
 
 
 def transition_dtype(spec: EnvSpec) -> np.dtype:
-    """Describe one step. Observations are raw, with their fields side by side, and actions are in -1 to 1."""
+    """Describe one step. Observations are raw, with their fields side by side, and actions are in -1 to 1.
+
+    `continues` is 1 if the next record is the next step of the same episode.
+    """
     obs = np.float32, (sum(field.shape[0] for field in spec.observations.fields),)
     action = np.float32, (spec.actions.columns,)
-    ends = [(name, np.float32) for name in ("reward", "terminated", "truncated")]
+    ends = [(name, np.float32) for name in ("reward", "terminated", "truncated", "continues")]
     return np.dtype([("obs", *obs), ("action", *action), ("next_obs", *obs), *ends])
 
 
@@ -33,13 +37,15 @@ def columns_of_fields(spec: EnvSpec) -> dict[str, slice]:
 
 
 def transitions_of_batch(batch: Batch, spec: EnvSpec) -> np.ndarray:
-    """Return a batch's valid steps. The one that a time limit cut short leads to its episode's final observation."""
+    """Return a batch's valid steps, env by env. One that a time limit cut short leads to the final observation."""
     rows = batch.trajectories
     obs, steps = _joined(rows.obs, spec), np.empty(tuple(rows.valid.shape), transition_dtype(spec))
     steps["obs"], steps["action"], steps["next_obs"] = obs[:-1], rows.actions.tanh(), obs[1:]
     steps["next_obs"][batch.final_steps.numpy(), batch.final_columns.numpy()] = _joined(batch.final_obs, spec)
     steps["reward"], steps["terminated"], steps["truncated"] = rows.rewards, rows.terminated, rows.truncated
-    return steps[rows.valid.numpy()]
+    steps["continues"] = rows.valid.roll(-1, 0) & ~(rows.terminated | rows.truncated)
+    steps["continues"][-1] = 0
+    return steps.T[rows.valid.numpy().T]
 
 
 def transitions_of_demonstration(episode: Demonstration, spec: EnvSpec) -> np.ndarray:
@@ -48,11 +54,22 @@ def transitions_of_demonstration(episode: Demonstration, spec: EnvSpec) -> np.nd
     steps["obs"], steps["action"], steps["reward"] = obs[: len(steps)], np.tanh(episode.actions), episode.rewards
     steps["next_obs"][: len(obs) - 1] = obs[1:]
     steps["terminated"][-1] = episode.terminated
-    return steps if episode.terminated else steps[: len(obs) - 1]
+    steps = steps if episode.terminated else steps[: len(obs) - 1]
+    steps["continues"][:-1] = 1
+    return steps
 
 
 def _joined(obs: Mapping[str, object], spec: EnvSpec) -> np.ndarray:
     return np.concatenate([np.asarray(obs[field.key]) for field in spec.observations.fields], -1)
+
+
+class Stretches(NamedTuple):
+    """Runs of consecutive steps: the first and last of each, their rewards, and how many steps each has."""
+
+    first: np.ndarray
+    last: np.ndarray
+    rewards: np.ndarray  # [steps, ...], and 0 beyond the last
+    lengths: np.ndarray
 
 
 class ReplayBuffer:
@@ -72,9 +89,21 @@ class ReplayBuffer:
         self._steps[start : start + fitting], self._steps[: len(steps) - fitting] = steps[:fitting], steps[fitting:]
         self._added += len(steps)
 
-    def sample(self, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        """Draw steps uniformly, with replacement."""
-        return self._steps.take(random.integers(len(self), size=shape))
+    def draw(self, random: np.random.Generator, shape: tuple[int, ...], recency: float) -> np.ndarray:
+        """Draw indices, each with a chance that is its place from the oldest to the power of `recency`."""
+        places = (len(self) * random.random(shape) ** (1 / (1 + recency))).astype(np.int64)
+        return (self._added + places.clip(max=len(self) - 1)) % len(self)
+
+    def stretches(self, indices: np.ndarray, length: int) -> Stretches:
+        """Follow each index for `length` steps, or until its episode or rollout ends."""
+        rewards, counts = np.zeros((length, *indices.shape), np.float32), np.zeros(indices.shape, np.float32)
+        last, goes_on = indices, np.ones(indices.shape, bool)
+        for step in range(length):
+            if step:
+                goes_on &= self._steps["continues"][last] == 1
+                last = (last + goes_on) % len(self)
+            rewards[step], counts = self._steps["reward"][last] * goes_on, counts + goes_on
+        return Stretches(self._steps.take(indices), self._steps.take(last), rewards, counts)
 
     def save(self, folder: Path) -> None:
         """Write the steps, oldest first, as one NumPy array. They go straight from the buffer, with no copy."""

@@ -214,11 +214,16 @@ class SAC(Algorithm):
         return USUAL_REWARDS_PER_UNIT * (math.sqrt(self._reward_squares / max(self._reward_count, 1)) or 1.0)
 
     def _sample(self, updates: int) -> Minibatches:
-        steps, loss = self.buffer.sample(self._random, (updates, self._config.batch_size)), self._config.loss
-        ended = steps["terminated"] if loss.value_bootstrap else steps["terminated"] + steps["truncated"]
-        rewards = scaled_rewards(torch.from_numpy(steps["reward"].copy()), loss).numpy() / self._reward_unit
-        noise = self._random.standard_normal((2, *steps["action"].shape), np.float32)
-        return Minibatches(steps["obs"], steps["action"], rewards, loss.gamma * (1 - ended), steps["next_obs"], *noise)
+        """Draw minibatches of n-step transitions."""
+        sac, loss = self._config.sac, self._config.loss
+        indices = self.buffer.draw(self._random, (updates, self._config.batch_size), sac.replay_recency)
+        first, last, each_reward, lengths = self.buffer.stretches(indices, sac.n_step)
+        weights = loss.gamma ** np.arange(sac.n_step, dtype=np.float32) / self._reward_unit
+        rewards = np.einsum("s,sub->ub", weights, scaled_rewards(torch.from_numpy(each_reward), loss).numpy())
+        ended = last["terminated"] if loss.value_bootstrap else last["terminated"] + last["truncated"]
+        discounts = loss.gamma**lengths * (1 - ended)
+        noise = self._random.standard_normal((2, *first["action"].shape), np.float32)
+        return Minibatches(first["obs"], first["action"], rewards, discounts, last["next_obs"], *noise)
 
     def _update_critics(self, minibatch: Minibatches) -> Tensor:
         with torch.no_grad():

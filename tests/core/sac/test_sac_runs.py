@@ -77,6 +77,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(truncates, value):
         lambda: SteadyBox(5, truncates),
         800,
         gamma=0.9,
+        n_step=1 + truncates,
         updates_per_step=8,
         learning_rate=3e-3,
         lr_schedule="linear_decay",
@@ -105,6 +106,8 @@ def test_a_vector_envs_resets_never_enter_the_buffer():
     assert (steps["reward"] == 1).all() and steps["terminated"].sum() == steps["truncated"].sum() == 16
     going_on = steps[steps["terminated"] == 0]
     assert np.array_equal(going_on["next_obs"][:, 1], going_on["obs"][:, 1] + 1)
+    (linked,) = steps["continues"].nonzero()
+    assert len(linked) > 50 and np.array_equal(steps["next_obs"][linked, 1], steps["obs"][linked + 1, 1])
 
 
 @pytest.mark.parametrize("ratio", [0.03, 2.5])
@@ -223,7 +226,7 @@ def test_a_search_tunes_its_own_flags():
         (
             Aim,
             {"replay_buffer_size": 10**7},
-            "10,000,000 steps needs 229 MiB, and 100 MiB .* Lower --replay_buffer_size",
+            "10,000,000 steps needs 267 MiB, and 100 MiB .* Lower --replay_buffer_size",
         ),
     ],
 )

@@ -84,7 +84,7 @@ def test_the_losses_are_those_of_the_paper():
     assert sac.update(minibatches, False)[0, ::2].tolist() == pytest.approx(
         [each.item() for each in expected], rel=1e-3
     )
-    assert sac._target_entropy == -6 and set(discounts.tolist()) <= {0, np.float32(0.9)}
+    assert sac._target_entropy == -6
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,28 @@ def test_the_buffer_and_its_file_hold_the_latest_steps_in_order(seed, tmp_path):
     kept = list(range(added))[-capacity:]
     assert np.load(tmp_path / FILE_NAME, allow_pickle=False)["reward"].tolist() == kept
     later = ReplayBuffer(dtype, later_capacity)
-    assert later.load(tmp_path) and set(later.sample(random, (2000,))["reward"]) == set(kept[-later_capacity:])
+    assert later.load(tmp_path) and len(later) == len(kept[-later_capacity:])
+    for each, held in ((buffer, kept), (later, kept[-later_capacity:])):
+        for recency in (0, 2):
+            drawn = each.stretches(each.draw(random, (20_000,), recency), 1).first["reward"]
+            shares = np.diff(np.linspace(0, 1, len(held) + 1) ** (1 + recency))
+            assert [np.mean(drawn == reward) for reward in held] == pytest.approx(shares, abs=0.012)
+
+
+def test_a_target_adds_up_three_rewards_or_those_until_the_episodes_end():
+    sac = make_sac(batch_size=500)
+    sac.buffer = ReplayBuffer(transition_dtype(PLAIN), 7)  # so it wraps around
+    for first, steps, terminated in ((90, 3, True), (0, 4, True), (10, 3, False)):
+        obs = np.arange(first, first + steps + 1, dtype=np.float32)[:, None].repeat(3, 1)
+        recorded = Demonstration({"obs": obs}, np.zeros((steps, 6)), obs[1:, 0], terminated)
+        sac.buffer.add(transitions_of_demonstration(recorded, PLAIN))
+    drawn = sac._sample(1)
+    columns = drawn.obs[0, :, 0], drawn.rewards[0] * sac._reward_unit, drawn.discounts[0], drawn.next_obs[0, :, 0]
+    expected = [
+        *[(0, 1 + 1.8 + 2.43, 0.729, 3), (1, 2 + 2.7 + 3.24, 0, 4), (2, 3 + 3.6, 0, 4), (3, 4, 0, 4)],
+        *[(10, 11 + 10.8 + 10.53, 0.729, 13), (11, 12 + 11.7, 0.81, 13), (12, 13, 0.9, 13)],
+    ]
+    assert np.unique(np.stack(columns, 1).round(3), axis=0) == pytest.approx(np.array(expected), abs=2e-3)
 
 
 @pytest.mark.parametrize("damage", ["cut", "pickle", "other env", "NaN"])

@@ -1,0 +1,98 @@
+"""Score SAC after few steps, time it on Pendulum against two peers, and write the results into the manual.
+
+    python benchmarks/sac.py --baselines PYTHON
+
+PYTHON is that of a virtual environment with stable-baselines3, sbx-rl and mujoco. Keep the machine otherwise idle. Each
+result is kept in --train_dir, so the script can be stopped and started again, or run on a few --only rows at a time.
+"""
+
+import argparse
+import functools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from reporting import (
+    NOT_RUN,
+    ROOT,
+    describe_machine,
+    kept_results,
+    remembered,
+    run_command,
+    table,
+    with_earlier_cells,
+    write_section,
+)
+
+import sf_core
+
+# Steps, and the published score after as many: RL Zoo's SAC (at twice the steps), then CrossQ.
+TASKS = {
+    "Pendulum-v1": (10_000, "-157 (SAC, at 20,000)"),
+    "HalfCheetah-v5": (100_000, "8,112"),
+    "Hopper-v5": (100_000, "2,764"),
+    "Walker2d-v5": (100_000, "3,914"),
+}
+BESIDE_BASELINES = "HalfCheetah-v5"
+TOOLS = {"sf_core": "sample-forge", "sbx": "SBX", "stable_baselines3": "Stable-Baselines3"}
+EPISODES = 20
+CONTENDER = Path(__file__).with_name("sac_contenders.py")
+
+
+def score_ours(env: str, seed: int, run_dir: Path) -> dict[str, float]:
+    began, budget = time.monotonic(), f"--train_for_env_steps={TASKS[env][0]}"
+    run_command(
+        "train", run_dir, "--algo=SAC", f"--env={env}", budget, f"--seed={seed}", "--restart_behavior=overwrite"
+    )
+    seconds = time.monotonic() - began
+    return {"score": sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True).mean, "seconds": seconds}
+
+
+def contend(python: str, *arguments: object) -> dict[str, float]:
+    return json.loads(subprocess.check_output([python, CONTENDER, *map(str, arguments)], text=True).splitlines()[-1])
+
+
+def cell(folder: Path, figure: str, unit: str = "") -> str:
+    if not (results := kept_results(folder)):
+        return NOT_RUN
+    each = ", ".join(f"{result[figure]:,.0f}" for result in results)
+    return f"{median(result[figure] for result in results):,.0f}{unit}" + f" ({each})" * (len(results) > 1)
+
+
+def write_tables(train_dir: Path) -> None:
+    rows = []
+    for env, (steps, published) in TASKS.items():
+        ours, peer = train_dir / env, train_dir / f"{env}-baselines"
+        beside = f"{cell(peer, 'score')} in {cell(peer, 'seconds', ' s')}" if kept_results(peer) else NOT_RUN
+        rows.append([f"`{env}`", f"{steps:,}", cell(ours, "score"), cell(ours, "seconds"), published, beside])
+    header = ["Env", "Steps", "Score", "Seconds", "Published", "Stable-Baselines3's SAC"]
+    write_section("sac_scores", with_earlier_cells(header, rows), f"On {describe_machine()}.")
+    races = {name: train_dir / f"race-{tool}" for tool, name in TOOLS.items()}
+    rows = [[name, cell(folder, "seconds"), cell(folder, "steps")] for name, folder in races.items()]
+    write_section("sac_race", table(["Tool", "Seconds", "Steps"], rows), f"On {describe_machine()}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "sac")
+    parser.add_argument("--baselines", default=sys.executable, metavar="PYTHON")
+    parser.add_argument("--only", nargs="*", help="ids of envs, HalfCheetah-v5-baselines, or race-TOOL")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    for seed in range(1, arguments.seeds + 1):
+        runs = {env: functools.partial(score_ours, env, seed, arguments.train_dir / env / str(seed)) for env in TASKS}
+        for tool in TOOLS:
+            python = sys.executable if tool == "sf_core" else arguments.baselines
+            runs[f"race-{tool}"] = functools.partial(contend, python, "race", tool, seed)
+        peer = "score", BESIDE_BASELINES, TASKS[BESIDE_BASELINES][0], seed, EPISODES
+        runs[f"{BESIDE_BASELINES}-baselines"] = functools.partial(contend, arguments.baselines, *peer)
+        for name in arguments.only or runs:
+            remembered(arguments.train_dir / name / f"{seed}.json", runs[name])
+    write_tables(arguments.train_dir)
+
+
+if __name__ == "__main__":
+    main()
