@@ -42,7 +42,7 @@ class SacConfig:
         (256, 256), "Layers of each of the two critics.", inherit=Inherit.FIXED, at_least=1, at_most=16_384
     )
     target_entropy_per_action: float = flag(
-        -1.0, "The entropy that the policy is held at, for each number in an action.", at_least=-8, at_most=0.6
+        -0.5, "The entropy that the policy is held at, for each number in an action.", at_least=-8, at_most=0.6
     )
     demonstrations: str = flag(
         "", "A Minari data set, by its folder or id, that a new replay buffer begins with.", inherit=Inherit.NEVER
@@ -53,7 +53,6 @@ class SacConfig:
 ALGORITHM_DEFAULTS: dict[str, dict[str, object]] = {
     PPO: {},
     SAC: {
-        "critic_warmup_env_steps": 500,
         "num_workers": 1,
         "num_envs_per_worker": 1,
         "inference": "inline",

@@ -61,6 +61,7 @@ CHOSEN_MODEL_FLAGS = (
 )
 SMALL_MLP_WEIGHTS = 20_000
 WIDEST_FOR_LONG_ROLLOUTS = 64  # copies in a vector env
+SAC_WARMUP_PER_ACTION, LONGEST_SAC_WARMUP = 500, 5000  # frames
 
 # For the help, by where they apply.
 TITLED_DEFAULTS: dict[str, dict[str, object]] = {
@@ -69,7 +70,7 @@ TITLED_DEFAULTS: dict[str, dict[str, object]] = {
     "vectors without memory": {**LONG_ROLLOUTS},
     "vectors with memory": {**MEMORY_DEFAULTS, **LARGE_MINIBATCHES},
     "images": {**EXPLORATION_DEFAULTS, **IMAGE_DEFAULTS},
-    SAC: ALGORITHM_DEFAULTS[SAC],
+    SAC: {**ALGORITHM_DEFAULTS[SAC], "critic_warmup_env_steps": f"{SAC_WARMUP_PER_ACTION} for each action"},
 }
 
 
@@ -82,6 +83,7 @@ class EnvTraits:
     is_multi_agent: bool = False
     inputs: int = 0  # the numbers that the model reads
     has_custom_model: bool = False
+    actions: int = 1  # the numbers in one action
 
 
 def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_recipe: bool) -> dict[str, object]:
@@ -89,6 +91,8 @@ def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_re
     defaults = (IMAGE_DEFAULTS if env.has_images else {}) | (SELF_PLAY_DEFAULTS if config.policies.self_play else {})
     if config.evaluation.eval_every_env_steps:  # its scores do not trail the policy, so early ones are sound
         defaults["save_best_after"] = 0
+    if config.algorithm.algo == SAC:
+        defaults["critic_warmup_env_steps"] = min(SAC_WARMUP_PER_ACTION * env.actions, LONGEST_SAC_WARMUP)
     if not with_recipe or env.is_multi_agent:
         return defaults | _batch_shape({}, env, config, given)
     defaults |= EXPLORATION_DEFAULTS

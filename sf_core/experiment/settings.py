@@ -92,7 +92,7 @@ class Settings:
         spec = spec.with_grids(grid_keys)
         inputs = sum(math.prod(field.shape) for field in spec.observations.fields)
         is_custom = bool(custom and custom.for_acting().names)
-        traits = EnvTraits(spec.has_images, spec.num_agents, bool(spec.agents), inputs, is_custom)
+        traits = EnvTraits(spec.has_images, spec.num_agents, bool(spec.agents), inputs, is_custom, spec.actions.columns)
         defaults = defaults_for(traits, self.config, given, with_recipe) | {"grid_keys": grid_keys}
         defaults |= {**self.defaults, **(of_weights or {})}
         has_memory = custom.has_memory(spec.kinds[0]) if custom else None

@@ -147,7 +147,7 @@ def test_a_command_line_with_every_flag_that_it_saved_runs_and_idle_ones_say_so_
             arguments += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
     assert sf_core.main(["train", *arguments, "--train_for_env=1", "--episode_counter=true"]) == 0
     warnings = capsys.readouterr().err
-    assert [warnings.count(f"--{name} has no effect") for name in ("algo", "pixel_format", "gamma")] == [1, 1, 0]
+    assert [warnings.count(f"--{name} has no effect") for name in ("algo", "pixel_format", "gamma")] == [0, 1, 0]
     assert checkpoints()[-1]["env_steps"] == 256
     assert sf_core.main(["enjoy", *arguments, "--no_render", "--eval_env_frameskip=1", "--max_num_episodes=1"]) == 0
 

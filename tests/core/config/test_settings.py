@@ -214,7 +214,7 @@ def flags_in_help(capsys, *arguments):
 
 def test_help_is_brief_and_a_word_finds_a_topic_or_a_flag(capsys):
     brief = flags_in_help(capsys, "--help")
-    assert len(brief) == 26 and {"env", "env_kwargs", "learning_rate"} <= brief and "adam_eps" not in brief
+    assert len(brief) == 27 and {"env", "env_kwargs", "learning_rate"} <= brief and "adam_eps" not in brief
     assert flags_in_help(capsys, "--env=CartPole-v1", "-h") == brief
     assert flags_in_help(capsys, "--help", "ADAM") == {"adam_beta1", "adam_beta2", "adam_eps"}
     assert {"gamma", "value_loss_coeff"} <= flags_in_help(capsys, "--help=loss")

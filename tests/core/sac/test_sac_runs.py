@@ -34,6 +34,8 @@ from toy_envs import Aim, Counter, Steady, Strict
 from toy_games import Relay
 
 import sf_core
+from sf_core.envs.spec import EnvSpec
+from sf_core.experiment.settings import load_settings
 from sf_core.sac import plan
 
 BUFFER = RUN / "checkpoint_p0" / "replay_buffer.npy"
@@ -48,6 +50,16 @@ def train(env, steps, **flags):
 def aims_well(run=RUN):
     actions, _ = sf_core.load_policy(run).act(np.array([[-0.8], [0.0], [0.8]]), deterministic=True)
     return np.allclose(actions[:, 0], [11.8, 15, 18.2], atol=0.7)
+
+
+@pytest.mark.parametrize(
+    ("actions", "typed", "frames"),
+    [(1, {}, 500), (3, {}, 1500), (17, {}, 5000), (3, {"critic_warmup_env_steps": 7}, 7)],
+)
+def test_more_actions_get_a_longer_random_start(actions, typed, frames):
+    spec = EnvSpec(BOX, spaces.Box(-1, 1, (actions,)))
+    config = load_settings({"env": "Pendulum-v1", "algo": "SAC", **typed}).for_env(spec).config
+    assert config.algorithm.critic_warmup_env_steps == frames
 
 
 @pytest.fixture(scope="module")

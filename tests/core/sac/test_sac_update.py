@@ -84,7 +84,7 @@ def test_the_losses_are_those_of_the_paper():
     assert sac.update(minibatches, False)[0, ::2].tolist() == pytest.approx(
         [each.item() for each in expected], rel=1e-3
     )
-    assert sac._target_entropy == -6
+    assert sac._target_entropy == -3
 
 
 @pytest.mark.parametrize(

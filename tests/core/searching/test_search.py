@@ -20,7 +20,7 @@ from sf_core.config.flags import build_section
 from sf_core.config.sections import BatchConfig, training_flags
 from sf_core.experiment.summaries import Point
 from sf_core.searching.goal import seconds_of
-from sf_core.searching.space import BUILT_IN, parse_space
+from sf_core.searching.space import PPO_SPACE, parse_space
 
 SEARCH = Path("train_dir/search")
 
@@ -193,7 +193,7 @@ def test_only_the_values_that_trials_use_must_be_valid():
 
 def test_every_built_in_setting_is_valid_and_given_flags_are_left_alone():
     space = parse_space(None, training_flags(), {"gamma": 0.5})
-    assert space.keys() == BUILT_IN.keys() - {"gamma"} and space["learning_rate"].is_logarithmic
+    assert space.keys() == PPO_SPACE.keys() - {"gamma"} and space["learning_rate"].is_logarithmic
     for rollout, size in itertools.product(space["rollout"].values, space["batch_size"].values):
         assert build_section(BatchConfig, {"rollout": rollout, "recurrence": rollout, "batch_size": size}).trajectories
 
