@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import gymnasium as gym
 from reporting import (
     NOT_RUN,
     ROOT,
@@ -39,6 +40,7 @@ TASKS = {
 BESIDE_BASELINES = "HalfCheetah-v5"
 TOOLS = {"sf_core": "sample-forge", "sbx": "SBX", "stable_baselines3": "Stable-Baselines3"}
 EPISODES = 20
+SLOW_STEP_SECONDS, SLOW_STEPS = 0.02, 1600
 CONTENDER = Path(__file__).with_name("sac_contenders.py")
 
 
@@ -49,6 +51,29 @@ def score_ours(env: str, seed: int, run_dir: Path) -> dict[str, float]:
     )
     seconds = time.monotonic() - began
     return {"score": sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True).mean, "seconds": seconds}
+
+
+class SlowCheetah(gym.Wrapper):
+    def __init__(self) -> None:
+        super().__init__(gym.make("HalfCheetah-v5"))
+
+    def step(self, action):
+        time.sleep(SLOW_STEP_SECONDS)
+        return super().step(action)
+
+
+def time_slow_simulator(seed: int, run_dir: Path) -> dict[str, float]:
+    """Seconds for as many steps of the env alone, and of training with every update from the first step on."""
+    env, began = SlowCheetah(), time.monotonic()
+    env.reset(seed=seed)
+    for _ in range(SLOW_STEPS):
+        if any(env.step(env.action_space.sample())[2:4]):
+            env.reset()
+    alone = time.monotonic() - began
+    place = {"train_dir": run_dir.parent, "experiment": run_dir.name, "restart_behavior": "overwrite", "quiet": True}
+    flags = {"algo": "SAC", "seed": seed, "train_for_env_steps": SLOW_STEPS, "critic_warmup_env_steps": 0}
+    result = sf_core.train(SlowCheetah, **flags, **place)
+    return {"alone": alone, "training": result.env_steps / result.fps}
 
 
 def contend(python: str, *arguments: object) -> dict[str, float]:
@@ -73,13 +98,20 @@ def write_tables(train_dir: Path) -> None:
     races = {name: train_dir / f"race-{tool}" for tool, name in TOOLS.items()}
     rows = [[name, cell(folder, "seconds"), cell(folder, "steps")] for name, folder in races.items()]
     write_section("sac_race", table(["Tool", "Seconds", "Steps"], rows), f"On {describe_machine()}.")
+    if results := kept_results(train_dir / "slow"):
+        alone, training = (median(result[name] for result in results) for name in ("alone", "training"))
+        write_section(
+            "sac_slow",
+            f"With a pause of {1000 * SLOW_STEP_SECONDS:.0f} ms in each step of HalfCheetah, {SLOW_STEPS:,} steps take "
+            f"{alone:.1f} s in the env alone and {training:.1f} s in training, not counting its start.",
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train_dir", type=Path, default=ROOT / "train_dir" / "sac")
     parser.add_argument("--baselines", default=sys.executable, metavar="PYTHON")
-    parser.add_argument("--only", nargs="*", help="ids of envs, HalfCheetah-v5-baselines, or race-TOOL")
+    parser.add_argument("--only", nargs="*", help="ids of envs, HalfCheetah-v5-baselines, race-TOOL or slow")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     for seed in range(1, arguments.seeds + 1):
@@ -87,6 +119,7 @@ def main() -> None:
         for tool in TOOLS:
             python = sys.executable if tool == "sf_core" else arguments.baselines
             runs[f"race-{tool}"] = functools.partial(contend, python, "race", tool, seed)
+        runs["slow"] = functools.partial(time_slow_simulator, seed, arguments.train_dir / "slow" / str(seed))
         peer = "score", BESIDE_BASELINES, TASKS[BESIDE_BASELINES][0], seed, EPISODES
         runs[f"{BESIDE_BASELINES}-baselines"] = functools.partial(contend, arguments.baselines, *peer)
         for name in arguments.only or runs:

@@ -81,6 +81,17 @@ class ActionLayout:
             columns.append(own.reshape(count, -1))
         return np.concatenate(columns, 1, dtype=np.float32), clipped
 
+    def bounds(self) -> np.ndarray:
+        """Return the values, [2, columns], below and above which a row's numbers are clipped."""
+        pairs = []
+        for _, leaf in leaves(self.space):
+            pair = np.repeat([[-np.inf], [np.inf]], _columns(leaf), 1)
+            if isinstance(leaf, spaces.Box) and not self._squash:
+                centre, radius, low, high, _ = box_mapping(leaf, self._rescale)
+                pair = ((np.stack([low, high]) - centre) / np.where(radius, radius, 1)).reshape(2, -1)
+            pairs.append(pair)
+        return np.concatenate(pairs, 1)
+
     def sample(self, random: np.random.Generator, allowed: np.ndarray | None, count: int) -> np.ndarray:
         """Draw uniformly random actions, [count, columns]. `allowed` is an optional action mask."""
         scores = random.random((count, sum(self.choices))) + (0 if allowed is None else allowed)

@@ -15,6 +15,7 @@ from sf_core.learning.adam import Adam
 from sf_core.models.actor_critic import ActorCritic
 
 PADDING = -1
+SHORTFALL_WEIGHT = 2.0  # the likelihood gains at most 1 from each unit of a lower log deviation, so this always wins
 
 
 class Steps:
@@ -56,7 +57,7 @@ class Cloning:
         self.model, self._config, self._batch, self._device = model.to(device), config, batch, device
         self._optimizer = Adam(model.parameters(), OptimizerConfig(max_grad_norm=1.0))
         self._random = np.random.default_rng(seed)
-        self._spread = config.clone_stddev * torch.from_numpy(model.spec.actions.is_real).float().to(device)
+        self._low, self._high = torch.from_numpy(model.spec.actions.bounds()).float().to(device)
 
     def fit_normalizers(self, steps: Steps) -> None:
         for key, normalizer in self.model.normalizers.items():
@@ -89,8 +90,6 @@ class Cloning:
             obs = {key: values[indices].to(self._device) for key, values in steps.obs.items()}
             output = self.model(obs, state[: indices.shape[1]], steps.starts[indices].to(self._device))
             actions, state = steps.actions[indices].to(self._device), output.state.detach()
-            # For a Gaussian, this is the mean over actions with that much noise, so its deviation stays above it.
-            log_probs = (
-                output.actions.log_prob(actions + self._spread) + output.actions.log_prob(actions - self._spread)
-            ) / 2
-            yield -log_probs[(indices != PADDING).to(self._device)]
+            sides = (actions >= self._high).float() - (actions <= self._low).float()
+            penalties = SHORTFALL_WEIGHT * output.actions.shortfall(self._config.clone_stddev)
+            yield (penalties - output.actions.clipped_log_prob(actions, sides))[(indices != PADDING).to(self._device)]

@@ -40,6 +40,9 @@ class Choices:
     def log_prob(self, actions: Tensor) -> Tensor:
         return self._log_probs.gather(-1, actions.long().unsqueeze(-1)).sum((-2, -1))
 
+    def clipped_log_prob(self, actions: Tensor, sides: Tensor) -> Tensor:
+        return self.log_prob(actions)
+
     def entropy(self) -> Tensor:
         return -(self._log_probs.exp() * self._log_probs).sum((-2, -1))
 
@@ -72,6 +75,14 @@ class Gaussian:
     def log_prob(self, actions: Tensor) -> Tensor:
         scores = (actions - self._means) / self._stddevs
         return -self.columns * HALF_LOG_TWO_PI - torch.addcmul(self._log_stddevs, scores, scores, value=0.5).sum(-1)
+
+    def clipped_log_prob(self, actions: Tensor, sides: Tensor) -> Tensor:
+        scores = (actions - self._means) / self._stddevs
+        densities = -HALF_LOG_TWO_PI - torch.addcmul(self._log_stddevs, scores, scores, value=0.5)
+        return torch.where(sides == 0, densities, torch.special.log_ndtr(-sides * scores)).sum(-1)
+
+    def shortfall(self, stddev: float) -> Tensor:
+        return (math.log(stddev) - self._log_stddevs).relu().sum(-1)
 
     def entropy(self) -> Tensor:
         return self._log_stddevs.sum(-1) + self.columns * (HALF_LOG_TWO_PI + 0.5)
@@ -111,6 +122,18 @@ class ActionDistribution:
     def log_prob(self, actions: Tensor) -> Tensor:
         own = _split(actions, [factor.columns for factor in self._factors])
         return _total(factor.log_prob(part) for factor, part in zip(self._factors, own, strict=True))
+
+    def clipped_log_prob(self, actions: Tensor, sides: Tensor) -> Tensor:
+        """Compute the log-probability of actions that were clipped, where `sides` is -1 or 1, to a lower or upper bound.
+
+        Such a number stands for every sample beyond its bound.
+        """
+        own = (_split(each, [factor.columns for factor in self._factors]) for each in (actions, sides))
+        return _total(factor.clipped_log_prob(*parts) for factor, *parts in zip(self._factors, *own, strict=True))
+
+    def shortfall(self, stddev: float) -> Tensor | float:
+        """Add up how far the Gaussians' log standard deviations are below that of `stddev`."""
+        return sum(factor.shortfall(stddev) for factor in self._factors if stddev and isinstance(factor, Gaussian))
 
     def entropy(self) -> Tensor:
         return _total(factor.entropy() for factor in self._factors)

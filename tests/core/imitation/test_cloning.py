@@ -105,6 +105,23 @@ def test_actions_beyond_their_bounds_are_clipped_and_reported(capsys):
     assert actions[:, 0] == pytest.approx([12, 15, 18], abs=0.4)
 
 
+@pytest.mark.parametrize(("noise", "stddev"), [(0.3, 0.3), (0.0, 0.1)])
+def test_a_clone_finds_the_gaussian_behind_clipped_actions_and_keeps_some_deviation(noise, stddev):
+    # The mean is on the upper bound, so half of the noisy actions are clipped. Taken as exact, they would give 0.18.
+    draws, mean = np.random.default_rng(0), 20 if noise else 17
+    record(Aim(), lambda seen: np.minimum(mean + 5 * noise * draws.normal(size=1), 20), 500)
+    result = sf_core.clone(Aim, DATA, seed=0, batch_size=32, clone_learning_rate=0.01, held_out_share=0)
+    actions, _ = sf_core.load_policy(result.run_dir).act(np.zeros((4000, 1)))
+    assert np.quantile(actions, [0.16, 0.5]) == pytest.approx([mean - 5 * stddev, mean], abs=stddev)
+
+
+def test_bounds_are_in_the_units_of_a_row():
+    space = spaces.Tuple([spaces.Box(10, 20, (2,)), spaces.Discrete(3), spaces.Box(0, np.inf, ())])
+    assert ActionLayout(space).bounds().tolist() == [[-1, -1, -np.inf, -1], [1, 1, np.inf, np.inf]]
+    assert ActionLayout(space, rescale=False).bounds().tolist() == [[10, 10, -np.inf, 0], [20, 20, np.inf, np.inf]]
+    assert np.isinf(ActionLayout(space, squash=True).bounds()).all()
+
+
 @pytest.mark.parametrize("squash", [False, True])
 @pytest.mark.parametrize("seed", range(10))
 def test_encoding_an_action_undoes_decoding_it(seed, squash):
