@@ -22,7 +22,7 @@ class Task(NamedTuple):
 
 
 TASKS = {"Hopper-v5": Task(1_000_000, 30_000), "doom_defend_the_center": Task(600_000, 15_000, ("--preset=fast",))}
-FINE_TUNING_SHARE = 0.25  # of the agent's frames
+FINE_TUNING_SHARE = 0.45  # of the agent's frames
 EPISODES = 30
 
 

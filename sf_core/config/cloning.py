@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from sf_core.config.flags import flag
+from sf_core.config.sections import Config
 
-WARMUP_BATCHES = 10  # of PPO, in which the critic alone learns
-FINE_TUNING_LR = 3e-4  # at most
+WARMUP_BATCHES, WARMUP_STEPS = 10, 20_000  # in which the critic alone learns; the longer applies
+LR_FOR_ALL_EPOCHS = 2e-3
+HORIZON_FACTOR = 5
+LEAST_GAE_LAMBDA = 0.95
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,18 @@ class CloneConfig:
         at_least=0,
         at_most=10,
     )
+
+
+def fine_tuning_defaults(config: Config, frameskip: int) -> dict[str, object]:
+    """Return the settings with which PPO improves on a clone. docs/algorithms.md gives the reasons."""
+    return {
+        "actor_critic_share_weights": False,
+        "critic_warmup_env_steps": max(WARMUP_BATCHES * config.batch.samples, WARMUP_STEPS) * frameskip,
+        "learning_rate": min(config.optimizer.learning_rate, LR_FOR_ALL_EPOCHS / config.batch.num_epochs),
+        "gamma": round(1 - (1 - config.loss.gamma) / HORIZON_FACTOR, 8),
+        "final_gamma": None,
+        "gae_lambda": max(config.loss.gae_lambda, LEAST_GAE_LAMBDA),
+        "entropy_floor": 0.0,
+        "noise_correlation": 0.0,
+        "balance_loss_coeff": 0.0,
+    }

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from sf_core.config.algorithms import PPO
-from sf_core.config.cloning import FINE_TUNING_LR, WARMUP_BATCHES, CloneConfig
+from sf_core.config.cloning import CloneConfig, fine_tuning_defaults
 from sf_core.config.resolve import resolve_config
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.probe import probe_env
@@ -85,16 +85,11 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
 def _with_clone_defaults(settings: Settings, spec: EnvSpec, wanted: CloneConfig) -> Settings:
     """Set the seed, and the defaults that keep later training from undoing the clone. Typed flags stay."""
     config = settings.config
-    gentle: dict[str, object] = {
-        "seed": seed_or_random(config.run.seed),
-        "entropy_floor": 0.0,
-        "noise_correlation": 0.0,
-    }
+    gentle: dict[str, object] = {"seed": seed_or_random(config.run.seed)}
     if wanted.clone_stddev:  # from PPO's wide one, a short training would not reach it
         gentle["initial_stddev"] = 1.5 * wanted.clone_stddev
     if config.algorithm.algo == PPO:  # SAC's own defaults already begin with the critics
-        gentle["critic_warmup_env_steps"] = WARMUP_BATCHES * config.batch.samples * spec.frameskip
-        gentle["learning_rate"] = min(config.optimizer.learning_rate, FINE_TUNING_LR)
+        gentle |= fine_tuning_defaults(config, spec.frameskip)
     values = config.flat() | {name: value for name, value in gentle.items() if settings.typed.get(name) is None}
     return dataclasses.replace(
         settings, config=resolve_config(values, {}, {}, settings.family.options, config.batch.recurrence > 1)
@@ -130,7 +125,7 @@ def _train(
         log.info(f"Epoch {epoch + 1} of {wanted.clone_epochs}: {report}")
         if not math.isfinite(loss + (score or 0)):
             raise RunError("The loss is not finite. Lower --clone_learning_rate, or check the model's arithmetic.")
-        if best is None or score is None or score < (best[2] or 0):
+        if best is None or score is None or score <= (best[2] or 0):
             best, kept = (format.pack(model, unused_optimizer, 0, 0, NO_BEST), loss, score), f"{epoch + 1}: {report}"
         if signals.received:
             log.info("Stopped on %s.", signals.received.name)

@@ -124,9 +124,9 @@ class ActionDistribution:
         return _total(factor.log_prob(part) for factor, part in zip(self._factors, own, strict=True))
 
     def clipped_log_prob(self, actions: Tensor, sides: Tensor) -> Tensor:
-        """Compute the log-probability of actions that were clipped, where `sides` is -1 or 1, to a lower or upper bound.
+        """Compute the log-probability of clipped actions.
 
-        Such a number stands for every sample beyond its bound.
+        `sides` is -1 or 1 where a number is on its lower or upper bound, and so stands for every sample beyond it.
         """
         own = (_split(each, [factor.columns for factor in self._factors]) for each in (actions, sides))
         return _total(factor.clipped_log_prob(*parts) for factor, *parts in zip(self._factors, *own, strict=True))

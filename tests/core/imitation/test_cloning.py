@@ -136,7 +136,7 @@ def test_encoding_an_action_undoes_decoding_it(seed, squash):
 def test_ppo_holds_a_clone_still_until_its_critic_is_fitted_and_then_improves_on_it(shared, native):
     record(Aim(), lambda seen: 16 + 4 * seen[-1].clip(-1, 1), 200)  # one too high, which costs 0.04
     shape = {"rollout": 8, "batch_size": 64, "num_batches_per_epoch": 2, "actor_critic_share_weights": shared}
-    clone = sf_core.clone(Aim, DATA, seed=0, experiment="clone", **shape).run_dir
+    clone = sf_core.clone(Aim, DATA, seed=0, experiment="clone", critic_warmup_env_steps=1280, **shape).run_dir
     obs = np.linspace(-0.8, 0.8, 9)[:, None]
     cloned, _ = sf_core.load_policy(clone).act(obs, deterministic=True)
     flags = {
@@ -153,6 +153,15 @@ def test_ppo_holds_a_clone_still_until_its_critic_is_fitted_and_then_improves_on
     assert policy.value(obs).mean() == pytest.approx(-0.05, abs=0.03)
     sf_core.train(Aim, train_for_env_steps=5120, **flags)
     assert np.abs(sf_core.load_policy(RUN).act(obs, deterministic=True)[0] - 15 - 4 * obs).mean() < 0.6
+
+
+def test_a_clone_stores_gentle_settings_unless_others_are_typed():
+    record(Echo(True), lambda seen: 0, 2)
+    flags = {"demonstrations": DATA, "clone_epochs": 1, "encoder_conv_mlp_layers": 8, "restart_behavior": "overwrite"}
+    names = "actor_critic_share_weights", "gamma", "critic_warmup_env_steps", "entropy_floor", "num_epochs"
+    for typed, expected in (({}, [False, 0.998, 20_000, 0, 2]), ({"gamma": 0.9}, [False, 0.9, 20_000, 0, 2])):
+        run = sf_core.clone(lambda: Echo(True), **flags, **typed).run_dir
+        assert list(map(json.loads((run / "config.json").read_text()).get, names)) == expected
 
 
 def test_collect_writes_what_minari_reads_and_both_sources_give_one_clone(tmp_path):
