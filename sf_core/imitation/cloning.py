@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from sf_core.config.cloning import CloneConfig
 from sf_core.config.sections import BatchConfig, OptimizerConfig
@@ -65,7 +66,12 @@ class Cloning:
                 normalizer.update(piece.to(self._device))
 
     def train_epoch(self, steps: Steps, epoch: int, should_stop: Callable[[], bool]) -> float:
-        """Learn from every step once, at a rate that falls to zero over all epochs. Returns the mean loss."""
+        """Learn from every step once, at a rate that falls to zero over all epochs. Returns the mean loss.
+
+        The weights end as their mean over the epoch's second half. So an early epoch is fit to keep, though its rate
+        is still high.
+        """
+        averaged = AveragedModel(self.model)
         minibatches = steps.minibatches(self._batch, self.model.state_size > 0, self._random)
         total = count = 0.0
         for number, losses in enumerate(self._losses(steps, minibatches)):
@@ -73,8 +79,11 @@ class Cloning:
             self._optimizer.lr = self._config.clone_learning_rate * (1 - done)
             self._optimizer.step(losses.sum() / max(len(losses), self._batch.batch_size / 2))
             total, count = total + losses.sum().item(), count + len(losses)
+            if 2 * (number + 1) > len(minibatches):
+                averaged.update_parameters(self.model)
             if should_stop():
-                break
+                return total / count
+        self.model.load_state_dict(averaged.module.state_dict())
         return total / count
 
     @torch.no_grad()
