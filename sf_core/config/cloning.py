@@ -6,9 +6,9 @@ from sf_core.config.flags import flag
 from sf_core.config.sections import Config
 
 WARMUP_BATCHES, WARMUP_STEPS = 10, 20_000  # in which the critic alone learns; the longer applies
-LR_FOR_ALL_EPOCHS = 2e-3
+LARGEST_LR, LEAST_KL_COEFF = 1e-3, 5.0
 HORIZON_FACTOR = 5
-LEAST_GAE_LAMBDA = 0.95
+LEAST_GAE_LAMBDA = 0.98
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def fine_tuning_defaults(config: Config, frameskip: int) -> dict[str, object]:
     return {
         "actor_critic_share_weights": False,
         "critic_warmup_env_steps": max(WARMUP_BATCHES * config.batch.samples, WARMUP_STEPS) * frameskip,
-        "learning_rate": min(config.optimizer.learning_rate, LR_FOR_ALL_EPOCHS / config.batch.num_epochs),
+        "learning_rate": min(config.optimizer.learning_rate, LARGEST_LR),
+        "kl_loss_coeff": max(config.loss.kl_loss_coeff, LEAST_KL_COEFF),
         "gamma": round(1 - (1 - config.loss.gamma) / HORIZON_FACTOR, 8),
         "final_gamma": None,
         "gae_lambda": max(config.loss.gae_lambda, LEAST_GAE_LAMBDA),

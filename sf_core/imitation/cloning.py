@@ -61,9 +61,11 @@ class Cloning:
         self._low, self._high = torch.from_numpy(model.spec.actions.bounds()).float().to(device)
 
     def fit_normalizers(self, steps: Steps) -> None:
+        """Fit them for good. If later training moved them, the policy would change with no gradient to guide it."""
         for key, normalizer in self.model.normalizers.items():
             for piece in steps.obs[key].split(4096):
                 normalizer.update(piece.to(self._device))
+            normalizer.fix()
 
     def train_epoch(self, steps: Steps, epoch: int, should_stop: Callable[[], bool]) -> float:
         """Learn from every step once, at a rate that falls to zero over all epochs. Returns the mean loss.

@@ -8,6 +8,7 @@ from sf_core.models.kernels import deviation_sums, normalize
 
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
+FIXED_COUNT = 1e15  # samples; no run has enough to move statistics with this weight
 PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last-level cache, yet enough to spread the cost of each call
 THREADS_PER_PIECE = 4  # more than these get a larger piece
 
@@ -82,6 +83,10 @@ class Normalizer(nn.Module):
         self.running_mean += torch.where(finite, delta * size / count, 0.0)
         self.count.copy_(torch.where(finite, count, self.count))
         self._fold()
+
+    def fix(self) -> None:
+        """Keep the statistics as they are, also in every run that starts from them."""
+        self.count.fill_(FIXED_COUNT)
 
     def _fold(self) -> None:
         deviation = (self.running_var + (EPSILON if self.running else 0.0)).sqrt()

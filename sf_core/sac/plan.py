@@ -62,7 +62,8 @@ class SACPlan(AlgorithmPlan):
     def describe(self, config: Config, spec: EnvSpec) -> Iterator[str]:
         sac, capacity = config.sac, config.sac.replay_buffer_size
         size = capacity * transition_dtype(spec).itemsize / 2**20
-        yield f"SAC: two critics {list(sac.critic_mlp_layers)}, updates per step {sac.updates_per_step:g}"
+        critics = f"two more critics {list(sac.critic_mlp_layers)}"
+        yield f"SAC: that model learns from {critics}, updates per step {sac.updates_per_step:g}"
         yield f"Replay buffer: {capacity:,} steps in {size:,.0f} MiB"
 
     def advice_for_learning(self, config: Config) -> Iterator[str]:

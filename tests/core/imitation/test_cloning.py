@@ -153,6 +153,9 @@ def test_ppo_holds_a_clone_still_until_its_critic_is_fitted_and_then_improves_on
     assert policy.value(obs).mean() == pytest.approx(-0.05, abs=0.03)
     sf_core.train(Aim, train_for_env_steps=5120, **flags)
     assert np.abs(sf_core.load_policy(RUN).act(obs, deterministic=True)[0] - 15 - 4 * obs).mean() < 0.6
+    first, last = (torch.load(max(run.glob("checkpoint_p0/checkpoint_*")))["model"] for run in (clone, RUN))
+    (mean,) = (name for name in first if name.endswith("obs.running_mean"))
+    assert last[mean].item() == pytest.approx(first[mean].item(), abs=1e-9)
 
 
 def test_a_clone_stores_gentle_settings_unless_others_are_typed():
