@@ -9,6 +9,7 @@ import platform
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
@@ -32,6 +33,19 @@ PAGES = (
 def run_command(command: str, run_dir: Path, *flags: str) -> None:
     place = [f"--train_dir={run_dir.parent}", f"--experiment={run_dir.name}"]
     subprocess.run([sys.executable, "-m", "sf_core", command, *place, *flags], check=True, stdout=subprocess.DEVNULL)
+
+
+def train_afresh(run_dir: Path, env: str, steps: int, seed: int, *flags: str) -> float:
+    """Train a new run, and return the seconds from launch to exit."""
+    began, budget = time.monotonic(), f"--train_for_env_steps={steps}"
+    run_command("train", run_dir, f"--env={env}", budget, f"--seed={seed}", *flags, "--restart_behavior=overwrite")
+    return time.monotonic() - began
+
+
+def script_result(python: str, script: str, *arguments: object) -> dict[str, float]:
+    """Run a script of this folder with a tool's own Python, and return the JSON on its last line."""
+    output = subprocess.check_output([python, Path(__file__).with_name(script), *map(str, arguments)], text=True)
+    return json.loads(output.splitlines()[-1])
 
 
 def remembered(path: Path, measure: Callable[[], dict[str, float]]) -> None:

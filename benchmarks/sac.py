@@ -8,8 +8,6 @@ result is kept in --train_dir, so the script can be stopped and started again, o
 
 import argparse
 import functools
-import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -22,8 +20,9 @@ from reporting import (
     describe_machine,
     kept_results,
     remembered,
-    run_command,
+    script_result,
     table,
+    train_afresh,
     with_earlier_cells,
     write_section,
 )
@@ -41,15 +40,10 @@ BESIDE_BASELINES = "HalfCheetah-v5"
 TOOLS = {"sf_core": "sample-forge", "sbx": "SBX", "stable_baselines3": "Stable-Baselines3"}
 EPISODES = 20
 SLOW_STEP_SECONDS, SLOW_STEPS = 0.02, 1600
-CONTENDER = Path(__file__).with_name("sac_contenders.py")
 
 
 def score_ours(env: str, seed: int, run_dir: Path) -> dict[str, float]:
-    began, budget = time.monotonic(), f"--train_for_env_steps={TASKS[env][0]}"
-    run_command(
-        "train", run_dir, "--algo=SAC", f"--env={env}", budget, f"--seed={seed}", "--restart_behavior=overwrite"
-    )
-    seconds = time.monotonic() - began
+    seconds = train_afresh(run_dir, env, TASKS[env][0], seed, "--algo=SAC")
     return {"score": sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True).mean, "seconds": seconds}
 
 
@@ -77,7 +71,7 @@ def time_slow_simulator(seed: int, run_dir: Path) -> dict[str, float]:
 
 
 def contend(python: str, *arguments: object) -> dict[str, float]:
-    return json.loads(subprocess.check_output([python, CONTENDER, *map(str, arguments)], text=True).splitlines()[-1])
+    return script_result(python, "sac_contenders.py", *arguments)
 
 
 def cell(folder: Path, figure: str, unit: str = "") -> str:

@@ -9,10 +9,7 @@ and started again, or run on a few --envs at a time. A cell with no result there
 
 import argparse
 import functools
-import json
-import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -23,7 +20,8 @@ from reporting import (
     describe_machine,
     kept_results,
     remembered,
-    run_command,
+    script_result,
+    train_afresh,
     with_earlier_cells,
     write_section,
 )
@@ -70,19 +68,14 @@ EPISODES = 100
 
 
 def train_ours(task: Task, seed: int, run_dir: Path, *flags: str) -> dict[str, float]:
-    began, budget = time.monotonic(), f"--train_for_env_steps={task.steps}"
-    flags = (*flags, *task.flags, "--restart_behavior=overwrite")
-    run_command("train", run_dir, f"--env={task.env}", budget, f"--seed={seed}", *flags)
-    seconds = time.monotonic() - began
+    seconds = train_afresh(run_dir, task.env, task.steps, seed, *flags, *task.flags)
     score = sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True, env=task.env, num_envs_per_worker=25)
     diagnoses = (run_dir / "sf_log.txt").read_text().count("The score has not risen")
     return {"score": score.mean, "seconds": seconds, "diagnoses": diagnoses}
 
 
 def train_baselines(task: Task, seed: int, python: str) -> dict[str, float]:
-    script = Path(__file__).with_name("baselines_defaults.py")
-    output = subprocess.check_output([python, script, *map(str, (task.env, task.steps, seed, EPISODES))], text=True)
-    return json.loads(output.splitlines()[-1])
+    return script_result(python, "baselines_defaults.py", task.env, task.steps, seed, EPISODES)
 
 
 def cell(task: Task, folder: Path) -> str:
