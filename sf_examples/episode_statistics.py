@@ -36,4 +36,4 @@ class Corridor(gym.Env):
 
 
 if __name__ == "__main__":
-    result = sf_core.train(Corridor, save_best_metric="arrived", train_for_env_steps=30_000, experiment="statistics")
+    result = sf_core.train(Corridor, save_best_metric="arrived", train_for_env_steps=60_000, experiment="statistics")
