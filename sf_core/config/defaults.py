@@ -45,7 +45,6 @@ SMALL_MLP_DEFAULTS: dict[str, object] = {
     "nonlinearity": "relu",
     "num_epochs": 10,
     "recompute_values": True,
-    "learning_rate": 5e-3,
     "kl_loss_coeff": 0.5,
     "value_loss_coeff": 2.0,
     "exploration_loss_coeff": 0.0,
@@ -60,13 +59,15 @@ CHOSEN_MODEL_FLAGS = (
     *("encoder_mlp_layers", "adaptive_stddev", "squash_actions"),
 )
 SMALL_MLP_WEIGHTS = 20_000
+# A small MLP's rate falls in inverse proportion to a budget above this one. A long run has no need to rush.
+HIGHEST_RATE, LOWEST_RATE, SHORT_BUDGET = 5e-3, 1e-3, 500_000
 WIDEST_FOR_LONG_ROLLOUTS = 64  # copies in a vector env
 SAC_WARMUP_PER_ACTION, LONGEST_SAC_WARMUP = 500, 5000  # frames
 
 # For the help, by where they apply.
 TITLED_DEFAULTS: dict[str, dict[str, object]] = {
     "vectors": {**EXPLORATION_DEFAULTS, **VECTOR_DEFAULTS},
-    "small MLPs": {**SMALL_MLP_DEFAULTS},
+    "small MLPs": {**SMALL_MLP_DEFAULTS, "learning_rate": f"{LOWEST_RATE} to {HIGHEST_RATE} by the budget"},
     "vectors without memory": {**LONG_ROLLOUTS},
     "vectors with memory": {**MEMORY_DEFAULTS, **LARGE_MINIBATCHES},
     "images": {**EXPLORATION_DEFAULTS, **IMAGE_DEFAULTS},
@@ -108,7 +109,9 @@ def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_re
         defaults |= MEMORY_DEFAULTS if attends else {}
         return defaults | _batch_shape(LARGE_MINIBATCHES, env, config, given)
     widths = env.inputs, *model.encoder_mlp_layers, *model.decoder_mlp_layers
-    defaults |= SMALL_MLP_DEFAULTS if sum(map(math.prod, pairwise(widths))) <= SMALL_MLP_WEIGHTS else {}
+    if sum(map(math.prod, pairwise(widths))) <= SMALL_MLP_WEIGHTS:
+        rate = HIGHEST_RATE * min(1.0, SHORT_BUDGET / config.run.train_for_env_steps)
+        defaults |= SMALL_MLP_DEFAULTS | {"learning_rate": max(rate, LOWEST_RATE)}
     wanted = LONG_ROLLOUTS if env.num_agents <= WIDEST_FOR_LONG_ROLLOUTS else {}
     return defaults | _batch_shape(wanted, env, config, given)
 

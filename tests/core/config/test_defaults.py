@@ -48,6 +48,15 @@ def test_the_recipe_follows_the_spaces_and_the_typed_flags(spec, typed, expected
     assert config.exploration.intrinsic_reward == "auto"
 
 
+@pytest.mark.parametrize(
+    ("budget", "rate"), [(1000, 0.005), (500_000, 0.005), (1_000_000, 0.0025), (3_000_000, 0.001), (None, 0.001)]
+)
+def test_a_small_mlp_learns_at_a_lower_rate_in_a_longer_run(budget, rate):
+    typed = {"train_for_env_steps": budget} if budget else {}
+    assert config_for(VECTOR, **typed).optimizer.learning_rate == rate
+    assert config_for(VECTOR, **typed, learning_rate=0.5).optimizer.learning_rate == 0.5
+
+
 def test_a_model_of_the_users_own_gets_only_the_exploration():
     config = config_for(VECTOR, CustomParts(encoder=LayerNormEncoder))
     assert config.optimizer == OptimizerConfig() and config.exploration.entropy_floor > 0
