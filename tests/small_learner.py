@@ -57,6 +57,7 @@ def random_batch(seed=0, state_size=8):
         terminated=terminated,
         truncated=truncated,
         valid=torch.ones(steps, dtype=torch.bool),
+        agent_ids=torch.arange(WIDTH).repeat(STEPS, 1),
     )
     final = {"obs": torch.randint(0, 256, (1, 36, 44, 3), dtype=torch.uint8)}
     return Batch(rows, final, torch.tensor([1]), torch.tensor([2]))

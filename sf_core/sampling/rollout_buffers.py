@@ -31,6 +31,7 @@ class Trajectories(Generic[Array]):
     terminated: Array
     truncated: Array
     valid: Array
+    agent_ids: Array  # which of the sampler's agents it is, so that its trajectories can be joined up
 
     @classmethod
     def from_flat(cls, arrays: dict[str, Any]) -> "Trajectories[Any]":
@@ -53,7 +54,7 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
         "actions": ((*steps, spec.action_columns), np.float32),
         "action_parameters": ((*steps, max(kind.actions.parameters for kind in spec.kinds)), np.float32),
         **dict.fromkeys(("values", "rewards"), (steps, np.float32)),
-        **dict.fromkeys(("policy_ids", "policy_versions"), (steps, np.int64)),
+        **dict.fromkeys(("policy_ids", "policy_versions", "agent_ids"), (steps, np.int64)),
         **dict.fromkeys(("terminated", "truncated", "valid"), (steps, np.bool_)),
     }
 
@@ -80,6 +81,7 @@ class RolloutBuffers:
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
         shapes |= {"version": ((policies,), np.int64), "seed": ((), np.int64)}
         self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
+        self._arrays["agent_ids"][:] = np.arange(groups * width).reshape(groups, 1, width).repeat(per_group, 0)
         self._views: dict[int | tuple[int, int], Trajectories[np.ndarray]] = {}
 
     def __len__(self) -> int:

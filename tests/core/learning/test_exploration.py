@@ -19,10 +19,11 @@ from sf_core.envs.actions import ActionLayout
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.exploration import IntrinsicReward, entropy_floor
-from sf_core.learning.novelty import Novelty
+from sf_core.learning.novelty import EpisodeBonus, Novelty, RunBonus
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position
+from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 VECTORS = EnvSpec(spaces.Box(-9, 9, (3,)), spaces.Discrete(2))
 PIXELS = EnvSpec(spaces.Box(0, 255, (48, 64, 3), np.uint8), spaces.Discrete(2))
@@ -94,22 +95,53 @@ def test_a_rare_observation_earns_most_until_it_is_common_and_a_reset_earns_noth
     rewards = novelty(rows, 0.9)
     assert divmod(int(rewards.argmax()), 32) == (4, 0) and rewards[8, 1] == rewards[2, 2] == 0
     assert float(rewards.mean()) == pytest.approx(0, abs=1e-5)
-    obs[:, 2:] = places[2]
-    for _ in range(3):
-        rewards = novelty(rows, 0.9)
-    assert rewards[4, 0] < 0 < rewards[0, 0]
+    obs[:, 2:], rows.episode_starts[1] = places[2], True
+    obs[5, 1], rows.episode_starts[1:, 1] = places[3], rows.episode_starts[1:, 0]
+    obs[:5, 1] = obs[:5, 0]
+    rewards = novelty(rows, 0.9)
+    assert rewards[4, 0] < rewards[4, 1] / 2  # each is as new to its episode
 
 
-def test_the_bonus_is_one_over_the_root_of_the_visits_and_its_scale_does_not_matter():
-    rows = rows_for(VECTORS)
-    rows.obs["obs"][:] = torch.eye(3)[[0] * 25 + [1] * 6 + [2]]
-    plain, scaled = (Novelty(VECTORS.observations.fields, 0) for _ in range(2))
-    scaled._bonuses = lambda *arguments: 1000 * Novelty._bonuses(scaled, *arguments)
-    rewards = plain(rows, 0.0)
-    torch.testing.assert_close(scaled(rows, 0.0), rewards)
-    bonuses = 1 / torch.tensor([25.0] * 25 + [6.0] * 6 + [1.0]).sqrt()
-    expected = bonuses - bonuses.mean()
-    torch.testing.assert_close(rewards[0] / rewards[0].std(), expected / expected.std(), atol=0.02, rtol=0)
+def test_the_runs_bonus_is_one_over_the_root_of_the_visits():
+    obs = {"obs": torch.eye(3)[[0] * 25 + [1] * 6 + [2]].expand(16, 32, 3)}
+    bonuses = RunBonus(VECTORS.observations.fields, 0)(obs, torch.ones(16, 32, dtype=torch.bool))
+    visits = 16 * torch.tensor([25.0] * 25 + [6.0] * 6 + [1.0], dtype=torch.float64)
+    torch.testing.assert_close(bonuses[:32], visits**-0.5, rtol=0.02, atol=0)
+
+
+def test_the_episodes_bonus_is_one_over_the_visits_of_that_agent_in_that_episode():
+    """An agent's trajectories come in any column, and several may share a batch."""
+    random, bonus, visits = np.random.default_rng(0), EpisodeBonus(VECTORS.observations.fields, 0), np.zeros((3, 3))
+    bonus.features.forward = lambda obs, chosen: torch.eye(64, dtype=torch.float64)[obs["obs"][chosen]]
+    for _ in range(20):
+        places, agents = random.integers(3, size=(6, 4)), random.integers(3, size=4).tolist()
+        starts, valid, expected = random.random((6, 4)) < 0.15, random.random((6, 4)) < 0.9, np.zeros((6, 4))
+        for column, step in np.ndindex(4, 6):
+            own, place = visits[agents[column]], places[step, column]
+            own *= not starts[step, column]
+            own[place] += valid[step, column]
+            expected[step, column] = valid[step, column] / (0.3 + own[place])
+        actual = bonus({"obs": torch.tensor(places)}, torch.tensor(valid), torch.tensor(starts), agents)
+        np.testing.assert_allclose(actual, expected, atol=1e-9)
+
+
+def test_an_agent_has_the_same_id_in_each_buffer_of_its_group():
+    buffers = RolloutBuffers(VECTORS, 0, rollout=3, width=2, groups=2, per_group=2)
+    assert [buffers[each].agent_ids[-1].tolist() for each in range(4)] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+def test_a_new_room_earns_the_episodes_bonus_and_turning_on_the_spot_does_not():
+    random = torch.Generator().manual_seed(0)
+    grey, red = (torch.randint(100, (48, 64, 3), generator=random) + torch.tensor([hue, 0, 0]) for hue in (0, 150))
+    views = torch.stack([*(grey.roll(2 * turn, 1) for turn in range(9)), red]).to(torch.uint8)[:, None]
+    valid = torch.ones(10, 1, dtype=torch.bool)
+    bonuses = EpisodeBonus(PIXELS.observations.fields, 0)({"obs": views}, valid, ~valid, [0])[:, 0]
+    torch.testing.assert_close(bonuses[:9], 1 / (1.3 + torch.arange(9.0, dtype=torch.float64)), atol=1e-4, rtol=0)
+    assert bonuses[9] > 0.6
+
+
+def test_the_intrinsic_return_has_a_deviation_of_one():
+    rewards = Novelty(VECTORS.observations.fields, 0)(rows_for(VECTORS), 0.0)
     assert float(rewards.std()) == pytest.approx(1, abs=0.03)  # with no discount, the return is the reward
 
 
@@ -162,7 +194,8 @@ def test_a_restored_intrinsic_reward_goes_on_as_the_first_does():
     first.for_batch(paying(3), LossConfig(), 0)
     first.for_batch(paying(0), LossConfig(), 200)
     restored.load_state_dict(first.state_dict())
-    expected, actual = (each.for_batch(paying(1, seed=1), LossConfig(), 210) for each in (first, restored))
+    (rows := paying(1, seed=1)).episode_starts[1] = True  # a resume begins new episodes
+    expected, actual = (each.for_batch(rows, LossConfig(), 210) for each in (first, restored))
     assert torch.equal(actual, expected) and expected.any()
 
 
@@ -190,8 +223,8 @@ def test_scores_leave_the_intrinsic_reward_out_and_a_resume_keeps_its_counts(cap
     result = train_quickly(Corridor, 512, intrinsic_reward="on")
     train_quickly(Corridor, 1024)
     states = [each["algorithm"]["novelty"] for each in checkpoints()]
-    assert torch.equal(*(state["projection"] for state in states))
-    assert states[1]["obs_normalizer.count"] > 1.9 * states[0]["obs_normalizer.count"]
+    assert torch.equal(*(state["in_run.features.projection"] for state in states))
+    assert states[1]["in_run.features.normalizer.count"] > 1.9 * states[0]["in_run.features.normalizer.count"]
     assert capsys.readouterr().out.count("rewarded for novelty") == 1
     assert set(curve("reward/reward")) <= {0} and not result.mean_reward and min(curve("train/intrinsic_reward")) > 0
 
