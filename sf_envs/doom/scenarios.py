@@ -23,6 +23,7 @@ class Scenario:
     death_penalty: float = 0.0
     exit_reward: float = 0.0
     reward_scale: float = 1.0
+    has_rare_reward: bool = False  # random play seldom finds any
     rewards_healing: bool = False  # +1 on a step where health rose; true_objective leaves it out
     timeout: int = 2100  # frames; 0 is none
     start_time: int = 1
@@ -66,7 +67,9 @@ _BASIC = Scenario(
     skill=5,
 )
 _GATHERING = Scenario("health_gathering.wad", (TURN + WALK,), living_reward=0.01, rewards_healing=True)
-_WAY_HOME = Scenario("my_way_home.wad", (TURN, WALK), ("weapon",), living_reward=-0.0001, start_time=10, skill=5)
+_WAY_HOME = Scenario(
+    "my_way_home.wad", (TURN, WALK), ("weapon",), living_reward=-0.0001, has_rare_reward=True, start_time=10, skill=5
+)
 _CENTER = Scenario("defend_the_center.wad", (TURN, ATTACK), ("hud", "weapon"), death_penalty=1, start_time=10)
 _CAMPAIGN = Scenario(None, (*FULL_CONTROLS, ("USE",)), ("hud", "weapon"), exit_reward=1, timeout=126_000)
 _TWO_COLORS = replace(_GATHERING, wad="two_colors_easy.wad", controls=(TURN, WALK))

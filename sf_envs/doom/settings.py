@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sf_core import Inherit, flag
+from sf_envs.doom.scenarios import SCENARIOS
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,9 @@ FAST = {
     "exploration_loss_coeff": 0.003,
     "balance_loss_coeff": 0.3,
 }
+FAST_EXPLORATION = {"intrinsic_reward": "on", "entropy_floor": 0.7, "value_head_gain": 0.01, "advantage_floor": 0.01}
+
+
+def fast_defaults(name: str, options: DoomOptions) -> dict[str, object]:
+    """Return the values of --preset=fast, which explores more where the reward is rare."""
+    return {**FAST, **(FAST_EXPLORATION if SCENARIOS[name].has_rare_reward else {})}

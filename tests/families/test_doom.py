@@ -135,6 +135,13 @@ def test_the_fast_preset_learns_plays_and_resumes_without_being_named_again(caps
     assert "--preset cannot change" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("env", "explores"), [("doom_my_way_home", True), ("doom_health_gathering_supreme", False)])
+def test_the_fast_preset_rewards_novelty_where_the_reward_is_rare(env, explores, capsys):
+    flags = {"num_envs_per_worker": 2, "batch_size": 32, "train_for_env_steps": 1, "serial_mode": True}
+    assert run_command("train", env=env, preset="fast", **flags) == 0
+    assert ("rewarded for novelty" in capsys.readouterr().out) == explores
+
+
 def test_the_default_model_is_the_reference_model_under_sample_factorys_names(capsys):
     flags = {"num_envs_per_worker": 2, "batch_size": 32, "train_for_env_steps": 1, "serial_mode": True}
     assert run_command("train", env="doom_health_gathering_supreme", **flags) == 0
