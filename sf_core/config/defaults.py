@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from sf_core.config.algorithms import ALGORITHM_DEFAULTS, SAC
-from sf_core.config.sections import Config
+from sf_core.config.sections import NO_BUDGET, Config
 
 BASIC_PRESET = "basic"
 
@@ -59,15 +59,21 @@ CHOSEN_MODEL_FLAGS = (
     *("encoder_mlp_layers", "adaptive_stddev", "squash_actions"),
 )
 SMALL_MLP_WEIGHTS = 20_000
-# A small MLP's rate falls in inverse proportion to a budget above this one. A long run has no need to rush.
-HIGHEST_RATE, LOWEST_RATE, SHORT_BUDGET = 5e-3, 1e-3, 500_000
+# Above this budget, a small MLP's rate falls and its minibatch grows in proportion. A long run has no need to rush.
+SHORT_BUDGET = 500_000
+HIGHEST_RATE, LOWEST_RATE = 5e-3, 1e-3
+SMALLEST_MINIBATCH, LARGEST_MINIBATCH = 256, 1024
 WIDEST_FOR_LONG_ROLLOUTS = 64  # copies in a vector env
 SAC_WARMUP_PER_ACTION, LONGEST_SAC_WARMUP = 500, 5000  # frames
 
 # For the help, by where they apply.
 TITLED_DEFAULTS: dict[str, dict[str, object]] = {
     "vectors": {**EXPLORATION_DEFAULTS, **VECTOR_DEFAULTS},
-    "small MLPs": {**SMALL_MLP_DEFAULTS, "learning_rate": f"{LOWEST_RATE} to {HIGHEST_RATE} by the budget"},
+    "small MLPs": {
+        **SMALL_MLP_DEFAULTS,
+        "learning_rate": f"{LOWEST_RATE} to {HIGHEST_RATE} by the budget",
+        "batch_size": f"{SMALLEST_MINIBATCH} to {LARGEST_MINIBATCH} by the budget",
+    },
     "vectors without memory": {**LONG_ROLLOUTS},
     "vectors with memory": {**MEMORY_DEFAULTS, **LARGE_MINIBATCHES},
     "images": {**EXPLORATION_DEFAULTS, **IMAGE_DEFAULTS},
@@ -108,11 +114,14 @@ def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_re
         attends = model.rnn_type == "attention" or "attention_window" in given or not sizes_a_gru
         defaults |= MEMORY_DEFAULTS if attends else {}
         return defaults | _batch_shape(LARGE_MINIBATCHES, env, config, given)
+    wanted = LONG_ROLLOUTS if env.num_agents <= WIDEST_FOR_LONG_ROLLOUTS else {}
     widths = env.inputs, *model.encoder_mlp_layers, *model.decoder_mlp_layers
     if sum(map(math.prod, pairwise(widths))) <= SMALL_MLP_WEIGHTS:
-        rate = HIGHEST_RATE * min(1.0, SHORT_BUDGET / config.run.train_for_env_steps)
-        defaults |= SMALL_MLP_DEFAULTS | {"learning_rate": max(rate, LOWEST_RATE)}
-    wanted = LONG_ROLLOUTS if env.num_agents <= WIDEST_FOR_LONG_ROLLOUTS else {}
+        budget = config.run.train_for_env_steps
+        length = max(1.0, budget / SHORT_BUDGET)
+        defaults |= SMALL_MLP_DEFAULTS | {"learning_rate": max(HIGHEST_RATE / length, LOWEST_RATE)}
+        if wanted and length >= 2 and budget != NO_BUDGET:  # without a budget, the run may yet be a short one
+            wanted = wanted | {"batch_size": min(SMALLEST_MINIBATCH * int(length), LARGEST_MINIBATCH)}
     return defaults | _batch_shape(wanted, env, config, given)
 
 
