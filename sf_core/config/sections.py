@@ -47,7 +47,7 @@ class RunConfig:
     env: str = flag("", "One of our env names, a Gymnasium id, module:Id, or module:function.")
     preset: str = flag(
         "",
-        "Other defaults: basic for less work on each step, sample_factory for that tool's own, or fast for Doom.",
+        "Other defaults: basic for less work per step, sample_factory for that tool's own, fast for Doom and Atari.",
         inherit=FIXED,
     )
     seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)

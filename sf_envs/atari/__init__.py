@@ -7,7 +7,7 @@ from sf_core import EnvFamily, UsageError
 from sf_core.envs.pools import Pool
 from sf_core.extras import require_extra
 from sf_envs.atari.games import GAMES, frame_limit
-from sf_envs.atari.settings import DEFAULTS, AtariOptions, sample_factory_defaults
+from sf_envs.atari.settings import DEFAULTS, FAST, AtariOptions, sample_factory_defaults
 
 
 def make_atari_env(name: str, options: AtariOptions, render_mode: str | None = None) -> Any:
@@ -40,5 +40,5 @@ def register_ale_ids(env_id: str) -> None:
         importlib.import_module("ale_py")
 
 
-PRESETS = {"sample_factory": sample_factory_defaults}
+PRESETS = {"fast": FAST, "sample_factory": sample_factory_defaults}
 FAMILY = EnvFamily(tuple(GAMES), make_atari_env, AtariOptions, DEFAULTS, register=register_ale_ids, presets=PRESETS)

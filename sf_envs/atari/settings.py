@@ -33,6 +33,21 @@ DEFAULTS = {
     "stats_avg": 20,  # a game lasts thousands of steps
 }
 
+# docs/mujoco-and-atari.md gives the reasons.
+FAST = {
+    "train_for_env_steps": 4_000_000,
+    "encoder_conv_architecture": "convnet_impala",
+    "encoder_conv_mlp_layers": (256,),
+    "value_head_gain": 0.1,
+    "rollout": 16,
+    "num_batches_per_epoch": 2,
+    "learning_rate": 1e-3,
+    "adam_beta2": 0.99,
+    "gamma": 0.97,
+    "final_gamma": 0.99,
+    "gae_lambda": 0.8,
+}
+
 
 def sample_factory_defaults(name: str, options: AtariOptions) -> dict[str, object]:
     """Return the values of --preset=sample_factory, which differ with --envpool."""

@@ -72,6 +72,14 @@ def test_our_name_and_ales_own_both_train_on_two_workers(env, line, capsys):
     assert line in capsys.readouterr().out and checkpoints()
 
 
+def test_the_fast_preset_is_offered_and_a_resume_keeps_its_model(capsys):
+    assert run_command("train", env="atari_pong", **SMALL, experiment="plain") == 0
+    assert "start a run with --preset=fast" in capsys.readouterr().out
+    for flags in ({"env": "atari_pong", "preset": "fast", **SMALL}, {"train_for_env_steps": 256}):
+        assert run_command("train", **flags) == 0
+        assert "convnet_impala" in (output := capsys.readouterr().out) and "--preset=fast" not in output
+
+
 def test_an_agent_is_recorded_at_game_speed_with_its_raw_score(capsys):
     assert run_command("train", env="atari_spaceinvaders", **SMALL, seed=1, deterministic=True) == 0
     assert run_command("enjoy", save_video=True, max_num_episodes=1, video_frames=20, seed=0) == 0

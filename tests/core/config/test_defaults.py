@@ -49,12 +49,14 @@ def test_the_recipe_follows_the_spaces_and_the_typed_flags(spec, typed, expected
 
 
 @pytest.mark.parametrize(
-    ("budget", "rate"), [(1000, 0.005), (500_000, 0.005), (1_000_000, 0.0025), (3_000_000, 0.001), (None, 0.001)]
+    ("budget", "rate", "minibatch"),
+    [(1000, 0.005, 256), (500_000, 0.005, 256), (10**6, 0.0025, 512), (3 * 10**6, 0.001, 1024), (None, 0.001, 256)],
 )
-def test_a_small_mlp_learns_at_a_lower_rate_in_a_longer_run(budget, rate):
+def test_a_small_mlp_takes_smaller_steps_from_more_samples_in_a_longer_run(budget, rate, minibatch):
     typed = {"train_for_env_steps": budget} if budget else {}
-    assert config_for(VECTOR, **typed).optimizer.learning_rate == rate
-    assert config_for(VECTOR, **typed, learning_rate=0.5).optimizer.learning_rate == 0.5
+    chosen, given = config_for(VECTOR, **typed), config_for(VECTOR, **typed, learning_rate=0.5, batch_size=384)
+    assert (chosen.optimizer.learning_rate, chosen.batch.batch_size) == (rate, minibatch)
+    assert (given.optimizer.learning_rate, given.batch.batch_size) == (0.5, 384)
 
 
 def test_a_model_of_the_users_own_gets_only_the_exploration():
@@ -76,6 +78,7 @@ def test_the_basic_preset_is_the_released_recipe():
         (IMAGE, {"env": "doom_basic"}),
         (IMAGE, {"env": "doom_basic", "preset": "fast"}),
         (IMAGE, {"env": "atari_pong"}),
+        (IMAGE, {"env": "atari_pong", "preset": "fast"}),
         (VECTOR, {"env": "CartPole-v1", "preset": "sample_factory"}),
     ],
 )
