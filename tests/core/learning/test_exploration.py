@@ -140,6 +140,12 @@ def test_a_new_room_earns_the_episodes_bonus_and_turning_on_the_spot_does_not():
     assert bonuses[9] > 0.6
 
 
+@pytest.mark.parametrize("spec", [VECTORS, PIXELS], ids=["vectors", "pixels"])
+def test_a_rank_with_no_valid_step_earns_nothing(spec):
+    (rows := rows_for(spec)).valid[:] = False
+    assert not Novelty(spec.observations.fields, 0)(rows, 0.9).any()
+
+
 def test_the_intrinsic_return_has_a_deviation_of_one():
     rewards = Novelty(VECTORS.observations.fields, 0)(rows_for(VECTORS), 0.0)
     assert float(rewards.std()) == pytest.approx(1, abs=0.03)  # with no discount, the return is the reward
