@@ -2,19 +2,19 @@
 
     python benchmarks/doom_fast.py
 
-It takes about 45 minutes. Keep the machine otherwise idle.
+It takes about an hour. Keep the machine otherwise idle.
 """
 
 import argparse
 import itertools
 import math
-import re
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from contenders import Run, run
-from reporting import describe_machine, draw_curves, evaluate, table, with_standard_error, write_section
+from contenders import run
+from fast_runs import FAST_PRESET, RECIPES, draw_against_time, rewards, score, shown, train, when_reached
+from reporting import describe_machine, draw_curves, table, write_section
 from speed import time_once
 from workloads import OURS, SAMPLE_FACTORY, Flags, workloads
 
@@ -22,7 +22,8 @@ from sf_core.processes.cpus import Cpus
 from sf_envs.doom.settings import DEFAULTS, FAST
 
 MAZE = "doom_health_gathering_supreme"
-OTHERS = {"doom_my_way_home": 900, "doom_defend_the_center": 120}  # most seconds; the first seldom pays a reward
+WAY_HOME, HOME = "doom_my_way_home", 0.9
+FIGHTS, FIGHT_SECONDS, FIGHT_EPISODES = ("doom_defend_the_center", "doom_deadly_corridor", "doom_battle"), 120, 50
 SEEDS = (1, 2, 3, 4, 5)
 GOOD, PEERS_FRAMES_TO_GOOD = 20, 2_200_000
 LONG_SECONDS = 600
@@ -31,28 +32,6 @@ OURS_ALONE = (
     *("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff", "advantage_floor"),
     "measurement_mlp_layers",  # the maze has no measurements
 )
-
-
-def train_fast(env: str, seed: int, seconds: int, folder: Path, until_good: bool = False) -> Run:
-    def is_good(output: str) -> bool:
-        return until_good and any(float(found) >= GOOD for found in re.findall(r"\| reward (\S+)", output))
-
-    flags: Flags = {"env": env, "preset": "fast", "seed": seed, "train_for_seconds": seconds, "device": "cpu"}
-    return run(OURS, flags | {"experiment_summaries_interval": 1}, folder, stop_when=is_good)
-
-
-def when_good(done: Run) -> tuple[float, float]:
-    """Seconds since launch, and frames."""
-    good = (point for point in done.curve("reward/reward") if point.value >= GOOD)
-    return next(((point.wall_time - done.launched_at, point.env_steps) for point in good), (math.inf, math.inf))
-
-
-def score(done: Run, digits: int) -> str:
-    return with_standard_error(evaluate(done.run_dir, 100), digits)
-
-
-def shown(number: float, unit: float = 1) -> str:
-    return "not reached" if math.isinf(number) else f"{number / unit:,.0f}"
 
 
 def peers_speed() -> float:
@@ -64,8 +43,9 @@ def peers_speed() -> float:
 def time_the_maze(scratch: Path) -> None:
     speed = peers_speed()
     peers_seconds = PEERS_FRAMES_TO_GOOD / speed
-    runs = [train_fast(MAZE, seed, LONG_SECONDS, scratch / str(seed), until_good=seed != SEEDS[0]) for seed in SEEDS]
-    seconds, frames = zip(*map(when_good, runs), strict=True)
+    flags = RECIPES[FAST_PRESET] | {"train_for_seconds": LONG_SECONDS}
+    runs = [train(MAZE, seed, scratch / str(seed), flags, GOOD if seed != SEEDS[0] else math.inf) for seed in SEEDS]
+    seconds, frames = zip(*(when_reached(done, GOOD) for done in runs), strict=True)
     sooner, scored, curve = peers_seconds / median(seconds), score(runs[0], 1), runs[0].curve("reward/reward")
     rows = [
         [f"Seconds from launch to a reward of {GOOD}", *map(shown, seconds), f"**{shown(median(seconds))}**"],
@@ -84,18 +64,28 @@ def time_the_maze(scratch: Path) -> None:
     )
 
 
-def show_other_scenarios(scratch: Path) -> None:
-    rows, panels = [], {}
-    for env, seconds in OTHERS.items():
-        done = train_fast(env, SEEDS[0], seconds, scratch / env)
-        one_update: Flags = {"env": env, "preset": "fast", "seed": SEEDS[0], "train_for_env_steps": 1}
-        untrained = run(OURS, one_update, scratch / f"{env} untrained")
-        curve = done.curve("reward/reward")
-        panels[env] = {f"seed {SEEDS[0]}": curve}
-        trained_for = f"{curve[-1].wall_time - done.launched_at:.0f} s, {curve[-1].env_steps / 1e6:.1f}M frames"
-        rows.append([f"`{env}`", score(untrained, 2), trained_for, f"**{score(done, 2)}**"])
-    header = ["Scenario", "After one update", "Trained for", "Then"]
-    write_section("fast_others", table(header, rows), draw_curves("doom_fast_others.png", panels))
+def find_the_way_home(scratch: Path) -> None:
+    flags = RECIPES[FAST_PRESET]
+    runs = [train(WAY_HOME, seed, scratch / str(seed), flags, HOME if seed != SEEDS[0] else math.inf) for seed in SEEDS]
+    seconds, frames = zip(*(when_reached(done, HOME) for done in runs), strict=True)
+    rows = [
+        [f"Seconds from launch to a reward of {HOME}", *map(shown, seconds)],
+        ["Thousands of frames", *(shown(each, 1000) for each in frames)],
+        ["Score over 100 episodes", *(score(done, 2) for done in runs)],
+    ]
+    curves = {f"seed {seed}": rewards(done) for seed, done in zip(SEEDS, runs, strict=True)}
+    picture = draw_curves("doom_fast_way_home.png", {f"{WAY_HOME}, --preset=fast": curves})
+    write_section("fast_way_home", table(["Seed", *map(str, SEEDS)], rows), f"On {describe_machine()}.", picture)
+
+
+def compare_with_the_defaults(scratch: Path) -> None:
+    recipes = {name: flags | {"train_for_seconds": FIGHT_SECONDS} for name, flags in RECIPES.items()}
+    runs = {
+        env: {name: train(env, SEEDS[0], scratch / env / name, recipes[name]) for name in recipes} for env in FIGHTS
+    }
+    rows = [[f"`{env}`", *(score(done, 2, FIGHT_EPISODES) for done in own.values())] for env, own in runs.items()]
+    picture = draw_against_time("doom_fast_others.png", runs)
+    write_section("fast_others", table(["Scenario", *RECIPES], rows), f"On {describe_machine()}.", picture)
 
 
 def share_the_recipe(scratch: Path) -> None:
@@ -113,13 +103,14 @@ def share_the_recipe(scratch: Path) -> None:
     for seed, tool in itertools.product(SEEDS[:3], (SAMPLE_FACTORY, OURS)):
         done = run(tool, flags | {"seed": seed}, scratch / f"{tool} {seed}", "sf_examples.vizdoom.train_vizdoom")
         last = done.curve("reward/reward")[-1]
-        rows.append([seed, tool, f"{done.speed():,.0f}", shown(when_good(done)[0]), f"{last.value:.1f}"])
+        rows.append([seed, tool, f"{done.speed():,.0f}", shown(when_reached(done, GOOD)[0]), f"{last.value:.1f}"])
     header = ["Seed", "Tool", "Frames/s", f"Seconds to a reward of {GOOD}", f"Reward at {SHARED_FRAMES:,} frames"]
     write_section("fast_shared", table(header, rows))
 
 
 def main() -> None:
-    parts = {"maze": time_the_maze, "others": show_other_scenarios, "shared": share_the_recipe}
+    parts = {"maze": time_the_maze, "home": find_the_way_home, "others": compare_with_the_defaults}
+    parts["shared"] = share_the_recipe
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().only:

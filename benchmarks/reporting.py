@@ -95,23 +95,24 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|" + "-|" * len(header), *lines[1:]])
 
 
-def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point]]]) -> str:
-    """A panel for each title, with a curve for each label. Returns the Markdown that shows the picture."""
+def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point]]], x: str = "Frames") -> str:
+    """A panel for each title, with a curve for each label, against Frames or Seconds. Returns its Markdown."""
     columns = min(2, len(panels))
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(7, 0.6 + 2.4 * rows), dpi=110, layout="constrained")
     for index, (title, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         for label, curve in curves.items():
-            axes.plot([point.env_steps for point in curve], [point.value for point in curve], label=label)
+            along = [point.env_steps if x == "Frames" else point.wall_time for point in curve]
+            axes.plot(along, [point.value for point in curve], label=label)
         axes.set(title=title, xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
-    figure.supxlabel("Frames", size="medium")
+    figure.supxlabel(x, size="medium")
     figure.supylabel("Mean reward in training", size="medium")
     figure.savefig(PICTURES / file_name)
-    return f"![Training reward against frames]({file_name})"
+    return f"![Training reward against {x.lower()}]({file_name})"
 
 
 def with_earlier_cells(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
