@@ -10,7 +10,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from reporting import NOT_RUN, ROOT, kept_results, remembered, run_command, with_earlier_cells, write_section
+from reporting import NOT_RUN, ROOT, kept_results, remembered, run_command, update_table
 
 import sf_core
 
@@ -56,7 +56,7 @@ def main() -> None:
         ]
         rows.append([f"`{' '.join([env, *task.flags])}`", f"{task.frames:,}", f"{task.steps:,}", *scores])
     header = ["Env", "The agent's frames", "Steps recorded", "The agent", "Its clone", "PPO from the clone"]
-    write_section("cloning", with_earlier_cells(header, rows))
+    update_table("cloning", header, rows)
 
 
 if __name__ == "__main__":

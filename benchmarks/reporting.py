@@ -115,24 +115,33 @@ def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point
     return f"![Training reward against {x.lower()}]({file_name})"
 
 
-def with_earlier_cells(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """A table that keeps what the manual has in each cell that is `NOT_RUN`, for a benchmark that is run in parts."""
-    lines = [line for page in PAGES for line in page.read_text().splitlines() if line.startswith("| ")]
-    earlier = {tuple(cells[:2]): cells for line in lines if len(cells := line[2:-2].split(" | ")) == len(header)}
-    pairs = (zip(row, earlier.get(tuple(row[:2]), row), strict=True) for row in rows)
-    return table(header, [[old if new == NOT_RUN else new for new, old in pair] for pair in pairs])
+def find_section(name: str) -> tuple[Path, re.Match[str]]:
+    """Find the page that has `<!-- name -->`, and what stands between that and `<!-- end -->`."""
+    between = re.compile(rf"(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    for page in PAGES:
+        if found := between.search(page.read_text()):
+            return page, found
+    raise LookupError(f"Add <!-- {name} --> and <!-- end --> to {' or '.join(map(str, PAGES))}.")
 
 
 def write_section(name: str, *paragraphs: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->`, in whichever page has those comments.
-
-    The paragraphs name each picture by its file name in `PICTURES`, and the link is made relative to the page.
-    """
+    """Replace a section's text. A picture is named by its file in `PICTURES`, and linked relative to the page."""
     text = "\n\n".join(paragraphs)
     print(f"\n{text}")  # first, so that a missing comment does not lose a long benchmark's results
-    between = re.compile(rf"(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page = next((page for page in PAGES if between.search(page.read_text())), None)
-    if page is None:
-        raise LookupError(f"Add <!-- {name} --> and <!-- end --> to {' or '.join(map(str, PAGES))}.")
+    page, found = find_section(name)
     text = re.sub(r"(!\[.*?\]\()([^)]+)", lambda link: link[1] + os.path.relpath(PICTURES / link[2], page.parent), text)
-    page.write_text(between.sub(lambda found: f"{found[1]}\n{text}\n\n{found[2]}", page.read_text()))
+    page.write_text(f"{found.string[: found.start()]}\n{text}\n\n{found.string[found.end() :]}")
+
+
+def update_table(name: str, header: Sequence[str], rows: Sequence[Sequence[object]], *caption: str) -> None:
+    """Write the table of a benchmark that is run in parts. A cell that is `NOT_RUN` keeps the section's earlier text.
+
+    New results under another `caption`, such as that of another machine, are not mixed with the earlier ones.
+    """
+    section = find_section(name)[1][0]
+    lines = (line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| "))
+    earlier = {cells[0]: cells for cells in lines if len(cells) == len(header)}
+    pairs = (zip(row, earlier.get(str(row[0]), row), strict=True) for row in rows)
+    merged = table(header, [[old if new == NOT_RUN else new for new, old in pair] for pair in pairs])
+    if merged not in section:
+        write_section(name, merged if all(line in section for line in caption) else table(header, rows), *caption)

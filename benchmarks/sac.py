@@ -21,9 +21,8 @@ from reporting import (
     kept_results,
     remembered,
     script_result,
-    table,
     train_afresh,
-    with_earlier_cells,
+    update_table,
     write_section,
 )
 
@@ -88,10 +87,10 @@ def write_tables(train_dir: Path) -> None:
         beside = f"{cell(peer, 'score')} in {cell(peer, 'seconds', ' s')}" if kept_results(peer) else NOT_RUN
         rows.append([f"`{env}`", f"{steps:,}", cell(ours, "score"), cell(ours, "seconds"), published, beside])
     header = ["Env", "Steps", "Score", "Seconds", "Published", "Stable-Baselines3's SAC"]
-    write_section("sac_scores", with_earlier_cells(header, rows), f"On {describe_machine()}.")
+    update_table("sac_scores", header, rows, f"On {describe_machine()}.")
     races = {name: train_dir / f"race-{tool}" for tool, name in TOOLS.items()}
     rows = [[name, cell(folder, "seconds"), cell(folder, "steps")] for name, folder in races.items()]
-    write_section("sac_race", table(["Tool", "Seconds", "Steps"], rows), f"On {describe_machine()}.")
+    update_table("sac_race", ["Tool", "Seconds", "Steps"], rows, f"On {describe_machine()}.")
     if results := kept_results(train_dir / "slow"):
         alone, training = (median(result[name] for result in results) for name in ("alone", "training"))
         write_section(

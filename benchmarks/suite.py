@@ -4,7 +4,8 @@
 
 It needs gymnasium[box2d], minigrid, mujoco and popgym. PYTHON is that of a virtual environment with those and
 stable-baselines3. Keep the machine otherwise idle. Each result is kept in --train_dir, so the script can be stopped
-and started again, or run on a few --envs at a time. A cell with no result there stays as it is.
+and started again, or run on a few --envs at a time. A cell with no result there stays as it is, if it is from the
+same kind of machine.
 """
 
 import argparse
@@ -22,8 +23,7 @@ from reporting import (
     remembered,
     script_result,
     train_afresh,
-    with_earlier_cells,
-    write_section,
+    update_table,
 )
 
 import sf_core
@@ -65,12 +65,13 @@ HELD_OUT = [
 DEFAULTS, BASIC, BASELINES = "The defaults", "`--preset=basic`", "Stable-Baselines3"
 FOLDERS = {DEFAULTS: "defaults", BASIC: "basic", BASELINES: "baselines"}
 EPISODES = 100
+DIAGNOSES = ("No episode has ended", "No reward has been found", "The score has not risen")
 
 
 def train_ours(task: Task, seed: int, run_dir: Path, *flags: str) -> dict[str, float]:
     seconds = train_afresh(run_dir, task.env, task.steps, seed, *flags, *task.flags)
     score = sf_core.evaluate(run_dir, EPISODES, seed=0, deterministic=True, env=task.env, num_envs_per_worker=25)
-    diagnoses = (run_dir / "sf_log.txt").read_text().count("The score has not risen")
+    diagnoses = sum(map((run_dir / "sf_log.txt").read_text().count, DIAGNOSES))
     return {"score": score.mean, "seconds": seconds, "diagnoses": diagnoses}
 
 
@@ -81,9 +82,11 @@ def train_baselines(task: Task, seed: int, python: str) -> dict[str, float]:
 def cell(task: Task, folder: Path) -> str:
     if not (results := kept_results(folder)):
         return NOT_RUN
-    passed = sum(result["score"] >= task.solved for result in results)
+    passed = [result for result in results if result["score"] >= task.solved]
+    warned = sum(bool(result.get("diagnoses")) for result in passed)
     score, seconds = (median(result[name] for result in results) for name in ("score", "seconds"))
-    return f"{passed} of {len(results)}: {round(score, 2 if abs(task.solved) < 10 else None)} in {seconds:.0f} s"
+    figures = f"{round(score, 2 if abs(task.solved) < 10 else None)} in {seconds:.0f} s"
+    return f"{len(passed)} of {len(results)}: {figures}" + f", {warned} warned" * bool(warned)
 
 
 def write_table(section: str, tasks: list[Task], tools: list[str], train_dir: Path) -> None:
@@ -92,7 +95,7 @@ def write_table(section: str, tasks: list[Task], tools: list[str], train_dir: Pa
         + [cell(task, train_dir / task.name / FOLDERS[tool]) for tool in tools]
         for task in tasks
     ]
-    write_section(section, with_earlier_cells(["Env", "Steps", "Solved at", *tools], rows), f"On {describe_machine()}.")
+    update_table(section, ["Env", "Steps", "Solved at", *tools], rows, f"On {describe_machine()}.")
 
 
 def main() -> None:
