@@ -1,8 +1,8 @@
-"""Time Pong from launch to a reward of 18, with --preset=fast and without, and train Breakout with the preset.
+"""Time --preset=fast on Pong from launch to a reward of 18, and train Breakout with it for 20 minutes.
 
     python benchmarks/atari_fast.py
 
-It takes about 20 minutes. Keep the machine otherwise idle.
+It takes about half an hour. Keep the machine otherwise idle.
 """
 
 import argparse
@@ -16,20 +16,20 @@ GOOD, GAMES, SEED, MOST_SECONDS = 18, 20, 1, 1200
 
 
 def measure(scratch: Path) -> None:
-    recipes = {name: flags | {"train_for_seconds": MOST_SECONDS} for name, flags in RECIPES.items()}
-    pong = {name: train("atari_pong", SEED, scratch / name, flags, GOOD) for name, flags in recipes.items()}
-    breakout = train("atari_breakout", SEED, scratch / "breakout", recipes[FAST_PRESET])
-    reached = {name: when_reached(done, GOOD) for name, done in pong.items()}
-    rows = [[name, shown(at[0]), shown(at[1], 1000), score(pong[name], 1, GAMES)] for name, at in reached.items()]
-    curve = rewards(breakout)
-    meanwhile = [point for point in curve if point.wall_time <= reached[FAST_PRESET][0]][-1]
+    flags = RECIPES[FAST_PRESET] | {"train_for_seconds": MOST_SECONDS}
+    pong = train("atari_pong", SEED, scratch / "pong", flags, GOOD)
+    runs = {"atari_pong": pong, "atari_breakout": train("atari_breakout", SEED, scratch / "breakout", flags)}
+    ends = {env: rewards(done)[-1] for env, done in runs.items()}
+    rows = [
+        [f"`{env}`", shown(end.wall_time), shown(end.env_steps, 1000), f"{end.value:.1f}", score(runs[env], 1, GAMES)]
+        for env, end in ends.items()
+    ]
     write_section(
         "fast_atari",
-        table(["Pong", f"Seconds to a reward of {GOOD}", "Thousands of frames", f"Score over {GAMES} games"], rows),
-        f"With the preset, Breakout's training reward is {meanwhile.value:.0f} after {meanwhile.wall_time:.0f} s. It "
-        f"ends after {curve[-1].wall_time:.0f} s and {curve[-1].env_steps / 1e6:.1f}M frames, and then scores "
-        f"**{score(breakout, 0, GAMES)}** over {GAMES} games. That is on {describe_machine()}.",
-        draw_against_time("atari_fast_curves.png", {"atari_breakout": {FAST_PRESET: breakout}, "atari_pong": pong}),
+        table(["Game", "Seconds", "Thousands of frames", "Training reward", f"Score over {GAMES} games"], rows),
+        f"On {describe_machine()}. Seconds from launch to a training reward of {GOOD} on Pong: "
+        f"**{shown(when_reached(pong, GOOD)[0])}**.",
+        draw_against_time("atari_fast_curves.png", {env: {FAST_PRESET: done} for env, done in runs.items()}),
     )
 
 
