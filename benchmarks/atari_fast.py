@@ -1,8 +1,8 @@
-"""Time --preset=fast on Pong from launch to a reward of 18, and train Breakout with it for 20 minutes.
+"""Time --preset=fast on Pong from launch to a reward of 18, and train Breakout with it for up to 20 minutes.
 
     python benchmarks/atari_fast.py
 
-It takes about half an hour. Keep the machine otherwise idle.
+It takes about 20 minutes. Keep the machine otherwise idle.
 """
 
 import argparse

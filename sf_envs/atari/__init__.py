@@ -40,5 +40,11 @@ def register_ale_ids(env_id: str) -> None:
         importlib.import_module("ale_py")
 
 
-PRESETS = {"fast": FAST, "sample_factory": sample_factory_defaults}
-FAMILY = EnvFamily(tuple(GAMES), make_atari_env, AtariOptions, DEFAULTS, register=register_ale_ids, presets=PRESETS)
+FAMILY = EnvFamily(
+    tuple(GAMES),
+    make_atari_env,
+    AtariOptions,
+    DEFAULTS,
+    register=register_ale_ids,
+    presets={"fast": FAST, "sample_factory": sample_factory_defaults},
+)

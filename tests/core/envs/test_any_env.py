@@ -9,7 +9,8 @@ from toy_envs import Detour, Masked, Steady, Strict
 
 import sf_core
 
-VALUES = {"learning_rate": 3e-3, "lr_schedule": "linear_decay"}
+# A reward that never changes would switch the intrinsic reward on, and the critic would learn that too.
+VALUES = {"learning_rate": 3e-3, "lr_schedule": "linear_decay", "intrinsic_reward": "off"}
 # A wide Gaussian is best aimed past the optimum, at the nearer bound. The default rate takes 40,000 steps to narrow it.
 NARROWING = {"learning_rate": 1e-2, "lr_schedule": "linear_decay"}
 
