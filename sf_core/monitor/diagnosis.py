@@ -97,7 +97,8 @@ class Symptoms:
         elif explained < LOW_EXPLAINED_VARIANCE:
             found["poor critic"] = (
                 f"the value function explains nothing: its explained variance is {explained:.2f}. The observations may "
-                "lack what the reward depends on. Check them, or try --use_rnn."
+                "lack what the reward depends on. Check them, or try --use_rnn. If the reward is rare and partly "
+                "luck, lower --learning_rate."
             )
         return found
 
