@@ -17,12 +17,9 @@ def squashed_sample(parameters: Tensor, parts: Sequence[ActionPart], noise: Tens
     `parameters` are those of `ActionDistribution`. Both results have gradients, which are finite at any mean.
     """
     pieces = parameters.split([part.size for part in parts for _ in range(2)], -1)
-    means, log_stddevs = (
-        torch.cat(pieces[::2], -1),
-        torch.cat(pieces[1::2], -1).clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT),
-    )
+    means = torch.cat(pieces[::2], -1)
+    log_stddevs = torch.cat(pieces[1::2], -1).clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT)
     drawn = torch.addcmul(means, log_stddevs.exp(), noise)
-    log_slopes = 2 * (
-        math.log(2) - drawn - functional.softplus(-2 * drawn)
-    )  # log(1 - tanh^2), which would round to -inf
+    # This is log(1 - tanh^2), which would round to -inf if it were written so.
+    log_slopes = 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn))
     return drawn.tanh(), -(noise.square() / 2 + log_stddevs + HALF_LOG_TWO_PI + log_slopes).sum(-1)
