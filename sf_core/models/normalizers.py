@@ -56,9 +56,9 @@ class Normalizer(nn.Module):
     def update(self, batch: Tensor, valid: Tensor | None = None, ranks: Ranks = ALONE) -> None:
         """Merge `batch`, [samples, ...], into the running statistics by the parallel-variance algorithm.
 
-        With `valid`, only those samples count, and there must be at least two.
+        With `valid`, only those samples count. A batch may be a single sample.
         """
-        if not self.running or len(batch) * ranks.size < 2:
+        if not self.running or not len(batch):
             return
         size = torch.full_like(self.count, len(batch))
         if valid is not None:  # the others become the centre below, so they add nothing to the sums
@@ -73,7 +73,7 @@ class Normalizer(nn.Module):
         some = size.clamp(min=1)  # a rank may have no valid sample
         size, mean, squares = ranks.merge(Moments(size, centre + total / some, squares - total.square() / some))
         mean = (mean - self.offset) / self.divisor
-        variance = squares.clamp_(min=0) / ((size - 1) * self.divisor**2)
+        variance = squares.clamp_(min=0) / ((size - 1).clamp(min=1) * self.divisor**2)
 
         count = self.count + size
         delta = mean - self.running_mean

@@ -11,7 +11,9 @@ from sf_core.config.sections import LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.actions import ActionPart
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
+from sf_core.errors import RunError
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.normalizers import Normalizer
 from sf_core.sac.native import NativeSAC
 from sf_core.sac.replay_buffer import FILE_NAME, ReplayBuffer, transition_dtype, transitions_of_demonstration
 from sf_core.sac.sac import SAC, SACConfig
@@ -179,3 +181,34 @@ def test_a_demonstration_gives_only_steps_whose_outcome_is_known(terminated, fin
     assert steps["terminated"].tolist() == [0] * (kept - 1) + [terminated]
     assert np.array_equal(steps["next_obs"][: 3 + final], recorded.obs["obs"][1:])
     assert np.array_equal(steps["action"], np.tanh(recorded.actions[:kept]))
+
+
+def test_steps_that_come_one_at_a_time_are_standardised():
+    sac = make_sac()
+    seen = [episode(PLAIN, 10, seed).obs["obs"][:-1] for seed in range(4)]
+    for seed in range(500):
+        step = episode(PLAIN, 1, seed)
+        step.obs["obs"] += np.float32([5, -3, 0])
+        sac._remember(transitions_of_demonstration(step, PLAIN))
+        seen.append(step.obs["obs"][:1])
+    normalizer, seen = sac.model.normalizers["obs"], np.concatenate(seen)
+    np.testing.assert_allclose(normalizer.running_mean, seen.mean(0), rtol=0.01)
+    np.testing.assert_allclose(normalizer.running_var, seen.var(0), rtol=0.05)
+
+
+def test_a_batch_with_one_valid_sample_counts_it():
+    normalizer = Normalizer((1,), running=True)
+    normalizer.update(torch.tensor([[50.0], [8.0]]), torch.tensor([[False], [True]]))
+    # The statistics begin as one sample at 0.
+    assert (normalizer.count.item(), normalizer.running_mean.item()) == (2, 4)
+
+
+def test_a_buffer_that_may_not_be_read_is_not_taken_for_damaged(tmp_path, monkeypatch):
+    def deny(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    (buffer := make_sac().buffer).save(tmp_path)
+    monkeypatch.setattr(np.lib.format, "open_memmap", deny)
+    with pytest.raises(RunError, match="Permission denied"):
+        buffer.load(tmp_path)
+    assert (tmp_path / FILE_NAME).is_file()
