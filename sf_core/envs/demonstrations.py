@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from sf_core.envs.keys import ObservationKeys
+from sf_core.envs.keys import ObservationKeys, parts_by_key
 from sf_core.envs.leaves import leaves
 from sf_core.envs.observations import MASK_KEY, Arrays
 from sf_core.envs.spec import EnvSpec
@@ -49,7 +49,7 @@ class Demonstration:
 def demonstrations_for(spec: EnvSpec, keys: ObservationKeys, recording: Recording) -> Sequence[Demonstration]:
     """Convert a recording for this env's policy, or raise a UsageError that says what does not fit."""
     if recording.spaces:
-        observed, acted = keys.select(recording.spaces[0]), recording.spaces[1]
+        observed, acted = keys.select(_read_part(recording.spaces[0], spec)), recording.spaces[1]
         if not (_same(observed, spec.observation_space) and _same(acted, spec.action_space)):
             theirs = " ".join(f"observations {observed}, actions {acted}".split())
             raise UsageError(
@@ -65,6 +65,8 @@ def demonstrations_for(spec: EnvSpec, keys: ObservationKeys, recording: Recordin
             obs, rewards = _inputs(spec, episode.obs, steps), np.asarray(episode.rewards, np.float32).reshape(steps)
             if not all(np.isfinite(each).all() for each in (actions, rewards, *obs.values())):
                 raise ValueError("it has numbers that are not finite")
+            if beyond and not recording.spaces:  # `collect` keeps within the bounds, so these are another env's
+                raise ValueError("its actions are beyond the bounds")
         except (EnvFault, LookupError, TypeError, ValueError) as error:
             cause = str(error).partition(". ")[0].removesuffix(".")
             raise UsageError(
@@ -78,6 +80,13 @@ def demonstrations_for(spec: EnvSpec, keys: ObservationKeys, recording: Recordin
     if clipped:
         log.warning(f"{clipped:,} numbers in the demonstrations' actions are beyond their bounds, and were clipped.")
     return converted
+
+
+def _read_part(recorded: Space, spec: EnvSpec) -> Space:
+    """Return a recorded observation space without the keys that the model does not read."""
+    read = parts_by_key(spec.observation_space)
+    parts = [(key, part) for key, part in parts_by_key(recorded).items() if key in read]
+    return spaces.Dict(parts) if parts else recorded
 
 
 def _inputs(spec: EnvSpec, obs: Any, steps: int) -> Arrays:

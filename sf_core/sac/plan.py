@@ -35,6 +35,11 @@ class SACPlan(AlgorithmPlan):
             if applies:
                 raise UsageError(f"SAC {reason}")
         capacity = config.sac.replay_buffer_size
+        if (shown := sum(map(len, demonstrations))) > capacity:
+            raise UsageError(
+                f"The demonstrations have {shown:,} steps, and the replay buffer holds {capacity:,}. "
+                "Raise --replay_buffer_size."
+            )
         if (needed := capacity * transition_dtype(model.spec).itemsize) > (free := free_memory()):
             raise UsageError(
                 f"A replay buffer of {capacity:,} steps needs {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB "

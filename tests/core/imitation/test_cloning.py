@@ -217,6 +217,12 @@ def test_demonstrations_fill_sacs_buffer_once_and_a_clone_can_start_it():
         train_quickly(Aim, 1, demonstrations=DATA, experiment="ppo")
 
 
+def test_demonstrations_that_sacs_buffer_cannot_hold_are_refused():
+    record(Aim(), lambda seen: 15 + 4 * seen[-1], 70)
+    with pytest.raises(sf_core.UsageError, match="have 70 steps, and the replay buffer holds 64"):
+        sf_core.train(Aim, demonstrations=DATA, **SMALL_SAC, replay_buffer_size=64, train_for_env_steps=32)
+
+
 def test_data_for_other_spaces_is_refused_with_both():
     record(Aim(), lambda seen: 15 + 4 * seen[-1], 1)
     with pytest.raises(sf_core.UsageError, match=r"have .*actions Box\(10.0, 20.0.*but this env has .*Box\(0.0, 1.0"):
