@@ -51,7 +51,13 @@ class Goal:
         return 1 if self.target is None else -1
 
     def training_curve(self, curves: Curves) -> list[Point]:
-        return curve_or_failures(curves, self.training_tag)
+        """Return the finite points of the training curve. No other can be compared, or reach a target."""
+        return [point for point in curve_or_failures(curves, self.training_tag) if math.isfinite(point.value)]
+
+    def settled_curve(self, curves: Curves) -> list[Point]:
+        """Return the points that can reach a target. A few lucky episodes at the start do not count."""
+        early = {point.env_steps for point in curves.get(EPISODES_TAG, ()) if point.value < self.flags["stats_avg"]}
+        return [point for point in self.training_curve(curves) if point.env_steps not in early]
 
     def is_reached(self, curves: Curves) -> bool:
         """Return whether a run can be stopped, because its outcome is known."""
@@ -62,10 +68,8 @@ class Goal:
         if self.target is None:
             points = curve_or_failures(curves, self.final_tag)
             return points[-1].value if points and math.isfinite(points[-1].value) else None
-        # A few lucky episodes do not count.
-        early = {point.env_steps for point in curves.get(EPISODES_TAG, ()) if point.value < self.flags["stats_avg"]}
-        for point in self.training_curve(curves):
-            if point.value >= self.target and point.env_steps not in early:
+        for point in self.settled_curve(curves):
+            if point.value >= self.target:
                 return seconds_of(curves, point.env_steps)
         return None
 

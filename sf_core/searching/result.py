@@ -7,11 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class SearchResult:
-    """The winner of a search. Its scores come from seeds that no trial used. With a target score, they are seconds."""
+    """The winner of a search. With a target score, its scores are seconds.
+
+    They come from seeds that no trial used. If the time was up before any of those ended, the trial's own stands alone.
+    """
 
     settings: dict[str, Any]  # the flags that were tuned
     config: Path  # a TOML file of those and of the fixed flags, for `config=` and --config
-    mean: float
+    mean: float  # with a target score, the seconds of all seeds divided by the number that reached it
     confidence_interval: tuple[float, float]  # Student's, at 95%, over the seeds
     scores: list[float]  # of each seed that has one
     run_dirs: list[Path]  # the agents that were trained on those seeds

@@ -6,7 +6,6 @@ import logging
 import shlex
 import signal
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any
 
 from gymnasium import spaces
@@ -19,8 +18,9 @@ from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.config_file import write_config_file
-from sf_core.experiment.intervals import confidence_interval
+from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import Settings
+from sf_core.experiment.summaries import CurveReader
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.spawning import fork_server
 from sf_core.searching.finalists import Finalist, log_finalists, run_finalists
@@ -28,7 +28,7 @@ from sf_core.searching.goal import POINTS, Goal
 from sf_core.searching.plot import draw_trials
 from sf_core.searching.result import SearchResult
 from sf_core.searching.space import Space, including, parse_space
-from sf_core.searching.study import Study, open_study
+from sf_core.searching.study import open_study
 from sf_core.searching.trials import SearchContext, TrialStage
 from sf_core.stopping import Interrupted, StopSignals
 from sf_core.sweeping.group import RunGroup
@@ -71,9 +71,10 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
         }
         terms |= {f"--{name}": value for name, value in own_terms.items()}
         try:
-            study.check_same_search(json.loads(json.dumps(terms | _describe_code(code, untuned, signals))))
+            terms |= _describe_code(code, untuned, signals)
         except Interrupted:
             return signals.received or signal.SIGINT
+        study.adopt_terms(json.loads(json.dumps(terms)), goal.final_tag)
         log.info(
             "Search in %s, with %d trials so far. It tunes %s, by %s.",
             group.folder,
@@ -90,7 +91,7 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
         if signals.received:
             log.info("Stopped on %s. The same command carries on.", signals.received.name)
             return signals.received
-        return _conclude(group, goal, study, finalists)
+        return _conclude(context, finalists)
 
 
 def _checked_settings(group: RunGroup, space: Space) -> Settings | None:
@@ -116,29 +117,59 @@ def _describe_code(code: Mapping[str, Any], settings: Settings | None, signals: 
     return terms
 
 
-def _conclude(group: RunGroup, goal: Goal, study: Study, finalists: list[Finalist]) -> SearchResult:
-    if not finalists:
-        scores = [value for trial in study.trials for value in trial.intermediate_values.values()]
-        if goal.target is not None and scores:
-            raise RunError(f"No trial reached {goal.target:g}. The best was {max(scores):.2f}. Lower --target_score.")
-        raise RunError(f"No trial has a score. The last one failed: {study.trials[-1].user_attrs.get('note')}")
-    log_finalists(finalists, goal)
-    winner, file, plot = finalists[0], group.folder / "best.toml", group.folder / "search.png"
-    if not winner.outcomes:
-        raise RunError("No finalist got a result on a new seed. Raise --trials or --num_seeds, and run this again.")
-    if missing := len(winner.runs) - len(winner.outcomes):
-        log.warning(
-            "%d of the winner's %d runs have no result, and its mean leaves them out.", missing, len(winner.runs)
+def _why_no_trial_counts(context: SearchContext) -> str:
+    """Say why no trial is complete, and what would help."""
+    goal, trials = context.goal, context.study.tried
+    if context.seconds_left <= 0 and (not trials or any(each.state is TrialState.RUNNING for each in trials)):
+        return (
+            f"The {context.config.search_seconds:g} s of --search_seconds were up before any trial had a result. "
+            "Raise it to carry on, or give the trials a smaller budget under another --experiment."
         )
+    if goal.target is None or all(each.state is TrialState.FAIL for each in trials):
+        return f"No trial has a score. The last one failed: {trials[-1].user_attrs.get('note')}"
+    readers = (CurveReader(RunFolder(context.run_of(each).folder).summaries) for each in trials)
+    if scores := [point.value for reader in readers for point in goal.settled_curve(reader.read())]:
+        return f"No trial reached {goal.target:g}. The best was {max(scores):.2f}. Lower --target_score."
+    return (
+        f"No trial ended the {goal.flags['stats_avg']} episodes whose mean must reach the target. "
+        "Give the trials a larger budget under another --experiment."
+    )
+
+
+def _check_winner(winner: Finalist, goal: Goal) -> None:
+    """Refuse a winner whose mean would hide a run that has no result."""
+    lacking = [run for run in winner.runs if run.folder not in winner.outcomes]
+    if not lacking or (goal.target is not None and winner.outcomes):
+        return
+    run = lacking[0]
+    if goal.target is not None and run.finished:
+        raise RunError(f"No finalist reached {goal.target:g} on a new seed. Lower --target_score, or raise --trials.")
+    cause = f"It has no finite {goal.final_tag}." if run.finished else run.last_words
+    raise RunError(
+        f"No finalist has a result on every new seed. Run this again, or raise --finalists. In {run.folder}: {cause}"
+    )
+
+
+def _conclude(context: SearchContext, finalists: list[Finalist]) -> SearchResult:
+    group, goal, study = context.group, context.goal, context.study
+    if not finalists:
+        raise RunError(_why_no_trial_counts(context))
+    winner, file, plot = finalists[0], group.folder / "best.toml", group.folder / "search.png"
+    if winner.runs:
+        log_finalists(finalists, goal)
+        _check_winner(winner, goal)
+        evidence = f"Over {len(winner.runs)} new seeds, the mean of {goal} was {winner.mean:.2f}."
+    else:
+        winner.outcomes = {context.run_of(study.trials[winner.number]).folder: winner.first_outcome}
+        evidence = f"There was no time for a new seed. On its own, {goal} was {winner.mean:.2f}."
+        log.info("Trial %d is the best. %s Raise --search_seconds to check it.", winner.number, evidence)
 
     left_out = {
         *flags_of(LocationConfig),
         *(name for name in ("env", "eval_env") if is_label(group.shared.get(name, ""))),
     }
     fixed = {name: value for name, value in group.shared.items() if name not in left_out}
-    outcomes = list(winner.outcomes.values())
-    mean = fmean(outcomes)
-    heading = f"Trial {winner.number} of a search. Over {len(outcomes)} new seeds, the mean of {goal} was {mean:.2f}."
+    heading = f"Trial {winner.number} of a search. {evidence}"
     write_config_file(file, group.as_json(fixed | winner.settings), heading)
     draw_trials(study, goal, winner.number, plot)
     log.info("\nSaved %s\nSaved %s. To use it, run: sample-forge train --config=%s", plot, file, shlex.quote(str(file)))
@@ -153,5 +184,5 @@ def _conclude(group: RunGroup, goal: Goal, study: Study, finalists: list[Finalis
             "note": each.user_attrs.get("note"),
         }
         trials.append(about | study.settings_of(each))
-    interval = confidence_interval(outcomes)
-    return SearchResult(winner.settings, file, mean, interval, outcomes, list(winner.outcomes), plot, trials)
+    scores, run_dirs = list(winner.outcomes.values()), list(winner.outcomes)
+    return SearchResult(winner.settings, file, winner.mean, winner.interval, scores, run_dirs, plot, trials)

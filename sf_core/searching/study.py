@@ -1,8 +1,7 @@
-"""The Optuna study of a search. Only the search's own process writes it, so SQLite is never contended."""
+"""The Optuna study of a search."""
 
 import contextlib
 import copy
-import sqlite3
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,25 +11,24 @@ from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import DatabaseError
 
 from sf_core.errors import UsageError
 from sf_core.searching.space import Space
+from sf_core.searching.study_file import StudyFile
 
 NAME = "search"
 RANDOM_TRIALS = 8  # before the sampler models the scores
 UNPRUNED_TRIALS = 5
+TARGET = "--target_score"
 
 
 class Study:
     """Proposes settings by TPE, and prunes by the median rule. Its values are such that higher is better."""
 
-    def __init__(self, storage: optuna.storages.RDBStorage, space: Space, seed: int, warm_up: int) -> None:
-        self.space, self._storage, self._seed = space, storage, seed
-        pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, warm_up, n_min_trials=3)
-        self._study = optuna.create_study(
-            storage=storage, study_name=NAME, direction="maximize", pruner=pruner, load_if_exists=True
-        )
+    def __init__(self, file: StudyFile, space: Space, seed: int, warm_up: int) -> None:
+        self.space, self._file, self._storage, self._seed = space, file, file.storage, seed
+        self._pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, warm_up, n_min_trials=3)
+        self._study = self._load_or_create()
         self._first_params: dict[str, Any] = {}
         self._began = time.monotonic() - self._study.user_attrs.get("seconds", 0.0)
 
@@ -39,22 +37,47 @@ class Study:
         return self._study.get_trials(deepcopy=False)
 
     @property
+    def tried(self) -> list[FrozenTrial]:
+        """The trials that have begun under the present terms. Any before them all failed."""
+        first = self._study.user_attrs.get("first_trial", 0)
+        return [trial for trial in self.trials[first:] if trial.state is not TrialState.WAITING]
+
+    @property
     def seconds(self) -> float:
         """The wall-clock time of this search, its earlier starts included."""
         return time.monotonic() - self._began
 
-    def save_seconds(self) -> None:
+    def save(self) -> None:
         self._study.set_user_attr("seconds", self.seconds)
+        self._file.save()
 
-    def check_same_search(self, terms: Mapping[str, Any]) -> None:
-        """Refuse to go on under other terms than the trials that have a score were run with."""
-        before = self._study.user_attrs.get("terms", terms)
+    def adopt_terms(self, terms: Mapping[str, Any], score_tag: str) -> None:
+        """Go on under these terms, or refuse if the trials so far could not be compared with new ones.
+
+        Another target is accepted, since the trials' curves say when they reached it.
+        """
+        stored = self._study.user_attrs
+        before, tag_before = stored.get("terms", terms), stored.get("score_tag", score_tag)
+        changes = {
+            name: (before.get(name), terms.get(name))
+            for name in sorted(before.keys() | terms.keys())
+            if before.get(name) != terms.get(name)
+        }
+        has_new_target = TARGET in changes and terms[TARGET] is not None
+        if tag_before != score_tag and not has_new_target:
+            changes.setdefault("--metric", (tag_before, score_tag))
         has_scores = any(trial.state is not TrialState.FAIL for trial in self.trials)
-        for name in sorted(before.keys() | terms.keys()):
-            if before.get(name) != terms.get(name) and (has_scores or name == "--search_space"):
-                old, new = (each.get(name, "the default") for each in (before, terms))
+        for name, values in changes.items():
+            if name == "--search_space" or (has_scores and not (name == TARGET and has_new_target)):
+                old, new = ("the default" if value is None else value for value in values)
                 raise UsageError(f"This search began with {name} at {old}, not {new}. Choose another --experiment.")
+        if changes and not has_scores:
+            self._study.set_user_attr("first_trial", len(self.trials))
+        elif has_new_target:
+            self._reopen_trials()
         self._study.set_user_attr("terms", dict(terms))
+        self._study.set_user_attr("score_tag", score_tag)
+        self.save()
 
     def start_with(self, values: Mapping[str, Any]) -> None:
         """Have a new study's first trial take these values, or the nearest that are in a range."""
@@ -74,7 +97,7 @@ class Study:
         Its settings are drawn in a copy of the study, in which failed trials count as the worst. TPE would ignore them,
         take their settings for unexplored, and propose those again and again.
         """
-        earlier = [copy.copy(each) for each in self.trials if each.state is not TrialState.WAITING]
+        earlier = [copy.copy(each) for each in self.tried]
         for failed in (each for each in earlier if each.state is TrialState.FAIL):
             failed.state, failed.intermediate_values = TrialState.PRUNED, {}
         with warnings.catch_warnings(action="ignore"):  # Optuna 4 calls these options experimental
@@ -89,12 +112,14 @@ class Study:
         if not earlier:
             scratch.enqueue_trial(self._first_params)
         self._study.enqueue_trial(self._drawn(scratch.ask()).params)
-        return self._drawn(self._study.ask())
+        trial = self._drawn(self._study.ask())
+        self.save()
+        return trial
 
     def tell(self, trial: optuna.Trial, state: TrialState, value: float | None, note: str) -> None:
         trial.set_user_attr("note", note)
         self._study.tell(trial, value, state)
-        self.save_seconds()
+        self.save()
 
     def settings_of(self, trial: optuna.Trial | FrozenTrial) -> dict[str, Any]:
         """Return the flags that a trial has drawn."""
@@ -113,6 +138,26 @@ class Study:
             distinct.setdefault(repr(self.settings_of(trial)), trial)
         return list(distinct.values())[:count]
 
+    def _load_or_create(self) -> optuna.Study:
+        return optuna.create_study(
+            storage=self._storage, study_name=NAME, direction="maximize", pruner=self._pruner, load_if_exists=True
+        )
+
+    def _reopen_trials(self) -> None:
+        """Make the complete and the pruned trials count as interrupted, so that they are judged again.
+
+        Optuna never changes a finished trial, so the study is built anew.
+        """
+        trials, attributes = self._study.get_trials(), self._study.user_attrs
+        for trial in trials:
+            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED):
+                trial.state, trial.values, trial.datetime_complete = TrialState.RUNNING, None, None
+        optuna.delete_study(study_name=NAME, storage=self._storage)
+        self._study = self._load_or_create()
+        self._study.add_trials(trials)
+        for name, value in attributes.items():
+            self._study.set_user_attr(name, value)
+
     def _drawn(self, trial: optuna.Trial) -> optuna.Trial:
         for name, dimension in self.space.items():
             dimension.suggest(name, trial)  # a value that was drawn before stays
@@ -125,12 +170,7 @@ def open_study(path: Path, space: Space, seed: int, warm_up: int) -> Iterator[St
     with contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        try:  # a URL could not hold every path
-            storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": lambda: sqlite3.connect(path)})
-        except DatabaseError as error:
-            raise UsageError(f"{path} cannot be opened: {error.orig}. Choose another --experiment.") from None
-        stack.callback(storage.engine.dispose)
-        stack.callback(storage.remove_session)
-        study = Study(storage, space, seed, warm_up)
-        stack.callback(study.save_seconds)
+        file = stack.enter_context(contextlib.closing(StudyFile(path)))
+        study = Study(file, space, seed, warm_up)
+        stack.callback(study.save)
         yield study

@@ -1,9 +1,12 @@
+import contextlib
 import itertools
 import json
 import math
 import signal
+import sqlite3
 import statistics
 import threading
+import time
 import tomllib
 from pathlib import Path
 
@@ -26,22 +29,25 @@ SEARCH = Path("train_dir/search")
 
 # It stands in for training. Its score rises to 1 - |gamma - 0.7|, and takes gae_lambda x 100 seconds to do so.
 # A clip ratio of 0.3 is lucky on the trials' seeds alone, and one of 0.4 fails. With $HOLD, trial 1 waits.
-# The trial that $POOR names scores 0, and never ends by itself.
+# The trial that $POOR names scores 0, and never ends by itself. A run waits if its path matches $STUCK, and fails if it
+# matches $BROKEN. One that matches $SPOILT scores $SCORE.
 CURVES = """
-import os, pathlib, struct, sys, time
+import os, pathlib, re, sys, time
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 given = dict(each[2:].partition("=")[::2] for each in sys.argv[1:] if each.startswith("--"))
 run = pathlib.Path(given["train_dir"], given["experiment"])
 with (run / "starts").open("a") as file:
     print(os.getpid(), file=file)
-while os.getenv("HOLD") and run.name == "0001":
+matches = lambda name: re.search(os.getenv(name, "^$"), str(run))
+while os.getenv("HOLD") and run.name == "0001" or matches("STUCK"):
     time.sleep(0.1)
-if given.get("ppo_clip_ratio") == "0.4":
+if given.get("ppo_clip_ratio") == "0.4" or matches("BROKEN"):
     sys.exit("Error: the simulator broke")
 best = 1 - abs(float(given.get("gamma", 0.7)) - 0.7)
 best += given.get("ppo_clip_ratio") == "0.3" and "trials" in run.parts
 best *= run.name != os.getenv("POOR")
+best = float(os.environ["SCORE"]) if matches("SPOILT") else best
 (run / ".summary" / "0").mkdir(parents=True, exist_ok=True)
 with (run / ".summary" / "0" / f"events.out.tfevents.{time.time()}").open("wb") as file:
     for point in range(1, 21):
@@ -143,9 +149,105 @@ def test_a_stopped_search_resumes_its_trials_and_can_be_extended(script, stop, m
 
 
 def test_a_time_budget_ends_the_search_and_is_not_spent_twice(script):
-    flags = {"search_space": {"gamma": (0.5, 0.9)}, "search_seconds": 2, "train_dir": "a ?%20#b", **script}
+    flags = {"search_space": {"gamma": (0.5, 0.9)}, "search_seconds": 4, "train_dir": "a ?%20#b", **script}
     best = sf_core.search(**flags)
     assert best.trials and sf_core.search(**flags) == best
+
+
+def starts(pattern):
+    return [len(file.read_text().split()) for file in sorted(SEARCH.glob(f"{pattern}/starts"))]
+
+
+def test_the_time_limit_ends_a_first_trial_which_more_time_resumes(script, monkeypatch):
+    flags = {"search_space": {"gamma": (0.5, 0.9)}, "trials": 1, **script}
+    monkeypatch.setenv("STUCK", "trials")
+    began = time.monotonic()
+    with pytest.raises(sf_core.RunError, match="2 s of --search_seconds were up before any trial had a result"):
+        sf_core.search(**flags, search_seconds=2)
+    assert time.monotonic() - began < 2 + PROMISED_SECONDS
+    assert not Path("/proc", (SEARCH / "trials/0000/starts").read_text().strip()).exists()
+    monkeypatch.delenv("STUCK")
+    assert len(sf_core.search(**flags, search_seconds=100).scores) == 2 and starts("trials/*") == [2]
+
+
+@pytest.mark.parametrize(("stuck", "stage"), [("finalists", "trials"), ("0000/seed=1500001", "finalists")])
+def test_the_time_limit_ends_the_finalists_and_only_equal_seeds_are_compared(script, monkeypatch, stuck, stage):
+    monkeypatch.setenv("STUCK", stuck)
+    best = sf_core.search(search_space={"gamma": (0.5, 0.9)}, trials=2, search_seconds=8, **script)
+    assert best.scores == [pytest.approx(max(1 - abs(each["gamma"] - 0.7) for each in best.trials))]
+    assert stage in best.run_dirs[0].parts and ("no time" in best.config.read_text()) == (stage == "trials")
+
+
+def test_another_target_judges_the_trials_again_without_training_them(script):
+    flags = {"search_space": {"gae_lambda": (0.1, 0.9)}, "trials": 3, **script}
+    with pytest.raises(sf_core.RunError, match=r"The best was 1\.00\. Lower --target_score"):
+        sf_core.search(**flags, target_score=2)
+    for target, seconds in ((0.5, 50), (0.78, 80)):
+        best = sf_core.search(**flags, target_score=target)
+        expected = [seconds * each["gae_lambda"] for each in best.trials]
+        assert [each["score"] for each in best.trials] == pytest.approx(expected) and starts("trials/*") == [1, 1, 1]
+        assert best.mean == pytest.approx(min(expected))
+    with pytest.raises(sf_core.UsageError, match="Choose another --experiment"):
+        sf_core.search(**flags)
+
+
+def test_scores_of_an_evaluation_and_of_a_curve_are_not_mixed(script):
+    flags = {"search_space": {"gamma": (0.5, 0.9)}, "trials": 1, **script}
+    sf_core.search(**flags)
+    with pytest.raises(sf_core.UsageError, match="--metric at eval/reward, not reward/reward"):
+        sf_core.search(**flags, metric="reward/reward")
+
+
+def test_trials_that_failed_for_a_flag_since_corrected_use_none_of_the_budget(script):
+    flags = {"search_space": {"gamma": (0.5, 0.9)}, "trials": 1, **script}
+    with pytest.raises(sf_core.RunError, match="simulator broke"):
+        sf_core.search(**flags, ppo_clip_ratio=0.4)
+    assert [each["state"] for each in sf_core.search(**flags).trials] == ["failed", "complete"]
+
+
+@pytest.mark.parametrize(("score", "target"), [("nan", None), ("inf", None), ("inf", 0.5)])
+def test_a_curve_that_is_not_finite_neither_wins_nor_ends_the_search(script, monkeypatch, score, target):
+    monkeypatch.setenv("SPOILT", "trials/0000")
+    monkeypatch.setenv("SCORE", score)
+    best = sf_core.search(search_space={"gamma": (0.5, 0.9)}, trials=2, target_score=target, **script)
+    assert "not a finite number" in best.trials[0]["note"] and best.settings["gamma"] == best.trials[1]["gamma"]
+
+
+def test_the_winners_mean_hides_no_run(script, monkeypatch):
+    flags = {"search_space": {"gamma": [0.7]}, "trials": 1, **script}
+    monkeypatch.setenv("SPOILT", "seed=1500001")
+    monkeypatch.setenv("SCORE", "0")
+    best = sf_core.search(**flags, target_score=0.5, experiment="target")
+    assert best.scores == [50] and best.mean == 50 + 100  # the seed that missed the target trained for 100 s
+    monkeypatch.setenv("BROKEN", "seed=1500001")
+    with pytest.raises(sf_core.RunError, match=r"result on every new seed.*simulator broke"):
+        sf_core.search(**flags)
+    assert not (SEARCH / "best.toml").exists()
+
+
+def test_a_reader_of_the_study_does_not_hold_up_the_search(script):
+    flags = {"search_space": {"gamma": (0.5, 0.9)}, **script}
+    sf_core.search(**flags, trials=2)
+    with contextlib.closing(sqlite3.connect(SEARCH / "study.db")) as reader:
+        sf_core.search(**flags, trials=3)
+        unfinished = reader.execute("SELECT number FROM trials ORDER BY trial_id")
+        assert unfinished.fetchone() == (0,)
+        assert len(sf_core.search(**flags, trials=4).trials) == 4
+        assert unfinished.fetchall() == [(1,), (2,)]
+    assert [each.state.name for each in stored()] == ["COMPLETE"] * 4
+
+
+def test_a_study_that_cannot_be_read_is_named_and_left_alone(script, monkeypatch):
+    monkeypatch.setattr("sf_core.searching.study_file.LOAD_SECONDS", 0.1)
+    SEARCH.mkdir(parents=True)
+    with contextlib.closing(sqlite3.connect(SEARCH / "study.db")) as writer:
+        writer.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(sf_core.UsageError, match=r"it is locked\. Close the program"):
+            sf_core.search(**script)
+    (SEARCH / "study.db").write_text(damage := "not a database" * 100)
+    with pytest.raises(sf_core.UsageError, match="cannot be opened: file is not a database"):
+        sf_core.search(**script)
+    assert (SEARCH / "study.db").read_text() == damage
 
 
 def test_a_search_whose_trials_all_fail_ends_with_their_reason(script):
