@@ -28,12 +28,13 @@ from reporting import (
 
 import sf_core
 
-# Steps, and the published score after as many: RL Zoo's SAC (at twice the steps), then CrossQ.
+# Steps, and the published score after as many: RL Zoo's SAC (at twice the steps), then CrossQ. CrossQ's are the
+# medians of ten seeds on the -v4 envs, in results/baseline/crossq.csv of DAVIAN-Robotics/SimbaV2.
 TASKS = {
     "Pendulum-v1": (10_000, "-157 (SAC, at 20,000)"),
-    "HalfCheetah-v5": (100_000, "8,112"),
-    "Hopper-v5": (100_000, "2,764"),
-    "Walker2d-v5": (100_000, "3,914"),
+    "HalfCheetah-v5": (100_000, "8,355"),
+    "Hopper-v5": (100_000, "3,169"),
+    "Walker2d-v5": (100_000, "4,726"),
 }
 BESIDE_BASELINES = "HalfCheetah-v5"
 TOOLS = {"sf_core": "sample-forge", "sbx": "SBX", "stable_baselines3": "Stable-Baselines3"}

@@ -1,11 +1,13 @@
 """How unlike an observation is to those of its episode and of the whole run, as an intrinsic reward.
 
-Both parts are the elliptical bonus of E3B (Henaff et al. 2022, arXiv:2210.05805), for features f of the observation:
+Both parts are built on the elliptical bonus of E3B (Henaff et al. 2022, arXiv:2210.05805), for features f of the
+observation:
 
-    f' C^-1 f,  where C = a multiple of I + the sum of f f' over the observations so far, this one included
+    b = f' C^-1 f,  where C = a multiple of I + the sum of f f' over the observations so far, this one included
 
-For one-hot features, that is about 1 / visits. Here f is a fixed random layer, so nothing is trained. All of it works
-on the host, whichever device learns.
+For one-hot features, b is about 1 / visits. The episode's bonus is b, and the run's is the square root of b. E3B has
+only the episode's, and learns its features. Here f is a fixed random layer, so nothing is trained. All of it works on
+the host, whichever device learns.
 """
 
 import math
@@ -102,7 +104,11 @@ class EpisodeBonus(nn.Module):
 
 
 class Novelty(nn.Module):
-    """The product of the run's bonus and the episode's, as in Henaff et al. 2023 (arXiv:2306.03236)."""
+    """The product of the run's bonus and the episode's.
+
+    The product is after Henaff et al. 2023 (arXiv:2306.03236), whose factor for the run is RND or NovelD. Ours is
+    elliptical too.
+    """
 
     def __init__(self, fields: Sequence[ObservationField], seed: int) -> None:
         super().__init__()

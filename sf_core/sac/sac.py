@@ -214,7 +214,7 @@ class SAC(Algorithm):
         return USUAL_REWARDS_PER_UNIT * (math.sqrt(self._reward_squares / max(self._reward_count, 1)) or 1.0)
 
     def _sample(self, updates: int) -> Minibatches:
-        """Draw minibatches of n-step transitions."""
+        """Draw minibatches of n-step transitions. They add up rewards alone, not the entropy of the steps between."""
         sac, loss = self._config.sac, self._config.loss
         indices = self.buffer.draw(self._random, (updates, self._config.batch_size), sac.replay_recency)
         first, last, each_reward, lengths = self.buffer.stretches(indices, sac.n_step)

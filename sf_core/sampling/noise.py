@@ -15,9 +15,12 @@ class CorrelatedNoise:
 
         noise_t = correlation * noise_(t-1) + sqrt(1 - correlation^2) * independent noise
 
-    Each step's noise is still standard normal, so its log-probability is the policy's own, as in Hollenstein et al.
-    2024 (arXiv:2312.11091). That biases the gradient, so the correlation fades as the policy is trained. The last
-    noise is read back from the rollout, so each rollout and each episode starts afresh.
+    Each step's noise is still standard normal, so its log-probability is the policy's own. That biases the gradient,
+    so the correlation fades as the policy is trained. The last noise is read back from the rollout, so each rollout
+    and each episode starts afresh.
+
+    The idea is after Hollenstein et al. 2024 (arXiv:2312.11091), who use coloured noise. The first-order process and
+    its fading are ours.
     """
 
     def __init__(self, actions: ActionLayout, config: ExplorationConfig) -> None:
