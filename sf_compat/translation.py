@@ -46,6 +46,7 @@ def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
     defaults = stock_defaults() | {name: chosen.pop(name) for name in chosen.keys() & training.keys() - READ_FIRST}
     flags = sample_factory.without_unused_flags(chosen | cfg.typed(), own)
     flags = {name: value for name, value in flags.items() if name in training or (name in PLAYBACK and not trains)}
+    flags["experiment"] = cfg.experiment  # a script finds its run by that name, typed or not
 
     resolved, make_encoder, code, names = copy.copy(cfg), global_model_factory().make_encoder, {}, {}
     if make_encoder is make_vizdoom_encoder:  # the built-in encoder is the same, and faster

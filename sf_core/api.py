@@ -53,7 +53,7 @@ def train(
     config: PathLike | None = None,
     **flags: Any,
 ) -> TrainResult:
-    """Train an agent, or resume training one, and return the run's folder and final metrics.
+    """Train an agent, or resume training one, and return the run's folder and the saved agent's score.
 
     Ctrl-C saves a checkpoint, then raises KeyboardInterrupt.
 
@@ -132,7 +132,7 @@ def search(
     Args:
         env, eval_env, encoder, core, model, extra_head, callback, config: As for `train`.
         trials: How many settings to try. The default is 40, or as many as `search_seconds` allows.
-        search_seconds: The wall-clock time to aim for.
+        search_seconds: The wall-clock time after which the search ends.
         search_space: For each flag to tune, a tuple (low, high) or a list of choices. The default has the main ones.
         target_score: Look for the settings that reach this score soonest, instead of those that score best.
         **flags: Other flags of `sample-forge search`. Those of training are the same in every trial.
@@ -172,7 +172,7 @@ def evaluate(
         run_dir: The run's folder, such as `TrainResult.run_dir`.
         episodes: How many to play. The default is 100.
         seed: Seeds the envs and the sampling of actions. The default is random.
-        deterministic: Take the most likely action instead of sampling one, which is the default.
+        deterministic: Take the most likely action instead of sampling one. The default is as the run was scored.
         env: A name, or a callable that returns an env. The default is the run's own, if it has a name.
         encoder, core, model: The custom parts that the agent was trained with.
         **flags: Other flags of `sample-forge eval`, such as `load_checkpoint_kind` or `num_workers`.
@@ -183,7 +183,7 @@ def evaluate(
         score, stopped_by = evaluate_with(*for_playback(flags, code, EvalConfig))
     _pass_on(stopped_by)
     if score is None:
-        raise RunError("The evaluation was stopped before any episode had ended.")
+        raise RunError("The evaluation was stopped before its episodes had ended.")
     return score
 
 

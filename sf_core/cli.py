@@ -1,6 +1,7 @@
 """The command line. PyTorch is imported only after the flags have been checked, so mistakes are answered at once."""
 
 import itertools
+import os
 import re
 import signal
 import sys
@@ -29,7 +30,7 @@ from sf_core.config.sweep import SEARCH_SECTIONS, SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.experiment.config_file import training_sections
-from sf_core.experiment.folder import RunFolder
+from sf_core.process_state import ignoring_console_errors
 
 StoppedBy = signal.Signals | None
 
@@ -158,17 +159,18 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
         print(*(f"  {name:8}{function.__doc__}" for name, function in COMMANDS.items()), sep="\n")
         print("\nsample-forge COMMAND --help describes a command's flags.")
         return 0
-    with commands.command():
-        try:
+    try:
+        with commands.command():
             if command not in COMMANDS:
                 hint = did_you_mean(command, COMMANDS, "--help lists them.")
                 raise UsageError(f"Unknown command {command!r}. {hint}")
             stopped_by = COMMANDS[command](flags, code)
-        except (UsageError, RunError) as error:
+    except (UsageError, RunError) as error:
+        with ignoring_console_errors():
             print(f"Error: {error}", file=sys.stderr)
-            return 2 if isinstance(error, UsageError) else 1
-        except KeyboardInterrupt:
-            stopped_by = signal.SIGINT
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        stopped_by = signal.SIGINT
     return 0 if stopped_by is None else 128 + stopped_by
 
 
@@ -197,8 +199,9 @@ def _with_names(arguments: Sequence[str], hub: bool = False) -> list[str]:
 
 
 def _is_path(name: str) -> bool:
-    """Tell a run's path from a repository's name. One that could be either is a path if there is a run at it."""
-    return bool(re.match(r"[./~]|train_dir/|.*/.*/", name)) or RunFolder(Path(name)).is_run
+    """Tell a run's path from a repository's name. One that could be either is a path if its first part exists."""
+    looks_like_one = re.match(r"[./~]|train_dir/|.*/.*/|.*\.(pth|lmp|mp4|onnx|json|toml|zip)$", name)
+    return bool(looks_like_one) or os.path.lexists(name.partition("/")[0])
 
 
 def _leading_names(arguments: Sequence[str], most: int | None = None) -> tuple[list[str], list[str]]:

@@ -1,6 +1,8 @@
 """What each command does with its flags and the user's code. PyTorch is imported only once the flags are checked."""
 
 import contextlib
+import functools
+import importlib
 import os
 import signal
 from collections.abc import Generator, Iterator
@@ -12,14 +14,16 @@ from sf_core.config.playback import CollectConfig, EnjoyConfig, EvalConfig, Expo
 from sf_core.config.sections import ConsoleConfig, LocationConfig, ModelConfig, RecoveryConfig, WrappersConfig
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import installed_options, name_of
-from sf_core.errors import UsageError
+from sf_core.errors import UsageError, explaining_system_errors
 from sf_core.experiment.config_file import Flags, expanded, training_sections
 from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.identity import Identity, choose_experiment, latest_experiment
+from sf_core.experiment.locks import FolderInUse
 from sf_core.experiment.logs import log_to_console, silenced
-from sf_core.experiment.settings import load_playback_settings, load_settings, saved_settings_for
+from sf_core.experiment.settings import Purpose, Settings, load_playback_settings, load_settings, saved_settings_for
 from sf_core.extras import require_extra
 from sf_core.imitation.result import CloneResult
-from sf_core.process_state import restoring_python_generator, searching_the_working_directory
+from sf_core.process_state import restoring_python_generator, searching_the_working_directory, working_directory
 from sf_core.processes.rank import Rank
 from sf_core.processes.resources import restoring_descriptor_limit
 from sf_core.processes.spawning import fork_server
@@ -42,7 +46,9 @@ CODE_KEYWORDS = (*ENV_KEYWORDS, "encoder", "core", "model", "extra_head", "callb
 @contextlib.contextmanager
 def command() -> Iterator[None]:
     """Set up logging and imports for a command, and afterwards leave the caller's process as it was."""
-    with log_to_console(), searching_the_working_directory(), restoring_descriptor_limit():
+    if working_directory() is None:
+        raise UsageError("The working directory has been deleted. Change to one that exists.")
+    with log_to_console(), searching_the_working_directory(), restoring_descriptor_limit(), explaining_system_errors():
         yield
 
 
@@ -66,19 +72,46 @@ def train_with(flags: Flags, code: Code) -> TrainResult:
     rank, patience = Rank.detect(), build_section(RecoveryConfig, flags).rank_timeout_sec
     # Signals come first, because PyTorch's import does not take kindly to an interruption.
     with StopSignals() as signals, silenced(build_section(ConsoleConfig, flags).hides_log):
-        with contextlib.suppress(Interrupted):
+        with contextlib.suppress(Interrupted), contextlib.ExitStack() as servers:
             rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
             with rendezvous.broadcasting_failure():
-                settings = load_settings(
-                    flags, earlier=rendezvous.exchange(saved_settings_for(flags) if rank.is_main else None)[0]
-                )
-                settings.env_factory(code.get("env"))  # refuses a name now
-                with contextlib.nullcontext() if settings.config.layout.serial_mode else fork_server():
-                    with restoring_python_generator():  # rich draws from it when it is first imported
-                        from sf_core.launch.train import run_training
-
-                    return run_training(settings, user_code(code), signals, rendezvous)
+                return _train_in_own_folder(flags, code, signals, rendezvous, servers)
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
+
+
+def _train_in_own_folder(
+    flags: Flags, code: Code, signals: StopSignals, rendezvous: Rendezvous, servers: contextlib.ExitStack
+) -> TrainResult:
+    """Choose the run's folder and train there. If another experiment takes that folder first, choose again."""
+
+    def get_ready(settings: Settings) -> None:
+        settings.env_factory(code.get("env"))  # refuses a name now
+        if not settings.config.layout.serial_mode:
+            servers.enter_context(fork_server())
+        with restoring_python_generator():  # rich draws from it when it is first imported
+            importlib.import_module("sf_core.launch.train")
+
+    @functools.cache
+    def identify(free_name: str) -> Identity:
+        get_ready(settings := load_settings(flags | {"experiment": free_name}))
+        from sf_core.launch.preparation import probe_identity
+
+        return probe_identity(settings, user_code(code), signals)
+
+    is_main = rendezvous.rank.is_main
+    has_code = any(callable(value) for keyword, value in code.items() if keyword not in ("callback", "eval_env"))
+    name = choose_experiment(flags, has_code, identify) if is_main else build_section(LocationConfig, flags).experiment
+    while True:
+        named = flags | {"experiment": name}
+        earlier = rendezvous.exchange(saved_settings_for(named) if is_main else None)[0]
+        get_ready(settings := load_settings(named, earlier=earlier))
+        from sf_core.launch.train import run_training
+
+        try:
+            return run_training(settings, user_code(code), signals, rendezvous)
+        except FolderInUse:
+            if rendezvous.rank.size > 1 or name == (name := choose_experiment(flags, has_code, identify)):
+                raise
 
 
 def clone_with(flags: Flags, code: Code) -> CloneResult:
@@ -93,7 +126,7 @@ def clone_with(flags: Flags, code: Code) -> CloneResult:
 
 def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None]":
     """Return the batches. Those of a data set are played and written at once, and any others as they are asked for."""
-    wanted, settings = build_section(CollectConfig, flags), load_playback_settings(flags, CollectConfig, {})
+    wanted, settings = build_section(CollectConfig, flags), _playback_settings(flags, CollectConfig, {})
 
     from sf_core.imitation.recording import record_data_set
     from sf_core.playback.collection import open_collection
@@ -123,7 +156,7 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
     if wanted.hf_repository and not wanted.push_to_hub and "experiment" not in flags:
         flags["experiment"] = flags.pop("hf_repository")  # USER/NAME, so that no run of the user's own is in the way
         pull_with(wanted.hf_repository, flags)
-    settings = load_playback_settings(flags, EnjoyConfig, wanted.unused_flags())
+    settings = _playback_settings(flags, EnjoyConfig, wanted.unused_flags())
 
     from sf_core.playback.enjoy import run_playback
 
@@ -131,7 +164,7 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
 
 
 def evaluate_with(flags: Flags, code: Code) -> "tuple[Score | None, signal.Signals | None]":
-    wanted, settings = build_section(EvalConfig, flags), load_playback_settings(flags, EvalConfig, {})
+    wanted, settings = build_section(EvalConfig, flags), _playback_settings(flags, EvalConfig, {})
     with fork_server():
         from sf_core.evaluation.command import run_evaluation
 
@@ -139,7 +172,7 @@ def evaluate_with(flags: Flags, code: Code) -> "tuple[Score | None, signal.Signa
 
 
 def export_with(flags: Flags, code: Code) -> None:
-    wanted, settings = build_section(ExportConfig, flags), load_playback_settings(flags, ExportConfig, {}, "read")
+    wanted, settings = build_section(ExportConfig, flags), _playback_settings(flags, ExportConfig, {}, "read")
 
     from sf_core.playback.export import run_export
 
@@ -147,7 +180,7 @@ def export_with(flags: Flags, code: Code) -> None:
 
 
 def push_with(flags: Flags) -> None:
-    wanted, settings = build_section(PushConfig, flags), load_playback_settings(flags, PushConfig, {}, "read")
+    wanted, settings = build_section(PushConfig, flags), _playback_settings(flags, PushConfig, {}, "read")
 
     from sf_core.playback import publication
 
@@ -160,6 +193,10 @@ def pull_with(repository: str, flags: Flags) -> None:
     hub.check_name(repository)
     location = build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags})
     download.pull(repository, location, build_section(TrustConfig, flags).trust_author)
+
+
+def _playback_settings(flags: Flags, own: type, idle: dict[str, str], purpose: Purpose = "play") -> Settings:
+    return load_playback_settings(flags | {"experiment": latest_experiment(flags)}, own, idle, purpose)
 
 
 def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:

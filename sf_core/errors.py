@@ -1,7 +1,21 @@
 """The failures that are reported as a message, not as a traceback of ours."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+
+_NO_ROOM, _NO_RIGHT = "Make room on that disk.", "Change its owner or permissions, or use another folder."
+REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), _NO_ROOM),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), _NO_RIGHT),
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
+    errno.EROFS: "Use a folder that can be written to.",
+}
+OUT_OF_MEMORY = (
+    "Memory ran out. Raise its limit (ulimit -v, or the container's), or lower --num_workers, --num_envs_per_worker "
+    "or --batch_size."
+)
 
 
 class UsageError(ValueError):
@@ -21,6 +35,30 @@ class EnvFault(RunError):
 
 class RankLost(RunError):
     """Another rank has failed or exited. No exchange is half done, so the weights are those of the last full step."""
+
+
+def describe_os_error(error: OSError, otherwise: str) -> str:
+    """Format the system's reason with its remedy, or with `otherwise` if it has no usual one."""
+    return f"{error.strerror or error}. {REMEDIES.get(error.errno or 0, otherwise)}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether Python, the system or PyTorch's allocator for the CPU has refused memory."""
+    from_pytorch = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or from_pytorch
+
+
+@contextlib.contextmanager
+def explaining_system_errors() -> Iterator[None]:
+    """Turn a full disk, a denied permission or a lack of memory into a RunError of one line."""
+    try:
+        yield
+    except (OSError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error) and not isinstance(error, RunError):
+            raise RunError(OUT_OF_MEMORY) from error
+        if isinstance(error, OSError) and error.errno in REMEDIES:
+            raise RunError(f"Cannot use {error.filename or 'a file'}: {describe_os_error(error, '')}") from error
+        raise
 
 
 def did_you_mean(name: str, candidates: Iterable[str], otherwise: str, prefix: str = "") -> str:

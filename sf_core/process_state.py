@@ -60,10 +60,18 @@ def restoring_python_generator() -> Iterator[None]:
     random.setstate(state)
 
 
+def working_directory() -> Path | None:
+    """Return the working directory, or None if it has been deleted."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
+
+
 @shared_between_threads
 def searching_the_working_directory() -> Iterator[None]:
     """Add the working directory to `sys.path`. An installed command, unlike `python -m`, does not import from there."""
-    folder = str(Path.cwd())
+    folder = str(working_directory())
     sys.path.extend(added := [folder] * (folder not in sys.path))
     yield
     if added and folder in sys.path:

@@ -1,9 +1,11 @@
+import atexit
 import contextlib
 import gc
 import os
 import shutil
 import signal
 import socket
+import tempfile
 import time
 from pathlib import Path
 
@@ -22,6 +24,8 @@ from sf_core.processes.spawning import fork_server
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"
 # In the programs that we start, idle threads would spin on the core that another test is using.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-")  # for the key that signs runs
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 torch.set_num_threads(1)
 gc.set_threshold(100_000)  # as in sitecustomize.py
 with contextlib.suppress(ImportError):  # it comes with a CUDA build, and crashes if it is loaded after OSMesa

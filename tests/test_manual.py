@@ -63,6 +63,10 @@ def run_line(line, monkeypatch):
     module, *arguments = command
     verb = arguments[0] if module == "sf_core" else module.rpartition(".")[2].partition("_")[0]
     arguments += SHORT.get(verb, [])
+    if "--algo=SAC" in arguments:
+        arguments = [each for each in arguments if not each.startswith(("--num_batches_per_epoch", "--num_epochs"))]
+    if "--train_dir=old_runs" in arguments and verb == "train":  # a little beyond that run's frames
+        arguments += ["--train_for_env_steps=2305"]
     if verb in ("pull", "enjoy") and "USER/NAME" in line:
         arguments += TRUST
     if "--num_seeds=5" in arguments:

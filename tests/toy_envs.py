@@ -147,8 +147,13 @@ class Witness(Counter):
         self.total += 1
         return super().step(action)
 
+    def reset(self, **arguments):
+        if not self.total:
+            self.is_training = sf_core.env_context().training
+        return super().reset(**arguments)
+
     def close(self):
-        if self.total > 1:  # the start-up check takes one
+        if self.is_training:
             Path(f"witness-{self.name}").write_text(f"{self.total} {torch.get_num_threads()}")
 
 
@@ -261,3 +266,31 @@ for env_class in (Recall, Counter, Detour, Faulty, Jittery, Witness, Steady, Mas
 
 def frames():
     return Strict(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(2))
+
+
+class Wage(gym.Env):
+    """Pays `pay` at each of `length` steps, whatever the agent does, so every policy scores their product."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, pay=3.0, length=7, render_mode=None, **unused):
+        self.pay, self.length, self.render_mode = pay, length, render_mode
+
+    def set_pay(self, pay):
+        self.pay = pay() if callable(pay) else pay
+
+    def set_reward_shaping(self, scheme, agent_index):
+        self.length = scheme["length"]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.episode_pay = 0, float(np.mean(self.pay))
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), self.episode_pay, self.steps >= self.length, False, {}
+
+    def render(self):
+        return np.full((16, 16, 3), self.steps, np.uint8)

@@ -1,13 +1,11 @@
 """The choice of algorithm, SAC's own flags, and the defaults that each algorithm gives to the others."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sf_core.config.flags import Inherit, flag
-
-log = logging.getLogger(__name__)
+from sf_core.errors import UsageError
 
 PPO, SAC = "APPO", "SAC"  # as a run stores them; the first is Sample Factory's name for asynchronous PPO
 NAMES = {"APPO": PPO, "PPO": PPO, "SAC": SAC}
@@ -84,11 +82,11 @@ def algorithm_named(label: object) -> str:
 
 
 def with_known_algorithm(typed: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the typed flags with --algo under its stored name, and warn if it names no algorithm."""
+    """Return the typed flags with --algo under its stored name, or raise UsageError if it names no algorithm."""
     if "algo" not in typed:
         return dict(typed)
     if (label := str(typed["algo"])).upper() not in NAMES:
-        log.warning("--algo=%s is not an algorithm here, so PPO is trained. The choices are PPO and SAC.", label)
+        raise UsageError(f"--algo={label} is not an algorithm here. Choose PPO or SAC.")
     return {**typed, "algo": algorithm_named(label)}
 
 

@@ -112,7 +112,7 @@ def _spelled_out(argument: str, known: Collection[str]) -> str:
 
 def argument_shape(flag: Flag) -> dict[str, Any]:
     """Return argparse's options for how many values a flag takes, and how they are shown."""
-    if flag.type is bool:
+    if flag.type in (bool, bool | None):
         return {"nargs": "?", "const": "True", "metavar": "True|False"}
     if any(get_origin(kind) is dict for kind in get_args(flag.type)):
         return {"nargs": "*", "action": "extend", "metavar": "NAME=VALUE"}

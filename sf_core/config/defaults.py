@@ -56,7 +56,7 @@ LONG_ROLLOUTS, LARGE_MINIBATCHES = {"rollout": 128, "num_batches_per_epoch": 8},
 # The defaults' choices that the weights depend on. A checkpoint stores these, in case it is parted from its config.
 CHOSEN_MODEL_FLAGS = (
     *("nonlinearity", "rnn_type", "rnn_size", "actor_critic_share_weights", "grid_keys"),
-    *("encoder_mlp_layers", "adaptive_stddev", "squash_actions"),
+    *("encoder_mlp_layers", "adaptive_stddev", "squash_actions", "critic_obs_keys"),
 )
 SMALL_MLP_WEIGHTS = 20_000
 # Above this budget, a small MLP's rate falls and its minibatch grows in proportion. A long run has no need to rush.
@@ -91,6 +91,7 @@ class EnvTraits:
     inputs: int = 0  # the numbers that the model reads
     has_custom_model: bool = False
     actions: int = 1  # the numbers in one action
+    is_continuous: bool = False  # whether every action is a Box
 
 
 def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_recipe: bool) -> dict[str, object]:
@@ -98,6 +99,8 @@ def defaults_for(env: EnvTraits, config: Config, given: Collection[str], with_re
     defaults = (IMAGE_DEFAULTS if env.has_images else {}) | (SELF_PLAY_DEFAULTS if config.policies.self_play else {})
     if config.evaluation.eval_every_env_steps:  # its scores do not trail the policy, so early ones are sound
         defaults["save_best_after"] = 0
+    if env.is_continuous:  # a Gaussian's noise only explores, but a discrete policy may need chance to act well
+        defaults["eval_deterministic"] = True
     if config.algorithm.algo == SAC:
         defaults["critic_warmup_env_steps"] = min(SAC_WARMUP_PER_ACTION * env.actions, LONGEST_SAC_WARMUP)
     if not with_recipe or env.is_multi_agent:

@@ -166,7 +166,7 @@ def _as_json(value: Any) -> Any:
 
 def _literal(text: str) -> Any:
     for read in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError):
+        with contextlib.suppress(ValueError, SyntaxError, MemoryError):
             return read(text)
     return text
 

@@ -3,7 +3,8 @@
 A value that JSON lacks is written as {"$type": "tuple", "value": [3, 4]}. Reading one runs no code.
 """
 
-import logging
+import base64
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,18 +13,17 @@ import numpy as np
 
 from sf_core.errors import UsageError
 
-log = logging.getLogger(__name__)
-
 Keywords = dict[str, object]  # the type of a flag that holds them. Other dicts are plain JSON
 
 TYPE = "$type"
+LONGEST_LISTED_ARRAY = 256  # a larger one is written as its bytes, in Base64
 PLAIN = (bool, int, float, str, type(None))
 COLLECTIONS: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in (tuple, set, frozenset, bytes, dict)}
 OTHERS: dict[str, Callable[[Any], Any]] = {
     "range": lambda value: range(*value),
     "complex": lambda value: complex(*value),
     "path": Path,
-    "array": lambda value: np.array(value[2], _numeric(value[0])).reshape(value[1]),
+    "array": lambda value: _array_of(*value),
     "scalar": lambda value: _numeric(value[0]).type(value[1]),
     "dtype": lambda value: _numeric(value),
     "numpy type": lambda value: _numeric(value).type,
@@ -37,16 +37,15 @@ def encode(value: Any) -> Any:
         return value
     if kind is list:
         return [encode(each) for each in value]
+    if is_array(value):  # so that equal arrays are equal here, however they were written
+        return value if isinstance(value["value"][-1], str) else encode(decode(value))
+    if kind is OrderedDict:
+        return encode(dict(value))
     if kind is dict and all(type(key) is str for key in value):
         return {key: encode(each) for key, each in value.items()}
     name, contents = _contents(value)
     if name:
         return {TYPE: name, "value": contents}
-    bases: list[Any] = [dict, tuple, list, int, float, str]
-    for base in bases:
-        if isinstance(value, base):
-            log.warning("A %s among an env's arguments reaches it as a plain %s.", kind.__name__, base.__name__)
-            return encode(str.__str__(value) if base is str else base(value))
     raise UsageError(
         f"An env's arguments are saved with the run, and {value!r:.60} cannot be. Pass numbers, text, paths, arrays "
         "and collections of those, or give it to the env yourself: env=lambda: MyEnv(...)."
@@ -84,7 +83,9 @@ def _contents(value: Any) -> tuple[str | None, Any]:
     if isinstance(value, PurePath):
         return "path", str(value)
     if kind is np.ndarray and value.dtype.kind in "biuf":
-        return "array", [value.dtype.name, list(value.shape), value.ravel().tolist()]
+        flat = value.astype(value.dtype.newbyteorder("<")).ravel()
+        numbers = flat.tolist() if flat.size <= LONGEST_LISTED_ARRAY else base64.b64encode(flat.tobytes()).decode()
+        return "array", [value.dtype.name, list(value.shape), numbers]
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return "scalar", [value.dtype.name, value.item()]
     if isinstance(value, np.dtype) and value.kind in "biuf":
@@ -92,6 +93,21 @@ def _contents(value: Any) -> tuple[str | None, Any]:
     if isinstance(value, type) and issubclass(value, np.integer | np.floating | np.bool_):
         return "numpy type", np.dtype(value).name
     return None, None
+
+
+def is_array(value: Any) -> bool:
+    """Return whether `value` is an encoded array."""
+    is_tagged = isinstance(value, dict) and isinstance(value.get(TYPE), str) and value[TYPE] == "array"
+    return is_tagged and isinstance(value.get("value"), list) and len(value["value"]) == 3
+
+
+def _array_of(dtype: str, shape: list[int], numbers: list[Any] | str) -> np.ndarray:
+    flat = (
+        np.frombuffer(base64.b64decode(numbers), _numeric(dtype).newbyteorder("<"))
+        if isinstance(numbers, str)
+        else numbers
+    )
+    return np.array(flat, _numeric(dtype)).reshape(shape)
 
 
 def _numeric(name: str) -> np.dtype:

@@ -7,6 +7,8 @@ from sf_core.config.flags import flag
 from sf_core.config.sections import DeviceName
 from sf_core.errors import UsageError
 
+HOW_TO_ACT = "Take the most likely action instead of sampling one. Default: as the run was scored."
+
 
 def check_module_name(name: str, module: str | None) -> None:
     """Raise UsageError unless `module`, the value of the flag `name`, is None or a dotted module name."""
@@ -21,11 +23,11 @@ class PlayingConfig:
         None, "Seeds the envs and the policy's sampling. Default: random.", at_least=0, at_most=2**63
     )
     device: DeviceName = flag("cpu", "Where the policy runs.")
-    eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
 
 
 @dataclass(frozen=True)
 class MatchConfig(PlayingConfig):
+    eval_deterministic: bool | None = flag(None, HOW_TO_ACT)
     players: tuple[str, ...] = flag(
         (), "Who plays each agent, in turn: a policy's index, a checkpoint, a run folder or random. Default: the run."
     )
@@ -39,7 +41,7 @@ class EvalConfig(MatchConfig):
     max_num_episodes: int = flag(100, "Episodes to play.", at_least=1)
     sample_env_episodes: int | None = flag(None, "Sample Factory's name for the same.", at_least=1)
     num_workers: int | None = flag(None, "Processes that play. Default: one for each usable CPU.", at_least=1)
-    num_envs_per_worker: int = flag(4, "Envs in each.", at_least=1)
+    num_envs_per_worker: int = flag(4, "Envs in each. An env of which one copy can exist gets one in all.", at_least=1)
     csv_folder_name: str | None = flag(
         None, "Write a row for each episode to eval_p0.csv in this folder, which is relative to the run's."
     )
@@ -49,6 +51,7 @@ class EvalConfig(MatchConfig):
 class CollectConfig(PlayingConfig):
     """Collecting"""
 
+    eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
     steps: int | None = flag(None, "Steps to play in all, rounded up to whole batches.", at_least=1)
     save_to: str = flag("", "A new folder, in which they are written as a Minari data set.")
     num_envs: int = flag(8, "Envs that are played side by side.", at_least=1)
@@ -61,8 +64,10 @@ class ExportConfig:
 
     env: str = flag("", "Env to read the spaces from, if the checkpoint stores none. Default: the run's.")
     output: str = flag("", "File to write. Default: policy.onnx in the run folder.")
-    eval_deterministic: bool = flag(True, "Give the most likely action. False samples one inside the model.")
-    opset: int = flag(18, "ONNX operator set. ONNX Runtime 1.15 runs 18.", at_least=18, at_most=23)
+    eval_deterministic: bool | None = flag(None, HOW_TO_ACT)
+    opset: int = flag(
+        18, "ONNX operator set. ONNX Runtime 1.15 runs 18, and some game engines need 15.", at_least=15, at_most=23
+    )
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,9 @@ class PushConfig:
 
     hf_repository: str | None = flag(None, "USER/NAME on the Hub. Default: your user and the env's name.", short="-r")
     hf_private: bool = flag(False, "Publish to a private repository.")
+    share: tuple[str, ...] = flag(
+        (), "Names of env arguments, flags and wrappers whose values may be published. Others are withheld."
+    )
     train_script: str | None = flag(None, "Module that the card names for training on, in place of sample-forge.")
     enjoy_script: str | None = flag(None, "Module that it names for watching.")
 

@@ -11,7 +11,7 @@ PRESET = "sample_factory"
 # Its defaults for every flag that a run inherits, and for W&B. The last four flags are ours, set to what it does.
 DEFAULTS: dict[str, object] = {
     **{"env": "", "seed": None, "train_for_env_steps": 10**10, "async_rl": True, "num_batches_to_accumulate": 2},
-    "algo": "APPO",
+    **{"algo": "APPO", "eval_deterministic": False},
     **{"num_workers": None, "num_envs_per_worker": 2, "worker_num_splits": 2, "policy_workers_per_policy": 1},
     **{"set_workers_cpu_affinity": True, "decorrelate_envs_on_one_worker": True, "max_policy_lag": 1000},
     **{"batch_size": 1024, "num_batches_per_epoch": 1, "num_epochs": 1, "rollout": 32, "recurrence": -1},

@@ -17,6 +17,7 @@ MOST_PROCESSES = 4096
 LARGEST_FLOAT, LARGEST_INT = 3.4e38, 2**63 - 1  # that PyTorch holds
 NO_BUDGET = 10**10  # frames
 ROUNDS = 40
+DEFAULT_EXPERIMENT = "default_experiment"
 CONVNET_FLAGS = ("encoder_conv_architecture", "encoder_conv_mlp_layers")
 
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
@@ -27,9 +28,15 @@ DeviceName = Literal["auto", "cpu", "gpu", "cuda", "cuda:N"]  # N stands for a n
 class LocationConfig:
     """Run folder"""
 
-    experiment: str = flag("default_experiment", "Name of the run's folder inside train_dir.", inherit=NEVER)
+    experiment: str = flag(
+        DEFAULT_EXPERIMENT,
+        "Name of the run's folder inside train_dir. Without one, another experiment gets a numbered folder, "
+        "and playback takes the latest.",
+        inherit=NEVER,
+    )
     train_dir: str = flag("train_dir", "Folder that holds the runs.", inherit=NEVER)
     load_checkpoint_kind: Literal["latest", "best"] = flag("latest", "Which checkpoint to load.", inherit=NEVER)
+    checkpoint: str = flag("", "A checkpoint file to play, in place of the latest or the best.", inherit=NEVER)
     policy_index: int = flag(0, "Which policy to use, of a run that has several.", inherit=NEVER, at_least=0)
 
     def __post_init__(self) -> None:
@@ -50,7 +57,7 @@ class RunConfig:
         "Other defaults: basic for less work per step, sample_factory for that tool's own, fast for Doom and Atari.",
         inherit=FIXED,
     )
-    seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", at_least=0)
+    seed: int | None = flag(None, "Seeds the model, the envs and sampling. Default: random.", inherit=FIXED, at_least=0)
     restart_behavior: Literal["resume", "restart", "overwrite"] = flag(
         "resume", "If the run exists: carry it on, move it to NAME_old0001, or delete it.", inherit=NEVER
     )
@@ -60,6 +67,10 @@ class RunConfig:
     )
     warm_start: str = flag(
         "", "Another run's folder, or a checkpoint, whose weights and settings a new run begins with.", inherit=NEVER
+    )
+
+    next_stage: bool = flag(
+        False, "Resume although the env's code now makes it with other arguments or wrappers.", inherit=NEVER
     )
 
     def period(self, wanted: int | None, longest: int) -> int:
@@ -73,6 +84,12 @@ class WrappersConfig:
 
     env_wrappers: tuple[str, ...] = flag(
         (), "Wrappers to apply in turn: one of Gymnasium's, or module:Name. Each may have arguments, as Name(1, x=2)."
+    )
+    replace_normalizers: bool = flag(
+        True,
+        "Turn off the wrappers that standardise observations or rewards, since our own normalisers are saved.",
+        inherit=FIXED,
+        before=False,
     )
 
 
@@ -114,8 +131,11 @@ class LayoutConfig:
         inherit=IF_TYPED,
     )
     async_rl: bool = flag(True, "Keep sampling while the learner works. False is synchronous PPO.")
-    deterministic: bool = flag(
-        False, "Make the same seed, flags and machine give the same weights, however the processes are timed."
+    deterministic: bool | None = flag(
+        None,
+        "Make the same seed, flags and machine give the same weights, however the processes are timed. "
+        "Default: on with --seed, for one policy on the CPU with a budget in frames.",
+        inherit=IF_TYPED,
     )
     serial_mode: bool = flag(False, "Run everything in one process, for debuggers.", inherit=NEVER)
     transport: Literal["sockets", "signal_slot"] = flag(
@@ -222,12 +242,12 @@ class ModelConfig:
         0.0, "Squash a Gaussian's means to within this, unless its deviation adapts. 0: no.", inherit=FIXED, at_least=0
     )
     policy_initialization: Literal["orthogonal", "xavier_uniform", "torch_default"] = flag(
-        "orthogonal", "First weights of the linear and convolutional layers. Biases start at 0."
+        "orthogonal", "First weights of the linear and convolutional layers. Biases start at 0.", inherit=FIXED
     )
-    policy_init_gain: float = flag(1.0, "Scale of orthogonal or Xavier first weights.", above=0)
-    initial_stddev: float = flag(0.6, "A Gaussian's deviation at the start of a run.", above=0)
-    policy_head_gain: float = flag(0.01, "Scale of the policy head's first weights.", above=0)
-    value_head_gain: float = flag(1.0, "Scale of the value head's first weights.", above=0)
+    policy_init_gain: float = flag(1.0, "Scale of orthogonal or Xavier first weights.", inherit=FIXED, above=0)
+    initial_stddev: float = flag(0.6, "A Gaussian's deviation at the start of a run.", inherit=FIXED, above=0)
+    policy_head_gain: float = flag(0.01, "Scale of the policy head's first weights.", inherit=FIXED, above=0)
+    value_head_gain: float = flag(1.0, "Scale of the value head's first weights.", inherit=FIXED, above=0)
     rescale_actions: bool = flag(
         True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
     )
@@ -236,7 +256,11 @@ class ModelConfig:
     )
     obs_keys: tuple[str, ...] = flag((), "The keys of a Dict observation to use. Default: all.", inherit=FIXED)
     critic_obs_keys: tuple[str, ...] = flag(
-        (), "Keys that the critic alone sees. A played or exported policy does not need them.", inherit=FIXED
+        (),
+        "Keys that the critic alone sees. A played or exported policy does not need them. "
+        "Default: critic and privileged_state.",
+        inherit=FIXED,
+        before=(),
     )
     grid_keys: tuple[str, ...] = flag(
         (),
@@ -511,14 +535,25 @@ class WandbConfig:
 
 @dataclass(frozen=True)
 class PeriodicEvaluationConfig:
-    """Evaluation during training"""
+    """Evaluation during and after training"""
 
     eval_every_env_steps: int = flag(
         0, "Frames between evaluations, which also choose the best checkpoint. 0: none.", at_least=0
     )
     eval_episodes: int = flag(10, "Episodes in each evaluation.", at_least=1, at_most=1_000_000)
     eval_env: str = flag("", "Env to evaluate on. Default: the one that is trained on.")
-    eval_deterministic: bool = flag(False, "Take the most likely action instead of sampling one.")
+    eval_deterministic: bool = flag(
+        False,
+        "Take the most likely action instead of sampling one, wherever the agent is scored, watched or exported. "
+        "It is on by default if every action is a Box.",
+        before=False,
+    )
+    score_episodes: int | None = flag(
+        None,
+        "Episodes that the saved agent plays at the end of a run. 0: none. Default: 20, or down to 5 if they are long.",
+        at_least=0,
+        at_most=1_000_000,
+    )
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class RankingConfig:
     """Ranking"""
 
     metric: str = flag(
-        "reward/reward", "The curve, or episode statistic, whose last point ranks a run. Higher is better."
+        "reward", "The saved agent's statistic that ranks a run, or a curve's tag for its last point. Higher is better."
     )
 
 
@@ -45,7 +45,9 @@ class SearchConfig:
         "FLAG=LOW:HIGH or FLAG=A,B,... for each flag to tune. Default: PPO's main flags, less those that are given.",
     )
     trials: int | None = flag(None, "Settings to try. Default: 40, or as many as --search_seconds allows.", at_least=1)
-    search_seconds: float | None = flag(None, "Wall-clock time to aim for, the finalists included.", above=0)
+    search_seconds: float | None = flag(
+        None, "Wall-clock time after which the search ends, the finalists included.", above=0
+    )
     metric: str = flag("reward", "The episode statistic to raise, in a last evaluation. A curve's tag needs none.")
     target_score: float | None = flag(None, "Look for the settings that reach this score soonest, not for the best.")
     finalists: int = flag(3, "Leading settings that are run again on new seeds, before one is named.", at_least=1)

@@ -59,6 +59,7 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
         "terms": _shared_settings(job, settings),
         "envs": job.layout.num_workers * job.layout.num_envs_per_worker,
         "env_steps": job.policies[0].start.env_steps,
+        "env_calls": job.policies[0].start.env_calls,
         "has_run": settings.folder.has_checkpoints,
     }
     everyone = rendezvous.exchange(own)
@@ -75,7 +76,7 @@ def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
                 f"The run's checkpoints are on the node of rank {index}, and only rank 0 reads them. "
                 "Copy the run folder to rank 0's node, or choose another --experiment."
             )
-    start = dataclasses.replace(job.policies[0].start, env_steps=first["env_steps"])
+    start = dataclasses.replace(job.policies[0].start, env_steps=first["env_steps"], env_calls=first["env_calls"])
     policies = [dataclasses.replace(job.policies[0], start=start)]
     first_env = sum(other["envs"] for other in everyone[: rendezvous.rank.index])
     return dataclasses.replace(

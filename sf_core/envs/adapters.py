@@ -21,11 +21,14 @@ from sf_core.envs.infos import (
     info_of,
     only,
 )
-from sf_core.envs.observations import PLAIN_KEY, Arrays, ObservationField
+from sf_core.envs.observations import MASK_KEY, PLAIN_KEY, Arrays, ObservationField
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
+from sf_core.errors import EnvFault
 
 log = logging.getLogger(__name__)
+
+MOST_REPEATED_ENDS = 20  # of one copy on consecutive steps, before it is taken not to reset itself
 
 FinishedEpisodes = list[tuple[int, Episode]]  # (batch index, episode) of each episode that ended
 
@@ -75,13 +78,22 @@ def holder_of(method: str, env: Any) -> Any:
     return env
 
 
+class UnexpectedMask(EnvFault):
+    """An env gives an action mask, and its spec has no place for one."""
+
+
+def refuse_unexpected_mask(spec: EnvSpec, info: Info) -> None:
+    if info[MASK_KEY] is not None and not spec.masks and spec.actions.choices:
+        raise UnexpectedMask("The env gives an action_mask now, but gave none at first. Put one in reset's info too.")
+
+
 class Adapter(ABC):
     """Steps one env and writes its results to the batch indices `indices`."""
 
     game_over = False  # whether the last step ended a multi-agent game
 
     def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
-        self.env, self._calls, self._spec = env, NumpyCalls(env), spec
+        self.env, self._calls, self._spec = env, NumpyCalls(env, spec.mask_in_info), spec
         self._first_index, self.indices = first_index, slice(first_index, first_index + spec.num_agents)
 
     @abstractmethod
@@ -127,6 +139,8 @@ class SingleEnv(Adapter):
         out.rewards[index] = reward = reward if type(reward) is float else as_reward(reward)
         self._score += reward
         self._steps += 1
+        if MASK_KEY in info:
+            refuse_unexpected_mask(self._spec, info)
         if terminated and first_of(TIME_LIMIT_KEYS, info):
             terminated, truncated = False, True
         if terminated or info.get(LIFE_LOST):
@@ -165,6 +179,8 @@ class VectorEnvs(Adapter):
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._scores, self._scored = np.zeros(self._leading), np.ones(self._leading, bool)
         self._steps, self._began = 0, np.zeros(self._leading, np.int64)  # the steps so far, and before each episode
+        self._ends, self._repeated_ends = np.zeros((2, *self._leading), np.int64)
+        self._may_not_reset = not self._declared_mode and self._mode is AutoresetMode.SAME_STEP
         self._resetting: np.ndarray | None = None  # the indices whose next step only resets them
         observation, info = self._calls.first_reset(seed)
         self._write(self._spec.read(observation, gathered(info), self._leading), into.obs)
@@ -174,6 +190,8 @@ class VectorEnvs(Adapter):
         acted_on = self._latest
         observation, rewards, terminated, truncated, given = self._calls.step(action)
         info = gathered(given)
+        if MASK_KEY in info:
+            refuse_unexpected_mask(self._spec, info)
         final = first_of(FINAL_OBSERVATION_KEYS, info)
         if not self._declared_mode and (final is not None or info is not given):
             self._mode = AutoresetMode.SAME_STEP  # the conventions from before Gymnasium 1.0, which SuperSuit keeps
@@ -195,6 +213,8 @@ class VectorEnvs(Adapter):
             truncated |= ended & self._each(timed_out).astype(bool)
         np.copyto(out.terminated[self.indices], ~truncated, where=ended)
         out.truncated[self.indices] = truncated
+        if self._may_not_reset and final is None:
+            self._check_resets(ended, truncated)
         has_reset = self._mode is AutoresetMode.SAME_STEP
         inputs = self._spec.read(observation, info, self._leading, True if has_reset else ~ended)
         if np.count_nonzero(truncated):
@@ -210,6 +230,21 @@ class VectorEnvs(Adapter):
 
     def forget_scores(self) -> None:
         self._scored = self._began >= self._steps
+
+    def _check_resets(self, ended: np.ndarray, truncated: np.ndarray) -> None:
+        """Raise EnvFault if a copy that has played a longer episode keeps ending at every step."""
+        at_once = (self._steps - self._began == 1)[ended]
+        if (at_once & (self._began[ended] == 0)).any():  # so the env does have episodes of one step
+            self._may_not_reset = False
+            return
+        self._ends[ended] += 1
+        self._repeated_ends[ended] = (self._repeated_ends[ended] + 1) * at_once
+        ever_since_the_first = self._repeated_ends == self._ends - 1
+        if ((self._repeated_ends >= MOST_REPEATED_ENDS) & (truncated | ever_since_the_first)).any():
+            raise EnvFault(
+                "A copy of the env ends its episode at every step, so it does not seem to reset itself. Have step "
+                "reset the copies that end, or say how it does in metadata['autoreset_mode']."
+            )
 
     def _skip_resets(self, indices: np.ndarray, rewards: np.ndarray, ended: np.ndarray, out: StepOutputs) -> np.ndarray:
         """Count a reset-only step as an invalid one-step episode, so that the RNN state resets after it too.

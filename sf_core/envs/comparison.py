@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 
+import numpy as np
 from gymnasium import spaces
 
 from sf_core.envs.leaves import Path, leaves
@@ -22,11 +23,18 @@ def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
                 f"{', '.join(after)}. Give gymnasium.spaces.Dict a list of (key, space) pairs in the agent's order."
             )
     for role in ("observation_space", "action_space"):
-        if (then := getattr(trained, role)) != (here := getattr(now, role)):
+        if not _mean_the_same(then := getattr(trained, role), here := getattr(now, role)):
             log.warning(
                 "The agent was trained with the %s %s, and this env has %s, so the same numbers may mean other things.",
                 *(" ".join(str(each).split())[:200] for each in (role, then, here)),
             )
+
+
+def _mean_the_same(then: spaces.Space, here: spaces.Space) -> bool:
+    """Compare two spaces, but for the precision of their floats."""
+    if isinstance(then, spaces.Box) and isinstance(here, spaces.Box) and then.low.dtype.kind == here.low.dtype.kind:
+        return then.shape == here.shape and np.allclose(then.low, here.low) and np.allclose(then.high, here.high)
+    return then == here
 
 
 def _positional_parts(spec: EnvSpec) -> Iterator[spaces.Space]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sf_core.envs.infos import EXTRA_STATISTICS, MONITOR
+from sf_core.envs.infos import EXTRA_STATISTICS, MONITOR, OWN_RETURN
 from sf_core.envs.tensors import to_numpy
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> 
     episode = {"reward": reward, "len": float(frames)}
     if not last_info:
         return episode
+    if OWN_RETURN in last_info:
+        episode |= {"reward": _mean(last_info[OWN_RETURN]), "shaped_reward": reward}
     reported = {name: last_info[name] for name in ("true_objective", SUCCESS) if name in last_info}
     if isinstance(monitor := last_info.get(MONITOR), Mapping):
         reported |= {name: monitor[key] for key, name in MONITOR_NAMES.items() if key in monitor}

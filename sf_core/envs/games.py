@@ -8,6 +8,7 @@ import numpy as np
 
 from sf_core.envs.adapters import agent_count
 from sf_core.envs.infos import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS, first_of, is_list_of_infos
+from sf_core.envs.wrappers import layers_of
 from sf_core.errors import EnvFault
 
 ACTIVE = "is_active"  # in an agent's info: false means that it does not act in the next step
@@ -65,7 +66,13 @@ class Game(ABC):
 
 
 class ParallelGame(Game):
-    """A PettingZoo parallel env."""
+    """A PettingZoo parallel env. In one that was made from a turn-based game, one agent acts at a time."""
+
+    def __init__(self, env: Any, agents: list[Any]) -> None:
+        super().__init__(env, agents)
+        # That wrapper names the active agent after each step, but not after a reset.
+        converters = (layer for layer in layers_of(env) if type(layer).__name__.startswith("turn_based_aec"))
+        self._turns = next((layer.aec_env for layer in converters), None)
 
     def reset(self, seed: int | None = None) -> Waiting:
         observations, infos = _unpack(self.env.reset(seed=seed), "reset", "observations, infos")
@@ -96,9 +103,13 @@ class ParallelGame(Game):
         self._acting = {
             self._index_of(agent): (observations[agent], infos.get(agent, {}))
             for agent in self._live
-            if agent in observations and infos.get(agent, {}).get(ACTIVE, True)
+            if agent in observations and self._acts(agent, infos.get(agent, {}))
         }
         return self._acting
+
+    def _acts(self, agent: Any, info: Mapping[str, Any]) -> bool:
+        active = info.get("active_agent", agent) if self._turns is None else self._turns.agent_selection
+        return bool(agent == active and info.get(ACTIVE, True))
 
 
 class TurnBasedGame(Game):

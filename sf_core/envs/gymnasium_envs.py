@@ -59,6 +59,8 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
         if spec.entry_point is None:
             return gym.make_vec(spec, options.env_agents or 1, **arguments)
         make = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        if options.env_agents and str(spec.vector_entry_point).startswith("ale_py"):
+            return _make_ale_vector(spec, options.env_agents, arguments)
         if options.env_agents:
             spec = dataclasses.replace(spec, entry_point=_numbered(make, options.env_agents))
             return gym.make_vec(spec, options.env_agents, **arguments)
@@ -66,7 +68,7 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
             modes = (getattr(make, "metadata", None) or {}).get("render_modes", ())
             arguments["render_mode"] = render_mode if render_mode in modes else "rgb_array"
         arguments.setdefault("disable_env_checker", True)  # our own check runs once, not in every env
-        env = gym.make(spec, **arguments)
+        env = gym.make(dataclasses.replace(spec, order_enforce=False), **arguments)  # we always reset first
     except gym.error.DependencyNotInstalled as error:
         raise UsageError(f"{spec.id} needs a package that is missing: {' '.join(str(error).split())}") from None
     except TypeError as error:
@@ -75,7 +77,7 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
         if any(f"unexpected keyword argument {name!r}" in str(error) for name in arguments):
             raise UsageError(f"--env_kwargs does not fit {spec.id}: {error.__cause__ or error}.") from None
         raise
-    return _collecting_frames(env) if render_mode else env
+    return _checked_to_draw(env) if render_mode else env
 
 
 def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, render_mode: str | None) -> Any:
@@ -97,7 +99,14 @@ def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, rend
         ) from None
     if options.env_agents:
         return make_vector(functools.partial(make, **arguments), options.env_agents)
-    return _collecting_frames(make(**arguments)) if render_mode else make(**arguments)
+    return _checked_to_draw(make(**arguments)) if render_mode else make(**arguments)
+
+
+def _make_ale_vector(spec: gym.envs.registration.EnvSpec, count: int, arguments: dict[str, Any]) -> Any:
+    """Make ALE's vector env with its clipping of rewards in a wrapper, so that the score can be taken before it."""
+    unclipped: dict[str, Any] = arguments | {"reward_clipping": False}
+    env = gym.make_vec(spec, count, **unclipped)
+    return gym.wrappers.vector.ClipReward(env, -1, 1) if arguments.get("reward_clipping", True) else env
 
 
 def make_vector(make_env: Callable[[], Any], count: int) -> Any:
@@ -120,8 +129,8 @@ def _numbered(make: Callable[..., Any], count: int) -> Callable[..., Any]:
     return make_next
 
 
-def _collecting_frames(env: Any) -> Any:
+def _checked_to_draw(env: Any) -> Any:
     if getattr(env, "render_mode", None) not in ("rgb_array", "rgb_array_list"):
         getattr(env, "close", lambda: None)()
         raise UsageError(CANNOT_DRAW)
-    return gym.wrappers.RenderCollection(env) if env.render_mode == "rgb_array" and isinstance(env, gym.Env) else env
+    return env

@@ -10,7 +10,8 @@ from sf_core.envs.observations import MASK_KEY
 LIFE_LOST = "life_lost"  # learn as if the episode had ended, while the game and its score go on
 EXTRA_STATISTICS = "episode_extra_stats"
 MONITOR = "episode"  # from RecordEpisodeStatistics or Monitor: the score "r" and the length "l" inside other wrappers
-REPORTED_KEYS = ("true_objective", "is_success", EXTRA_STATISTICS, MONITOR)
+OWN_RETURN = "own_return"  # the score before the wrappers that change rewards for learning
+REPORTED_KEYS = ("true_objective", "is_success", EXTRA_STATISTICS, MONITOR, OWN_RETURN)
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
 TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")  # true if an episode's end was a truncation
 INFO_KEYS = (MASK_KEY, LIFE_LOST, *REPORTED_KEYS, *FINAL_OBSERVATION_KEYS, *TIME_LIMIT_KEYS, "final_info")

@@ -10,6 +10,8 @@ from sf_core.config.sections import ModelConfig
 from sf_core.envs.observations import MASK_KEY
 from sf_core.errors import UsageError
 
+PRIVILEGED = ("critic", "privileged_state")  # where simulators of robots put what a real one cannot sense
+
 
 class ObservationKeys(NamedTuple):
     """The keys that the model reads. Without `chosen` ones, it reads all but text. An env may lack the critic's."""
@@ -35,6 +37,13 @@ class ObservationKeys(NamedTuple):
         """List the keys that are left out unasked: text in a space of the env's own, as MiniGrid's mission is."""
         parts = {} if self.chosen else parts_by_key(space)
         return [key for key, part in parts.items() if part.dtype == np.dtype(str) and not isinstance(part, spaces.Text)]
+
+
+def privileged_keys(space: spaces.Space) -> tuple[str, ...]:
+    """Return the keys that by convention only the critic sees, unless the actor would be left with none."""
+    keys = [key for key in parts_by_key(space) if key != MASK_KEY]
+    privileged = tuple(key for key in keys if key in PRIVILEGED)
+    return privileged if len(privileged) < len(keys) else ()
 
 
 def parts_by_key(space: spaces.Space) -> dict[str, spaces.Space]:

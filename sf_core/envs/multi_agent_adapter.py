@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sf_core.envs.adapters import Adapter, FinishedEpisodes, StepOutputs
+from sf_core.envs.adapters import Adapter, FinishedEpisodes, StepOutputs, refuse_unexpected_mask
 from sf_core.envs.episodes import episode_record
 from sf_core.envs.games import Exit, Game, Waiting
-from sf_core.envs.observations import Arrays
+from sf_core.envs.observations import MASK_KEY, Arrays
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import as_reward
 
@@ -82,6 +82,8 @@ class MultiAgentAdapter(Adapter):
 
     def _write(self, agent_index: int, observation: Any, info: Any, into: Arrays, acts: bool) -> None:
         kind = self._kinds[agent_index]
+        if MASK_KEY in info:
+            refuse_unexpected_mask(self._spec.kinds[kind], info)
         arrays = self._spec.inputs_of(kind, into)
         for key, value in self._spec.kinds[kind].read(observation, info, acts=acts).items():
             arrays[key][self._first_index + agent_index] = value

@@ -1,13 +1,17 @@
 """Wrappers that are given by name, as --env_wrappers has them."""
 
 import ast
+import importlib
+import itertools
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 
+from sf_core.envs.wrappers import adapted, chain_of
 from sf_core.errors import UsageError, did_you_mean
 
 _FORM = re.compile(r"\s*(?:(?P<module>\w+(?:\.\w+)*)[:.])?(?P<name>\w+)\s*(?P<call>\(.*\))?\s*", re.DOTALL)
@@ -53,11 +57,16 @@ class NamedWrapper:
             raise UsageError(f"The wrapper {self.name} needs a package that is missing: {error}") from None
 
 
-def make_wrapped(make_env: Callable[[], Any], wrappers: Sequence[tuple[NamedWrapper, Callable[..., Any]]]) -> Any:
-    """Make an env and wrap it, the first wrapper innermost."""
-    env = make_env()
-    collects = type(env) is gym.wrappers.RenderCollection  # goes outside, since a wrapper may render single frames
-    env = env.env if collects else env
+def make_wrapped(
+    make_env: Callable[[], Any],
+    wrappers: Sequence[tuple[NamedWrapper, Callable[..., Any]]],
+    normalizing_flags: Collection[str] | None,
+) -> Any:
+    """Make an env, wrap it with the first wrapper innermost, and pass it through `adapted`."""
+    env = _resetting_itself(make_env())
+    if any(apply is gym.wrappers.TimeLimit for _, apply in wrappers):
+        env = _without_time_limit(env)
+    own = env if any(wrapper.module for wrapper, _ in wrappers) else None  # such a wrapper may change the rewards
     for wrapper, apply in wrappers:
         try:
             if not (wrapper.module or isinstance(env, gym.Env)):
@@ -69,4 +78,26 @@ def make_wrapped(make_env: Callable[[], Any], wrappers: Sequence[tuple[NamedWrap
             raise UsageError(
                 f"The wrapper {wrapper.text} does not fit this env: {cause}. Change --env_wrappers."
             ) from None
-    return gym.wrappers.RenderCollection(env) if collects else env
+    try:
+        return adapted(env, normalizing_flags, own)
+    except UsageError:
+        env.close()
+        raise
+
+
+def _resetting_itself(env: Any) -> Any:
+    """Put an env of ManiSkill's, which is a batch that never resets a copy, in that library's wrapper that does."""
+    library = sys.modules.get("mani_skill.envs.sapien_env")
+    if not (library and isinstance(env, gym.Env) and isinstance(env.unwrapped, library.BaseEnv)):
+        return env
+    wrappers = importlib.import_module("mani_skill.vector.wrappers.gymnasium")
+    is_single = any(type(layer).__name__ == "CPUGymWrapper" for layer in chain_of(env))
+    return env if is_single else wrappers.ManiSkillVectorEnv(env)
+
+
+def _without_time_limit(env: Any) -> Any:
+    """Remove an env's own TimeLimit, which would cut a longer one short."""
+    chain = [layer for layer in chain_of(env) if type(layer) is not gym.wrappers.TimeLimit]
+    for outer, inner in itertools.pairwise(chain):
+        outer.env = inner
+    return chain[0]

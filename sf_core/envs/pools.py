@@ -24,6 +24,10 @@ class Pool(VectorEnv):
 
         if env_id not in (known := envpool.list_all_envs()):
             raise UsageError(f"EnvPool has no {env_id}. {did_you_mean(env_id, known, 'Leave out --envpool.')}")
+        observes_contacts = env_id.startswith("Humanoid") or arguments.get("use_contact_force")
+        if options.envpool_contact_forces and observes_contacts:
+            has_option = hasattr(envpool.make_spec(env_id).config, "post_constraint")
+            arguments = {"post_constraint": True} | arguments if has_option else arguments
         self.num_envs = options.env_agents or DEFAULT_SIZE
         self._pool = envpool.make_gymnasium(
             env_id,

@@ -1,10 +1,12 @@
-"""The start-up check of an env: take one step, read its spaces, and report its faults before training begins."""
+"""The start-up check of an env: take a few steps, read its spaces, and report its faults before training begins."""
 
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import json
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +15,9 @@ import numpy as np
 from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.adapters import StepOutputs, batch_size_of, holder_of
-from sf_core.envs.batch import EnvFactory
-from sf_core.envs.context import EnvContext, building
+from sf_core.envs.adapters import StepOutputs, UnexpectedMask, batch_size_of, holder_of
+from sf_core.envs.batch import EnvBatch, EnvFactory
+from sf_core.envs.context import EnvContext, building, env_context
 from sf_core.envs.games import Game, as_game, is_game
 from sf_core.envs.infos import gathered, is_list_of_infos
 from sf_core.envs.keys import ObservationKeys
@@ -23,10 +25,10 @@ from sf_core.envs.leaves import check_fixed_size
 from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
-from sf_core.envs.signature import signature_of
+from sf_core.envs.signature import hash_of_code, signature_of
 from sf_core.envs.spec import AgentSpec, EnvSpec
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
-from sf_core.envs.wrappers import warn_of_ignored_conventions
+from sf_core.envs.wrappers import layers_of
 from sf_core.errors import EnvFault, UsageError
 
 log = logging.getLogger(__name__)
@@ -35,27 +37,94 @@ SPACES = ("observation_space", "action_space")
 # These wrappers would raise on a faulty env before we could give a clearer message.
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 DEFAULT_MODEL = ModelConfig()
+MASK_SEARCH_STEPS, MASK_SEARCH_SECONDS = 64, 0.5
+TEXT_EPISODES = 32
 
 
-def probe_env(make_env: EnvFactory, model: ModelConfig = DEFAULT_MODEL, device: str = "cpu") -> EnvSpec:
-    """Build an env, reset it, step it once, close it and return its spec. Raises UsageError if the env is faulty."""
+def probe_env(
+    make_env: EnvFactory, model: ModelConfig = DEFAULT_MODEL, device: str = "cpu", counts_copies: bool = False
+) -> EnvSpec:
+    """Build an env, play a few steps, close it and return its spec. Raises UsageError if the env is faulty.
+
+    With `counts_copies`, it also finds out whether a second env can exist beside the first.
+    """
     keys = ObservationKeys.of(model)
     with building(EnvContext(device=device)):
         env = make_env()
+    if isinstance(env, type):
+        raise UsageError(f"The env's factory returned the class {env.__name__}, not an env. Call it: {env.__name__}().")
     try:
-        signature = signature_of(env)
-        while type(env) in ADDED_BY_MAKE:
-            env = env.env
-        _require_methods(env)
+        signature, bare = signature_of(env), env
+        while type(bare) in ADDED_BY_MAKE:
+            bare = bare.env
+        _require_methods(bare)
         with building(EnvContext(device=device)):  # some envs start their simulator only at the first reset
-            spec = _try_a_turn(as_game(env), keys) if is_game(env) else _try_a_step(env, _read_spaces(env, keys))
-        warn_of_ignored_conventions(env, spec)
-        spec = dataclasses.replace(spec, reward_shaping=_default_shaping(env), signature=signature)
+            spec = _try_a_turn(as_game(bare), keys) if is_game(bare) else _try_a_step(bare, _read_spaces(bare, keys))
+            spec = dataclasses.replace(
+                _with_mask(spec, spec.mask_in_info or _gives_a_mask_later(env, spec)),
+                reward_shaping=_default_shaping(env),
+                signature=signature,
+                uses_mujoco=_uses_mujoco(env),
+                code_hash=hash_of_code(*map(type, layers_of(env))),
+                varying_text_keys=() if spec.agents else _varying_text(env, keys),
+            )
+        spec = _with_second_copy_tried(make_env, spec, device) if counts_copies else spec
     except EnvFault as fault:
         raise UsageError(str(fault)) from None
     finally:
         getattr(env, "close", lambda: None)()
     return spec.for_model(model)
+
+
+def _gives_a_mask_later(env: Any, spec: EnvSpec) -> bool:
+    """Play at random for a moment, and return whether a mask appears. One that comes later still ends the run."""
+    if all(kind.masks or not kind.actions.choices for kind in spec.kinds):
+        return False
+    batch, random, deadline = EnvBatch(spec, 1), np.random.default_rng(0), time.monotonic() + MASK_SEARCH_SECONDS
+    try:
+        batch.add(lambda: env, EnvContext(device=env_context().device))
+        for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, range(MASK_SEARCH_STEPS)):
+            batch.step(spec.random_actions(random, batch.first.obs), batch.first)
+    except (Exception, SystemExit) as error:  # training recovers from any other fault, or reports it
+        return isinstance(error, UnexpectedMask)
+    return False
+
+
+def _varying_text(env: Any, keys: ObservationKeys) -> tuple[str, ...]:
+    """Return the keys of text that the model does not read, and that differs between episodes or their first steps."""
+    space = getattr(env, "single_observation_space", None) or env.observation_space
+    seen: dict[str, set[str]] = {key: set() for key in keys.ignored_in(space)}
+    for seed in range(TEXT_EPISODES if seen else 0):
+        env.action_space.seed(seed)
+        for observation, *_ in (env.reset(seed=seed), env.step(env.action_space.sample())):
+            for key, texts in seen.items():
+                texts.update(map(str, np.ravel(observation[key])))
+    return tuple(key for key, texts in seen.items() if len(texts) > 1)
+
+
+def _uses_mujoco(env: Any) -> bool:
+    held = (value for layer in layers_of(env) for value in vars(layer).values())
+    return any(type(value).__module__.startswith(("mujoco", "dm_control")) for value in held)
+
+
+def _with_second_copy_tried(make_env: EnvFactory, spec: EnvSpec, device: str) -> EnvSpec:
+    signatures = []
+
+    def make_second() -> Any:
+        signatures.append(signature_of(env := make_env()))
+        return env
+
+    with contextlib.closing(EnvBatch(spec, 1)) as batch:
+        try:
+            batch.add(make_second, EnvContext(slot_index=1, env_index=1, device=device))
+        except UsageError:
+            raise
+        except Exception as error:
+            log.info("A second copy of the env cannot be built beside the first (%r), so only one is used.", error)
+            return dataclasses.replace(spec, has_one_copy=True)
+        with contextlib.suppress(Exception):  # a simulator that is closed before it has answered may not hear it
+            batch.step(spec.random_actions(np.random.default_rng(0), batch.first.obs), batch.first)
+    return dataclasses.replace(spec, copies_differ=signatures != [spec.signature])
 
 
 def _require_methods(env: Any) -> None:
@@ -88,8 +157,6 @@ def _checked_space(name: str, space: Any, keys: ObservationKeys) -> spaces.Space
             f"The env's {name} is {'missing' if space is None else f'a {kind}'}. Set it from gymnasium.spaces."
         )
     if name == "observation_space":
-        for key in keys.ignored_in(space):
-            log.warning("Observation %r is text, which the agent ignores. If it matters, turn it into numbers.", key)
         space = keys.select(space)
     check_fixed_size(space, name.partition("_")[0].title())
     return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
@@ -124,17 +191,20 @@ def _try_a_turn(game: Game, keys: ObservationKeys) -> EnvSpec:
         log.warning(note)
     adapter, out = MultiAgentAdapter(game, spec, 0), StepOutputs.allocate(spec, spec.num_agents)
     adapter.reset(0, out)
-    adapter.step(spec.random_actions(np.random.default_rng(0), out.obs), out, [])
+    with contextlib.suppress(UnexpectedMask):
+        adapter.step(spec.random_actions(np.random.default_rng(0), out.obs), out, [])
     return spec
 
 
 def _with_mask(spec: EnvSpec, in_info: bool) -> EnvSpec:
+    others = tuple(_with_mask(kind, in_info) for kind in spec.other_kinds) if in_info else spec.other_kinds
     in_info = in_info and not spec.observations.has_mask and bool(spec.actions.choices)
-    return dataclasses.replace(spec, mask_in_info=in_info)
+    return dataclasses.replace(spec, mask_in_info=in_info, other_kinds=others)
 
 
 def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
-    calls, leading = NumpyCalls(env), () if batch_size_of(env) is None else (spec.num_agents,)
+    calls = NumpyCalls(env, bool(spec.actions.choices) and not spec.observations.has_mask)
+    leading = () if batch_size_of(env) is None else (spec.num_agents,)
     result = _with_one_info(calls.first_reset(0), leading)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
@@ -160,8 +230,6 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
     _check_numbers("truncated", truncated, leading, "a bool")
     if not isinstance(info, Mapping):
         raise EnvFault(f"The env's step gives {info!r} as its info. Return a dict, even an empty one.")
-    if MASK_KEY in info and not spec.masks and spec.actions.choices:
-        raise EnvFault("The env's step gives an action_mask, but its reset does not. Put one in reset's info too.")
     if (spec.observations.has_mask or MASK_KEY in info) and not spec.actions.choices:
         notes.add("The env's action_mask is ignored, because no action is discrete. Rename it to have it observed.")
     for note in sorted(notes):

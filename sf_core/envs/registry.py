@@ -5,7 +5,7 @@ import copy
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -22,7 +22,7 @@ ENTRY_POINT_GROUP = "sample_forge.env_families"
 Env = str | Callable[..., Any]  # an env's name, or a function or class that makes the env
 
 # It has no names: it takes every env that no other family does.
-GYMNASIUM = EnvFamily((), lambda name, options, mode: env_factory(name, options, mode)(), GymnasiumOptions)
+GYMNASIUM = EnvFamily((), lambda name, options, mode: _bare_factory(name, options, mode)(), GymnasiumOptions)
 
 
 _temporary_families: list[EnvFamily] = []
@@ -75,25 +75,41 @@ def is_label(name: str) -> bool:
 
 
 def env_factory(
-    env: Env, options: Any, render_mode: str | None = None, wrappers: Sequence[str] = ()
+    env: Env,
+    options: Any,
+    render_mode: str | None = None,
+    wrappers: Sequence[str] = (),
+    normalizing_flags: Collection[str] | None = None,
 ) -> Callable[[], Any]:
-    """Return a callable that makes the env in any process. Raises UsageError for an unknown name."""
+    """Return a callable that makes the env inside its wrappers, in any process. Raises UsageError for an unknown name.
+
+    `normalizing_flags` is that of `wrappers.adapted`.
+    """
     if wrappers and isinstance(options, VectorOptions) and options.env_agents and not options.envpool:
-        return functools.partial(
-            make_vector, env_factory(env, for_one_env(options), None, wrappers), options.env_agents
-        )
-    if wrappers:
-        found = [
-            (each, each.find(each.module and _import(each.module, f"--env_wrappers {each.text}")))
-            for each in map(NamedWrapper.parse, wrappers)
-        ]
-        return functools.partial(make_wrapped, env_factory(env, options, render_mode), found)
+        single = env_factory(env, for_one_env(options), None, wrappers, normalizing_flags)
+        return functools.partial(make_vector, single, options.env_agents)
+    found = [
+        (each, each.find(each.module and _import(each.module, f"--env_wrappers {each.text}")))
+        for each in map(NamedWrapper.parse, wrappers)
+    ]
+    return functools.partial(make_wrapped, _bare_factory(env, options, render_mode), found, normalizing_flags)
+
+
+def _bare_factory(env: Env, options: Any, render_mode: str | None) -> Callable[[], Any]:
     if isinstance(env, str) and (family := family_of(env)) is not GYMNASIUM:
         return functools.partial(family.make, env, options, render_mode)
     source = _look_up(env) if isinstance(env, str) else env
     if callable(source):
         return functools.partial(make_from_callable, source, options, render_mode)
     return functools.partial(make_registered, self_contained(source), options, render_mode)
+
+
+def source_of(env: Env) -> Any:
+    """Return the function or class that makes an env, or None if it is one of a family's."""
+    if not isinstance(env, str):
+        return env
+    source = _look_up(env) if family_of(env) is GYMNASIUM else None
+    return getattr(source, "entry_point", source)
 
 
 def self_contained(spec: gym.envs.registration.EnvSpec) -> gym.envs.registration.EnvSpec:

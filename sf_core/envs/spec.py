@@ -40,9 +40,14 @@ class EnvSpec:
     other_kinds: tuple["EnvSpec", ...] = ()  # the specs of agent kinds 1, 2, ...
     reward_shaping: Any = None  # the env's own scheme, if it lets one be set
     signature: str = ""  # see `signature_of`
+    code_hash: str = ""  # of the classes of the env and its wrappers, if any is the user's own
     grid_keys: tuple[str, ...] = ()  # the fields that are read as codes
     likely_grid_keys: tuple[str, ...] = ()  # the images that looked like codes to the start-up check
     squash_actions: bool = False
+    varying_text_keys: tuple[str, ...] = ()  # text that the model cannot read, and that is not always the same
+    copies_differ: bool = False  # in their signatures, as when each draws an argument at random
+    uses_mujoco: bool = False
+    has_one_copy: bool = False  # whether a second env cannot be built beside the first
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # refuses an unsupported space now

@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from sf_core.envs.infos import INFO_KEYS, only
+from sf_core.envs.observations import MASK_KEY
+from sf_core.envs.wrappers import layers_of
 from sf_core.errors import EnvFault
+
+MASK_METHOD = "action_masks"
 
 
 class NumpyCalls:
     """An env's `reset` and `step`, in NumPy. An env that returns tensors gets actions as tensors on their device."""
 
-    def __init__(self, env: Any) -> None:
-        self._env = env
-        self.step: Callable[[Any], Any] = env.step
+    def __init__(self, env: Any, asks_for_masks: bool = False) -> None:
+        self._env = _MasksInInfo(env, ask) if asks_for_masks and (ask := _mask_method(env)) else env
+        self.step: Callable[[Any], Any] = self._env.step
         self._device: torch.device | None = None
 
     def first_reset(self, seed: int) -> Any:
@@ -41,6 +46,36 @@ class NumpyCalls:
         if isinstance(info, Mapping):  # the rest of it may be large, and on a GPU
             info = only(INFO_KEYS, info)
         return to_numpy((*values, info))
+
+
+class _MasksInInfo:
+    """An env's `reset` and `step`, with the result of its `action_masks()` as the info's mask, if that has none."""
+
+    def __init__(self, env: Any, ask: Callable[[], Any]) -> None:
+        self._env, self._ask = env, ask
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._with_mask(self._env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        result = self._env.step(action)
+        has_ended = any(isinstance(end, bool | np.bool_) and end for end in result[2:4])  # it may have no mask then
+        return result if has_ended else self._with_mask(result)
+
+    def _with_mask(self, result: Any) -> Any:
+        *values, info = result
+        return (*values, {MASK_KEY: to_numpy(self._ask()), **info}) if isinstance(info, Mapping) else result
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """Return what calls `action_masks()`, the convention of MaskablePPO, on an env or on each copy of a vector env."""
+    for layer in layers_of(env):
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            has_method = all(layer.call("has_wrapper_attr", MASK_METHOD))
+            return (lambda: np.stack(layer.call(MASK_METHOD))) if has_method else None  # noqa: B023
+        if callable(method := getattr(layer, MASK_METHOD, None)):
+            return method
+    return None
 
 
 def to_numpy(tree: Any) -> Any:

@@ -17,3 +17,6 @@ class VectorOptions:
     envpool_thread_affinity_offset: int = flag(
         -1, "Pin a pool's threads to the CPUs from this one on. -1: no.", inherit=Inherit.NEVER, at_least=-1
     )
+    envpool_contact_forces: bool = flag(
+        True, "Have a pool compute the contact forces that its env observes, as Gymnasium does.", before=False
+    )

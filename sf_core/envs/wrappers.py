@@ -1,32 +1,39 @@
-"""Warnings about env wrappers and methods that other libraries support and this one does not."""
+"""Looking through an env's wrappers, and making those that other libraries use mean the same here.
 
-import logging
-from collections.abc import Iterator
+Methods are replaced on the wrappers themselves, because a new layer between two would hide one from the other.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any
 
-from sf_core.envs.spec import EnvSpec
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper, VectorWrapper
 
-log = logging.getLogger(__name__)
+from sf_core.envs.infos import OWN_RETURN
+from sf_core.errors import UsageError
 
 # The attributes in which wrappers keep the env that they wrap.
 INNER = ("env", "venv", "vec_env", "par_env", "aec_env", "envs", "vec_envs")
 
-
-def warn_of_ignored_conventions(env: Any, spec: EnvSpec) -> None:
-    """Warn of normalising wrappers, which no checkpoint saves, and of an `action_masks()` method, never called."""
-    layers = layers_of(env)
-    for layer in filter(_keeps_running_statistics, layers):
-        log.warning(
-            "%s keeps running statistics that no checkpoint holds, so a resumed or played agent meets another env, and "
-            "scores may be scaled. Leave it out: --normalize_input and --normalize_returns do that job, and are saved.",
-            type(layer).__name__,
-        )
-    if not spec.masks and spec.actions.choices and any(hasattr(type(layer), "action_masks") for layer in layers):
-        log.warning(
-            "The env's action_masks() is not called, so no action is masked. "
-            "Give its result as info['action_mask'], from reset and from step."
-        )
+# By the flag that does their job: the wrappers that standardise, and those that commonly clip the result.
+NORMALIZERS: dict[str, tuple[type, ...]] = {
+    "normalize_input": (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation),
+    "normalize_returns": (wrappers.NormalizeReward, wrappers.vector.NormalizeReward),
+}
+TRANSFORMS: dict[str, tuple[type, ...]] = {
+    "normalize_input": (wrappers.TransformObservation, wrappers.vector.TransformObservation),
+    "normalize_returns": (
+        *(wrappers.TransformReward, wrappers.vector.TransformReward),
+        *(wrappers.ClipReward, wrappers.vector.ClipReward),
+    ),
+}
+CHANGE_REWARDS = (gym.RewardWrapper, VectorRewardWrapper, *NORMALIZERS["normalize_returns"])
+RECORD_SCORES = ("RecordEpisodeStatistics", "Monitor")  # by convention, the env's own rewards are what these see
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -43,9 +50,143 @@ def _layers(env: Any, seen: set[int]) -> Iterator[Any]:
             yield from _layers(vars(env).get(name), seen)
 
 
-def _keeps_running_statistics(layer: Any) -> bool:
-    """Detect a normalising wrapper of Gymnasium or Stable-Baselines3 by an object with a mean, variance and count."""
+def chain_of(env: Any) -> list[Any]:
+    """List Gymnasium's wrappers from the outside in, and then the env or vector env that they wrap."""
+    chain = [env]
+    while isinstance(chain[-1], gym.Wrapper | VectorWrapper):
+        chain.append(chain[-1].env)
+    return chain
+
+
+def adapted(env: Any, normalizing_flags: Collection[str] | None, own: Any = None) -> Any:
+    """Have an env report its own return beside any rewards that its wrappers change, and turn off their normalisers.
+
+    `normalizing_flags` are those of NORMALIZERS that are on, or None to keep the wrappers' statistics running. `own` is
+    a layer outside which every wrapper counts as one for learning.
+    """
+    chain = chain_of(env)
+    chain[-1] = _with_adapted_copies(chain[-1], normalizing_flags)
+    if len(chain) > 1:
+        chain[-2].env = chain[-1]
+    if normalizing_flags is not None:
+        _turn_off_normalizers(chain, normalizing_flags)
+
+    inner = [
+        depth
+        for depth, (wrapper, layer) in enumerate(itertools.pairwise(chain), 1)
+        if isinstance(wrapper, CHANGE_REWARDS)
+        or layer is own
+        or (depth > 1 and type(wrapper).__name__ in RECORD_SCORES)
+    ]
+    if inner:
+        _OwnReturn(chain[0], chain[max(inner)])
+    return chain[0]
+
+
+class StepMeter:
+    """Counts the steps of one layer of an env, and adds up its rewards."""
+
+    def __init__(self, layer: Any) -> None:
+        self.steps = 0
+        self.rewards: Any = 0.0
+        self._step, layer.step = layer.step, self.step
+
+    def step(self, action: Any) -> Any:
+        result = self._step(action)
+        self.steps, self.rewards = self.steps + 1, self.rewards + result[1]
+        return result
+
+
+class _OwnReturn:
+    """Puts the return of the layer `inner` in the last info of each episode of `outer`."""
+
+    def __init__(self, outer: Any, inner: Any) -> None:
+        self._meter, self._is_vector = StepMeter(inner), isinstance(outer, VectorWrapper)
+        self._step, outer.step = outer.step, self.step
+        self._reset, outer.reset = outer.reset, self.reset
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self._reset(**arguments)
+        self._meter.rewards = self._meter.rewards * ~np.asarray(
+            (arguments.get("options") or {}).get("reset_mask", True)
+        )
+        return result
+
+    def step(self, action: Any) -> Any:
+        *results, terminated, truncated, info = self._step(action)
+        ended = terminated | truncated if self._is_vector else terminated or truncated
+        if self._is_vector and ended.any():
+            info.get("final_info", info).setdefault(OWN_RETURN, self._meter.rewards)  # a copy's own wrapper is deeper
+            self._meter.rewards = self._meter.rewards * ~ended
+        elif not self._is_vector and ended:
+            info = {**info, OWN_RETURN: self._meter.rewards}
+        return *results, terminated, truncated, info
+
+
+def _with_adapted_copies(env: Any, normalizing_flags: Collection[str] | None) -> Any:
+    if isinstance(env, SyncVectorEnv):
+        env.envs = [adapted(copy, normalizing_flags) for copy in env.envs]
+    elif isinstance(env, AsyncVectorEnv) and any(word in env.call("__str__")[0] for word in ("Normalize", "Reward")):
+        env.close()  # its copies are in other processes, so they are made again
+        makers = [functools.partial(_make_adapted, make, normalizing_flags) for make in env.env_fns]
+        return AsyncVectorEnv(makers, env.shared_memory, env.copy, autoreset_mode=env.autoreset_mode)
+    return env
+
+
+def _make_adapted(make: Callable[[], Any], normalizing_flags: Collection[str] | None) -> Any:
+    return adapted(make(), normalizing_flags)
+
+
+def _turn_off_normalizers(chain: list[Any], normalizing_flags: Collection[str]) -> None:
+    """Make Gymnasium's normalisers pass their values on unchanged, since no checkpoint would hold their statistics.
+
+    One that is frozen already is a fixed function, and stays. Another library's is refused.
+    """
+    for flag, kinds in NORMALIZERS.items():
+        for depth, layer in enumerate(chain):
+            if not (isinstance(layer, kinds) and vars(layer)["_update_running_mean"]):
+                continue
+            if flag not in normalizing_flags:
+                raise UsageError(f"No checkpoint would hold {type(layer).__name__}'s statistics. Set --{flag}=True.")
+            setattr(layer, "update_running_mean", False)  # noqa: B010
+            for statistics in _running_statistics(layer):
+                statistics.mean, statistics.var = statistics.mean * 0, statistics.var * 0 + 1
+            for outer in chain[:depth]:
+                if type(outer) in TRANSFORMS[flag]:
+                    _turn_off_clipping(outer, layer)
+
+    for layer in layers_of(chain[0])[:-1]:
+        is_frozen = not (getattr(layer, "update_running_mean", True) and getattr(layer, "training", True))
+        if _running_statistics(layer) and not is_frozen:
+            raise UsageError(
+                f"{type(layer).__name__} keeps running statistics that no checkpoint would hold, so the saved agent "
+                "would meet another env. Leave it out: --normalize_input and --normalize_returns do that job."
+            )
+
+
+def _turn_off_clipping(transform: Any, normalizer: Any) -> None:
+    """Turn off a transform that only clips standardised values, since it would now clip raw ones."""
+    holder = getattr(transform, "wrapper", transform)  # a vector's ClipReward holds the single one
+    shape = transform.observation_space.shape if "Observation" in type(transform).__name__ else ()
+    for small in (np.full(shape, -0.9), np.full(shape, 0.9)):
+        if np.shape(result := holder.func(small)) != shape or not np.allclose(result, small):
+            raise UsageError(
+                f"{type(transform).__name__} works on what {type(normalizer).__name__} gives, whose statistics no "
+                "checkpoint would hold. Leave both out: --normalize_input and --normalize_returns standardise."
+            )
+    holder.func = _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _running_statistics(layer: Any) -> list[Any]:
+    """List the objects with a mean, a variance and a count that a wrapper holds, as normalisers of any library do."""
     held = [each for value in vars(layer).values() for each in (value.values() if type(value) is dict else [value])]
-    objects = (each for each in (layer, *held) if not isinstance(each, type | ModuleType))
-    names = ({str(name).removeprefix("running_") for name in getattr(each, "__dict__", ())} for each in objects)
-    return any({"mean", "var", "count"} <= own for own in names)
+    objects = (each for each in (layer, *held) if not isinstance(each, type | ModuleType | gym.Env) or each is layer)
+    return [
+        each
+        for each in objects
+        if {"mean", "var", "count"} <= {str(name).removeprefix("running_") for name in getattr(each, "__dict__", ())}
+    ]

@@ -1,22 +1,29 @@
 """The `eval` command: score a run's agent on many envs at once."""
 
+import dataclasses
 import logging
 import math
 import signal
+from typing import NamedTuple
+
+import torch
 
 from sf_core.config.playback import EvalConfig
+from sf_core.config.resolve import TYPED_KEY
 from sf_core.envs.episodes import Episode
+from sf_core.envs.registry import GYMNASIUM
 from sf_core.envs.seeds import seed_or_random
 from sf_core.evaluation.wiring import wire_evaluation
 from sf_core.evaluation.worker import Evaluated, EvaluationSetup
-from sf_core.experiment.players import load_players
+from sf_core.experiment.players import Players, load_players
 from sf_core.experiment.scores import IF_ENDLESS, Score, average_line, interval_line, player_lines, score_of, write_csv
 from sf_core.experiment.settings import Settings
 from sf_core.learning.weights import SharedWeights
+from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
-from sf_core.processes.hosts import ProcessHost
+from sf_core.processes.hosts import Host, open_host
 from sf_core.processes.messages import Report
 from sf_core.processes.process_id import ProcessId
 from sf_core.processes.resources import require_descriptors
@@ -33,38 +40,44 @@ PROGRESS_SECONDS = 5.0
 STUCK_REPORTS = 4  # in a row, without a new episode
 
 
+class Work(NamedTuple):
+    """How many episodes are played, on how many envs, from which seed, and at which niceness."""
+
+    episodes: int
+    workers: int
+    envs_per_worker: int
+    seed: int
+    niceness: int = 0
+
+
 def run_evaluation(
     settings: Settings, wanted: EvalConfig, code: UserCode
 ) -> tuple[Score | None, signal.Signals | None]:
-    """Play the episodes and log their score. Returns it if any episode ended, and any signal that cut it short."""
+    """Play the episodes and log their score. Returns it if they all ended, and any signal that cut it short."""
     config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
     device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
     make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
+    # A run that was given one env may have an env whose second copy would wait for the first.
+    typed = settings.saved.get(TYPED_KEY, {})
+    is_alone = typed.get("num_workers") == typed.get("num_envs_per_worker") == (wanted.num_workers or 1) == 1
     with StopSignals() as signals:
         try:
-            spec = EnvProbe(config.model, False, silence_limit, signals, str(device)).spec_of(make_env)
+            probe = EnvProbe(config.model, False, silence_limit, signals, str(device))
+            spec = probe.spec_of(make_env, settings.family is GYMNASIUM and not is_alone)
         except Interrupted:
             return None, signals.received
-        players, weights = load_players(settings, wanted, spec, code.custom), []
-        for player in filter(None, players.loaded):
-            weights.append(SharedWeights(player.model))
-            weights[-1].publish(player.model, 0)
-        factories = [
-            ModelFactory(each.spec, each.config, CloudpickleWrapper(each.custom, "The custom model"), device)
-            if each
-            else None
-            for each in players.loaded
-        ]
-        workers = min(wanted.num_workers or Cpus.detect().usable, math.ceil(count / spec.games))
-        require_descriptors(workers)
-        seed = seed_or_random(wanted.seed)
+        players, seed = load_players(settings, wanted, spec, code.custom), seed_or_random(wanted.seed)
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
-        setup = EvaluationSetup(make_env, spec, factories, players.assignment, wanted.eval_deterministic, str(device))
-        event_loops = wire_evaluation(setup, weights, count, workers, wanted.num_envs_per_worker, seed)
-        episodes = _collect(ProcessHost(event_loops, silence_limit), count, signals)
+        sizes = wanted.num_workers or Cpus.detect().usable, wanted.num_envs_per_worker
+        setup = EvaluationSetup(make_env, spec, [], None, config.evaluation.eval_deterministic, str(device))
+        work = Work(count, *((1, 1) if is_alone or spec.has_one_copy else sizes), seed)
+        episodes = play(setup, players, work, device, silence_limit, signals)
 
     if 0 < len(episodes) < count:
-        log.warning("Only %d of %d episodes ended, so these figures favour short ones.", len(episodes), count)
+        log.info(
+            "Only %d of %d episodes ended, and those are the short ones, so there is no score.", len(episodes), count
+        )
+        return None, signals.received
     log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
     if not episodes:
         return None, signals.received
@@ -77,14 +90,42 @@ def run_evaluation(
     return score, signals.received
 
 
-def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episode]:
+def play(
+    setup: EvaluationSetup,
+    players: Players,
+    work: Work,
+    device: torch.device,
+    silence_limit: float,
+    signals: StopSignals,
+    serial: bool = False,
+) -> list[Episode]:
+    """Have the players play in the setup's env. There are fewer episodes than asked for if that was cut short."""
+    weights, factories = [], list[ModelFactory | None]()
+    for player in players.loaded:
+        if player:
+            weights.append(SharedWeights(player.model))
+            weights[-1].publish(player.model, 0)
+        custom = CloudpickleWrapper(player.custom if player else CustomParts(), "The custom model")
+        factories.append(ModelFactory(player.spec, player.config, custom, device) if player else None)
+    setup = dataclasses.replace(setup, models=factories, assignment=players.assignment)
+    workers = 1 if serial else min(work.workers, math.ceil(work.episodes / setup.spec.games))
+    require_descriptors(workers)
+    event_loops = wire_evaluation(setup, weights, work.episodes, workers, work.envs_per_worker, work.seed)
+    for event_loop in event_loops:
+        event_loop.niceness = work.niceness
+    return _collect(open_host(event_loops, serial, silence_limit), work.episodes, signals)
+
+
+def _collect(host: Host, count: int, signals: StopSignals) -> list[Episode]:
     """Gather `count` episodes, in the order of the envs, not of their timing, so that a seed gives one result."""
     played: list[tuple[tuple[int, int], Episode]] = []
     counts: list[int] = []
+    given_up: list[ProcessId] = []
 
     def handle(process: ProcessId, report: Report) -> None:
         if isinstance(report, Evaluated):
             played.extend(((host.processes.index(process), index), episode) for index, episode in report.episodes)
+            given_up.extend([process] if report.complete and not report.episodes else [])
 
     def log_progress() -> None:
         counts.append(len(played))
@@ -95,7 +136,7 @@ def _collect(host: ProcessHost, count: int, signals: StopSignals) -> list[Episod
 
     def tick() -> bool:
         timer.tick()
-        return len(played) == count
+        return len(played) == count or bool(given_up)
 
     supervise(host, signals, handle, tick)
     return [episode for _, episode in sorted(played, key=lambda pair: pair[0])]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from sf_core.experiment.checkpoint_format import Checkpoint
-from sf_core.experiment.checkpointer import try_to
 from sf_core.experiment.limits import leaves_of
 from sf_core.processes.messages import Report
 from sf_core.workers.learner import LearnerWorker
@@ -67,7 +66,7 @@ class SnapshotPublisher(LearnerListener):
                 self._being_played = env_steps
                 self._unscored = {frames: each for frames, each in self._unscored.items() if frames >= env_steps}
             case SaveSnapshotIfBest(_, env_steps, score) if snapshot := self._unscored.pop(env_steps, None):
-                try_to(lambda: learner.checkpointer.save_snapshot_if_best(learner.algorithm, snapshot, score))
+                learner.checkpointer.save_snapshot_if_best(learner.algorithm, snapshot, score)
 
     def _publish(self) -> None:
         algorithm = self._learner.algorithm

@@ -1,6 +1,7 @@
 """The worker that scores snapshots of the weights. It shares no queue and no random numbers with training."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
 from sf_core.envs.seeds import own_randomness
 from sf_core.envs.spec import EnvSpec
+from sf_core.errors import RunError
 from sf_core.learning.weights import SharedWeights
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.messages import Report
@@ -29,11 +31,15 @@ class EvaluationSetup:
     assignment: PlayerAssignment | None
     deterministic: bool
     env_device: str
+    patience: float = math.inf  # the steps without an episode's end, after which it gives up
+    most_faults: int = 0  # of envs, which are then rebuilt
 
 
 @dataclass(frozen=True)
 class Evaluated(Report):
-    """Episodes that an evaluator has played since its last report. One with none says that it has begun."""
+    """Episodes that an evaluator has played since its last report. One with none says that it has begun,
+    or if it is `complete`, that it has given up.
+    """
 
     env_steps: int  # that the weights were trained for
     episodes: list[tuple[int, Episode]]  # with the game of each
@@ -59,12 +65,14 @@ class EvaluationWorker(Worker):
         self._envs: EnvBatch | None = None
         self._evaluation: Evaluation | None = None
         self._env_steps, self._policy = -1, policy
+        self._steps_waited = self._faults = 0
 
     def start(self) -> Iterator[str]:
         yield "building the model"
         with own_randomness(self._seed):
             self._models = [each.build().to(each.device).for_acting() if each else None for each in self._setup.models]
-        self._envs = EnvBatch(self._setup.spec, len(self._contexts), busy=self.event_loop.busy_env)
+        on_fault = self._count_fault if self._setup.most_faults else None
+        self._envs = EnvBatch(self._setup.spec, len(self._contexts), on_fault, self.event_loop.busy_env)
         for number, context in enumerate(self._contexts, 1):
             yield f"env {number} of {len(self._contexts)}"
             with own_randomness(context.seed):
@@ -80,6 +88,11 @@ class EvaluationWorker(Worker):
             for _ in range(STEPS_PER_TURN):
                 if not self._evaluation.done:
                     episodes += self._evaluation.step()
+        self._steps_waited = 0 if episodes else self._steps_waited + STEPS_PER_TURN
+        if self._steps_waited > self._setup.patience:
+            self.event_loop.report(Evaluated(self._env_steps, [], True, self._policy))
+            self._evaluation = None
+            return False
         if episodes:
             self.event_loop.report(Evaluated(self._env_steps, episodes, self._evaluation.done, self._policy))
         if self._evaluation.done:
@@ -89,6 +102,11 @@ class EvaluationWorker(Worker):
     def close(self) -> None:
         if self._envs is not None:
             self._envs.close()
+
+    def _count_fault(self, fault: str, error: BaseException | None) -> None:
+        self._faults += 1
+        if self._faults > self._setup.most_faults:
+            raise RunError(f"It lost {fault}")
 
     def _begin(self) -> Evaluation | None:
         assert self._envs is not None

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from sf_core.config.flags import build_section, flags_of
 from sf_core.config.resolve import inherited
-from sf_core.config.sections import ModelConfig, RunConfig
+from sf_core.config.sections import LocationConfig, ModelConfig, RunConfig
 from sf_core.envs.gymnasium_envs import as_batch_of_one, for_one_env
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env, family_of
@@ -29,6 +30,13 @@ def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
     if checkpoint is None:
         raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
     return checkpoint
+
+
+def chosen_agent(location: LocationConfig) -> Path:
+    """Return the checkpoint that the flags name: by its path, or as a policy's latest or best."""
+    if location.checkpoint:
+        return Path(location.checkpoint).expanduser()
+    return find_agent(RunFolder.at(location), location.load_checkpoint_kind).path
 
 
 def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec, Any]:

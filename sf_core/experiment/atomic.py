@@ -1,19 +1,19 @@
 """Atomic file writes: a reader, even after a crash, sees either the old file or the complete new one."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sf_core.errors import RunError
+from sf_core.errors import RunError, describe_os_error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.partial")
-    temporary.unlink(missing_ok=True)  # a link left here must not be written through
+    temporary = path.with_name(f".{secrets.token_hex(8)}{path.suffix}.partial")  # no other writer has this name
     try:
         yield temporary
         with temporary.open("rb+") as file:
@@ -26,11 +26,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing_errors(path: Path, advice: str) -> Iterator[None]:
-    """Turn an OSError into a one-line RunError that ends with the advice in `remedy`."""
+    """Turn an OSError into a one-line RunError that ends with its usual remedy, or else with `advice`."""
     try:
         yield
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror or error}. {advice}") from None
+        raise RunError(f"Cannot write {path}: {describe_os_error(error, advice)}") from None
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import UsageError
+from sf_core.errors import UsageError, describe_os_error, is_out_of_memory
 from sf_core.experiment.checkpoint_format import FORMAT_VERSION, Checkpoint
 from sf_core.experiment.limits import MOST_CHECKPOINT_BYTES, MOST_PICKLE_BYTES, LimitExceeded, check_size, leaves_of
 
@@ -34,6 +34,8 @@ _OPTIONAL: dict[str, Any] = {
     "rating": _NUMBER,
     "custom_parts": list,
     "model_flags": dict,
+    "run_id": str,
+    "env_calls": dict,
 }
 
 
@@ -61,9 +63,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
         check_size("its tensors take", sum(tensor.nbytes for tensor in tensors), MOST_CHECKPOINT_BYTES)
     except LimitExceeded as limit:
         raise UnreadableCheckpoint(str(limit)) from None
+    except PermissionError as error:  # it may be sound, so an older one must not take its place
+        raise UsageError(f"{path} cannot be read: {describe_os_error(error, '')}") from None
     except pickle.UnpicklingError:
         raise UnreadableCheckpoint("it holds objects other than tensors and plain values") from None
     except Exception as error:  # damage can surface as nearly any error
+        if is_out_of_memory(error):
+            raise
         raise UnreadableCheckpoint("it is damaged, or not a PyTorch file") from error
     _check_contents(checkpoint, path)
     return checkpoint

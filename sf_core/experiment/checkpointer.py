@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Callable
+from typing import Any
 
 from sf_core.algo.population import Hyperparameters
 from sf_core.config.sections import SavingConfig
-from sf_core.errors import RunError, UsageError
+from sf_core.errors import UsageError
+from sf_core.experiment.atomic import remove_partial_files
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
-from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.folder import RUN_ID_KEY, RunFolder
 from sf_core.experiment.starting_point import StartingPoint
 from sf_core.learning.algorithm import Algorithm
 
@@ -26,20 +27,35 @@ class Checkpointer:
     """
 
     def __init__(
-        self, folder: RunFolder, format: CheckpointFormat, saving: SavingConfig, start: StartingPoint, writes: bool
+        self,
+        folder: RunFolder,
+        format: CheckpointFormat,
+        saving: SavingConfig,
+        start: StartingPoint,
+        writes: bool,
+        run_id: str,
     ) -> None:
         self.folder, self.format, self.start = folder, format, start
-        # The runner decides these two, and they are stored with the weights.
-        self.hyperparameters, self.rating = start.hyperparameters, start.rating
-        self._saving, self._writes, self._store = saving, writes, CheckpointStore(folder.checkpoints)
+        # The runner decides these three, and they are stored with the weights.
+        self.hyperparameters, self.rating, self._env_calls = start.hyperparameters, start.rating, dict(start.env_calls)
+        self._saving, self._writes, self._run_id = saving, writes, run_id
+        self._last_store = CheckpointStore(folder.checkpoints)
         self._best = NO_BEST
         self._first_step = self._saved_step = self._saved_env_steps = 0
+
+    @property
+    def _store(self) -> CheckpointStore:
+        directory = self.folder.home_of(self._run_id).checkpoints
+        if directory != self._last_store.directory:
+            self._last_store = CheckpointStore(directory)
+        return self._last_store
 
     def restore(self, algorithm: Algorithm) -> None:
         """Bring a new algorithm to the starting point."""
         algorithm.set_hyperparameters(self.hyperparameters)
         if self.start.checkpoint:
             self.resume(algorithm, open_checkpoint(self.start.checkpoint))
+            self._best = self._store.best_score()
             algorithm.load_experience(self.folder.checkpoints)
         elif self.start.warm_start:
             self.format.restore_model(open_checkpoint(self.start.warm_start), algorithm.model)
@@ -61,14 +77,15 @@ class Checkpointer:
             ) from None
         if self.start.keeps_lr and "curr_lr" in checkpoint:
             algorithm.set_lr(float(checkpoint["curr_lr"]))
-        if self.start.keeps_best:
-            self._best = float(checkpoint.get("best_performance", NO_BEST))
 
     def save_latest(self, algorithm: Algorithm) -> None:
-        if self._writes and (algorithm.train_step > self._saved_step or algorithm.env_steps > self._saved_env_steps):
-            # First, so that a kill between the two loses no step. A failure must not cost the weights too.
-            try_to(lambda: algorithm.save_experience(self.folder.checkpoints))
-            path = self._store.save_latest(self.pack(algorithm), self._saving.keep_checkpoints)
+        """Save the weights, and then any experience, which is larger and matters less."""
+        is_new = algorithm.train_step > self._saved_step or algorithm.env_steps > self._saved_env_steps
+        if self._writes and (is_new or (algorithm.env_steps and not self._store.files())):  # they may have been deleted
+            store = self._store
+            path = store.save_latest(self.pack(algorithm), self._saving.keep_checkpoints)
+            remove_partial_files(store.directory, ".npy")
+            algorithm.save_experience(store.directory)
             self._saved_step, self._saved_env_steps = algorithm.train_step, algorithm.env_steps
             log.info("Saved %s", path)
 
@@ -100,18 +117,14 @@ class Checkpointer:
         algorithm.set_hyperparameters(hyperparameters)
         self._saved_step = min(self._saved_step, algorithm.train_step - 1)
 
+    def note_env_call(self, name: str, arguments: Any) -> None:
+        """Have later checkpoints store a call of the envs, as `env_calls.py` describes."""
+        self._env_calls.pop(name, None)
+        self._env_calls[name] = arguments
+
     def pack(self, algorithm: Algorithm) -> Checkpoint:
         """Return the algorithm's state as a checkpoint."""
         counters = algorithm.train_step, algorithm.env_steps, self._best
         packed = self.format.pack(algorithm.model, algorithm.optimizer, *counters)
+        packed |= {RUN_ID_KEY: self._run_id, "env_calls": dict(self._env_calls)}
         return packed | {"tuning": self.hyperparameters, "rating": self.rating, "algorithm": algorithm.state_dict()}
-
-
-def try_to(write: Callable[[], object]) -> bool:
-    """Call `write`, and warn instead of raising if the disk refuses. Returns whether it succeeded."""
-    try:
-        write()
-    except RunError as error:  # to stop now would lose what a later save can still keep
-        log.warning("%s Training goes on.", error)
-        return False
-    return True

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 
-from sf_core.errors import RunError, UsageError
+from sf_core.errors import RunError, UsageError, describe_os_error
 from sf_core.experiment.atomic import remove_partial_files, replacing
 from sf_core.experiment.checkpoint_file import UnreadableCheckpoint, read_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint
+from sf_core.experiment.folder import RUN_ID_KEY
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +26,16 @@ class CheckpointFile:
     env_steps: int
     train_step: int
     best_performance: float
+    run_id: str | None
 
     @property
     def is_best(self) -> bool:
         return self.path.name.startswith("best")
 
-    def named_by_us(self, prefix: str) -> bool:
-        """Return whether the file has the name that we would give it.
-
-        Only such files are ever deleted. One that was copied in under another name is the user's.
-        """
-        return re.fullmatch(rf"{_stem(prefix, self.train_step, self.env_steps)}(_.+)?\.pth", self.path.name) is not None
+    def is_own(self, prefix: str, run_id: str | None) -> bool:
+        """Return whether the run `run_id` wrote this file, and it still has its name. No other is ever deleted."""
+        name = rf"{_stem(prefix, self.train_step, self.env_steps)}(_.+)?\.pth"
+        return self.run_id in (None, run_id) and re.fullmatch(name, self.path.name) is not None
 
 
 class CheckpointStore:
@@ -60,6 +60,10 @@ class CheckpointStore:
             raise UsageError(f"{self.directory} holds no best checkpoint. Use --load_checkpoint_kind=latest.")
         return max(best, key=lambda file: file.best_performance)
 
+    def best_score(self) -> float:
+        """Return the highest score of a best checkpoint that exists, or NO_BEST."""
+        return max((file.best_performance for file in self.files() if file.is_best), default=NO_BEST)
+
     def files(self) -> list[CheckpointFile]:
         """List the readable checkpoints, oldest first."""
         return self._scan()[0]
@@ -78,7 +82,7 @@ class CheckpointStore:
     def save_latest(self, checkpoint: Checkpoint, keep: int) -> Path:
         """Save a regular checkpoint, and delete all but the newest `keep`."""
         path = self._write(checkpoint, self.directory, "checkpoint")
-        for file in [file for file in self._scan()[0] if file.named_by_us("checkpoint")][:-keep]:
+        for file in [file for file in self._scan()[0] if file.is_own("checkpoint", checkpoint.get(RUN_ID_KEY))][:-keep]:
             if file.path != path:
                 _delete(file.path)
         return path
@@ -87,7 +91,7 @@ class CheckpointStore:
         """Save a checkpoint, then delete every one whose `env_steps` is not in `kept`."""
         self._write(checkpoint, self.directory, "checkpoint")
         for file in self.files():
-            if file.named_by_us("checkpoint") and file.env_steps not in kept:
+            if file.is_own("checkpoint", checkpoint.get(RUN_ID_KEY)) and file.env_steps not in kept:
                 _delete(file.path)
 
     def save_best(self, checkpoint: Checkpoint, metric: str) -> Path:
@@ -95,7 +99,7 @@ class CheckpointStore:
         label = re.sub(r"\W", "_", metric)
         path = self._write(checkpoint, self.directory, "best", f"_{label}_{checkpoint['best_performance']:.3f}")
         for file in self._scan()[0]:
-            if file.named_by_us("best") and file.path != path:
+            if file.is_own("best", checkpoint.get(RUN_ID_KEY)) and file.path != path:
                 _delete(file.path)
         return path
 
@@ -116,13 +120,14 @@ class CheckpointStore:
             with replacing(path) as temporary, temporary.open("wb") as file:
                 torch.save(checkpoint, file)
         except (OSError, RuntimeError) as error:  # PyTorch raises its own on top of the system's
-            causes = (each.strerror or each for each in (error, error.__context__) if isinstance(each, OSError))
-            raise RunError(f"Cannot write {path}: {next(causes, error)}. Make room on that disk.") from error
+            cause = next((each for each in (error, error.__context__) if isinstance(each, OSError)), OSError(error))
+            raise RunError(f"Cannot write {path}: {describe_os_error(cause, 'Check that disk.')}") from error
         return path
 
     def _scan(self) -> tuple[list[CheckpointFile], dict[Path, str]]:
         """Return the readable files, oldest first, and the reason why each other file cannot be read."""
-        found = {path: self._look_at(path) for path in sorted(self.directory.glob("*.pth"))}
+        paths = sorted(self.directory.iterdir()) if self.directory.is_dir() else []  # glob hides a denied permission
+        found = {path: self._look_at(path) for path in paths if path.suffix == ".pth"}
         self._seen = {key: value for key, value in self._seen.items() if key[0] in found}
         files = [file for file in found.values() if isinstance(file, CheckpointFile)]
         unreadable = {path: reason for path, reason in found.items() if isinstance(reason, str)}
@@ -138,7 +143,9 @@ class CheckpointStore:
             try:
                 contents = read_checkpoint(path)
                 best = float(contents.get("best_performance", NO_BEST))
-                self._seen[key] = CheckpointFile(path, contents["env_steps"], contents["train_step"], best)
+                self._seen[key] = CheckpointFile(
+                    path, contents["env_steps"], contents["train_step"], best, contents.get(RUN_ID_KEY)
+                )
             except UnreadableCheckpoint as reason:
                 self._seen[key] = str(reason)
         return self._seen[key]

@@ -2,7 +2,7 @@
 
 import json
 import os
-import tomllib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from sf_core.config.sweep import SEARCH_SECTIONS, SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_options
 from sf_core.errors import UsageError, did_you_mean
 from sf_core.experiment.atomic import writing
-from sf_core.experiment.limits import read_settings_file
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.settings_files import parse_toml, read_settings_file
 
 Flags = dict[str, Any]
 
@@ -69,12 +70,22 @@ def write_config_file(path: Path, flags: Mapping[str, Any], comment: str) -> Non
         temporary.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
+def location_of(path: Path) -> Flags:
+    """Return the flags that name a run's folder, or one checkpoint in a run."""
+    path, checkpoint = Path(os.path.normpath(path.expanduser().absolute())), Flags()
+    if path.is_file():
+        if not (path.suffix == ".pth" and (run := RunFolder.holding(path))):
+            raise UsageError(f"{path} is not a checkpoint in a run. Give a run's folder, or a .pth file inside one.")
+        policy = re.match(r"checkpoint_p(\d+)/", path.relative_to(run.path).as_posix())
+        path, checkpoint = run.path, {"checkpoint": str(path), "policy_index": int(policy[1]) if policy else 0}
+    return {"train_dir": str(path.parent), "experiment": path.name, **checkpoint}
+
+
 def _with_location(flags: Mapping[str, Any]) -> Flags:
     flags = dict(flags)
     if not (path := _take("experiment_dir", flags)):
         return flags
-    place = Path(os.path.normpath(Path(path).expanduser().absolute()))
-    location = {"train_dir": str(place.parent), "experiment": place.name}
+    location = location_of(Path(path))
     return without_unused(flags, dict.fromkeys(location, "the run's path is given")) | location
 
 
@@ -87,7 +98,7 @@ def _read(path: Path, own: dict[str, Flag]) -> Flags:
     """Check every key and value of a config file, and return those of the command's `own` flags."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Name a TOML file of flags, or give them as --name=value.")
-    written = read_settings_file(path, tomllib.loads)
+    written = read_settings_file(path, parse_toml)
     known = flags_of(*OTHER_SECTIONS, *training_sections(), SourcesConfig) | own
     for name, value in written.items():
         if name == "config":

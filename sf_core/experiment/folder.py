@@ -1,5 +1,6 @@
 """A run's folder: its file layout, its config.json, and locking it for training."""
 
+import errno
 import itertools
 import json
 import os
@@ -9,32 +10,33 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from sf_core.config.resolve import TYPED_KEY
 from sf_core.config.sections import LocationConfig
-from sf_core.errors import RunError, UsageError, did_you_mean
-from sf_core.experiment.atomic import replacing
-from sf_core.experiment.limits import MOST_CONFIG_BYTES, LimitExceeded, check_nesting, check_size, read_settings_file
+from sf_core.errors import REMEDIES, UsageError, did_you_mean
+from sf_core.experiment.locks import FolderInUse, locked
+from sf_core.experiment.settings_files import ARRAYS, read_settings_file, write_settings_file
 
 LONGEST_NAME = 255
+RUN_ID_KEY = "run_id"  # in the config and the checkpoints: a random name that a run keeps for life
 
 
 class RunFolder:
     """The paths in a run's folder. `summaries` and `checkpoints` are those of one policy."""
 
     def __init__(self, path: Path, policy: int = 0) -> None:
-        self.path = path.expanduser().absolute()
+        self.path, self.policy = path.expanduser().absolute(), policy
         if "\0" in str(self.path) or max(map(len, os.fsencode(self.path).split(b"/"))) > LONGEST_NAME:
             raise UsageError(f"{str(path)!r:.100} cannot be a folder. Give each name at most {LONGEST_NAME} bytes.")
         self.log = self.path / "sf_log.txt"
         self.summaries = self.path / ".summary" / str(policy)
+        self.episodes = self.summaries / "episodes.json"
         self.checkpoints = self.path / f"checkpoint_p{policy}"
+        self.stages = self.path / "stages"
         self.pool = self.checkpoints / "pool"
         self.exported_weights = (
             self.checkpoints / "exported_weights.tmp"
         )  # another policy's state, on its way to this one
-        self._lock = self.path / ".lock"
+        self.lock = self.path / ".lock"
 
     @classmethod
     def at(cls, location: LocationConfig) -> "RunFolder":
@@ -63,9 +65,9 @@ class RunFolder:
     @property
     def is_in_use(self) -> bool:
         """Whether a trainer holds the folder."""
-        if not self._lock.exists():
+        if not self.lock.exists():
             return False
-        with suppress(Timeout), FileLock(self._lock, timeout=0):
+        with suppress(FolderInUse), locked(self.lock, "trainer"):
             return False
         return True
 
@@ -94,17 +96,16 @@ class RunFolder:
         return saved
 
     def write_config(self, values: dict[str, Any]) -> None:
-        """Write config.json atomically, unless it would exceed the limits on reading it back."""
-        path, text = self.path / "config.json", json.dumps(values, indent=2) + "\n"
-        try:
-            check_size("it would take", len(text), MOST_CONFIG_BYTES)
-            check_nesting(values)
-            with replacing(path) as temporary:
-                temporary.write_text(text)
-        except LimitExceeded as limit:
-            raise UsageError(f"{path} could not be read again: {limit}. Pass less in --env_kwargs.") from None
-        except OSError as error:
-            raise RunError(f"Cannot write {path}: {error.strerror}. Make room on that disk.") from None
+        write_settings_file(self.path / "config.json", values)
+
+    def refuge(self, run_id: str) -> "RunFolder":
+        """Return where a running trainer goes on if its folder is moved away, and another run takes the name."""
+        return RunFolder(self.path.with_name(f"{self.path.name}_{run_id}"), self.policy)
+
+    def home_of(self, run_id: str) -> "RunFolder":
+        """Return the folder that the trainer of this run may write to: this one, unless it is now another run's."""
+        refuge = self.refuge(run_id)
+        return refuge if refuge.config.is_file() or self.read_config().get(RUN_ID_KEY, run_id) != run_id else self
 
     def check_fit_for_training(self) -> None:
         """Raise UsageError if another trainer holds the folder, or if training would write through a link out of it.
@@ -112,21 +113,32 @@ class RunFolder:
         Call it before the slow part of start-up.
         """
         subfolders = (self.checkpoints / name for name in ("milestones", "superseded", "pool", "pool/superseded"))
-        for path in (self.summaries.parent, self.summaries, self.checkpoints, *subfolders, self._lock):
+        for path in (
+            self.summaries.parent,
+            self.summaries,
+            self.checkpoints,
+            *subfolders,
+            self.stages,
+            self.path / ARRAYS,
+            self.lock,
+        ):
             if path.is_symlink() and not self.contains(path):
                 raise UsageError(
                     f"{path} is a link out of the run, and training would write through it. "
                     "Replace it with a copy, or link the whole run folder instead."
                 )
-        if self._lock.exists():
-            with locked(self._lock, "trainer"):
+        for path in (self.path, self.log, self.summaries, self.checkpoints, self.lock):
+            if path.exists() and not os.access(path, os.R_OK | os.W_OK):
+                raise UsageError(f"Cannot write to {path}: Permission denied. {REMEDIES[errno.EACCES]}")
+        if self.lock.exists():
+            with locked(self.lock, "trainer"):
                 pass
 
     @contextmanager
     def claimed(self, restart_behavior: str, train_dir: Path) -> Iterator[None]:
         """Lock the folder for one trainer, after clearing it if the run is to start again."""
         self.clear(restart_behavior, train_dir)
-        with locked(self._lock, "trainer"):
+        with locked(self.lock, "trainer"):
             yield
 
     def clear(self, restart_behavior: str, train_dir: Path) -> Path | None:
@@ -135,7 +147,7 @@ class RunFolder:
             return None
         if not self.is_run:
             raise UsageError(f"{self.path} is not a run, so it is left alone. Choose another --experiment.")
-        with locked(self._lock, "trainer"):
+        with locked(self.lock, "trainer"):
             if restart_behavior == "overwrite" and not self.path.is_symlink():
                 self._delete(train_dir)
                 return None
@@ -147,7 +159,8 @@ class RunFolder:
         if not RunFolder(train_dir).contains(self.path):
             raise UsageError(f"{self.path} is reached through a link out of --train_dir, {advice}")
         for inner in self.path.glob("*/**/checkpoint_p0"):
-            raise UsageError(f"{self.path} holds another run, {inner.parent}, {advice}")
+            if not inner.is_relative_to(self.stages):
+                raise UsageError(f"{self.path} holds another run, {inner.parent}, {advice}")
         shutil.rmtree(self.path)
 
 
@@ -165,23 +178,6 @@ def find_runs(places: Iterable[Path]) -> list[RunFolder]:
             raise UsageError(f"There is no run in {place}. Name run folders, or folders that hold some.")
         runs |= {run.path.resolve(): run for run in found}
     return list(runs.values())
-
-
-@contextmanager
-def locked(file: Path, user: str) -> Iterator[None]:
-    """Lock a folder through `file`, or raise UsageError if it is locked. `user` names the holder in that message."""
-    lock, folder = FileLock(file, timeout=0), file.parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"Another {user} is using {folder}. Stop it, or choose another --experiment.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another --train_dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,14 +1,9 @@
 """Limits on the size and nesting of a run's files, which may come from an untrusted source."""
 
-import io
-import json
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
-
-from sf_core.errors import UsageError
+from collections.abc import Iterator
 
 MOST_CONFIG_BYTES = 1 << 20
+MOST_ARRAY_BYTES = 1 << 30  # of all the arrays that a config refers to
 MOST_CHECKPOINT_BYTES = 16 << 30
 MOST_PICKLE_BYTES = 32 << 20  # all of a checkpoint but its tensors' contents
 MOST_VALUES = 2_000_000
@@ -48,21 +43,3 @@ def leaves_of(tree: object) -> Iterator[object]:
 def check_nesting(tree: object) -> None:
     for _ in leaves_of(tree):
         pass
-
-
-def read_settings_file(path: Path, parse: Callable[[str], Any]) -> Any:
-    """Read a text file and `parse` it, within the limits. Any failure raises UsageError.
-
-    A byte-order mark and UTF-16 are accepted, because editors on Windows write them.
-    """
-    try:
-        check_size("it takes", path.stat().st_size, MOST_CONFIG_BYTES)
-        data = path.read_bytes()
-        values = parse(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
-        check_nesting(values)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UsageError(f"Line {line} of {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} cannot be read: {error}. Correct it, or remove it.") from None
-    return values

@@ -1,15 +1,16 @@
 """Loading the players of `enjoy` and `eval`, and assigning one to each agent."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sf_core.config.playback import MatchConfig
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.experiment.agent import find_agent, load_agent, saved_model
+from sf_core.experiment.agent import chosen_agent, find_agent, load_agent, saved_model
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import Checkpoint
 from sf_core.experiment.folder import RunFolder
@@ -32,6 +33,7 @@ class Player(NamedTuple):
     config: ModelConfig
     custom: CustomParts
     env_steps: int  # that it was trained for
+    weights: Mapping[str, Any]  # as its checkpoint has them
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
     run: RunFolder | None = settings.folder.of_policy(int(name)) if name.isdecimal() else RunFolder(path)
     if path.is_file() and not name.isdecimal():
         run = RunFolder.holding(path)
+    elif name == str(settings.config.location.policy_index):
+        path = chosen_agent(settings.config.location)
     elif run and run.is_run:
         path = find_agent(run, settings.config.location.load_checkpoint_kind).path
     else:
@@ -111,4 +115,4 @@ def _load_player(
         if getattr(config, flag) != getattr(own, flag) and spec.kinds[kind].has_box_actions:
             raise UsageError(f"{name} was trained with another --{flag}, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
-    return Player(model, model.spec, config, custom.for_acting(), checkpoint["env_steps"])
+    return Player(model, model.spec, config, custom.for_acting(), checkpoint["env_steps"], checkpoint["model"])

@@ -1,11 +1,14 @@
-"""Resolving a run's config from typed flags and saved settings, and preparing it to be saved or shared.
+"""Resolving a run's config from typed flags and saved settings, and preparing it to be saved.
 
 "Typed" flags are those that the user gave explicitly, on the command line or as keywords. Nothing is written here.
 """
 
+import contextlib
 import dataclasses
 import math
 import platform
+import re
+import secrets
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,29 +40,35 @@ from sf_core.config.sections import (
 )
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
-from sf_core.envs.registry import Env, env_factory, family_of, installed_families
+from sf_core.envs.keys import privileged_keys
+from sf_core.envs.registry import Env, env_factory, family_of, installed_families, is_label
 from sf_core.envs.spec import EnvSpec
+from sf_core.envs.wrappers import NORMALIZERS
 from sf_core.errors import UsageError
-from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.folder import RUN_ID_KEY, RunFolder
 from sf_core.experiment.trust import (
+    SIGNATURES_KEY,
     check_code_was_typed,
     check_paths_were_typed,
     check_wrappers_were_typed,
-    without_paths,
-    wrappers_without_paths,
+    signatures_of,
+    signed_names,
 )
 
 if TYPE_CHECKING:  # the command line starts without PyTorch
     from sf_core.models.custom import CustomParts
 
-RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium")
+RECORDED_LIBRARIES = ("sample-forge", "torch", "numpy", "gymnasium", "vizdoom", "ale-py", "mujoco", "envpool")
+CODE_KEY = "code_signatures"
+IDENTITY_KEY = "identity"  # see `identity.py`
+TRUSTED_KEY = "trusted"  # not in the file: `read_saved` lists there the values whose signatures hold
+OF_THE_ORIGIN = ("warm_start", "demonstrations")  # what a run began with, which its config keeps through every resume
 # The early exploration would undo what a warm start brings.
-OF_THE_START = ("seed", "entropy_floor", "entropy_floor_env_steps", "noise_correlation")
+OF_THE_START = ("seed", "entropy_floor", "entropy_floor_env_steps", "noise_correlation", *OF_THE_ORIGIN, RUN_ID_KEY)
 # What a warm start leaves behind when it changes the algorithm.
 OF_THE_ALGORITHM = flags_of(
     *(TRAINING_SECTIONS[name] for name in ("algorithm", "layout", "batch", "loss", "optimizer", "sac", "saving"))
 )
-CODE_KEY = "code_signatures"
 
 SavedSettings = tuple[dict[str, Any], str]  # saved settings, and their env, which stays even where they are set aside
 Purpose = Literal["train", "play", "read"]  # reading builds no env
@@ -79,6 +88,9 @@ class Settings:
     saved: Mapping[str, Any]
     defaults: Mapping[str, object]  # the family's, or its preset's
     code_signatures: Mapping[str, str] = field(default_factory=dict)  # what tells the user's env and model from others
+    identity: Mapping[str, str] = field(default_factory=dict)
+    run_id: str = field(default_factory=lambda: secrets.token_hex(6))
+    is_own: bool = True  # whether this user has made every checkpoint that it may resume from
 
     def for_env(self, spec: EnvSpec, custom: "CustomParts | None" = None) -> "Settings":
         """Resolve the config again, adding the defaults that depend on the probed env and on the user's model."""
@@ -92,8 +104,11 @@ class Settings:
         spec = spec.with_grids(grid_keys)
         inputs = sum(math.prod(field.shape) for field in spec.observations.fields)
         is_custom = bool(custom and custom.for_acting().names)
-        traits = EnvTraits(spec.has_images, spec.num_agents, bool(spec.agents), inputs, is_custom, spec.actions.columns)
+        actions = spec.actions.columns, not any(kind.actions.choices for kind in spec.kinds)
+        traits = EnvTraits(spec.has_images, spec.num_agents, bool(spec.agents), inputs, is_custom, *actions)
         defaults = defaults_for(traits, self.config, given, with_recipe) | {"grid_keys": grid_keys}
+        defaults |= {"critic_obs_keys": privileged_keys(spec.observation_space)} if of_weights is None else {}
+        defaults |= {"num_workers": 1, "num_envs_per_worker": 1} if spec.has_one_copy else {}
         defaults |= {**self.defaults, **(of_weights or {})}
         has_memory = custom.has_memory(spec.kinds[0]) if custom else None
         config = resolve_config(self.typed, self.saved, defaults, self.family.options, has_memory)
@@ -116,9 +131,9 @@ class Settings:
     def env_factory(self, env: Env | None, options: Any = None, render_mode: str | None = None) -> Callable[[], Any]:
         """Return a callable that makes `env` inside the run's wrappers. The env and options default to the run's."""
         config = self.config
-        return env_factory(
-            env or config.run.env, options or config.env_options, render_mode, config.wrappers.env_wrappers
-        )
+        flags = [name for name in NORMALIZERS if getattr(config.model, name)]
+        wrappers = config.wrappers.env_wrappers, flags if config.wrappers.replace_normalizers else None
+        return env_factory(env or config.run.env, options or config.env_options, render_mode, *wrappers)
 
     def evaluation_env_options(self) -> Any:
         """Build the options of the env that is used for evaluation during training."""
@@ -134,27 +149,29 @@ class Settings:
         changed = (name for name, spec in flags.items() if values[name] != self.defaults.get(name, spec.default))
         return [name for name in changed if isinstance(values[name], dict) or flags[name].type is Any]
 
+    @property
+    def trusted(self) -> set[str]:
+        """The flags whose values this user gave, now or when the saved run was made."""
+        return {*self.typed, *self.saved.get(TRUSTED_KEY, ())}
+
     def to_save(self) -> dict[str, Any]:
         """Return the contents of config.json: every flag, which of them were typed, and the software versions."""
         values = self.config.flat()
+        values |= {name: self.saved[name] for name in OF_THE_ORIGIN if self.saved.get(name)}
         typed = {name: values[name] for name in (*self.saved.get(TYPED_KEY, ()), *self.typed) if name in values}
-        versions = {"python": platform.python_version(), **{name: _version(name) for name in RECORDED_LIBRARIES}}
-        about = {CODE_KEY: dict(self.code_signatures), "versions": versions, "git_hash": _git_commit()}
-        return {**self.saved, **values, TYPED_KEY: typed, **about}
+        versions = {"python": platform.python_version(), **_library_versions()}
+        about = {CODE_KEY: dict(self.code_signatures), IDENTITY_KEY: dict(self.identity), RUN_ID_KEY: self.run_id}
+        config = {**self.saved, **values, TYPED_KEY: typed, **about, "versions": versions, "git_hash": _git_commit()}
+        config.pop(TRUSTED_KEY, None)
+        signed = self.trusted & {"env", "eval_env", "env_wrappers", *self.free_form()}
+        return config | {
+            SIGNATURES_KEY: signatures_of(config, sorted(signed) + [RUN_ID_KEY] * self.is_own, self.folder)
+        }
 
     def inherited_flags(self) -> list[str]:
         """List the flags that describe the experiment itself, wherever it is run."""
         flags = training_flags(self.family.options)
         return [name for name, spec in flags.items() if spec.is_inherited]
-
-    def to_share(self) -> dict[str, Any]:
-        """Return the config to publish: what another run would inherit, with no local path, device or unknown key."""
-        flags = training_flags(self.family.options)
-        values = self.config.flat() | inherited(self.saved, flags)
-        shared = {name: values[name] for name in self.inherited_flags()}
-        shared |= {name: without_paths(shared[name]) for name in self.free_form() if name in shared}
-        shared["env_wrappers"] = wrappers_without_paths(shared["env_wrappers"])
-        return shared | {name: self.saved[name] for name in ("versions", "git_hash") if name in self.saved}
 
 
 def load_playback_settings(
@@ -174,7 +191,8 @@ def load_playback_settings(
     others |= dict.fromkeys((*training_flags(), "eval_env_kwargs"), "it applies to training")
     used = {"preset", *flags_of(LocationConfig, ModelConfig, WrappersConfig, own)}
     no_effect = {name: reason for name, reason in others.items() if name not in used} | dict(idle)
-    typed, left_out = without_unused(typed, no_effect), flags_of(own).keys() - {"env"}
+    typed, left_out = without_unused(typed, no_effect), flags_of(own).keys() - {"env", "eval_deterministic"}
+    left_out |= {name for name in ("eval_deterministic",) if typed.get(name) in (None, "None")}
     settings = load_settings({name: value for name, value in typed.items() if name not in left_out}, purpose)
     if settings.saved:
         return settings
@@ -191,8 +209,8 @@ def saved_settings_for(typed: Mapping[str, object]) -> SavedSettings:
     saved = read_saved(folder) if run.restart_behavior == "resume" else {}
     earlier = inherited(saved, flags_of(RunConfig))
     differs = any(typed[name] != earlier.get(name, "") for name in ("env", "preset") if name in typed)
-    if differs and not folder.has_checkpoints:
-        saved = {}  # a run on another env or preset that saved no checkpoint has nothing to pass on
+    if (differs or ("env" in typed and RUN_ID_KEY in saved)) and not folder.has_checkpoints:
+        saved = {}  # a run that ended before its first checkpoint has nothing to pass on to a new command
     if run.warm_start and not (run.restart_behavior == "resume" and any(folder.checkpoints.glob("*.pth"))):
         saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
         earlier = inherited(saved, flags_of(RunConfig))
@@ -218,6 +236,7 @@ def load_settings(
         raise UsageError(f"{context}To start a run, name an env with --env.")
 
     family = family_of(env)
+    typed = {name: value for name, value in typed.items() if name != "seed" or run.seed is not None}
     typed = with_known_algorithm(sample_factory.without_unused_flags(typed, flags_of(family.options)))
     for other in installed_families():
         for name in typed.keys() & flags_of(other.options).keys() - flags_of(family.options).keys():
@@ -227,22 +246,33 @@ def load_settings(
     options: Any = build_section(family.options, {**inherited(saved, flags_of(family.options)), **typed})
     defaults = family.defaults_under(preset, env, options) | {"env": env}
     defaults = with_algorithm_defaults(defaults, algorithm_named({**defaults, **saved, **typed}.get("algo")))
+    if "gamma" in typed:  # a default schedule would lead away from it
+        defaults.pop("final_gamma", None)
     config = resolve_config(typed, saved, defaults, family.options)
+    if purpose == "train" and config.location.checkpoint:
+        raise UsageError("A checkpoint's path names an agent to play. To train from it, give it to --warm_start.")
     if purpose == "train" and config.location.policy_index:
         raise UsageError("--policy_index picks a policy to play. To train from one, give its file to --warm_start.")
-    settings = Settings(config, family, folder, typed, saved, defaults)
+    resumes = run.restart_behavior == "resume" and folder.has_checkpoints
+    is_own = not resumes or RUN_ID_KEY in saved.get(TRUSTED_KEY, ())
+    settings = Settings(config, family, folder, typed, saved, defaults, is_own=is_own)
+    if re.fullmatch(r"[0-9a-f]{12}", run_id := str(saved.get(RUN_ID_KEY))):
+        settings = dataclasses.replace(settings, run_id=run_id)
     if purpose != "read":
         require_trust(settings, purpose == "train" and config.evaluation.eval_every_env_steps > 0)
     return settings
 
 
 def require_trust(settings: Settings, evaluates: bool = False) -> None:
-    """Refuse saved values that could import code or name a file, unless they were typed again.
+    """Refuse saved values that could import code or name a file, unless they are this user's own.
 
     Call it before an env is built. `evaluates` extends the check to the evaluation env.
     """
-    values, trusted = settings.config.flat(), {*settings.typed, *([] if evaluates else ["eval_env", "eval_env_kwargs"])}
-    check_code_was_typed({name: values[name] for name in ("env", "eval_env") if name not in trusted})
+    values, unused = settings.config.flat(), set[str]() if evaluates else {"eval_env", "eval_env_kwargs"}
+    trusted = settings.trusted | unused
+    for name in {"env", "eval_env"} - settings.typed.keys() - unused:
+        if name not in trusted or is_label(values[name]):
+            check_code_was_typed({name: values[name]})
     check_paths_were_typed({name: values[name] for name in settings.free_form() if name not in trusted})
     if "env_wrappers" not in trusted:
         check_wrappers_were_typed(values["env_wrappers"])
@@ -251,12 +281,13 @@ def require_trust(settings: Settings, evaluates: bool = False) -> None:
 def read_saved(folder: RunFolder) -> dict[str, Any]:
     """Read a run's saved settings, converting them if Sample Factory wrote them."""
     saved = folder.read_config()
+    trusted = signed_names(saved, folder)
     if sample_factory.is_theirs(saved):
         env = str(saved.get("env"))
         family = family_of(env)
         preset = family.defaults_under(sample_factory.PRESET, env, family.options())
         saved = sample_factory.as_ours(saved, preset, training_flags(family.options))
-    return saved | {"algo": saved_algorithm(saved)} if saved else {}
+    return saved | {"algo": saved_algorithm(saved), TRUSTED_KEY: trusted} if saved else {}
 
 
 def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:
@@ -273,11 +304,12 @@ def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: s
     return {name: value for name, value in read_saved(run).items() if name not in OF_THE_START} if run else {}
 
 
-def _version(library: str) -> str:
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return "unknown"
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for library in RECORDED_LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
 
 
 def _git_commit() -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sf_core.algo.population import FIRST_RATING, Hyperparameters
 from sf_core.envs.seeds import derive_seeds
@@ -17,7 +18,6 @@ from sf_core.experiment.settings import Settings
 from sf_core.models.actor_critic import ActorCritic
 
 START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
-MEANING_OF_BEST = {"env", "env_kwargs", "env_wrappers", "save_best_metric", "eval_env", "eval_env_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StartingPoint:
     env_steps: int = 0
     hyperparameters: Hyperparameters = field(default_factory=dict)
     rating: float = FIRST_RATING
-    keeps_best: bool = False  # the best score, unless it now means something else
+    env_calls: dict[str, Any] = field(default_factory=dict)  # see `workers/env_calls.py`
     keeps_lr: bool = True  # an adaptive rate, unless the user asks for another
 
 
@@ -51,22 +51,18 @@ def find_starting_point(
     own = CheckpointStore(folder.checkpoints).find(kind) if config.run.restart_behavior == "resume" else None
     warm_start, stored = None, Checkpoint()
     if own:
-        other_env = (
-            "env" in changed and f"{folder.path} holds an agent for {settings.saved['env']}, which does not fit."
-        )
-        stored = _open_if_it_fits(own.path, format, build(), START_AFRESH, other_env or None)
+        stored = _open_if_it_fits(own.path, format, build(), START_AFRESH)
     elif config.run.warm_start:
         warm_start = _weights_at(Path(config.run.warm_start).expanduser().absolute(), policy, kind)
         _open_if_it_fits(warm_start, format, build(), "Or leave out --warm_start.")
     seed = derive_seeds(config.run.seed, 0, "first mutation", policy + 1)[policy] if policy else None
-    evaluated = bool(settings.saved.get("eval_every_env_steps"))
     return StartingPoint(
         own.path if own else None,
         warm_start,
         stored.get("env_steps", 0),
         hyperparameters_at_start(config, format.spec.reward_shaping, stored.get("tuning") or None, changed, seed),
         float(stored.get("rating", FIRST_RATING)),
-        keeps_best=MEANING_OF_BEST.isdisjoint(changed) and evaluated == (config.evaluation.eval_every_env_steps > 0),
+        stored.get("env_calls", {}),
         keeps_lr={"learning_rate", "lr_schedule"}.isdisjoint(changed),
     )
 
@@ -77,7 +73,9 @@ def starting_point_for_restart(folder: RunFolder, first: StartingPoint) -> Start
     if latest is None or latest.env_steps <= first.env_steps:
         return first
     stored = open_checkpoint(latest.path)
-    return StartingPoint(latest.path, None, latest.env_steps, stored["tuning"], stored["rating"], keeps_best=True)
+    return StartingPoint(
+        latest.path, None, latest.env_steps, stored["tuning"], stored["rating"], stored.get("env_calls", {})
+    )
 
 
 def _weights_at(path: Path, policy: int, kind: str) -> Path:
@@ -86,12 +84,10 @@ def _weights_at(path: Path, policy: int, kind: str) -> Path:
     return path if path.is_file() else find_agent(run, kind).path
 
 
-def _open_if_it_fits(
-    path: Path, format: CheckpointFormat, model: ActorCritic, advice: str, cause: str | None = None
-) -> Checkpoint:
+def _open_if_it_fits(path: Path, format: CheckpointFormat, model: ActorCritic, advice: str) -> Checkpoint:
     checkpoint = open_checkpoint(path)
     try:
         format.restore_model(checkpoint, model)
     except UsageError as error:
-        raise UsageError(f"{cause or error} {advice}") from None
+        raise UsageError(f"{error} {advice}") from None
     return checkpoint

@@ -1,6 +1,7 @@
 """Writing and reading TensorBoard summaries. Their step is the frame count."""
 
 import contextlib
+import io
 import itertools
 import logging
 import os
@@ -11,13 +12,21 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from sf_core.experiment.atomic import writing
 
 log = logging.getLogger(__name__)
 
 SECONDS_TAG, EPISODES_TAG, AGE_TAG = "perf/seconds", "reward/episodes", "reward/age"
-SUCCESS_TAGS = {"policy_stats/avg_is_success": "reward/reward", "eval/is_success": "eval/reward"}  # and their rewards
+SCORE_PREFIX = "score/"  # of the statistics of the saved agent, which is played at the end of a run
+SUCCESS_TAGS = {  # and their rewards
+    "policy_stats/avg_is_success": "reward/reward",
+    "eval/is_success": "eval/reward",
+    "score/is_success": "score/reward",
+}
 
 
 class Point(NamedTuple):
@@ -45,7 +54,16 @@ class Summaries:
         self.discard_after(env_steps)
 
     def discard_after(self, env_steps: int) -> None:
-        """Tell readers to drop the points past the checkpoint that training resumes from, whose work was lost."""
+        """Remove the points past the checkpoint that training resumes from, whose work was lost.
+
+        A reader that has them already is told to drop them, but TensorBoard's default one ignores that.
+        """
+        self.close()
+        for path in event_files(self._directory):
+            events = read_events(path)
+            if any(event.step > env_steps and event.HasField("summary") for event in events):
+                with writing(path, "Check that disk.") as temporary:
+                    temporary.write_bytes(serialized(event for event in events if event.step <= env_steps))
         self._add([Event(wall_time=time.time(), step=env_steps + 1, session_log=SessionLog(status=SessionLog.START))])
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
@@ -68,14 +86,33 @@ class Summaries:
                 self._directory.mkdir(parents=True, exist_ok=True)
                 self._file = (self._directory / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("xb")
                 events = [Event(wall_time=time.time(), file_version="brain.Event:2"), *events]
-            for event in events:
-                RecordWriter(self._file).write(event.SerializeToString())
+            self._file.write(serialized(events))
             self._file.flush()
         except OSError as error:
             self.close()  # nothing after half a record could be read, so the next points go to a new file
             if not self._warned:
                 self._warned = True
                 log.warning("Cannot write to %s: %s. Curves will have a gap.", self._directory, error.strerror)
+
+
+def event_files(directory: Path) -> list[Path]:
+    """List a folder's event files, oldest first. A link is left out, since it could point at anything."""
+    return [
+        path for path in sorted(directory.glob("events.out.tfevents.*")) if path.is_file() and not path.is_symlink()
+    ]
+
+
+def read_events(path: Path) -> list[Event]:
+    """Read an event file, as far as it is whole."""
+    return list(LegacyEventFileLoader(str(path)).Load())
+
+
+def serialized(events: Iterable[Event]) -> bytes:
+    """Return events as an event file holds them."""
+    writer = RecordWriter(data := io.BytesIO())
+    for event in events:
+        writer.write(event.SerializeToString())
+    return data.getvalue()
 
 
 class CurveReader:
@@ -124,6 +161,13 @@ def curve_or_failures(curves: Mapping[str, list[Point]], tag: str) -> list[Point
         return own
     by_frames = {point.env_steps: point._replace(value=0.0) for point in curves.get(rewards, ())}
     return sorted((by_frames | {point.env_steps: point for point in own}).values())
+
+
+def saved_score(curves: Mapping[str, list[Point]], statistic: str) -> Point | None:
+    """Return a statistic of the saved agent, unless it has none, or has been trained since it was scored."""
+    points = curve_or_failures(curves, SCORE_PREFIX + statistic)
+    trained = max((curve[-1].env_steps for curve in curves.values()), default=0)
+    return points[-1] if points and points[-1].env_steps >= trained else None
 
 
 def _as_written(value: float) -> float:

@@ -18,6 +18,14 @@ log = logging.getLogger(__name__)
 
 STEP = "global_step"
 FINISHING_SECONDS = 30.0  # left alone, the client waits for a lost network for ever
+# By itself, the client would send the command line, the console, paths, the git remote, the packages and the host.
+NOTHING_UNASKED: dict[str, Any] = {
+    **dict.fromkeys(("disable_git", "disable_code", "disable_job_creation", "sagemaker_disable"), True),
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    **dict.fromkeys(("host", "program", "program_abspath", "program_relpath"), "withheld"),
+    "console": "off",
+}
 
 
 class WandbWriter:
@@ -59,7 +67,7 @@ def wandb_summaries(
             resume="allow",
             reinit="create_new",  # a script's own run is left alone
             config=dict(settings),
-            settings=wandb.Settings(console="off", quiet=True, finish_timeout=FINISHING_SECONDS),
+            settings=wandb.Settings(**NOTHING_UNASKED, quiet=True, finish_timeout=FINISHING_SECONDS),
         )
     except (wandb.Error, ValueError, OSError) as error:
         raise UsageError(

@@ -13,6 +13,7 @@ from sf_core.launch.wiring import warm_up_steps
 from sf_core.models.description import describe_model
 from sf_core.processes.cpus import Cpus
 from sf_core.training.job import Job
+from sf_core.workers.messages import CallEnvs
 from sf_core.workers.model_factory import ModelFactory
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,9 @@ def log_banner(job: Job, settings: Settings) -> None:
     if (start := first.start).checkpoint:
         log.info(f"Resuming from {start.checkpoint.name} at {start.env_steps:,} frames")
         for name, (_, old, new) in changes(config, settings.saved).items():
-            log.info("  --%s changes from %s to %s", name, old, new)
+            log.info("  --%s changes from %.200s to %.200s", name, old, new)
+        if names := [call.method if isinstance(call, CallEnvs) else "their reward shaping" for call in job.env_calls]:
+            log.info("  The envs are set as they were: %s", ", ".join(dict.fromkeys(names)))
     elif start.warm_start:
         log.info("Starting at 0 frames, with the weights of %s", start.warm_start)
     for line in (*_describe_policies(job), *job.algorithm.describe(config, spec)):
@@ -49,6 +52,10 @@ def log_banner(job: Job, settings: Settings) -> None:
         f"Learner{'s' * (len(job.policies) > 1)}: {places}, {threads}, {mode}"
         + (", everything in one process" if config.layout.serial_mode else "")
     )
+    if job.cannot_repeat:
+        log.info(f"This run will not repeat exactly, because {job.cannot_repeat}.")
+    if keys := config.model.critic_obs_keys:
+        log.info(f"Only the critic sees {', '.join(keys)}.")
     if job.too_small_for_gpu:
         log.info("The model stays on the CPU, because it is too small to gain from the GPU. --device=cuda overrides.")
     where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"

@@ -93,6 +93,6 @@ def _add_evaluator(job: Job, setup: EvaluationSetup, wiring: Wiring, policy: int
     weights = SharedWeights(job.policies[policy].learner_model.template)
     # Each env of a vector has an index of its own.
     first = layout.num_workers + policy, job.all_agents + policy * EVALUATION_ENVS
-    work = config.evaluation.eval_episodes, 1, EVALUATION_ENVS, config.run.seed
+    work = config.evaluation.eval_episodes, 1, 1 if setup.spec.has_one_copy else EVALUATION_ENVS, config.run.seed
     wire_evaluation(setup, [weights], *work, wiring.event_loop, policy, first)
     return Snapshots(weights, config.evaluation.eval_every_env_steps)

@@ -3,17 +3,19 @@
 import logging
 import shlex
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from sf_core.envs.episodes import SUCCESS
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import AGE_TAG, EPISODES_TAG, CurveReader, tag_of
+from sf_core.experiment.summaries import AGE_TAG, SCORE_PREFIX, Point, saved_score, tag_of
 from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.result import TrainResult
 
 log = logging.getLogger(__name__)
+
+Curves = Mapping[str, list[Point]]
 
 NOTABLE_SHARE = 0.1  # of the steps, if they were not learned from
 
@@ -29,11 +31,6 @@ def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) 
                 f"The oldest of them ended {scalars[AGE_TAG]:,.0f} frames ago."
             )
         _log_best(job, policy.folder, own, whose, typed)
-    if not progress[0].evaluation and progress[0].episode_count:
-        log.info(
-            f"To score the final policy alone, run: sample-forge eval {shlex.quote(str(job.policies[0].folder.path))}"
-        )
-
     sampled = sum(own.sampled for own in progress)
     learned = sum(own.new_env_steps for own in progress) // job.frames_per_step
     if job.config.layout.async_rl and sampled - learned > NOTABLE_SHARE * sampled:
@@ -61,13 +58,38 @@ def _log_best(job: Job, folder: RunFolder, progress: Progress, whose: str, typed
             )
 
 
-def result_of(folder: RunFolder, progress: Sequence[Progress], stopped_by: signal.Signals | None) -> TrainResult:
-    """Sum up a run. If it had nothing left to train, its scores are the last points of its curves."""
+def log_scores(folder: RunFolder, curves_of: Sequence[Curves], advises: bool) -> None:
+    """Log the score of each policy's saved agent, and with `advises`, the command that gives a closer one."""
+    for policy, curves in enumerate(curves_of):
+        reward, rate, episodes = (saved_score(curves, name) for name in ("reward", SUCCESS, "episodes"))
+        if reward and episodes:
+            whose = f" of policy {policy}" * (len(curves_of) > 1)
+            success = f", with a success rate of {rate.value:.0%}," if rate and SCORE_PREFIX + SUCCESS in curves else ""
+            log.info(
+                f"The saved agent{whose} scores {reward.value:.2f}{success} over {episodes.value:.0f} new episodes."
+            )
+    if advises:
+        log.info(f"To score it over more episodes, run: sample-forge eval {shlex.quote(str(folder.path))}")
+
+
+def result_of(
+    folder: RunFolder, curves: Curves, progress: Sequence[Progress], stopped_by: signal.Signals | None
+) -> TrainResult:
+    """Sum up a run, with the scores that policy 0's curves end on."""
     first = progress[0]
-    metrics = first.scalars() | first.evaluation
-    if first.step_budget_spent and not first.new_env_steps:
-        metrics = {tag: points[-1].value for tag, points in CurveReader(folder.summaries).read().items()}
-    episodes, age = (int(metrics[tag]) if tag in metrics else None for tag in (EPISODES_TAG, AGE_TAG))
-    reward, success_rate, eval_reward = map(metrics.get, (tag_of("reward"), tag_of(SUCCESS), "eval/reward"))
-    fps = sum(own.overall_fps() for own in progress)
-    return TrainResult(folder.path, first.env_steps, fps, reward, stopped_by, episodes, age, success_rate, eval_reward)
+    metrics = {tag: points[-1].value for tag, points in curves.items()} if not first.new_env_steps else {}
+    metrics |= first.scalars() | first.evaluation
+    score = {name: point.value for name in ("reward", "episodes", SUCCESS) if (point := saved_score(curves, name))}
+    reports_success = SCORE_PREFIX + SUCCESS in curves or tag_of(SUCCESS) in curves
+    return TrainResult(
+        folder.path,
+        first.env_steps,
+        fps=sum(own.overall_fps() for own in progress),
+        mean_reward=score.get("reward"),
+        stopped_by=stopped_by,
+        mean_reward_episodes=int(score["episodes"]) if "episodes" in score else None,
+        mean_reward_age=0 if score else None,
+        success_rate=score.get(SUCCESS) if reports_success else None,
+        eval_reward=metrics.get("eval/reward"),
+        training_reward=metrics.get(tag_of("reward")),
+    )

@@ -1,33 +1,38 @@
 """From settings to a job. Everything that can be refused is refused here, before the run folder is touched."""
 
 import dataclasses
+import hashlib
+import logging
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from sf_core.config.algorithms import PPO, SAC
-from sf_core.config.flags import Inherit
-from sf_core.config.resolve import changes
 from sf_core.config.sections import Config
 from sf_core.distributed.consistency import agree, check_distinct_gpus, check_supported_across_ranks, ranks_on_this_host
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.comparison import check_meanings
-from sf_core.envs.seeds import seed_or_random
+from sf_core.envs.demonstrations import Demonstration
+from sf_core.envs.registry import GYMNASIUM, family_of
+from sf_core.envs.seeds import restoring_torch_generator, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.evaluation.worker import EvaluationSetup
 from sf_core.experiment.agent import env_to_play
 from sf_core.experiment.checkpoint_format import CheckpointFormat
+from sf_core.experiment.identity import identity_of, saved_identity
+from sf_core.experiment.resuming import check_code, check_flags, is_resume
 from sf_core.experiment.settings import Settings
-from sf_core.experiment.starting_point import START_AFRESH, StartingPoint, find_starting_point
+from sf_core.experiment.starting_point import StartingPoint, find_starting_point
 from sf_core.imitation.loading import load_demonstrations
 from sf_core.launch.features import Features
 from sf_core.launch.ppo_plan import PPOPlan
-from sf_core.launch.validation import check_enough_envs, validate_config
+from sf_core.launch.unused_flags import refuse_unused_flags
+from sf_core.launch.validation import check_enough_envs, check_text_is_constant, validate_config
 from sf_core.models.custom import CustomParts
-from sf_core.models.devices import CPU, choose_precision, count_gpus, usable_gpus
+from sf_core.models.devices import CPU, choose_precision, count_gpus, limited_to, usable_gpus
 from sf_core.native.choice import choose_native
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
@@ -41,8 +46,11 @@ from sf_core.training.algorithm_plan import AlgorithmPlan
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.layout import Layout, plan_layout
 from sf_core.training.placement import gains_from_gpu, gpus_of_rank, named_inference_gpus, place
+from sf_core.workers.env_calls import SHAPING, restored_calls
 from sf_core.workers.env_probe import EnvProbe
 from sf_core.workers.model_factory import ModelFactory
+
+log = logging.getLogger(__name__)
 
 ALGORITHMS: dict[str, AlgorithmPlan] = {PPO: PPOPlan(), SAC: SACPlan()}
 SORTED_ROLLOUTS = 4  # what a learner holds for each agent when buffers are mixed: two, with final observations
@@ -55,32 +63,40 @@ class Plan(NamedTuple):
     mapping: PolicyMapping
     layout: Layout
     gpus: list[torch.device]
+    cannot_repeat: str
 
 
 def prepare_job(
     settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous
-) -> tuple[Job, Features]:
-    """Probe the env, settle the config, try the model and find the checkpoints to start from."""
+) -> tuple[Job, Features, Settings, set[str]]:
+    """Probe the env, settle the config, try the model and find the checkpoints to start from.
+
+    It also returns the final settings, and the names of what a resume changes.
+    """
     config, rank = settings.config, rendezvous.rank
     gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
     gpus, ranks_here = gpus_of_rank(gpus, rank.local_index, rank.size), ranks_on_this_host(rendezvous)
-    changed = _allowed_changes(settings) if rank.is_main else ()
-    silence_limit = config.recovery.heartbeat_reporting_interval
-    env_probe = EnvProbe(config.model, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU))
-    make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
-    spec = env_probe.spec_of(make_env)
+    changed = check_flags(settings) if rank.is_main else set()
+    env_probe, make_env = _env_probe(config, gpus, signals), CloudpickledEnvFactory(settings.env_factory(code.env))
+    spec = env_probe.spec_of(make_env, _may_need_copies(settings))
+    if not settings.saved:  # a saved agent has learned without the text
+        check_text_is_constant(spec)
     custom = CloudpickleWrapper(code.custom, "The custom model")
     if not config.layout.serial_mode:
         pickle.dumps(custom)  # refuses what cannot be sent
 
     cpus = Cpus.detect().part(rank.local_index, ranks_here)
-    settings = settings.for_env(spec, code.custom)
+    settings = _without_impossible_evaluation(settings, spec).for_env(spec, code.custom)
     spec = spec.for_model(settings.config.model)
     algorithm = ALGORITHMS[config.algorithm.algo]
     demonstrations = load_demonstrations(code.demonstrations or config.sac.demonstrations, spec, settings.config.model)
+    settings = _with_identity(settings, code, spec, demonstrations)
+    changed |= check_code(settings, changed) if rank.is_main else set()
     algorithm.check(settings.config, ModelFactory(spec, settings.config.model, custom), rank.size, demonstrations)
     env_probe = dataclasses.replace(env_probe, config=settings.config.model)
-    config, mapping, layout, used_gpus = finalize_config(settings.config, spec, custom, cpus, gpus, rendezvous)
+    config, mapping, layout, used_gpus, cannot_repeat = finalize_config(
+        settings.config, spec, custom, cpus, gpus, rendezvous
+    )
     settings = dataclasses.replace(settings, config=config)
     check_supported_across_ranks(config, rank)
     check_distinct_gpus(used_gpus, rendezvous)
@@ -106,8 +122,12 @@ def prepare_job(
         env_probe.device,
         used_gpus != gpus,
         demonstrations,
+        settings.run_id,
+        cannot_repeat=cannot_repeat,
     )
-    return agree(job, settings, rendezvous), Features(evaluation, rendezvous.store_address)
+    refuse_unused_flags(job, settings)
+    job = _with_env_calls(agree(job, settings, rendezvous), settings, code)
+    return job, Features(evaluation, rendezvous.store_address), settings, changed
 
 
 def finalize_config(
@@ -123,6 +143,10 @@ def finalize_config(
     validate_config(config, spec, mapping)
     if gpus and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom):
         gpus = []
+    cannot_repeat = why_it_cannot_repeat(config, mapping.policies, bool(gpus))
+    # A serial run has no timing to depend on, so it repeats as it is.
+    deterministic = bool(config.layout.deterministic or not (cannot_repeat or config.layout.serial_mode))
+    config = dataclasses.replace(config, layout=dataclasses.replace(config.layout, deterministic=deterministic))
     sizes = spec.has_images, spec.num_agents, mapping.policies, bool(spec.agents)
     batch = ALGORITHMS[config.algorithm.algo].collected_batch(config, spec)
     layout = plan_layout(config.layout, batch, cpus, bool(gpus), *sizes)
@@ -135,19 +159,81 @@ def finalize_config(
         exploration=config.exploration.for_budget(config.run.train_for_env_steps),
         policies=dataclasses.replace(config.policies, num_policies=mapping.policies),
     )
-    return Plan(config, mapping, layout, gpus)
+    return Plan(config, mapping, layout, gpus, cannot_repeat)
 
 
-def _allowed_changes(settings: Settings) -> Collection[str]:
-    """Return the flags that a resume gives new values, and refuse those that the weights depend on."""
-    resumes = settings.config.run.restart_behavior == "resume" and settings.folder.has_checkpoints
-    changed = changes(settings.config, settings.saved) if resumes else {}
-    for name, (flag, old, new) in changed.items():
-        if flag.inherit is Inherit.FIXED:
-            raise UsageError(
-                f"--{name} cannot change from {old} to {new}: the saved weights depend on it. {START_AFRESH}"
-            )
-    return changed
+def why_it_cannot_repeat(config: Config, policies: int, on_gpu: bool) -> str:
+    """Return why the same command would not give the same agent, or nothing if it will."""
+    is_asked_for = config.layout.deterministic
+    reasons = (
+        (config.pbt.with_pbt or config.policies.self_play, "its policies swap weights at no fixed step"),
+        (config.run.train_for_seconds, "its budget is in seconds"),
+        (config.run.seed is None and not is_asked_for, "it has no --seed"),
+        (is_asked_for is False, "--deterministic is off"),
+        (policies > 1 and not is_asked_for, "it trains several policies without --deterministic"),
+        (on_gpu and not is_asked_for, "it uses a GPU without --deterministic"),
+    )
+    return next((reason for applies, reason in reasons if applies), "")
+
+
+def probe_identity(settings: Settings, code: UserCode, signals: StopSignals) -> dict[str, str]:
+    """Build the env, to tell whether the user's code is that of a saved run."""
+    config = settings.config
+    with restoring_torch_generator(), limited_to(1):
+        gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
+        spec = _env_probe(config, gpus, signals).spec_of(CloudpickledEnvFactory(settings.env_factory(code.env)))
+    return identity_of(config.run.env, code.env, spec, code.model_parts)
+
+
+def _env_probe(config: Config, gpus: list[torch.device], signals: StopSignals) -> EnvProbe:
+    silence_limit = config.recovery.heartbeat_reporting_interval
+    return EnvProbe(config.model, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU))
+
+
+def _may_need_copies(settings: Settings) -> bool:
+    """Return whether the run might build the user's env twice in one process, so that the probe should try that."""
+    config = settings.config
+    is_users = family_of(config.run.env) is GYMNASIUM and not (
+        config.env_options.envpool or config.env_options.env_agents
+    )
+    evaluates_on_it = config.evaluation.eval_every_env_steps and not config.evaluation.eval_env
+    return is_users and bool(config.layout.num_envs_per_worker != 1 or evaluates_on_it)
+
+
+def _without_impossible_evaluation(settings: Settings, spec: EnvSpec) -> Settings:
+    evaluation = settings.config.evaluation
+    if not (spec.has_one_copy and evaluation.eval_every_env_steps) or evaluation.eval_env:
+        return settings
+    log.info("Training needs the env's only copy, so the agent is evaluated at the end of the run alone.")
+    config = dataclasses.replace(settings.config, evaluation=dataclasses.replace(evaluation, eval_every_env_steps=0))
+    return dataclasses.replace(settings, config=config, typed={**settings.typed, "eval_every_env_steps": 0})
+
+
+def _with_identity(
+    settings: Settings, code: UserCode, spec: EnvSpec, demonstrations: Sequence[Demonstration]
+) -> Settings:
+    identity = identity_of(settings.config.run.env, code.env, spec, code.model_parts)
+    if demonstrations:
+        steps = b"".join(each.actions.tobytes() + each.rewards.tobytes() for each in demonstrations)
+        identity["demonstrations"] = hashlib.sha256(steps).hexdigest()[:12]
+    elif is_resume(settings) and "demonstrations" in (earlier := saved_identity(settings.saved)):
+        identity["demonstrations"] = earlier["demonstrations"]
+    return dataclasses.replace(settings, identity=identity)
+
+
+def _with_env_calls(job: Job, settings: Settings, code: UserCode) -> Job:
+    """Add what the resumed run had set on its envs. Every policy has stored the calls, and each its own shaping."""
+    stored = [policy.start.env_calls for policy in job.policies]
+    stored[1:] = [{name: text for name, text in own.items() if name == SHAPING} for own in stored[1:]]
+    is_own = settings.is_own or not job.rank.is_main  # rank 0 has judged them
+    calls = [call for policy, own in enumerate(stored) for call in restored_calls(own, policy, is_own)]
+    unsaved = [name for own in stored for name, text in own.items() if text is None]
+    if unsaved and not code.callback and job.policies[0].start.env_steps < job.config.run.train_for_env_steps:
+        raise UsageError(
+            f"The run had called its envs' {unsaved[0]} with arguments that cannot be saved. Pass a callback that "
+            "makes that call again, or start a new run with --warm_start."
+        )
+    return dataclasses.replace(job, env_calls=calls, unsaved_env_calls=unsaved)
 
 
 def _gains_from_gpu(config: Config, spec: EnvSpec, custom: CloudpickleWrapper[CustomParts]) -> bool:
@@ -197,10 +283,14 @@ def _prepare_evaluation(
         return None
     env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
 
+    is_other = bool(config.evaluation.eval_env) and family_of(config.evaluation.eval_env) is GYMNASIUM
+
     def factory(options: Any) -> CloudpickledEnvFactory:
         return CloudpickledEnvFactory(settings.env_factory(env, options))
 
-    spec, options = env_to_play(lambda options: env_probe.spec_of(factory(options)), settings.evaluation_env_options())
+    spec, options = env_to_play(
+        lambda options: env_probe.spec_of(factory(options), is_other), settings.evaluation_env_options()
+    )
     whole = spec.kinds[0].with_keys_of(trained.spec, config.model.critic_obs_keys)
     if len(spec.kinds) > 1 or not whole.fits(trained.spec):
         raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")

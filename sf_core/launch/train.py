@@ -3,28 +3,31 @@
 import dataclasses
 import gc
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from sf_core.config.sections import Config
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.envs.signature import short_hash
 from sf_core.errors import RunError
 from sf_core.experiment.checkpoints import CheckpointStore
-from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.locks import FolderInUse
 from sf_core.experiment.logs import log_to_file, only_warnings
+from sf_core.experiment.resuming import changes_the_env, check_finished_run, close_stage
 from sf_core.experiment.settings import Settings
+from sf_core.experiment.sharing import shared_settings
 from sf_core.experiment.starting_point import starting_point_for_restart
-from sf_core.experiment.summaries import Summaries, SummaryWriter
+from sf_core.experiment.summaries import CurveReader, Summaries, SummaryWriter
 from sf_core.experiment.wandb_summaries import wandb_summaries
 from sf_core.extras import require_extra
 from sf_core.launch.banner import log_banner
 from sf_core.launch.features import Features
-from sf_core.launch.outcome import log_outcome, result_of
+from sf_core.launch.outcome import log_outcome, log_scores, result_of
 from sf_core.launch.preparation import prepare_job
+from sf_core.launch.scoring import score_agent
 from sf_core.launch.wiring import make_transport
 from sf_core.models.custom import Custom
 from sf_core.models.devices import limited_to
@@ -35,8 +38,10 @@ from sf_core.stopping import StopSignals
 from sf_core.training.config_keeper import ConfigKeeper
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.progress import Progress
+from sf_core.training.records import saved_episodes
 from sf_core.training.result import TrainResult
 from sf_core.training.runner import Runner
+from sf_core.workers.messages import Sampled
 
 log = logging.getLogger(__name__)
 
@@ -53,28 +58,53 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
     signals.interrupt_if_received()
     # One thread, because OpenMP's others hang in a process that was forked after using them.
     with restoring_torch_generator(), limited_to(1):
-        job, features = prepare_job(settings, code, signals, rendezvous)
+        job, features, settings, changed = prepare_job(settings, code, signals, rendezvous)
     signals.interrupt_if_received()
+
     run = job.config.run
-    limits = run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg
-    progress = [Progress(policy.start.env_steps, *limits) for policy in job.policies]
-    for own, policy in zip(progress, job.policies, strict=True):
-        own.rating = policy.start.rating
-    with _holding(folder, job.config) if is_main else nullcontext():
-        if not all(own.budget_spent for own in progress) or features.has_work_left(job):
+    progress = [_progress_at_start(job, policy, changes_the_env(settings, changed)) for policy in job.policies]
+    is_finished = all(own.budget_spent for own in progress)
+    if is_finished:
+        check_finished_run(settings, changed)
+    with _holding(job, settings) if is_main else nullcontext(), ExitStack() as stack:
+        remote: list[SummaryWriter] = []
+        if not is_finished or features.has_work_left(job):
+            if is_main:
+                close_stage(settings, changed, len(job.policies))
             settings = dataclasses.replace(settings, config=job.config, code_signatures=_code_signatures(job, code))
-            _train(job, features, settings, code, progress, signals)
+            remote = _train(job, features, settings, code, progress, signals, stack)
             if is_main:
                 log_outcome(job, progress, settings.typed)
         elif is_main:
+            with suppress(FileNotFoundError):
+                os.utime(folder.config)  # so that it is the latest run
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
                 "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
             )
-        result = result_of(folder, progress, signals.received)
-        if is_main:
-            log.info("Collected %s, FPS: %.1f", str(dict(enumerate(own.env_steps for own in progress))), result.fps)
+        if not is_main:
+            return result_of(folder, {}, progress, signals.received)
+
+        folders = [folder.home_of(job.run_id).of_policy(policy) for policy in range(len(progress))]
+        for policy, own in enumerate(progress):
+            points = score_agent(job, folders[policy], own, code.custom, signals)
+            if remote:
+                remote[policy].write(points)
+        curves = [CurveReader(each.summaries).read() for each in folders]
+        log_scores(folders[0], curves, not is_label(run.env) and not code.custom.names and folders[0].has_checkpoints)
+        result = result_of(folders[0], curves[0], progress, signals.received)
+        stack.close()  # W&B prints as it finishes
+        log.info("Collected %s, FPS: %.1f", str(dict(enumerate(own.env_steps for own in progress))), result.fps)
     return result
+
+
+def _progress_at_start(job: Job, policy: PolicyJob, has_other_env: bool) -> Progress:
+    run, start = job.config.run, policy.start
+    progress = Progress(start.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
+    progress.rating = start.rating
+    if start.checkpoint and job.config.location.load_checkpoint_kind == "latest" and not has_other_env:
+        progress.record_sampling(Sampled(0, saved_episodes(policy.folder)))
+    return progress
 
 
 def _code_signatures(job: Job, code: UserCode) -> dict[str, str]:
@@ -92,19 +122,29 @@ def _code_signatures(job: Job, code: UserCode) -> dict[str, str]:
 
 
 @contextmanager
-def _holding(folder: RunFolder, config: Config) -> Iterator[None]:
+def _holding(job: Job, settings: Settings) -> Iterator[None]:
     """Lock the run folder against other runs, and log to its file."""
-    with (
-        folder.claimed(config.run.restart_behavior, Path(config.location.train_dir)),
-        log_to_file(folder.log) if config.saving.log_to_file else nullcontext(),
-    ):
-        yield
+    folder, config = settings.folder, job.config
+    with folder.claimed(config.run.restart_behavior, Path(config.location.train_dir)):
+        if folder.has_checkpoints and not any(policy.start.checkpoint for policy in job.policies):
+            raise FolderInUse(f"Another trainer has just saved an agent in {folder.path}. Choose another --experiment.")
+        with log_to_file(folder.log) if config.saving.log_to_file else nullcontext():
+            yield
 
 
 def _train(
-    job: Job, features: Features, settings: Settings, code: UserCode, progress: list[Progress], signals: StopSignals
-) -> None:
-    """Train until the run is over, restarting its processes from the latest checkpoints when a fault needs that."""
+    job: Job,
+    features: Features,
+    settings: Settings,
+    code: UserCode,
+    progress: list[Progress],
+    signals: StopSignals,
+    outer: ExitStack,
+) -> list[SummaryWriter]:
+    """Train until the run is over, restarting its processes from the latest checkpoints when a fault needs that.
+
+    Returns each policy's writer to W&B, if any. They stay open, like any further lock, until `outer` closes.
+    """
     rank = job.rank
     with ExitStack() as stack:
         stack.callback(gc.collect)  # event loops and workers refer to each other, and hold the shared memory
@@ -112,11 +152,14 @@ def _train(
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
         log_banner(job, settings)
-        summaries = _open_run_folder(job, settings, stack) if rank.is_main else []
-        runner = Runner(job, progress, _writers(job, settings, summaries, stack) if summaries else [[]], code.callback)
+        summaries = _open_run_folder(job, settings, progress, stack) if rank.is_main else []
+        remote = _open_wandb(job, settings, outer) if summaries and job.config.wandb.with_wandb else []
+        writers = [[own, *remote[policy : policy + 1]] for policy, own in enumerate(summaries)]
+        runner = Runner(job, progress, writers or [[]], code.callback)
+        keepers = [ConfigKeeper(settings, outer)] if rank.is_main else []
         try:
             with nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
-                while not _run_processes(job, features, settings, runner, progress, signals):
+                while not _run_processes(job, features, keepers, runner, progress, signals):
                     job, lost = _rewind(job, progress, summaries)
                     frames = " / ".join(f"{own.env_steps:,}" for own in progress)
                     if signals.received or runner.stop_requested:
@@ -133,14 +176,20 @@ def _train(
         finally:
             if runner.digest:
                 log.info("Weights digest: %s", runner.digest)
+    return remote
 
 
 def _run_processes(
-    job: Job, features: Features, settings: Settings, runner: Runner, progress: list[Progress], signals: StopSignals
+    job: Job,
+    features: Features,
+    keepers: list[ConfigKeeper],
+    runner: Runner,
+    progress: list[Progress],
+    signals: StopSignals,
 ) -> bool:
     """Start the job's processes and supervise them. Returns false if they stopped in order to be restarted."""
     config = job.config
-    listeners = [*features.listeners(job, progress, runner.send, signals), *[ConfigKeeper(settings)] * job.rank.is_main]
+    listeners = [*features.listeners(job, progress, runner.send, signals), *keepers]
     silence_limit = config.recovery.heartbeat_reporting_interval
     with closing(open_host(features.wire(job), config.layout.serial_mode, silence_limit, make_transport(job))) as host:
         try:
@@ -164,9 +213,12 @@ def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> t
     return dataclasses.replace(job, policies=policies, full_restarts=job.full_restarts + 1), lost
 
 
-def _open_run_folder(job: Job, settings: Settings, stack: ExitStack) -> list[Summaries]:
+def _open_run_folder(job: Job, settings: Settings, progress: list[Progress], stack: ExitStack) -> list[Summaries]:
     """Bring the run folder to where training starts from, and open each policy's summaries."""
     settings.folder.write_config(settings.to_save())
+    for policy, own in zip(job.policies, progress, strict=True):
+        if not own.recent_episodes:
+            policy.folder.episodes.unlink(missing_ok=True)
     for policy in job.policies:
         _set_aside_later_checkpoints(policy)
     return [
@@ -179,10 +231,9 @@ def _set_aside_later_checkpoints(policy: PolicyJob) -> None:
         CheckpointStore(directory).set_aside_after(policy.start.env_steps)
 
 
-def _writers(job: Job, settings: Settings, summaries: list[Summaries], stack: ExitStack) -> list[list[SummaryWriter]]:
-    """Return where each policy's metrics go: its summaries, and W&B if that is wanted."""
-    if not job.config.wandb.with_wandb:
-        return [[own] for own in summaries]
-    about = settings.folder, job.config.location.experiment, settings.to_share(), len(summaries)
-    on_wandb = stack.enter_context(wandb_summaries(job.config.wandb, *about))
-    return [[own, remote] for own, remote in zip(summaries, on_wandb, strict=True)]
+def _open_wandb(job: Job, settings: Settings, stack: ExitStack) -> list[SummaryWriter]:
+    """Show what W&B will get, and return each policy's writer to it."""
+    shared = shared_settings(settings)
+    log.info(f"Weights & Biases gets the run's name, its curves and {shared}.")
+    about = settings.folder, job.config.location.experiment, shared.values, len(job.policies)
+    return list(stack.enter_context(wandb_summaries(job.config.wandb, *about)))

@@ -1,9 +1,15 @@
 """The flags that can do nothing in a job, and why."""
 
+import re
 from collections.abc import Iterator
 
+from sf_core.config import sample_factory
 from sf_core.config.flags import flags_of
+from sf_core.config.resolve import inherited
 from sf_core.config.sections import CONVNET_FLAGS, CudaConfig, PbtConfig, WandbConfig
+from sf_core.errors import UsageError
+from sf_core.experiment.identity import defining_flags
+from sf_core.experiment.settings import Settings
 from sf_core.models.encoders import MEASUREMENTS_KEY
 from sf_core.training.job import Job
 
@@ -17,6 +23,24 @@ HEAD_FLAGS = "rnn_skip decoder_mlp_layers actor_critic_share_weights adaptive_st
 def unused_flags(job: Job) -> dict[str, str]:
     reasons = {name: why for unused, names, why in _conditions(job) if unused for name in names.split()}
     return reasons | job.algorithm.unused_flags(job.config)
+
+
+def refuse_unused_flags(job: Job, settings: Settings) -> None:
+    """Raise UsageError if a typed flag asks for an experiment that is not the one that would run.
+
+    It does not if its value is the default or the saved one, or if the flag that turns it off was typed too. Nor in a
+    command for Sample Factory, which takes every flag in every run.
+    """
+    flags, values, typed = defining_flags(settings.family.options), job.config.flat(), settings.typed
+    usual = {name: settings.defaults.get(name, flag.default) for name, flag in flags.items()}
+    saved = inherited(settings.saved, flags)
+    for name, reason in sorted(unused_flags(job).items()):
+        if name not in typed or name not in flags or job.config.run.preset == sample_factory.PRESET:
+            continue
+        is_turned_off = any(switch in typed for switch in re.findall(r"--(\w+)", reason.partition(". See")[0]))
+        if not is_turned_off and values[name] not in (usual[name], saved.get(name, usual[name])):
+            remedy = "Or leave it out." if ". " in reason else "Leave it out."
+            raise UsageError(f"--{name} would have no effect, because {reason}. {remedy}")
 
 
 def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
@@ -49,7 +73,7 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     yield not first.learner_model.template.state_size, "rnn_skip", "there is no RNN. Add --use_rnn"
     yield not config.loss.balance_loss_coeff, "balance_env_steps", "--balance_loss_coeff is 0"
     yield not config.loss.with_vtrace, "vtrace_rho vtrace_c", "--with_vtrace is off"
-    yield config.loss.with_vtrace, "gae_lambda recompute_values", "V-trace takes its place"
+    yield config.loss.with_vtrace, "gae_lambda recompute_values", "--with_vtrace takes its place"
     yield not config.model.normalize_input, "normalize_input_keys", "--normalize_input is off"
     yield MEASUREMENTS_KEY not in spec.inputs, "measurement_mlp_layers", "no observation is called 'measurements'"
     yield config.model.policy_initialization == "torch_default", "policy_init_gain", "PyTorch's first weights are kept"
@@ -62,14 +86,13 @@ def _conditions(job: Job) -> Iterator[tuple[bool, str, str]]:
     pooled = getattr(config.env_options, "envpool", False)
     yield not pooled, "envpool_num_threads envpool_thread_affinity_offset", "--envpool is off"
     yield config.layout.serial_mode, "default_niceness transport", "a serial run starts no process"
-    yield bool(first.start.checkpoint or first.start.warm_start), INITIAL_FLAGS, "the weights come from a checkpoint"
-    yield first.start.checkpoint is not None, "warm_start", "this run has a checkpoint of its own"
+    yield bool(first.start.warm_start), INITIAL_FLAGS, "the weights come from a checkpoint"
     yield config.layout.serial_mode, "heartbeat_reporting_interval", "no other process watches a serial run"
     yield not config.recovery.max_restarts, "restart_window_sec", "--max_restarts is 0"
     yield job.rank.size == 1, "rank_timeout_sec", "there is one rank. Start several with torchrun"
     adaptive = "lr_schedule_kl_threshold lr_adaptive_min lr_adaptive_max"
     yield not config.optimizer.adapts_to_kl, adaptive, "--lr_schedule is not an adaptive one"
-    evaluating = "eval_episodes eval_env eval_env_kwargs eval_deterministic"
+    evaluating = "eval_episodes eval_env eval_env_kwargs"
     yield not config.evaluation.eval_every_env_steps, evaluating, "--eval_every_env_steps is not set"
     yield config.evaluation.eval_every_env_steps > 0, "save_best_every_sec", "evaluation chooses the best checkpoint"
     yield bool(custom.encoder or custom.model), f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own"

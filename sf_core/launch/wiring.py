@@ -35,7 +35,7 @@ class Wiring:
         config, layout = job.config, job.layout
         self.event_loops: dict[ProcessId, EventLoop] = {}
         self._job, self._pools, self._seeds = job, pools, _seed_source(job)
-        self._deterministic = config.layout.deterministic
+        self._deterministic = bool(config.layout.deterministic)
         state_size, agents = (
             job.policies[0].learner_model.template.state_size,
             layout.envs_per_group * job.spec.num_agents,
@@ -70,12 +70,14 @@ class Wiring:
         return self.event_loops[process]
 
     def _connect(self, rollout: RolloutWorker, groups: range, inference: InferenceWorker) -> None:
-        """Connect the four signals that drive training."""
+        """Connect the signals that drive training."""
         rollout.connect("actions_needed", inference, inference.on_actions_needed)
         for policy, learner in enumerate(self.learners):
             rollout.connect(f"buffer_full:{policy}", learner, learner.on_buffer_full)
         for group in groups:
             inference.connect(f"actions_ready:{group}", rollout, rollout.on_actions_ready)
+            if self._deterministic:
+                self.learners[0].connect(f"weights_ready:{group}", inference, inference.on_weights_ready)
             for learner in self.learners:
                 learner.connect(f"buffer_free:{group}", rollout, rollout.on_buffer_free)
 
@@ -84,6 +86,9 @@ class Wiring:
         seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
         device, is_native = policy.learner_model.device, not job.native.against_learning
         terms = LearnerTerms(config, index, seed, device, is_native, job.frames_per_step, job.demonstrations)
+        # A deterministic run with a backlog samples during an update anyway. One without must release early.
+        needs_early_release = config.layout.num_batches_to_accumulate == 1 and job.mapping.policies == 1
+        releases_early = config.layout.async_rl and (needs_early_release or not self._deterministic)
         setup = LearnerSetup(
             policy=index,
             kind=job.mapping.kinds[index],
@@ -92,13 +97,15 @@ class Wiring:
             seed=seed,
             trajectories=job.batch.trajectories,
             env_step_budget=budget,
-            releases_early=config.layout.async_rl and not self._deterministic,
+            releases_early=releases_early,
             overlap_copies=config.cuda.overlap_copies,
         )
-        checkpointer = Checkpointer(policy.folder, policy.format, config.saving, policy.start, job.rank.is_main)
+        checkpointer = Checkpointer(
+            policy.folder, policy.format, config.saving, policy.start, job.rank.is_main, job.run_id
+        )
         (buffer_seed,) = self._seeds("loans", 1)  # another label would change every deterministic run
         tracker = BufferTracker(self._buffers, self._deterministic, buffer_seed, index)
-        in_use = tracker.versions_in_use(job.batch.trajectories) if tracker.in_order else 1
+        in_use = tracker.versions_in_use(job.batch.trajectories) * (1 + releases_early) if tracker.in_order else 1
         self._weights.append(weights := SharedWeights(policy.learner_model.template, 1 + in_use))
         event_loop = self.event_loop(learner_id(index, job.mapping.policies), job.layout.learner_threads)
         return LearnerWorker(event_loop, setup, checkpointer, tracker, weights, self._balance)
@@ -128,6 +135,7 @@ class Wiring:
             self._deterministic,
             job.mapping,
             self._pools,
+            job.env_calls,
         )
 
 
@@ -136,8 +144,8 @@ def make_transport(job: Job) -> Transport:
         return SocketTransport()
     from sf_core.processes.signal_slot_transport import SignalSlotTransport
 
-    # For each buffer, a process may be due a signal from each learner and one about actions.
-    return SignalSlotTransport(job.layout.groups * job.layout.buffers_per_group * (job.mapping.policies + 1))
+    # For each buffer, a process may be due a signal from each learner, one about actions and one about weights.
+    return SignalSlotTransport(job.layout.groups * job.layout.buffers_per_group * (job.mapping.policies + 2))
 
 
 def _seed_source(job: Job) -> Callable[[str, int], list[int]]:

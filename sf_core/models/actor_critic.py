@@ -134,7 +134,10 @@ def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, c
     if not fields:
         raise UsageError("--critic_obs_keys leaves the actor nothing to observe. Name fewer keys.")
     if custom.model and privileged:
-        raise UsageError("--critic_obs_keys needs the built-in critic. Pass encoder= and core= in place of model=.")
+        raise UsageError(
+            "--critic_obs_keys needs the built-in critic. Pass encoder= and core= in place of model=, or "
+            "critic_obs_keys=[] if your model keeps those keys from its actor."
+        )
     if custom.model:
         return CustomNetwork(custom.model, input_shapes(fields), spec.actions.parameters)
     trunks = []

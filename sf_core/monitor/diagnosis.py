@@ -68,7 +68,9 @@ class Symptoms:
                 "stuck stays so. Give the env a time limit, as with --env_wrappers 'TimeLimit(1000)'."
             )
         scores = [*self._first_scores, *self._later_scores]
-        if task.is_new and self._lowest == self._highest and len(set(scores)) <= 1:
+        # A constant reward is a task in itself if episodes differ in length, which takes a few of them to tell.
+        is_too_soon = self._lowest and self._episode_ends and len(scores) < FEWEST_EPISODES
+        if task.is_new and self._lowest == self._highest and len(set(scores)) <= 1 and not is_too_soon:
             found["no reward"] = (
                 f"No reward has been found: every step has paid {self._lowest:g}, and every episode has scored the "
                 f"same. The entropy has gone from {self._first_entropy:.2f} to {self._recent[-1]['entropy']:.2f}. "

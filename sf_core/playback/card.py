@@ -1,19 +1,27 @@
 """The model card, and the learning curve that it shows."""
 
 import io
+import json
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
+from typing import Any
 
+from gymnasium import spaces
 from huggingface_hub import EvalResult, ModelCardData
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sf_core.config.algorithms import PPO, SAC
 from sf_core.config.playback import PushConfig
+from sf_core.config.sections import Config
 from sf_core.envs.episodes import Episode
+from sf_core.envs.leaves import leaves
 from sf_core.envs.registry import is_label
+from sf_core.envs.spec import EnvSpec
+from sf_core.experiment.checkpoint_format import Checkpoint
 from sf_core.experiment.summaries import Point
 from sf_core.playback.hub import plain_name
 
@@ -26,17 +34,54 @@ passes that code to `sf_core.main`.
 """
 
 
+NOT_IN_SAMPLE_FACTORY = """
+Sample Factory cannot play this agent, whatever the Hub's own snippet says.
+"""
+
+
+@dataclass(frozen=True)
+class CardFacts:
+    """What a card says of an agent, besides its scores."""
+
+    env: str
+    algo: str = PPO
+    env_steps: int = 0
+    deterministic: bool = False
+    needs_code: bool = False
+    env_settings: Mapping[str, Any] = field(default_factory=dict)  # as they are published
+    withheld: Sequence[str] = ()
+    plays_in_sample_factory: bool = True
+
+
+def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
+    """Return whether an agent has none of the features that Sample Factory lacks. docs/migration.md lists them."""
+    model, spec = config.model, EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
+    ours_alone = [
+        config.algorithm.algo != PPO,
+        checkpoint.get("custom_parts") or is_label(config.run.env) or ":" in config.run.env,
+        model.encoder_conv_architecture == "convnet_tiny" or model.rnn_skip or config.flat().get("smooth_resize"),
+        model.use_rnn and model.rnn_type == "attention",
+        model.obs_keys or model.critic_obs_keys or model.grid_keys,
+        config.wrappers.env_wrappers or config.flat().get("env_kwargs"),
+    ]
+    if spec is not None:
+        boxes = (leaf for _, leaf in leaves(spec.action_space) if isinstance(leaf, spaces.Box))
+        ours_alone += [
+            model.rescale_actions and any((box.low != -1).any() or (box.high != 1).any() for box in boxes),
+            spec.masks or not all(isinstance(field.space, spaces.Box) for field in spec.observations.fields),
+        ]
+    return not any(ours_alone)
+
+
 def model_card(
     repository: str,
-    env: str,
-    env_steps: int,
+    facts: CardFacts,
     episodes: Sequence[Episode],
     files: Collection[str],  # the others in the repository
     wanted: PushConfig,
-    needs_code: bool = False,
-    algo: str = PPO,
 ) -> str:
     """Compose the repository's README.md: the Hub's metadata, the scores, and the commands that use the agent."""
+    env, algo, env_steps = facts.env, facts.algo, facts.env_steps
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
     tags += [] if is_label(env) else [_dataset(env)]
     results = [_leaderboard_entry(env, episodes)] if episodes else None
@@ -48,8 +93,14 @@ def model_card(
     train = f"python -m {wanted.train_script}" if wanted.train_script else "sample-forge train"
     video = f" [Watch it play.]({VIDEO_NAME})" if VIDEO_NAME in files else ""
     curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if CURVE_NAME in files else ""
-    title = " ".join(env.replace("`", "'").split())
-    caveat = OWN_CODE if needs_code and not wanted.enjoy_script else ""
+    title = _inline(env)
+    caveat = OWN_CODE if facts.needs_code and not wanted.enjoy_script else ""
+    caveat += "" if facts.plays_in_sample_factory else NOT_IN_SAMPLE_FACTORY
+    acting = "takes the most likely action" if facts.deterministic else "samples its actions"
+    arguments = "".join(
+        f" Its {name} are `{_inline(json.dumps(value))}`." for name, value in facts.env_settings.items()
+    )
+    withheld = " Give your own values for those that are withheld." * bool(facts.withheld)
     trained = (
         f"Trained with {ALGORITHM_TITLES[algo]} for {env_steps:,} frames" if env_steps else "Cloned from demonstrations"
     )
@@ -59,7 +110,7 @@ def model_card(
 
 # An agent for `{title}`
 
-{trained}, and published with sample-forge.{video}
+{trained}, and published with sample-forge. It {acting}.{arguments}{withheld}{video}
 
 {_scores(episodes) if episodes else ""}{curve}## Use it
 
@@ -72,6 +123,11 @@ that folder. Then download the agent, and watch it or train it further:
 {train} {run} --train_for_env_steps={2 * env_steps or 1_000_000}
 ```
 {caveat}"""
+
+
+def _inline(text: str) -> str:
+    """Make the user's text safe to stand between backticks."""
+    return " ".join(text.replace("`", "'").split())[:500]
 
 
 def _leaderboard_entry(env: str, episodes: Sequence[Episode]) -> EvalResult:

@@ -22,7 +22,7 @@ from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import as_reward, to_numpy
 from sf_core.errors import UsageError
-from sf_core.experiment.agent import agent_for_env, find_agent
+from sf_core.experiment.agent import agent_for_env, chosen_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.settings import Settings
 from sf_core.models.actor_critic import ActorCritic
@@ -75,7 +75,7 @@ def open_collection(
 
     This function is not a generator itself, so that bad input raises at once and not at the first batch.
     """
-    checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
+    checkpoint = open_checkpoint(chosen_agent(settings.config.location))
     device = str(choose_device(wanted.device))
     model, spec, options = agent_for_env(settings, checkpoint, env, custom, device)
     if spec.num_agents > 1 or spec.agents or options != for_one_env(options):

@@ -19,6 +19,7 @@ from sf_core.envs.episodes import Episode
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
 from sf_core.envs.spec import EnvSpec
+from sf_core.envs.wrappers import chain_of
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import probe_one
 from sf_core.experiment.players import Players, load_players
@@ -26,8 +27,9 @@ from sf_core.experiment.scores import average_line, player_lines
 from sf_core.experiment.settings import Settings
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device, limited_to
+from sf_core.playback.opengl import choose_backend
 from sf_core.playback.playing import Shown, play_episodes
-from sf_core.playback.video import Video, recording
+from sf_core.playback.video import Video, label_of_agent, recording
 from sf_core.playback.window import Window, display_available
 from sf_core.stopping import StopSignals
 
@@ -58,12 +60,16 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     with StopSignals() as signals, limited_to(1), restoring_global_generators():
         seed_global_generators(seed % 2**32)
         spec, options = probe_one(settings, env, str(choose_device(playback.device)))
+        if publication:
+            publication.check_env(spec)
         players = load_players(settings, playback, spec, custom, publication.checkpoint if publication else None)
+        first = None if playback.players else players.loaded[0]
+        label = label_of_agent(first.weights, settings.config) if video and first else ""
         make_env, playback = (
             functools.partial(settings.env_factory, env, options),
-            dataclasses.replace(playback, seed=seed),
+            dataclasses.replace(playback, seed=seed, eval_deterministic=settings.config.evaluation.eval_deterministic),
         )
-        episodes = _play(settings.config.run.env, playback, make_env, spec, players, video, signals)
+        episodes = _play(settings.config.run.env, playback, make_env, spec, players, video, label, signals)
     log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
 
     if publication and signals.received is None:
@@ -80,6 +86,7 @@ def _play(
     spec: EnvSpec,
     players: Players,
     video: Path | None,
+    label: str,
     signals: StopSignals,
 ) -> list[Episode]:
     device = choose_device(playback.device)
@@ -92,10 +99,12 @@ def _play(
 
     episodes: list[Episode] = []
     context = EnvContext(seed=playback.seed or 0, device=str(device))
+    if (video or windowed) and spec.uses_mujoco:
+        choose_backend()
     with building(context):
         made = factory_for("rgb_array_list" if video or windowed else None)()
     with (
-        _screen(made, playback, video, name if windowed else None) as screen,
+        _screen(made, playback, video, label, name if windowed else None) as screen,
         contextlib.closing(EnvBatch(spec, 1)) as envs,
     ):
         envs.add(lambda: made if screen is None else Shown(made, screen), context)
@@ -104,7 +113,7 @@ def _play(
             dismissed = isinstance(screen, Window) and screen.dismissed
             return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
 
-        for episode in play_episodes(envs, players, count, playback.eval_deterministic, context.seed, stop):
+        for episode in play_episodes(envs, players, count, bool(playback.eval_deterministic), context.seed, stop):
             episodes.append(episode)
             scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
             log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
@@ -125,12 +134,14 @@ def _window_possible(can_draw: bool) -> bool:
 
 @contextlib.contextmanager
 def _screen(
-    env: gym.Env, playback: EnjoyConfig, video: Path | None, window_title: str | None
+    env: gym.Env, playback: EnjoyConfig, video: Path | None, label: str, window_title: str | None
 ) -> Iterator[Video | Window | None]:
     """Yield where the frames go: a video, a window, or None."""
-    fps = playback.fps or (getattr(env, "metadata", None) or {}).get("render_fps") or DEFAULT_FPS
+    # A frame is shown for each tick of the innermost env, so its rate comes first.
+    rates = ((getattr(layer, "metadata", None) or {}).get("render_fps") for layer in reversed(chain_of(env)))
+    fps = playback.fps or next(filter(None, rates), DEFAULT_FPS)
     if video:
-        with recording(video, fps, math.inf if playback.video_frames < 0 else playback.video_frames) as recorder:
+        with recording(video, fps, math.inf if playback.video_frames < 0 else playback.video_frames, label) as recorder:
             yield recorder
         log.info("Saved %s (%.0f s)", video, recorder.frames / fps)
     elif window_title:

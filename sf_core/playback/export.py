@@ -13,7 +13,7 @@ from sf_core.config.playback import ExportConfig
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.agent import agent_for_env, agent_for_spec, find_agent
+from sf_core.experiment.agent import agent_for_env, agent_for_spec, chosen_agent
 from sf_core.experiment.atomic import writing
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.settings import Settings, require_trust
@@ -30,7 +30,7 @@ def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: Custo
     path = Path(wanted.output).expanduser() if wanted.output else settings.folder.path / "policy.onnx"
     if path.suffix != ".onnx":
         raise UsageError(f"--output must end in .onnx, so that no other kind of file is written over, not {path}.")
-    checkpoint = open_checkpoint(find_agent(settings.folder, settings.config.location.load_checkpoint_kind).path)
+    checkpoint = open_checkpoint(chosen_agent(settings.config.location))
     if "spaces" in checkpoint:
         stored = EnvSpec.from_plain(checkpoint["spaces"])
         spec = stored.for_model(settings.config.model)
@@ -40,10 +40,16 @@ def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: Custo
         model, spec, _ = agent_for_env(settings, checkpoint, env, custom)
 
     spec = spec.without_keys(settings.config.model.critic_obs_keys)
-    exported = _trace(ExportedPolicy(model, spec, wanted.eval_deterministic).eval(), wanted.opset)
+    deterministic = settings.config.evaluation.eval_deterministic
+    from sf_core.playback.opsets import OLDEST_TRACED, lower_opset  # it needs the extra
+
+    exported = _trace(ExportedPolicy(model, spec, deterministic).eval(), max(wanted.opset, OLDEST_TRACED))
+    proto = exported.model_proto
+    if wanted.opset < OLDEST_TRACED:
+        lower_opset(proto, wanted.opset)
     with writing(path, "Choose another --output.") as temporary:
-        temporary.write_bytes(_serialized(exported.model_proto, wanted.opset))
-    log.info("Saved %s", path)
+        temporary.write_bytes(_serialized(proto, wanted.opset))
+    log.info("Saved %s. It %s.", path, "takes the most likely action" if deterministic else "samples its actions")
     for role, values in (("Input", exported.model.graph.inputs), ("Output", exported.model.graph.outputs)):
         for value in values:
             log.info("  %s %s: %s %s", role, value.name, value.dtype.numpy(), value.shape)

@@ -1,14 +1,18 @@
 """Uploads to and downloads from the Hugging Face Hub, with retries and readable errors."""
 
 import contextlib
+import json
 import logging
 import math
+import os
 import re
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
@@ -23,6 +27,8 @@ Result = TypeVar("Result")
 
 RETRY_SECONDS = (1, 4)  # the client retries transfers and listings, but not a look-up, creation or commit
 RATE_LIMIT_SECONDS = 300  # the Hub counts requests over a window this long
+ANSWER_SECONDS = 20.0
+SLOWEST_UPLOAD = 20_000  # bytes a second
 LONGEST_NAME = 96
 RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
 HOW_TO_LOG_IN = (
@@ -60,6 +66,8 @@ def check_destination(repository: str | None, env: str, private: bool) -> Destin
             f"Begin --hf_repository with {' or '.join(f'{each}/' for each in owners)}, or log in as another user."
         )
 
+    _check_may_write(user, name)
+
     def is_public() -> bool:
         with contextlib.suppress(RepositoryNotFoundError):
             return not api.model_info(name).private
@@ -71,6 +79,42 @@ def check_destination(repository: str | None, env: str, private: bool) -> Destin
     return Destination(name, private)
 
 
+def _check_may_write(user: Mapping[str, Any], repository: str) -> None:
+    """Refuse a member who may only read, and a fine-grained token with no right to write there."""
+    owner = repository.partition("/")[0].lower()
+    for organisation in user.get("orgs", ()):
+        if organisation["name"].lower() == owner and organisation.get("roleInOrg") == "read":
+            raise UsageError(
+                f"Your role in {organisation['name']} may only read. Ask for more, or publish under your own name."
+            )
+    scopes = user.get("auth", {}).get("accessToken", {}).get("fineGrained", {}).get("scoped")
+    there = (scope for scope in scopes or () if str(scope["entity"].get("name")).lower() in (owner, repository.lower()))
+    if scopes is not None and not any(
+        re.fullmatch(r"repo\..*write", right) for scope in there for right in scope["permissions"]
+    ):
+        raise UsageError(f"Your fine-grained token may not write to {repository}. {HOW_TO_LOG_IN}")
+
+
+def published_config(repository: str) -> dict[str, Any] | None:
+    """Return the config of the agent in a repository, which is empty if unreadable, or None if it holds no agent."""
+    api = HfApi()
+
+    def fetch() -> dict[str, Any] | None:
+        try:
+            names = list(api.list_repo_files(repository))
+        except RepositoryNotFoundError:
+            return None
+        if not any(name.startswith("checkpoint_p") for name in names):
+            return None
+        for name in (name for name in ("config.json", "cfg.json") if name in names):
+            path = api.hf_hub_download(repository, name)
+            with contextlib.suppress(OSError, TypeError, ValueError, RecursionError):
+                return dict(json.loads(Path(path).read_bytes()))
+        return {}
+
+    return _attempt(f"Looking up {repository}", fetch)
+
+
 def plain_name(env: str) -> str:
     """Reduce an env's name to the characters that the Hub allows for a repository, a tag or a data set."""
     return re.sub(r"\W+", "-", env, flags=re.ASCII).strip("-") or "env"
@@ -78,6 +122,8 @@ def plain_name(env: str) -> str:
 
 def check_name(name: str) -> None:
     """Raise UsageError unless `name` is a valid USER/NAME."""
+    if os.path.isfile(name):  # noqa: PTH113
+        raise UsageError(f"{name} is a file here, so it is not sent to the Hub as a repository's name. Give USER/NAME.")
     with contextlib.suppress(HFValidationError):
         validate_repo_id(name)
         if "/" in name:
@@ -102,7 +148,8 @@ def upload(destination: Destination, files: Files, replaced: re.Pattern[str]) ->
         api.create_commit(url.repo_id, [*stale, *additions], commit_message="Publish an agent from sample-forge")
         return str(url)
 
-    return _attempt(f"Publishing to {destination.repository}", commit)
+    seconds = 3 * ANSWER_SECONDS + sum(map(len, files.values())) / SLOWEST_UPLOAD
+    return _attempt(f"Publishing to {destination.repository}", commit, seconds)
 
 
 def download(repository: str, choose: Callable[[list[str]], Collection[str]]) -> dict[str, Path]:
@@ -112,26 +159,49 @@ def download(repository: str, choose: Callable[[list[str]], Collection[str]]) ->
     """
     api = HfApi()
 
-    def fetch() -> dict[str, Path]:
-        try:
-            commit = api.model_info(repository).sha
-            chosen = choose(api.list_repo_files(repository, revision=commit))
-            return {name: Path(api.hf_hub_download(repository, name, revision=commit)) for name in chosen}
-        except GatedRepoError:
-            raise UsageError(f"{repository} is gated. Ask for access on its page, and run `hf auth login`.") from None
-        except RepositoryNotFoundError:  # the Hub does not tell a private one from a missing one
-            raise UsageError(
-                f"There is no {repository} on the Hub, or it is private. Check the name, or run `hf auth login`."
-            ) from None
+    def list_files() -> tuple[str | None, list[str]]:
+        commit = api.model_info(repository).sha
+        return commit, api.list_repo_files(repository, revision=commit)
 
-    return _attempt(f"Downloading {repository}", fetch)
+    def attempt(call: Callable[[], Result], seconds: float | None = None) -> Result:
+        def explained() -> Result:
+            try:
+                return call()
+            except GatedRepoError:
+                raise UsageError(
+                    f"{repository} is gated. Ask for access on its page, and run `hf auth login`."
+                ) from None
+            except RepositoryNotFoundError:  # the Hub does not tell a private one from a missing one
+                raise UsageError(
+                    f"There is no {repository} on the Hub, or it is private. Check the name, or run `hf auth login`."
+                ) from None
+
+        return _attempt(
+            f"Downloading {repository}", explained, seconds, "Run `hf auth login` with a token that may read it."
+        )
+
+    commit, names = attempt(list_files)
+    chosen = choose(names)
+    # The client times out a transfer by itself.
+    return attempt(
+        lambda: {name: Path(api.hf_hub_download(repository, name, revision=commit)) for name in chosen}, math.inf
+    )
 
 
-def _attempt(action: str, call: Callable[[], Result], waits: tuple[int, ...] = RETRY_SECONDS) -> Result:
-    """Run `call`, retrying temporary faults after each of `waits` seconds, and turn a failure into a message."""
+def _attempt(
+    action: str,
+    call: Callable[[], Result],
+    seconds: float | None = None,
+    advice: str = HOW_TO_LOG_IN,
+    waits: tuple[int, ...] = RETRY_SECONDS,
+) -> Result:
+    """Run `call`, retrying temporary faults after each of `waits` seconds, and turn a failure into a message.
+
+    It is given up after `seconds`, by default those of one answer. `advice` is for a refusal.
+    """
     try:
-        return call()
-    except UsageError:
+        return _within(seconds or ANSWER_SECONDS, action, call)
+    except (RunError, UsageError):
         raise
     except Exception as error:  # the client raises its own errors, its HTTP library's and built-in ones
         replies = (getattr(each, "response", None) for each in (error, error.__cause__))  # a download wraps it
@@ -139,13 +209,32 @@ def _attempt(action: str, call: Callable[[], Result], waits: tuple[int, ...] = R
         status, headers = getattr(response, "status_code", None), getattr(response, "headers", {})
         detail = " ".join(str(getattr(error, "server_message", None) or error).split())
         if status in (401, 403):
-            raise UsageError(f"{action} was refused by the Hub ({detail}). {HOW_TO_LOG_IN}") from error
+            raise UsageError(f"{action} was refused by the Hub ({detail}). {advice}") from error
         wait = _wait_asked_for(status, headers) or next(iter(waits), 0)
         if status not in RETRYABLE_STATUSES or not waits or wait > RATE_LIMIT_SECONDS:
             raise RunError(f"{action} failed ({detail}). {_advice(status, wait)}") from error
         log.warning("%s failed (%s). Trying again in %d s.", action, detail, wait)
     time.sleep(wait)
-    return _attempt(action, call, waits[1:])
+    return _attempt(action, call, seconds, advice, waits[1:])
+
+
+def _within(seconds: float, action: str, call: Callable[[], Result]) -> Result:
+    """Run `call` in a thread that can be left behind, because most of the client's requests would wait for ever."""
+    future: futures.Future[Result] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    began = time.monotonic()
+    threading.Thread(target=run, daemon=True).start()
+    while not futures.wait([future], min(seconds, ANSWER_SECONDS)).done:
+        if (waited := time.monotonic() - began) >= seconds:
+            raise RunError(f"{action} got no answer from the Hub in {waited:.0f} s. {_advice(None, 0)}")
+        log.info("%s goes on, after %.0f s.", action, waited)
+    return future.result()
 
 
 def _wait_asked_for(status: int | None, headers: Mapping[str, str]) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
+from sf_core.envs.wrappers import StepMeter, chain_of
 from sf_core.experiment.players import Players
 from sf_core.experiment.scores import IF_ENDLESS
 from sf_core.playback.frames import as_rgb
@@ -27,19 +28,26 @@ class Screen(Protocol):
 
 
 class Shown:
-    """An env wrapper that sends the rendered frames to a screen after each step, and so before any reset."""
+    """An env wrapper that sends the rendered frames to a screen after each step, and so before any reset.
+
+    If a wrapper repeats the action and only the last frame is drawn, that frame is shown once for each repeat.
+    """
 
     def __init__(self, env: Any, screen: Screen) -> None:
         self.env, self._screen = env, screen
+        self._ticks = StepMeter(chain[-1]) if len(chain := chain_of(env)) > 1 else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
 
     def step(self, action: Any) -> Any:
+        before = self._ticks.steps if self._ticks else 0
         result = self.env.step(action)
-        frames: Any = self.env.render()
-        for frame in frames if self._gives_lists(frames) else [frames]:
-            self._screen.show(as_rgb(frame))
+        drawn: Any = self.env.render()
+        frames = [as_rgb(frame) for frame in (drawn if self._gives_lists(drawn) else [drawn]) if frame is not None]
+        ticks = self._ticks.steps - before if self._ticks else 1
+        for frame in frames + frames[-1:] * (ticks - len(frames)):
+            self._screen.show(frame)
         return result
 
     def _gives_lists(self, frames: Any) -> bool:

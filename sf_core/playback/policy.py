@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,9 @@ from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.tensors import to_numpy
 from sf_core.errors import EnvFault, UsageError
-from sf_core.experiment.agent import find_agent, load_agent, saved_model
+from sf_core.experiment.agent import chosen_agent, load_agent, saved_model
 from sf_core.experiment.checkpoint_file import open_checkpoint
+from sf_core.experiment.config_file import location_of
 from sf_core.experiment.folder import RunFolder
 from sf_core.models.actor_critic import ActorCritic, ModelOutput
 from sf_core.models.custom import CustomParts
@@ -60,8 +60,11 @@ class Policy:
         """
         spec = self._actor_spec
         if spec.mask_in_info and action_mask is None:
-            warnings.warn("This policy was trained with masks. Pass action_mask=info['action_mask'].", stacklevel=2)
-        elif action_mask is not None and not spec.mask_in_info:
+            raise UsageError(
+                "This policy was trained with masks. Pass action_mask=info['action_mask'] or env.action_masks(), "
+                "or ones where the env gives none."
+            )
+        if action_mask is not None and not spec.mask_in_info:
             raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
         output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, {MASK_KEY: action_mask}, acts=True)
         rows = (output.actions.mode() if deterministic else output.actions.sample(self._generator))[0].cpu().numpy()
@@ -145,12 +148,12 @@ def open_policy(
     custom: CustomParts,
 ) -> Policy:
     """Load a run's policy without building its env. This implements `sf_core.load_policy`."""
-    location, playing = build_section(LocationConfig, flags), build_section(PlayingConfig, flags)
-    folder = RunFolder(Path(run_dir), location.policy_index)
+    location = build_section(LocationConfig, flags | location_of(Path(run_dir)))
+    folder, playing = RunFolder.at(location), build_section(PlayingConfig, flags)
     if not folder.is_run:
         raise UsageError(folder.describe_absence(prefix=""))
     config, encoder_names = saved_model(folder)
-    checkpoint = open_checkpoint(find_agent(folder, location.load_checkpoint_kind).path)
+    checkpoint = open_checkpoint(chosen_agent(location))
 
     stored = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
     if stored is not None:

@@ -1,19 +1,35 @@
 """Writing frames as H.264, which browsers and the Hub can play."""
 
 import contextlib
+import hashlib
+import json
 import math
+import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import imageio_ffmpeg
 import numpy as np
+import torch
 
+from sf_core.config.sections import Config
 from sf_core.errors import RunError
 from sf_core.experiment.atomic import replacing, writing_errors
+from sf_core.experiment.trust import keyed_hash
+from sf_core.learning.weights import bits_of
 
 SHORTEST_SIDE = 360  # smaller frames are enlarged by a whole factor
-ADVICE = "Make room on that disk, or choose another --video_name."
+LONGEST_SIDE = 1920  # but not beyond this
+ADVICE = "Choose another --video_name."
+
+
+def label_of_agent(weights: Mapping[str, torch.Tensor], config: Config) -> str:
+    """Return the comment that marks a video as one of these weights, acting in this way in this env."""
+    digest = hashlib.sha256(b"".join(bits_of(weights[name]).numpy().tobytes() for name in sorted(weights)))
+    values = config.flat()
+    settings = [values.get(name) for name in ("env", "env_kwargs", "env_wrappers", "eval_deterministic")]
+    return f"sample-forge agent {keyed_hash(json.dumps([digest.hexdigest(), settings]))}"
 
 
 class Video:
@@ -22,9 +38,9 @@ class Video:
     It runs ffmpeg itself, because imageio-ffmpeg's writer ignores the exit status.
     """
 
-    def __init__(self, path: Path, fps: float, most_frames: float) -> None:
+    def __init__(self, path: Path, fps: float, most_frames: float, label: str = "") -> None:
         self.frames, self.most_frames = 0, most_frames
-        self._path, self._fps = path, fps
+        self._path, self._fps, self._label = path, fps, label
         self._encoder: subprocess.Popen[bytes] | None = None
 
     def show(self, frame: np.ndarray) -> None:
@@ -51,7 +67,9 @@ class Video:
             errors = encoder.communicate()[1].decode(errors="replace").strip()
             if encoder.returncode:
                 cause = errors.partition("\n")[0] or f"status {encoder.returncode}"
-                raise RunError(f"ffmpeg could not write a video in {self._path.parent} ({cause}). Is the disk full?")
+                is_full = "No space left" in errors or "too large" in errors or encoder.returncode == -signal.SIGXFSZ
+                remedy = "Make room on that disk." if is_full else "Check the size of the env's frames, and --fps."
+                raise RunError(f"ffmpeg could not write a video in {self._path.parent} ({cause}). {remedy}")
 
     def abandon(self) -> None:
         """Kill ffmpeg if it is still running."""
@@ -60,27 +78,30 @@ class Video:
             self._encoder.communicate()
 
     def _start_encoder(self, height: int, width: int) -> "subprocess.Popen[bytes]":
-        factor = math.ceil(SHORTEST_SIDE / min(height, width))
-        size = ":".join(str(side * factor // 2 * 2) for side in (width, height))  # H.264 needs even sides
+        factor = max(1, min(math.ceil(SHORTEST_SIDE / min(height, width)), LONGEST_SIDE // max(height, width)))
+        size = ":".join(str(max(2, side * factor // 2 * 2)) for side in (width, height))  # H.264 needs even sides
         source = f"-y -xerror -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._fps} -i -"
         output = f"-vf scale={size}:flags=neighbor -c:v libx264 -pix_fmt yuv420p -preset veryfast -crf 27"
         command = [imageio_ffmpeg.get_ffmpeg_exe(), *f"{source} {output} -movflags +faststart -f mp4".split()]
         # In a session of its own, it finishes the file after Ctrl-C.
         return subprocess.Popen(
-            [*command, f"file:{self._path}"], stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+            [*command, "-metadata", f"comment={self._label}", f"file:{self._path}"],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
         )
 
 
 @contextlib.contextmanager
-def recording(path: Path, fps: float, most_frames: float) -> Iterator[Video]:
+def recording(path: Path, fps: float, most_frames: float, label: str = "") -> Iterator[Video]:
     """Yield a Video, which replaces any file at `path` only once it is complete."""
     with contextlib.ExitStack() as finishing:
         with writing_errors(path, ADVICE):  # around our own steps alone, since the env may raise an OSError too
-            video = Video(finishing.enter_context(replacing(path)), fps, most_frames)
+            video = Video(finishing.enter_context(replacing(path)), fps, most_frames, label)
         finishing.callback(video.abandon)
         yield video
         video.finish()
         if not video.frames:
-            raise RunError("No frame was played, so no video was written.")
+            raise RunError("The env drew no frame, so no video was written. Have its render return a picture.")
         with writing_errors(path, ADVICE):
             finishing.close()

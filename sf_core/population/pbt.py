@@ -4,7 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from sf_core.algo.population import Hyperparameters, review
+from sf_core.envs.episodes import SUCCESS
 from sf_core.envs.seeds import derive_seeds
+from sf_core.errors import UsageError
 from sf_core.experiment.hyperparameters import SHAPING, initial_hyperparameters, numbers_in, rule_of
 from sf_core.population.pbt_learner import ExportWeights, SetHyperparameters, WeightsExported
 from sf_core.processes.messages import Report
@@ -39,7 +41,7 @@ class PBT(RunnerListener):
         ]
         # By recipient, while its donor exports: the donor, the recipient's next hyperparameters and the reason.
         self._pending: dict[int, tuple[int, Hyperparameters, str]] = {}
-        self._warned, self._restarted = False, job.full_restarts > 0
+        self._restarted = job.full_restarts > 0
         if config.with_pbt and start >= run.train_for_env_steps:
             log.warning(f"The run ends before its first review, at {start:,} frames. Lower --pbt_start_mutation.")
 
@@ -76,11 +78,10 @@ class PBT(RunnerListener):
 
     def _on_weights_exported(self, report: WeightsExported) -> None:
         donor, hyperparameters, reason = self._pending.pop(report.recipient)
-        if report.succeeded:
-            log.info("Policy %d takes the weights of policy %d: %s.", report.recipient, donor, reason)
-            self._progress[report.recipient].forget_episodes()
-            self._progress[report.recipient].rating = self._progress[donor].rating
-            self._set_hyperparameters(report.recipient, hyperparameters, True)
+        log.info("Policy %d takes the weights of policy %d: %s.", report.recipient, donor, reason)
+        self._progress[report.recipient].forget_episodes()
+        self._progress[report.recipient].rating = self._progress[donor].rating
+        self._set_hyperparameters(report.recipient, hyperparameters, True)
 
     def _objective(self, policy: int) -> str:
         name = self._config.pbt_target_objective
@@ -88,9 +89,10 @@ class PBT(RunnerListener):
 
     def _score(self, policy: int) -> float | None:
         name, known = self._objective(policy), self._progress[policy].statistics
-        if known and name not in known and not self._warned:
-            self._warned = True
-            log.warning("No policy is reviewed: --pbt_target_objective=%s is not one of %s.", name, ", ".join(known))
+        if name not in known and name != SUCCESS and self._progress[policy].settled_mean("reward") is not None:
+            raise UsageError(
+                f"--pbt_target_objective={name} is not reported by the env. Choose from: {' '.join(known)}."
+            )
         return None if policy in self._pending else self._progress[policy].mean(name)
 
     def _set_hyperparameters(self, policy: int, hyperparameters: Hyperparameters, imports_weights: bool) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from sf_core.algo.population import Hyperparameters
 from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.checkpointer import try_to
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
 from sf_core.processes.messages import Report
@@ -25,7 +24,6 @@ class WeightsExported(Report):
     """The answer to `ExportWeights`."""
 
     recipient: int
-    succeeded: bool
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,8 @@ class PbtLearner(LearnerListener):
     def on_command(self, command: ForLearner) -> None:
         match command:
             case ExportWeights(_, recipient):
-                succeeded = try_to(lambda: self._export_weights(recipient))
-                self._learner.event_loop.report(WeightsExported(recipient, succeeded))
+                self._export_weights(recipient)
+                self._learner.event_loop.report(WeightsExported(recipient))
             case SetHyperparameters(_, hyperparameters, imports_weights):
                 if imports_weights:
                     self._import_weights()

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from sf_core.algo.population import thinned
 from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.checkpointer import try_to
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.processes.messages import Report
 from sf_core.workers.learner import LearnerWorker
@@ -51,7 +50,7 @@ class OpponentPool(LearnerListener):
         self._report(algorithm.env_steps, checkpointer.rating)
         unused = next(copy for copy, version in enumerate(held) if version not in kept)
         weights.publish(algorithm.model, algorithm.env_steps, unused)
-        try_to(lambda: self._store.save_and_keep(checkpointer.pack(algorithm), kept))
+        self._store.save_and_keep(checkpointer.pack(algorithm), kept)
 
     def _report(self, env_steps: int, rating: float) -> None:
         self._learner.event_loop.report(OpponentAdded(self._learner.setup.policy, env_steps, rating))

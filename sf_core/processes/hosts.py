@@ -14,7 +14,7 @@ from sf_core.models.devices import limited_to
 from sf_core.processes.child_handle import ChildHandle
 from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.messages import Command, Report, Stop, describe_failure
-from sf_core.processes.process_id import ProcessId
+from sf_core.processes.process_id import ProcessId, Role
 from sf_core.processes.socket_transport import SocketTransport
 from sf_core.processes.transport import Endpoint, Transport
 from sf_core.stopping import SecondInterrupt
@@ -74,10 +74,13 @@ class ProcessHost(Host):
         wait([child.channel.fileno() for child in self._children.values()], POLL_SECONDS)
         before, self._polled_at = self._polled_at, time.monotonic()
         passed = min(self._polled_at - before, LONGEST_POLL_SECONDS)
-        for process, child in list(self._children.items()):
-            reports = child.poll(passed, self._silence_limit)
-            if child.gone:
+        # A learner is read first and heard last, so that the reports of the rollouts that it learned from come before.
+        polled = []
+        for process in sorted(self._children, key=lambda process: process.role is not Role.LEARNER):
+            polled.append((process, self._children[process].poll(passed, self._silence_limit)))
+            if self._children[process].gone:
                 self._children.pop(process).discard()
+        for process, reports in sorted(polled, key=lambda pair: pair[0].role is Role.LEARNER):
             yield from ((process, report) for report in reports)
 
     def send(self, process: ProcessId, command: Command) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sf_core.errors import RankLost, RunError, UsageError
+from sf_core.errors import OUT_OF_MEMORY, RankLost, RunError, UsageError, is_out_of_memory
 from sf_core.processes.cloudpickled import SentException
 
 
@@ -70,6 +70,8 @@ def describe_failure(error: BaseException) -> Failed:
         return Failed(str(error), "usage")
     if isinstance(error, RunError):
         return Failed(f"stopped. {error}", "rank_lost" if isinstance(error, RankLost) else "final")
+    if is_out_of_memory(error):
+        return Failed(f"stopped. {OUT_OF_MEMORY}", "final", SentException(error))
     return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip(), "error", SentException(error))
 
 

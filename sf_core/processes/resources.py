@@ -70,10 +70,21 @@ def free_memory(
     return free
 
 
+def free_address_space() -> float:
+    """Return the bytes that this process may still map under `ulimit -v`."""
+    with contextlib.suppress(ImportError, OSError):
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            return max(0, limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize())
+    return math.inf
+
+
 def require_memory(needed: int) -> None:
     """Raise UsageError if `needed` bytes of rollout buffers do not fit in free memory."""
-    if needed > (free := free_memory()):
-        raise UsageError(
-            f"The trajectories need {needed / 2**20:,.0f} MiB of shared memory, and {free / 2**20:,.0f} MiB of memory "
-            "is free. Lower --num_envs_per_worker, --rollout or --batch_size, or make the observations smaller."
-        )
+    for free, what in ((free_memory(), "of memory is free"), (free_address_space(), "is left under ulimit -v")):
+        if needed > free:
+            raise UsageError(
+                f"The trajectories need {needed / 2**20:,.0f} MiB of shared memory, and {free / 2**20:,.0f} MiB "
+                f"{what}. Lower --num_envs_per_worker, --rollout or --batch_size, or make the observations smaller."
+            )

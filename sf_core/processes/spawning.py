@@ -15,6 +15,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from multiprocessing.connection import Connection, wait
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.errors import RunError
+from sf_core.process_state import working_directory
 from sf_core.processes.fork_server import NUMBER
 from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import STOP_SIGNALS, blocking
@@ -155,7 +157,7 @@ def start_process(name: str, function: Callable[..., None], *arguments: Any) -> 
     server = _current_server()
     if not (process := server.fork() if server else _UnforkedProcess()):
         raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
-    surroundings = Path.cwd(), sys.path, sys.argv, HUGE_PAGES | dict(os.environ)
+    surroundings = _folder_for_children(), sys.path, sys.argv, HUGE_PAGES | dict(os.environ)
     # If it is killed meanwhile, that shows as any later death does.
     with Connection(os.dup(process.link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
         connection.send((*surroundings, len(pickler.descriptors), work.getvalue()))
@@ -185,6 +187,11 @@ def _current_server() -> _ForkServer | None:
     return server if server and server.owner == os.getpid() else None
 
 
+def _folder_for_children() -> Path:
+    """Return the working directory, or a stand-in if it was deleted during the run."""
+    return working_directory() or Path(tempfile.gettempdir())
+
+
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for end in pair:
@@ -197,5 +204,9 @@ def _launch(end: socket.socket, forks: bool) -> "subprocess.Popen[bytes]":
     command = [sys.executable, *options, "-c", _PROGRAM, str(end.fileno()), str(forks), *map(str, sys.path)]
     with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
         return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[end.fileno()], env=HUGE_PAGES | dict(os.environ)
+            command,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[end.fileno()],
+            env=HUGE_PAGES | dict(os.environ),
+            cwd=_folder_for_children(),
         )

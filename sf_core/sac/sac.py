@@ -144,7 +144,7 @@ class SAC(Algorithm):
             config = self._config
             self._refill_to = min(REFILL_STEPS, self.env_steps // config.frameskip, config.sac.replay_buffer_size)
             log.warning(
-                "The run has no replay buffer to resume, as after a download. "
+                "The run has no replay buffer to resume, as after a download or in a new stage. "
                 f"Learning waits until the policy has filled a new one with {self._refill_to:,} steps."
             )
 

@@ -58,8 +58,8 @@ class RolloutGroup:
         self.matchmaker.change_opponent()
         return True
 
-    def step(self) -> list[tuple[int, Episode]]:
-        """Step the envs with the actions at `position`. Returns (player, episode) for each episode that ended."""
+    def step(self) -> list[tuple[int, int, int, Episode]]:
+        """Step the envs with the actions at `position`. Returns (player, step, column, episode) for each that ended."""
         assert self.position is not None
         buffer, step = self.position
         trajectories = self._buffers[buffer]
@@ -73,7 +73,7 @@ class RolloutGroup:
             trajectories.states[step + 1, idle] = trajectories.states[step, idle]
         for column in self.envs.rebuilt_indices:
             self._discard_episode(trajectories, step, column)
-        episodes = [(players[column], episode) for column, episode in finished]
+        episodes = [(players[column], step, column, episode) for column, episode in finished]
         if self.matchmaker.after_step(finished, starts):
             trajectories.policy_ids[step + 1 :] = players
 

@@ -10,6 +10,8 @@ from sf_core.sampling.shared_arrays import Shapes, SharedArrays
 
 Array = TypeVar("Array")
 
+NOT_YET = -1  # in place of a version that is still being learned
+
 
 @dataclass(frozen=True)
 class Trajectories(Generic[Array]):
@@ -79,7 +81,7 @@ class RolloutBuffers:
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
-        shapes |= {"version": ((policies,), np.int64), "seed": ((), np.int64)}
+        shapes |= {"version": ((policies, 2), np.int64), "seed": ((), np.int64)}
         self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
         self._arrays["agent_ids"][:] = np.arange(groups * width).reshape(groups, 1, width).repeat(per_group, 0)
         self._views: dict[int | tuple[int, int], Trajectories[np.ndarray]] = {}
@@ -130,9 +132,13 @@ class RolloutBuffers:
         if policy == 0:
             self._arrays["seed"][buffer] = seed
 
-    def version_of(self, buffer: int, policy: int) -> int:
-        """Return the oldest version of a policy's weights that may fill the buffer."""
-        return int(self._arrays["version"][buffer, policy])
+    def set_later_version(self, buffer: int, policy: int, version: int) -> None:
+        """Set the weights of a deterministic run for the second half of the buffer, or NOT_YET to make it wait."""
+        self._arrays["version"][buffer, policy, 1] = version
+
+    def version_of(self, buffer: int, policy: int, step: int = 0) -> int:
+        """Return the oldest version of a policy's weights that may fill a step of the buffer."""
+        return self._arrays["version"].item(buffer, policy, int(2 * step >= self.rollout))
 
     def seed_at(self, buffer: int, step: int) -> int:
         """Return the seed for sampling actions at a step of a deterministic run."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from sf_core.config.sections import NO_BUDGET
 from sf_core.config.sweep import SearchConfig
-from sf_core.experiment.summaries import EPISODES_TAG, SECONDS_TAG, Point, curve_or_failures, tag_of
+from sf_core.errors import UsageError
+from sf_core.experiment.summaries import EPISODES_TAG, SCORE_PREFIX, SECONDS_TAG, Point, curve_or_failures, tag_of
 
 Curves = Mapping[str, list[Point]]
 
@@ -31,10 +32,13 @@ class Goal:
         period = PERIOD_WITHOUT_BUDGET if budget == NO_BUDGET else max(1, budget // POINTS)
         flags = {"summary_every_env_steps": shared.get("summary_every_env_steps") or period}
         flags["stats_avg"] = shared.get("stats_avg", EPISODES)
-        # A run waits for its last evaluation only if its frames end it.
-        can_evaluate = not shared.get("train_for_seconds") and shared.get("eval_every_env_steps") != 0
-        if not can_evaluate or "/" in statistic or search.target_score is not None:
+        if "/" in statistic or search.target_score is not None:
             return cls(tag_of(statistic), tag_of(statistic), search.target_score, flags)
+        # A run waits for its last evaluation only if its frames end it.
+        if shared.get("train_for_seconds") or shared.get("eval_every_env_steps") == 0:
+            if shared.get("score_episodes") == 0:
+                raise UsageError("With --score_episodes=0, no trial would have a score. Leave it out.")
+            return cls(tag_of(statistic), SCORE_PREFIX + statistic, None, flags)
         flags |= {"eval_every_env_steps": budget, "eval_episodes": EPISODES}
         return cls(
             tag_of(statistic), f"eval/{statistic}", None, {name: shared.get(name) or flags[name] for name in flags}

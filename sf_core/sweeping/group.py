@@ -13,7 +13,8 @@ from sf_core.config.sections import LocationConfig, RunConfig, training_flags
 from sf_core.config.sweep import BackendConfig, SlurmConfig
 from sf_core.envs.registry import installed_options
 from sf_core.errors import UsageError
-from sf_core.experiment.folder import RunFolder, locked
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.locks import locked
 from sf_core.experiment.settings import Settings, load_settings
 from sf_core.extras import require_extra
 from sf_core.sweeping.backend import Backend

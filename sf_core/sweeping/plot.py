@@ -25,6 +25,7 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
         bands = []
         for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
             frames, values = aligned(curves)
+            values[~np.isfinite(values)] = np.nan  # which is drawn as a gap
             (line,) = axes.plot(
                 frames,
                 values.mean(0),
@@ -32,7 +33,7 @@ def draw_settings(panels: Mapping[str, Mapping[str, Curves]], metric: str, path:
                 markevery=[-1],
                 label=plain(f"{rank}. {textwrap.shorten(label, 110, placeholder=' ...')}"),
             )
-            if len(values) > 1:
+            if len(values) > 1 and np.isfinite(values).all():
                 bands.append((frames, values.mean(0), margin(values), line.get_color()))
                 axes.update_datalim([(frames[0], values.min()), (frames[0], values.max())])
         axes.set_ylim(axes.get_ylim())  # to the runs themselves, since the band of two seeds can be far wider

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,64 +24,89 @@ from sf_core.envs.registry import family_of, is_label
 from sf_core.envs.signature import short_hash
 from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder, find_runs
+from sf_core.experiment.identity import saved_identity
 from sf_core.experiment.intervals import CONFIDENCE, describe_interval
-from sf_core.experiment.settings import CODE_KEY, read_saved
-from sf_core.experiment.summaries import CurveReader, Point, curve_or_failures, tag_of
+from sf_core.experiment.settings import CODE_KEY, OF_THE_ORIGIN, read_saved
+from sf_core.experiment.summaries import (
+    CurveReader,
+    Point,
+    curve_or_failures,
+    saved_score,
+    tag_of,
+)
 from sf_core.sweeping.plot import draw_settings
 
 log = logging.getLogger(__name__)
 
 _BOOKKEEPING = flags_of(LocationConfig, RecoveryConfig, SavingConfig, ConsoleConfig, WandbConfig)
-IGNORED_FLAGS = {"seed", "restart_behavior", *_BOOKKEEPING} - {"stats_avg", "summaries_use_frameskip"}
+IGNORED_FLAGS = {"seed", "restart_behavior", "next_stage", "score_episodes", *_BOOKKEEPING} - {
+    "stats_avg",
+    "summaries_use_frameskip",
+}
+LONGEST_VALUE = 200  # characters
 
 
 @dataclass(frozen=True)
 class Run:
-    """One run in a report: its env, its flag values, the names of those that were typed, and its curve."""
+    """One run in a report: its env, its flag values, the names of those that were typed, its curve and its score."""
 
     env: str
     values: dict[str, Any]
     typed: set[str]
     curve: list[Point]
+    score: Point
 
 
 def report(places: Sequence[Path], metric: str, picture: Path) -> None:
-    """Rank settings by the last value of `metric`, log a table for each env, and save a plot to `picture`.
+    """Rank settings by `metric`, log a table for each env, and save a plot to `picture`.
 
     Each place is a run, or a folder with runs somewhere inside it.
     """
-    by_env: dict[str, list[Run]] = defaultdict(list)
     runs = {folder: CurveReader(folder.summaries).read() for folder in find_runs(places)}
     tag = next((each for each in (metric, tag_of(metric)) if any(each in curves for curves in runs.values())), "")
+    by_title: dict[str, list[Run]] = defaultdict(list)
     for folder, curves in runs.items():
-        if curve := curve_or_failures(curves, tag):
-            run = _describe(folder, curve)
-            by_env[run.env].append(run)
-        else:
+        curve, score = curve_or_failures(curves, tag), saved_score(curves, metric)
+        if not (curve or score):
             log.warning("%s has no curve %s, and is left out.", folder.path, metric)
-    if not by_env:
+            continue
+        last = score or curve[-1]
+        run = _describe(folder, curve or [last], last)
+        # A training curve trails its agent, so runs without a score are not ranked beside those that have one.
+        basis = f"the {metric} of each saved agent" if score else f"the last {tag} of each run"
+        by_title[f"{run.env}, by {basis}"].append(run)
+    if not by_title:
         raise UsageError(f"No run has a curve {metric}. Give --metric a tag that TensorBoard shows for them.")
 
-    panels = {env: _ranked_settings(own) for env, own in sorted(by_env.items())}
-    for env, settings in panels.items():
-        log.info("\n".join([f"\n{env}, by the last {metric} of each run:", *_table(settings)]))
-    draw_settings(panels, metric, picture)
+    panels = {title: _ranked_settings(own) for title, own in sorted(by_title.items())}
+    for title, settings in panels.items():
+        log.info("\n".join([f"\n{title}:", *_table(settings)]))
+    drawn = {
+        title: {label: [run.curve for run in own] for label, own in settings.items()}
+        for title, settings in panels.items()
+    }
+    draw_settings(drawn, tag or metric, picture)
     log.info("\nSaved %s", picture)
 
 
-def _describe(folder: RunFolder, curve: list[Point]) -> Run:
+def _describe(folder: RunFolder, curve: list[Point], score: Point) -> Run:
     """Read what distinguishes a run. Flags that are sized for a machine count only if they were typed."""
     saved = read_saved(folder)
     env, typed = str(saved.get("env", "An unknown env")), set(saved.get(TYPED_KEY, saved))
     flags = [spec for spec in training_flags(family_of(env).options).values() if spec.is_inherited]
     values = {spec.name: saved.get(spec.name, spec.default if spec.before is None else spec.before) for spec in flags}
     values |= {name: saved[name] for name in typed & saved.keys()}
+    values |= {name: saved.get(name) or "" for name in OF_THE_ORIGIN}
     code = dict(saved[CODE_KEY]) if isinstance(saved.get(CODE_KEY), dict) else {}
+    if env_code := saved_identity(saved).get("env_code"):
+        code["env_code"] = env_code
     if is_label(env):
         name, _, code["env"] = str(code.get("env") or f"{env} {_hash_of_spaces(folder)}").rpartition(" ")
         env = values["env"] = name
     code = {f"your_{part}": signature for part, signature in code.items()}
-    return Run(env, {name: values[name] for name in values.keys() - IGNORED_FLAGS} | code, typed | code.keys(), curve)
+    return Run(
+        env, {name: values[name] for name in values.keys() - IGNORED_FLAGS} | code, typed | code.keys(), curve, score
+    )
 
 
 def _hash_of_spaces(folder: RunFolder) -> str:
@@ -92,38 +118,45 @@ def _hash_of_spaces(folder: RunFolder) -> str:
     return short_hash(repr(open_checkpoint(files[-1].path).get("spaces") if files else None))
 
 
-def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[list[Point]]]:
-    """Group the runs' curves by the flags in which they differ, best mean score first."""
+def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Group the runs by the flags in which they differ, best mean score first, and any that is not a number last."""
 
-    def groups(names: Sequence[str]) -> dict[str, list[list[Point]]]:
-        curves = defaultdict(list)
+    def groups(names: Sequence[str]) -> dict[str, list[Run]]:
+        grouped = defaultdict(list)
         for run in runs:
-            curves[" ".join(f"{name}={_shown(run.values.get(name))}" for name in names) or "all"].append(run.curve)
-        return curves
+            grouped[" ".join(f"{name}={_shown(run.values.get(name))}" for name in names) or "all"].append(run)
+        return grouped
 
     varied = sorted(name for name in {name for run in runs for name in run.values} if len(groups([name])) > 1)
     names = [name for name in varied if any(name in run.typed for run in runs)]
     for name in varied:  # most of the others merely follow from those
         names += [name] * (len(groups([*names, name])) > len(groups(names)))
-    return dict(sorted(groups(names).items(), key=lambda item: -fmean(curve[-1].value for curve in item[1])))
+    return dict(sorted(groups(names).items(), key=lambda item: -fmean(_scores(item[1]) or [-math.inf])))
 
 
 def _shown(value: object) -> str:
-    return value if isinstance(value, str) and value.isprintable() else json.dumps(value, separators=(",", ":"))
+    text = value if isinstance(value, str) and value.isprintable() else json.dumps(value, separators=(",", ":"))
+    return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}... {short_hash(text)}"
 
 
-def _table(settings: dict[str, list[list[Point]]]) -> Iterator[str]:
+def _scores(runs: Sequence[Run]) -> list[float]:
+    """Return the runs' scores, or none if any is not finite, since the rest would flatter their setting."""
+    scores = [run.score.value for run in runs]
+    return scores if all(map(math.isfinite, scores)) else []
+
+
+def _table(settings: dict[str, list[Run]]) -> Iterator[str]:
     rows = [
         ["Rank", "Mean", "Deviation", "Lowest", "Highest", "Runs", "Frames", f"{CONFIDENCE:.0%} interval", "Setting"]
     ]
-    for rank, (label, curves) in enumerate(settings.items(), 1):
-        scores = [curve[-1].value for curve in curves]
-        spread, frames = (
-            f"{stdev(scores):.2f}" if len(scores) > 1 else "-",
-            min(curve[-1].env_steps for curve in curves),
+    for rank, (label, runs) in enumerate(settings.items(), 1):
+        scores, frames = _scores(runs), min(run.score.env_steps for run in runs)
+        spread = f"{stdev(scores):.2f}" if len(scores) > 1 else "-"
+        metrics = (
+            [f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"] if scores else ["nan", *"---"]
         )
-        metrics = f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"
-        rows.append([str(rank), *metrics, str(len(scores)), f"{frames:,}", describe_interval(scores), label])
+        interval = describe_interval(scores)
+        rows.append([str(rank), *metrics, str(len(runs)), f"{frames:,}", interval, label])
     return aligned_rows(rows)
 
 

@@ -13,6 +13,7 @@ import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
 registry, code = pickle.load(sys.stdin.buffer)
 registry.register()
+sys.argv += pickle.load(sys.stdin.buffer)
 import sf_core
 sys.exit(sf_core.main(**code.value))
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -11,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.envs.registry import is_label
-from sf_core.errors import RunError, UsageError
-from sf_core.experiment.atomic import replacing
-from sf_core.experiment.limits import read_settings_file
+from sf_core.errors import RunError, UsageError, describe_os_error
+from sf_core.experiment.settings_files import read_settings_file, write_settings_file
 from sf_core.sweeping.sent_code import RECEIVER
 
 BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
+LONGEST_ARGUMENT = 30_000  # the system limits them, so longer ones follow the code on standard input
 
 
 @dataclass(frozen=True)
@@ -61,21 +62,19 @@ class Trial:
 
     def record(self, status: int | None) -> None:
         """Write the flags and the exit status, which is None while it runs, to sweep.json."""
-        with self._writing(), replacing(self.folder / "sweep.json") as temporary:
-            temporary.write_text(json.dumps({"flags": self.flags, "status": status}, indent=2) + "\n")
+        write_settings_file(self.folder / "sweep.json", {"flags": self.flags, "status": status})
 
     def start(self, environment: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
         """Start the training process, and record the trial as running."""
         self.record(None)
-        command = [
-            sys.executable,
-            *(["-m", self.script] if self.script else ["-c", RECEIVER, "train"]),
-            *self._arguments(),
-        ]
+        arguments = list(self._arguments())
+        too_long = [] if self.script else [each for each in arguments if len(each) > LONGEST_ARGUMENT]
+        command = [sys.executable, *(["-m", self.script] if self.script else ["-c", RECEIVER, "train"])]
+        command += [each for each in arguments if each not in too_long]
         if self.output.is_symlink():
             self.output.unlink()
         with self._writing(), self.output.open("ab") as file, tempfile.TemporaryFile() as code:
-            code.write(self.code)
+            code.write(self.code + pickle.dumps(too_long))
             code.seek(0)
             return subprocess.Popen(command, stdin=code, stdout=file, stderr=file, env=environment)
 
@@ -93,4 +92,6 @@ class Trial:
         try:
             yield
         except OSError as error:
-            raise RunError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --train_dir.") from None
+            raise RunError(
+                f"Cannot write to {self.folder}: {describe_os_error(error, 'Choose another --train_dir.')}"
+            ) from None

@@ -18,6 +18,7 @@ from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.training.algorithm_plan import AlgorithmPlan
 from sf_core.training.callback import TrainingRun
 from sf_core.training.layout import Layout
+from sf_core.workers.env_calls import EnvCall
 from sf_core.workers.model_factory import ModelFactory
 
 
@@ -30,6 +31,10 @@ class UserCode:
     custom: CustomParts = CustomParts()  # noqa: RUF009
     callback: Callable[[TrainingRun], object] | None = None
     demonstrations: Recording | None = None
+
+    @property
+    def model_parts(self) -> tuple[object, ...]:
+        return tuple(getattr(self.custom, name) for name in self.custom.names)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ class Job:
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
     demonstrations: Sequence[Demonstration] = ()
+    run_id: str = ""
+    env_calls: Sequence[EnvCall] = ()  # that the resumed run had made
+    unsaved_env_calls: Sequence[str] = ()  # the names of those whose arguments could not be stored
+    cannot_repeat: str = ""  # why the same command would not give the same agent
     full_restarts: int = 0  # so far, within this command
     first_env: int = 0  # the envs of lower ranks come before
     all_envs: int | None = None  # of all ranks, if there are several

@@ -12,7 +12,7 @@ from sf_core.experiment.summaries import AGE_TAG, EPISODES_TAG, SECONDS_TAG, tag
 from sf_core.workers.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
-MOST_NEW_EPISODES = 100_000
+MOST_NEW_EPISODES, MOST_SAVED_EPISODES = 100_000, 200
 RESTARTS_TAG = "perf/restarts"
 
 
@@ -38,7 +38,9 @@ class Progress:
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
         self.sampled = 0  # steps, since this start
         self.evaluation: dict[str, float] = {}  # the latest one's metrics
-        self.new_episodes: deque[Episode] = deque(maxlen=MOST_NEW_EPISODES)  # since the last update
+        self.new_episodes: deque[Episode] = deque(maxlen=MOST_NEW_EPISODES)  # that ended since the last update
+        self.recent_episodes: deque[Episode] = deque(maxlen=min(episode_window, MOST_SAVED_EPISODES))  # as counted
+        self.longest_episode = 0.0  # in frames
         self._episodes: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=episode_window))
         self._successes: deque[float] = deque(maxlen=episode_window)  # of every episode: one that reports none failed
         self._ended_at: deque[int] = deque(maxlen=episode_window)  # the frames at the end of each
@@ -50,7 +52,7 @@ class Progress:
 
     def record_sampling(self, report: Sampled) -> None:
         self.sampled += report.steps
-        self.new_episodes += report.episodes
+        self.recent_episodes += report.episodes
         for episode in report.episodes:
             self._ended_at.append(self.env_steps)
             self._successes.append(episode.get(SUCCESS, 0.0))
@@ -59,6 +61,11 @@ class Progress:
                     self._episodes[name] = self._successes
                 else:
                     self._episodes[name].append(value)
+
+    def record_ends(self, episodes: Collection[Episode]) -> None:
+        """Note episodes that have ended, which may not count towards the scores yet."""
+        self.new_episodes += episodes
+        self.longest_episode = max([self.longest_episode, *(episode["len"] for episode in episodes)])
 
     def record_update(self, report: Updated) -> None:
         self.start_clock()
@@ -69,7 +76,7 @@ class Progress:
             self._history.popleft()
 
     def forget_episodes(self) -> None:
-        for kept in (self._episodes, self._successes, self._ended_at):
+        for kept in (self._episodes, self._successes, self._ended_at, self.recent_episodes):
             kept.clear()
 
     def rewind(self, env_steps: int, rating: float) -> None:

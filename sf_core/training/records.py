@@ -1,10 +1,16 @@
 """What is kept of a run as it goes: its summaries, and the checkpoints that learners are asked for."""
 
+import contextlib
+import json
 import logging
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
+from sf_core.envs.episodes import Episode
+from sf_core.errors import RunError, UsageError
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.settings_files import read_settings_file, write_settings_file
 from sf_core.experiment.summaries import SummaryWriter
 from sf_core.training.job import Job
 from sf_core.training.progress import Progress
@@ -36,6 +42,7 @@ class Records:
         send: Callable[[Save | SaveIfBest], None],
     ) -> None:
         self._progress, self._writers, self._send = progress, writers, send
+        self._folders = [policy.folder for policy in job.policies]
         self._period, self._best_metric = summary_period(job), job.config.saving.save_best_metric
         self._evaluation_chooses_best = job.config.evaluation.eval_every_env_steps > 0
         self._warned_of_metric = False
@@ -72,6 +79,7 @@ class Records:
     def save(self, kind: Literal["latest", "milestone"]) -> None:
         for policy in range(len(self._progress)):
             self._send(Save(policy, kind))
+        self.save_episodes()
 
     def offer_scores(self) -> None:
         """Send each learner its training score, so that it can save a best checkpoint, unless evaluation decides."""
@@ -82,6 +90,22 @@ class Records:
             elif known and metric not in known and not self._warned_of_metric:
                 self._warned_of_metric = True
                 warn_of_unknown_metric(metric, known)
+
+    def save_episodes(self) -> None:
+        """Keep each policy's latest episodes, so that its scores carry on after a resume. Losing them costs little."""
+        for folder, progress, writers in zip(self._folders, self._progress, self._writers, strict=True):
+            if writers and progress.recent_episodes and folder.summaries.is_dir():
+                with contextlib.suppress(RunError, UsageError):
+                    write_settings_file(folder.episodes, {"episodes": list(progress.recent_episodes)})
+
+
+def saved_episodes(folder: RunFolder) -> list[Episode]:
+    """Read what `Records.save_episodes` kept, or nothing if it is missing or malformed."""
+    with contextlib.suppress(UsageError, AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        saved = read_settings_file(folder.episodes, json.loads)["episodes"] if folder.episodes.is_file() else []
+        episodes = [{name: float(each[name]) for name in ("reward", "len", *each)} for each in saved]
+        return episodes if all(math.isfinite(value) for each in episodes for value in each.values()) else []
+    return []
 
 
 def warn_of_unknown_metric(metric: str, known: Collection[str]) -> None:

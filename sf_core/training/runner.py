@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from sf_core.errors import UsageError
 from sf_core.experiment.summaries import SummaryWriter
 from sf_core.processes.cpus import release_freed_memory
 from sf_core.processes.hosts import Host, ProcessHost
@@ -11,13 +12,15 @@ from sf_core.processes.process_id import ProcessId, Role, learner_id
 from sf_core.processes.restarts import RestartRun, Restarts
 from sf_core.processes.supervisor import supervise
 from sf_core.processes.timing import Timer
+from sf_core.sampling.episode_order import EpisodeOrder
 from sf_core.stopping import StopSignals
 from sf_core.training.callback import TrainingRun
 from sf_core.training.job import Job
 from sf_core.training.listener import RunnerListener
 from sf_core.training.progress import Progress
 from sf_core.training.records import Records
-from sf_core.workers.messages import CallEnvs, Digested, ForLearner, Sampled, ShapeRewards, Updated
+from sf_core.workers.env_calls import SHAPING
+from sf_core.workers.messages import CallEnvs, Digested, Filled, ForLearner, Sampled, ShapeRewards, Updated
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class Runner:
         self._records = Records(job, progress, writers, self.send)
         self._restarts = Restarts(config.recovery.max_restarts, config.recovery.restart_window_sec)
         self._may_restart_run = job.rank.size == 1  # several ranks can start only together, which is up to torchrun
+        self._job, self._unrepeated = job, set(job.unsaved_env_calls)
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
         self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
         self._timers = [
@@ -56,6 +60,8 @@ class Runner:
         release_freed_memory()
         self._host, self._listeners, self._starting = host, listeners, set(host.processes)
         self._records.start()
+        sizes = self._job.layout.groups, self._job.layout.buffers_per_group, self._job.config.batch.rollout
+        self._orders = [EpisodeOrder(*sizes) for _ in self._progress]
         failure = None
         try:
             for process in host.processes:
@@ -68,6 +74,7 @@ class Runner:
             raise
         finally:
             self._records.summarize()
+            self._records.save_episodes()
             for listener in listeners:
                 listener.on_end(failure)
 
@@ -77,7 +84,8 @@ class Runner:
             self._host.send(learner_id(command.policy, len(self._progress)), command)
             return
         if self._calls_spoil_repeats and not self._env_calls:
-            log.warning("call_envs reaches the envs at no fixed step, so this run will not repeat exactly.")
+            log.info("The callback's calls reach the envs at no fixed step, so this run will not repeat exactly.")
+        self._unrepeated.discard(command.method if isinstance(command, CallEnvs) else SHAPING)
         key = command.method if isinstance(command, CallEnvs) else command.policy
         self._env_calls.pop(key, None)
         self._env_calls[key] = command
@@ -92,9 +100,15 @@ class Runner:
                 self._starting.discard(process)
                 for own in () if self._starting else self._progress:
                     own.start_clock()
+            case Filled(policy, buffer, steps, episodes):
+                self._orders[policy].add(buffer, episodes)
+                self._handle(process, Sampled(steps, [], policy))
             case Sampled():
                 self._progress[report.policy].record_sampling(report)
             case Updated():
+                ended, counted = self._orders[report.policy].take(report.buffers)
+                self._progress[report.policy].record_ends(ended)
+                self._handle(process, Sampled(0, counted, report.policy))
                 self._on_update(report)
             case Digested(digest):
                 self.digest = digest
@@ -108,6 +122,11 @@ class Runner:
             callback, self._callback = self._callback, None  # one that raises is not called again
             callback(self._callback_views[report.policy])
             self._callback = callback
+        for name in sorted(self._unrepeated):
+            raise UsageError(
+                f"The run had called its envs' {name} with arguments that cannot be saved. Have the callback make "
+                "that call again at its first update, or start a new run with --warm_start."
+            )
         progress.new_episodes.clear()
         self._records.after_update(report.policy)
 
@@ -144,6 +163,8 @@ class Runner:
             raise RestartRun
         self._count_fault(process, failure)
         host.replace(process)
+        for order in self._orders if process.role is Role.ROLLOUT else ():
+            order.forget_reports()
         self._repeat_env_calls(process)
         for listener in self._listeners:
             listener.on_replaced(process)

@@ -1,8 +1,9 @@
 """Trying an env in a process of its own, so that no user's env is ever built, or crashes, inside the runner."""
 
+import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sf_core.config.sections import ModelConfig
@@ -33,14 +34,14 @@ class Probed(Report):
 class ProbeWorker(Worker):
     """Builds one env, steps it and reports its spec."""
 
-    def __init__(self, event_loop: Loop, make_env: CloudpickledEnvFactory, config: ModelConfig, device: str) -> None:
+    def __init__(self, event_loop: Loop, probe: Callable[[], EnvSpec]) -> None:
         super().__init__(event_loop)
-        self._make_env, self._config, self._device = make_env, config, device
+        self._probe = probe
 
     def start(self) -> Iterator[str]:
         yield "trying the env"
         seed_global_generators(0)  # so that its signature is the same in every run
-        self.event_loop.report(Probed(probe_env(self._make_env, self._config, self._device)))
+        self.event_loop.report(Probed(self._probe()))
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class EnvProbe:
     signals: StopSignals
     device: str
 
-    def spec_of(self, make_env: CloudpickledEnvFactory) -> EnvSpec:
+    def spec_of(self, make_env: CloudpickledEnvFactory, counts_copies: bool = False) -> EnvSpec:
+        """Return what `probe_env` does."""
         specs: list[EnvSpec] = []
         began = time.monotonic()
 
@@ -72,7 +74,8 @@ class EnvProbe:
             return bool(specs)
 
         require_descriptors(1)
-        ProbeWorker(event_loop := EventLoop(ProcessId(Role.ENV_PROBE)), make_env, self.config, self.device)
+        probe = functools.partial(probe_env, make_env, self.config, self.device, counts_copies)
+        ProbeWorker(event_loop := EventLoop(ProcessId(Role.ENV_PROBE)), probe)
         supervise(open_host([event_loop], self.serial, self.silence_limit), self.signals, handle, tick)
         self.signals.interrupt_if_received()
         return specs[0]

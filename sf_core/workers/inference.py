@@ -13,7 +13,7 @@ from sf_core.processes.worker import Loop, Worker
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.sampling.rollout import Position
-from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.sampling.rollout_buffers import NOT_YET, RolloutBuffers
 from sf_core.workers.model_factory import ModelFactory
 
 
@@ -51,9 +51,9 @@ class InferenceWorker(Worker):
         self._waiting = [position for position in self._waiting if self._reply_to(position) not in signals]
 
     def work(self) -> bool:
-        if self._waiting:
+        if ready := self._take_ready():
             requests = defaultdict(list)
-            for position in self._waiting:
+            for position in ready:
                 for player in self._buffers.players_at(*position):
                     requests[player].append(position)
             try:
@@ -63,10 +63,16 @@ class InferenceWorker(Worker):
                 raise
             except Exception as error:  # a new process would run the same model, so it is no cause for a restart
                 raise RunError(f"The model failed to choose actions:\n{traceback.format_exc().rstrip()}") from error
-            for position in self._waiting:
+            for position in ready:
                 self.emit(self._reply_to(position), position.buffer)
-            self._waiting.clear()
         return False
+
+    def on_weights_ready(self) -> None:
+        """Do nothing: any signal is followed by `work`, which looks at the requests again."""
+
+    def _take_ready(self) -> list[Position]:
+        ready, self._waiting = self._waiting, []
+        return ready
 
     def _act(self, player: int, positions: list[Position]) -> None:
         policy, pool_index = self._mapping.origin(player)
@@ -96,20 +102,34 @@ class DeterministicInferenceWorker(InferenceWorker):
 
     def start(self) -> Iterator[str]:
         self._playing: dict[int, dict[int, int]] = defaultdict(dict)  # each policy's version in each group
+        self._next: dict[tuple[int, int], tuple[int, Actor, int]] = {}  # by player and buffer: step, actor and seed
+        self._middle = (self._buffers.rollout + 1) // 2  # the step at which a buffer's weights may change
         yield from super().start()
+
+    def _take_ready(self) -> list[Position]:
+        ready, self._waiting = self._waiting, []
+        for position in [each for each in ready if each.step == self._middle]:
+            if self._buffers.version_of(position.buffer, 0, position.step) == NOT_YET:
+                ready.remove(position)
+                self._waiting.append(position)
+        return ready
 
     def _act(self, player: int, positions: list[Position]) -> None:
         for position in positions:
-            with self.timed("loading weights"):
-                actor = self._actor_for(player, position.buffer)
+            buffer, step = position
+            expected, actor, seed = self._next.pop((player, buffer), (None, None, 0))
+            if actor is None or step != expected or step == self._middle or self._buffers.mixed:
+                with self.timed("loading weights"):
+                    actor, seed = self._actor_for(player, buffer, step), self._buffers.seed_at(buffer, step)
             with self.timed(ACTING):
-                actor.seed(_of_player(self._buffers.seed_at(*position), player))
+                actor.seed(_of_player(seed, player))
                 actor.act([position])
+            self._next[player, buffer] = step + 1, actor, seed + 1
 
-    def _actor_for(self, policy: int, buffer: int) -> Actor:
-        """Return an actor with this buffer's version. Each version in play keeps one, to spare a load at each step."""
+    def _actor_for(self, policy: int, buffer: int, step: int) -> Actor:
+        """Return an actor with this step's version. Each version in play keeps one, to spare a load at each step."""
         actors, playing = self._actors[policy], self._playing[policy]
-        version = playing[self._buffers.group_of(buffer)] = self._buffers.version_of(buffer, policy)
+        version = playing[self._buffers.group_of(buffer)] = self._buffers.version_of(buffer, policy, step)
         for actor in actors:
             if actor.version == version:
                 return actor

@@ -10,7 +10,7 @@ import torch
 
 from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.errors import RankLost
-from sf_core.experiment.checkpointer import Checkpointer, try_to
+from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.algorithm import AlgorithmFactory, NonFiniteUpdate
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.buffer_tracker import BufferTracker
@@ -20,12 +20,18 @@ from sf_core.models.devices import working_on
 from sf_core.processes.messages import Command, Failed
 from sf_core.processes.timing import LEARNING
 from sf_core.processes.worker import Loop, Worker
+from sf_core.sampling.rollout_buffers import NOT_YET
 from sf_core.workers.cpu_balance import CpuBalance
+from sf_core.workers.env_calls import stored_form
 from sf_core.workers.learner_listener import LearnerListener
-from sf_core.workers.messages import Digested, ForLearner, Save, SaveIfBest, Updated
+from sf_core.workers.messages import CallEnvs, Digested, ForLearner, Save, SaveIfBest, ShapeRewards, Updated
 from sf_core.workers.model_factory import ModelFactory
 
 log = logging.getLogger(__name__)
+
+# Waiting for new weights in the middle of a rollout costs some of a fast env's speed. It pays most at the start, when
+# the policy changes fastest, so only this many batches do it.
+BATCHES_IN_HALVES = 16
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,8 @@ class LearnerWorker(Worker):
         self._tracker, self._weights, self._balance = tracker, weights, balance
         self._may_save = False  # true once the algorithm is built, but for while its weights change
         self._seconds_per_step = 0.0
-        self._skipped = 0
+        self._batches = self._skipped = 0
+        self._taken: list[int] = []  # buffers, since the last report
 
     def start(self) -> Iterator[str]:
         for listener in self.listeners:
@@ -104,29 +111,41 @@ class LearnerWorker(Worker):
             return False
         with self.timed("batching"):
             batch, freed = self.batcher.take()
+        self._batches += 1
+        self._taken += () if finished else freed
+        # In order, a version that nobody will play is not published, since it would push out one that is in use.
+        is_early_in_order = self.setup.releases_early and self._tracker.in_order
+        in_halves = is_early_in_order and self._batches <= BATCHES_IN_HALVES
+        if is_early_in_order and freed:
+            self._publish_timed()
         if self.setup.releases_early:
-            self._release(freed)
+            self._release(freed, first_half=in_halves)
         stats = None if batch is None or finished else self._update(batch)
-        if freed or not self._tracker.in_order:  # otherwise nobody will play it, and it would push out one in use
-            with self.timed("publishing weights"):
-                self.publish_weights()
+        if freed or not self._tracker.in_order:
+            self._publish_timed()
         if stats is not None:
-            self.event_loop.report(Updated(self.algorithm.env_steps, stats, self.setup.policy))
+            self.event_loop.report(Updated(self.algorithm.env_steps, stats, self.setup.policy, tuple(self._taken)))
+            self._taken.clear()
+        for buffer in freed if in_halves else ():
+            self._tracker.buffers.set_later_version(buffer, self.setup.policy, self.algorithm.train_step)
+            self.emit(f"weights_ready:{self._tracker.buffers.group_of(buffer)}")
         if not self.setup.releases_early:
             self._release(freed)
         return self.batcher.ready
 
     def handle_command(self, command: Command) -> None:
+        if isinstance(command, CallEnvs) or (isinstance(command, ShapeRewards) and command.policy == self.setup.policy):
+            self.checkpointer.note_env_call(*stored_form(command))
         if not (self._may_save and isinstance(command, ForLearner) and command.policy == self.setup.policy):
             return
         with self.timed("saving"):
             match command:
                 case Save(_, "latest"):
-                    try_to(lambda: self.checkpointer.save_latest(self.algorithm))
+                    self.checkpointer.save_latest(self.algorithm)
                 case Save(_, "milestone"):
-                    try_to(lambda: self.checkpointer.save_milestone(self.algorithm))
+                    self.checkpointer.save_milestone(self.algorithm)
                 case SaveIfBest(_, score):
-                    try_to(lambda: self.checkpointer.save_if_best(self.algorithm, score))
+                    self.checkpointer.save_if_best(self.algorithm, score)
             for listener in self.listeners:
                 listener.on_command(command)
 
@@ -176,10 +195,16 @@ class LearnerWorker(Worker):
             self._seconds_per_step = (time.thread_time() - began) / max(1, self.algorithm.train_step - version_before)
         return stats
 
-    def _release(self, buffers: Iterable[int]) -> None:
-        """Give buffers to their rollout workers to be filled."""
+    def _publish_timed(self) -> None:
+        with self.timed("publishing weights"):
+            self.publish_weights()
+
+    def _release(self, buffers: Iterable[int], first_half: bool = False) -> None:
+        """Give buffers to their rollout workers to be filled. With `first_half`, the rest awaits new weights."""
         for buffer in buffers:
             self._tracker.release(buffer, self.algorithm.train_step)
+            if first_half:
+                self._tracker.buffers.set_later_version(buffer, self.setup.policy, NOT_YET)
             self.emit(self._signal_for(buffer), buffer)
 
     def _signal_for(self, buffer: int) -> str:

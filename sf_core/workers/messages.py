@@ -6,16 +6,27 @@ from typing import Any, Literal
 from sf_core.envs.episodes import Episode
 from sf_core.processes.cloudpickled import CloudpickleWrapper
 from sf_core.processes.messages import Command, Report
+from sf_core.sampling.episode_order import RolloutEpisodes
 from sf_core.sampling.matchmaker import PlayerResult
 
 
 @dataclass(frozen=True)
 class Sampled(Report):
-    """A rollout worker has filled a buffer, with this many steps of a policy, in which these episodes ended."""
+    """Steps that a policy has taken, and episodes that now count towards its scores."""
 
     steps: int
     episodes: list[Episode]
     policy: int = 0
+
+
+@dataclass(frozen=True)
+class Filled(Report):
+    """A rollout worker has filled a buffer, with this many steps of a policy."""
+
+    policy: int
+    buffer: int
+    steps: int
+    episodes: RolloutEpisodes
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Updated(Report):
     env_steps: int
     stats: dict[str, float]
     policy: int = 0
+    buffers: tuple[int, ...] = ()  # that it has taken since its last report, in order
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,16 @@ from sf_core.processes.cloudpickled import CloudpickledEnvFactory, SentException
 from sf_core.processes.messages import Command, Failed
 from sf_core.processes.timing import STEPPING, YIELDING
 from sf_core.processes.worker import Loop, Worker
+from sf_core.sampling.episode_order import EpisodeAges
 from sf_core.sampling.matchmaker import Matchmaker
 from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.workers.cpu_balance import CpuBalance
-from sf_core.workers.messages import CallEnvs, GameResults, Sampled, ShapeRewards
+from sf_core.workers.messages import CallEnvs, Filled, GameResults, ShapeRewards
 
 YIELDING_POLL_SECONDS = 0.004
+FEWEST_FOLLOWED = 100  # episodes that begin in a rollout
 
 
 class EnvStart(NamedTuple):
@@ -49,6 +51,7 @@ class RolloutWorker(Worker):
         deterministic: bool,
         mapping: PolicyMapping,
         pools: Sequence[SharedWeights],
+        first_calls: Sequence[CallEnvs | ShapeRewards] = (),  # those of the run that is resumed
     ) -> None:
         super().__init__(event_loop)
         self._mapping, self._pools = mapping, pools
@@ -59,13 +62,17 @@ class RolloutWorker(Worker):
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
         self._freed: deque[int] = deque()
-        # The unreported episodes of each policy. The runner would keep no more than these.
-        self._episodes: list[deque[Episode]] = [deque(maxlen=episode_window) for _ in range(mapping.policies)]
-        self._calls: deque[CallEnvs | ShapeRewards] = deque()  # held until every env exists
+        self._ages = {group: EpisodeAges(max(episode_window, FEWEST_FOLLOWED) * mapping.policies) for group in starts}
+        self._ended: dict[int, list[tuple[int, int, int, Episode]]] = {group: [] for group in starts}  # in this rollout
+        self._first_calls = [call for call in first_calls if isinstance(call, CallEnvs)]
+        # These are held until every env exists.
+        self._calls = deque(call for call in first_calls if call not in self._first_calls)
 
     def start(self) -> Iterator[str]:
         for group, starts in self._starts.items():
             batch = EnvBatch(self._spec, len(starts), self._report_rebuild, self.event_loop.busy_env)
+            for call in self._first_calls:  # so that they hold from the first reset
+                batch.call(call.method, call.arguments.value)
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "matchmaking", 1)
             matchmaker = Matchmaker(batch, self._mapping, group, seed, lambda policy: self._pools[policy].versions())
             self._groups[group] = RolloutGroup(batch, self._buffers, matchmaker)
@@ -121,23 +128,23 @@ class RolloutWorker(Worker):
             group.envs.close()
 
     def _step(self, buffer: int) -> None:
-        group = self._groups[self._buffers.group_of(buffer)]
+        group = self._groups[index := self._buffers.group_of(buffer)]
         if self._reseeds and group.position:
             seed_global_generators(self._buffers.seed_at(*group.position))
         with self.timed(STEPPING):
-            for player, episode in group.step():
-                if player < self._mapping.policies:
-                    self._episodes[player].append(episode)
+            self._ended[index] += group.step()
         if group.position is not None:
             self._request_actions(group)
         else:
             self._submit_buffer(buffer, group.matchmaker)
 
     def _submit_buffer(self, buffer: int, matchmaker: Matchmaker) -> None:
-        for policy, episodes in enumerate(self._episodes):
+        group = self._buffers.group_of(buffer)
+        reports = self._ages[group].after_rollout(self._buffers[buffer], self._ended[group], self._mapping.policies)
+        self._ended[group] = []
+        for policy, episodes in enumerate(reports):
             steps = self._buffers[buffer].valid[self._buffers.decisions_of(policy, buffer, slice(None))].size
-            self.event_loop.report(Sampled(steps, list(episodes), policy))
-            episodes.clear()
+            self.event_loop.report(Filled(policy, buffer, steps, episodes))
             self.emit(f"buffer_full:{policy}", buffer)
         if matchmaker.results:
             self.event_loop.report(GameResults(matchmaker.results))

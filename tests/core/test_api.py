@@ -167,12 +167,12 @@ def test_an_adaptive_rate_carries_on_unless_another_is_typed():
         "learning_rate": 1e-5,
     }
     for steps, typed, expected in [(512, {}, 2.25e-5), (768, {}, 3.375e-5), (1024, {"learning_rate": 2e-6}, 3e-6)]:
-        train_quickly(Steady, steps, **flags | typed)
+        train_quickly(Steady, steps, experiment=RUN.name, **flags | typed)
         assert checkpoints()[-1]["curr_lr"] == pytest.approx(expected)
 
 
 def test_flags_that_can_do_nothing_say_so(capsys):
-    train_quickly(Steady, 256, rnn_size=8, initial_stddev=2, eval_episodes=3, encoder_mlp_layers=[8])
+    train_quickly(Steady, 256, rnn_size=8, use_rnn=False, initial_stddev=0.6, eval_episodes=3, encoder_mlp_layers=[8])
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [
         "--eval_episodes",
         "--initial_stddev",

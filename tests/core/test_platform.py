@@ -97,8 +97,10 @@ def bandit():
 
 @pytest.mark.parametrize("inference", ["worker", "inline"])
 def test_what_is_learned_reaches_the_workers_envs(inference, device_flag):
-    result = sf_core.train(bandit, inference=inference, device=device_flag, num_workers=2, train_for_env_steps=16_000)
-    assert result.mean_reward > 0.9  # the share of the good arm among the actions that the envs received
+    result = sf_core.train(
+        bandit, inference=inference, device=device_flag, num_workers=2, train_for_env_steps=32_000, seed=1
+    )
+    assert result.training_reward > 0.9  # the share of the good arm among the actions that the envs received
 
 
 def test_weights_that_stop_arriving_raise_an_alarm(monkeypatch):

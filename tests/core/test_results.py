@@ -77,10 +77,11 @@ def test_curves_are_a_tidy_table_whose_seeds_line_up(vector):
 
 def test_a_result_says_what_its_score_is_over_and_is_the_same_when_nothing_is_left_to_train(capsys):
     flags = {"num_envs_per_worker": 1, "decorrelate_envs_on_one_worker": False, "stats_avg": 90, "async_rl": False}
+    flags["score_episodes"] = 21
     first = train_quickly(EveryThird, 1024, **flags, eval_every_env_steps=600, eval_episodes=12)
     # Episode 204 was the last to end, so the oldest is 115, at step 575. By then 512 had been learned from.
-    assert (first.mean_reward, first.mean_reward_episodes, first.mean_reward_age) == (5, 90, 1024 - 512)
-    assert first.success_rate == pytest.approx(1 / 3) and first.eval_reward == 5
+    assert (first.mean_reward, first.mean_reward_episodes, first.mean_reward_age) == (5, 21, 0)
+    assert first.training_reward == 5 and first.success_rate == pytest.approx(1 / 3) and first.eval_reward == 5
     output = capsys.readouterr().out
     assert "success rate 33%, over the last 90 episodes. The oldest of them ended 512 frames ago" in output
     assert "Evaluation at 1,024 frames: reward 5.00 and success rate 33% over 12 episodes" in output
@@ -153,13 +154,17 @@ def test_the_log_counts_the_steps_of_the_warm_up(capsys):
     steps = []
 
     class Counting(Steady):
+        def __init__(self):
+            super().__init__()
+            self.is_training = sf_core.env_context().training
+
         def step(self, action):
-            steps.append(action)
+            steps.extend([action] * self.is_training)
             return super().step(action)
 
     train_quickly(Counting, 256, async_rl=False, num_envs_per_worker=4)
-    # The four envs start 0, 8, 16 and 24 steps in, and the start-up check takes one step.
-    assert "Warm-up: 48 random steps" in capsys.readouterr().out and 256 + 48 + 1 <= len(steps) <= 256 + 48 + 1 + 32
+    # The four envs start 0, 8, 16 and 24 steps in.
+    assert "Warm-up: 48 random steps" in capsys.readouterr().out and 256 + 48 <= len(steps) <= 256 + 48 + 32
 
 
 SPACES = (

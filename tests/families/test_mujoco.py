@@ -10,7 +10,8 @@ from running import RUN, Program, checkpoints, run_command, run_program, wait_un
 
 from sf_core import UsageError
 from sf_core.envs.probe import probe_env
-from sf_envs.mujoco import IDS, MujocoOptions, make_mujoco_env, rendering
+from sf_core.playback import opengl
+from sf_envs.mujoco import IDS, MujocoOptions, make_mujoco_env
 
 pytest.importorskip("mujoco")
 
@@ -47,6 +48,6 @@ def test_video_needs_no_display(monkeypatch):
 
 def test_without_opengl_it_says_what_to_install(monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr(rendering, "TRIAL", "raise SystemExit(1)")
+    monkeypatch.setattr(opengl, "TRIAL", "raise SystemExit(1)")
     with pytest.raises(UsageError, match="apt install libosmesa6"):
         make_mujoco_env("mujoco_ant", MujocoOptions(), "rgb_array_list")

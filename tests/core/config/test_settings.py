@@ -11,6 +11,7 @@ from sf_core.config.sections import TRAINING_SECTIONS
 from sf_core.envs.gymnasium_envs import GymnasiumOptions
 from sf_core.errors import UsageError
 from sf_core.experiment.settings import load_settings
+from sf_core.experiment.sharing import shared_settings
 from sf_envs.doom import FAMILY
 
 KWARGS = {"g": 9.8, "on": True, "off": False, "name": "8x8", "sum": "a=b"}
@@ -64,9 +65,11 @@ def test_saved_values_that_could_reach_a_file_or_a_module_must_be_typed_again(sa
 
 def test_plain_env_arguments_are_inherited_and_only_they_are_shared():
     save_config(env="FrozenLake-v1", env_kwargs={"map_name": "8x8"})
-    assert load_settings({}).to_share()["env_kwargs"] == {"map_name": "8x8"}
+    assert shared_settings(load_settings({})).values["env_kwargs"] == {"map_name": "8x8"}
     (RUN / "config.json").unlink()
-    shared = load_settings({"env": "Ant-v5", "env_kwargs": {"xml_file": "/home/me/ant.xml", "n": 2}}).to_share()
+    shared = shared_settings(
+        load_settings({"env": "Ant-v5", "env_kwargs": {"xml_file": "/home/me/ant.xml", "n": 2}})
+    ).values
     assert "/home" not in json.dumps(shared) and shared["env_kwargs"]["n"] == 2
 
 
@@ -162,7 +165,7 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("train --env=doom_basic --experiment=../up", "inside train_dir"),
         ("train --env=CartPole-v1 --res_w=64", "a flag of Doom envs"),
         ("train --env=doom_basic --num_envs_per_worker=3 --worker_num_splits=2", "multiple of --worker_num_splits"),
-        ("train --env=doom_basic --async_rl=False --num_workers=3 --num_envs_per_worker=1", "3 envs x 32 steps"),
+        ("train --env=doom_basic --async_rl=False --num_workers=3 --num_envs_per_worker=1", "3 envs x 16 steps"),
         ("train --env=Pendulum-v1 --exploration_loss=symmetric_kl", "needs discrete actions"),
         ("train --env=Pendulum-v1 --env_kwargs gravity=1", "unexpected keyword argument 'gravity'"),
         ("train --env=Pendulum-v1 --env_kwargs 9.81", "NAME=VALUE pairs"),

@@ -1,6 +1,7 @@
 """One policy on several ranks, all on loopback."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -53,6 +54,9 @@ def test_two_ranks_take_the_update_of_one_on_the_joined_batch(learned_on_two):
 
 def test_a_run_moves_from_one_rank_to_two_without_a_shared_disk_and_back(recall_run, start_rank):
     before, flags = checkpoints()[-1], {"env": "toy_envs:Placed", "train_for_env_steps": 10**9, "num_workers": 1}
+    config = json.loads((RUN / "config.json").read_text())  # the same task, in an env that also tells its place
+    (RUN / "config.json").write_text(json.dumps(config | {"env": flags["env"], "identity": {}}))
+    flags["experiment"] = RUN.name
     first = start_rank(0, **flags, num_envs_per_worker=2)
     second = start_rank(1, **flags, num_envs_per_worker=3, train_for_seconds=2)  # which ends both
     assert (first.wait(), second.wait()) == (0, 0), first.output + second.output

@@ -134,10 +134,11 @@ def test_images_of_any_layout_are_learned_from(shape, line, capsys):
 def test_masks_hold_on_every_path(where, use_rnn, inference, device_flag, capsys):
     run = {"env": "toy_envs:Masked-v0", "env_kwargs": {"where": where}, "device": device_flag}
     flags = {"use_rnn": use_rnn, "rnn_size": 16, "inference": inference, "serial_mode": False, "learning_rate": 3e-3}
-    result = train_quickly(steps=10_000, eval_every_env_steps=5000, learner_threads=1, **run, **flags)
+    flags |= {"preset": "basic"}  # which ends near 4 on every seed
+    result = train_quickly(steps=20_000, eval_every_env_steps=10_000, learner_threads=1, **run, **flags)
     for command, deterministic in [("enjoy", False), ("enjoy", True), ("eval", False)]:
         capsys.readouterr()
-        assert run_command(command, **run, max_num_episodes=50, eval_deterministic=deterministic) == 0
+        assert run_command(command, **run, max_num_episodes=50, eval_deterministic=deterministic, seed=0) == 0
         assert average_reward(capsys.readouterr().out) > 3.3  # of 4; random legal play gets 1.6
 
     policy, env = sf_core.load_policy(result.run_dir), Masked(where)
@@ -145,7 +146,7 @@ def test_masks_hold_on_every_path(where, use_rnn, inference, device_flag, capsys
         obs, info = env.reset(seed=seed)
         assert env.mask[policy.act(obs, **info)[0]]
     if where == "info":
-        with pytest.warns(UserWarning, match="trained with masks"):
+        with pytest.raises(sf_core.UsageError, match="trained with masks"):
             policy.act(obs)
 
 

@@ -167,11 +167,9 @@ def test_env_kwargs_reach_the_env_as_given_in_training_and_in_playback():
     assert repr(decode(json.loads(json.dumps(encode(encode(ARGUMENTS)))))) == repr(ARGUMENTS)
 
 
-def test_env_kwargs_that_cannot_be_saved_as_they_are_are_named(capsys):
-    arguments = {"a": collections.namedtuple("Point", "x y")(1, 2), "b": enum.IntEnum("Level", "LOW").LOW}
-    train_quickly(lambda a, b: Steady(), 1, env_kwargs=arguments)
-    assert capsys.readouterr().err.count("reaches it as a plain") == 2
-    for value in (print, np.array([None]), {"$type": "array", "value": ["O", [1], [0]]}):
+def test_env_kwargs_that_cannot_be_saved_as_they_are_are_refused():
+    subclasses = collections.namedtuple("Point", "x y")(1, 2), enum.IntEnum("Level", "LOW").LOW
+    for value in (*subclasses, print, np.array([None]), {"$type": "array", "value": ["O", [1], [0]]}):
         with pytest.raises(sf_core.UsageError, match=r"lambda: MyEnv|is malformed"):
             train_quickly(lambda a: Steady(), 1, env_kwargs={"a": value}, experiment="other")
 

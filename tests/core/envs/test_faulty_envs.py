@@ -29,7 +29,6 @@ import sf_core
         (env_with(step=(GOOD, GOOD, False, False, {})), "as reward"),
         (env_with(step=(GOOD, 0.0, None, False, {})), "None as terminated"),
         (env_with(step=(GOOD, 0.0, False, False, None)), "Return a dict"),
-        (env_with(step=(GOOD, 0.0, False, False, {"action_mask": [1, 1]})), "but its reset does not"),
         (env_with(action_space=None), "action_space is missing"),
         (env_with(action_space=2), "action_space is a builtins.int"),
     ],

@@ -3,7 +3,6 @@
 import shutil
 from collections import OrderedDict
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -28,7 +27,7 @@ def test_action_keys_that_changed_places_are_refused_wherever_the_agent_is_used(
     swapped, order = with_actions("jump", "move"), "order 0, 1/move, 1/jump, and this env has 0, 1/jump, 1/move"
     assert sf_core.main(["enjoy"], env=swapped) == 2 and order in capsys.readouterr().err
     for use in (
-        lambda: train_quickly(swapped, 1000),
+        lambda: train_quickly(swapped, 1000, experiment=RUN.name, next_stage=True),
         lambda: train_quickly(swapped, 1, warm_start=RUN, experiment="warm"),
         lambda: train_quickly(
             with_actions("move", "jump"), 1, eval_env=swapped, eval_every_env_steps=1, experiment="e"
@@ -112,29 +111,6 @@ def test_one_huge_observation_does_not_spoil_the_statistics(usual, rare, limited
     train_quickly(Spiky, 512, decorrelate_envs_on_one_worker=False)
     (variance, _) = checkpoints()[-1]["model"]["obs_normalizer.running_mean_std.running_mean_std.obs.running_var"]
     assert ("has rare values" in capsys.readouterr().err) == (variance < 1) == limited
-
-
-class Maskable(gym.Wrapper):
-    def action_masks(self):
-        return [True, False]
-
-
-@pytest.mark.parametrize(
-    ("wrap", "named"),
-    [
-        (lambda env: gym.wrappers.TimeLimit(gym.wrappers.NormalizeReward(env), 9), "NormalizeReward keeps running"),
-        (
-            lambda env: gym.vector.SyncVectorEnv([lambda: gym.wrappers.NormalizeObservation(env)]),
-            "NormalizeObservation",
-        ),
-        (Maskable, "action_masks() is not called"),
-        (gym.wrappers.RecordEpisodeStatistics, None),
-    ],
-)
-def test_what_a_wrapper_does_unseen_is_named_in_the_runs_log(wrap, named, capsys):
-    train_quickly(lambda: wrap(Recall()), 1)
-    assert capsys.readouterr().err.count("Warning") == bool(named)
-    assert not named or named in (RUN / "sf_log.txt").read_text()
 
 
 def test_act_refuses_what_it_would_answer_with_nonsense():

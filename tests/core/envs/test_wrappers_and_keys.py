@@ -1,6 +1,7 @@
 """Real envs without glue code: wrappers by name, chosen keys, and keys for the critic alone."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -8,12 +9,13 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnasium import spaces
-from running import RUN, run_command, train_quickly
+from running import RUN, curve, run_command, train_quickly
 from torch import nn
 from toy_envs import Strict
 
 import sf_core
 from sf_core.experiment.settings import load_settings
+from sf_core.experiment.sharing import shared_settings
 
 STEADY = "toy_envs:Steady-v0"
 MINE = """
@@ -29,11 +31,11 @@ def test_wrappers_apply_in_order_in_training_evaluation_and_playback(vector):
     wrappers = ["my_wrappers:scaled(10)", "ClipReward(max_reward=4)", "gymnasium.wrappers.FrameStackObservation(3)"]
     wrappers += ["my_wrappers.scaled(by=0.5)"]
     result = train_quickly(STEADY, 256, env_wrappers=wrappers, env_agents=vector, eval_every_env_steps=256)
-    assert result.mean_reward == result.eval_reward == 10
+    assert result.mean_reward == result.eval_reward == 5 and curve("eval/shaped_reward") == [10]
     assert sf_core.load_policy(RUN).observation_space.shape == (3, 1)
     with pytest.raises(sf_core.UsageError, match=r"import a Python module.*type --env_wrappers 'my_wrappers:scaled"):
-        sf_core.evaluate(RUN, 1, env=STEADY)
-    assert sf_core.evaluate(RUN, 1, env=STEADY, env_wrappers=wrappers).mean == 10
+        sf_core.evaluate(shutil.copytree(RUN, "copy"), 1, env=STEADY)
+    assert sf_core.evaluate(RUN, 1).episodes[0]["shaped_reward"] == 10
 
 
 def test_gymnasiums_own_wrappers_apply_again_unasked_even_in_a_video():
@@ -53,8 +55,8 @@ def test_a_saved_wrapper_may_not_name_a_file_and_its_path_is_not_shared(wrapper)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"env_wrappers": ["TimeLimit(9)", wrapper]}))
     with pytest.raises(sf_core.UsageError, match="may name a file"):
         sf_core.evaluate(RUN)
-    first, second = load_settings({}, "read").to_share()["env_wrappers"]
-    assert first == "TimeLimit(9)" and second.endswith("('<withheld: it may be a local path>')")
+    first, second = shared_settings(load_settings({}, "read")).values["env_wrappers"]
+    assert first == "TimeLimit(9)" and second.endswith("('<withheld>')")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_a_key_of_no_fixed_size_is_refused_with_the_others_names():
 def test_minigrid_trains_without_its_mission_and_the_policy_takes_whole_observations(vector, keys, capsys):
     name = "minigrid:MiniGrid-Empty-5x5-v0"
     train_quickly(name, 256, obs_keys=keys, env_agents=vector, num_envs_per_worker=2)
-    assert ("'mission' is text, which the agent ignores" in capsys.readouterr().err) == (not keys)
+    assert not capsys.readouterr().err  # the mission is always the same
     obs, _ = (env := gym.make(name)).reset(seed=0)
     for policy in (sf_core.load_policy(RUN), sf_core.load_policy(RUN, observation_space=env.observation_space)):
         assert set(policy.observation_space) == {"image", "direction"} and policy.act(obs)[0] in env.action_space

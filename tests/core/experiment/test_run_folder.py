@@ -22,14 +22,13 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("room_again", [False, True])
-def test_a_full_disk_loses_no_checkpoint_and_training_goes_on(recall_run, room_again, capsys):
+def test_a_full_disk_fails_the_run_and_loses_no_checkpoint(recall_run, capsys):
     before, unlimited = contents(RUN / "checkpoint_p0"), resource.RLIM_INFINITY
 
     def fill_the_disk(run):
-        limit = unlimited if room_again and run.env_steps > 38_000 else 2000
-        for process in (psutil.Process(), psutil.Process(pid_of("learner"))):
-            process.rlimit(psutil.RLIMIT_FSIZE, (limit, unlimited))
+        if resource.getrlimit(resource.RLIMIT_FSIZE)[0] == unlimited:
+            for process in (psutil.Process(), psutil.Process(pid_of("learner"))):
+                process.rlimit(psutil.RLIMIT_FSIZE, (2000, unlimited))
 
     saving = ["--save_every_sec=0.1", "--experiment_summaries_interval=0.1", "--save_best_after=1e9"]
     previous = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -37,19 +36,16 @@ def test_a_full_disk_loses_no_checkpoint_and_training_goes_on(recall_run, room_a
         with capsys.disabled(), pytest.MonkeyPatch.context() as patch:  # captured output is a file too
             said = []
             patch.setattr("builtins.print", lambda text, **_: said.append(text))
-            arguments = ["train", f"--env={RECALL['env']}", "--train_for_env_steps=44000", *saving]
+            arguments = ["train", f"--env={RECALL['env']}", "--train_for_env_steps=1e9", *saving]
             status = sf_core.main(arguments, callback=fill_the_disk)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited))
         signal.signal(signal.SIGXFSZ, previous)
     output = "\n".join(said)
-    assert "File too large. Make room on that disk. Training goes on." in output and "Traceback" not in output
-    if room_again:
-        assert status == 0 and checkpoints()[-1]["env_steps"] >= 44_000 and curve("reward/reward")[-1] > 0.9
-    else:
-        assert status == 1 and said[-1].startswith("Error: The learner stopped. Cannot write")
-        assert set(before.values()) & set(contents(RUN / "checkpoint_p0").values())
-        assert not list(RUN.glob("checkpoint_p0/.*")) and sf_core.load_policy(RUN)
+    assert "Traceback" not in output and status == 1, output
+    assert said[-1].startswith("Error: The learner stopped. Cannot write") and "File too large. Raise" in said[-1]
+    assert set(before.values()) & set(contents(RUN / "checkpoint_p0").values())
+    assert not list(RUN.glob("checkpoint_p0/.*")) and sf_core.load_policy(RUN)
 
 
 def test_a_flipped_bit_is_noticed_and_the_file_outlives_its_successor(recall_run, capsys):

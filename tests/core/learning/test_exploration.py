@@ -48,7 +48,7 @@ def test_the_floor_holds_the_entropy_up_until_it_has_fallen(native):
     flags = {"preset": "basic", "learning_rate": 3e-3, "exploration_loss_coeff": 0, "native": native}
     train_quickly(make_env, 10_000, entropy_floor=1, entropy_floor_env_steps=10**9, **flags)
     assert np.mean(curve("train/entropy")[-20:]) == pytest.approx(0.47, abs=0.15)
-    train_quickly(make_env, 40_000, entropy_floor_env_steps=10_000, **flags)
+    train_quickly(make_env, 40_000, entropy_floor_env_steps=10_000, experiment=RUN.name, **flags)
     assert curve("train/entropy")[-1] < 0.25
 
 

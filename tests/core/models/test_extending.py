@@ -59,8 +59,8 @@ def test_an_extra_head_is_trained_logged_saved_and_resumed():
     assert min(losses[-3:]) < losses[0] / 2
 
     with pytest.raises(sf_core.UsageError, match="trained with a custom extra_head"):
-        train_quickly("CartPole-v1", 4352)
-    train_quickly("CartPole-v1", 4352, **flags, learning_rate=0)
+        train_quickly("CartPole-v1", 4352, experiment=RUN.name)
+    train_quickly("CartPole-v1", 4352, **flags, learning_rate=0, experiment=RUN.name)
     after = checkpoints()[-1]
     assert after["env_steps"] == 4352
     assert torch.equal(after["model"]["extra_head.predict.weight"], before["model"]["extra_head.predict.weight"])

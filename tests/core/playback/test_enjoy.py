@@ -33,10 +33,10 @@ def test_the_video_is_large_h264_with_every_frame(recall_run):
     metadata, brightness = read_video(RUN / "replay.mp4")
     assert (metadata["codec"], metadata["fps"], metadata["size"]) == ("h264", 20, (488, 360))
     assert metadata["pix_fmt"].startswith("yuv420p")
-    assert brightness == pytest.approx([0, 50, 100, 150, 200] * 10, abs=4)
+    assert brightness == pytest.approx([50, 100, 150, 200] * 10, abs=4)
 
 
-@pytest.mark.parametrize(("video_frames", "expected"), [(7, 7), (-1, 5)])
+@pytest.mark.parametrize(("video_frames", "expected"), [(7, 7), (-1, 4)])
 def test_the_video_can_be_cut_short(recall_run, video_frames, expected):
     assert run_command("enjoy", env=ENV, save_video=True, video_frames=video_frames, video_name="-my clip", fps=5) == 0
     metadata, brightness = read_video(RUN.absolute() / "-my clip.mp4")
@@ -93,12 +93,12 @@ def test_with_a_display_it_plays_in_a_window_until_that_is_closed(recall_run, vi
     def watch(window, frame):
         show(window, frame)
         shown.append((time.monotonic(), pygame.display.get_driver(), pygame.display.get_surface().get_at((9, 9)).r))
-        if len(shown) == 58:
+        if len(shown) == 46:
             pygame.event.post(pygame.event.Event(pygame.QUIT))
 
     monkeypatch.setattr(Window, "show", watch)
     assert run_command("enjoy", env=ENV, fps=35) == 0
     times, drivers, brightness = zip(*shown, strict=True)
-    assert set(drivers) == {"x11"} and brightness[:6] == (0, 50, 100, 150, 200, 0)
+    assert set(drivers) == {"x11"} and brightness[:6] == (50, 100, 150, 200, 50, 100)
     assert times[-1] - times[0] > 1  # the frames were held to the rate that was asked for
     assert capsys.readouterr().out.count("\nEpisode ") == 11

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
@@ -24,7 +25,7 @@ NESTED_ACTION = spaces.Dict(
     switches=spaces.MultiBinary(2),
     dials=spaces.MultiDiscrete([2, 4], start=[5, 0]),
 )
-SCREEN, SMALL = spaces.Box(0, 255, (3, 40, 44), np.uint8), {"encoder_conv_mlp_layers": 16, "rnn_size": 8}
+SCREEN = spaces.Box(0, 255, (3, 40, 44), np.uint8)
 CASES = {
     "gru": (lambda: Strict(SCREEN, spaces.Discrete(3, start=-1)), {"use_rnn": True, "obs_scale": 255}),
     "nested": (
@@ -52,12 +53,17 @@ def feed(session, env, obs, info):
     return {each.name: np.asarray(given[each.name])[None] for each in session.get_inputs() if each.name in given}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_onnxruntime_acts_as_the_policy_does_for_100_steps(case):
+@pytest.mark.parametrize(
+    ("case", "opset"), [*((case, 18) for case in CASES), ("nested", 15), ("attention over a grid", 15)]
+)
+def test_onnxruntime_acts_as_the_policy_does_for_100_steps(case, opset):
     make_env, flags = CASES[case]
     code = {name: value for name, value in flags.items() if callable(value)}
-    train_quickly(make_env, 1, policy_head_gain=3, **SMALL, **flags)
-    assert sf_core.main(["export"], **code) == 0
+    sizes = {"rnn_size": 8} if flags.get("use_rnn") else {}
+    sizes |= {"encoder_conv_mlp_layers": 16} if case in ("gru", "nested") else {}
+    train_quickly(make_env, 1, policy_head_gain=3, **sizes, **flags)
+    assert sf_core.main(["export", "--eval_deterministic", f"--opset={opset}"], **code) == 0
+    assert onnx.load(RUN / "policy.onnx").opset_import[0].version == opset
     session, policy, env = (
         onnxruntime.InferenceSession(RUN / "policy.onnx"),
         sf_core.load_policy(RUN, **code),
@@ -86,7 +92,7 @@ def test_onnxruntime_acts_as_the_policy_does_for_100_steps(case):
 
 def test_a_sampling_export_takes_a_batch_and_draws_evenly_from_what_is_allowed():
     train_quickly(Masked, 1, learning_rate=0)
-    assert run_command("export", eval_deterministic=False, output="a b/agent.onnx") == 0
+    assert run_command("export", output="a b/agent.onnx") == 0
     inputs = {"time": np.zeros((3000, 1), "f"), "action_mask": np.tile(np.array([1, 0, 0, 1, 0, 1], bool), (3000, 1))}
     (actions,) = onnxruntime.InferenceSession("a b/agent.onnx").run(None, inputs)
     counts = np.bincount(actions)

@@ -10,7 +10,7 @@ from stand_in_hub import card_errors, name_error
 from sf_core import RunError
 from sf_core.config.playback import PushConfig
 from sf_core.playback import hub as client
-from sf_core.playback.card import model_card
+from sf_core.playback.card import CardFacts, model_card
 
 EPISODES = [{"reward": 1.0, "len": 1.0}]
 
@@ -27,7 +27,7 @@ EPISODES = [{"reward": 1.0, "len": 1.0}]
     ],
 )
 def test_any_envs_card_is_valid_and_tagged(env, dataset):
-    text = model_card("tester/agent", env, 1, EPISODES, [], PushConfig())
+    text = model_card("tester/agent", CardFacts(env, env_steps=1), EPISODES, [], PushConfig())
     data = ModelCard(text).data
     assert not list(card_errors(text)) and data.eval_results[0].dataset_type == dataset
     assert (dataset in data.tags) == (env != "<make_env>") and "\n# e" not in ModelCard(text).text

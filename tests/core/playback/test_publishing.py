@@ -12,7 +12,7 @@ from toy_envs import Recall
 
 import sf_core
 from sf_core.config.playback import PushConfig
-from sf_core.playback.card import model_card
+from sf_core.playback.card import CardFacts, model_card
 
 
 def push(**flags):
@@ -35,6 +35,7 @@ def test_the_main_job_from_training_to_a_download_that_plays(hub, tmp_path, caps
     assert sorted(repository.files) == [
         ".summary/0/events.out.tfevents.0000000000",
         "README.md",
+        "cfg.json",
         f"checkpoint_p0/{checkpoint.name}",
         "config.json",
         "learning_curve.png",
@@ -72,6 +73,8 @@ def test_a_private_repository(hub, recall_run):
 def test_pushing_again_replaces_the_agent_and_nothing_else(hub, recall_run):
     earlier = {"checkpoint_p0/checkpoint_999999999_9.pth": b"", "checkpoint_plot.png": b"mine"}
     hub.repositories["tester/mine"] = repository = Repository(files=earlier)
+    assert push(hf_repository="tester/mine")[0] == 2  # it does not say which env its agent is for
+    repository.files["config.json"] = b'{"env": "toy_envs:Recall-v0"}'
     assert push(hf_repository="tester/mine")[0] == 0
     assert [name for name in repository.files if name.endswith(".pth")] == [
         "checkpoint_p0/checkpoint_000000098_25088.pth"
@@ -106,7 +109,7 @@ def test_a_refused_upload_keeps_the_video(hub, recall_run):
 
 def test_the_card_reports_mean_and_spread_of_the_true_objective():
     episodes = [{"reward": 10.0, "true_objective": 2.0}, {"reward": 30.0, "true_objective": 5.0}]
-    card = ModelCard(model_card("tester/agent", "doom_basic", 1000, episodes, [], PushConfig()))
+    card = ModelCard(model_card("tester/agent", CardFacts("doom_basic", env_steps=1000), episodes, [], PushConfig()))
     (result,) = card.data.eval_results
     assert (result.dataset_type, result.metric_type, result.metric_value) == (
         "doom_basic",

@@ -70,7 +70,7 @@ def test_mutated_values_are_the_ones_in_use_and_survive_a_resume():
         and len({each["learning_rate"] for each in hyperparameters_of}) == 3
     )
 
-    train_quickly(Listed, 1024, seed=2, value_loss_coeff=0)
+    train_quickly(Listed, 1024, experiment=RUN.name, value_loss_coeff=0)
     for policy, hyperparameters in enumerate(hyperparameters_of):
         assert checkpoints(policy=policy)[-1]["tuning"] == hyperparameters | {"value_loss_coeff": 0}
         pay = hyperparameters["reward_shaping"]["step"]["pay"]
@@ -85,7 +85,7 @@ def test_a_weak_policy_takes_the_weights_optimiser_and_normalisers_of_a_strong_o
     train_quickly(Unlike, 3072, learning_rate=5e-3)
     donor, before = checkpoints(policy=1)[-1], capsys.readouterr()
     flags = {"num_policies": 4, "with_pbt": True, "pbt_period_env_steps": 512, "pbt_mutation_rate": 0}
-    train_quickly(Unlike, 4096, learning_rate=0, **flags)  # so only a copy can make the new policies good
+    train_quickly(Unlike, 4096, learning_rate=0, experiment=RUN.name, **flags)  # only a copy can now make one good
     output = capsys.readouterr().out
     assert "takes the weights" not in before.out
     assert re.search(r"Policy 3 takes the weights of policy 1: its reward is 0\.\d+, against", output)

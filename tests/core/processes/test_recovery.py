@@ -87,7 +87,7 @@ def test_a_broken_episode_is_neither_scored_nor_learned_from(how, at, valid):
     group = RolloutGroup(envs, slots)
     group.give_back(0)
     group.begin()
-    episodes = [episode for _ in range(8) for _, episode in group.step()]
+    episodes = [episode for _ in range(8) for *_, episode in group.step()]
 
     rows = slots[0]
     assert ["".join(map(str, column)) for column in rows.valid.T.astype(int)] == ["11111111", valid]
@@ -140,7 +140,7 @@ def test_what_was_rebuilt_is_told_what_the_envs_were_told():
             os.kill(pid_of("rollout worker 0"), signal.SIGKILL)
 
     flags = {"serial_mode": False, "num_workers": 1, "num_envs_per_worker": 2, "stats_avg": 20, "max_restarts": 50}
-    assert train_quickly(Mortal, 3000, **flags, callback=teach).mean_reward == 15
+    assert train_quickly(Mortal, 3000, **flags, callback=teach).training_reward == 15
     assert curve("perf/restarts")[-1] >= 3
 
 

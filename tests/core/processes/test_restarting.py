@@ -118,7 +118,7 @@ def test_new_envs_are_told_what_the_old_were_told():
             os.kill(pid_of("learner"), signal.SIGKILL)
 
     updates = []
-    assert train_quickly(Steady, 10_000, serial_mode=False, stats_avg=20, callback=teach).mean_reward == 15
+    assert train_quickly(Steady, 10_000, serial_mode=False, stats_avg=20, callback=teach).training_reward == 15
     assert curve("perf/restarts")[-1] == 1
 
 
@@ -147,7 +147,9 @@ def test_an_exception_in_the_model_ends_the_run_at_once(learning, transport, cap
             return super().forward(obs["obs"])
 
     with pytest.raises(sf_core.RunError, match="the model's own words"):
-        sf_core.train(**ENDLESS, transport=transport, encoder=lambda *_: Encoder(2, 8))
+        sf_core.train(
+            **ENDLESS | {"encoder_mlp_layers": (64, 64)}, transport=transport, encoder=lambda *_: Encoder(2, 8)
+        )
     assert "Restart" not in capsys.readouterr().err
 
 

@@ -22,7 +22,7 @@ SHORT = RECALL | {"num_workers": 2, "train_for_env_steps": 3000}
         {"inference": "worker", "policy_workers_per_policy": 2},
         {"inference": "worker", "async_rl": False, "eval_every_env_steps": 1000},
         {"inference": "worker", "env": "toy_games:Unlike"},  # two learners
-        SMALL_DOOM,
+        SMALL_DOOM | {"encoder_mlp_layers": (64, 64)},
     ],
 )
 def test_both_transports_give_the_same_weights(mode):

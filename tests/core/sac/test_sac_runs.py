@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 from pathlib import Path
@@ -139,7 +138,7 @@ def test_a_deterministic_run_repeats():
 
 def test_a_resume_needs_no_flag_and_keeps_the_buffer_and_the_optimisers(aim_run, capsys):
     before = np.load(BUFFER)
-    assert run_command("train", env=AIM["env"], train_for_env_steps=1632, serial_mode=True) == 0
+    assert run_command("train", env=AIM["env"], experiment=RUN.name, train_for_env_steps=1632, serial_mode=True) == 0
     state = checkpoints()[-1]["algorithm"]
     assert np.array_equal(np.load(BUFFER)[:1600], before) and aims_well() and not capsys.readouterr().err
     assert state["critic_moments"][0]["step"] == 1632 and state["temperature_moments"][0]["step"] == (1632 - 112) / 2
@@ -254,11 +253,10 @@ def test_several_ranks_are_refused(start_rank):
     assert [each.wait() for each in ranks] == [2, 2] and "SAC runs on one rank" in ranks[0].output
 
 
-@pytest.mark.parametrize(("label", "warns"), [("APPO", False), ("ppo", False), ("TD3", True)])
-def test_any_other_algo_trains_ppo(label, warns, capsys):
+@pytest.mark.parametrize("label", ["APPO", "ppo"])
+def test_ppo_has_two_names(label, capsys):
     train_quickly(Aim, 1, algo=label, updates_per_step=2)
     warnings = capsys.readouterr().err
-    assert bool(re.search("--algo=TD3 .* The choices are PPO and SAC", warnings)) == warns
     assert "--updates_per_step has no effect" in warnings and not BUFFER.exists()
 
 

@@ -36,7 +36,7 @@ def collect(device, random_steps=0, cuda_graphs=False):
     while all([group.begin() for group in groups]):  # noqa: C419
         while groups[0].position:
             actor.act([group.position for group in groups])
-            episodes += [episode for _, episode in groups[0].step() + groups[1].step()]
+            episodes += [episode for *_, episode in groups[0].step() + groups[1].step()]
     return buffers, model, episodes
 
 

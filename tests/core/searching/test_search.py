@@ -288,7 +288,7 @@ def test_real_trials_get_the_callers_code_and_the_result_trains(capsys):
 
 
 def test_only_the_values_that_trials_use_must_be_valid():
-    flags = {"rollout": 48, "train_for_env_steps": 1, "serial_mode": True, "pbt_mix_policies_in_one_env": False}
+    flags = {"rollout": 48, "train_for_env_steps": 1, "serial_mode": True, "pbt_mix_policies_in_one_env": True}
     best = sf_core.search("CartPole-v1", trials=1, num_seeds=1, search_space={"batch_size": [96, 192]}, **flags)
     assert best.settings["batch_size"] in (96, 192)
 

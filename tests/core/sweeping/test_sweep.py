@@ -221,7 +221,7 @@ def ranked(capsys, *arguments):
     """The number of runs and the setting of each row of a report, under each env's name."""
     capsys.readouterr()
     assert sf_core.main(["report", *arguments]) == 0
-    tables = re.findall(r"^(.*), by the last .*\nRank.*\n((?: .*\n)+)", capsys.readouterr().out, re.MULTILINE)
+    tables = re.findall(r"^(.*), by the .*\nRank.*\n((?: .*\n)+)", capsys.readouterr().out, re.MULTILINE)
     return {env: sorted(int(row.split()[5]) for row in rows.splitlines()) for env, rows in tables}
 
 
@@ -237,7 +237,9 @@ def test_a_report_tells_runs_apart_by_their_code(capsys):
     assert ranked(capsys, "train_dir", "--metric=len") == {"Steady": [1, 1, 1, 2], "CartPole-v1": [1, 1]}
 
     for config in Path("train_dir").glob("run*/config.json"):  # as the first release saved them
-        config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "code" not in k}))
+        config.write_text(
+            json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "code" not in k and k != "identity"})
+        )
     assert ranked(capsys, *map(str, Path("train_dir").glob("run*"))) == {"<lambda>": [2, 4]}
 
 

@@ -72,7 +72,7 @@ def test_synchronous_training_has_no_lag(serial, capsys):
 @pytest.mark.parametrize("backlog", [1, 3])
 def test_the_backlog_bounds_the_lag_behind_a_slow_learner(backlog):
     flags = RECALL | {"num_epochs": 20, "train_for_env_steps": 3000, "experiment_summaries_interval": 0.01}
-    assert run_command("train", **flags, num_workers=1, num_batches_to_accumulate=backlog) == 0
+    assert run_command("train", **flags, num_workers=1, num_batches_to_accumulate=backlog, deterministic=False) == 0
     assert 20 * (backlog - 1) < max(curve("train/version_diff_max")) <= 20 * backlog
 
 
@@ -112,7 +112,17 @@ def test_time_limit_and_every_kind_of_checkpoint():
 
 def test_resuming_carries_on_and_typed_flags_win(recall_run, capsys):
     (before,) = checkpoints()
-    assert run_command("train", env=RECALL["env"], train_for_env_steps=26_000, learning_rate=1e-5, num_workers=2) == 0
+    assert (
+        run_command(
+            "train",
+            env=RECALL["env"],
+            experiment=RUN.name,
+            train_for_env_steps=26_000,
+            learning_rate=1e-5,
+            num_workers=2,
+        )
+        == 0
+    )
     assert "--learning_rate changes from 0.003 to 1e-05" in capsys.readouterr().out
     after = checkpoints()[-1]
     assert (after["train_step"], after["env_steps"], after["curr_lr"]) == (102, 102 * 256, 1e-5)
@@ -156,7 +166,7 @@ def test_a_run_that_cannot_go_on_is_left_as_it_was(recall_run, flags, status, me
         return {path: path.read_bytes() for path in recall_run.rglob("*") if path.suffix in (".json", ".pth")}
 
     before = contents()
-    assert run_command("train", **flags) == status
+    assert run_command("train", experiment=RUN.name, **flags) == status
     assert message in "".join(capsys.readouterr())
     assert contents() == before
 
@@ -177,7 +187,13 @@ def test_overwrite_spares_a_folder_that_is_not_a_run():
 
 def test_a_terminal_gets_a_live_panel():
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "sf_core", "train", *as_arguments(SHORT | {"env": "CartPole-v1"})]
+    command = [
+        sys.executable,
+        "-m",
+        "sf_core",
+        "train",
+        *as_arguments(SHORT | {"env": "CartPole-v1", "train_for_env_steps": 8192}),
+    ]
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
         os.close(theirs)
         screen = b""

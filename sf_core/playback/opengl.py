@@ -1,10 +1,10 @@
-"""Finding an OpenGL back end that works, with or without a display."""
+"""Finding an OpenGL back end for MuJoCo that works, with or without a display."""
 
 import os
 import subprocess
 import sys
 
-from sf_core import UsageError
+from sf_core.errors import UsageError
 
 TRIAL = """
 import mujoco

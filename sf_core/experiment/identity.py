@@ -1,0 +1,161 @@
+"""Whether a command is the same experiment as a saved run, and which folder it gets if it names none.
+
+An experiment is its defining flags, and its *identity*: hashes of the user's env and model, which no flag describes.
+"""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from sf_core.config.algorithms import PPO, with_known_algorithm
+from sf_core.config.flags import Flag, build_section, flags_of
+from sf_core.config.resolve import TYPED_KEY, inherited
+from sf_core.config.sections import (
+    DEFAULT_EXPERIMENT,
+    NO_BUDGET,
+    TRAINING_SECTIONS,
+    LocationConfig,
+    RunConfig,
+    training_flags,
+)
+from sf_core.envs.registry import GYMNASIUM, Env, family_of, is_label, source_of
+from sf_core.envs.signature import hash_of_code
+from sf_core.envs.spec import EnvSpec
+from sf_core.experiment.folder import RunFolder
+from sf_core.experiment.settings import CODE_KEY, IDENTITY_KEY, read_saved
+
+log = logging.getLogger(__name__)
+
+Identity = Mapping[str, str]
+
+VARIES = "varies"  # in place of the hash of an env's arguments, if two copies have different ones
+
+# These say how long and where an experiment runs, and what is recorded of it.
+_OF_THE_RUNNING = flags_of(*(TRAINING_SECTIONS[name] for name in ("recovery", "layout", "saving", "evaluation")))
+NOT_DEFINING = {*_OF_THE_RUNNING, "train_for_env_steps", "eval_env_kwargs"} - {"async_rl"}
+
+
+def defining_flags(options: type) -> dict[str, Flag]:
+    """Return the flags that make a run the experiment that it is. `options` is the section of its env's family."""
+    flags = training_flags(options)
+    return {name: flag for name, flag in flags.items() if flag.is_inherited and name not in NOT_DEFINING}
+
+
+def identity_of(name: str, env: Env | None, spec: EnvSpec, model_parts: tuple[Any, ...]) -> dict[str, str]:
+    """Describe the env `name`, which is made by `env` if it is code, and the custom parts of the model."""
+    code = hash_of_code(source_of(env or name)) + spec.code_hash
+    is_code = is_label(name) or (code and family_of(name) is GYMNASIUM)
+    signature = f"{spec.signature.rpartition(' ')[0]} {VARIES}" if spec.copies_differ else spec.signature
+    return {
+        "env": signature if is_code else "",
+        "env_code": code if is_code else "",
+        "model": hash_of_code(*model_parts),
+    }
+
+
+def saved_identity(saved: Mapping[str, Any]) -> dict[str, str]:
+    """Return as much of its identity as a run has saved. A report's signature of the env serves as well."""
+    signatures, identity = saved.get(CODE_KEY), saved.get(IDENTITY_KEY)
+    known = {"env": signatures["env"]} if isinstance(signatures, dict) and "env" in signatures else {}
+    known |= identity if isinstance(identity, dict) else {}
+    return {name: str(text) for name, text in known.items()}
+
+
+def changed_parts(identity: Identity, saved: Mapping[str, Any]) -> set[str]:
+    """Return the parts of an identity that differ from a saved run's."""
+    earlier = saved_identity(saved)
+    changed = {name for name, text in earlier.items() if identity.get(name, text) != text}
+    kinds, _, hashes = zip(*(each.get("env", "").rpartition(" ") for each in (identity, earlier)), strict=True)
+    return changed - {"env"} if VARIES in hashes and kinds[0] == kinds[1] else changed
+
+
+def kind_of_env(name: str, identity: Identity) -> str:
+    """Return an env's id, or else its class, however it was named or passed."""
+    return identity.get("env", "").rpartition(" ")[0] or name.rpartition(":")[2]
+
+
+def choose_experiment(typed: Mapping[str, Any], has_code: bool, identify: Callable[[str], Identity]) -> str:
+    """Return the folder's name for a command that trains: the one that it gives, its own run's, or a free one.
+
+    `identify` returns the command's identity, given a free name. It builds the env, so it is called only if the
+    command `has_code`, or a run had.
+    """
+    location, run = build_section(LocationConfig, typed), build_section(RunConfig, typed)
+    if "experiment" in typed or not (run.env or run.warm_start):
+        return latest_experiment(typed)
+    runs = list(_unnamed_runs(location))
+    names = (DEFAULT_EXPERIMENT + f"_{number}" * (number > 1) for number in itertools.count(1))
+    free = next(name for name in names if not _is_taken(RunFolder(Path(location.train_dir, name))))
+    # A run of exactly these flags comes before one that had more.
+    for strict, folder in itertools.product((True, False), filter(_is_taken, runs)):
+        saved = read_saved(folder)
+        is_being_made = not saved and not folder.has_checkpoints
+        if is_being_made or (saved and not _has_the_flags(typed, saved, strict)):
+            continue
+        if not (any(saved_identity(saved).values()) or has_code) or not changed_parts(identify(free), saved):
+            return folder.path.name
+    if run.restart_behavior != "resume":
+        return DEFAULT_EXPERIMENT
+    if free != DEFAULT_EXPERIMENT:
+        log.info(f"The env, its code or the settings differ from those of the earlier runs, so this one is {free}.")
+    return free
+
+
+def latest_experiment(typed: Mapping[str, Any]) -> str:
+    """Return the name that a command gives, or else that of the unnamed run that was trained last, on --env if any."""
+    location = build_section(LocationConfig, typed)
+    runs = [] if "experiment" in typed else [run for run in _unnamed_runs(location) if run.has_checkpoints]
+    if len(runs) < 2:
+        return runs[0].path.name if runs else location.experiment
+
+    def preference(run: RunFolder) -> tuple[bool, int]:
+        has_config = run.config.is_file()
+        return run.read_config().get("env") == typed.get("env", ""), run.config.stat().st_mtime_ns if has_config else 0
+
+    latest = max(reversed(runs), key=preference)
+    log.info("Using %s, the latest of %d runs without a name. --experiment chooses another.", latest.path, len(runs))
+    return latest.path.name
+
+
+def _unnamed_runs(location: LocationConfig) -> Iterator[RunFolder]:
+    paths = Path(location.train_dir).expanduser().glob(f"{DEFAULT_EXPERIMENT}*")
+    numbered = (path for path in paths if re.fullmatch(rf"{DEFAULT_EXPERIMENT}(_[1-9]\d{{0,5}})?", path.name))
+    return map(RunFolder, sorted(numbered, key=lambda path: (len(path.name), path.name)))
+
+
+def _is_taken(folder: RunFolder) -> bool:
+    return folder.has_checkpoints or folder.is_in_use
+
+
+def _has_the_flags(typed: Mapping[str, Any], saved: Mapping[str, Any], strict: bool) -> bool:
+    """Return whether a command's defining flags are those of a saved run.
+
+    Unless `strict`, a command that raises the run's budget may leave out its seed and its other settings.
+    """
+    family, run = family_of(str(saved.get("env"))), build_section(RunConfig, typed)
+    flags = defining_flags(family.options)
+    earlier = {name: flag.default for name, flag in flags.items()} | inherited(saved, flags)
+    now = {name: flags[name].parse(value) for name, value in with_known_algorithm(typed).items() if name in flags}
+    # These values leave the choice to the run, which saves what it chose.
+    now = {name: value for name, value in now.items() if value not in (None, -1) or earlier[name] == value}
+    if any(value != earlier[name] for name, value in now.items()) or not is_same_origin(run.warm_start, saved):
+        return False
+    if run.warm_start:  # the run also lists the flags of the one that it began from
+        return True
+
+    left_out = flags.keys() & saved.get(TYPED_KEY, {}).keys() - now.keys()
+    budget = inherited(saved, flags_of(RunConfig)).get("train_for_env_steps", NO_BUDGET)
+    if not strict and budget < run.train_for_env_steps != NO_BUDGET:
+        left_out &= {"algo", "env_wrappers", *flags_of(family.options)}
+    return all(earlier[name] in (None, ()) or (name, earlier[name]) == ("algo", PPO) for name in left_out)
+
+
+def is_same_origin(warm_start: str, saved: Mapping[str, Any]) -> bool:
+    """Return whether a saved run began from these weights. Both may be empty."""
+    paths = (
+        Path(path).expanduser().resolve() if path else None for path in (warm_start, str(saved.get("warm_start") or ""))
+    )
+    return len(set(paths)) == 1

@@ -1,0 +1,113 @@
+"""Counting episodes in the order in which they began, since those that end first are the short ones.
+
+An episode is held back until all that began before it have ended. The latest that are counted are then a fair sample of
+the policy's episodes, however many envs there are, and also just after the envs have started together.
+"""
+
+import heapq
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from sf_core.envs.episodes import Episode
+from sf_core.sampling.rollout_buffers import Trajectories
+
+MOST_HELD = 2000  # episodes. Beyond that, those that hold them back may never end, and are no longer waited for
+
+
+class EndedEpisode(NamedTuple):
+    """An episode that ended in a rollout."""
+
+    age: int  # the steps from its start to the end of that rollout
+    column: int
+    episode: Episode
+
+
+class RolloutEpisodes(NamedTuple):
+    """What a rollout tells of its group's episodes."""
+
+    ended: list[EndedEpisode]
+    oldest_age: int  # of those that go on
+
+
+class EpisodeAges:
+    """Follows when the episodes of one env group began, from one rollout to the next.
+
+    It follows only the first `most` that begin in each rollout, which bounds the reports without favouring any length.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._clock = most, 0
+        self._carried: np.ndarray | int = 0
+
+    def after_rollout(
+        self, rows: Trajectories[np.ndarray], ended: Iterable[tuple[int, int, int, Episode]], players: int
+    ) -> list[RolloutEpisodes]:
+        """Take the (player, step, column, episode) of each end, and return a report for each of the first `players`."""
+        steps, starts = len(rows.valid), rows.episode_starts
+        acts = starts[:-1] & rows.valid & ~rows.idle[:-1]
+        is_followed = np.ones(starts.shape, bool)
+        is_followed[:-1] = ~acts | (acts.cumsum().reshape(acts.shape) <= self._most)
+
+        # Each cell gets the time of its episode's start, doubled so that the lowest bit says whether it is followed.
+        times = self._clock + np.arange(steps + 1)[:, None]
+        marks = np.where(starts, 2 * times + is_followed, 0)
+        marks[0] = np.where(starts[0], marks[0], self._carried)
+        marks = np.maximum.accumulate(marks)
+        self._carried, self._clock = marks[-1], self._clock + steps
+
+        oldest_age = self._clock - int(marks[-1].min(initial=2 * self._clock, where=marks[-1] % 2 == 1)) // 2
+        reports = [RolloutEpisodes([], oldest_age) for _ in range(players)]
+        for player, step, column, episode in ended:
+            began, followed = divmod(marks.item(step, column), 2)
+            if followed and player < players:
+                reports[player].ended.append(EndedEpisode(self._clock - began, column, episode))
+        return reports
+
+
+class EpisodeOrder:
+    """Puts one policy's episodes from all env groups in order, as the learner takes their rollouts.
+
+    So the scores keep pace with the frames that are learned from, and a deterministic run repeats them exactly.
+    """
+
+    def __init__(self, groups: int, buffers_per_group: int, rollout: int) -> None:
+        self._groups, self._buffers_per_group, self._rollout = groups, buffers_per_group, rollout
+        self._reported: dict[int, deque[RolloutEpisodes]] = defaultdict(deque)  # by buffer
+        self._taken: deque[int] = deque()  # buffers whose reports are still on their way
+        self._rollouts, self._serials = 0, itertools.count()
+        self._oldest: dict[int, int] = {}  # by group: when the oldest episode that goes on began
+        self._given_up_before = 0
+        self._held: list[tuple[int, int, int, int, Episode]] = []
+
+    def add(self, buffer: int, episodes: RolloutEpisodes) -> None:
+        self._reported[buffer].append(episodes)
+
+    def forget_reports(self) -> None:
+        """Stop waiting for reports, because a worker that died may have lost some."""
+        self._reported.clear()
+        self._taken.clear()
+
+    def take(self, buffers: Iterable[int]) -> tuple[list[Episode], list[Episode]]:
+        """Return the episodes that ended in these buffers, and those that can be counted now."""
+        self._taken += buffers
+        ended: list[Episode] = []
+        counted: list[Episode] = []
+        while self._taken and self._reported[self._taken[0]]:
+            buffer = self._taken.popleft()
+            report, group = self._reported[buffer].popleft(), buffer // self._buffers_per_group
+            now = (self._rollouts // self._groups + 1) * self._rollout  # the steps of an average group
+            self._rollouts += 1
+            self._oldest[group] = now - report.oldest_age
+            for age, column, episode in report.ended:
+                heapq.heappush(self._held, (now - age, group, column, next(self._serials), episode))
+                ended.append(episode)
+            if len(self._held) > MOST_HELD + len(report.ended):
+                self._given_up_before = now
+        began_before = max(min(self._oldest.values(), default=0), self._given_up_before)
+        while self._held and self._held[0][0] < began_before:
+            counted.append(heapq.heappop(self._held)[-1])
+        return ended, counted
