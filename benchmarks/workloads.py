@@ -99,6 +99,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
                 BASELINES: baselines(32, cpus),
             },
             "sf_examples.vizdoom.train_vizdoom",
+            own_flags=_DOOM_AS_THE_PEERS,
         ),
         "ant": Workload(
             "MuJoCo Ant",
@@ -172,6 +173,13 @@ _DOOM = _flags(
     gae_lambda=0.95,
     ppo_clip_ratio=0.1,
 )
+# What our defaults for Doom do differently from Sample Factory's.
+_DOOM_AS_THE_PEERS: Flags = {
+    "gamma": 0.99,
+    "balance_loss_coeff": 0,
+    "exploration_loss": "symmetric_kl",
+}
+_DOOM_AS_THE_PEERS |= {"exploration_loss_coeff": 0.001, "ppo_clip_value": 0.2, "max_grad_norm": 4, "adam_beta2": 0.999}
 _ANT = _flags(
     "mujoco_ant",
     async_rl=False,

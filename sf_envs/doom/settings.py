@@ -24,21 +24,30 @@ class DoomOptions:
 
 MEASUREMENT_LAYERS = (128, 128)
 
+# docs/doom.md gives the reasons.
 DEFAULTS = {
     "train_for_env_steps": 4_000_000,
     "use_rnn": True,
     "measurement_mlp_layers": MEASUREMENT_LAYERS,
-    "num_epochs": 1,
     "obs_scale": 255.0,
+    "value_head_gain": 0.1,
+    "rollout": 16,
     "batch_size": 512,
-    "num_batches_per_epoch": 2,
-    "learning_rate": 2e-4,
+    "num_batches_per_epoch": 1,
+    "num_epochs": 1,
+    "learning_rate": 3e-4,
     "lr_schedule": "linear_decay",
-    "gae_lambda": 0.9,
+    "adam_beta2": 0.99,
+    "max_grad_norm": 1.0,
+    "gamma": 0.95,
+    "final_gamma": 0.99,
+    "gae_lambda": 0.8,
+    "advantage_floor": 0.03,
     "ppo_clip_ratio": 0.2,
-    "ppo_clip_value": 0.2,
-    "exploration_loss": "symmetric_kl",
-    "exploration_loss_coeff": 0.001,
+    "ppo_clip_value": 10.0,
+    "exploration_loss_coeff": 0.003,
+    "balance_loss_coeff": 0.3,
+    "balance_env_steps": 1_500_000,
 }
 
 SAMPLE_FACTORY = {
@@ -58,22 +67,9 @@ FAST = {
     "nonlinearity": "relu",
     "rnn_size": 128,
     "rnn_skip": True,
-    "value_head_gain": 0.1,
-    "rollout": 16,
-    "batch_size": 512,
-    "num_batches_per_epoch": 1,
     "num_epochs": 2,
     "learning_rate": 2e-3,
-    "adam_beta2": 0.99,
-    "max_grad_norm": 1.0,
-    "gamma": 0.95,
-    "final_gamma": 0.99,
-    "gae_lambda": 0.8,
-    "advantage_floor": 0.03,
-    "ppo_clip_value": 10.0,
-    "exploration_loss": "entropy",
-    "exploration_loss_coeff": 0.003,
-    "balance_loss_coeff": 0.3,
+    "balance_env_steps": 160_000,
 }
 FAST_EXPLORATION = {"intrinsic_reward": "on", "entropy_floor": 0.7, "value_head_gain": 0.01, "advantage_floor": 0.01}
 

@@ -73,8 +73,8 @@ def test_the_reference_doom_update_takes_few_launches_and_one_wait(pretend_gpu):
         batcher.add(0)
         pretend_gpu.reset_counts()
         learner.learn(batcher.take()[0])
-    assert pretend_gpu.calls.total() <= 1200 and len(pretend_gpu.waits) == 1
-    assert pretend_gpu.calls["_thnn_fused_gru_cell_backward"] == 64
+    assert pretend_gpu.calls.total() <= 600 and len(pretend_gpu.waits) == 1
+    assert pretend_gpu.calls["_thnn_fused_gru_cell_backward"] == 16
 
 
 def test_the_reference_doom_pass_takes_few_launches_and_one_wait(pretend_gpu):
