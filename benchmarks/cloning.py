@@ -35,7 +35,9 @@ def measure(env: str, seed: int, folder: Path) -> dict[str, float]:
     run_command("clone", clone, *new, f"--demonstrations={data}", afresh)
     budget = f"--train_for_env_steps={FINE_TUNING_SHARE * task.frames:.0f}"
     run_command("train", tuned, f"--warm_start={clone}", f"--seed={seed}", budget, afresh)
-    return {run.name: sf_core.evaluate(run, EPISODES, seed=0).mean for run in (agent, clone, tuned)}
+    return {
+        run.name: sf_core.evaluate(run, EPISODES, seed=0, deterministic=False).mean for run in (agent, clone, tuned)
+    }
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Time the Doom benchmark with and without --deterministic, and compare the weights that the runs end with.
+"""Time the default commands with a seed, which makes them repeat, and with --deterministic=False.
 
     python benchmarks/repeatability.py
 
@@ -7,39 +7,38 @@ It takes about five minutes. Keep the machine otherwise idle.
 
 import hashlib
 import tempfile
-from pathlib import Path
 from statistics import median
 
-from contenders import run
-from reporting import describe_machine, has_native_bfloat16, table, write_section
-from workloads import OURS, workloads
+from reporting import describe_machine, table, write_section
 
+import sf_core
 from sf_core.experiment.checkpoint_file import read_checkpoint
-from sf_core.processes.cpus import Cpus
 
-ROUNDS = 3
+ROUNDS = 5
+FRAMES = {"doom_health_gathering_supreme": 200_000, "CartPole-v1": 400_000}
 
 
-def speed_and_digest(deterministic: bool) -> tuple[float, str]:
-    work = workloads(Cpus.detect().usable, has_native_bfloat16())["doom"]
-    flags = {"train_for_env_steps": work.frames[OURS], "device": "cpu", "seed": 1, "deterministic": deterministic}
+def speed_and_digest(env: str, deterministic: bool | None) -> tuple[float, str]:
+    flags = {"train_for_env_steps": FRAMES[env], "device": "cpu", "seed": 1, "score_episodes": 0, "quiet": True}
     with tempfile.TemporaryDirectory() as scratch:
-        done = run(OURS, work.flags | work.layouts[OURS][0] | flags, Path(scratch))
-        weights = read_checkpoint(max(done.run_dir.glob("checkpoint_p0/checkpoint_*")))["model"].values()
-        return done.speed(), hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in weights)).hexdigest()
+        result = sf_core.train(env, train_dir=scratch, deterministic=deterministic, **flags)
+        weights = read_checkpoint(max(result.run_dir.glob("checkpoint_p0/checkpoint_*")))["model"].values()
+        return result.fps, hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in weights)).hexdigest()
 
 
 def main() -> None:
-    rounds = [(speed_and_digest(False), speed_and_digest(True)) for _ in range(ROUNDS)]
-    rows = [
-        [title, " / ".join(f"{speed:,.0f}" for speed, _ in runs), len({digest for _, digest in runs})]
-        for title, runs in zip(("Default", "`--deterministic`"), zip(*rounds, strict=True), strict=True)
-    ]
-    cost = 1 - median(exact[0] / usual[0] for usual, exact in rounds)
+    rows = []
+    for env in FRAMES:
+        rounds = [(speed_and_digest(env, None), speed_and_digest(env, False)) for _ in range(ROUNDS)]
+        row = [f"`{env}`"]
+        for runs in zip(*rounds, strict=True):
+            row.append(f"{median(speed for speed, _ in runs):,.0f}, {len({digest for _, digest in runs})}")
+        rows.append([*row, f"{1 - median(exact[0] / free[0] for exact, free in rounds):.0%}"])
+    header = ["Env", "With a seed: frames/s, distinct results", "With `--deterministic=False`", "Cost"]
     write_section(
         "repeatability",
-        table(["Doom, one seed", "Frames/s in each round", "Distinct results"], rows),
-        f"On {describe_machine()}, the median cost is **{cost:.0%}**.",
+        table(header, rows),
+        f"On {describe_machine()}. Speeds are medians, and the cost is the median over the pairs.",
     )
 
 

@@ -62,7 +62,14 @@ def kept_results(folder: Path) -> list[dict[str, float]]:
 
 def evaluate(run_dir: Path, episodes: int) -> list[float]:
     """The rewards of the latest checkpoint, with sampled actions."""
-    run_command("eval", run_dir, f"--max_num_episodes={episodes}", "--seed=0", "--csv_folder_name=.")
+    run_command(
+        "eval",
+        run_dir,
+        f"--max_num_episodes={episodes}",
+        "--seed=0",
+        "--eval_deterministic=False",
+        "--csv_folder_name=.",
+    )
     with (run_dir / "eval_p0.csv").open() as file:
         return [float(row["reward"]) for row in csv.DictReader(file)]
 
