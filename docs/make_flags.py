@@ -43,7 +43,9 @@ def page() -> str:
             for flag in flags_of(section).values():
                 default = describe_default(flag, tuned if command == "train" else {})[1:-1]
                 shape = argument_shape(flag)["metavar"]
-                choices = f" One of {shape.replace('|', ', ')}." * ("|" in shape and flag.type is not bool)
+                choices = f" One of {shape.replace('|', ', ')}." * (
+                    "|" in shape and flag.type not in (bool, bool | None)
+                )
                 meaning = (flag.help + choices).replace("*", r"\*")
                 lines.append(f"| `--{flag.name}`{f', `{flag.short}`' * bool(flag.short)} | {default} | {meaning} |")
             lines.append("")
