@@ -550,7 +550,7 @@ class PeriodicEvaluationConfig:
     )
     score_episodes: int | None = flag(
         None,
-        "Episodes that the saved agent plays at the end of a run. 0: none. Default: 20, or down to 5 if they are long.",
+        "Episodes that the saved agent plays at the end of a run. 0: none. Default: 5 to 100, by what they cost.",
         at_least=0,
         at_most=1_000_000,
     )

@@ -27,8 +27,9 @@ from sf_core.training.progress import Progress, episode_scalars
 
 log = logging.getLogger(__name__)
 
-FEWEST_EPISODES, MOST_EPISODES = 5, 20
-FREE_STEPS, SHARE_OF_TRAINING = 5000, 0.1  # that scoring may take, whichever is more
+FEWEST_EPISODES, USUAL_EPISODES, MOST_EPISODES = 5, 20, 100
+FREE_STEPS = 5000  # that the usual episodes may take, however short the training
+SHARE_OF_TRAINING = 0.05  # that further episodes may take
 MOST_ENVS_PER_WORKER = 5
 PATIENCE = 4  # times the longest episode of training
 
@@ -37,7 +38,8 @@ def episodes_to_score(wanted: int | None, steps_trained: int, episode_steps: flo
     """Return --score_episodes, or else as many as cost little beside the training."""
     if wanted is not None:
         return wanted
-    affordable = max(FREE_STEPS, SHARE_OF_TRAINING * steps_trained) / (episode_steps or math.inf)
+    length = episode_steps or math.inf
+    affordable = max(min(FREE_STEPS / length, USUAL_EPISODES), SHARE_OF_TRAINING * steps_trained / length)
     return min(max(int(affordable), FEWEST_EPISODES), MOST_EPISODES)
 
 

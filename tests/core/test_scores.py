@@ -36,7 +36,7 @@ def clipped():
 
 def test_the_result_and_the_ranking_are_the_saved_agents(capsys):
     result = train_quickly(Improving, 16_000, stats_avg=10_000)
-    assert result.training_reward < 6.5 < result.mean_reward and result.mean_reward_episodes == 20
+    assert result.training_reward < 6.5 < result.mean_reward and result.mean_reward_episodes == 100
     assert train_quickly(Improving, 16_000, stats_avg=10_000).mean_reward == result.mean_reward
     capsys.readouterr()
     assert sf_core.main(["report", "train_dir"]) == 0
@@ -66,7 +66,7 @@ def test_an_env_whose_episodes_never_end_has_no_score():
 
 @pytest.mark.parametrize(
     ("wanted", "trained", "length", "episodes"),
-    [(None, 1000, 10, 20), (None, 1000, 500, 10), (None, 10**6, 5000, 20), (None, 10, 5000, 5), (3, 10**6, 1, 3)],
+    [(None, 1000, 10, 20), (None, 1000, 500, 10), (None, 10**6, 1000, 50), (None, 10, 5000, 5), (3, 10**6, 1, 3)],
 )
 def test_long_episodes_are_scored_fewer_times(wanted, trained, length, episodes):
     assert episodes_to_score(wanted, trained, length) == episodes
