@@ -3,13 +3,15 @@
 import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.distributed.rendezvous import StoreAddress
+from sf_core.envs.episodes import Episode
 from sf_core.process_state import environment_variable
 from sf_core.processes.cpus import wake_without_preempting
 from sf_core.processes.messages import Report
@@ -19,14 +21,14 @@ from sf_core.training.listener import RunnerListener, Send
 from sf_core.training.progress import Progress
 from sf_core.workers.learner import LearnerWorker
 from sf_core.workers.learner_listener import LearnerListener
-from sf_core.workers.messages import ForLearner, Sampled
+from sf_core.workers.messages import ForLearner, Sampled, Updated
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 @dataclass(frozen=True)
 class ShareStats(ForLearner):
-    """Tell the other ranks what this one has sampled."""
+    """Tell the other ranks what this one has sampled for one update."""
 
     sampled: Sampled
 
@@ -38,7 +40,7 @@ class RequestStop(ForLearner):
 
 @dataclass(frozen=True)
 class RanksSynced(Report):
-    """What all ranks have sampled since their learners last synchronised."""
+    """What all ranks have sampled for the updates that each has now told of."""
 
     sampled: Sampled
     stopping: bool  # whether any has asked to end the run
@@ -49,17 +51,23 @@ class RankListener(RunnerListener):
 
     def __init__(self, progress: Progress, send: Send) -> None:
         self._progress, self._send, self._stopping = progress, send, False
+        self._unshared: list[Sampled] = []
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
         match report:
             case Sampled():
-                self._send(ShareStats(0, report))
+                self._unshared.append(report)
                 return True
             case RanksSynced(sampled, stopping):
                 self._progress.record_sampling(sampled)
                 self._stopping = stopping
                 self._progress.stop_requested |= stopping
         return False
+
+    def on_update(self, report: Updated) -> None:
+        own, self._unshared = self._unshared, []
+        sampled = Sampled(sum(each.steps for each in own), [episode for each in own for episode in each.episodes])
+        self._send(ShareStats(0, sampled))
 
     def can_stop(self) -> bool:
         if self._stopping or self._progress.step_budget_spent:  # all ranks count the same frames
@@ -68,12 +76,34 @@ class RankListener(RunnerListener):
         return False
 
 
+class ScorePool:
+    """Joins the ranks' samples update by update, so that a rank whose report is late still has its share of a score."""
+
+    def __init__(self, ranks: int) -> None:
+        self._waiting: list[deque[Sampled]] = [deque() for _ in range(ranks)]
+
+    def add(self, rank: int, updates: Iterable[Sampled]) -> None:
+        self._waiting[rank] += updates
+
+    def take(self) -> Sampled:
+        """Return what was sampled for the updates that every rank has told of."""
+        steps, episodes = 0, list[Episode]()
+        while all(self._waiting):
+            update = [own.popleft() for own in self._waiting]
+            steps += sum(own.steps for own in update)
+            # Interleaved from the newest back, so that a window of recent episodes holds some of every rank's.
+            rows = itertools.zip_longest(*(reversed(own.episodes) for own in update))
+            episodes += reversed([episode for row in rows for episode in row if episode])
+        return Sampled(steps, episodes)
+
+
 class RankLearner(LearnerListener):
     """The learner's side: it joins the process group, starts from rank 0's state and exchanges the scores."""
 
     def __init__(self, learner: LearnerWorker, store_address: StoreAddress) -> None:
         self._learner, self._address = learner, store_address
         self._unshared: list[Sampled] = []
+        self._pool = ScorePool(store_address.rank.size)
         self._wants_to_stop = self._stopping = False
 
     def on_start(self) -> Iterator[str]:
@@ -120,11 +150,9 @@ class RankLearner(LearnerListener):
             stats["ranks_realigned"] = float(realigned)
 
     def _synchronize(self) -> None:
-        own, self._unshared = self._unshared, []
-        sampled = sum(each.steps for each in own), [episode for each in own for episode in each.episodes]
-        steps, episodes, wishes = zip(*self._ranks.exchange([*sampled, self._wants_to_stop]), strict=True)
-        # Interleaved from the newest back, so that a window of recent episodes holds some of every rank's.
-        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*map(reversed, episodes)))
+        own, self._unshared = [(each.steps, each.episodes) for each in self._unshared], []
+        shared, wishes = zip(*self._ranks.exchange([own, self._wants_to_stop]), strict=True)
+        for rank, updates in enumerate(shared):
+            self._pool.add(rank, (Sampled(steps, episodes) for steps, episodes in updates))
         self._stopping = any(wishes)
-        pooled = Sampled(sum(steps), [each for each in interleaved if each][::-1])
-        self._learner.event_loop.report(RanksSynced(pooled, self._stopping))
+        self._learner.event_loop.report(RanksSynced(self._pool.take(), self._stopping))

@@ -122,10 +122,10 @@ class Runner:
             callback, self._callback = self._callback, None  # one that raises is not called again
             callback(self._callback_views[report.policy])
             self._callback = callback
-        for name in sorted(self._unrepeated):
+        if self._unrepeated:
             raise UsageError(
-                f"The run had called its envs' {name} with arguments that cannot be saved. Have the callback make "
-                "that call again at its first update, or start a new run with --warm_start."
+                f"The run had called its envs' {min(self._unrepeated)} with arguments that cannot be saved. Have the "
+                "callback make that call again at its first update, or start a new run with --warm_start."
             )
         progress.new_episodes.clear()
         self._records.after_update(report.policy)

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import joined_batch
+import numpy as np
 import pytest
 import torch
 from running import (
@@ -26,7 +27,9 @@ from running import (
 )
 from torch.testing import assert_close
 
+from sf_core.distributed.sync import ScorePool
 from sf_core.processes.cpus import Cpus
+from sf_core.workers.messages import Sampled
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +79,20 @@ def test_a_run_moves_from_one_rank_to_two_without_a_shared_disk_and_back(recall_
 
     assert run_command("train", **flags | {"train_for_env_steps": after["env_steps"] + 1}, serial_mode=True) == 0
     assert checkpoints()[-1]["train_step"] == after["train_step"] + 1
+
+
+def test_the_pooled_episodes_do_not_depend_on_when_each_rank_reports():
+    def update(*rewards):
+        return Sampled(10, [{"reward": reward} for reward in rewards])
+
+    for seed in range(20):
+        pool, pooled = ScorePool(2), []
+        left = [[update(1, 2), update(3), update(4, 5)], [update(-1), update(), update(-2, -3)]]
+        for rank in np.random.default_rng(seed).permutation([0, 0, 0, 1, 1, 1]):
+            pool.add(rank, [left[rank].pop(0)])
+            pooled.append(pool.take())
+        assert [each["reward"] for part in pooled for each in part.episodes] == [1, -1, 2, 3, -2, 4, -3, 5]
+        assert sum(part.steps for part in pooled) == 60
 
 
 def test_a_stuck_rank_ends_the_other_in_the_stated_time_with_a_checkpoint(start_rank):
