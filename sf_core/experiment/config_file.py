@@ -1,5 +1,6 @@
 """Config files, and expanding --config and --experiment_dir into the flags that they stand for."""
 
+import contextlib
 import json
 import os
 import re
@@ -17,9 +18,8 @@ from sf_core.config.sources import SourcesConfig
 from sf_core.config.sweep import SEARCH_SECTIONS, SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_options
 from sf_core.errors import UsageError, did_you_mean
-from sf_core.experiment.atomic import writing
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.settings_files import parse_toml, read_settings_file
+from sf_core.experiment.settings_files import parse_toml, read_settings_file, write_settings_file
 
 Flags = dict[str, Any]
 
@@ -65,9 +65,11 @@ def write_config_file(path: Path, flags: Mapping[str, Any], comment: str) -> Non
         value = "None" if value is None else json.dumps(value) if isinstance(value, dict) else value
         return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
-    lines = [f"# {' '.join(comment.split())}", *(f"{name} = {written(value)}" for name, value in flags.items())]
-    with writing(path, "Make room on that disk.") as temporary:
-        temporary.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    def as_toml(values: Flags) -> str:
+        lines = [f"{name} = {written(value)}" for name, value in values.items()]
+        return "\n".join([f"# {' '.join(comment.split())}", *lines])
+
+    write_settings_file(path, dict(flags), as_toml)
 
 
 def location_of(path: Path) -> Flags:
@@ -94,11 +96,20 @@ def _take(name: str, flags: Flags) -> str:
     return "" if value is None else str(getattr(build_section(SourcesConfig, {name: value}), name))
 
 
+def _parse(text: str) -> Flags:
+    """Parse TOML, and also an env's arguments that it holds as JSON, so that the files of their arrays are found."""
+    values = parse_toml(text)
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # the flag reads any other form
+            values[name] = dict(json.loads(values[name]).items())
+    return values
+
+
 def _read(path: Path, own: dict[str, Flag]) -> Flags:
     """Check every key and value of a config file, and return those of the command's `own` flags."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Name a TOML file of flags, or give them as --name=value.")
-    written = read_settings_file(path, parse_toml)
+    written = read_settings_file(path, _parse)
     known = flags_of(*OTHER_SECTIONS, *training_sections(), SourcesConfig) | own
     for name, value in written.items():
         if name == "config":

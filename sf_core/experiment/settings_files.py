@@ -58,8 +58,12 @@ def parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text)
 
 
-def write_settings_file(path: Path, values: dict[str, Any]) -> None:
-    """Write JSON atomically, unless it would exceed the limits on reading it back."""
+def _as_json(values: dict[str, Any]) -> str:
+    return json.dumps(values, indent=2)
+
+
+def write_settings_file(path: Path, values: dict[str, Any], as_text: Callable[[Any], str] = _as_json) -> None:
+    """Write a text file atomically, unless it would exceed the limits on reading it back."""
     arrays: dict[str, bytes] = {}
 
     def set_aside(array: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +76,7 @@ def write_settings_file(path: Path, values: dict[str, Any]) -> None:
 
     try:
         check_nesting(values)
-        text = json.dumps(_map_arrays(set_aside, values), indent=2) + "\n"
+        text = as_text(_map_arrays(set_aside, values)) + "\n"
         check_size("it would take", len(text), MOST_CONFIG_BYTES)
         check_size("its arrays would take", sum(map(len, arrays.values())), MOST_ARRAY_BYTES)
     except LimitExceeded as limit:
