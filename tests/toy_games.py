@@ -103,6 +103,27 @@ class Secrets(Turns):
         return self.moves == 5
 
 
+class Salaries(Turns):
+    """Each moves twice. The first is paid 3 for a move, and the second 5."""
+
+    metadata, render_mode = {"is_parallelizable": True}, None
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def begin(self):
+        pass
+
+    def observe(self, agent):
+        return 0
+
+    def move(self, agent, action):
+        self.rewards[agent] = {"first": 3, "second": 5}[agent]
+        return self.moves == 4
+
+
 class Nim(Turns):
     """Take 1 or 2 of 7 stones; the last one wins. The first player wins by leaving multiples of 3."""
 

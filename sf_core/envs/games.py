@@ -8,6 +8,7 @@ import numpy as np
 
 from sf_core.envs.adapters import agent_count
 from sf_core.envs.infos import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS, first_of, is_list_of_infos
+from sf_core.envs.own_returns import is_pettingzoo
 from sf_core.envs.wrappers import layers_of
 from sf_core.errors import EnvFault
 
@@ -177,8 +178,8 @@ class ListGame(Game):
 def is_game(env: Any) -> bool:
     """Return whether the env is multi-agent, not a single env or a batch of them. It may reset the env to tell."""
     holders, count = (env, getattr(env, "unwrapped", env)), agent_count(env)
-    if hasattr(env, "possible_agents") or count is None:
-        return hasattr(env, "possible_agents")
+    if is_pettingzoo(env) or count is None:
+        return is_pettingzoo(env)
     declared = next((holder.is_multiagent for holder in holders if hasattr(holder, "is_multiagent")), None)
     result = env.reset(seed=0)
     observations, infos = result if isinstance(result, tuple) and len(result) == 2 else ([], None)
@@ -192,7 +193,7 @@ def is_game(env: Any) -> bool:
 
 def as_game(env: Any) -> Game:
     """Wrap a multi-agent env in the `Game` for its API."""
-    if hasattr(env, "possible_agents"):
+    if is_pettingzoo(env):
         return (TurnBasedGame if hasattr(env, "last") else ParallelGame)(env, list(env.possible_agents))
     return ListGame(env, list(range(agent_count(env) or 1)))
 

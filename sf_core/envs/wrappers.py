@@ -12,9 +12,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 
-from sf_core.envs.infos import OWN_RETURN
+from sf_core.envs.own_returns import is_pettingzoo, report_own_returns
 from sf_core.errors import UsageError
 
 # The attributes in which wrappers keep the env that they wrap.
@@ -32,7 +32,6 @@ TRANSFORMS: dict[str, tuple[type, ...]] = {
         *(wrappers.ClipReward, wrappers.vector.ClipReward),
     ),
 }
-CHANGE_REWARDS = (gym.RewardWrapper, VectorRewardWrapper, *NORMALIZERS["normalize_returns"])
 RECORD_SCORES = ("RecordEpisodeStatistics", "Monitor")  # by convention, the env's own rewards are what these see
 
 
@@ -71,66 +70,41 @@ def adapted(env: Any, normalizing_flags: Collection[str] | None, own: Any = None
     if normalizing_flags is not None:
         _turn_off_normalizers(chain, normalizing_flags)
 
+    layers = list(itertools.takewhile(is_pettingzoo, layers_of(env))) or chain
     inner = [
-        depth
-        for depth, (wrapper, layer) in enumerate(itertools.pairwise(chain), 1)
-        if isinstance(wrapper, CHANGE_REWARDS)
-        or layer is own
-        or (depth > 1 and type(wrapper).__name__ in RECORD_SCORES)
+        layer
+        for depth, (wrapper, layer) in enumerate(itertools.pairwise(layers))
+        if _changes_rewards(wrapper) or layer is own or (depth and type(wrapper).__name__ in RECORD_SCORES)
     ]
     if inner:
-        _OwnReturn(chain[0], chain[max(inner)])
+        report_own_returns(layers[0], inner[-1])
     return chain[0]
 
 
-class StepMeter:
-    """Counts the steps of one layer of an env, and adds up its rewards."""
-
-    def __init__(self, layer: Any) -> None:
-        self.steps = 0
-        self.rewards: Any = 0.0
-        self._step, layer.step = layer.step, self.step
-
-    def step(self, action: Any) -> Any:
-        result = self._step(action)
-        self.steps, self.rewards = self.steps + 1, self.rewards + result[1]
-        return result
-
-
-class _OwnReturn:
-    """Puts the return of the layer `inner` in the last info of each episode of `outer`."""
-
-    def __init__(self, outer: Any, inner: Any) -> None:
-        self._meter, self._is_vector = StepMeter(inner), isinstance(outer, VectorWrapper)
-        self._step, outer.step = outer.step, self.step
-        self._reset, outer.reset = outer.reset, self.reset
-
-    def reset(self, **arguments: Any) -> Any:
-        result = self._reset(**arguments)
-        self._meter.rewards = self._meter.rewards * ~np.asarray(
-            (arguments.get("options") or {}).get("reset_mask", True)
-        )
-        return result
-
-    def step(self, action: Any) -> Any:
-        *results, terminated, truncated, info = self._step(action)
-        ended = terminated | truncated if self._is_vector else terminated or truncated
-        if self._is_vector and ended.any():
-            info.get("final_info", info).setdefault(OWN_RETURN, self._meter.rewards)  # a copy's own wrapper is deeper
-            self._meter.rewards = self._meter.rewards * ~ended
-        elif not self._is_vector and ended:
-            info = {**info, OWN_RETURN: self._meter.rewards}
-        return *results, terminated, truncated, info
+def _changes_rewards(wrapper: Any) -> bool:
+    """Judge by the class, or by its name, since PettingZoo and SuperSuit have no base class for such wrappers."""
+    return isinstance(wrapper, gym.RewardWrapper | VectorRewardWrapper) or "reward" in type(wrapper).__name__.lower()
 
 
 def _with_adapted_copies(env: Any, normalizing_flags: Collection[str] | None) -> Any:
-    if isinstance(env, SyncVectorEnv):
-        env.envs = [adapted(copy, normalizing_flags) for copy in env.envs]
-    elif isinstance(env, AsyncVectorEnv) and any(word in env.call("__str__")[0] for word in ("Normalize", "Reward")):
+    if isinstance(env, AsyncVectorEnv) and _may_need_adapting(env):
         env.close()  # its copies are in other processes, so they are made again
         makers = [functools.partial(_make_adapted, make, normalizing_flags) for make in env.env_fns]
         return AsyncVectorEnv(makers, env.shared_memory, env.copy, autoreset_mode=env.autoreset_mode)
+    held = vars(env) if isinstance(env, VectorEnv) else {}
+    if isinstance(env, SyncVectorEnv):
+        env.envs = [adapted(copy, normalizing_flags) for copy in env.envs]
+    elif "vec_envs" in held:  # this and the next are SuperSuit's
+        env.vec_envs = [adapted(copy, normalizing_flags) for copy in env.vec_envs]
+    elif "par_env" in held:
+        env.par_env = adapted(env.par_env, normalizing_flags)
     return env
+
+
+def _may_need_adapting(env: AsyncVectorEnv) -> bool:
+    names = env.call("__str__")[0].lower()
+    words = ("reward", "normalize", *map(str.lower, RECORD_SCORES))
+    return any(word in names for word in words) or env.call("has_wrapper_attr", "reward")[0]
 
 
 def _make_adapted(make: Callable[[], Any], normalizing_flags: Collection[str] | None) -> Any:

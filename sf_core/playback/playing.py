@@ -10,7 +10,7 @@ import numpy as np
 
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
-from sf_core.envs.wrappers import StepMeter, chain_of
+from sf_core.envs.wrappers import chain_of
 from sf_core.experiment.players import Players
 from sf_core.experiment.scores import IF_ENDLESS
 from sf_core.playback.frames import as_rgb
@@ -27,6 +27,18 @@ class Screen(Protocol):
     def show(self, frame: np.ndarray) -> None: ...
 
 
+class _StepCounter:
+    """Counts the steps of one layer of an env."""
+
+    def __init__(self, layer: Any) -> None:
+        self.steps = 0
+        self._step, layer.step = layer.step, self.step
+
+    def step(self, action: Any) -> Any:
+        self.steps += 1
+        return self._step(action)
+
+
 class Shown:
     """An env wrapper that sends the rendered frames to a screen after each step, and so before any reset.
 
@@ -35,7 +47,7 @@ class Shown:
 
     def __init__(self, env: Any, screen: Screen) -> None:
         self.env, self._screen = env, screen
-        self._ticks = StepMeter(chain[-1]) if len(chain := chain_of(env)) > 1 else None
+        self._ticks = _StepCounter(chain[-1]) if len(chain := chain_of(env)) > 1 else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)

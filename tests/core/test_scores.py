@@ -8,9 +8,13 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import wrappers
+from pettingzoo.utils import conversions
+from pettingzoo.utils.wrappers import ClipRewardParallelV1, ClipRewardV1
 from running import RUN, checkpoints, curve, run_command, train_quickly
 from toy_envs import Wage
+from toy_games import Relay, Salaries
 
 import sf_core
 from sf_core.experiment.summaries import Summaries, event_files, read_events
@@ -28,6 +32,38 @@ class Bonus(gym.Wrapper):
     def step(self, action):
         obs, reward, *rest = self.env.step(action)
         return obs, reward + 100, *rest
+
+
+class Halved(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward / 2
+
+
+class scale_rewards(gym.Wrapper):
+    """As SuperSuit's are: a plain wrapper, of one env or of several agents, that only its name gives away."""
+
+    def step(self, action):
+        obs, rewards, *rest = self.env.step(action)
+        return obs, [10 * each for each in rewards] if isinstance(rewards, list) else 10 * rewards, *rest
+
+
+class Wages(Wage):
+    """Two agents that reset themselves, as Sample Factory's do. `form` makes lists, or a batch's arrays or tensors."""
+
+    num_agents = 2
+
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.infos = form, [{}, {}] if form is list else {}
+        vars(self).update({} if form is list else {"num_envs": 2})
+
+    def reset(self, *, seed=None, options=None):
+        return self.form([super().reset(seed=seed)[0].tolist()] * 2), self.infos
+
+    def step(self, actions):
+        _, pay, ended, *_ = super().step(0)
+        obs = self.reset()[0] if ended else self.form([[0.0]] * 2)
+        return obs, self.form([pay] * 2), self.form([ended] * 2), self.form([False] * 2), self.infos
 
 
 def clipped():
@@ -90,12 +126,61 @@ def test_long_episodes_are_scored_fewer_times(wanted, trained, length, episodes)
         ),
         (lambda: gym.vector.SyncVectorEnv([clipped] * 4, autoreset_mode="Disabled"), {}, 7),
         (lambda: gym.vector.AsyncVectorEnv([clipped] * 2), {"num_envs_per_worker": 1}, 7),
+        (lambda: gym.vector.AsyncVectorEnv([lambda: Halved(Wage())] * 2), {"num_envs_per_worker": 1}, 10.5),
+        (lambda: scale_rewards(Wage()), {}, 210),
+        (lambda: scale_rewards(Wages(list)), {}, 210),
+        (lambda: scale_rewards(Wages(np.array)), {}, 210),
+        (lambda: scale_rewards(Wages(torch.tensor)), {}, 210),
     ],
 )
 def test_rewards_that_are_changed_for_learning_change_no_score(env, flags, shaped):
     result = train_quickly(env, 1024, **flags)
     assert result.mean_reward == result.training_reward == 21
     assert curve("score/shaped_reward") == [pytest.approx(shaped)]
+
+
+@pytest.mark.parametrize(
+    ("env", "flags", "returns"),
+    [
+        (lambda: ClipRewardParallelV1(Relay()), {}, {(2, 2), (10, 5), (27, 9), (16, 4)}),
+        (
+            Relay,
+            {"env_wrappers": ["pettingzoo.utils.wrappers:ClipRewardParallelV1"]},
+            {(2, 2), (10, 5), (27, 9), (16, 4)},
+        ),
+        (lambda: ClipRewardV1(Salaries()), {}, {(6, 2), (10, 2)}),
+        (lambda: conversions.turn_based_aec_to_parallel(ClipRewardV1(Salaries())), {}, {(6, 2), (10, 2)}),
+        (lambda: conversions.aec_to_parallel(ClipRewardV1(Salaries())), {}, {(6, 2), (10, 2)}),
+        (
+            lambda: ClipRewardV1(conversions.parallel_to_aec(conversions.aec_to_parallel(Salaries()))),
+            {},
+            {(6, 2), (10, 2)},
+        ),
+        (
+            lambda: conversions.parallel_to_aec(ClipRewardParallelV1(conversions.aec_to_parallel(Salaries()))),
+            {},
+            {(6, 2), (10, 2)},
+        ),
+    ],
+)
+def test_each_agent_of_a_game_is_scored_beneath_its_reward_wrappers(env, flags, returns):
+    result = train_quickly(env, 1024, **flags)
+    scores, shaped = zip(*returns, strict=True)
+    assert (result.mean_reward, curve("score/shaped_reward")) == (np.mean(scores), [np.mean(shaped)])
+    assert (curve("reward/reward_min")[-1], curve("reward/reward_max")[-1]) == (min(scores), max(scores))
+
+
+def test_many_workers_draw_the_curve_of_the_mean_episode():
+    class Lottery(Wage):
+        def reset(self, *, seed=None, options=None):
+            result = super().reset(seed=seed)
+            self.length = self.np_random.choice([2, 40])
+            return result
+
+    flags = {"num_workers": 4, "num_envs_per_worker": 32, "stats_avg": 128, "decorrelate_envs_on_one_worker": False}
+    train_quickly(Lottery, 12_000, serial_mode=False, num_epochs=1, **flags)
+    # The mean length is 21, with a standard error of 1.7. Those that end first have a length of 2.
+    assert len(lengths := curve("len/len")) > 10 and min(lengths) > 14 and max(lengths) < 28
 
 
 def test_ales_vector_env_is_scored_in_points_and_learned_from_in_signs():
