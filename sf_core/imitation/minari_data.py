@@ -15,7 +15,7 @@ from gymnasium import Space
 
 from sf_core.envs.demonstrations import RecordedEpisode, Recording
 from sf_core.envs.leaves import leaves
-from sf_core.errors import UsageError
+from sf_core.errors import UsageError, describe_os_error
 from sf_core.experiment.atomic import writing_errors
 from sf_core.experiment.limits import check_size
 from sf_core.extras import require_extra
@@ -99,8 +99,8 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except ImportError as error:
         raise UsageError(f"{folder} is in a format that needs another package: {error}.") from None
-    except PermissionError:
-        raise UsageError(f"{folder} cannot be read: Permission denied. Get the right to read it.") from None
+    except PermissionError as error:
+        raise UsageError(f"{folder} cannot be read: {describe_os_error(error, 'Get the right to read it.')}") from None
     except MemoryError:
         raise UsageError(f"{folder} does not fit in memory. Free some, or use a smaller data set.") from None
     except Exception as error:  # damage can surface as nearly any error

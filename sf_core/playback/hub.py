@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
@@ -157,35 +157,32 @@ def download(repository: str, choose: Callable[[list[str]], Collection[str]]) ->
 
     Return their paths in the client's cache, keyed by their paths in the repository.
     """
-    api = HfApi()
+    api, action, advice = HfApi(), f"Downloading {repository}", "Run `hf auth login` with a token that may read it."
 
+    @_explaining_absence(repository)
     def list_files() -> tuple[str | None, list[str]]:
         commit = api.model_info(repository).sha
         return commit, api.list_repo_files(repository, revision=commit)
 
-    def attempt(call: Callable[[], Result], seconds: float | None = None) -> Result:
-        def explained() -> Result:
-            try:
-                return call()
-            except GatedRepoError:
-                raise UsageError(
-                    f"{repository} is gated. Ask for access on its page, and run `hf auth login`."
-                ) from None
-            except RepositoryNotFoundError:  # the Hub does not tell a private one from a missing one
-                raise UsageError(
-                    f"There is no {repository} on the Hub, or it is private. Check the name, or run `hf auth login`."
-                ) from None
+    @_explaining_absence(repository)
+    def fetch() -> dict[str, Path]:
+        return {name: Path(api.hf_hub_download(repository, name, revision=commit)) for name in chosen}
 
-        return _attempt(
-            f"Downloading {repository}", explained, seconds, "Run `hf auth login` with a token that may read it."
-        )
-
-    commit, names = attempt(list_files)
+    commit, names = _attempt(action, list_files, advice=advice)
     chosen = choose(names)
-    # The client times out a transfer by itself.
-    return attempt(
-        lambda: {name: Path(api.hf_hub_download(repository, name, revision=commit)) for name in chosen}, math.inf
-    )
+    return _attempt(action, fetch, math.inf, advice)  # the client times out a transfer by itself
+
+
+@contextlib.contextmanager
+def _explaining_absence(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError:
+        raise UsageError(f"{repository} is gated. Ask for access on its page, and run `hf auth login`.") from None
+    except RepositoryNotFoundError:  # the Hub does not tell a private one from a missing one
+        raise UsageError(
+            f"There is no {repository} on the Hub, or it is private. Check the name, or run `hf auth login`."
+        ) from None
 
 
 def _attempt(

@@ -10,7 +10,7 @@ import numpy as np
 
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import RunError
+from sf_core.errors import RunError, describe_os_error
 from sf_core.experiment.atomic import writing
 from sf_core.learning.batcher import Batch
 
@@ -127,7 +127,9 @@ class ReplayBuffer:
             if not np.isfinite([(numbers := steps.view(np.float32)).min(), numbers.max()]).all():
                 raise ValueError("it holds numbers that are not finite")
         except OSError as error:  # the file may be sound, so the run must not go on without it
-            raise RunError(f"Cannot read {path}: {error.strerror}. Put that right, or delete the file.") from None
+            raise RunError(
+                f"Cannot read {path}: {describe_os_error(error, 'Put that right, or delete the file.')}"
+            ) from None
         except Exception as error:  # damage can surface as nearly any error
             log.warning("%s cannot be loaded (%s). It is kept as %s.", path, error, f"{path.stem}.damaged")
             path.replace(path.with_suffix(".damaged"))
