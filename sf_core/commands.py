@@ -98,8 +98,7 @@ def _train_in_own_folder(
 
         return probe_identity(settings, user_code(code), signals)
 
-    is_main = rendezvous.rank.is_main
-    has_code = any(callable(value) for keyword, value in code.items() if keyword not in ("callback", "eval_env"))
+    is_main, has_code = rendezvous.rank.is_main, _has_code(code)
     name = choose_experiment(flags, has_code, identify) if is_main else build_section(LocationConfig, flags).experiment
     while True:
         named = flags | {"experiment": name}
@@ -114,13 +113,26 @@ def _train_in_own_folder(
                 raise
 
 
+def _has_code(code: Code) -> bool:
+    """Return whether a command passes an env or a part of the model as code, which no flag then describes."""
+    return any(callable(value) for keyword, value in code.items() if keyword not in ("callback", "eval_env"))
+
+
 def clone_with(flags: Flags, code: Code) -> CloneResult:
     wanted = build_section(CloneConfig, flags)
-    settings = load_settings({name: value for name, value in flags.items() if name not in flags_of(CloneConfig)})
+    flags = {name: value for name, value in flags.items() if name not in flags_of(CloneConfig)}
 
-    from sf_core.imitation.clone import run_cloning
+    @functools.cache
+    def identify(free_name: str) -> Identity:
+        settings = load_settings(flags | {"experiment": free_name})
+        from sf_core.imitation.clone import probed
 
-    with silenced(settings.config.console.hides_log):
+        return probed(settings, user_code(code))[0].identity
+
+    with silenced(build_section(ConsoleConfig, flags).hides_log):
+        settings = load_settings(flags | {"experiment": choose_experiment(flags, _has_code(code), identify)})
+        from sf_core.imitation.clone import run_cloning
+
         return run_cloning(settings, wanted, user_code(code))
 
 

@@ -13,6 +13,7 @@ from sf_core.errors import UsageError, did_you_mean
 from sf_core.extras import require_extra
 
 DEFAULT_SIZE = 64
+UNLIKE_SINGLE = "unlike_single"  # in a pool's metadata: whether it observes other values than Gymnasium's env
 
 
 class Pool(VectorEnv):
@@ -42,7 +43,8 @@ class Pool(VectorEnv):
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's own bounds, which users cannot change
             self.single_observation_space = self._pool.observation_space
             self.single_action_space = self._pool.action_space
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        lacks_contacts = bool(observes_contacts and not arguments.get("post_constraint"))
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, UNLIKE_SINGLE: lacks_contacts}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         observation, info = self._pool.reset()

@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from sf_core.envs.leaves import check_fixed_size
 from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
 from sf_core.envs.observations import MASK_KEY, ObjectField
 from sf_core.envs.plain_spaces import from_plain, to_plain
+from sf_core.envs.pools import UNLIKE_SINGLE
 from sf_core.envs.signature import hash_of_code, signature_of
 from sf_core.envs.spec import AgentSpec, EnvSpec
 from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
@@ -66,7 +68,9 @@ def probe_env(
                 signature=signature,
                 uses_mujoco=_uses_mujoco(env),
                 code_hash=hash_of_code(*map(type, layers_of(env))),
-                varying_text_keys=() if spec.agents else _varying_text(env, keys),
+                varying_text_keys=_varying_text_in_game(as_game(env), keys)
+                if spec.agents
+                else _varying_text(env, keys),
             )
         spec = _with_second_copy_tried(make_env, spec, device) if counts_copies else spec
     except EnvFault as fault:
@@ -100,6 +104,26 @@ def _varying_text(env: Any, keys: ObservationKeys) -> tuple[str, ...]:
             for key, texts in seen.items():
                 texts.update(map(str, np.ravel(observation[key])))
     return tuple(key for key, texts in seen.items() if len(texts) > 1)
+
+
+def _varying_text_in_game(game: Game, keys: ObservationKeys) -> tuple[str, ...]:
+    """Do the same for the first observations of a game. Text that only differs from agent to agent does not count."""
+    ignored = [keys.ignored_in(game.space("observation_space", agent)) for agent in game.agents]
+    seen: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for seed in range(TEXT_EPISODES if any(ignored) else 0):
+        for agent_index, (observation, _) in game.reset(seed).items():
+            for key in ignored[agent_index]:
+                seen[agent_index, key].add(str(observation[key]))
+    return tuple(dict.fromkeys(key for (_, key), texts in seen.items() if len(texts) > 1))
+
+
+def check_text_is_constant(spec: EnvSpec) -> None:
+    """Refuse to train a new agent that would be blind to text that varies, such as a mission."""
+    if spec.varying_text_keys:
+        raise UsageError(
+            f"Observation {spec.varying_text_keys[0]!r} is text that varies, and the agent cannot read it. Turn it "
+            "into numbers with a wrapper, or name the other keys in --obs_keys to train without it."
+        )
 
 
 def _uses_mujoco(env: Any) -> bool:
@@ -165,7 +189,8 @@ def _checked_space(name: str, space: Any, keys: ObservationKeys) -> spaces.Space
 def _spec_of(env: Any, both: Sequence[spaces.Space]) -> EnvSpec:
     metadata = getattr(env, "metadata", None) or {}
     can_draw = bool({"rgb_array", "rgb_array_list"} & set(metadata.get("render_modes") or ()))
-    return EnvSpec(both[0], both[1], metadata.get("frameskip", 1), can_draw=can_draw)
+    unlike_single = metadata.get(UNLIKE_SINGLE, False)
+    return EnvSpec(both[0], both[1], metadata.get("frameskip", 1), can_draw=can_draw, unlike_single=unlike_single)
 
 
 def _default_shaping(env: Any) -> Any:

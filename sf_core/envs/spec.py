@@ -47,6 +47,7 @@ class EnvSpec:
     varying_text_keys: tuple[str, ...] = ()  # text that the model cannot read, and that is not always the same
     copies_differ: bool = False  # in their signatures, as when each draws an argument at random
     uses_mujoco: bool = False
+    unlike_single: bool = False  # whether this batched env fills the single env's spaces with other values
     has_one_copy: bool = False  # whether a second env cannot be built beside the first
 
     def __post_init__(self) -> None:

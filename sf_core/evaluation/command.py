@@ -69,7 +69,7 @@ def run_evaluation(
         players, seed = load_players(settings, wanted, spec, code.custom), seed_or_random(wanted.seed)
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
         sizes = wanted.num_workers or Cpus.detect().usable, wanted.num_envs_per_worker
-        setup = EvaluationSetup(make_env, spec, [], None, config.evaluation.eval_deterministic, str(device))
+        setup = EvaluationSetup(make_env, spec, config.evaluation.eval_deterministic, str(device))
         work = Work(count, *((1, 1) if is_alone or spec.has_one_copy else sizes), seed)
         episodes = play(setup, players, work, device, silence_limit, signals)
 

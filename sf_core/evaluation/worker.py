@@ -27,12 +27,12 @@ class EvaluationSetup:
 
     make_env: CloudpickledEnvFactory
     spec: EnvSpec
-    models: list[ModelFactory | None]  # None plays at random
-    assignment: PlayerAssignment | None
     deterministic: bool
     env_device: str
     patience: float = math.inf  # the steps without an episode's end, after which it gives up
     most_faults: int = 0  # of envs, which are then rebuilt
+    models: Sequence[ModelFactory | None] = ()  # None plays at random
+    assignment: PlayerAssignment | None = None
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,14 @@ def chosen_agent(location: LocationConfig) -> Path:
 def env_to_play(probe: Callable[[Any], EnvSpec], options: Any) -> tuple[EnvSpec, Any]:
     """Choose the env to play, and return its spec and options. `probe` reads the spec for given options.
 
-    It is a single env, unless training used a batched env with other spaces. Then it is a batch of one.
+    It is a single env, unless training used a batched env with other spaces or observations. Then it is a batch of one.
     """
     spec = probe(single := for_one_env(options))
-    if (batched := as_batch_of_one(options)) and not spec.fits(batched_spec := probe(batched)):
-        log.info("The single env has other spaces than the batched one of training, so a batch of one is played.")
-        return batched_spec, batched
+    if batched := as_batch_of_one(options):
+        batched_spec = probe(batched)
+        if batched_spec.unlike_single or not spec.fits(batched_spec):
+            log.info("The single env differs from the batched one of training, so a batch of one is played.")
+            return batched_spec, batched
     return spec, single
 
 

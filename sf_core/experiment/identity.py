@@ -24,6 +24,7 @@ from sf_core.config.sections import (
 from sf_core.envs.registry import GYMNASIUM, Env, family_of, is_label, source_of
 from sf_core.envs.signature import hash_of_code
 from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.settings import CODE_KEY, IDENTITY_KEY, read_saved
 
@@ -77,6 +78,21 @@ def kind_of_env(name: str, identity: Identity) -> str:
     return identity.get("env", "").rpartition(" ")[0] or name.rpartition(":")[2]
 
 
+def kind_of_saved_env(saved: Mapping[str, Any]) -> str:
+    return kind_of_env(str(saved.get("env")), saved_identity(saved))
+
+
+def is_made_as_saved(saved: Mapping[str, Any], probe: Callable[[], EnvSpec]) -> bool:
+    """Return whether the env has the arguments and wrappers of a run's env. `probe` is called if it saved them."""
+    signature = saved_identity(saved).get("env", "")
+    return not re.search(r" [0-9a-f]{6}$", signature) or signature == probe().signature
+
+
+def flags_of_the_env(options: type) -> set[str]:
+    """Return the flags that say how the env of training is made, but for its name."""
+    return {"env_wrappers", *flags_of(options)} - {"eval_env_kwargs"}
+
+
 def choose_experiment(typed: Mapping[str, Any], has_code: bool, identify: Callable[[str], Identity]) -> str:
     """Return the folder's name for a command that trains: the one that it gives, its own run's, or a free one.
 
@@ -86,22 +102,36 @@ def choose_experiment(typed: Mapping[str, Any], has_code: bool, identify: Callab
     location, run = build_section(LocationConfig, typed), build_section(RunConfig, typed)
     if "experiment" in typed or not (run.env or run.warm_start):
         return latest_experiment(typed)
-    runs = list(_unnamed_runs(location))
     names = (DEFAULT_EXPERIMENT + f"_{number}" * (number > 1) for number in itertools.count(1))
     free = next(name for name in names if not _is_taken(RunFolder(Path(location.train_dir, name))))
+    resumes, runs = run.restart_behavior == "resume", dict[str, Mapping[str, Any]]()
+    for folder in filter(_is_taken, _unnamed_runs(location)):
+        # One without a config is still being made, or holds bare weights, which any command may train on.
+        if (saved := read_saved(folder)) or (resumes and folder.has_checkpoints):
+            runs[folder.path.name] = saved
+
+    def identity_beside(saved: Mapping[str, Any]) -> Identity:
+        return identify(free) if has_code or any(saved_identity(saved).values()) else {}
+
     # A run of exactly these flags comes before one that had more.
-    for strict, folder in itertools.product((True, False), filter(_is_taken, runs)):
-        saved = read_saved(folder)
-        is_being_made = not saved and not folder.has_checkpoints
-        if is_being_made or (saved and not _has_the_flags(typed, saved, strict)):
-            continue
-        if not (any(saved_identity(saved).values()) or has_code) or not changed_parts(identify(free), saved):
-            return folder.path.name
-    if run.restart_behavior != "resume":
-        return DEFAULT_EXPERIMENT
-    if free != DEFAULT_EXPERIMENT:
+    for strict, (name, saved) in itertools.product((True, False) if resumes else (True,), runs.items()):
+        if (not saved or _has_the_flags(typed, saved, strict)) and not changed_parts(identity_beside(saved), saved):
+            return name
+
+    # Starting again may change the settings, but it never clears another env's agent.
+    of_this_env = [
+        name
+        for name, saved in ({} if resumes else runs).items()
+        if kind_of_saved_env(saved) == kind_of_env(run.env, identity_beside(saved))
+    ]
+    if len(of_this_env) > 1:
+        raise UsageError(
+            f"--restart_behavior={run.restart_behavior} could mean {' or '.join(of_this_env)}, and none has these "
+            "settings. Name one with --experiment."
+        )
+    if not of_this_env and free != DEFAULT_EXPERIMENT:
         log.info(f"The env, its code or the settings differ from those of the earlier runs, so this one is {free}.")
-    return free
+    return of_this_env[0] if of_this_env else free
 
 
 def latest_experiment(typed: Mapping[str, Any]) -> str:
@@ -149,7 +179,7 @@ def _has_the_flags(typed: Mapping[str, Any], saved: Mapping[str, Any], strict: b
     left_out = flags.keys() & saved.get(TYPED_KEY, {}).keys() - now.keys()
     budget = inherited(saved, flags_of(RunConfig)).get("train_for_env_steps", NO_BUDGET)
     if not strict and budget < run.train_for_env_steps != NO_BUDGET:
-        left_out &= {"algo", "env_wrappers", *flags_of(family.options)}
+        left_out &= {"algo", *flags_of_the_env(family.options)}
     return all(earlier[name] in (None, ()) or (name, earlier[name]) == ("algo", PPO) for name in left_out)
 
 

@@ -12,7 +12,15 @@ from sf_core.envs.vector_options import VectorOptions
 from sf_core.errors import UsageError
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.identity import changed_parts, defining_flags, is_same_origin, kind_of_env, saved_identity
+from sf_core.experiment.identity import (
+    changed_parts,
+    defining_flags,
+    flags_of_the_env,
+    is_same_origin,
+    kind_of_env,
+    kind_of_saved_env,
+    saved_identity,
+)
 from sf_core.experiment.settings import TRUSTED_KEY, Settings
 from sf_core.experiment.starting_point import START_AFRESH
 from sf_core.experiment.trust import SIGNATURES_KEY, signatures_of
@@ -20,16 +28,13 @@ from sf_core.experiment.trust import SIGNATURES_KEY, signatures_of
 log = logging.getLogger(__name__)
 
 ENV_CODE, MODEL_CODE = "the env's code", "the model's code"  # these stand among the names of changed flags
+OF_THE_ENV = ("*.npy", "milestones", "superseded")  # in a policy's folder
 OF_THE_BEST = {"save_best_metric", "eval_env", "eval_env_kwargs"}
-
-
-def is_resume(settings: Settings) -> bool:
-    return settings.config.run.restart_behavior == "resume" and settings.folder.has_checkpoints
 
 
 def check_flags(settings: Settings) -> set[str]:
     """Return the flags that a resume gives new values, and refuse those that could not take effect."""
-    if not is_resume(settings):
+    if not settings.is_resume:
         return set()
     changed = changes(settings.config, settings.saved)
     for name, (flag, old, new) in changed.items():
@@ -46,18 +51,19 @@ def check_flags(settings: Settings) -> set[str]:
 
 def check_code(settings: Settings, changed: Collection[str]) -> set[str]:
     """Return which of the user's code a resume changes, and refuse another env or other demonstrations."""
-    if not (is_resume(settings) and settings.saved):
+    if not (settings.is_resume and settings.saved):
         return set()
     run, saved, place = settings.config.run, settings.saved, settings.folder.path
     parts, earlier = changed_parts(settings.identity, saved), saved_identity(saved)
-    then, now = kind_of_env(str(saved.get("env")), earlier), kind_of_env(run.env, settings.identity)
+    then, now = kind_of_saved_env(saved), kind_of_env(run.env, settings.identity)
     if ("env" in changed or "env" in parts) and then != now and not then.startswith("<"):
         raise UsageError(
             f"{place} holds an agent for {then}, not {now}. {START_AFRESH} "
             "Add --warm_start too, to begin with its weights."
         )
     is_comparable = earlier.get("env") and settings.identity["env"]
-    if "env" in parts and is_comparable and not (run.next_stage or _env_flags(settings) & {*changed}):
+    is_asked_for = run.next_stage or not flags_of_the_env(settings.family.options).isdisjoint(changed)
+    if "env" in parts and is_comparable and not is_asked_for:
         raise UsageError(
             f"{place} holds an agent for {then} with other arguments or wrappers. {START_AFRESH} "
             "To train this one on in the changed env, add --next_stage."
@@ -83,16 +89,18 @@ def check_finished_run(settings: Settings, changed: Collection[str]) -> None:
 
 
 def changes_the_env(settings: Settings, changed: Collection[str]) -> bool:
-    return not {*_env_flags(settings) - flags_of(VectorOptions).keys(), ENV_CODE}.isdisjoint(changed)
+    flags = flags_of_the_env(settings.family.options) - flags_of(VectorOptions).keys()
+    return not {*flags, ENV_CODE}.isdisjoint(changed)
 
 
 def close_stage(settings: Settings, changed: Collection[str], policies: int) -> None:
     """If scores now mean something else, keep the agent so far as a run of its own in the folder `stages`.
 
-    The best checkpoint moves there, and so does a replay buffer of another env's steps.
+    The best checkpoint moves there. If the env changes, so do the replay buffer and the checkpoints that are kept for
+    good, which would otherwise be played in an env that they never met.
     """
     folder, saved = settings.folder, settings.saved
-    if not (is_resume(settings) and saved):
+    if not (settings.is_resume and saved):
         return
     has_other_env = changes_the_env(settings, changed)
     evaluates = settings.config.evaluation.eval_every_env_steps > 0
@@ -111,16 +119,13 @@ def close_stage(settings: Settings, changed: Collection[str], policies: int) -> 
     log.info("A new stage begins. The last one's agent and best checkpoint are kept in %s", stage.path)
 
 
-def _keep(store: CheckpointStore, destination: Path, with_experience: bool) -> None:
+def _keep(store: CheckpointStore, destination: Path, has_other_env: bool) -> None:
     destination.mkdir()
     files = store.files()
     for file in [file for file in files if not file.is_best][-1:]:
         shutil.copyfile(file.path, destination / file.path.name)
     for file in (file for file in files if file.is_best):
         file.path.rename(destination / file.path.name)
-    for path in store.directory.glob("*.npy") if with_experience else ():
-        path.rename(destination / path.name)
-
-
-def _env_flags(settings: Settings) -> set[str]:
-    return {"env_wrappers", *flags_of(settings.family.options)} - {"eval_env_kwargs"}
+    for pattern in OF_THE_ENV if has_other_env else ():
+        for path in store.directory.glob(pattern):
+            path.rename(destination / path.name)

@@ -92,6 +92,11 @@ class Settings:
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))
     is_own: bool = True  # whether this user has made every checkpoint that it may resume from
 
+    @property
+    def is_resume(self) -> bool:
+        """Whether training would carry on from a checkpoint in the run's folder."""
+        return self.config.run.restart_behavior == "resume" and self.folder.has_checkpoints
+
     def for_env(self, spec: EnvSpec, custom: "CustomParts | None" = None) -> "Settings":
         """Resolve the config again, adding the defaults that depend on the probed env and on the user's model."""
         of_weights = None if self.saved else self.flags_of_bare_weights()
@@ -253,9 +258,9 @@ def load_settings(
         raise UsageError("A checkpoint's path names an agent to play. To train from it, give it to --warm_start.")
     if purpose == "train" and config.location.policy_index:
         raise UsageError("--policy_index picks a policy to play. To train from one, give its file to --warm_start.")
-    resumes = run.restart_behavior == "resume" and folder.has_checkpoints
-    is_own = not resumes or RUN_ID_KEY in saved.get(TRUSTED_KEY, ())
-    settings = Settings(config, family, folder, typed, saved, defaults, is_own=is_own)
+    settings = Settings(config, family, folder, typed, saved, defaults)
+    if settings.is_resume:
+        settings = dataclasses.replace(settings, is_own=RUN_ID_KEY in saved.get(TRUSTED_KEY, ()))
     if re.fullmatch(r"[0-9a-f]{12}", run_id := str(saved.get(RUN_ID_KEY))):
         settings = dataclasses.replace(settings, run_id=run_id)
     if purpose != "read":

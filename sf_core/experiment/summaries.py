@@ -37,6 +37,9 @@ class Point(NamedTuple):
     wall_time: float
 
 
+Curves = Mapping[str, list[Point]]  # by tag
+
+
 class SummaryWriter(Protocol):
     """Somewhere that a policy's metrics go."""
 
@@ -67,12 +70,8 @@ class Summaries:
         self._add([Event(wall_time=time.time(), step=env_steps + 1, session_log=SessionLog(status=SessionLog.START))])
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
-        events = []
-        for step, group in itertools.groupby(points, lambda point: point[2]):
-            events.append(event := Event(wall_time=time.time(), step=step))
-            for tag, value, _ in group:
-                event.summary.value.add(tag=tag, simple_value=value)
-        self._add(events)
+        by_step = itertools.groupby(points, lambda point: point[2])
+        self._add([scalar_event((point[:2] for point in group), step, time.time()) for step, group in by_step])
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -93,6 +92,14 @@ class Summaries:
             if not self._warned:
                 self._warned = True
                 log.warning("Cannot write to %s: %s. Curves will have a gap.", self._directory, error.strerror)
+
+
+def scalar_event(scalars: Iterable[tuple[str, float]], env_steps: int, wall_time: float) -> Event:
+    """Build the event of some (tag, value) pairs."""
+    event = Event(wall_time=wall_time, step=env_steps)
+    for tag, value in scalars:
+        event.summary.value.add(tag=tag, simple_value=value)
+    return event
 
 
 def event_files(directory: Path) -> list[Path]:
@@ -154,7 +161,7 @@ def tag_of(statistic: str) -> str:
     return f"{statistic}/{statistic}" if statistic in ("reward", "len") else f"policy_stats/avg_{statistic}"
 
 
-def curve_or_failures(curves: Mapping[str, list[Point]], tag: str) -> list[Point]:
+def curve_or_failures(curves: Curves, tag: str) -> list[Point]:
     """Return a curve. A success rate is 0 wherever it has no point, since an env may report only its successes."""
     own = curves.get(tag, [])
     if not (rewards := SUCCESS_TAGS.get(tag)):
@@ -163,7 +170,7 @@ def curve_or_failures(curves: Mapping[str, list[Point]], tag: str) -> list[Point
     return sorted((by_frames | {point.env_steps: point for point in own}).values())
 
 
-def saved_score(curves: Mapping[str, list[Point]], statistic: str) -> Point | None:
+def saved_score(curves: Curves, statistic: str) -> Point | None:
     """Return a statistic of the saved agent, unless it has none, or has been trained since it was scored."""
     points = curve_or_failures(curves, SCORE_PREFIX + statistic)
     trained = max((curve[-1].env_steps for curve in curves.values()), default=0)

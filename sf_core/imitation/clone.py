@@ -15,12 +15,13 @@ from sf_core.config.algorithms import PPO
 from sf_core.config.cloning import CloneConfig, fine_tuning_defaults
 from sf_core.config.resolve import resolve_config
 from sf_core.envs.demonstrations import Demonstration
-from sf_core.envs.probe import probe_env
+from sf_core.envs.probe import check_text_is_constant, probe_env
 from sf_core.envs.seeds import derive_seeds, restoring_torch_generator, seed_or_random
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore
+from sf_core.experiment.identity import identity_of
 from sf_core.experiment.logs import log_to_file
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import START_AFRESH
@@ -43,15 +44,13 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
     folder, run = settings.folder, settings.config.run
     if not (source := code.demonstrations or wanted.demonstrations):
         raise UsageError("Name the data to learn from: sample-forge clone --env=NAME --demonstrations=FOLDER")
-    if run.restart_behavior == "resume" and folder.has_checkpoints:
+    if settings.is_resume:
         raise UsageError(f"{folder.path} already holds an agent, which a clone would replace. {START_AFRESH}")
     if run.warm_start:
         raise UsageError("A clone begins with new weights. Leave out --warm_start.")
     folder.check_fit_for_training()
+    settings, spec = probed(settings, code)
     with restoring_torch_generator():
-        spec = probe_env(settings.env_factory(code.env), settings.config.model)
-        if spec.agents:
-            raise UsageError("clone learns from an env with one agent, and this has several. Wrap it as such an env.")
         settings = _with_clone_defaults(settings.for_env(spec, code.custom), spec, wanted)
         config = settings.config
         spec = spec.for_model(config.model)
@@ -80,6 +79,17 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
             log.info(f"To score it, run: sample-forge eval {place}")
             log.info(f"To improve on it, run: sample-forge train --warm_start={place} --experiment=NAME")
     return CloneResult(folder.path, loss, held_out_loss, signals.received)
+
+
+def probed(settings: Settings, code: UserCode) -> tuple[Settings, EnvSpec]:
+    """Check the env, and return the settings with the identity of the user's code, and the env's spec."""
+    with restoring_torch_generator():
+        spec = probe_env(settings.env_factory(code.env), settings.config.model)
+    if spec.agents:
+        raise UsageError("clone learns from an env with one agent, and this has several. Wrap it as such an env.")
+    check_text_is_constant(spec)
+    identity = identity_of(settings.config.run.env, code.env, spec, code.model_parts)
+    return dataclasses.replace(settings, identity=identity), spec
 
 
 def _with_clone_defaults(settings: Settings, spec: EnvSpec, wanted: CloneConfig) -> Settings:

@@ -3,19 +3,17 @@
 import logging
 import shlex
 import signal
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from sf_core.envs.episodes import SUCCESS
 from sf_core.experiment.checkpoints import CheckpointStore
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import AGE_TAG, SCORE_PREFIX, Point, saved_score, tag_of
+from sf_core.experiment.summaries import AGE_TAG, SCORE_PREFIX, Curves, saved_score, tag_of
 from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.result import TrainResult
 
 log = logging.getLogger(__name__)
-
-Curves = Mapping[str, list[Point]]
 
 NOTABLE_SHARE = 0.1  # of the steps, if they were not learned from
 

@@ -15,6 +15,7 @@ from sf_core.distributed.consistency import agree, check_distinct_gpus, check_su
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.comparison import check_meanings
 from sf_core.envs.demonstrations import Demonstration
+from sf_core.envs.probe import check_text_is_constant
 from sf_core.envs.registry import GYMNASIUM, family_of
 from sf_core.envs.seeds import restoring_torch_generator, seed_or_random
 from sf_core.envs.spec import EnvSpec
@@ -23,14 +24,14 @@ from sf_core.evaluation.worker import EvaluationSetup
 from sf_core.experiment.agent import env_to_play
 from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.identity import identity_of, saved_identity
-from sf_core.experiment.resuming import check_code, check_flags, is_resume
+from sf_core.experiment.resuming import check_code, check_flags
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import StartingPoint, find_starting_point
 from sf_core.imitation.loading import load_demonstrations
 from sf_core.launch.features import Features
 from sf_core.launch.ppo_plan import PPOPlan
 from sf_core.launch.unused_flags import refuse_unused_flags
-from sf_core.launch.validation import check_enough_envs, check_text_is_constant, validate_config
+from sf_core.launch.validation import check_enough_envs, validate_config
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, limited_to, usable_gpus
 from sf_core.native.choice import choose_native
@@ -79,7 +80,7 @@ def prepare_job(
     changed = check_flags(settings) if rank.is_main else set()
     env_probe, make_env = _env_probe(config, gpus, signals), CloudpickledEnvFactory(settings.env_factory(code.env))
     spec = env_probe.spec_of(make_env, _may_need_copies(settings))
-    if not settings.saved:  # a saved agent has learned without the text
+    if rank.is_main and not settings.is_resume:  # a saved agent has learned without the text
         check_text_is_constant(spec)
     custom = CloudpickleWrapper(code.custom, "The custom model")
     if not config.layout.serial_mode:
@@ -216,7 +217,7 @@ def _with_identity(
     if demonstrations:
         steps = b"".join(each.actions.tobytes() + each.rewards.tobytes() for each in demonstrations)
         identity["demonstrations"] = hashlib.sha256(steps).hexdigest()[:12]
-    elif is_resume(settings) and "demonstrations" in (earlier := saved_identity(settings.saved)):
+    elif settings.is_resume and "demonstrations" in (earlier := saved_identity(settings.saved)):
         identity["demonstrations"] = earlier["demonstrations"]
     return dataclasses.replace(settings, identity=identity)
 
@@ -297,7 +298,7 @@ def _prepare_evaluation(
     check_meanings(trained.spec, whole)
     model = ModelFactory(whole, trained.config, trained.custom)
     return EvaluationSetup(
-        factory(options), spec, [model], None, config.evaluation.eval_deterministic, env_probe.device
+        factory(options), spec, config.evaluation.eval_deterministic, env_probe.device, models=[model]
     )
 
 

@@ -61,7 +61,7 @@ def score_agent(
     longest = max([progress.longest_episode, *lengths]) / frameskip * len(job.spec.agent_kinds)
     patience = max(PATIENCE * longest, min(steps, FREE_STEPS))
     limits = config.evaluation.eval_deterministic, job.env_device, patience, config.recovery.max_restarts
-    setup = EvaluationSetup(job.make_env, job.spec, [], None, *limits)
+    setup = EvaluationSetup(job.make_env, job.spec, *limits)
     assert config.run.seed is not None
     (seed,) = derive_seeds(config.run.seed, 0, "scoring", 1)
     # Training has shown that this many envs can exist at once.

@@ -35,15 +35,6 @@ def validate_config(config: Config, spec: EnvSpec, mapping: PolicyMapping) -> No
         )
 
 
-def check_text_is_constant(spec: EnvSpec) -> None:
-    """Refuse to train a new agent that would be blind to text that varies, such as a mission."""
-    for key in spec.varying_text_keys:
-        raise UsageError(
-            f"Observation {key!r} is text that varies, and the agent cannot read it. Turn it into numbers with a "
-            "wrapper, or name the other keys in --obs_keys to train without it."
-        )
-
-
 def check_enough_envs(mapping: PolicyMapping, games: int) -> None:
     if not mapping.mixes and games < (needed := max(map(len, mapping.candidates))):
         raise UsageError(f"{needed} policies need an env each, and there are {games}. Raise --num_envs_per_worker.")

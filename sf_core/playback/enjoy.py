@@ -16,6 +16,7 @@ from sf_core.config.playback import EnjoyConfig
 from sf_core.envs.batch import EnvBatch, EnvFactory
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.episodes import Episode
+from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
 from sf_core.envs.spec import EnvSpec
@@ -59,9 +60,10 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     seed = seed_or_random(playback.seed)
     with StopSignals() as signals, limited_to(1), restoring_global_generators():
         seed_global_generators(seed % 2**32)
-        spec, options = probe_one(settings, env, str(choose_device(playback.device)))
+        device = str(choose_device(playback.device))
         if publication:
-            publication.check_env(spec)
+            publication.check_env(lambda: probe_env(settings.env_factory(env), settings.config.model, device))
+        spec, options = probe_one(settings, env, device)
         players = load_players(settings, playback, spec, custom, publication.checkpoint if publication else None)
         first = None if playback.players else players.loaded[0]
         label = label_of_agent(first.weights, settings.config) if video and first else ""

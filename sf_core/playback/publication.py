@@ -4,12 +4,11 @@ import io
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from tensorboard.compat.proto.event_pb2 import Event
 
 from sf_core.config.flags import flags_of
 from sf_core.config.playback import PushConfig
@@ -22,10 +21,10 @@ from sf_core.errors import UsageError
 from sf_core.experiment.agent import chosen_agent, find_agent
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import Checkpoint
-from sf_core.experiment.identity import kind_of_env, saved_identity
+from sf_core.experiment.identity import is_made_as_saved, kind_of_env, saved_identity
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.sharing import shared_settings
-from sf_core.experiment.summaries import CurveReader, serialized
+from sf_core.experiment.summaries import CurveReader, scalar_event, serialized
 from sf_core.experiment.trust import WITHHELD, keyed_hash
 from sf_core.playback import hub
 from sf_core.playback.card import CURVE_NAME, VIDEO_NAME, CardFacts, draw_curve, model_card, sample_factory_can_play
@@ -82,11 +81,9 @@ class Publication:
         self._check_replaces_no_other_agent()
         log.info("Will publish %s to %s%s", paths[chosen], self._to.repository, ", privately" * self._to.private)
 
-    def check_env(self, spec: EnvSpec) -> None:
-        """Refuse to score the agent in an env that the user's code now makes differently."""
-        trained_on = saved_identity(self._settings.saved).get("env", "")
-        is_vectorised = getattr(self._settings.config.env_options, "env_agents", None)
-        if re.search(r" [0-9a-f]{6}$", trained_on) and not is_vectorised and trained_on != spec.signature:
+    def check_env(self, probe: Callable[[], EnvSpec]) -> None:
+        """Refuse to score the agent in an env that the user's code now makes differently. `probe` builds training's."""
+        if not is_made_as_saved(self._settings.saved, probe):
             raise UsageError(
                 "A card's score must be earned in the env of training, and this one differs. Pass that env."
             )
@@ -134,8 +131,7 @@ class Publication:
         }
         events = []
         for (env_steps, value, wall_time), tag in sorted((point, name) for name in curves for point in curves[name]):
-            events.append(event := Event(wall_time=wall_time, step=env_steps))
-            event.summary.value.add(tag=tag, simple_value=value)
+            events.append(scalar_event([(tag, value)], env_steps, wall_time))
         files = {".summary/0/events.out.tfevents.0000000000": serialized(events)} if events else {}
         return files | ({CURVE_NAME: draw_curve(curves["reward/reward"])} if curves.get("reward/reward") else {})
 

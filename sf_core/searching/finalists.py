@@ -8,8 +8,8 @@ from typing import Any
 
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.intervals import CONFIDENCE, confidence_interval, describe_interval
-from sf_core.experiment.summaries import CurveReader
-from sf_core.searching.goal import Curves, Goal, seconds_of
+from sf_core.experiment.summaries import CurveReader, Curves
+from sf_core.searching.goal import Goal, seconds_of
 from sf_core.searching.trials import SearchContext
 from sf_core.sweeping.report import aligned_rows
 from sf_core.sweeping.trial import Trial

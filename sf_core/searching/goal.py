@@ -8,9 +8,15 @@ from typing import Any
 from sf_core.config.sections import NO_BUDGET
 from sf_core.config.sweep import SearchConfig
 from sf_core.errors import UsageError
-from sf_core.experiment.summaries import EPISODES_TAG, SCORE_PREFIX, SECONDS_TAG, Point, curve_or_failures, tag_of
-
-Curves = Mapping[str, list[Point]]
+from sf_core.experiment.summaries import (
+    EPISODES_TAG,
+    SCORE_PREFIX,
+    SECONDS_TAG,
+    Curves,
+    Point,
+    curve_or_failures,
+    tag_of,
+)
 
 POINTS = 20  # of a trial's curve, at each of which it may be pruned
 PERIOD_WITHOUT_BUDGET = 10_000  # frames

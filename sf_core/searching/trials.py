@@ -12,8 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 from sf_core.config.sweep import SearchConfig
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import CurveReader, curve_or_failures
-from sf_core.searching.goal import Curves, Goal, seconds_of
+from sf_core.experiment.summaries import CurveReader, Curves, curve_or_failures
+from sf_core.searching.goal import Goal, seconds_of
 from sf_core.searching.study import Study
 from sf_core.stopping import StopSignals
 from sf_core.sweeping.backend import Backend

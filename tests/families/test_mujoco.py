@@ -37,9 +37,10 @@ def test_ant_trains_stops_on_ctrl_c_and_resumes():
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="OSMesa is not installed")
-def test_video_needs_no_display(monkeypatch):
+@pytest.mark.parametrize("env", ["mujoco_pendulum", "gymnasium.envs.mujoco.inverted_pendulum_v5:InvertedPendulumEnv"])
+def test_video_needs_no_display(env, monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    assert run_command("train", env="mujoco_pendulum", train_for_env_steps=1) == 0
+    assert run_command("train", env=env, train_for_env_steps=1) == 0
     status, output = run_program("sf_examples.enjoy_mujoco", "--save_video", max_num_episodes=1)
     assert status == 0 and "Warning" not in output and "Traceback" not in output, output
     _, first, *_ = imageio_ffmpeg.read_frames(str(RUN / "replay.mp4"))

@@ -1,5 +1,6 @@
 """Conventions that envs bring from other libraries: masks, normalisers, privileged keys, text and resets."""
 
+import contextlib
 import itertools
 
 import gymnasium as gym
@@ -10,9 +11,11 @@ from pettingzoo.classic import tictactoe_v3
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 from running import RUN, curve, train_quickly
 from toy_envs import Strict, Wage
+from toy_games import Salaries
 
 import sf_core
 from sf_core import RunError, UsageError
+from sf_core.envs.batch import EnvBatch
 from sf_core.envs.gymnasium_envs import GymnasiumOptions
 from sf_core.envs.registry import env_factory
 
@@ -127,6 +130,41 @@ def test_a_mission_that_varies_is_refused_unless_it_is_left_out_by_name():
     assert train_quickly(env, 256, obs_keys=["image"], score_episodes=0).env_steps == 256
 
 
+def test_a_mission_that_varies_is_refused_in_a_warm_start_and_a_clone_too():
+    origin = train_quickly("minigrid:MiniGrid-Empty-5x5-v0", 256, score_episodes=0).run_dir
+    env = "minigrid:MiniGrid-Fetch-5x5-N2-v0"
+    with pytest.raises(UsageError, match="'mission' is text that varies"):
+        train_quickly(env, 256, warm_start=origin)
+    with pytest.raises(UsageError, match="'mission' is text that varies"):
+        sf_core.clone(env, demonstrations="data")
+
+
+@pytest.mark.parametrize("varies", [True, False])
+def test_a_games_text_is_refused_only_if_it_varies_for_one_agent(varies):
+    class Told(Salaries):
+        def observation_space(self, agent):
+            return spaces.Dict(cue=spaces.Discrete(2), role=spaces.Space(dtype=str))
+
+        def begin(self):
+            self.order = str(self.random.integers(2)) * varies
+
+        def observe(self, agent):
+            return {"cue": 0, "role": agent + self.order}
+
+    with pytest.raises(UsageError, match="'role' is text that varies") if varies else contextlib.nullcontext():
+        assert train_quickly(Told, 256).mean_reward == 8
+
+
+def test_a_games_mask_that_first_comes_after_reset_is_obeyed():
+    class Limited(Salaries):
+        def move(self, agent, action):
+            self.infos = {each: {"action_mask": np.int8([0, 1])} for each in self.agents}
+            self.rewards[agent] = float(self.moves > 1 and action == 1)
+            return self.moves == 4
+
+    assert train_quickly(Limited, 256, learning_rate=0).mean_reward == 1.5
+
+
 def test_a_named_time_limit_replaces_a_shorter_one():
     train_quickly("MountainCar-v0", 2048, env_wrappers=["TimeLimit(260)"], learning_rate=0, score_episodes=2)
     assert curve("score/len") == [260]
@@ -167,3 +205,18 @@ def test_a_pooled_humanoid_feels_the_ground_as_gymnasiums_does():
     pool.reset()
     contact_forces = [pool.step(np.zeros((2, 17)))[0][:, -84:] for _ in range(30)]
     assert np.abs(contact_forces).max() > 100
+
+
+@pytest.mark.parametrize("felt", [True, False])
+def test_a_humanoid_is_played_with_contact_forces_only_if_its_pool_had_them(felt, monkeypatch):
+    flags = {"envpool": True, "env_agents": 2, "num_envs_per_worker": 1, "num_epochs": 1, "score_episodes": 0}
+    train_quickly("Humanoid-v4", 256, envpool_contact_forces=felt, **flags)
+    step, forces = EnvBatch.step, []
+
+    def noting_forces(envs, actions, out):
+        finished = step(envs, actions, out)
+        forces.append(out.obs["obs"][:, -84:].any())
+        return finished
+
+    monkeypatch.setattr(EnvBatch, "step", noting_forces)
+    assert sf_core.main(["enjoy", "--max_num_episodes=2"]) == 0 and len(forces) > 20 and any(forces) == felt

@@ -1,6 +1,7 @@
 """One run is one experiment: which folder a command gets, what a resume may change, and whose run is trusted."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from running import AIM, RUN, Program, checkpoints, curve, run_command, train_quickly
-from toy_envs import Wage
+from toy_envs import Steady, Wage
 
 import sf_core
 from sf_core import UsageError
@@ -69,6 +70,36 @@ def test_an_edit_to_the_envs_code_is_another_experiment_and_a_comment_is_not():
     assert version("return *Wage.step(self, action)[:1], 2.0, True, False, {}").mean_reward == 2
 
 
+@pytest.mark.parametrize("behavior", ["overwrite", "restart"])
+@pytest.mark.parametrize("other", ["CartPole-v1", lambda: Steady()])
+def test_starting_again_without_a_name_clears_only_an_agent_for_the_same_env(behavior, other):
+    train_quickly(other, 256)
+    before = files_in(RUN)
+    for gamma in (0.5, 0.9):
+        run = train_quickly(lambda: Wage(), 256, gamma=gamma, restart_behavior=behavior).run_dir
+        assert run.name == "default_experiment_2" and json.loads((run / "config.json").read_text())["gamma"] == gamma
+    assert files_in(RUN) == before and Path(f"{run}_old0001").exists() == (behavior == "restart")
+
+
+def test_starting_again_takes_the_run_of_the_same_settings_and_never_guesses():
+    first, second = (train_quickly(WAGE, 512, gamma=gamma).run_dir for gamma in (0.5, 0.9))
+    before = files_in(first)
+    assert train_quickly(WAGE, 256, gamma=0.9, restart_behavior="overwrite").run_dir == second
+    with pytest.raises(UsageError, match="could mean default_experiment or default_experiment_2"):
+        train_quickly(WAGE, 1024, restart_behavior="overwrite")
+    assert files_in(first) == before and [each["env_steps"] for each in checkpoints(run=second)] == [256]
+
+
+@pytest.mark.parametrize("behavior", ["resume", "overwrite"])
+def test_a_clone_for_another_env_gets_its_own_folder(behavior):
+    for name, env in enumerate([lambda: Steady(), lambda: Wage()], 1):
+        teacher = train_quickly(env, 256, experiment=f"teacher {name}").run_dir
+        data = list(sf_core.collect(teacher, env=env, steps=64, rollout=8, seed=0))
+        sf_core.clone(env, demonstrations=data, clone_epochs=1, restart_behavior=behavior)
+    assert sf_core.evaluate(RUN, 1, env=Steady, num_workers=1).episodes
+    assert sf_core.evaluate(f"{RUN}_2", 1, env=Wage, num_workers=1).mean == 21
+
+
 def test_playback_without_a_name_takes_the_latest_and_says_which(capsys):
     for pay in (1, 2, 1):
         train_quickly(WAGE, 256, env_kwargs={"pay": pay})
@@ -127,6 +158,14 @@ def test_a_stage_keeps_its_best_checkpoint_and_is_played_in_its_own_env():
     assert [each["best_performance"] for place in (stage, run) for each in checkpoints("best*", place)] == [70, 7]
     assert sf_core.evaluate(stage, 2, load_checkpoint_kind="best", num_workers=1).mean == 70
     assert set(curve("reward/reward", run)) == {70, 7}  # no mean mixes the two
+
+
+def test_a_milestone_is_played_in_the_env_of_its_stage():
+    flags = {"experiment": "mine", "save_milestones_sec": 1e-6}
+    for budget, pay in ((512, 10), (1024, 1)):
+        run = train_quickly(WAGE, budget, env_kwargs={"pay": pay}, **flags).run_dir
+    scores = [sf_core.evaluate(path, 1, num_workers=1) for path in run.rglob("milestones/*.pth")]
+    assert {(score.env_steps <= 512, score.mean) for score in scores} == {(True, 70), (False, 7)}
 
 
 def test_sac_sets_aside_another_envs_steps_and_refuses_late_demonstrations():
@@ -235,6 +274,23 @@ def test_an_array_of_megabytes_reaches_the_env_in_a_run_a_copy_and_a_sweep():
     with command():
         sweep_with(*for_training(flags, {"env": Wage}))
     assert curve("score/reward", next(Path("train_dir/sweep").glob("*/config.json")).parent) == [score]
+
+
+def test_a_searchs_result_holds_an_array_of_megabytes():
+    pay = np.random.default_rng(0).integers(0, 2, 1_000_000).astype(np.float32)
+    flags = {"env_kwargs": {"pay": pay, "unused": None}, "train_for_env_steps": 256, "serial_mode": True}
+    best = sf_core.search(WAGE, trials=1, num_seeds=1, search_space={"gamma": [0.5, 0.9]}, **flags)
+    assert sf_core.train(config=best.config).mean_reward == pytest.approx(7 * pay.mean())
+
+
+def test_a_report_keeps_resumed_runs_from_two_warm_starts_apart(capsys):
+    for name in "ab":
+        origin = train_quickly(WAGE, 256, experiment=name).run_dir
+        train_quickly(None, 256, experiment=f"both/{name}", warm_start=origin)
+        train_quickly(None, 512, experiment=f"both/{name}")
+    capsys.readouterr()
+    assert sf_core.main(["report", "train_dir/both"]) == 0
+    assert re.findall(r"^ +(\d) +21\.00 ", capsys.readouterr().out, re.M) == ["1", "2"]
 
 
 def test_an_env_that_draws_an_argument_at_random_still_resumes():

@@ -84,6 +84,19 @@ def test_a_card_is_never_scored_in_another_env(flags, capsys):
     assert run_command("enjoy", push_to_hub=True, **flags) == 2 and "env of training" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flags", [{}, {"env_agents": 2}])
+def test_a_card_is_scored_only_in_the_env_that_the_same_code_makes(hub, flags):
+    source = "from toy_envs import Wage\ndef make(**given): return Wage(1.0, **given)\n"
+    Path("mine.py").write_text(source)
+    assert run_program("sf_core", "train", env="mine:make", train_for_env_steps=256, serial_mode=True, **flags)[0] == 0
+    enjoy = "sf_core", "enjoy", "--push_to_hub", "--hf_repository=tester/agent"
+    Path("mine.py").write_text(source.replace("1.0", "100.0"))
+    status, output = run_program(*enjoy)
+    assert status == 2 and "env of training" in output and not hub.repositories, output
+    Path("mine.py").write_text(source)
+    assert run_program(*enjoy)[0] == 0 and "README.md" in hub.repositories["tester/agent"].files
+
+
 def test_a_video_is_published_only_with_its_own_agent(hub):
     train_quickly(WAGE, 256)
     sf_core.record_video(RUN)
@@ -150,6 +163,16 @@ def test_two_recordings_of_a_thin_frame_each_leave_a_whole_video(shape):
         assert imageio_ffmpeg.count_frames_and_secs(path)[0] == 1
         outer.show(frame)
     assert imageio_ffmpeg.count_frames_and_secs(path)[0] == 2
+
+
+def test_a_frame_that_is_not_ready_is_left_out_of_the_video():
+    class Late(Wage):
+        def render(self):
+            return super().render() if self.steps > 1 else None
+
+    train_quickly(Late, 256)
+    assert sf_core.main(["enjoy", "--save_video", "--max_num_episodes=1"], env=Late) == 0
+    assert imageio_ffmpeg.count_frames_and_secs(RUN / "replay.mp4")[0] == 6
 
 
 def test_a_familys_text_flags_are_not_shared_even_at_their_defaults():
