@@ -68,9 +68,7 @@ def probe_env(
                 signature=signature,
                 uses_mujoco=_uses_mujoco(env),
                 code_hash=hash_of_code(*map(type, layers_of(env))),
-                varying_text_keys=_varying_text_in_game(as_game(env), keys)
-                if spec.agents
-                else _varying_text(env, keys),
+                varying_text_keys=(_varying_text_in_game if spec.agents else _varying_text)(env, keys),
             )
         spec = _with_second_copy_tried(make_env, spec, device) if counts_copies else spec
     except EnvFault as fault:
@@ -106,8 +104,9 @@ def _varying_text(env: Any, keys: ObservationKeys) -> tuple[str, ...]:
     return tuple(key for key, texts in seen.items() if len(texts) > 1)
 
 
-def _varying_text_in_game(game: Game, keys: ObservationKeys) -> tuple[str, ...]:
+def _varying_text_in_game(env: Any, keys: ObservationKeys) -> tuple[str, ...]:
     """Do the same for the first observations of a game. Text that only differs from agent to agent does not count."""
+    game = as_game(env)
     ignored = [keys.ignored_in(game.space("observation_space", agent)) for agent in game.agents]
     seen: dict[tuple[int, str], set[str]] = defaultdict(set)
     for seed in range(TEXT_EPISODES if any(ignored) else 0):

@@ -137,6 +137,9 @@ def test_a_mission_that_varies_is_refused_in_a_warm_start_and_a_clone_too():
         train_quickly(env, 256, warm_start=origin)
     with pytest.raises(UsageError, match="'mission' is text that varies"):
         sf_core.clone(env, demonstrations="data")
+    assert (
+        train_quickly(env, 256, warm_start=origin, obs_keys=["direction", "image"], score_episodes=0).env_steps == 256
+    )
 
 
 @pytest.mark.parametrize("varies", [True, False])

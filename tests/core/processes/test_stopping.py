@@ -123,8 +123,9 @@ def test_a_second_trainer_is_refused_and_a_killed_runner_leaves_not_even_a_stuck
     fault("hang in C", "200", once=True)
     with Program("sf_core", "train", **FAULTY) as program:
         wait_until(Path("fault").exists)
-        assert run_command("train", **ENDLESS, restart_behavior="overwrite") == 2
-        assert "Another trainer" in capsys.readouterr().err and not is_learning()
+        for second in (FAULTY, ENDLESS | {"experiment": RUN.name}):
+            assert run_command("train", **second, restart_behavior="overwrite") == 2
+            assert "Another trainer" in capsys.readouterr().err and not is_learning()
         program.process.kill()
         wait_until(lambda: not program.processes(), PROMISED_SECONDS)
         assert checkpoints()
