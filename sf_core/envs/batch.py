@@ -13,7 +13,7 @@ from sf_core.envs.adapters import Adapter, FinishedEpisodes, SingleEnv, StepOutp
 from sf_core.envs.context import EnvContext, building
 from sf_core.envs.games import as_game
 from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
-from sf_core.envs.seeds import seed_after
+from sf_core.envs.seeds import seed_after, seed_spaces
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
 
@@ -32,6 +32,10 @@ class _Member:
     first_index: int
     env: Any = None
     adapter: Adapter = dataclasses.field(init=False)
+
+    def reset(self, into: StepOutputs) -> None:
+        seed_spaces(self.env, self.context.seed)
+        self.adapter.reset(self.context.seed, into)
 
     def close(self) -> None:
         env, self.env = self.env, None
@@ -64,7 +68,7 @@ class EnvBatch:
     def restart(self) -> None:
         """Reset every env with its first seed."""
         for member in self._members:
-            member.adapter.reset(member.context.seed, self.first)
+            member.reset(self.first)
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
         """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended."""
@@ -133,7 +137,7 @@ class EnvBatch:
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
         with building(context):  # some envs start their simulator only now
-            adapter.reset(context.seed, into)
+            member.reset(into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._float_keys:
             if not np.isfinite(into.obs[key][adapter.indices]).all():

@@ -4,10 +4,14 @@ import contextlib
 import random
 import secrets
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
+from sf_core.envs.own_returns import is_pettingzoo
+from sf_core.envs.wrappers import layers_of
 from sf_core.process_state import restoring_python_generator, shared_between_threads
 
 
@@ -37,6 +41,18 @@ def seed_global_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """Seed the spaces of an env, its wrappers and its copies. Gymnasium's `reset` does not, and envs draw from them."""
+    spaces: dict[int, Space] = {}
+    for layer in layers_of(env, every_copy=True):
+        for name in ("observation_space", "action_space"):
+            held = getattr(layer, name, None)
+            found = map(held, layer.possible_agents) if callable(held) and is_pettingzoo(layer) else [held]
+            spaces |= {id(space): space for space in found if isinstance(space, Space)}
+    for space, own in zip(spaces.values(), derive_seeds(seed, 0, "spaces", len(spaces)), strict=True):
+        space.seed(own)
 
 
 @shared_between_threads

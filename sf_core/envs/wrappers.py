@@ -35,18 +35,18 @@ TRANSFORMS: dict[str, tuple[type, ...]] = {
 RECORD_SCORES = ("RecordEpisodeStatistics", "Monitor")  # by convention, the env's own rewards are what these see
 
 
-def layers_of(env: Any) -> list[Any]:
-    """List the env and everything that it wraps. Of a vector env, only the first sub-env is followed."""
-    return list(_layers(env, set()))
+def layers_of(env: Any, every_copy: bool = False) -> list[Any]:
+    """List the env and everything that it wraps. Of a vector env's copies, by default only the first is followed."""
+    return list(_layers(env, None if every_copy else 1, set()))
 
 
-def _layers(env: Any, seen: set[int]) -> Iterator[Any]:
-    env = env[0] if isinstance(env, list | tuple) and env else env
-    if hasattr(env, "__dict__") and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        for name in INNER:
-            yield from _layers(vars(env).get(name), seen)
+def _layers(held: Any, copies: int | None, seen: set[int]) -> Iterator[Any]:
+    for env in held[:copies] if isinstance(held, list | tuple) else [held]:
+        if hasattr(env, "__dict__") and id(env) not in seen:
+            seen.add(id(env))
+            yield env
+            for name in INNER:
+                yield from _layers(vars(env).get(name), copies, seen)
 
 
 def chain_of(env: Any) -> list[Any]:

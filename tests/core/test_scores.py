@@ -13,7 +13,7 @@ from gymnasium import wrappers
 from pettingzoo.utils import conversions
 from pettingzoo.utils.wrappers import ClipRewardParallelV1, ClipRewardV1
 from running import RUN, checkpoints, curve, run_command, train_quickly
-from toy_envs import Wage
+from toy_envs import Strict, Wage
 from toy_games import Relay, Salaries
 
 import sf_core
@@ -193,6 +193,36 @@ def test_ales_vector_env_is_scored_in_points_and_learned_from_in_signs():
     result = train_quickly("ALE/SpaceInvaders-v5", 512, num_epochs=1, **flags)
     (hits,) = curve("score/shaped_reward")
     assert hits > 0 and result.mean_reward >= 5 * hits and max(curve("train/reward_max")) == 1
+
+
+class Duel(Salaries):
+    """Each is paid what a random opponent plays, which it draws from a space."""
+
+    def __init__(self):
+        self.spaces = {agent: gym.spaces.Discrete(100) for agent in self.possible_agents}
+
+    def action_space(self, agent):
+        return self.spaces[agent]
+
+    def move(self, agent, action):
+        self.rewards[agent] = int(self.action_space(agent).sample())
+        return self.moves == 4
+
+
+def paid_at_random():
+    actions = gym.spaces.Discrete(100)
+    return wrappers.FlattenObservation(Strict(gym.spaces.Box(0, 1, (2, 2)), actions, lambda action: actions.sample()))
+
+
+@pytest.mark.parametrize(("env", "flags"), [(paid_at_random, {}), (paid_at_random, {"env_agents": 3}), (Duel, {})])
+def test_a_seed_repeats_an_env_that_draws_from_its_spaces(env, flags):
+    runs = [
+        train_quickly(env, 512, experiment=name, seed=seed, **flags)
+        for name, seed in zip("abc", (1, 1, 2), strict=True)
+    ]
+    first, same, other = ((run.training_reward, run.mean_reward) for run in runs)
+    one, again = (checkpoints(run=run.run_dir)[-1]["model"] for run in runs[:2])
+    assert first == same != other and all(one[name].equal(again[name]) for name in one)
 
 
 @pytest.mark.parametrize("flags", [{}, {"num_workers": 3, "inference": "worker"}, {"env_agents": 64}])
