@@ -45,7 +45,9 @@ def test_the_courses_lesson_runs_in_one_process(hub):
     small = ["--num_workers=2", "--num_envs_per_worker=2", "--batch_size=128", "--train_for_env_steps=1000"]
     small += ["--rnn_size=16", "--encoder_conv_mlp_layers=16"]
     script = (
-        f"from sf_examples import course_lesson as lesson; lesson.EPISODES = 2; lesson.main('tester/lesson', *{small})"
+        "import functools; from sf_examples import course_lesson as lesson; lesson.EPISODES = 2\n"
+        "lesson.configure = functools.partial(lesson.configure, '--seed=1')\n"
+        f"lesson.main('tester/lesson', *{small})"
     )
     ran = run_python("-c", script)
     assert ran.returncode == 0, ran.stderr

@@ -222,4 +222,4 @@ def test_a_humanoid_is_played_with_contact_forces_only_if_its_pool_had_them(felt
         return finished
 
     monkeypatch.setattr(EnvBatch, "step", noting_forces)
-    assert sf_core.main(["enjoy", "--max_num_episodes=2"]) == 0 and len(forces) > 20 and any(forces) == felt
+    assert sf_core.main(["enjoy", "--max_num_episodes=2", "--seed=1"]) == 0 and len(forces) > 20 and any(forces) == felt

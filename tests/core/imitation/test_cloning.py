@@ -209,7 +209,7 @@ def test_demonstrations_fill_sacs_buffer_once_and_a_clone_can_start_it():
     record(Aim(), lambda seen: 15 + 4 * seen[-1], 100)
     clone = sf_core.clone(Aim, DATA, experiment="clone", **SMALL_SAC, clone_epochs=100).run_dir
     for budget in (32, 64):
-        sf_core.train(Aim, warm_start=clone, demonstrations=DATA, train_for_env_steps=budget, serial_mode=True)
+        sf_core.train(Aim, warm_start=clone, demonstrations=DATA, train_for_env_steps=budget, serial_mode=True, seed=1)
         steps = np.load(RUN / "checkpoint_p0" / "replay_buffer.npy")
         assert len(steps) == 100 + budget and steps["action"][:100] == pytest.approx(0.8 * steps["obs"][:100], abs=1e-5)
     assert steps["reward"][100:].mean() > -0.05

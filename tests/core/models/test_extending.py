@@ -1,8 +1,10 @@
 """The user's own modules and callbacks, and the examples of them."""
 
+import functools
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 
 
 def run_example(name):
-    return runpy.run_module(f"sf_examples.{name}", run_name="__main__")["result"]
+    """With a seed, so that what it learns is the same every time."""
+    with mock.patch.object(sf_core, "train", functools.partial(sf_core.train, seed=1)):
+        return runpy.run_module(f"sf_examples.{name}", run_name="__main__")["result"]
 
 
 @pytest.mark.parametrize(("name", "least"), [("custom_encoder", 70), ("custom_core", 60), ("extra_head", 70)])

@@ -71,7 +71,7 @@ def test_ctrl_c_keeps_the_video_and_the_scores(recall_run):
         os.killpg(program.process.pid, signal.SIGINT)
         assert program.wait() == 130
         assert average_reward(program.output) > 0.5
-    assert len(read_video(RUN / "replay.mp4")[1]) >= 15
+    assert len(read_video(RUN / "replay.mp4")[1]) // 4 == program.output.count("\nEpisode ") >= 3
 
 
 @pytest.fixture

@@ -173,7 +173,8 @@ def test_it_outlasts_the_loss_of_each_kind_of_process(how, capsys):
 
 
 def test_ctrl_c_cuts_a_long_update_short_and_saves_the_buffer():
-    with Program("sf_core", "train", **AIM, updates_per_step=1000, native=False) as program:
+    slow = AIM | {"updates_per_step": 1000, "batch_size": 4096, "native": False}  # far more than a few seconds' work
+    with Program("sf_core", "train", **slow) as program:
         wait_until(lambda: "frames 0 of" in program.output)
         os.killpg(program.process.pid, signal.SIGINT)
         assert program.process.wait(PROMISED_SECONDS) == 128 + signal.SIGINT
