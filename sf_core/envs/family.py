@@ -32,6 +32,8 @@ class EnvFamily:
     # By name: values, or a function of (name, options) that gives them. Each overrides `defaults`, except
     # "sample_factory", which every family has, and which starts from Sample Factory's defaults instead.
     presets: Mapping[str, Values | Callable[[str, Any], Values]] = field(default_factory=dict)
+    # By an env's name: values that override `defaults` for that env, unless one of `presets` is chosen.
+    env_defaults: Mapping[str, Values] = field(default_factory=dict)
 
     @property
     def preset_names(self) -> list[str]:
@@ -41,6 +43,7 @@ class EnvFamily:
         """Return the flag defaults for the env `name`, with `preset` applied if it is not empty."""
         if preset and preset not in self.preset_names:
             raise UsageError(f"This env's family has no --preset={preset}. It has: {', '.join(self.preset_names)}.")
-        base = sample_factory.DEFAULTS if preset == sample_factory.PRESET else self.defaults
-        own = self.presets.get(preset, {})
+        is_theirs = preset == sample_factory.PRESET
+        base = sample_factory.DEFAULTS if is_theirs else self.defaults
+        own = self.presets.get(preset, {} if is_theirs else self.env_defaults.get(name, {}))
         return {**base, **(own(name, options) if callable(own) else own)}

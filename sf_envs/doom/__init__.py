@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from sf_core import EnvFamily
 from sf_envs.doom.scenarios import SCENARIOS
-from sf_envs.doom.settings import DEFAULTS, SAMPLE_FACTORY, DoomOptions, fast_defaults
+from sf_envs.doom.settings import DEFAULTS, LONG_HORIZON, SAMPLE_FACTORY, DoomOptions, fast_defaults
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -25,6 +25,7 @@ FAMILY = EnvFamily(
     make=make_doom_env,
     options=DoomOptions,
     defaults=DEFAULTS,
+    env_defaults={name: LONG_HORIZON for name, scenario in SCENARIOS.items() if scenario.needs_long_horizon},
     presets={"fast": fast_defaults, "sample_factory": SAMPLE_FACTORY},
     encoder_names={"obs": "basic_encoder", "measurements": "measurements_head"},
 )

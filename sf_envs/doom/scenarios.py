@@ -24,6 +24,7 @@ class Scenario:
     exit_reward: float = 0.0
     reward_scale: float = 1.0
     has_rare_reward: bool = False  # random play seldom finds any
+    needs_long_horizon: bool = True  # it chooses between two sets of learning settings
     rewards_healing: bool = False  # +1 on a step where health rose; true_objective leaves it out
     timeout: int = 2100  # frames; 0 is none
     start_time: int = 1
@@ -62,15 +63,20 @@ _BASIC = Scenario(
     ("hud", "weapon"),
     living_reward=-1,
     reward_scale=0.01,
+    needs_long_horizon=False,
     timeout=300,
     start_time=14,
     skill=5,
 )
-_GATHERING = Scenario("health_gathering.wad", (TURN + WALK,), living_reward=0.01, rewards_healing=True)
+_GATHERING = Scenario(
+    "health_gathering.wad", (TURN + WALK,), living_reward=0.01, needs_long_horizon=False, rewards_healing=True
+)
 _WAY_HOME = Scenario(
     "my_way_home.wad", (TURN, WALK), ("weapon",), living_reward=-0.0001, has_rare_reward=True, start_time=10, skill=5
 )
-_CENTER = Scenario("defend_the_center.wad", (TURN, ATTACK), ("hud", "weapon"), death_penalty=1, start_time=10)
+_CENTER = Scenario(
+    "defend_the_center.wad", (TURN, ATTACK), ("hud", "weapon"), death_penalty=1, needs_long_horizon=False, start_time=10
+)
 _CAMPAIGN = Scenario(None, (*FULL_CONTROLS, ("USE",)), ("hud", "weapon"), exit_reward=1, timeout=126_000)
 _TWO_COLORS = replace(_GATHERING, wad="two_colors_easy.wad", controls=(TURN, WALK))
 _BATTLE = Scenario(

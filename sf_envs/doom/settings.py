@@ -50,6 +50,24 @@ DEFAULTS = {
     "balance_env_steps": 1_500_000,
 }
 
+# For the scenarios that DEFAULTS are not known to suit. With those, the deadly corridor reaches a third of the score.
+LONG_HORIZON = {
+    "value_head_gain": 1.0,
+    "rollout": 32,
+    "num_batches_per_epoch": 2,
+    "learning_rate": 2e-4,
+    "adam_beta2": 0.999,
+    "max_grad_norm": 4.0,
+    "gamma": 0.99,
+    "final_gamma": None,
+    "gae_lambda": 0.9,
+    "advantage_floor": 1e-7,
+    "ppo_clip_value": 0.2,
+    "exploration_loss": "symmetric_kl",
+    "exploration_loss_coeff": 0.001,
+    "balance_loss_coeff": 0.0,
+}
+
 SAMPLE_FACTORY = {
     **{"env_frameskip": 4, "res_w": 128, "res_h": 72, "wide_aspect_ratio": False, "num_bots": -1, "timelimit": None},
     **{"obs_scale": 255.0, "measurement_mlp_layers": MEASUREMENT_LAYERS, "heartbeat_reporting_interval": 600.0},

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from running import average_reward, checkpoints, run_command
 
 from sf_core import UsageError
+from sf_core.experiment.settings import load_settings
 from sf_envs.doom import make_doom_env
 from sf_envs.doom.resizing import resize_bilinear, resize_nearest
 from sf_envs.doom.scenarios import SCENARIOS
@@ -140,6 +141,22 @@ def test_the_fast_preset_rewards_novelty_where_the_reward_is_rare(env, explores,
     flags = {"num_envs_per_worker": 2, "batch_size": 32, "train_for_env_steps": 1, "serial_mode": True}
     assert run_command("train", env=env, preset="fast", **flags) == 0
     assert ("rewarded for novelty" in capsys.readouterr().out) == explores
+
+
+@pytest.mark.parametrize(
+    ("env", "preset", "gamma", "balance"),
+    [
+        ("doom_health_gathering_supreme", "", 0.95, 0.3),
+        ("doom_defend_the_center", "", 0.95, 0.3),
+        ("doom_deadly_corridor", "", 0.99, 0),
+        ("doom_deadly_corridor", "basic", 0.99, 0),
+        ("doom_deadly_corridor", "fast", 0.95, 0.3),
+        ("doom_battle", "", 0.99, 0),
+    ],
+)
+def test_a_scenario_has_the_horizon_that_suits_it(env, preset, gamma, balance):
+    loss = load_settings({"env": env, "preset": preset}).config.loss
+    assert (loss.gamma, loss.balance_loss_coeff, loss.final_gamma) == (gamma, balance, 0.99 if balance else None)
 
 
 def test_the_default_model_is_the_reference_model_under_sample_factorys_names(capsys):
