@@ -2,6 +2,7 @@
 
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 from sf_core.algo.population import Hyperparameters
@@ -35,20 +36,26 @@ class Checkpointer:
         writes: bool,
         run_id: str,
     ) -> None:
-        self.folder, self.format, self.start = folder, format, start
+        self._first_folder, self.format, self.start = folder, format, start
         # The runner decides these three, and they are stored with the weights.
         self.hyperparameters, self.rating, self._env_calls = start.hyperparameters, start.rating, dict(start.env_calls)
         self._saving, self._writes, self._run_id = saving, writes, run_id
-        self._last_store = CheckpointStore(folder.checkpoints)
+        self._stores: dict[Path, CheckpointStore] = {}
         self._best = NO_BEST
         self._first_step = self._saved_step = self._saved_env_steps = 0
 
     @property
+    def folder(self) -> RunFolder:
+        """The policy's folder, which changes if another run takes its name."""
+        return self._first_folder.home_of(self._run_id)
+
+    def store_in(self, directory: Path) -> CheckpointStore:
+        """Return the same store for a folder each time, since it remembers the files that it has read."""
+        return self._stores.setdefault(directory, CheckpointStore(directory))
+
+    @property
     def _store(self) -> CheckpointStore:
-        directory = self.folder.home_of(self._run_id).checkpoints
-        if directory != self._last_store.directory:
-            self._last_store = CheckpointStore(directory)
-        return self._last_store
+        return self.store_in(self.folder.checkpoints)
 
     def restore(self, algorithm: Algorithm) -> None:
         """Bring a new algorithm to the starting point."""

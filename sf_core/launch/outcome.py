@@ -20,7 +20,7 @@ NOTABLE_SHARE = 0.1  # of the steps, if they were not learned from
 
 def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) -> None:
     """Log each policy's training score and best checkpoint, and the steps that went unused."""
-    for index, (policy, own) in enumerate(zip(job.policies, progress, strict=True)):
+    for index, own in enumerate(progress):
         whose, scalars = f" of policy {index}" * (len(progress) > 1), own.scalars()
         if (reward := own.mean("reward")) is not None:
             success = "" if (rate := own.mean(SUCCESS)) is None else f" and success rate {rate:.0%}"
@@ -28,7 +28,7 @@ def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) 
                 f"Training reward{whose} {reward:.2f}{success}, over the last {own.episode_count} episodes. "
                 f"The oldest of them ended {scalars[AGE_TAG]:,.0f} frames ago."
             )
-        _log_best(job, policy.folder, own, whose, typed)
+        _log_best(job, job.folder_of(index), own, whose, typed)
     sampled = sum(own.sampled for own in progress)
     learned = sum(own.new_env_steps for own in progress) // job.frames_per_step
     if job.config.layout.async_rl and sampled - learned > NOTABLE_SHARE * sampled:

@@ -85,7 +85,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
         if not is_main:
             return result_of(folder, {}, progress, signals.received)
 
-        folders = [folder.home_of(job.run_id).of_policy(policy) for policy in range(len(progress))]
+        folders = [job.folder_of(policy) for policy in range(len(progress))]
         for policy, own in enumerate(progress):
             points = score_agent(job, folders[policy], own, code.custom, signals)
             if remote:
@@ -201,6 +201,11 @@ def _run_processes(
 
 def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> tuple[Job, int]:
     """Take the run back to each policy's latest checkpoint. Returns the job that starts there, and the frames lost."""
+    if (home := job.folder_of(0).path) != job.policies[0].folder.path:
+        raise RunError(
+            f"The run cannot restart, because another run has taken its folder. Resume it from {home}, or from where "
+            "you moved it."
+        )
     policies = [
         dataclasses.replace(policy, start=starting_point_for_restart(policy.folder, policy.start))
         for policy in job.policies

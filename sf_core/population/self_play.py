@@ -24,7 +24,12 @@ class OpponentPool(LearnerListener):
     """Freezes a learner's weights from time to time. It keeps the pool alike in memory, on disk and in the ratings."""
 
     def __init__(self, learner: LearnerWorker, pool: Snapshots) -> None:
-        self._learner, self._pool, self._store = learner, pool, CheckpointStore(learner.checkpointer.folder.pool)
+        self._learner, self._pool = learner, pool
+
+    @property
+    def _store(self) -> CheckpointStore:
+        checkpointer = self._learner.checkpointer
+        return checkpointer.store_in(checkpointer.folder.pool)
 
     def on_restore(self) -> None:
         """Load the pool of a resumed run, or start one with the current weights."""

@@ -77,6 +77,10 @@ class Job:
         """The shape of the batch that a learner gathers from the envs."""
         return self.algorithm.collected_batch(self.config, self.spec)
 
+    def folder_of(self, policy: int) -> RunFolder:
+        """Return a policy's folder as it is now, since another run may have taken its name."""
+        return self.policies[policy].folder.home_of(self.run_id)
+
     @property
     def frames_per_step(self) -> int:
         """The frames that one step of one agent counts as, in curves and budgets."""

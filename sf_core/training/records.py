@@ -42,7 +42,7 @@ class Records:
         send: Callable[[Save | SaveIfBest], None],
     ) -> None:
         self._progress, self._writers, self._send = progress, writers, send
-        self._folders = [policy.folder for policy in job.policies]
+        self._folder_of = job.folder_of
         self._period, self._best_metric = summary_period(job), job.config.saving.save_best_metric
         self._evaluation_chooses_best = job.config.evaluation.eval_every_env_steps > 0
         self._warned_of_metric = False
@@ -93,9 +93,10 @@ class Records:
 
     def save_episodes(self) -> None:
         """Keep each policy's latest episodes, so that its scores carry on after a resume. Losing them costs little."""
-        for folder, progress, writers in zip(self._folders, self._progress, self._writers, strict=True):
-            if writers and progress.recent_episodes and folder.summaries.is_dir():
-                with contextlib.suppress(RunError, UsageError):
+        for policy, progress in enumerate(self._progress):
+            with contextlib.suppress(RunError, UsageError):
+                folder = self._folder_of(policy)
+                if self._writers[policy] and progress.recent_episodes and folder.summaries.is_dir():
                     write_settings_file(folder.episodes, {"episodes": list(progress.recent_episodes)})
 
 

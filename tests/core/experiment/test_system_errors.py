@@ -5,12 +5,13 @@ import fcntl
 import os
 import resource
 import shutil
+import signal
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from running import AIM, RUN, checkpoints, run_command, run_program, train_quickly
+from running import AIM, RUN, checkpoints, pid_of, run_command, run_program, train_quickly
 from toy_envs import Wage
 
 import sf_core
@@ -113,3 +114,27 @@ def test_without_flock_a_marker_is_renewed_and_expires(monkeypatch):
     os.utime(file, (0, 0))
     with locks.locked(file, "trainer"):
         assert "another-node" not in file.read_text()
+
+
+@pytest.mark.parametrize("loses_its_learner", [False, True])
+def test_a_run_neither_reads_nor_writes_the_run_that_took_its_name(loses_its_learner, capsys):
+    other = train_quickly(Wage, 4096, experiment="other", save_best_after=0, stats_avg=5).run_dir
+    before = {path.relative_to(other): path.read_bytes() for path in other.rglob("*") if path.is_file()}
+
+    def swap(run):
+        if other.exists():
+            learner = pid_of("learner")
+            RUN.rename("moved")
+            other.rename(RUN)
+            if loses_its_learner:
+                os.kill(learner, signal.SIGKILL)
+
+    capsys.readouterr()
+    flags = {"serial_mode": False, "num_workers": 1, "callback": swap}
+    if loses_its_learner:
+        with pytest.raises(RunError, match="another run has taken its folder"):
+            train_quickly(lambda: Wage(1.0), 10**9, **flags)
+    else:
+        assert train_quickly(lambda: Wage(1.0), 50_000, **flags).mean_reward == 7
+    assert "The best checkpoint" not in capsys.readouterr().out
+    assert {path.relative_to(RUN): path.read_bytes() for path in RUN.rglob("*") if path.is_file()} == before
