@@ -56,9 +56,7 @@ def main() -> None:
         sys.exit("PyTorch has no recent build for Intel Macs. Use Linux, or on Apple silicon a Python built for arm64.")
 
     stamp = VENV / "installed.txt"
-    built_from = b"".join(
-        path.read_bytes() for path in (ROOT / "pyproject.toml", *sorted(ROOT.glob("sf_core/native/csrc/*")))
-    )
+    built_from = (ROOT / "pyproject.toml").read_bytes()
     extras = "all" if sys.argv[1] == "test" else "mujoco,atari"  # the tests also need EnvPool, which takes 700 MB
     wanted, complete = (f"{ROOT}[{each}] {hashlib.sha256(built_from).hexdigest()}" for each in (extras, "all"))
     if not stamp.is_file() or stamp.read_text() not in (wanted, complete):

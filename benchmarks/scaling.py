@@ -93,7 +93,7 @@ def host_seconds(spec: EnvSpec) -> dict[str, float]:
     tiny_buffers = RolloutBuffers(tiny, 4, BATCH.rollout, GROUP, groups, per_group=1)
     for buffer in range(groups):
         buffers[buffer].obs["obs"][:], tiny_buffers[buffer].valid[:] = 1, True
-    actor = Actor(ActorCritic(tiny, config), tiny_buffers, CPU, seed=0)
+    actor = Actor(ActorCritic(tiny, config), tiny_buffers, CPU)
     learner = PPO(ActorCritic(tiny, config), PPOConfig(BATCH, LossConfig(), OptimizerConfig(), 10**9), CPU)
     batcher, tiny_batcher = (Batcher(each, BATCH.trajectories, CPU) for each in (buffers, tiny_buffers))
 

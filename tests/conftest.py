@@ -17,7 +17,6 @@ from running import RECALL, Program, run_command
 from stand_in_hub import StandInHub
 from torch import distributed
 
-from sf_core.models import kernels
 from sf_core.processes.spawning import fork_server
 
 # The Hub's client reads this once, when a test module imports it. So only a process of its own can reach the stand-in.
@@ -84,41 +83,27 @@ def device_flag(request):
     return request.param
 
 
-@pytest.fixture
-def compiled():
-    if kernels.LIBRARY is None:
-        (pytest.fail if "EXPECT_KERNELS" in os.environ else pytest.skip)("installed without a compiler")
-
-
-def use_version(version, request, monkeypatch):
-    request.getfixturevalue("compiled")
-    if version not in kernels.USABLE_VERSIONS:
-        pytest.skip("this CPU lacks the instructions")
-    monkeypatch.setattr(kernels, "USABLE_VERSIONS", [version])
-
-
-@pytest.fixture(params=[*kernels.VERSIONS, "pytorch"])
-def every_kernel_version(request, monkeypatch):
-    if request.param == "pytorch":
-        monkeypatch.setattr(kernels, "LIBRARY", None)
-    else:
-        use_version(request.param, request, monkeypatch)
-
-
-@pytest.fixture(params=list(kernels.VERSIONS))
-def every_native_version(request, monkeypatch):
-    use_version(request.param, request, monkeypatch)
+@pytest.fixture(scope="session")
+def compiler_cache(tmp_path_factory):
+    """One for all tests and both workers, since each compilation takes seconds."""
+    (
+        folder := tmp_path_factory.getbasetemp().parent
+        / f"compiled-{os.environ.get('PYTEST_XDIST_TESTRUNUID', os.getpid())}"
+    ).mkdir(0o700, exist_ok=True)
+    return folder
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, compiler_cache):
     """Each test has an empty working directory, no display, no Hub login and no way to the Hub or to packages."""
     monkeypatch.chdir(tmp_path)
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path.with_name(f"{tmp_path.name}-hf")))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path.with_name(f"{tmp_path.name}-cache")))
+    (cache / "sample-forge").mkdir(parents=True)
+    (cache / "sample-forge" / "compiled").symlink_to(compiler_cache)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     torch.manual_seed(0)
 

@@ -11,6 +11,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from sf_core.compiling.compiler import EAGER
+from sf_core.compiling.cuda_graphs import WARM_UP_CALLS, CudaGraphs
 from sf_core.config.command_line import parse_flags
 from sf_core.config.sections import TRAINING_SECTIONS, Config
 from sf_core.envs.spec import EnvSpec
@@ -18,7 +20,6 @@ from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.models.cuda_graphs import WARM_UP_CALLS
 from sf_core.models.devices import CPU, choose_device
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_envs.doom import DoomOptions
@@ -62,7 +63,8 @@ def results(what: str, config: Config, device: torch.device, precision: torch.dt
 
     before, updates = [parameter.detach().clone() for parameter in model.parameters()], WARM_UP_CALLS + 3
     budget = 2 * updates * config.batch.samples  # short, so that a rate which a graph had fixed would show
-    learner = PPO(model, PPOConfig(config.batch, config.loss, config.optimizer, budget, cuda=config.cuda), device)
+    compiler = CudaGraphs("cuda_graph_updates") if config.cuda.cuda_graph_updates and device.type == "cuda" else EAGER
+    learner = PPO(model, PPOConfig(config.batch, config.loss, config.optimizer, budget), device, compiler=compiler)
     for seed in range(updates):
         learner.learn(random_batch(spec, config, model.state_size, seed))
     return [after - first for after, first in zip(model.parameters(), before, strict=True)]

@@ -34,7 +34,6 @@ def ppo_loss(
     other_terms: Mapping[str, Tensor],
     valid: "ValidSamples",
     config: LossConfig,
-    exploration_loss_coeff: float | Tensor | None = None,  # overrides the config's, for a schedule
 ) -> Loss:
     """Compute PPO's loss, which is equation 9 of the paper, negated, with a clipped value error.
 
@@ -54,8 +53,7 @@ def ppo_loss(
         "value_loss": config.value_loss_coeff * clipped_value_loss(values, old_values, returns, config.ppo_clip_value),
     }
     if entropies is not None:
-        weight = config.exploration_loss_coeff if exploration_loss_coeff is None else exploration_loss_coeff
-        terms["exploration_loss"] = -weight * entropies
+        terms["exploration_loss"] = -config.exploration_loss_coeff * entropies
     terms |= other_terms
     means = valid.shares(list(terms.values()))
     return Loss(means.sum(), list(terms), means, ratio)

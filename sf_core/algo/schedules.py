@@ -1,18 +1,8 @@
 """Schedules for the learning rate, discount and loss coefficients. `progress` goes from 0 to 1 over a schedule."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 ADAPTATION_FACTOR = 1.5
-
-
-class Scheduled(NamedTuple):
-    """The loss settings that change between updates. Under a CUDA graph they are tensors: it would freeze a float."""
-
-    gamma: float | Tensor
-    exploration_loss_coeff: float | Tensor | None  # None leaves that loss out
-    balance_loss_coeff: float | Tensor | None
 
 
 def scheduled_lr(schedule: str, base_lr: float, progress: float) -> float:

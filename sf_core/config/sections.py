@@ -123,7 +123,11 @@ class LayoutConfig:
         "Arithmetic of the encoder and core. auto: bfloat16 for images on a CPU that does it natively.",
         inherit=NEVER,
     )
-    native: bool = flag(True, "Act and learn in C, if the model is a small MLP on the CPU.", inherit=NEVER)
+    compile: Literal["auto", "on", "off"] = flag(
+        "auto",
+        "Compile acting and learning for the CPU. auto: a small model without images, unless the run is very short.",
+        inherit=NEVER,
+    )
     inference: Literal["auto", "worker", "inline"] = flag(
         "auto",
         "Choose actions in inference workers, or on the CPU inside each rollout worker. "
@@ -193,7 +197,9 @@ class CudaConfig:
     """GPU optimisations"""
 
     fused_rnn: bool = flag(True, "Take each step of a GRU or an LSTM with PyTorch's fused cell.", inherit=NEVER)
-    fused_optimizer: bool = flag(False, "No effect: Adam's step is always one kernel.", inherit=NEVER)
+    fused_optimizer: bool = flag(
+        False, "No effect. --cuda_graph_updates saves the optimiser's launches.", inherit=NEVER
+    )
     overlap_copies: bool = flag(False, "Upload the next batch while the GPU learns from this one.", inherit=NEVER)
     cuda_graphs: bool = flag(False, "Replay each inference worker's pass as a CUDA graph.", inherit=NEVER)
     cuda_graph_updates: bool = flag(False, "Replay the learner's whole update as a CUDA graph.", inherit=NEVER)

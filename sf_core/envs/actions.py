@@ -42,6 +42,7 @@ class ActionLayout:
         self.parts = tuple(action_parts(space))
         self.columns = sum(part.columns for part in self.parts)
         self.choices = tuple(part.size for part in self.parts if not part.continuous)
+        self.reals = self.columns - len(self.choices)
         self.parameters = sum(2 * part.size if part.continuous else part.size for part in self.parts)
         if not self.columns:
             raise UsageError("The action space is empty, so there is nothing to learn. Give the env an action.")
@@ -103,7 +104,7 @@ class ActionLayout:
         return np.concatenate(columns, 1, dtype=np.float32)
 
     def __str__(self) -> str:
-        sizes, reals = self.choices, sum(part.size for part in self.parts if part.continuous)
+        sizes, reals = self.choices, self.reals
         many = f"{len(sizes)} choices" if len(sizes) > 8 else f"one of {' x '.join(map(str, sizes))}"
         return " and ".join([many] * bool(sizes) + [f"a Gaussian of {reals}"] * bool(reals))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.algo.population import Hyperparameters
+from sf_core.atomic import remove_partial_files
 from sf_core.config.sections import SavingConfig
 from sf_core.errors import UsageError
-from sf_core.experiment.atomic import remove_partial_files
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.experiment.checkpoints import CheckpointStore

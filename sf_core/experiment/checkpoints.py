@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from sf_core.atomic import remove_partial_files, replacing
 from sf_core.errors import RunError, UsageError, describe_os_error
-from sf_core.experiment.atomic import remove_partial_files, replacing
 from sf_core.experiment.checkpoint_file import UnreadableCheckpoint, read_checkpoint
 from sf_core.experiment.checkpoint_format import NO_BEST, Checkpoint
 from sf_core.experiment.folder import RUN_ID_KEY

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
+from sf_core.atomic import writing
 from sf_core.envs.episodes import SUCCESS, Episode, mean_episode, objective_of
-from sf_core.experiment.atomic import writing
 from sf_core.experiment.intervals import CONFIDENCE, confidence_interval
 
 IF_ENDLESS = "If the env has no time limit, give it one, as --env_kwargs max_episode_steps=N does for a Gymnasium id."

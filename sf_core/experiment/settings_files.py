@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sf_core.atomic import writing
 from sf_core.config.keywords import TYPE, is_array
 from sf_core.errors import UsageError, describe_os_error
-from sf_core.experiment.atomic import writing
 from sf_core.experiment.limits import (
     MOST_ARRAY_BYTES,
     MOST_CONFIG_BYTES,

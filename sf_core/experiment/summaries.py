@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from sf_core.experiment.atomic import writing
+from sf_core.atomic import writing
 
 log = logging.getLogger(__name__)
 

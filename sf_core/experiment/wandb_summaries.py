@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sf_core.atomic import replacing
 from sf_core.config.sections import WandbConfig
 from sf_core.errors import UsageError
-from sf_core.experiment.atomic import replacing
 from sf_core.experiment.folder import RunFolder
 
 log = logging.getLogger(__name__)

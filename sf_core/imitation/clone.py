@@ -1,6 +1,7 @@
 """The `clone` command: from demonstrations to an ordinary run, at 0 frames."""
 
 import dataclasses
+import functools
 import logging
 import math
 import shlex
@@ -34,6 +35,7 @@ from sf_core.models.description import describe_model
 from sf_core.models.devices import CPU, count_gpus, limited_to, usable_gpus
 from sf_core.processes.cpus import Cpus
 from sf_core.stopping import StopSignals
+from sf_core.training.compilation import LEARNING, Work, compile_work
 from sf_core.training.job import UserCode
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,12 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
         model.initialize()
         gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
         threads = config.layout.learner_threads or (Cpus.detect().usable if spec.has_images else 1)
+        data = _split(episodes, wanted, seed)
+        make_cloning = functools.partial(Cloning, model, wanted, config.batch, gpus[0] if gpus else CPU, seed)
+        work = Work([model], not gpus, lambda compiler: make_cloning(compiler=compiler).prepare(data[0]))
+        steps = wanted.clone_epochs * len(data[0].actions) / config.batch.batch_size
+        with limited_to(1):
+            compilation = compile_work(config.layout.compile, {LEARNING: work}, steps)
         with (
             StopSignals() as signals,
             limited_to(threads),
@@ -71,9 +79,11 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
             log.info("Cloning on %s, seed %s, in %s", config.run.env, config.run.seed, folder.path)
             for line in describe_model(model, spec, config.model):
                 log.info(line)
+            log.info(compilation)
             folder.write_config(settings.to_save())
-            cloning = Cloning(model, wanted, config.batch, gpus[0] if gpus else CPU, seed)
-            checkpoint, loss, held_out_loss = _train(cloning, settings, wanted, _split(episodes, wanted, seed), signals)
+            cloning = make_cloning(compiler=compilation.compiler_for(LEARNING, threads))
+            cloning.prepare(data[0])
+            checkpoint, loss, held_out_loss = _train(cloning, settings, wanted, data, signals)
             log.info("Saved %s", CheckpointStore(folder.checkpoints).save_latest(checkpoint, keep=1))
             place = shlex.quote(str(folder.path))
             log.info(f"To score it, run: sample-forge eval {place}")

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from sf_core.atomic import writing_errors
 from sf_core.envs.demonstrations import RecordedEpisode, Recording
 from sf_core.envs.leaves import leaves
 from sf_core.errors import UsageError, describe_os_error
-from sf_core.experiment.atomic import writing_errors
 from sf_core.experiment.limits import check_size
 from sf_core.extras import require_extra
 

@@ -60,7 +60,7 @@ def log_banner(job: Job, settings: Settings) -> None:
         log.info("The model stays on the CPU, because it is too small to gain from the GPU. --device=cuda overrides.")
     where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
     log.info(f"Inference: {' and '.join(map(_place, first.actor_models))}, {where}")
-    log.info(f"Native path: {job.native}")
+    log.info(job.compilation)
     pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
     width = f" of {spec.num_agents} {'agents' if spec.agents else 'copies'}" if spec.num_agents > 1 else ""
     log.info(

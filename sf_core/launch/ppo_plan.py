@@ -11,7 +11,6 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.learning.algorithm import AlgorithmFactory
 from sf_core.learning.ppo import PPO, PPOConfig
-from sf_core.native.ppo import NativePPO
 from sf_core.training.algorithm_plan import AlgorithmPlan, LearnerTerms
 from sf_core.workers.model_factory import ModelFactory
 
@@ -34,10 +33,14 @@ class PPOPlan(AlgorithmPlan):
     def factory(self, terms: LearnerTerms) -> AlgorithmFactory:
         config, warmup = terms.config, terms.config.algorithm.critic_warmup_env_steps
         sections, budget = (config.batch, config.loss, config.optimizer), config.run.train_for_env_steps
-        ppo = PPOConfig(*sections, budget, terms.frames_per_step, terms.policy, config.cuda, config.exploration, warmup)
-        return functools.partial(
-            NativePPO if terms.is_native else PPO, config=ppo, device=terms.device, seed=terms.seed
-        )
+        ppo = PPOConfig(*sections, budget, terms.frames_per_step, terms.policy, config.exploration, warmup)
+        return functools.partial(PPO, config=ppo, device=terms.device, seed=terms.seed)
+
+    def optimizer_steps_per_step(self, config: Config) -> float:
+        return config.batch.num_epochs / config.batch.batch_size
+
+    def reads_values(self, config: Config) -> bool:
+        return not (config.batch.recompute_values or config.loss.with_vtrace)
 
     def unused_flags(self, config: Config) -> dict[str, str]:
         return dict.fromkeys(flags_of(SacConfig), "the algorithm is PPO. Add --algo=SAC")

@@ -28,13 +28,13 @@ from sf_core.experiment.resuming import check_code, check_flags
 from sf_core.experiment.settings import Settings
 from sf_core.experiment.starting_point import StartingPoint, find_starting_point
 from sf_core.imitation.loading import load_demonstrations
+from sf_core.launch.compiled_work import with_compilation
 from sf_core.launch.features import Features
 from sf_core.launch.ppo_plan import PPOPlan
 from sf_core.launch.unused_flags import refuse_unused_flags
 from sf_core.launch.validation import check_enough_envs, validate_config
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, limited_to, usable_gpus
-from sf_core.native.choice import choose_native
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.cpus import Cpus
 from sf_core.processes.resources import require_descriptors, require_memory
@@ -95,6 +95,7 @@ def prepare_job(
     changed |= check_code(settings, changed) if rank.is_main else set()
     algorithm.check(settings.config, ModelFactory(spec, settings.config.model, custom), rank.size, demonstrations)
     env_probe = dataclasses.replace(env_probe, config=settings.config.model)
+    wanted_threads = settings.config.layout.learner_threads
     config, mapping, layout, used_gpus, cannot_repeat = finalize_config(
         settings.config, spec, custom, cpus, gpus, rendezvous
     )
@@ -104,10 +105,6 @@ def prepare_job(
 
     factories = _model_factories(config, spec, mapping, layout, custom, used_gpus)
     _check_resources(config, layout, spec, [own[0] for own in factories], ranks_here)
-    learns_on_cpu, acts_on_cpu = (factory.device.type == "cpu" for factory in factories[0][:2])
-    native = choose_native(config, [own[0].template for own in factories], learns_on_cpu, acts_on_cpu, rank.size)
-    if not native.against_learning:
-        layout = dataclasses.replace(layout, learner_threads=1, most_learner_threads=1)
     policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
     evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
     job = Job(
@@ -118,7 +115,6 @@ def prepare_job(
         spec,
         mapping,
         policies,
-        native,
         rank,
         env_probe.device,
         used_gpus != gpus,
@@ -128,6 +124,7 @@ def prepare_job(
     )
     refuse_unused_flags(job, settings)
     job = _with_env_calls(agree(job, settings, rendezvous), settings, code)
+    job = with_compilation(job, wanted_threads, cpus.usable, env_probe)
     return job, Features(evaluation, rendezvous.store_address), settings, changed
 
 

@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from sf_core.compiling.cuda_graphs import CudaGraphs
 from sf_core.envs.context import EnvContext
 from sf_core.envs.seeds import derive_seeds
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.buffer_tracker import BufferTracker
 from sf_core.learning.weights import SharedWeights
-from sf_core.native.actor import NativeActor
 from sf_core.processes.event_loop import EventLoop
 from sf_core.processes.process_id import ProcessId, Role, learner_id
 from sf_core.processes.socket_transport import SocketTransport
 from sf_core.processes.transport import Transport
-from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout_buffers import RolloutBuffers
-from sf_core.training.algorithm_plan import LearnerTerms
+from sf_core.training.compilation import ACTING, LEARNING
 from sf_core.training.job import Job
 from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.inference import DeterministicInferenceWorker, InferenceWorker
@@ -41,7 +40,9 @@ class Wiring:
             layout.envs_per_group * job.spec.num_agents,
         )
         sizes = config.batch.rollout, agents, layout.groups, layout.buffers_per_group
-        self._buffers = RolloutBuffers(job.spec, state_size, *sizes, job.mapping.policies)
+        self._buffers = RolloutBuffers(
+            job.spec, state_size, *sizes, job.mapping.policies, job.algorithm.reads_values(config)
+        )
         threads = layout.learner_threads, layout.most_learner_threads
         self._balance = CpuBalance(layout.num_workers, *threads, not self._deterministic)
         self._weights: list[SharedWeights] = []
@@ -84,8 +85,9 @@ class Wiring:
     def _add_learner(self, index: int) -> LearnerWorker:
         job, config, policy = self._job, self._job.config, self._job.policies[index]
         seed, budget = self._seeds("learner", index + 1)[index], config.run.train_for_env_steps
-        device, is_native = policy.learner_model.device, not job.native.against_learning
-        terms = LearnerTerms(config, index, seed, device, is_native, job.frames_per_step, job.demonstrations)
+        uses_graph = (
+            config.cuda.cuda_graph_updates and policy.learner_model.device.type == "cuda" and job.rank.size == 1
+        )
         # A deterministic run with a backlog samples during an update anyway. One without must release early.
         needs_early_release = config.layout.num_batches_to_accumulate == 1 and job.mapping.policies == 1
         releases_early = config.layout.async_rl and (needs_early_release or not self._deterministic)
@@ -93,7 +95,10 @@ class Wiring:
             policy=index,
             kind=job.mapping.kinds[index],
             model=policy.learner_model,
-            make_algorithm=job.algorithm.factory(terms),
+            make_algorithm=job.algorithm.factory(job.learner_terms(index, seed)),
+            compiler=CudaGraphs("cuda_graph_updates")
+            if uses_graph
+            else job.compilation.compiler_for(LEARNING, job.layout.learner_threads),
             seed=seed,
             trajectories=job.batch.trajectories,
             env_step_budget=budget,
@@ -111,15 +116,12 @@ class Wiring:
         return LearnerWorker(event_loop, setup, checkpointer, tracker, weights, self._balance)
 
     def _add_inference(self, event_loop: EventLoop, index: int) -> InferenceWorker:
-        job, (seed,) = self._job, self._seeds(f"inference {index}", 1)
+        job = self._job
         factories = [policy.actor_models[index % len(policy.actor_models)] for policy in job.policies]
         kind = DeterministicInferenceWorker if self._deterministic else InferenceWorker
-        weights = self._weights, self._pools
-        actor = Actor if job.native.against_acting else NativeActor
-        make_actor = functools.partial(
-            actor, cuda_graphs=job.config.cuda.cuda_graphs, exploration=job.config.exploration
-        )
-        return kind(event_loop, self._buffers, job.mapping, factories, *weights, seed, make_actor)
+        uses_graphs = job.config.cuda.cuda_graphs and factories[0].device.type == "cuda"
+        compiler = CudaGraphs("cuda_graphs") if uses_graphs else job.compilation.compiler_for(ACTING)
+        return kind(event_loop, self._buffers, job.mapping, factories, self._weights, self._pools, compiler)
 
     def _add_rollout(self, event_loop: EventLoop, index: int, groups: range, starts: list[EnvStart]) -> RolloutWorker:
         job = self._job
@@ -135,6 +137,7 @@ class Wiring:
             self._deterministic,
             job.mapping,
             self._pools,
+            job.config.exploration,
             job.env_calls,
         )
 

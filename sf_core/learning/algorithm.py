@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from sf_core.algo.ranks import Ranks
+from sf_core.compiling.compiler import Compiler
 from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batch
 from sf_core.models.actor_critic import ActorCritic
+
+WORK_PER_CALL = 10_000_000_000  # parameters times samples in one compiled call: about a second on a CPU
 
 
 class NonFiniteUpdate(FloatingPointError):
@@ -22,6 +25,10 @@ class Algorithm(ABC):
     optimizer: Adam
     train_step = 0  # optimiser steps so far, which is also the policy's version
     env_steps = 0  # frames learned from
+
+    @abstractmethod
+    def prepare(self, batch: Batch) -> None:
+        """Compile its updates now, for batches like this one. It may overwrite `batch` with any later one."""
 
     @abstractmethod
     def screen(self, batch: Batch) -> None:
@@ -63,4 +70,4 @@ class Algorithm(ABC):
 class AlgorithmFactory(Protocol):
     """Builds an algorithm around an initialised model, in the learner's process."""
 
-    def __call__(self, model: ActorCritic, *, ranks: Ranks) -> Algorithm: ...
+    def __call__(self, model: ActorCritic, *, ranks: Ranks, compiler: Compiler) -> Algorithm: ...

@@ -32,6 +32,8 @@ class Batch:
             self.uploaded.trajectories.valid.copy_(self.trajectories.valid.clone(), non_blocking=True)
             bonuses = None if self.bonuses is None else self.bonuses.to(device, non_blocking=True)
             return replace(self.uploaded, bonuses=bonuses)
+        if device.type == "cpu":
+            return self
         return Batch.from_flat({name: tensor.to(device, non_blocking=True) for name, tensor in self.flat().items()})
 
     def flat(self) -> dict[str, Tensor]:
@@ -46,14 +48,15 @@ class Batch:
         return cls(Trajectories.from_flat(tensors), *finals, bonuses=tensors.get("bonuses"))
 
     def padded(self, finals: int) -> "Batch":
-        """Pad to `finals` final observations, for a fixed shape. The added ones are zeros and belong to step -1."""
+        """Fix the shapes: add bonuses of zero, and final observations up to `finals`, which belong to step -1."""
 
         def pad(tensor: Tensor, value: int = 0) -> Tensor:
             return torch.cat([tensor, tensor.new_full((finals - len(tensor), *tensor.shape[1:]), value)])
 
         final_obs = {key: pad(tensor) for key, tensor in self.final_obs.items()}
         places = pad(self.final_steps, -1), pad(self.final_columns)
-        return Batch(self.trajectories, final_obs, *places, bonuses=self.bonuses)
+        bonuses = torch.zeros_like(self.trajectories.rewards) if self.bonuses is None else self.bonuses
+        return Batch(self.trajectories, final_obs, *places, bonuses=bonuses)
 
 
 Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the buffers that are now free
@@ -79,6 +82,11 @@ class Batcher:
             name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
             for name, array in buffers.seen_by(kind, 0).flat().items()
         }
+
+    def empty_batch(self) -> Batch:
+        """Return a batch with no truncations, in the memory that every batch will use."""
+        rows, nowhere = Trajectories.from_flat(self._staging), torch.zeros(0, dtype=torch.int64)
+        return Batch(rows, {key: obs[0, :0] for key, obs in rows.obs.items()}, nowhere, nowhere)
 
     def add(self, buffer: int) -> None:
         """Queue a full buffer."""

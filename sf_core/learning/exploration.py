@@ -14,7 +14,7 @@ from sf_core.envs.observations import MASK_KEY
 from sf_core.learning.novelty import Novelty
 from sf_core.learning.targets import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.models.distributions import HALF_LOG_TWO_PI
+from sf_core.models.distributions import gaussian_entropy
 from sf_core.sampling.rollout_buffers import Trajectories
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,8 @@ def entropy_floor(actions: ActionLayout, share: float, initial_stddev: float, al
     options = np.array([actions.choices])
     if allowed is not None:
         options = np.add.reduceat(allowed, np.cumsum([0, *actions.choices[:-1]]), 1, np.int64).clip(min=1)
-    of_each_real = math.log(share * initial_stddev) + HALF_LOG_TWO_PI + 0.5
-    return share * float(np.log(options).sum(1).mean()) + (actions.columns - len(actions.choices)) * of_each_real
+    of_each_real = gaussian_entropy(math.log(share * initial_stddev))
+    return share * float(np.log(options).sum(1).mean()) + actions.reals * of_each_real
 
 
 class EntropyFloor:

@@ -1,6 +1,6 @@
 """One minibatch: the forward pass, the call of PPO's loss, and the statistics that describe it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from sf_core.algo.ppo import ValidSamples, ppo_loss
 from sf_core.algo.ranks import Ranks
-from sf_core.algo.schedules import Scheduled
 from sf_core.config.sections import LossConfig
 from sf_core.learning.targets import Targets
 from sf_core.models.actor_critic import ActorCritic
@@ -22,8 +21,8 @@ class MinibatchLoss:
     """The PPO loss and statistics of one minibatch.
 
     `samples` is [recurrence, sequences] and indexes the T * N steps of `rows` and `targets`. `loss` is a scalar. It and
-    the statistics are this rank's share, so their sum over the ranks is that of the joined minibatch. Statistics are
-    lazy because only the last epoch reports them.
+    the statistics are this rank's share, so their sum over the ranks is that of the joined minibatch. `terms` names
+    the optional terms that the loss has.
     """
 
     def __init__(
@@ -34,7 +33,7 @@ class MinibatchLoss:
         samples: Tensor,
         config: LossConfig,
         ranks: Ranks,
-        scheduled: Scheduled,
+        terms: Collection[str],
     ) -> None:
         self.targets, self._model, self._rows, self._config = targets, model, rows, config
         self._shape, self._numbers = samples.shape, samples.view(-1)
@@ -44,7 +43,7 @@ class MinibatchLoss:
         state = rows.states.flatten(0, 1).index_select(0, samples[0])
         self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
 
-        rewards_entropy = scheduled.exploration_loss_coeff is not None and config.exploration_loss == "entropy"
+        rewards_entropy = "exploration" in terms and config.exploration_loss == "entropy"
         self.loss, self._names, self._terms, self._ratio = ppo_loss(
             log_probs=self._policy.log_prob(self._pick(rows.actions)),
             old_log_probs=self._pick(targets.log_probs),
@@ -53,10 +52,9 @@ class MinibatchLoss:
             old_values=self._old_values,
             returns=self._pick(targets.returns),
             entropies=self._entropies if rewards_entropy else None,
-            other_terms=dict(self._optional_terms(features, scheduled, ranks)),
+            other_terms=dict(self._optional_terms(features, terms, ranks)),
             valid=self._valid,
             config=config,
-            exploration_loss_coeff=scheduled.exploration_loss_coeff,
         )
 
     @torch.no_grad()
@@ -78,16 +76,16 @@ class MinibatchLoss:
         means = torch.cat([self.loss[None], self._terms, self._valid.shares(list(each.values()))])
         return dict(zip(["loss", *self._names, *each], means.unbind(), strict=True))
 
-    def _optional_terms(self, features: Tensor, scheduled: Scheduled, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+    def _optional_terms(self, features: Tensor, terms: Collection[str], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """Yield the name and the weighted per-sample values of each further term that is switched on."""
-        config, (_, exploration_loss_coeff, balance_loss_coeff) = self._config, scheduled
-        if exploration_loss_coeff is not None and config.exploration_loss == "symmetric_kl":
+        config = self._config
+        if "exploration" in terms and config.exploration_loss == "symmetric_kl":
             mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
-            yield "exploration_loss", (exploration_loss_coeff * mean).expand(self._shape)
-        if balance_loss_coeff is not None:
+            yield "exploration_loss", (config.exploration_loss_coeff * mean).expand(self._shape)
+        if "balance" in terms:
             entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
-            yield "balance_loss", (-balance_loss_coeff * entropy).expand(self._shape)
-        if config.kl_loss_coeff:
+            yield "balance_loss", (-config.balance_loss_coeff * entropy).expand(self._shape)
+        if "kl" in terms:
             yield "kl_loss", config.kl_loss_coeff * self._divergences
         if self._model.extra_head:
             for name, extra in self._model.extra_head(features.flatten(0, 1), self._for_extra_head()).items():

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,20 +12,24 @@ from torch import Tensor
 
 from sf_core.algo.advantages import explained_variance
 from sf_core.algo.ranks import ALONE, Ranks
-from sf_core.algo.schedules import Scheduled, faded, kl_adapted_lr, scheduled_discount, scheduled_lr
+from sf_core.algo.schedules import faded, kl_adapted_lr, scheduled_discount, scheduled_lr
+from sf_core.compiling.compiler import EAGER, Compiler
+from sf_core.compiling.loops import loop
 from sf_core.config.flags import build_section
-from sf_core.config.sections import BatchConfig, CudaConfig, ExplorationConfig, LossConfig, OptimizerConfig
+from sf_core.config.sections import BatchConfig, ExplorationConfig, LossConfig, OptimizerConfig
 from sf_core.errors import RunError
-from sf_core.learning.adam import Adam
-from sf_core.learning.algorithm import Algorithm, NonFiniteUpdate
+from sf_core.learning.adam import Adam, Lamb
+from sf_core.learning.algorithm import WORK_PER_CALL, Algorithm, NonFiniteUpdate
 from sf_core.learning.batcher import Batch
 from sf_core.learning.exploration import EntropyFloor, IntrinsicReward
-from sf_core.learning.graphed_update import GraphedUpdate
-from sf_core.learning.lamb import Lamb
 from sf_core.learning.minibatch import MinibatchLoss
 from sf_core.learning.screening import Screening
 from sf_core.learning.targets import Targets, compute_targets
+from sf_core.learning.tensor_config import TensorConfig
 from sf_core.models.actor_critic import ActorCritic
+
+MOST_EPOCHS_PER_CALL = 64
+STEPS_PER_FINAL = 32  # a compiled update has room for this many times fewer truncations than steps, until it needs more
 
 
 @dataclass(frozen=True)
@@ -38,45 +42,61 @@ class PPOConfig:
     env_step_budget: int
     frameskip: int = 1
     policy_id: int = 0
-    cuda: CudaConfig = CudaConfig()  # noqa: RUF009
     exploration: ExplorationConfig = ExplorationConfig()  # noqa: RUF009
     critic_warmup_env_steps: int = 0
+
+
+class Stage(NamedTuple):
+    """What changes the shape of an update, and not only its numbers. Each stage is compiled by itself."""
+
+    terms: frozenset[str]  # the optional ones of the loss
+    holds_policy: bool  # so that the critic alone learns
 
 
 class PPO(Algorithm):
     """Proximal Policy Optimization: several epochs of minibatch steps on each batch. The loss is `algo/ppo.py`."""
 
     def __init__(
-        self, model: ActorCritic, config: PPOConfig, device: torch.device, seed: int = 0, ranks: Ranks = ALONE
+        self,
+        model: ActorCritic,
+        config: PPOConfig,
+        device: torch.device,
+        seed: int = 0,
+        ranks: Ranks = ALONE,
+        compiler: Compiler = EAGER,
     ) -> None:
         self.model = model.to(device)
         self._config, self._batching, self._device = config, config.batching, device
         self._ranks, self._screening = ranks, Screening(model, config.loss)
-        self._shuffling = torch.Generator().manual_seed(seed)
-        settings = config.optimizer
-        uses_graph = config.cuda.cuda_graph_updates and device.type == "cuda" and ranks.size == 1
-        self._graph = GraphedUpdate(self._run_epochs, device) if uses_graph else None
-        self._most_finals = 0
+        self._shuffling = np.random.default_rng(seed)
         self._floor, self._added_weight = EntropyFloor(model, config.exploration, config.env_step_budget), 0.0
         self._intrinsic = IntrinsicReward(model, config.exploration, config.env_step_budget, seed)
-        self.optimizer = (Lamb if settings.optimizer == "lamb" else Adam)(self.model.parameters(), settings)
-        if settings.adapts_to_kl or uses_graph:
-            self.optimizer.lr = torch.zeros((), device=device)
-        self.set_lr(settings.learning_rate)
+        self._loss = TensorConfig[LossConfig](config.loss, device)
+        self._recomputes = config.batching.recompute_values or config.loss.with_vtrace
+        self._policy_parameters = model.policy_parameters if config.critic_warmup_env_steps else []
+        self.optimizer = (Lamb if config.optimizer.optimizer == "lamb" else Adam)(model.parameters(), config.optimizer)
+        self._compiler, self._compiled_epochs = compiler, compiler(self._run_epochs)
+        self._should_stop: Callable[[], bool] = lambda: False
+        self._room_for_finals = max(self._batching.trajectories, self._batching.samples // STEPS_PER_FINAL)
+
+    def prepare(self, batch: Batch) -> None:
+        tensors, order = self._with_fixed_shapes(batch.to(self._device)).flat(), self._order_of_epochs(shuffles=False)
+        later = Targets(*(torch.zeros_like(tensors["rewards"]) for _ in Targets._fields))
+        for holds_policy in {False, self._warms_up}:
+            for earlier in [None] if len(order) == self._batching.num_epochs else [None, later]:
+                self._compiled_epochs.prepare(tensors, order, earlier, Stage(self._terms(), holds_policy))
 
     def screen(self, batch: Batch) -> None:
         self._screening(batch)
 
     def set_lr(self, lr: float) -> None:
-        if isinstance(self.optimizer.lr, Tensor):
-            self.optimizer.lr.fill_(lr)
-        else:
-            self.optimizer.lr = lr
+        self.optimizer.lr.fill_(lr)
 
     def set_hyperparameters(self, values: Mapping[str, object]) -> None:
         loss = build_section(LossConfig, {**vars(self._config.loss), **values})
         optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
-        self._config, self.optimizer.config = replace(self._config, loss=loss, optimizer=optimizer), optimizer
+        self._config = replace(self._config, loss=loss, optimizer=optimizer)
+        self.optimizer.configure(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {"entropy": self._floor.entropy, **self._intrinsic.state_dict()}
@@ -108,10 +128,7 @@ class PPO(Algorithm):
             self.set_lr(scheduled_lr(config.optimizer.lr_schedule, config.optimizer.learning_rate, progress))
         self._added_weight = self._floor.added_weight(rows, self.env_steps)
         bonuses = self._intrinsic.for_batch(rows, config.loss, self.env_steps)
-        update = self._update_critic if self._warms_up else self.update
-        on_device = update(replace(batch, bonuses=bonuses).to(self._device), out_of_time)
-        if isinstance(self.optimizer.lr, Tensor):
-            on_device = on_device | {"lr": self.optimizer.lr}
+        on_device = self.update(replace(batch, bonuses=bonuses).to(self._device), out_of_time)
         meanwhile()
         stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))  # the only wait
         if not all(map(math.isfinite, stats.values())):
@@ -121,7 +138,6 @@ class PPO(Algorithm):
         if config.exploration.intrinsic_reward != "off":
             stats["intrinsic_reward"] = 0.0 if bonuses is None else float(bonuses.std())
         return stats | {
-            "lr": stats["lr"] if "lr" in stats else float(self.optimizer.lr),
             "valids_fraction": count / (rows.valid.numel() * self._ranks.size),
             "version_diff_min": min(least),
             "version_diff_avg": sum(sums) / count,
@@ -134,90 +150,96 @@ class PPO(Algorithm):
     def update(self, batch: Batch, out_of_time: Callable[[], bool] = lambda: False) -> dict[str, Tensor]:
         """Run the part of `learn` that is on the device. The statistics are means over the last epoch.
 
-        A CUDA graph cannot be cut short, so it does not call `out_of_time`.
+        An eager update calls `out_of_time` after each step, and a compiled one after each call.
         """
-        order: Iterable[Tensor] = (self._minibatches() for _ in range(self._batching.num_epochs))
-        scheduled = self._scheduled()
-        if self._device.type != "cpu":
-            batch, order = self._with_static_shapes(batch), torch.stack(list(order)).to(self._device, non_blocking=True)
-            if self._graph:
-                stats = self._graph(batch, order, scheduled, self._config)
-                self.train_step += order.shape[:2].numel()
-                return stats
-
-        return self._run_epochs(batch, order, scheduled, functools.partial(self._count_step, out_of_time))
+        self._loss.update(vars(self._config.loss) | self._scheduled())
+        tensors, stage = self._with_fixed_shapes(batch).flat(), Stage(self._terms(), self._warms_up)
+        if self._compiler.is_eager:
+            self._should_stop = functools.partial(self._count_steps, 1, out_of_time)
+        config, targets, faults, stats = self._batching, None, [], dict[str, Tensor]()
+        for _ in range(config.num_epochs // self._epochs_per_call):
+            order = self._order_of_epochs(config.shuffle_minibatches)
+            if targets:  # this is NaN if a step of the call before was not finite, and otherwise zero
+                faults.append(0 * (stats["loss"] + stats["grad_norm"]))
+            stats, targets = self._compiled_epochs(tensors, order, targets, stage)
+            if self._count_steps(0 if self._compiler.is_eager else order.shape[:2].numel(), out_of_time):
+                break
+        return stats | {"grad_norm": sum(faults, stats["grad_norm"])}
 
     @property
     def _warms_up(self) -> bool:
         return self.env_steps < self._config.critic_warmup_env_steps
 
-    def _update_critic(self, batch: Batch, out_of_time: Callable[[], bool]) -> dict[str, Tensor]:
-        """Update with the policy held still. Neither a CUDA graph nor the native path can do that."""
-        order = (self._minibatches().to(self._device) for _ in range(self._batching.num_epochs))
-        with self.model.holding_policy():
-            return self._run_epochs(batch, order, self._scheduled(), functools.partial(self._count_step, out_of_time))
-
-    def _count_step(self, out_of_time: Callable[[], bool]) -> bool:
-        self.train_step += 1
+    def _count_steps(self, steps: int, out_of_time: Callable[[], bool]) -> bool:
+        self.train_step += steps
         return out_of_time()
 
-    def _with_static_shapes(self, batch: Batch) -> Batch:
-        """Pad the final observations, whose number alone varies. The room for them grows by N at a time."""
-        width = batch.trajectories.valid.shape[1]
-        self._most_finals = max(self._most_finals, math.ceil(len(batch.final_steps) / width) * width)
-        return batch.padded(self._most_finals) if self._most_finals else batch
+    def _with_fixed_shapes(self, batch: Batch) -> Batch:
+        """Pad the batch for a compiler. If it has more truncations than there is room for, that takes a compilation."""
+        if self._compiler.is_eager:
+            return batch
+        while len(batch.final_steps) > self._room_for_finals:
+            self._room_for_finals *= 4
+        return batch.padded(self._room_for_finals)
 
     def _run_epochs(
-        self,
-        batch: Batch,
-        order: Iterable[Tensor],
-        scheduled: Scheduled,
-        after_step: Callable[[], bool] = lambda: False,
-    ) -> dict[str, Tensor]:
-        """Take every epoch's optimiser steps, or those until `after_step` returns true."""
-        for key, normalizer in () if self._warms_up else self.model.normalizers.items():
+        self, tensors: dict[str, Tensor], order: Tensor, earlier: Targets | None, stage: Stage
+    ) -> tuple[dict[str, Tensor], Targets]:
+        """Take the steps of some epochs, and return the last one's statistics and targets. This is what is compiled.
+
+        `tensors` are the batch's, and `earlier` is the targets of the epoch before, if there was one.
+        """
+        batch = Batch.from_flat(tensors)
+        for key, normalizer in () if earlier or stage.holds_policy else self.model.normalizers.items():
             normalizer.update(batch.trajectories.obs[key][:-1].flatten(0, 1), ranks=self._ranks)
+        targets = self._targets(batch, earlier)
 
-        history, earlier = [], []
-        for minibatch, in_last_epoch in self._minibatch_losses(batch, order, scheduled):
-            grad_norm = self.optimizer.step(minibatch.loss, self._ranks) / self._ranks.size  # a share, like the rest
-            cut_short = after_step()
-            if in_last_epoch or cut_short:
-                stats = minibatch.statistics() | {"grad_norm": grad_norm}
-                history.append(torch.stack(list(stats.values())).detach())
-            else:
-                earlier.append(grad_norm + minibatch.loss.detach())
-            if cut_short:
-                break
-        means = torch.stack(history).mean(0)
-        if earlier:  # adds nothing to the gradient's norm, unless a step of an earlier epoch was not finite
-            means[-1] += 0 * torch.stack(earlier).sum()
+        def earlier_epoch(minibatches: Tensor) -> list[Tensor]:
+            stats = self._run_epoch(batch, targets, minibatches, stage)
+            for old, new in zip(targets, self._targets(batch, targets), strict=True):
+                old.copy_(new)
+            return [stats["loss"] + stats["grad_norm"]]
+
+        faults: Tensor | float = 0.0  # or NaN, if a step of an earlier epoch was not finite
+        if len(order) > 1:
+            targets = Targets(*(each.clone() for each in targets))
+            faults = 0 * loop(earlier_epoch, order[:-1])[0].sum()
+        stats = self._run_epoch(batch, targets, order[-1], stage)
+        errors = targets.advantages * self.model.returns_normalizer.scale
+        explained = explained_variance(errors, targets.returns, batch.trajectories.valid, self._ranks)
+        stats |= {"grad_norm": stats["grad_norm"] + faults, "explained_variance": explained}
+        return stats | {"lr": self.optimizer.lr.float()}, targets
+
+    def _targets(self, batch: Batch, earlier: Targets | None) -> Targets:
+        if earlier and not self._recomputes:
+            return earlier
+        with self.model.evaluating():
+            return compute_targets(self.model, batch, self._loss.section, self._recomputes, earlier, self._ranks)
+
+    def _run_epoch(self, batch: Batch, targets: Targets, minibatches: Tensor, stage: Stage) -> dict[str, Tensor]:
+        """Take a step on each minibatch, and return the means of their statistics."""
+        # A policy that cannot move would raise an adaptive rate to its limit.
+        schedule = "constant" if stage.holds_policy else self._config.optimizer.lr_schedule
+        held, names = self._policy_parameters if stage.holds_policy else [], list[str]()
+
+        def step(samples: Tensor) -> list[Tensor]:
+            inputs = batch.trajectories, targets, samples, self._loss.section, self._ranks, stage.terms
+            minibatch = MinibatchLoss(self.model, *inputs)
+            grad_norm = (
+                self.optimizer.step(minibatch.loss, self._ranks, held) / self._ranks.size
+            )  # a share, like the rest
+            if schedule == "kl_adaptive_minibatch":
+                self._adapt_lr(minibatch.divergence())
+            stats = minibatch.statistics() | {"grad_norm": grad_norm}
+            names[:] = stats
+            return [value.detach() for value in stats.values()]
+
+        means = torch.stack([each.mean() for each in loop(step, minibatches, until=self._should_stop)])
         self._ranks.add_up([means])
-        errors = minibatch.targets.advantages * self.model.returns_normalizer.scale
-        explained = explained_variance(errors, minibatch.targets.returns, batch.trajectories.valid, self._ranks)
-        return dict(zip(stats, means, strict=True)) | {"explained_variance": explained}
-
-    def _minibatch_losses(
-        self, batch: Batch, order: Iterable[Tensor], scheduled: Scheduled
-    ) -> Iterator[tuple[MinibatchLoss, bool]]:
-        """Yield each minibatch's loss and whether it is of the last epoch. Adapt the rate after the caller's step."""
-        schedule, loss = self._config.optimizer.lr_schedule, self._config.loss
-        recompute, rows = self._batching.recompute_values or loss.with_vtrace, batch.trajectories
-        targets: Targets | None = None
-        for epoch, minibatches in enumerate(order, 1):
-            if targets is None or recompute:
-                with self.model.evaluating():
-                    targets = compute_targets(self.model, batch, loss, recompute, targets, self._ranks, scheduled.gamma)
-            divergences = []
-            for samples in minibatches:
-                minibatch = MinibatchLoss(self.model, rows, targets, samples, loss, self._ranks, scheduled)
-                yield minibatch, epoch == self._batching.num_epochs
-                if schedule == "kl_adaptive_minibatch":
-                    self._adapt_lr(minibatch.divergence())
-                elif schedule == "kl_adaptive_epoch":
-                    divergences.append(minibatch.divergence())
-            if divergences:
-                self._adapt_lr(torch.stack(divergences).mean())
+        stats = dict(zip(names, means, strict=True))
+        if schedule == "kl_adaptive_epoch":
+            self._adapt_lr(stats["kl_divergence"])
+        return stats
 
     def _diagnose(self, stats: dict[str, float]) -> Exception:
         for name, tensor in self.model.state_dict().items():
@@ -229,28 +251,44 @@ class PPO(Algorithm):
             f"{' and '.join(sources)} was not finite. Lower --learning_rate, or check the model's arithmetic."
         )
 
-    def _scheduled(self) -> Scheduled:
+    def _terms(self) -> frozenset[str]:
+        loss = self._config.loss
+        weights = {
+            "exploration": loss.exploration_loss_coeff or self._config.exploration.entropy_floor,
+            "balance": loss.balance_loss_coeff,
+            "kl": loss.kl_loss_coeff,
+        }
+        return frozenset(name for name, weight in weights.items() if weight)
+
+    def _scheduled(self) -> dict[str, float]:
         """Evaluate the schedules. They follow the frame count, so a resumed run carries on where it was."""
         loss = self._config.loss
-        gamma = scheduled_discount(loss.gamma, loss.final_gamma, self.env_steps / self._config.env_step_budget)
-        balance = faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps)
-        explores = loss.exploration_loss_coeff or self._config.exploration.entropy_floor
-        return Scheduled(gamma, loss.exploration_loss_coeff + self._added_weight if explores else None, balance or None)
+        return {
+            "gamma": scheduled_discount(loss.gamma, loss.final_gamma, self.env_steps / self._config.env_step_budget),
+            "exploration_loss_coeff": loss.exploration_loss_coeff + self._added_weight,
+            "balance_loss_coeff": faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps),
+        }
 
     def _adapt_lr(self, divergence: Tensor) -> None:
-        if self._warms_up:  # a policy that cannot move would raise the rate to its limit
-            return
-        settings, lr = self._config.optimizer, torch.as_tensor(self.optimizer.lr)
+        settings, lr = self.optimizer.settings.section, self.optimizer.lr
         limits = settings.lr_adaptive_min, settings.lr_adaptive_max
         lr.copy_(kl_adapted_lr(lr, divergence, settings.lr_schedule_kl_threshold, *limits))
 
-    def _minibatches(self) -> Tensor:
-        """Return one epoch's indices into the flattened batch, [minibatches, recurrence, sequences], on the host."""
-        config, sequences = self._batching, self._sequences
-        if config.shuffle_minibatches and config.num_batches_per_epoch > 1:
-            sequences = sequences.take(torch.randperm(sequences.shape[1], generator=self._shuffling).numpy(), 1)
-        by_minibatch = sequences.reshape(config.recurrence, config.num_batches_per_epoch, -1).swapaxes(0, 1)
-        return torch.from_numpy(by_minibatch.copy())
+    def _order_of_epochs(self, shuffles: bool) -> Tensor:
+        """Return one call's indices into the flattened batch, [epochs, minibatches, recurrence, sequences]."""
+        config, epochs, count = self._batching, self._epochs_per_call, self._sequences.shape[1]
+        columns = np.arange(count)[None].repeat(epochs, 0)
+        if shuffles and config.num_batches_per_epoch > 1:
+            self._shuffling.permuted(columns, axis=1, out=columns)
+        order = self._sequences.take(columns.reshape(epochs, config.num_batches_per_epoch, -1), 1)
+        return torch.from_numpy(np.ascontiguousarray(order.transpose(1, 2, 0, 3))).to(self._device, non_blocking=True)
+
+    @functools.cached_property
+    def _epochs_per_call(self) -> int:
+        """As many epochs as divide the update evenly, and take little enough time for a stop to be heard."""
+        work = sum(each.numel() for each in self.model.parameters()) * self._batching.samples
+        most = 1 if self._compiler.is_eager else min(max(1, WORK_PER_CALL // work), MOST_EPOCHS_PER_CALL)
+        return max(count for count in range(1, most + 1) if self._batching.num_epochs % count == 0)
 
     @functools.cached_property
     def _sequences(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Advantages and value targets for a training batch."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ from sf_core.learning.batcher import Batch
 from sf_core.models.actor_critic import ActorCritic
 
 
-@dataclass(frozen=True)
-class Targets:
+class Targets(NamedTuple):
     """What the PPO loss needs besides the batch. Each tensor is [T, N]."""
 
     advantages: Tensor
@@ -37,13 +36,12 @@ def compute_targets(
     recompute: bool,
     earlier: Targets | None,
     ranks: Ranks = ALONE,
-    gamma: float | Tensor | None = None,
 ) -> Targets:
     """Compute advantages and value targets, each [T, N], with GAE or V-trace.
 
     `batch` has observations [T + 1, N, ...] and rewards [T, N]. `earlier` is the previous epoch's result, or None, in
-    which case the returns normaliser is updated. `gamma` overrides the config's, for a schedule. `recompute` takes
-    values from the current model; V-trace requires it because it corrects towards the current policy.
+    which case the returns normaliser is updated. `recompute` takes values from the current model; V-trace requires it
+    because it corrects towards the current policy.
     """
     rows, normalizer = batch.trajectories, model.returns_normalizer
     acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
@@ -71,7 +69,7 @@ def compute_targets(
     rewards = scaled_rewards(rows.rewards, config)
     rewards = rewards if batch.bonuses is None else rewards + batch.bonuses
     continues = ~ended & rows.valid.roll(-1, 0)
-    steps_taken = rewards, values, next_values, continues, config.gamma if gamma is None else gamma
+    steps_taken = rewards, values, next_values, continues, config.gamma
     if config.with_vtrace:
         ratios = probability_ratio(log_probs_under(policy.parameters[:-1]), log_probs)
         advantages, gains = vtrace(*steps_taken, ratios.clamp(max=config.vtrace_rho), ratios.clamp(max=config.vtrace_c))

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from sf_core.sampling.shared_arrays import SharedArrays
 
 BEING_WRITTEN = -1
+
+_PLACES: weakref.WeakKeyDictionary[nn.Module, list[tuple[Any, str]]] = weakref.WeakKeyDictionary()
 
 
 class SharedWeights:
@@ -48,10 +51,13 @@ class SharedWeights:
         _fence()
         stamps[older] = version
 
+    def has_newer(self, version: int) -> bool:
+        return max(self._arrays["stamps"].tolist()) > version
+
     def refresh(self, model: nn.Module, version: int) -> int:
         """Load the newest weights into a model that holds `version`, and return the version that it holds now."""
         stamps = self._arrays["stamps"]
-        if max(stamps.tolist()) <= version:
+        if not self.has_newer(version):
             return version
         while True:
             newer = int(stamps.argmax())
@@ -122,12 +128,8 @@ def _laid_out(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:
-    """List the parameters and buffers. This is faster than `parameters()` and `buffers()`, which build names."""
-    modules: list[Any] = [model]
-    tensors: list[Tensor | None] = []
-    for module in modules:  # which grows meanwhile
-        if module is not None:
-            modules += module._modules.values()
-            tensors += module._parameters.values()
-            tensors += module._buffers.values()
-    return [tensor for tensor in tensors if tensor is not None]
+    """List the parameters and buffers. Only their places are remembered, since a module may replace a buffer."""
+    if (places := _PLACES.get(model)) is None:
+        holders = [holder for module in model.modules() for holder in (module._parameters, module._buffers)]
+        places = _PLACES[model] = [(own, name) for own in holders for name in own if own[name] is not None]
+    return [holder[name] for holder, name in places]

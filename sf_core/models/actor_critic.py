@@ -15,7 +15,7 @@ from sf_core.errors import UsageError
 from sf_core.models.attention import AttentionCore
 from sf_core.models.cores import Core, GruCore, LstmCore, StackedCore
 from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwork, CustomParts, ExtraHead
-from sf_core.models.distributions import ActionDistribution
+from sf_core.models.distributions import ActionDistribution, draw_noise
 from sf_core.models.encoders import JoinedEncoder
 from sf_core.models.inputs import Inputs, input_shapes
 from sf_core.models.network import Network, StandardNetwork, Trunk
@@ -32,6 +32,15 @@ class ModelOutput(NamedTuple):
     values: Tensor  # in the units of `returns_normalizer`
     state: Tensor
     features: Tensor
+
+
+class Decision(NamedTuple):
+    """What a policy chose for N agents, and why. Each tensor is [N, ...]."""
+
+    actions: Tensor
+    parameters: Tensor  # of the distribution that they came from
+    values: Tensor  # in the units of `returns_normalizer`
+    state: Tensor
 
 
 class ActorCritic(nn.Module):
@@ -87,17 +96,6 @@ class ActorCritic(nn.Module):
         for module in self._customs:
             module.train()
 
-    @contextlib.contextmanager
-    def holding_policy(self) -> Iterator[None]:
-        """Freeze every weight that the actions depend on inside the block, so that the critic alone learns."""
-        for parameter in (held := self.policy_parameters):
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in held:
-                parameter.requires_grad_(True)
-
     @functools.cached_property
     def policy_parameters(self) -> list[Tensor]:
         """The weights that the actions have a gradient for, which finds them in a custom model too."""
@@ -118,6 +116,17 @@ class ActorCritic(nn.Module):
     def step(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor) -> ModelOutput:
         """Run one step on inputs [N, ...]. The actions and values keep a time axis: [1, N, ...]."""
         return self({key: value[None] for key, value in obs.items()}, state, episode_starts[None])
+
+    def act(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor, noise: Tensor | None) -> Decision:
+        """Choose actions for inputs [N, ...], by sampling with `noise`, or without it the most likely ones."""
+        policy, values, state, _ = self.step(obs, state, episode_starts)
+        actions = policy.mode() if noise is None else policy.sample(noise)
+        return Decision(actions[0], policy.parameters[0], values[0], state)
+
+    def draw_noise(self, rows: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw the noise that `act` takes."""
+        actions, device = self.spec.actions, self.returns_normalizer.scale.device
+        return draw_noise([rows], actions.reals, sum(actions.choices), generator, device)
 
     def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
         """Turn raw observations, [T, N, ...], into the network's inputs, [T * N, ...]. The critic's are optional."""

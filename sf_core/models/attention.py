@@ -32,28 +32,31 @@ class AttentionCore(Core):
         steps, size = len(inputs), self.out_size
         stored, is_filled = state.unflatten(1, (self.window - 1, size + 1)).split([size, 1], -1)
         embedded = functional.layer_norm(self.embedding(inputs.transpose(0, 1)).float(), (size,))
-        memory = torch.cat([stored, embedded], 1)  # [N, keys, size], where keys = window - 1 + T
+        # A sequence gets a spare key, always masked, since window + T keys usually fill whole vectors of the CPU.
+        spare, kept = int(steps > 1), slice(steps, steps + self.window - 1)
+        memory = torch.cat([stored, embedded, embedded[:, :spare]], 1)  # [N, keys, size]
 
         # Episodes are numbered from the one that the state belongs to. An empty slot belongs to none.
         episodes = episode_starts.T.float().cumsum(1)
-        of_keys = torch.cat([is_filled[..., 0] - 1, episodes], 1)
-        masks = (episodes[:, None, :, None] != of_keys[:, None, None]) * MASKED_SCORE
+        of_keys = torch.cat([is_filled[..., 0] - 1, episodes, episodes[:, :spare]], 1)
+        masks = (episodes[:, :, None, None] != of_keys[:, None, None]) * MASKED_SCORE
 
-        by_head = self.queries(embedded).unflatten(-1, (HEADS, -1)).transpose(1, 2)
-        queries, by_position = by_head.split([size, self.window], -1)  # [N, HEADS, T, ...]
-        biases = (_over_keys(by_position) + masks).flatten(1, 2)
+        queries, by_position = self.queries(embedded).unflatten(-1, (HEADS, -1)).split([size, self.window], -1)
+        biases = (_over_keys(by_position) + masks).flatten(1, 2)  # [N, T * HEADS, keys]
         weights = torch.baddbmm(biases, queries.flatten(1, 2), memory.mT, alpha=size**-0.5).softmax(-1)
-        recalled = (weights @ memory).unflatten(1, (HEADS, steps)).transpose(1, 2).flatten(2)
+        recalled = (weights @ memory).unflatten(1, (steps, HEADS)).flatten(2)
         outputs = self.mixing(torch.cat([embedded, recalled], -1)).relu()
 
-        is_kept = (of_keys[:, steps:] == episodes[:, -1:]).float()[..., None]
-        return outputs.transpose(0, 1), torch.cat([memory[:, steps:] * is_kept, is_kept], -1).flatten(1)
+        is_kept = (of_keys[:, kept] == episodes[:, -1:]).float()[..., None]
+        return outputs.transpose(0, 1), torch.cat([memory[:, kept] * is_kept, is_kept], -1).flatten(1)
 
 
 def _over_keys(scores: Tensor) -> Tensor:
-    """Spread scores [..., T, window] over [..., T, window - 1 + T], so that step t's begin at key t. Mask the rest."""
-    steps = scores.shape[-2]
+    """Spread scores [N, T, HEADS, window] over the window + T keys, so that step t's begin at key t. Mask the rest."""
+    steps = scores.shape[1]
     if steps == 1:
         return scores
     # Rows that are read back one element shorter each begin one element later.
-    return functional.pad(scores, (0, steps), value=MASKED_SCORE).flatten(-2)[..., :-steps].unflatten(-1, (steps, -1))
+    padded = functional.pad(scores, (0, steps), value=MASKED_SCORE)
+    shifted = padded.flatten(1)[:, :-steps].unflatten(1, (steps, -1))
+    return functional.pad(shifted, (0, 1), value=MASKED_SCORE).view_as(padded)

@@ -58,7 +58,7 @@ def _plain(plan: tuple[tuple[int, ...], ...], shape: tuple[int, ...], nonlineari
     layers = nn.Sequential()
     for out_channels, kernel, stride, padding in plan:
         kind = nn.Conv2d if layers else FirstConv2d
-        layers.extend([kind(channels, out_channels, kernel, stride, padding), Activation(nonlinearity)])
+        layers.extend([kind(channels, out_channels, kernel, stride, padding), Activation(nonlinearity, in_place=True)])
         height, width = (max(0, (side + 2 * padding - kernel) // stride + 1) for side in (height, width))
         channels = out_channels
     return layers, height * width * channels

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from sf_core.models.kernels import activate
+from sf_core.compiling.loops import scan
 from sf_core.models.layers import concatenate, linear
 
 
@@ -29,20 +29,20 @@ class Core(nn.Module):
 class _BiasOfEachStep(torch.autograd.Function):
     """Computes the recurrent weight's gradient for all time steps in one matrix product.
 
-    It gives each step its own view of the bias, whose gradient equals that of the step's product. The caller fills
-    `hiddens` with the hidden state that the weight multiplied at each step.
+    It gives each step its own view of the bias, whose gradient equals that of the step's product. The caller appends
+    to `hiddens` the hidden states that the weight multiplied, [T, N, size].
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor, hiddens: list[Tensor], like: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, weight: Tensor, bias: Tensor, hiddens: list[Tensor], like: Tensor) -> Tensor:
         ctx.hiddens = hiddens
-        return bias.to(like.dtype).expand_as(like).unbind()
+        return bias.to(like.dtype).expand_as(like)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *each_step: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = torch.cat(each_step)
-        return gradients.T @ torch.cat(ctx.hiddens), gradients.sum(0), None, None
+    def backward(ctx: Any, each_step: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = each_step.flatten(0, 1)
+        return gradients.T @ ctx.hiddens[0].flatten(0, 1), gradients.sum(0), None, None
 
 
 class RecurrentCore(Core):
@@ -65,20 +65,22 @@ class RecurrentCore(Core):
         # One large product for all steps. Gates and state stay float32 whatever the products' precision.
         input_gates = linear(inputs, self.weight_ih, self.bias_ih)
         weight = self.weight_hh.detach().to(input_gates.dtype)
-        biases = [self.bias_hh] * len(inputs)
+        biases = self.bias_hh.expand(len(inputs), -1)
         hiddens: list[Tensor] = []
         if torch.is_grad_enabled():
             biases = _BiasOfEachStep.apply(self.weight_hh, self.bias_hh, hiddens, input_gates.detach())
         continues = (~episode_starts).unsqueeze(-1).float()
         cell = self.fused_cell if self.fused and inputs.is_cuda else self.cell
-        outputs = []
-        for gates, bias, keep in zip(input_gates.unbind(), biases, continues.unbind(), strict=True):
+
+        def step(state: Tensor, gates: Tensor, bias: Tensor, keep: Tensor) -> tuple[Tensor, ...]:
             state = state * keep
             hidden = self.hidden(state).to(weight.dtype)
-            hiddens.append(hidden.detach())
             output, state = cell(_dense_float(gates), _dense_float(linear(hidden, weight, bias)), state)
-            outputs.append(output)
-        return torch.stack(outputs) if len(outputs) > 1 else output[None], state
+            return state, output, hidden.detach()
+
+        state, outputs, multiplied = scan(step, state, input_gates, biases, continues)
+        hiddens.append(multiplied)
+        return outputs, state
 
     def hidden(self, state: Tensor) -> Tensor:
         """Return the part of the state that the recurrent weight multiplies."""
@@ -116,7 +118,7 @@ class GruCore(RecurrentCore):
         input_switches, input_candidate = input_gates.split_with_sizes(sizes, -1)
         state_switches, state_candidate = state_gates.split_with_sizes(sizes, -1)
         reset, update = (input_switches + state_switches).sigmoid().chunk(2, -1)
-        state = torch.lerp(activate("tanh", torch.addcmul(input_candidate, reset, state_candidate)), state, update)
+        state = torch.lerp(torch.addcmul(input_candidate, reset, state_candidate).tanh(), state, update)
         return state, state
 
     def fused_cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,8 +138,8 @@ class LstmCore(RecurrentCore):
 
     def cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         write, forget, candidate, read = (input_gates + state_gates).chunk(4, -1)
-        memory = forget.sigmoid() * state[:, self.out_size :] + write.sigmoid() * activate("tanh", candidate)
-        hidden = read.sigmoid() * activate("tanh", memory)
+        memory = forget.sigmoid() * state[:, self.out_size :] + write.sigmoid() * candidate.tanh()
+        hidden = read.sigmoid() * memory.tanh()
         return hidden, torch.cat([hidden, memory], -1)
 
     def fused_cell(self, input_gates: Tensor, state_gates: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,17 @@
 """Custom model parts: the user's plain torch modules, adapted to our interfaces and checked as they are built."""
 
 import logging
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sf_core.compiling.loops import scan
+from sf_core.compiling.tracing import TRACER, CompileError
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.models.cores import Core
@@ -86,7 +90,38 @@ class Custom(nn.Module):
         return self
 
     def forward(self, *arguments: Any) -> Any:
-        return self.module(*arguments)
+        if not TRACER.get():
+            return self.module(*arguments)
+        before, result = self._python_state(), self.module(*arguments)
+        if self._python_state() != before:
+            raise CompileError(f"{type(self.module).__name__} changes its attributes, or draws numbers, in Python")
+        return result
+
+    def unroll(
+        self, one_step: Callable[..., tuple[Tensor, ...]], state: Tensor, episode_starts: Tensor, *sequences: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """Run `one_step(state, *items)` over time, zeroing the state at episode starts.
+
+        It returns its outputs and then the next state. This returns the stacked outputs and the last state.
+        """
+
+        def step(state: Tensor, starts: Tensor, *items: Tensor) -> tuple[Tensor, ...]:
+            *outputs, state = one_step(state.masked_fill(starts.unsqueeze(-1), 0.0), *items)
+            return state, *outputs
+
+        weights = [each for each in self.parameters() if each.requires_grad]
+        state, *outputs = scan(step, state, episode_starts, *sequences, weights=weights)
+        return outputs, state.float()
+
+    def _python_state(self) -> list[object]:
+        """List what a call may change, and a compiled call would not. A recurrent step is run twice there."""
+        state: list[object] = [random.getstate(), np.random.get_state()[2]]  # type: ignore[index]
+        for module in self.module.modules():
+            for value in (*vars(module).values(), *(buffers := list(module.buffers(recurse=False)))):
+                is_container = isinstance(value, list | dict | set)
+                state.append(value if isinstance(value, int | float) else len(value) if is_container else id(value))
+            state += [each._version for each in buffers if self.state_size]
+        return state
 
     @torch.no_grad()
     def try_out(self, contract: str, widths: list[int | None], *arguments: Any) -> list[int]:
@@ -132,7 +167,7 @@ class CustomCore(Core):
         self.custom = custom
 
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, state = _unroll(lambda step, state: self.custom(inputs[step], state), state, episode_starts)
+        outputs, state = self.custom.unroll(lambda state, x: self.custom(x, state), state, episode_starts, inputs)
         return outputs[0], state
 
 
@@ -151,10 +186,10 @@ class CustomNetwork(Network):
         if self.state_size:
             steps = {key: values.unflatten(0, episode_starts.shape) for key, values in inputs.items()}
 
-            def one_step(step: int, state: Tensor) -> tuple[Tensor, ...]:
-                return self.custom({key: values[step] for key, values in steps.items()}, state)
+            def one_step(state: Tensor, *obs: Tensor) -> tuple[Tensor, ...]:
+                return self.custom(dict(zip(steps, obs, strict=True)), state)
 
-            outputs, state = _unroll(one_step, state, episode_starts)
+            outputs, state = self.custom.unroll(one_step, state, episode_starts, *steps.values())
         else:
             *flat, _ = self.custom(dict(inputs), state.new_zeros(episode_starts.numel(), 0))
             outputs = [output.unflatten(0, episode_starts.shape) for output in flat]
@@ -196,17 +231,6 @@ def _check_state(root: nn.Module) -> None:
                 "To keep them too, call .eval() on it in the constructor.",
                 type(root).__name__,
             )
-
-
-def _unroll(
-    one_step: Callable[[int, Tensor], tuple[Tensor, ...]], state: Tensor, episode_starts: Tensor
-) -> tuple[list[Tensor], Tensor]:
-    """Run `one_step` over time, zeroing the state at episode starts. Returns the stacked outputs and the last state."""
-    history = []
-    for step, starts in enumerate(episode_starts):
-        *outputs, state = one_step(step, state.masked_fill(starts.unsqueeze(-1), 0.0))
-        history.append(outputs)
-    return [torch.stack(sequence) for sequence in zip(*history, strict=True)], state.float()
 
 
 def _zero_inputs(shapes: Shapes) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ torch.distributions is avoided: its checks make a GPU wait for the host.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,19 +20,43 @@ MASKED_LOGIT = -1e9  # gives a probability of exactly zero, and nothing becomes 
 LOG_STDDEV_LIMIT = math.log(1e4)
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
+Number = TypeVar("Number", float, Tensor)
+
+
+def gaussian_log_density(scores: Tensor, log_stddevs: Tensor) -> Tensor:
+    """Compute the log-density of numbers that lie `scores` standard deviations from their means."""
+    return -HALF_LOG_TWO_PI - torch.addcmul(log_stddevs, scores, scores, value=0.5)
+
+
+def gaussian_entropy(log_stddev: Number) -> Number:
+    return log_stddev + HALF_LOG_TWO_PI + 0.5
+
+
+def draw_noise(
+    shape: Sequence[int], reals: int, options: int, generator: torch.Generator | None, device: torch.device
+) -> Tensor:
+    """Draw what `ActionDistribution.sample` takes: standard normal noise for `reals`, then Gumbel's for `options`."""
+    parts = []
+    if reals:
+        parts.append(torch.empty(*shape, reals, device=device).normal_(generator=generator))
+    if options:
+        exponential = torch.empty(*shape, options, device=device).exponential_(generator=generator)
+        parts.append(exponential.clamp_(min=1e-30).log_().neg_())
+    return concatenate(parts, -1)
+
 
 class Choices:
     """Independent categorical distributions of equal size. `logits` and `allowed` are [..., choices, options]."""
 
     def __init__(self, logits: Tensor, allowed: Tensor | None) -> None:
-        self.columns = logits.shape[-2]
+        self.columns, self.noise_size = logits.shape[-2], logits.shape[-2] * logits.shape[-1]
         self._allowed = allowed
-        self._log_probs = (logits if allowed is None else torch.where(allowed, logits, MASKED_LOGIT)).log_softmax(-1)
+        self._logits = logits if allowed is None else torch.where(allowed, logits, MASKED_LOGIT)
+        self._log_probs = self._logits.log_softmax(-1)
 
-    def sample(self, generator: torch.Generator | None) -> Tensor:
+    def sample(self, noise: Tensor) -> Tensor:
         # The Gumbel-max trick: an exact categorical sample.
-        noise = torch.empty_like(self._log_probs).exponential_(generator=generator).clamp_(min=1e-30)
-        return (self._log_probs - noise.log_()).argmax(-1).float()
+        return (self._logits + noise.unflatten(-1, (self.columns, -1))).argmax(-1).float()
 
     def mode(self) -> Tensor:
         return self._log_probs.argmax(-1).float()
@@ -62,30 +86,32 @@ class Gaussian:
     """A diagonal Gaussian. `means` and `log_stddevs` are [..., columns]."""
 
     def __init__(self, means: Tensor, log_stddevs: Tensor) -> None:
-        self.columns = means.shape[-1]
+        self.columns = self.noise_size = means.shape[-1]
         self._means, self._log_stddevs = means, log_stddevs.clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT)
         self._stddevs = self._log_stddevs.exp()
 
-    def sample(self, generator: torch.Generator | None) -> Tensor:
-        return torch.addcmul(self._means, self._stddevs, torch.empty_like(self._means).normal_(generator=generator))
+    def sample(self, noise: Tensor) -> Tensor:
+        return torch.addcmul(self._means, self._stddevs, noise)
 
     def mode(self) -> Tensor:
         return self._means
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        scores = (actions - self._means) / self._stddevs
-        return -self.columns * HALF_LOG_TWO_PI - torch.addcmul(self._log_stddevs, scores, scores, value=0.5).sum(-1)
+        return self.log_prob_of_noise((actions - self._means) / self._stddevs)
+
+    def log_prob_of_noise(self, noise: Tensor) -> Tensor:
+        return gaussian_log_density(noise, self._log_stddevs).sum(-1)
 
     def clipped_log_prob(self, actions: Tensor, sides: Tensor) -> Tensor:
         scores = (actions - self._means) / self._stddevs
-        densities = -HALF_LOG_TWO_PI - torch.addcmul(self._log_stddevs, scores, scores, value=0.5)
+        densities = gaussian_log_density(scores, self._log_stddevs)
         return torch.where(sides == 0, densities, torch.special.log_ndtr(-sides * scores)).sum(-1)
 
     def shortfall(self, stddev: float) -> Tensor:
         return (math.log(stddev) - self._log_stddevs).relu().sum(-1)
 
     def entropy(self) -> Tensor:
-        return self._log_stddevs.sum(-1) + self.columns * (HALF_LOG_TWO_PI + 0.5)
+        return gaussian_entropy(self._log_stddevs).sum(-1)
 
     def kl_from(self, other: Self) -> Tensor:
         spread = (self._stddevs.square() + (self._means - other._means).square()) / other._stddevs.square()
@@ -113,8 +139,20 @@ class ActionDistribution:
             self._factors.append(Choices(own.unflatten(-1, (count, -1)), mask))
             options += own.shape[-1]
 
-    def sample(self, generator: torch.Generator | None = None) -> Tensor:
-        return concatenate([factor.sample(generator) for factor in self._factors], -1)
+    def sample(self, noise: Tensor) -> Tensor:
+        """Turn the result of `draw_noise` into actions. It may have spare columns between its two kinds."""
+        return concatenate([factor.sample(own) for factor, own in self._with_noise(noise)], -1)
+
+    def squashed_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Sample Gaussians and squash them by tanh, as SAC does. Returns the actions and their log-probabilities.
+
+        Both have gradients, which are finite at any mean.
+        """
+        drawn = self.sample(noise)
+        # This is log(1 - tanh^2), which would round to -inf if it were written so.
+        log_slopes = 2 * (math.log(2) - drawn - torch.nn.functional.softplus(-2 * drawn))
+        log_probs = _total(factor.log_prob_of_noise(own) for factor, own in self._with_noise(noise))
+        return drawn.tanh(), log_probs - log_slopes.sum(-1)
 
     def mode(self) -> Tensor:
         return concatenate([factor.mode() for factor in self._factors], -1)
@@ -155,6 +193,13 @@ class ActionDistribution:
         Unlike an entropy bonus, this penalty grows without bound as an action's probability nears zero.
         """
         return _total(factor.symmetric_kl_from_uniform() for factor in self._factors)
+
+    def _with_noise(self, noise: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        options = sum(factor.noise_size for factor in self._factors if isinstance(factor, Choices))
+        starts = {Gaussian: 0, Choices: noise.shape[-1] - options}
+        for factor in self._factors:
+            yield factor, noise.narrow(-1, starts[type(factor)], factor.noise_size)
+            starts[type(factor)] += factor.noise_size
 
 
 @functools.cache

@@ -48,12 +48,7 @@ class ImageEncoder(Encoder):
 
     def forward(self, inputs: Inputs) -> Tensor:
         # Each piece of the batch goes through every convolution while it is still in the CPU cache.
-        first, *others = self.convolutions
-        features = []
-        for maps in inputs.in_pieces(self.key, first):
-            for layer in others:
-                maps = layer(maps)
-            features.append(_flattened(maps))
+        features = [_flattened(self.convolutions(images)) for images in inputs.in_pieces(self.key)]
         return self.head(concatenate(features))
 
 

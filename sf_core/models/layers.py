@@ -1,14 +1,16 @@
 """Building blocks that encoders, cores and decoders share."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sf_core.models.kernels import activate
-
 FEW_ROWS = 64
+ACTIVATIONS = {"relu": torch.relu, "elu": functional.elu, "tanh": torch.tanh}
+IN_PLACE = {"relu": torch.relu_, "elu": functional.elu_, "tanh": torch.tanh_}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -54,14 +56,37 @@ def _folded(images: Tensor, pixels: int) -> Tensor:
 
 
 class Activation(nn.Module):
-    """The nonlinearity "relu", "elu" or "tanh"."""
+    """The nonlinearity "relu", "elu" or "tanh". `in_place` spares memory, and ELU's backward pass its exponentials."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, in_place: bool = False) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.in_place = name, in_place
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.relu() if self.name == "relu" else activate(self.name, x)
+        if self.in_place and self.name == "elu" and x.dtype is torch.bfloat16 and x.is_cpu:
+            return _TabulatedElu.apply(x)
+        return (IN_PLACE if self.in_place else ACTIVATIONS)[self.name](x)
+
+
+class _TabulatedElu(torch.autograd.Function):
+    """PyTorch's ELU of a dense bfloat16 tensor, in place. On a CPU, looking the results up takes half the time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        bits = x.as_strided((x.numel(),), (1,)).view(torch.int16)
+        torch.gather(_elu_of_every_bfloat16(), 0, bits.view(torch.uint16).long(), out=bits)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.elu_backward.default(gradient, 1, 1, 1, True, *ctx.saved_tensors)
+
+
+@functools.cache
+def _elu_of_every_bfloat16() -> Tensor:
+    return functional.elu(torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)).view(torch.int16)
 
 
 def mlp(in_size: int, sizes: Sequence[int], nonlinearity: str) -> tuple[nn.Sequential, int]:

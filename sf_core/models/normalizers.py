@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from sf_core.algo.ranks import ALONE, Moments, Ranks
-from sf_core.models.kernels import deviation_sums, normalize
 
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
@@ -46,7 +45,10 @@ class Normalizer(nn.Module):
         self.register_load_state_dict_post_hook(lambda module, _: module._fold())
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return normalize(x, self.shift, self.scale, CLIP if self.running else torch.inf, dtype)
+        # A GPU converts bytes as it subtracts, which is slow on a CPU.
+        centred = x - self.shift if x.is_cuda or x.dtype is torch.float32 else x.float().sub_(self.shift)
+        scaled = centred.mul_(self.scale)
+        return (scaled.clamp_(-CLIP, CLIP) if self.running else scaled).to(dtype)
 
     def invert(self, x: Tensor) -> Tensor:
         """Map normalised values back to their original units."""
@@ -67,9 +69,9 @@ class Normalizer(nn.Module):
         centre = batch[0]
         total, squares = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_mean)
         for piece in cache_sized_pieces(batch):
-            own_total, own_squares = deviation_sums(piece, centre)
-            total += own_total
-            squares += own_squares
+            deviations = piece.to(torch.float32, copy=True).sub_(centre.float())
+            total += deviations.sum(0)
+            squares += deviations.mul_(deviations).sum(0)
         some = size.clamp(min=1)  # a rank may have no valid sample
         size, mean, squares = ranks.merge(Moments(size, centre + total / some, squares - total.square() / some))
         mean = (mean - self.offset) / self.divisor

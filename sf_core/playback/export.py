@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from sf_core.atomic import writing
 from sf_core.config.playback import ExportConfig
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.experiment.agent import agent_for_env, agent_for_spec, chosen_agent
-from sf_core.experiment.atomic import writing
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.settings import Settings, require_trust
 from sf_core.extras import require_extra

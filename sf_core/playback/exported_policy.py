@@ -47,12 +47,12 @@ class ExportedPolicy(nn.Module):
         if self._spec.masks:
             obs[MASK_KEY] = given[MASK_KEY]
         state = given[STATE] if self.model.state_size else torch.zeros(batch, 0)
-        output = self.model.step(obs, state, torch.zeros(batch, dtype=torch.bool))
-        rows = (output.actions.mode() if self._deterministic else output.actions.sample())[0]
+        noise = None if self._deterministic else self.model.draw_noise(batch)
+        rows, _, _, state = self.model.act(obs, state, torch.zeros(batch, dtype=torch.bool), noise)
         widths = [sum(part.columns for part in action_parts(leaf)) for _, leaf in self._actions]
         pairs = zip(self._actions, rows.split(widths, 1), strict=True)
         actions = [_decoded(leaf, columns, self._spec) for (_, leaf), columns in pairs]
-        return actions + [output.state] * bool(self.model.state_size)
+        return actions + [state] * bool(self.model.state_size)
 
 
 def _blank(shape: tuple[int, ...], dtype: Any) -> Tensor:

@@ -27,7 +27,7 @@ from sf_core.experiment.agent import chosen_agent, load_agent, saved_model
 from sf_core.experiment.checkpoint_file import open_checkpoint
 from sf_core.experiment.config_file import location_of
 from sf_core.experiment.folder import RunFolder
-from sf_core.models.actor_critic import ActorCritic, ModelOutput
+from sf_core.models.actor_critic import ActorCritic, Decision
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
 
@@ -66,8 +66,9 @@ class Policy:
             )
         if action_mask is not None and not spec.mask_in_info:
             raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
-        output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, {MASK_KEY: action_mask}, acts=True)
-        rows = (output.actions.mode() if deterministic else output.actions.sample(self._generator))[0].cpu().numpy()
+        info = {MASK_KEY: action_mask}
+        output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, info, True, not deterministic)
+        rows = output.actions.cpu().numpy()
         return spec.actions.decode(rows) if is_batch else next(iter(spec.actions.decode_each(rows))), output.state
 
     def value(self, obs: Any, state: Tensor | None = None) -> Any:
@@ -80,14 +81,14 @@ class Policy:
             raise UsageError(
                 f"A value needs the observation's key {key!r}, which the critic sees. Only act can do without."
             )
-        output, is_batch = self._evaluate(self._model.spec, obs, state, {}, acts=False)
-        values = self._model.returns_normalizer.invert(output.values)[0]
+        output, is_batch = self._evaluate(self._model.spec, obs, state, {}, acts=False, samples=False)
+        values = self._model.returns_normalizer.invert(output.values)
         return values.cpu().numpy() if is_batch else values.item()
 
     @torch.no_grad()
     def _evaluate(
-        self, spec: EnvSpec, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool
-    ) -> tuple[ModelOutput, bool]:
+        self, spec: EnvSpec, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool, samples: bool
+    ) -> tuple[Decision, bool]:
         """Run the model on the observations that `spec` has. Also return whether they are a batch."""
         try:
             leading = batch_shape_of(spec, obs)
@@ -102,7 +103,8 @@ class Policy:
             raise UsageError("The batch is empty. Pass at least one observation.")
         inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
         starts = torch.zeros(count, dtype=torch.bool, device=self._device)
-        return self._model.step(inputs, self._checked(state, count), starts), bool(leading)
+        state, noise = self._checked(state, count), self._model.draw_noise(count, self._generator) if samples else None
+        return self._model.act(inputs, state, starts, noise), bool(leading)
 
     def _checked(self, state: Any, count: int) -> Tensor:
         shape = (count, self._model.state_size)

@@ -13,9 +13,9 @@ import imageio_ffmpeg
 import numpy as np
 import torch
 
+from sf_core.atomic import replacing, writing_errors
 from sf_core.config.sections import Config
 from sf_core.errors import RunError
-from sf_core.experiment.atomic import replacing, writing_errors
 from sf_core.experiment.trust import keyed_hash
 from sf_core.learning.weights import bits_of
 

@@ -15,11 +15,12 @@ import socket
 import struct
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 NUMBER = struct.Struct("q")
+IMPORT_JAX = b"j"  # a request that forks nothing
 PRELOADED = ("sf_core.processes.child", "sf_core.workers.env_probe", "sf_core.launch.wiring")
 
 
@@ -35,12 +36,18 @@ class _Unpickler(pickle.Unpickler):
 def main(control: socket.socket, forks: bool) -> NoReturn:
     """Import, and serve requests on `control`. Without `forks`, do the one piece of work that comes down it."""
     control.set_inheritable(False)
-    gc.disable()  # a collection would find nothing among the imports
-    for module in PRELOADED:
-        importlib.import_module(module)
-    gc.freeze()  # a child's collections would write to these objects, and so copy the pages that hold them
-    gc.enable()
+    _preload(PRELOADED)
     _work(_serve(control) if forks else control)
+
+
+def _preload(modules: Iterable[str]) -> None:
+    gc.disable()  # a collection would find nothing among the imports
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()  # a child's collections would write to these objects, and so copy the pages that hold them
+        gc.enable()
 
 
 def _serve(control: socket.socket) -> socket.socket:
@@ -61,6 +68,10 @@ def _serve(control: socket.socket) -> socket.socket:
             request, descriptors, *_ = socket.recv_fds(control, 1, 2)
             if not request:
                 os._exit(0)  # it has nothing to save, and unloading PyTorch takes time
+            if request == IMPORT_JAX:
+                with contextlib.suppress(Exception):  # a process that needs it will say what is wrong
+                    _preload(["jax"])
+                continue
             status, link = descriptors
             with contextlib.suppress(ConnectionError):
                 control.send(request)

@@ -24,7 +24,7 @@ from typing import Any
 
 from sf_core.errors import RunError
 from sf_core.process_state import working_directory
-from sf_core.processes.fork_server import NUMBER
+from sf_core.processes.fork_server import IMPORT_JAX, NUMBER
 from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import STOP_SIGNALS, blocking
 
@@ -105,6 +105,10 @@ class _ForkServer:
         self._start()
         return self._ask_for_a_process()
 
+    def import_jax(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._control.send(IMPORT_JAX)
+
     def _ask_for_a_process(self) -> Process | None:
         self._program.send_signal(signal.SIGCONT)  # a stopped one would never answer
         (link, their_link), (status, their_status) = _socket_pair(), os.pipe()
@@ -145,6 +149,12 @@ def fork_server() -> Iterator[None]:
             yield
         finally:
             _server.reset(token)
+
+
+def share_jax() -> None:
+    """Have the fork server import JAX, which starts none of it, so that later children share that time and memory."""
+    if server := _current_server():
+        server.import_jax()
 
 
 def start_process(name: str, function: Callable[..., None], *arguments: Any) -> Process:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-RMS_EPSILON = 1e-5  # as in csrc/network.h
+RMS_EPSILON = 1e-5
 HEAD_GAIN = 0.1
 
 

@@ -14,7 +14,6 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.learning.algorithm import AlgorithmFactory
 from sf_core.processes.resources import free_memory
-from sf_core.sac.native import NativeSAC
 from sf_core.sac.replay_buffer import transition_dtype
 from sf_core.sac.sac import SAC, SACConfig
 from sf_core.training.algorithm_plan import AlgorithmPlan, LearnerTerms
@@ -55,11 +54,17 @@ class SACPlan(AlgorithmPlan):
     def factory(self, terms: LearnerTerms) -> AlgorithmFactory:
         config, budget = terms.config, terms.config.run.train_for_env_steps
         sections, warmup = (config.sac, config.loss, config.optimizer), config.algorithm.critic_warmup_env_steps
-        sac = SACConfig(*sections, config.batch.batch_size, budget, warmup, terms.frames_per_step)
-        algorithm, demonstrations = NativeSAC if terms.is_native else SAC, terms.demonstrations
-        return functools.partial(
-            algorithm, config=sac, device=terms.device, seed=terms.seed, demonstrations=demonstrations
+        sac = SACConfig(
+            *sections, config.batch.batch_size, budget, warmup, terms.frames_per_step, terms.steps_per_batch
         )
+        demonstrations = terms.demonstrations
+        return functools.partial(SAC, config=sac, device=terms.device, seed=terms.seed, demonstrations=demonstrations)
+
+    def optimizer_steps_per_step(self, config: Config) -> float:
+        return config.sac.updates_per_step
+
+    def reads_values(self, config: Config) -> bool:
+        return False
 
     def unused_flags(self, config: Config) -> dict[str, str]:
         return dict.fromkeys(OF_PPO, "it belongs to PPO")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sf_core.atomic import writing
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, describe_os_error
-from sf_core.experiment.atomic import writing
 from sf_core.learning.batcher import Batch
 
 log = logging.getLogger(__name__)

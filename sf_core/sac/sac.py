@@ -14,13 +14,15 @@ from torch import Tensor
 
 from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.algo.schedules import scheduled_lr
+from sf_core.compiling.compiler import EAGER, Compiler
+from sf_core.compiling.loops import loop
 from sf_core.config.algorithms import SacConfig
 from sf_core.config.flags import build_section
 from sf_core.config.sections import LossConfig, OptimizerConfig
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.errors import RunError
 from sf_core.learning.adam import Adam
-from sf_core.learning.algorithm import Algorithm, NonFiniteUpdate
+from sf_core.learning.algorithm import WORK_PER_CALL, Algorithm, NonFiniteUpdate
 from sf_core.learning.batcher import Batch
 from sf_core.learning.screening import Screening
 from sf_core.learning.targets import scaled_rewards
@@ -35,14 +37,13 @@ from sf_core.sac.replay_buffer import (
     transitions_of_batch,
     transitions_of_demonstration,
 )
-from sf_core.sac.squashing import squashed_sample
 
 log = logging.getLogger(__name__)
 
 REFILL_STEPS = 5000  # that a resumed run gathers before it learns, if it has lost its replay buffer
 POLICY_DELAY = 2  # updates of the critics for each of the actor
 TARGET_RATE = 0.01  # at which the target critics follow the critics
-UPDATES_PER_CALL = 16  # so that a stop is heard in time
+MOST_ROUNDS_PER_CALL = 8  # each is POLICY_DELAY updates of the critics, and one of the actor
 USUAL_REWARDS_PER_UNIT = 10.0  # of a Q value, so that the first weights and temperature suit rewards of any size
 FIRST_TEMPERATURE, TEMPERATURE_OPTIMIZER = 0.01, OptimizerConfig(learning_rate=3e-3, max_grad_norm=0)
 
@@ -58,6 +59,7 @@ class SACConfig:
     env_step_budget: int
     critic_warmup_env_steps: int = 0
     frameskip: int = 1
+    steps_per_batch: int = 16
 
 
 class Minibatches(NamedTuple):
@@ -83,12 +85,13 @@ class SAC(Algorithm):
         seed: int = 0,
         demonstrations: Sequence[Demonstration] = (),
         ranks: Ranks = ALONE,
+        compiler: Compiler = EAGER,
     ) -> None:
         self.model, self._config, self._device = model.to(device), config, device
         self._screening = Screening(model, config.loss)
         self._random, self._columns = np.random.default_rng(seed), columns_of_fields(model.spec)
         actions = model.spec.actions.columns
-        self._target_entropy = config.sac.target_entropy_per_action * actions
+        self._target_entropy = torch.full((), config.sac.target_entropy_per_action * actions, device=device)
         inputs = max(columns.stop for columns in self._columns.values())
         self.critics = Critics(inputs + actions, config.sac.critic_mlp_layers).to(device)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
@@ -97,23 +100,40 @@ class SAC(Algorithm):
         self._critic_optimizer = Adam(self.critics.parameters(), config.optimizer)
         self._temperature_optimizer = Adam([self.log_temperature], TEMPERATURE_OPTIMIZER)
         self._reward_squares = self._reward_count = self._updates_owed = 0.0
-        self._last_statistics = torch.zeros(1, 4, device=device)  # for a batch that pays for no update
+        self._last_statistics = torch.zeros(1, 2, device=device)  # for a batch that pays for no update
+        self._policy_parameters = model.policy_parameters
+        self._compiled_update, self._compiled_fit = compiler(self._run_rounds), compiler(self._fit_value_head)
+        work = POLICY_DELAY * config.batch_size * sum(each.numel() for each in self.critics.parameters())
+        rounds = min(config.steps_per_batch * config.sac.updates_per_step / POLICY_DELAY, WORK_PER_CALL / work)
+        self._updates_per_call = POLICY_DELAY * min(max(1, int(rounds)), MOST_ROUNDS_PER_CALL)
         self._refill_to = 0  # steps that the buffer must hold before the next update
         self.buffer = ReplayBuffer(transition_dtype(model.spec), config.sac.replay_buffer_size)
         for episode in demonstrations:
             self._remember(transitions_of_demonstration(episode, model.spec))
 
+    def prepare(self, batch: Batch) -> None:
+        def zeros(name: str, *leading: int) -> Tensor:
+            shape = *leading, self._config.batch_size, *transition_dtype(self.model.spec)[name].shape
+            return torch.zeros(shape, device=self._device)
+
+        names = "obs", "action", "reward", "reward", "obs", "action", "action"
+        minibatches = Minibatches(*(zeros(name, self._updates_per_call) for name in names))
+        self._compiled_update.prepare(minibatches, self._tensor(0.0))
+        self._compiled_fit.prepare(zeros("obs"), zeros("action"), self._tensor(1.0))
+
     def screen(self, batch: Batch) -> None:
         self._screening(batch)
 
     def set_lr(self, lr: float) -> None:
-        self.optimizer.lr = self._critic_optimizer.lr = lr
+        for optimizer in (self.optimizer, self._critic_optimizer):
+            optimizer.lr.fill_(lr)
 
     def set_hyperparameters(self, values: Mapping[str, object]) -> None:
         loss = build_section(LossConfig, {**vars(self._config.loss), **values})
         optimizer = build_section(OptimizerConfig, {**vars(self._config.optimizer), **values})
         self._config = replace(self._config, loss=loss, optimizer=optimizer)
-        self.optimizer.config = self._critic_optimizer.config = optimizer
+        for each in (self.optimizer, self._critic_optimizer):
+            each.configure(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -168,13 +188,15 @@ class SAC(Algorithm):
         self._updates_owed += len(steps) * config.sac.updates_per_step * (len(self.buffer) >= self._refill_to)
 
         statistics = [self._last_statistics]
-        while updates := min(int(self._updates_owed), UPDATES_PER_CALL):
-            statistics.append(self.update(self._sample(updates), warms_up))
-            self._updates_owed -= updates
+        while self._updates_owed >= self._updates_per_call:
+            statistics.append(self.update(self._sample(self._updates_per_call), warms_up))
+            self._updates_owed -= self._updates_per_call
             if out_of_time():
                 break
         losses = torch.cat(statistics[1:] or statistics)
-        on_device = {"critic_loss": losses[:, 0].mean(), **self._fit_value_head()}
+        sample = self._sample(1)
+        fitted = self._compiled_fit(*map(self._tensor, (sample.obs[0], sample.noise[0], self._reward_unit)))
+        on_device = {"critic_loss": losses[:, 0].mean(), **fitted}
         *values, total = torch.stack([*on_device.values(), losses.sum()]).tolist()
         if not all(map(math.isfinite, (*values, total))):
             raise self._diagnose()
@@ -191,14 +213,21 @@ class SAC(Algorithm):
         }
 
     def update(self, minibatches: Minibatches, holds_actor: bool) -> Tensor:
-        """Update on each minibatch. Returns [updates, 4]: the critics' loss and gradient norm, then the actor's."""
-        statistics = torch.zeros(len(minibatches.rewards), 4, device=self._device)
-        for row, *parts in zip(statistics, *map(self._tensor, minibatches), strict=True):
-            minibatch, self.train_step = Minibatches(*parts), self.train_step + 1
-            row[:2] = self._update_critics(minibatch)
-            if self.train_step % POLICY_DELAY == 0 and not holds_actor:
-                row[2:] = self._update_actor(minibatch)
-        return statistics
+        """Update on each minibatch, in whole rounds.
+
+        Returns [rounds, 2]: the critics' loss, and a sum of every loss and gradient norm, which should be finite.
+        """
+        self.train_step += len(minibatches.rewards)
+        tensors = Minibatches(*map(self._tensor, minibatches))
+        return self._compiled_update(tensors, self._tensor(holds_actor)).clone()
+
+    def _run_rounds(self, minibatches: Minibatches, holds_actor: Tensor) -> Tensor:
+        def one_round(*parts: Tensor) -> list[Tensor]:
+            losses, norms = loop(lambda *own: self._update_critics(Minibatches(*own)), *parts)
+            of_actor = self._update_actor(Minibatches(*(each[-1] for each in parts)), holds_actor > 0)
+            return [losses.mean(), losses.sum() + norms.sum() + sum(of_actor)]
+
+        return torch.stack(loop(one_round, *(each.unflatten(0, (-1, POLICY_DELAY)) for each in minibatches)), 1)
 
     def _remember(self, steps: np.ndarray) -> None:
         """Store steps, and count each once in the statistics of observations and rewards."""
@@ -225,7 +254,7 @@ class SAC(Algorithm):
         noise = self._random.standard_normal((2, *first["action"].shape), np.float32)
         return Minibatches(first["obs"], first["action"], rewards, discounts, last["next_obs"], *noise)
 
-    def _update_critics(self, minibatch: Minibatches) -> Tensor:
+    def _update_critics(self, minibatch: Minibatches) -> list[Tensor]:
         with torch.no_grad():
             next_values, log_probs, _ = self._criticise_policy(
                 self.target_critics, minibatch.next_obs, minibatch.next_noise
@@ -236,43 +265,41 @@ class SAC(Algorithm):
         norm = self._critic_optimizer.step(loss)
         self.critics.normalize_weights()
         with torch.no_grad():
-            torch._foreach_lerp_(list(self.target_critics.parameters()), list(self.critics.parameters()), TARGET_RATE)
-        return torch.stack([loss.detach(), norm])
+            for target, weights in zip(self.target_critics.parameters(), self.critics.parameters(), strict=True):
+                target.lerp_(weights, TARGET_RATE)
+        return [loss.detach(), norm]
 
-    def _update_actor(self, minibatch: Minibatches) -> Tensor:
-        values, log_probs, _ = self._criticise_policy(
-            self.critics.requires_grad_(False), minibatch.obs, minibatch.noise
-        )
+    def _update_actor(self, minibatch: Minibatches, is_held: Tensor) -> list[Tensor]:
+        """Update the actor and the temperature. Returns the actor's loss and gradient norm."""
+        values, log_probs, _ = self._criticise_policy(self.critics, minibatch.obs, minibatch.noise)
         loss = (self.log_temperature.detach().exp() * log_probs - values).mean()
-        norm = self.optimizer.step(loss)
-        self.critics.requires_grad_(True)
-        self._temperature_optimizer.step(self.log_temperature * (-log_probs.detach().mean() - self._target_entropy))
-        return torch.stack([loss.detach(), norm])
+        norm = self.optimizer.step(loss, skip=is_held)
+        surplus = -log_probs.detach().mean() - self._target_entropy
+        self._temperature_optimizer.step(self.log_temperature * surplus, skip=is_held)
+        return [loss.detach(), norm]
 
-    def _fit_value_head(self) -> dict[str, Tensor]:
+    def _fit_value_head(self, obs: Tensor, noise: Tensor, reward_unit: Tensor) -> dict[str, Tensor]:
         """Take one step towards the critics' values, which leaves the actions as they are. Return statistics."""
-        minibatch, normalizer = self._sample(1), self.model.returns_normalizer
-        with self.model.holding_policy():
-            obs, noise = self._tensor(minibatch.obs[0]), self._tensor(minibatch.noise[0])
-            values, log_probs, estimates = self._criticise_policy(self.target_critics, obs, noise)
-            values = values.detach() * self._reward_unit
-            normalizer.update(values[:, None])
-            if estimates.requires_grad:  # a custom model's value may have no weight of its own
-                self.optimizer.step((estimates - normalizer(values)).square().mean())
-        return {"value": values.mean(), "entropy": -log_probs.mean(), "temperature": self.log_temperature.exp()}
+        normalizer = self.model.returns_normalizer
+        values, log_probs, estimates = self._criticise_policy(self.target_critics, obs, noise)
+        values = values.detach() * reward_unit
+        normalizer.update(values[:, None])
+        self.optimizer.step((estimates - normalizer(values)).square().mean(), held=self._policy_parameters)
+        entropy, temperature = -log_probs.detach().mean(), self.log_temperature.detach().exp()
+        return {"value": values.mean(), "entropy": entropy, "temperature": temperature}
 
     def _criticise_policy(self, critics: Critics, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Sample the policy. Returns the lower Q values, the log-probabilities and the value head's outputs."""
         inputs, starts = self._inputs(obs), torch.zeros(1, len(obs), dtype=torch.bool, device=self._device)
         output = self.model.network(inputs, obs.new_zeros(len(obs), 0), starts)
-        actions, log_probs = squashed_sample(output.parameters[0], self.model.spec.actions.parts, noise)
+        actions, log_probs = self.model.distribution(output.parameters[0], {}).squashed_sample(noise)
         return critics(_flat(inputs), actions).amin(0), log_probs, output.values[0]
 
     def _inputs(self, obs: Tensor) -> Inputs:
         return Inputs({key: obs[:, own].contiguous() for key, own in self._columns.items()}, self.model.normalizers)
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.copy()).to(self._device)
+    def _tensor(self, array: np.ndarray | float) -> Tensor:
+        return torch.tensor(np.array(array, np.float32), device=self._device)
 
     def _diagnose(self) -> Exception:
         for name, tensor in (*self.model.state_dict().items(), *self.critics.state_dict().items()):

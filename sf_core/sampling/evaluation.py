@@ -74,8 +74,9 @@ class Evaluation:
     @torch.inference_mode()
     def log_probs_and_values(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the log-probabilities and values of the last step, each [agents]. It assumes one player."""
-        model, policy, actions, values = self._last
-        return policy.log_prob(actions)[0].cpu().numpy(), model.returns_normalizer.invert(values)[0].cpu().numpy()
+        model, obs, (actions, parameters, values, _) = self._last
+        log_probs = model.distribution(parameters, obs).log_prob(actions)
+        return log_probs.cpu().numpy(), model.returns_normalizer.invert(values).cpu().numpy()
 
     def _game_result(self, first: int) -> Episode:
         """Return player 0's episode. With several players, add each one's reward and outright win, numbered from 1."""
@@ -101,8 +102,8 @@ class Evaluation:
             elif len(own):
                 inputs = spec.inputs_of(spec.agent_kinds[own[0] % self._num_agents], self._next.obs)
                 obs = {key: torch.from_numpy(array[own]).to(device) for key, array in inputs.items()}
-                policy, values, states[own], _ = model.step(obs, states[own], torch.from_numpy(starts[own]).to(device))
-                actions = policy.mode() if self._deterministic else policy.sample(self._generator)
-                rows[own, : actions.shape[-1]] = actions[0].cpu().numpy()
-                self._last = model, policy, actions, values
+                noise = None if self._deterministic else model.draw_noise(len(own), self._generator)
+                decision = model.act(obs, states[own], torch.from_numpy(starts[own]).to(device), noise)
+                rows[own, : decision.actions.shape[-1]], states[own] = decision.actions.cpu().numpy(), decision.state
+                self._last = model, obs, decision
         return rows

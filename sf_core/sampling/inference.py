@@ -1,93 +1,118 @@
 """Batched inference: choosing actions for any number of waiting env groups in one forward pass."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sf_core.config.sections import ExplorationConfig
+from sf_core.compiling.compiler import EAGER, Compiler
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.models.cuda_graphs import GraphedSteps
 from sf_core.models.devices import staging_buffer, wait_for
-from sf_core.sampling.noise import CorrelatedNoise
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
+Numbered = list[tuple[int, np.ndarray]]
+
+
+class Pass(NamedTuple):
+    """A forward pass, and the arrays on the host that it reads and writes."""
+
+    run: Callable[[], object]
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+
 
 class Actor:
-    """Runs one player's model on the observations in the rollout buffers, and writes its actions back."""
+    """Runs one player's model on the observations in the rollout buffers, and writes its actions back.
+
+    A compiled pass has a fixed number of rows. On a CPU that is one env group's, and on a GPU a power of two.
+    """
 
     def __init__(
         self,
         model: ActorCritic,
         buffers: RolloutBuffers,
         device: torch.device,
-        seed: int,
         player: int = 0,
         kind: int = 0,
-        cuda_graphs: bool = False,
-        exploration: ExplorationConfig = ExplorationConfig(),  # noqa: B008
+        compiler: Compiler = EAGER,
     ) -> None:
         self.model = model.to(device).for_acting()
-        self._step = GraphedSteps(self.model) if cuda_graphs and device.type == "cuda" else self.model.step
         self.version = -1  # of the model's weights: how many optimiser steps produced them
-        self._buffers, self._device, self._player, self._kind = buffers, device, player, kind
-        self._generator = torch.Generator(device)
-        self._noise = CorrelatedNoise(model.spec.actions, exploration)
-        self._staging: dict[str, Tensor] = {}
-        self.seed(seed)
+        self._buffers, self._device, self._player, self._kind, self._compiler = buffers, device, player, kind, compiler
+        self._arrays_of, self._staging_of = functools.cache(self._list_arrays), functools.cache(self._make_staging)
+        self._pass_of = functools.cache(self._make_pass)
+        self._takes_one_group = device.type == "cpu" and not compiler.is_eager
+        if self._takes_one_group:
+            self._pass_of(buffers.width)
 
-    def seed(self, seed: int) -> None:
-        """Seed the sampling of actions."""
-        self._generator.manual_seed(seed)
-
-    @torch.inference_mode()
     def act(self, positions: Sequence[Position]) -> None:
         """Choose this player's actions at each position, and store them with the values and next RNN states."""
-        buffers = self._buffers
-        waiting = [
-            (buffers.seen_by(self._kind, buffer), step, buffers.decisions_of(self._player, buffer, step))
-            for buffer, step in positions
-        ]
-        obs = {
-            key: self._upload(f"obs/{key}", [rows.obs[key][step, own] for rows, step, own in waiting])
-            for key in waiting[0][0].obs
-        }
-        states = self._upload("states", [rows.states[step, own] for rows, step, own in waiting])
-        each_starts = [rows.episode_starts[step, own] for rows, step, own in waiting]
-        starts = self._upload("starts", each_starts)
+        buffers, waiting, end = self._buffers, [], 0
+        if self._takes_one_group and len(positions) > 1:
+            for position in positions:
+                self.act([position])
+            return
+        for buffer, step in positions:
+            own: Any = buffers.decisions_of(self._player, buffer, step) if buffers.mixed else None
+            start, end = end, end + (buffers.width if own is None else int(np.count_nonzero(own)))
+            waiting.append((self._arrays_of(buffer), step if own is None else (step, own), slice(start, end)))
 
-        output = self._step(obs, states, starts)
-        actions = self._download("actions", output.actions.sample(self._generator)[0])
-        parameters = self._download("parameters", output.actions.parameters[0])
-        values = self._download("values", output.values[0])
-        next_states = self._download("next_states", output.state)
-        wait_for(self._device)
+        rows = buffers.width if self._takes_one_group else end if self._compiler.is_eager else _power_of_two(end)
+        run, staged_inputs, staged_outputs = self._pass_of(rows)
+        for (inputs, _, _), samples, place in waiting:
+            for index, array in inputs:
+                staged_inputs[index][place] = array[samples]
+        run()
+        for (_, outputs, versions), samples, place in waiting:
+            for index, array in outputs:
+                array[samples] = staged_outputs[index][place]
+            versions[samples] = self.version
 
-        group = slice(0, 0)
-        for (rows, step, own), count in zip(waiting, map(len, each_starts), strict=True):
-            group = slice(group.stop, group.stop + count)
-            rows.actions[step, own], rows.action_parameters[step, own] = actions[group], parameters[group]
-            rows.values[step, own], rows.states[step + 1, own] = values[group], next_states[group]
-            rows.policy_versions[step, own] = self.version
-            self._noise.apply(rows, step, own, self.version)
+    def _all_arrays(self, buffer: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """List a buffer's arrays for a pass's inputs and for its outputs. Each is indexed by the step."""
+        rows = self._buffers.seen_by(self._kind, buffer)
+        values = rows.values[..., None][..., : int(self._buffers.has_values)]
+        inputs = [*rows.obs.values(), rows.states, rows.episode_starts, self._buffers.noise(buffer)]
+        return inputs, [rows.actions, rows.action_parameters, values, rows.states[1:]]
 
-    def _upload(self, name: str, parts: list[np.ndarray]) -> Tensor:
-        first = torch.from_numpy(parts[0])
-        if len(parts) == 1 and self._device.type == "cpu":
-            return first
-        staging = self._staged(name, sum(map(len, parts)), first)
-        np.concatenate(parts, out=staging.numpy())
-        return staging.to(self._device, non_blocking=True)
+    def _list_arrays(self, buffer: int) -> tuple[Numbered, Numbered, np.ndarray]:
+        """Number the inputs and outputs that are not empty, and add the versions."""
+        inputs, outputs = ([pair for pair in enumerate(own) if pair[1].size] for own in self._all_arrays(buffer))
+        return inputs, outputs, self._buffers[buffer].policy_versions
 
-    def _download(self, name: str, tensor: Tensor) -> np.ndarray:
-        """Start copying a tensor to the host. The returned array is filled only after `wait_for`."""
-        if self._device.type == "cpu":
-            return tensor.numpy()
-        return self._staged(name, len(tensor), tensor).copy_(tensor, non_blocking=True).numpy()
+    def _make_staging(self, rows: int) -> tuple[list[Tensor], Tensor]:
+        inputs, outputs = self._all_arrays(0)
+        shapes = [((rows, *each.shape[2:]), torch.from_numpy(each).dtype) for each in inputs]
+        joined = staging_buffer((rows, sum(each.shape[2] for each in outputs)), torch.float32, self._device)
+        return [staging_buffer(*each, self._device) for each in shapes], joined
 
-    def _staged(self, name: str, rows: int, like: Tensor) -> Tensor:
-        if name not in self._staging or len(self._staging[name]) < rows:
-            self._staging[name] = staging_buffer((rows, *like.shape[1:]), like.dtype, self._device)
-        return self._staging[name][:rows]
+    def _make_pass(self, rows: int) -> Pass:
+        # An eager pass can have any size, so passes of similar sizes share their memory.
+        inputs, output = self._staging_of(_power_of_two(rows) if self._compiler.is_eager else rows)
+        inputs, output = [each[:rows] for each in inputs], output[:rows]
+        on_cpu = self._device.type == "cpu"
+        decide = self._decide if on_cpu else self._compiler(self._decide)
+
+        def run() -> None:
+            output.copy_(decide(*(each.to(self._device, non_blocking=True) for each in inputs)), non_blocking=True)
+            wait_for(self._device)
+
+        outputs = output.split([each.shape[2] for each in self._all_arrays(0)[1]], 1)
+        arrays = ([each.numpy() for each in own] for own in (inputs, outputs))
+        return Pass(self._compiler.bind(run) if on_cpu else run, *arrays)  # a CPU has no transfer to leave out
+
+    @torch.no_grad()
+    def _decide(self, *inputs: Tensor) -> Tensor:
+        """Return the outputs side by side, so that they take one copy."""
+        *obs, states, starts, noise = inputs
+        by_key = dict(zip(self._buffers.seen_by(self._kind, 0).obs, obs, strict=True))
+        actions, parameters, values, states = self.model.act(by_key, states, starts, noise)
+        return torch.cat([actions, parameters, *[values[:, None]] * self._buffers.has_values, states], 1)
+
+
+def _power_of_two(rows: int) -> int:
+    return 1 << (int(rows) - 1).bit_length()

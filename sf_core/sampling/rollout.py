@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sf_core.config.sections import ExplorationConfig
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.episodes import Episode
 from sf_core.sampling.matchmaker import Matchmaker
+from sf_core.sampling.noise import ActionNoise
 from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories
 
 
@@ -26,10 +28,16 @@ class RolloutGroup:
     Call `begin`, then `step` each time the actions at `position` have been written, until `position` is None.
     """
 
-    def __init__(self, envs: EnvBatch, buffers: RolloutBuffers, matchmaker: Matchmaker | None = None) -> None:
+    def __init__(
+        self,
+        envs: EnvBatch,
+        buffers: RolloutBuffers,
+        matchmaker: Matchmaker | None = None,
+        noise: ActionNoise | None = None,
+    ) -> None:
         self.envs, self.matchmaker = envs, matchmaker or Matchmaker(envs)
         self.position: Position | None = None  # None while it waits for a free buffer
-        self._buffers = buffers
+        self._buffers, self._noise = buffers, noise or ActionNoise(envs.spec, ExplorationConfig(), 0)
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
         self._carried_obs = envs.first.obs
@@ -55,6 +63,7 @@ class RolloutGroup:
         trajectories.states[0] = self._carried_state
         trajectories.episode_starts[0] = self._carried_starts
         trajectories.idle[0], trajectories.policy_ids[:] = self._carried_idle, self.matchmaker.players
+        self._noise.draw(self._buffers.noise(self.position.buffer))
         self.matchmaker.change_opponent()
         return True
 
@@ -79,6 +88,8 @@ class RolloutGroup:
 
         if step + 1 < self._buffers.rollout:
             self.position = Position(buffer, step + 1)
+            if self._noise.is_correlated:
+                self._noise.correlate(self._buffers.noise(buffer), trajectories, step + 1)
         else:
             self.position = None
             self._carried_obs = {key: array.copy() for key, array in out.obs.items()}

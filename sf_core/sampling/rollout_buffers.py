@@ -61,6 +61,11 @@ def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) 
     }
 
 
+def noise_sizes(spec: EnvSpec) -> tuple[int, int]:
+    """Return the most real numbers, and the most options of choices, that any kind of agent's action has."""
+    return max(kind.actions.reals for kind in spec.kinds), max(sum(kind.actions.choices) for kind in spec.kinds)
+
+
 def are_mixed(policies: int, is_multi_agent: bool) -> bool:
     """Return whether buffers hold anything but policy 0's actions: other players' steps, or idle ones."""
     return policies > 1 or is_multi_agent
@@ -69,18 +74,29 @@ def are_mixed(policies: int, is_multi_agent: bool) -> bool:
 class RolloutBuffers:
     """All the rollout buffers of a run. Each holds one rollout of one env group, [T, width, ...].
 
-    Each group owns `per_group` buffers, which bounds how far sampling can run ahead of the learner.
+    Each group owns `per_group` buffers, which bounds how far sampling can run ahead of the learner. Unless they
+    `has_values`, the values stay zero, which spares a compiled actor its critic.
     """
 
     def __init__(
-        self, spec: EnvSpec, state_size: int, rollout: int, width: int, groups: int, per_group: int, policies: int = 1
+        self,
+        spec: EnvSpec,
+        state_size: int,
+        rollout: int,
+        width: int,
+        groups: int,
+        per_group: int,
+        policies: int = 1,
+        has_values: bool = True,
     ) -> None:
         self.rollout, self.width, self.groups, self.per_group = rollout, width, groups, per_group
         self.spec, self.state_size, self.policies = spec, state_size, policies
+        self.has_values = has_values
         self.mixed = are_mixed(policies, bool(spec.agents))
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
+        shapes["noise"] = (rollout, width, sum(noise_sizes(spec))), np.float32
         shapes |= {"version": ((policies, 2), np.int64), "seed": ((), np.int64)}
         self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
         self._arrays["agent_ids"][:] = np.arange(groups * width).reshape(groups, 1, width).repeat(per_group, 0)
@@ -123,6 +139,10 @@ class RolloutBuffers:
         """Return the final observations, [T, width, ...], which are written only at steps that truncate an episode."""
         return {key: array[buffer] for key, array in under_prefix("final_obs/", self._arrays).items()}
 
+    def noise(self, buffer: int) -> np.ndarray:
+        """Return what the buffer's actions are sampled with, [T, width, columns]."""
+        return self._arrays["noise"][buffer]
+
     def group_of(self, buffer: int) -> int:
         return buffer // self.per_group
 
@@ -141,7 +161,7 @@ class RolloutBuffers:
         return self._arrays["version"].item(buffer, policy, int(2 * step >= self.rollout))
 
     def seed_at(self, buffer: int, step: int) -> int:
-        """Return the seed for sampling actions at a step of a deterministic run."""
+        """Return the seed for the envs' global generators at a step of a deterministic run."""
         return int(self._arrays["seed"][buffer]) + step
 
 

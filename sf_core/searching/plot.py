@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from optuna.trial import FrozenTrial, TrialState
 
-from sf_core.experiment.atomic import writing
+from sf_core.atomic import writing
 from sf_core.searching.goal import Goal
 from sf_core.searching.space import Choices, Range
 from sf_core.searching.study import Study

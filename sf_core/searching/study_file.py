@@ -8,8 +8,8 @@ import optuna
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.pool import StaticPool
 
+from sf_core.atomic import writing
 from sf_core.errors import UsageError
-from sf_core.experiment.atomic import writing
 
 LOAD_SECONDS, SAVE_SECONDS = 10.0, 1.0  # the longest waits for another program's lock
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sf_core.experiment.atomic import writing
+from sf_core.atomic import writing
 from sf_core.experiment.intervals import CONFIDENCE, margin
 from sf_core.experiment.summaries import Point
 

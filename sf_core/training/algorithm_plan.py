@@ -20,8 +20,8 @@ class LearnerTerms(NamedTuple):
     policy: int
     seed: int
     device: torch.device
-    is_native: bool
     frames_per_step: int
+    steps_per_batch: int
     demonstrations: Sequence[Demonstration]
 
 
@@ -41,6 +41,14 @@ class AlgorithmPlan(ABC):
     @abstractmethod
     def factory(self, terms: LearnerTerms) -> AlgorithmFactory:
         """Return what builds the algorithm in a policy's learner."""
+
+    @abstractmethod
+    def optimizer_steps_per_step(self, config: Config) -> float:
+        """Return how many steps the optimiser takes for each step of an agent."""
+
+    @abstractmethod
+    def reads_values(self, config: Config) -> bool:
+        """Return whether it learns from the values that the actors estimated."""
 
     @abstractmethod
     def unused_flags(self, config: Config) -> dict[str, str]:

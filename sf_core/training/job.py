@@ -11,12 +11,12 @@ from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.experiment.folder import RunFolder
 from sf_core.experiment.starting_point import StartingPoint
 from sf_core.models.custom import CustomParts
-from sf_core.native.choice import NativeChoice
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.rank import Rank
 from sf_core.sampling.policy_mapping import PolicyMapping
-from sf_core.training.algorithm_plan import AlgorithmPlan
+from sf_core.training.algorithm_plan import AlgorithmPlan, LearnerTerms
 from sf_core.training.callback import TrainingRun
+from sf_core.training.compilation import NOT_COMPILED, Compilation
 from sf_core.training.layout import Layout
 from sf_core.workers.env_calls import EnvCall
 from sf_core.workers.model_factory import ModelFactory
@@ -59,7 +59,6 @@ class Job:
     spec: EnvSpec
     mapping: PolicyMapping
     policies: list[PolicyJob]
-    native: NativeChoice
     rank: Rank
     env_device: str
     too_small_for_gpu: bool  # so --device=auto left one unused
@@ -68,6 +67,7 @@ class Job:
     env_calls: Sequence[EnvCall] = ()  # that the resumed run had made
     unsaved_env_calls: Sequence[str] = ()  # the names of those whose arguments could not be stored
     cannot_repeat: str = ""  # why the same command would not give the same agent
+    compilation: Compilation = NOT_COMPILED
     full_restarts: int = 0  # so far, within this command
     first_env: int = 0  # the envs of lower ranks come before
     all_envs: int | None = None  # of all ranks, if there are several
@@ -76,6 +76,10 @@ class Job:
     def batch(self) -> BatchConfig:
         """The shape of the batch that a learner gathers from the envs."""
         return self.algorithm.collected_batch(self.config, self.spec)
+
+    def learner_terms(self, policy: int, seed: int) -> LearnerTerms:
+        device, sizes = self.policies[policy].learner_model.device, (self.frames_per_step, self.batch.samples)
+        return LearnerTerms(self.config, policy, seed, device, *sizes, self.demonstrations)
 
     def folder_of(self, policy: int) -> RunFolder:
         """Return a policy's folder as it is now, since another run may have taken its name."""

@@ -2,9 +2,10 @@
 
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.probe import probe_env
@@ -29,6 +30,7 @@ PROGRESS_SECONDS = 5.0
 @dataclass(frozen=True)
 class Probed(Report):
     spec: EnvSpec
+    imports_jax: bool
 
 
 class ProbeWorker(Worker):
@@ -41,7 +43,7 @@ class ProbeWorker(Worker):
     def start(self) -> Iterator[str]:
         yield "trying the env"
         seed_global_generators(0)  # so that its signature is the same in every run
-        self.event_loop.report(Probed(self._probe()))
+        self.event_loop.report(Probed(self._probe(), "jax" in sys.modules))
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class EnvProbe:
     silence_limit: float
     signals: StopSignals
     device: str
+    found: list[Probed] = field(default_factory=list)
 
     def spec_of(self, make_env: CloudpickledEnvFactory, counts_copies: bool = False) -> EnvSpec:
         """Return what `probe_env` does."""
@@ -62,6 +65,7 @@ class EnvProbe:
         def handle(process: ProcessId, report: Report) -> None:
             if isinstance(report, Probed):
                 specs.append(report.spec)
+                self.found.append(report)
 
         def log_progress() -> None:
             log.info("starting env probe: trying the env, %.0f s so far", time.monotonic() - began)

@@ -2,9 +2,9 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from sf_core.envs.seeds import seed_after
+from sf_core.compiling.compiler import Compiler
 from sf_core.errors import RunError, UsageError
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import working_on
@@ -30,13 +30,12 @@ class InferenceWorker(Worker):
         factories: Sequence[ModelFactory],  # these three have an item for each policy
         weights: Sequence[SharedWeights],
         pools: Sequence[SharedWeights],
-        seed: int,
-        make_actor: Callable[..., Actor],
+        compiler: Compiler,
     ) -> None:
         super().__init__(event_loop)
         self._buffers, self._mapping, self._factories = buffers, mapping, factories
         self._weights, self._pools = weights, pools
-        self._seed, self._make_actor = seed, make_actor
+        self._compiler = compiler
         self._waiting: list[Position] = []
 
     def start(self) -> Iterator[str]:
@@ -76,33 +75,33 @@ class InferenceWorker(Worker):
 
     def _act(self, player: int, positions: list[Position]) -> None:
         policy, pool_index = self._mapping.origin(player)
-        with self.timed("loading weights"):
-            (actor,) = self._actors.get(player) or self._actors.setdefault(player, [self._new_actor(player)])
-            if pool_index is None:
-                actor.version = self._weights[policy].refresh(actor.model, actor.version)
-            else:
+        (actor,) = self._actors.get(player) or self._actors.setdefault(player, [self._new_actor(player)])
+        if pool_index is not None:
+            with self.timed("loading weights"):
                 actor.version = self._pools[policy].follow(pool_index, actor.model, actor.version)
+        elif self._weights[policy].has_newer(actor.version):
+            with self.timed("loading weights"):
+                actor.version = self._weights[policy].refresh(actor.model, actor.version)
         with self.timed(ACTING):
             actor.act(positions)
 
     def _new_actor(self, player: int) -> Actor:
         policy, _ = self._mapping.origin(player)
-        factory, seed = self._factories[policy], _of_player(seed_after(self._seed, self.event_loop.restarts), player)
-        kind = self._mapping.kinds[policy]
-        return self._make_actor(factory.build(), self._buffers, factory.device, seed, player, kind)
+        factory, kind = self._factories[policy], self._mapping.kinds[policy]
+        return Actor(factory.build(), self._buffers, factory.device, player, kind, self._compiler)
 
     def _reply_to(self, position: Position) -> str:
         return f"actions_ready:{self._buffers.group_of(position.buffer)}"
 
 
 class DeterministicInferenceWorker(InferenceWorker):
-    """Answers each request alone, with the weights and the seed that the learner chose for its buffer."""
+    """Answers each request alone, with the weights that the learner chose for its buffer."""
 
     deterministic = True
 
     def start(self) -> Iterator[str]:
         self._playing: dict[int, dict[int, int]] = defaultdict(dict)  # each policy's version in each group
-        self._next: dict[tuple[int, int], tuple[int, Actor, int]] = {}  # by player and buffer: step, actor and seed
+        self._next: dict[tuple[int, int], tuple[int, Actor]] = {}  # by player and buffer: the step, and its actor
         self._middle = (self._buffers.rollout + 1) // 2  # the step at which a buffer's weights may change
         yield from super().start()
 
@@ -117,14 +116,13 @@ class DeterministicInferenceWorker(InferenceWorker):
     def _act(self, player: int, positions: list[Position]) -> None:
         for position in positions:
             buffer, step = position
-            expected, actor, seed = self._next.pop((player, buffer), (None, None, 0))
+            expected, actor = self._next.pop((player, buffer), (None, None))
             if actor is None or step != expected or step == self._middle or self._buffers.mixed:
                 with self.timed("loading weights"):
-                    actor, seed = self._actor_for(player, buffer, step), self._buffers.seed_at(buffer, step)
+                    actor = self._actor_for(player, buffer, step)
             with self.timed(ACTING):
-                actor.seed(_of_player(seed, player))
                 actor.act([position])
-            self._next[player, buffer] = step + 1, actor, seed + 1
+            self._next[player, buffer] = step + 1, actor
 
     def _actor_for(self, policy: int, buffer: int, step: int) -> Actor:
         """Return an actor with this step's version. Each version in play keeps one, to spare a load at each step."""
@@ -138,8 +136,3 @@ class DeterministicInferenceWorker(InferenceWorker):
             actors.append(spare := self._new_actor(policy))
         spare.version = self._weights[policy].load(spare.model, version)
         return spare
-
-
-def _of_player(seed: int, player: int) -> int:
-    """Derive a player's own seed, in the 32 bits that the CPU's generator reads."""
-    return (seed + player * 0x9E3779B9) % 2**32

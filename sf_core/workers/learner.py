@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from sf_core.algo.ranks import ALONE, Ranks
+from sf_core.compiling.compiler import Compiler
 from sf_core.errors import RankLost
 from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.algorithm import AlgorithmFactory, NonFiniteUpdate
@@ -42,6 +43,7 @@ class LearnerSetup:
     kind: int  # of the agents that the policy plays
     model: ModelFactory
     make_algorithm: AlgorithmFactory
+    compiler: Compiler
     seed: int
     trajectories: int  # in a batch
     env_step_budget: int
@@ -84,13 +86,15 @@ class LearnerWorker(Worker):
         torch.manual_seed(setup.seed)
         model = setup.model.build()
         model.initialize()
-        self.algorithm = setup.make_algorithm(model, ranks=self.ranks)
+        compiler = setup.compiler.calling(self.event_loop.is_out_of_time)
+        self.algorithm = setup.make_algorithm(model, ranks=self.ranks, compiler=compiler)
         self.checkpointer.restore(self.algorithm)
         for listener in self.listeners:
             listener.on_restore()
         sizes = buffers, setup.trajectories, device, setup.overlap_copies and device.type == "cuda"
         self.batcher = MultiAgentBatcher(*sizes, setup.policy, setup.kind) if buffers.mixed else Batcher(*sizes)
         self.batcher.screen = self.algorithm.screen
+        self.algorithm.prepare(self.batcher.empty_batch())
         self.publish_weights()
         self._may_save = True
         self._release(self._tracker.first_order())

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from sf_core.config.sections import ExplorationConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
 from sf_core.envs.episodes import Episode
@@ -18,6 +19,7 @@ from sf_core.processes.timing import STEPPING, YIELDING
 from sf_core.processes.worker import Loop, Worker
 from sf_core.sampling.episode_order import EpisodeAges
 from sf_core.sampling.matchmaker import Matchmaker
+from sf_core.sampling.noise import ActionNoise
 from sf_core.sampling.policy_mapping import PolicyMapping
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
@@ -51,10 +53,11 @@ class RolloutWorker(Worker):
         deterministic: bool,
         mapping: PolicyMapping,
         pools: Sequence[SharedWeights],
+        exploration: ExplorationConfig,
         first_calls: Sequence[CallEnvs | ShapeRewards] = (),  # those of the run that is resumed
     ) -> None:
         super().__init__(event_loop)
-        self._mapping, self._pools = mapping, pools
+        self._mapping, self._pools, self._exploration = mapping, pools, exploration
         self._releases: Counter[int] = Counter()  # how many learners are done with each buffer
         self._reseeds = deterministic and len(starts) > 1  # groups share the global generators, in no fixed order
         self._worker, self._balance = worker, balance
@@ -75,7 +78,9 @@ class RolloutWorker(Worker):
                 batch.call(call.method, call.arguments.value)
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "matchmaking", 1)
             matchmaker = Matchmaker(batch, self._mapping, group, seed, lambda policy: self._pools[policy].versions())
-            self._groups[group] = RolloutGroup(batch, self._buffers, matchmaker)
+            (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "actions", 1)
+            noise = ActionNoise(self._spec, self._exploration, seed)
+            self._groups[group] = RolloutGroup(batch, self._buffers, matchmaker, noise)
         envs = [(group, start) for group, starts in self._starts.items() for start in starts]
         for number, (group, start) in enumerate(envs, 1):
             yield f"env {number} of {len(envs)}"

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import cv2
 import gymnasium as gym
 import numpy as np
 import vizdoom
@@ -12,7 +13,6 @@ from sf_core import UsageError
 from sf_envs.doom.controls import Controls
 from sf_envs.doom.demos import Demos
 from sf_envs.doom.engine import Launcher, configure_engine
-from sf_envs.doom.resizing import resize_bilinear, resize_nearest
 from sf_envs.doom.scenarios import Scenario
 from sf_envs.doom.senses import SENSES
 from sf_envs.doom.settings import DoomOptions
@@ -152,9 +152,10 @@ class DoomEnv(gym.Env):
             self._variables = dict(
                 zip(self._scenario.variables, np.asarray(state.game_variables).tolist(), strict=True)
             )
-        resize = resize_bilinear if self._options.smooth_resize else resize_nearest
+        size = self._options.res_w, self._options.res_h
+        method = cv2.INTER_LINEAR if self._options.smooth_resize else cv2.INTER_NEAREST
         # A channels-first view of channels-last memory, which the sampler stores without reordering.
-        screen = resize(state.screen_buffer, self._options.res_h, self._options.res_w).transpose(2, 0, 1)
+        screen = cv2.resize(state.screen_buffer, size, interpolation=method).transpose(2, 0, 1)
         return {"obs": screen, self._sense.key: self._sense.read(state, self._variables)} if self._sense else screen
 
     def _blank(self) -> Any:

@@ -1,6 +1,5 @@
 """Machines and installs that lack something."""
 
-import ctypes.util
 import gc
 import os
 import platform
@@ -21,7 +20,6 @@ from toy_envs import Strict
 
 import sf_core
 from sf_core.learning.weights import SharedWeights
-from sf_core.models import kernels
 from sf_core.processes import channel
 
 
@@ -35,7 +33,13 @@ def run_with(start_up_code, *arguments, **environment):
     return result
 
 
-@pytest.mark.parametrize("flags", ["--env=CartPole-v1 --num_workers=2", "--env=doom_basic --num_envs_per_worker=2"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--env=CartPole-v1 --num_workers=2 --compile=on --num_epochs=1 --preset=basic",
+        "--env=doom_basic --num_envs_per_worker=2",
+    ],
+)
 def test_training_needs_no_compiler_and_no_other_program(flags):
     result = run_with("", "train", *flags.split(), "--train_for_env_steps=1024", PATH="", CC="", CXX="")
     assert result.returncode == 0, result.stderr
@@ -126,12 +130,6 @@ def test_sockets_that_are_kept_until_they_arrive_as_on_macos_are_then_closed(mon
 def test_serial_mode_never_selects_on_nothing_which_windows_refuses(monkeypatch):
     monkeypatch.setattr(selectors.DefaultSelector, "select", lambda *_: 1 / 0)
     assert sf_core.train(bandit, serial_mode=True, train_for_env_steps=1).env_steps == 2048
-
-
-@pytest.mark.parametrize("library", [__file__, ctypes.util.find_library("m")])
-def test_kernels_that_do_not_load_or_lack_a_function_are_done_without(monkeypatch, library):
-    monkeypatch.setattr(kernels.importlib.util, "find_spec", lambda name: types.SimpleNamespace(origin=library))
-    assert kernels._load() == (None, [])
 
 
 def test_the_quickstart_upgrades_pip_first_and_clears_another_pythons_environment(monkeypatch):

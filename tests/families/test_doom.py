@@ -13,7 +13,6 @@ from running import average_reward, checkpoints, run_command
 from sf_core import UsageError
 from sf_core.experiment.settings import load_settings
 from sf_envs.doom import make_doom_env
-from sf_envs.doom.resizing import resize_bilinear, resize_nearest
 from sf_envs.doom.scenarios import SCENARIOS
 from sf_envs.doom.settings import DoomOptions
 
@@ -183,14 +182,3 @@ def test_the_default_model_is_the_reference_model_under_sample_factorys_names(ca
         "action_parameterization.distribution_linear.weight": [5, 512],
     }
     assert all(tensor.is_contiguous() and tensor.dtype != torch.bfloat16 for tensor in saved["model"].values())
-
-
-@pytest.mark.parametrize(
-    ("resize", "method"), [(resize_nearest, cv2.INTER_NEAREST), (resize_bilinear, cv2.INTER_LINEAR)]
-)
-@pytest.mark.parametrize("screen", [(120, 160), (144, 256)])
-def test_frames_are_resized_to_opencvs_pixels(resize, method, screen, every_kernel_version):
-    random = np.random.default_rng(0)
-    frame = random.integers(0, 256, (*screen, 3), np.uint8)
-    for height, width in [(72, 128), (48, 64), (60, 80), screen, (1, 1), *random.integers(1, 300, (20, 2)).tolist()]:
-        assert np.array_equal(resize(frame, height, width), cv2.resize(frame, (width, height), interpolation=method))

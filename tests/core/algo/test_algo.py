@@ -12,7 +12,7 @@ from sf_core.algo.ppo import ValidSamples, clipped_policy_loss, clipped_value_lo
 from sf_core.algo.schedules import kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.config.sections import LossConfig
 from sf_core.envs.actions import ActionPart
-from sf_core.models.distributions import ActionDistribution
+from sf_core.models.distributions import ActionDistribution, draw_noise
 
 
 def test_advantages_by_hand():
@@ -119,7 +119,7 @@ def test_mixed_and_masked_parts_match_torch(device):
         return ActionDistribution(values, parts, allowed.expand(500, -1)), plain
 
     (ours, plain), (other, other_plain) = both(), both()
-    actions = ours.sample()
+    actions = ours.sample(draw_noise([500], 2, 8, None, device))
     assert set(actions[:, 0].tolist()) == {0, 2} and set(actions[:, 4].tolist()) == {1}
     as_plain = [actions[:, 0] / 2, *actions[:, 1:4].unbind(1)]
     assert_close(ours.log_prob(actions), sum(map(lambda part, own: part.log_prob(own), plain, as_plain)))
@@ -140,7 +140,7 @@ def test_distribution_matches_torch(device):
     ours = ActionDistribution(logits, (ActionPart(3), ActionPart(5)))
     parts = [Categorical(logits=part) for part in logits.split([3, 5], -1)]
     uniforms = [Categorical(logits=torch.zeros_like(part.logits)) for part in parts]
-    actions = ours.sample()
+    actions = ours.sample(draw_noise([4, 6], 0, 8, None, device))
 
     assert_close(ours.log_prob(actions), sum(part.log_prob(actions[..., i]) for i, part in enumerate(parts)))
     assert_close(ours.entropy(), sum(part.entropy() for part in parts))
@@ -151,7 +151,9 @@ def test_distribution_matches_torch(device):
 
 def test_samples_follow_the_probabilities(device):
     probabilities = tensor([0.05, 0.25, 0.7], device=device)
-    actions = ActionDistribution(probabilities.log().expand(50_000, 3), (ActionPart(3),)).sample()
+    actions = ActionDistribution(probabilities.log().expand(50_000, 3), (ActionPart(3),)).sample(
+        draw_noise([50_000], 0, 3, None, device)
+    )
     assert_close(actions.long().flatten().bincount() / 50_000, probabilities, atol=0.01, rtol=0)
 
 

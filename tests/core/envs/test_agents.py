@@ -30,7 +30,7 @@ def batches_of(env, rollout, policies=1, on_fault=None):
     mapping, envs = make_policy_mapping(PoliciesConfig(num_policies=policies), spec), EnvBatch(spec, 2, on_fault)
     models = [ActorCritic(spec.kinds[0], ModelConfig(use_rnn=True, rnn_size=2)) for _ in range(policies)]
     slots = RolloutBuffers(spec, 4, rollout, envs.width, 1, 1, policies)
-    actors = [Actor(model, slots, CPU, 0, policy) for policy, model in enumerate(models)]
+    actors = [Actor(model, slots, CPU, policy) for policy, model in enumerate(models)]
     sorters = [MultiAgentBatcher(slots, 2, CPU, False, policy, 0) for policy in range(policies)]
     for seed in range(2):
         envs.add(env, EnvContext(seed=seed))

@@ -131,10 +131,10 @@ class EveryInput(nn.Module):
     "model",
     [
         {},
-        {"native": False, "actor_critic_share_weights": True},
+        {"compile": "on", "actor_critic_share_weights": True},
         {"use_rnn": True, "rnn_size": 16, "actor_critic_share_weights": True, "encoder": EveryInput},
     ],
-    ids=["native", "shared", "recurrent"],
+    ids=["separate", "shared", "recurrent"],
 )
 def test_the_critic_knows_what_only_its_key_tells_and_the_actor_does_without(model):
     flags = {"critic_obs_keys": "wind", "learning_rate": 3e-3, "eval_every_env_steps": 10**6, **model}
@@ -154,7 +154,7 @@ def test_the_critic_knows_what_only_its_key_tells_and_the_actor_does_without(mod
     score = sf_core.evaluate(RUN, 20, env=lambda: Wind(is_real=True), deterministic=True, num_workers=1, **code)
     assert score.success_rate == 1
 
-    if "native" not in model:
+    if "compile" not in model:
         assert sf_core.main(["export", str(RUN)], **code) == 0
         session = onnxruntime.InferenceSession(RUN / "policy.onnx")
         inputs = {"cue": np.array([0, 1])} | ({"rnn_states": np.zeros((2, 16), np.float32)} if model else {})

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from sf_core.atomic import replacing
 from sf_core.errors import RunError, UsageError
-from sf_core.experiment.atomic import replacing
 from sf_core.experiment.checkpoints import CheckpointStore
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from random_mlps import random_spec
+from random_models import random_spec
 from running import AIM, RUN, SMALL_SAC, checkpoints, run_command, train_quickly
 from toy_envs import Aim, Counter, Recall, Strict
 
@@ -131,9 +131,8 @@ def test_encoding_an_action_undoes_decoding_it(seed, squash):
     assert again == pytest.approx(rows, abs=1e-4) and not clipped
 
 
-@pytest.mark.parametrize("native", [True, False])
-@pytest.mark.parametrize("shared", [True, False])
-def test_ppo_holds_a_clone_still_until_its_critic_is_fitted_and_then_improves_on_it(shared, native):
+@pytest.mark.parametrize(("shared", "wanted"), [(True, "on"), (False, "off")])
+def test_ppo_holds_a_clone_still_until_its_critic_is_fitted_and_then_improves_on_it(shared, wanted):
     record(Aim(), lambda seen: 16 + 4 * seen[-1].clip(-1, 1), 200)  # one too high, which costs 0.04
     shape = {"rollout": 8, "batch_size": 64, "num_batches_per_epoch": 2, "actor_critic_share_weights": shared}
     clone = sf_core.clone(Aim, DATA, seed=0, experiment="clone", critic_warmup_env_steps=1280, **shape).run_dir
@@ -142,7 +141,7 @@ def test_ppo_holds_a_clone_still_until_its_critic_is_fitted_and_then_improves_on
     flags = {
         "warm_start": clone,
         "serial_mode": True,
-        "native": native,
+        "compile": wanted,
         "seed": 0,
         "lr_schedule": "constant",
         "num_epochs": 4,

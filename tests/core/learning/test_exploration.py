@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from random_mlps import CPU, observed_buffers
+from random_models import CPU, observed_buffers
 from running import RUN, checkpoints, curve, train_quickly
 from toy_envs import Steady, Strict
 
@@ -22,6 +22,7 @@ from sf_core.learning.exploration import IntrinsicReward, entropy_floor
 from sf_core.learning.novelty import EpisodeBonus, Novelty, RunBonus
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.inference import Actor
+from sf_core.sampling.noise import ActionNoise
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
@@ -37,15 +38,15 @@ def test_the_floor_is_a_share_of_what_the_masks_allow_and_of_the_first_deviation
     assert entropy_floor(actions, 0.5, 0.6, allowed) == pytest.approx((math.log(3) + math.log(2)) / 4 + of_reals)
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_the_floor_holds_the_entropy_up_until_it_has_fallen(native):
+@pytest.mark.parametrize("wanted", ["on", "off"])
+def test_the_floor_holds_the_entropy_up_until_it_has_fallen(wanted):
     """Action 1 is better by 0.1. That balances a weight of 0.3 (ln 2 - entropy) where the entropy is 0.47."""
 
     def make_env():
         random = np.random.default_rng(sf_core.env_context().seed)
         return Strict(spaces.Box(0, 1, (1,)), spaces.Discrete(2), lambda action: 0.1 * action + random.normal())
 
-    flags = {"preset": "basic", "learning_rate": 3e-3, "exploration_loss_coeff": 0, "native": native}
+    flags = {"preset": "basic", "learning_rate": 3e-3, "exploration_loss_coeff": 0, "compile": wanted}
     train_quickly(make_env, 10_000, entropy_floor=1, entropy_floor_env_steps=10**9, **flags)
     assert np.mean(curve("train/entropy")[-20:]) == pytest.approx(0.47, abs=0.15)
     train_quickly(make_env, 40_000, entropy_floor_env_steps=10_000, experiment=RUN.name, **flags)
@@ -66,9 +67,15 @@ def test_noise_is_standard_normal_and_correlated_within_an_episode(version, corr
     spec = EnvSpec(VECTORS.observation_space, spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]))
     torch.manual_seed(0)
     model, buffers = ActorCritic(spec, ModelConfig(adaptive_stddev=True)), observed_buffers(spec, 4, 4000, 0)
-    actor, rows = Actor(model, buffers, CPU, 0, exploration=ExplorationConfig(0, None, 0.8, 100)), buffers[0]
+    actor, rows, source = (
+        Actor(model, buffers, CPU),
+        buffers[0],
+        ActionNoise(spec, ExplorationConfig(0, None, 0.8, 100), 0),
+    )
     actor.version, rows.episode_starts[3] = version, True
     for step in range(4):
+        if step:
+            source.correlate(buffers.noise(0), rows, step)
         actor.act([Position(0, step)])
     means, log_stddevs = rows.action_parameters[..., 3:5], rows.action_parameters[..., 5:]
     noise = ((rows.actions[..., 1:] - means) / np.exp(log_stddevs)).reshape(4, -1)

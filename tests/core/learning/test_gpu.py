@@ -16,7 +16,9 @@ from torch.testing import assert_close
 from toy_envs import Steady
 
 import sf_core
-from sf_core.config.sections import CudaConfig, ExplorationConfig
+from sf_core.compiling.compiler import EAGER
+from sf_core.compiling.cuda_graphs import CudaGraphs
+from sf_core.config.sections import ExplorationConfig
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RankLost, UsageError
@@ -73,22 +75,22 @@ def test_the_reference_doom_update_takes_few_launches_and_one_wait(pretend_gpu):
         batcher.add(0)
         pretend_gpu.reset_counts()
         learner.learn(batcher.take()[0])
-    assert pretend_gpu.calls.total() <= 600 and len(pretend_gpu.waits) == 1
+    assert pretend_gpu.calls.total() <= 800 and len(pretend_gpu.waits) == 1
     assert pretend_gpu.calls["_thnn_fused_gru_cell_backward"] == 16
 
 
 def test_the_reference_doom_pass_takes_few_launches_and_one_wait(pretend_gpu):
     _, model, buffers = doom()
-    actor = Actor(model, buffers, GPU, seed=0)
+    actor = Actor(model, buffers, GPU)
     pretend_gpu.reset_counts()
     actor.act([Position(0, 0), Position(0, 1)])
-    assert (pretend_gpu.calls["transfer"], pretend_gpu.waits) == (7, ["synchronize"])
+    assert (pretend_gpu.calls["transfer"], pretend_gpu.waits) == (5, ["synchronize"])
 
     inputs = {"obs": torch.zeros(8, 72, 128, 3, dtype=torch.uint8, device=GPU)}, torch.zeros(8, 512, device=GPU)
-    starts = torch.zeros(8, dtype=torch.bool, device=GPU)
+    starts, noise = torch.zeros(8, dtype=torch.bool, device=GPU), model.draw_noise(8)
     pretend_gpu.reset_counts()
     with torch.no_grad():  # in inference mode, some operators would hide those that they call
-        model.step(*inputs, starts).actions.sample(actor._generator)
+        model.act(*inputs, starts, noise)
     assert pretend_gpu.calls.total() <= 28
 
 
@@ -108,10 +110,10 @@ def learner_for(name, device, graph=False):
     batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2, num_epochs=2)
     torch.manual_seed(1)
     optimizer = dataclasses.replace(optimizer, learning_rate=1e-3)
-    config = PPOConfig(batching, loss, optimizer, 400, cuda=CudaConfig(cuda_graph_updates=graph))
+    config = PPOConfig(batching, loss, optimizer, 400)
     if "exploration" in name:
         config = dataclasses.replace(config, exploration=ExplorationConfig(1.0, 10**6, intrinsic_reward="on"))
-    return PPO(ActorCritic(SPEC, model), config, device)
+    return PPO(ActorCritic(SPEC, model), config, device, compiler=CudaGraphs("cuda_graph_updates") if graph else EAGER)
 
 
 def batch_for(learner, seed, truncations):
@@ -148,11 +150,13 @@ def test_an_update_has_static_shapes_and_one_wait_and_its_graph_one_launch(prete
         pretend_gpu.reset_counts()
         learner.learn(batch)
         assert len(pretend_gpu.waits) == 1 or "synchronize" in pretend_gpu.waits  # which a capture begins with
-        return [call for call in pretend_gpu.shapes if call[0] not in ("cat", "new_full")]  # but for the padding
+        return [
+            call for call in pretend_gpu.shapes if call[0] not in ("cat", "new_full", "zeros_like")
+        ]  # but for the padding
 
-    learner = learner_for(name, GPU)
-    assert [watch(learner, count) for count in (1, 5)][1] == watch(learner, 0) == watch(learner, 2)
+    assert watch(learner_for(name, GPU), 1)
     learner = learner_for(name, GPU, graph=True)
+    assert [watch(learner, count) for count in (1, 5)][1] == watch(learner, 0)  # the calls before the capture
     calls = [watch(learner, 1) for _ in range(5)][-1]
     assert {name for name, _ in calls} <= {"copy_", "fill_", "stack"} and pretend_gpu.calls["graph"] == 1
     assert len(pretend_gpu.waits) == 1

@@ -24,8 +24,7 @@ from torch.testing import assert_close
 
 from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.spec import EnvSpec
-from sf_core.learning.adam import Adam
-from sf_core.learning.lamb import Lamb
+from sf_core.learning.adam import Adam, Lamb
 from sf_core.learning.targets import compute_targets
 from sf_core.models.actor_critic import ActorCritic
 
@@ -158,7 +157,7 @@ def test_an_update_stays_on_its_device_and_never_reads_from_it(rnn_type, explora
 def test_acting_stays_on_its_device_and_never_reads_from_it():
     model, rows = ActorCritic(SPEC, MODEL).to("meta").for_acting(), random_batch().to(torch.device("meta")).trajectories
     output = model.step({"obs": rows.obs["obs"][0]}, rows.states[0], rows.episode_starts[0])
-    results = (output.actions.log_prob(output.actions.sample()), output.values, output.state)
+    results = (output.actions.log_prob(output.actions.sample(model.draw_noise(WIDTH))), output.values, output.state)
     assert {tensor.device.type for tensor in results} == {"meta"}
 
 
@@ -211,7 +210,7 @@ def test_scheduled_losses_follow_the_frames_learned_from():
         return learner.learn(random_batch())
 
     assert stats_halfway(gamma=0.5, final_gamma=1 - 1 / 18) == pytest.approx(stats_halfway(gamma=0.9))
-    assert "balance_loss" not in stats_halfway(balance_loss_coeff=1.0, balance_env_steps=500_000)
+    assert stats_halfway(balance_loss_coeff=1.0, balance_env_steps=500_000)["balance_loss"] == 0
     fading = stats_halfway(balance_loss_coeff=1.0, balance_env_steps=2_000_000)
     assert fading["balance_loss"] == pytest.approx(-0.75 * np.log(3), rel=0.002)
 

@@ -15,6 +15,7 @@ from sf_core.errors import UsageError
 from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.models import devices, normalizers
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.layers import Activation
 from sf_core.models.normalizers import Normalizer
 
 SPEC = EnvSpec(spaces.Box(0, 255, (3, 44, 52), np.uint8), spaces.Discrete(5))
@@ -35,7 +36,7 @@ def relative_error(ours, plain):
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rnn_type", "nonlinearity"), [("gru", "elu"), ("lstm", "tanh")])
-def test_outputs_and_gradients_match_plain_float32(device, every_kernel_version, precision, rnn_type, nonlinearity):
+def test_outputs_and_gradients_match_plain_float32(device, precision, rnn_type, nonlinearity):
     config = ModelConfig(
         encoder_conv_mlp_layers=(24,),
         use_rnn=True,
@@ -157,7 +158,9 @@ def test_a_gaussian_starts_at_its_deviation_which_follows_the_state_only_if_adap
     )
     model.initialize()
     output = model.step({"obs": torch.randn(4000, 3)}, torch.zeros(4000, 0), torch.zeros(4000, dtype=torch.bool))
-    assert output.actions.sample()[0].std(0).tolist() == pytest.approx([3, 3, (2 / 3) ** 0.5, 3], rel=0.05)
+    assert output.actions.sample(model.draw_noise(output.values.shape[1]))[0].std(0).tolist() == pytest.approx(
+        [3, 3, (2 / 3) ** 0.5, 3], rel=0.05
+    )
     assert (output.actions.parameters[0, :, 2].std().item() > 1e-5) == adaptive
 
 
@@ -216,3 +219,12 @@ def test_emulated_bfloat16_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": False}, raising=False)
     with pytest.raises(UsageError, match="emulates"):
         devices.choose_precision("bfloat16", torch.device("cpu"), True)
+
+
+def test_the_tabulated_elu_is_pytorchs_for_every_bfloat16():
+    every = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).view(4, 16, 32, 32).permute(0, 3, 1, 2)
+    results = []
+    for elu in (Activation("elu", in_place=True), torch.nn.functional.elu_):
+        x = every.clone().requires_grad_()
+        results.append((y := elu(x.clone()), torch.autograd.grad(y, x, torch.ones_like(y))))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)

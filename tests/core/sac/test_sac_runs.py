@@ -145,7 +145,7 @@ def test_a_resume_needs_no_flag_and_keeps_the_buffer_and_the_optimisers(aim_run,
 
 
 def test_without_its_buffer_a_resume_refills_one_before_it_learns(capsys):
-    sf_core.train(**SERIAL | {"train_for_env_steps": 320}, native=False)
+    sf_core.train(**SERIAL | {"train_for_env_steps": 320}, compile="off")
     BUFFER.unlink()
     sf_core.train(**SERIAL | {"train_for_env_steps": 480})
     assert "no replay buffer" in capsys.readouterr().err
@@ -173,7 +173,7 @@ def test_it_outlasts_the_loss_of_each_kind_of_process(how, capsys):
 
 
 def test_ctrl_c_cuts_a_long_update_short_and_saves_the_buffer():
-    slow = AIM | {"updates_per_step": 1000, "batch_size": 4096, "native": False}  # far more than a few seconds' work
+    slow = AIM | {"updates_per_step": 1000, "batch_size": 4096, "compile": "off"}  # far more than a few seconds' work
     with Program("sf_core", "train", **slow) as program:
         wait_until(lambda: "frames 0 of" in program.output)
         os.killpg(program.process.pid, signal.SIGINT)

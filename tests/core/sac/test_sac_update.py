@@ -6,6 +6,8 @@ import torch
 from gymnasium import spaces
 from torch import distributions
 
+from sf_core.compiling.compiler import EAGER
+from sf_core.compiling.xla import Xla
 from sf_core.config.algorithms import SacConfig
 from sf_core.config.sections import LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.actions import ActionPart
@@ -13,11 +15,10 @@ from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.distributions import ActionDistribution
 from sf_core.models.normalizers import Normalizer
-from sf_core.sac.native import NativeSAC
 from sf_core.sac.replay_buffer import FILE_NAME, ReplayBuffer, transition_dtype, transitions_of_demonstration
-from sf_core.sac.sac import SAC, SACConfig
-from sf_core.sac.squashing import squashed_sample
+from sf_core.sac.sac import SAC, Minibatches, SACConfig
 
 PLAIN = EnvSpec(spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2, 3)))
 NESTED = EnvSpec(
@@ -35,12 +36,14 @@ def episode(spec, steps, seed=0, terminated=True, final=True):
     return Demonstration(obs, actions, random.standard_normal(steps, np.float32), terminated)
 
 
-def make_sac(kind=SAC, spec=PLAIN, device="cpu", batch_size=16, critics=(20, 33), max_grad_norm=0.0, **model):
+def make_sac(compiler=EAGER, spec=PLAIN, device="cpu", batch_size=16, critics=(20, 33), max_grad_norm=0.0, **model):
     torch.manual_seed(1)
     optimizer = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=max_grad_norm)
     config = SACConfig(SacConfig(critic_mlp_layers=critics), LossConfig(gamma=0.9), optimizer, batch_size, 1000)
     actor = ActorCritic(spec, ModelConfig(**{"encoder_mlp_layers": (9, 17), "adaptive_stddev": True} | model))
-    return kind(actor, config, torch.device(device), 0, [episode(spec, 10, seed) for seed in range(4)])
+    return SAC(
+        actor, config, torch.device(device), 0, [episode(spec, 10, seed) for seed in range(4)], compiler=compiler
+    )
 
 
 def weights_of(sac):
@@ -50,9 +53,16 @@ def weights_of(sac):
     ]
 
 
+def fit_value_head(sac):
+    sample = sac._sample(1)
+    return sac._compiled_fit(*map(sac._tensor, (sample.obs[0], sample.noise[0], 2.0)))
+
+
 def test_the_squashed_density_is_pytorchs():
     parameters, noise = torch.randn(50, 6) / 2, torch.randn(50, 3)
-    actions, log_probs = squashed_sample(parameters, [ActionPart(2, True), ActionPart(1, True)], noise)
+    actions, log_probs = ActionDistribution(parameters, [ActionPart(2, True), ActionPart(1, True)]).squashed_sample(
+        noise
+    )
     gaussian = distributions.Normal(parameters[:, [0, 1, 4]].double(), parameters[:, [2, 3, 5]].double().exp())
     squashed = distributions.TransformedDistribution(gaussian, distributions.TanhTransform())
     expected = (gaussian.mean + gaussian.stddev * noise).tanh()
@@ -61,7 +71,7 @@ def test_the_squashed_density_is_pytorchs():
 
 def test_the_density_and_its_gradient_are_finite_at_a_mean_of_20():
     parameters = torch.tensor([[20.0, 0.0], [-20.0, 0.0]], requires_grad=True)
-    _, log_probs = squashed_sample(parameters, [ActionPart(1, True)], torch.zeros(2, 1))
+    _, log_probs = ActionDistribution(parameters, [ActionPart(1, True)]).squashed_sample(torch.zeros(2, 1))
     log_probs.sum().backward()
     assert log_probs.tolist() == pytest.approx([40 - np.log(4) - 0.9189385] * 2)
     assert parameters.grad.tolist() == [[2, -1], [-2, -1]]
@@ -72,8 +82,8 @@ def test_the_losses_are_those_of_the_paper():
     sac.log_temperature.data.fill_(np.log(0.3))
     sac.set_lr(0.0)
     sac.critics.normalize_weights()
-    minibatches, sac.train_step = sac._sample(1), 1
-    obs, actions, rewards, discounts, next_obs, noise, next_noise = (torch.tensor(each[0]) for each in minibatches)
+    minibatch = Minibatches(*(torch.tensor(each[0]) for each in sac._sample(1)))
+    obs, actions, rewards, discounts, next_obs, noise, next_noise = minibatch
 
     def soft_value(critics, obs, noise):
         means, log_stddevs = sac.model.step({"obs": obs}, obs[:, :0], obs[:, 0] > 99).actions.parameters[0].chunk(2, 1)
@@ -83,9 +93,8 @@ def test_the_losses_are_those_of_the_paper():
 
     targets = rewards + discounts * soft_value(sac.target_critics, next_obs, next_noise)
     expected = ((sac.critics(obs, actions) - targets) ** 2).mean(), -soft_value(sac.critics, obs, noise).mean()
-    assert sac.update(minibatches, False)[0, ::2].tolist() == pytest.approx(
-        [each.item() for each in expected], rel=1e-3
-    )
+    found = sac._update_actor(minibatch, torch.tensor(True))[0], sac._update_critics(minibatch)[0]
+    torch.testing.assert_close(found[::-1], expected, rtol=1e-3, atol=0)
     assert sac._target_entropy == -3
 
 
@@ -93,25 +102,33 @@ def test_the_losses_are_those_of_the_paper():
     "case",
     [
         {"nonlinearity": "relu", "actor_critic_share_weights": True, "batch_size": 128},
-        {"spec": NESTED, "batch_size": 70, "critics": (16,), "max_grad_norm": 0.1},
-        {"spec": NESTED, "adaptive_stddev": False, "critic_obs_keys": ("kind",), "batch_size": 3, "critics": ()},
+        {
+            "spec": NESTED,
+            "adaptive_stddev": False,
+            "critic_obs_keys": ("kind",),
+            "batch_size": 3,
+            "critics": (16,),
+            "max_grad_norm": 0.1,
+        },
     ],
 )
-def test_the_native_updates_are_pytorchs(case, every_native_version):
-    reference, native = make_sac(**case), make_sac(NativeSAC, **case)
-    before = [each.clone() for each in weights_of(native)]
+def test_compiled_updates_are_the_eager_ones(case):
+    eager, compiled = make_sac(**case), make_sac(Xla(), **case)
+    before = [each.clone() for each in weights_of(compiled)]
     for holds_actor in (True, False):
-        expected, found = (each.update(each._sample(5), holds_actor) for each in (reference, native))
+        expected, found = (
+            (each.update(each._sample(6), holds_actor), fit_value_head(each)) for each in (eager, compiled)
+        )
         torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-4)
-        assert torch.equal(before[0], weights_of(native)[0]) == holds_actor
-    torch.testing.assert_close(weights_of(native), weights_of(reference), rtol=1e-3, atol=2e-4)
+        assert torch.equal(before[0], weights_of(compiled)[0]) == holds_actor
+    torch.testing.assert_close(weights_of(compiled), weights_of(eager), rtol=1e-3, atol=2e-4)
 
 
 def test_a_gpu_updates_as_the_cpu_does(gpu):
     reference, on_gpu = make_sac(spec=NESTED), make_sac(spec=NESTED, device=gpu)
     for each in (reference, on_gpu):
         each.update(each._sample(2), False)
-        each._fit_value_head()
+        fit_value_head(each)
     torch.testing.assert_close(weights_of(on_gpu), weights_of(reference), rtol=1e-3, atol=2e-4)
 
 

@@ -7,6 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 from toy_envs import Counter
 
+from sf_core.compiling.compiler import EAGER
+from sf_core.compiling.cuda_graphs import CudaGraphs
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.context import EnvContext
@@ -26,7 +28,9 @@ def collect(device, random_steps=0, cuda_graphs=False):
     """Two groups of three envs, named by their seeds 0 to 5, fill two slots of four steps each."""
     model = ActorCritic(SPEC, ModelConfig(use_rnn=True, rnn_size=2))
     buffers = RolloutBuffers(SPEC, state_size=4, rollout=4, width=3, groups=2, per_group=2)
-    actor = Actor(model, buffers, device, seed=0, cuda_graphs=cuda_graphs)
+    actor = Actor(
+        model, buffers, device, compiler=CudaGraphs("cuda_graphs") if cuda_graphs and device.type == "cuda" else EAGER
+    )
     actor.version = 7
     groups, episodes = [RolloutGroup(EnvBatch(SPEC, 3), buffers) for _ in range(2)], []
     for seed in range(6):

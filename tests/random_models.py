@@ -1,4 +1,4 @@
-"""Random MLP policies and samples for them, in sizes on both sides of every vector's and tile's width."""
+"""Random policies for vector observations, and samples for them."""
 
 import random
 
@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from sf_core.config.sections import ModelConfig
+from sf_core.config.sections import ExplorationConfig, ModelConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.inference import Actor
+from sf_core.sampling.noise import ActionNoise
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
@@ -34,7 +35,7 @@ def random_spec(rng):
     return EnvSpec(rng.choice([box(), spaces.Dict(fields), spaces.Dict(fields)]), actions)
 
 
-def random_model(rng: random.Random):
+def random_model(rng: random.Random, core=None):
     def layers(least):
         return tuple(rng.choices(SIZES[1:], k=rng.randint(least, 2)))
 
@@ -56,6 +57,12 @@ def random_model(rng: random.Random):
         obs_subtract_mean=rng.choice([0.0, 0.5]),
         obs_scale=rng.choice([1.0, 3.0]),
         policy_head_gain=0.5,
+        use_rnn=bool(core),
+        rnn_type=core or "gru",
+        rnn_size=rng.choice([3, 16]),
+        rnn_num_layers=rng.choice([1, 1, 2]),
+        rnn_skip=toss(),
+        attention_window=rng.choice([2, 4, 9]),
     )
     torch.manual_seed(rng.getrandbits(32))
     model = ActorCritic(spec, config)
@@ -69,9 +76,10 @@ def disturb(model, by):
             parameter.add_(by * torch.randn_like(parameter))
 
 
-def observed_buffers(spec, steps, width, seed):
-    """One rollout buffer, with random observations and nothing else."""
-    buffers, numbers = RolloutBuffers(spec, 0, steps, width, 1, 1), np.random.default_rng(seed)
+def observed_buffers(spec, steps, width, seed, state_size=0):
+    """One rollout buffer, with random observations and noise, and nothing else."""
+    buffers, numbers = RolloutBuffers(spec, state_size, steps, width, 1, 1), np.random.default_rng(seed)
+    ActionNoise(spec, ExplorationConfig(), seed).draw(buffers.noise(0))
     for key, array in [*buffers[0].obs.items(), *buffers.final_obs(0).items()]:
         if key == "action_mask":
             array[:] = numbers.random(array.shape) < 0.6
@@ -83,11 +91,11 @@ def observed_buffers(spec, steps, width, seed):
 
 def played_buffers(model, steps, width, seed):
     """One full rollout buffer, in which PyTorch has chosen the actions."""
-    buffers, numbers = observed_buffers(model.spec, steps, width, seed), np.random.default_rng(seed)
-    actor, rows = Actor(model, buffers, CPU, seed), buffers[0]
+    buffers = observed_buffers(model.spec, steps, width, seed, model.state_size)
+    actor, rows, numbers = Actor(model, buffers, CPU), buffers[0], np.random.default_rng(seed)
+    rows.terminated[:], rows.truncated[:], invalid = numbers.random((3, steps, width)) < 0.12
+    rows.valid[:], rows.episode_starts[1:] = ~invalid, rows.terminated | rows.truncated
     for step in range(steps):
         actor.act([Position(0, step)])
     rows.policy_versions[:], rows.rewards[:] = 0, numbers.normal(0.3, 2, (steps, width))
-    rows.terminated[:], rows.truncated[:], invalid = numbers.random((3, steps, width)) < 0.12
-    rows.valid[:] = ~invalid
     return buffers

@@ -1,0 +1,195 @@
+"""Tracing: running a PyTorch function once, to list the ATen operators that it calls.
+
+`make_fx` would do too, but imports PyTorch's own compiler, which costs each process a second and 75 MB.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}  # the result's type says it
+RAW_READS = {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__}
+
+Value = dict[str, Any]  # a tensor in the program: its number, shape and dtype
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # a tensor's shape, strides and offset in its storage
+
+TRACER: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
+
+
+class CompileError(Exception):
+    """A function cannot be compiled. The message completes the sentence "It runs eagerly, because ..."."""
+
+
+class Trace(NamedTuple):
+    """A traced function: its program as JSON, and the tensors that the program reads and writes."""
+
+    program: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]  # those of `result`, and the inputs that it changes
+    result: Any
+
+
+def trace(function: Callable[[], Any]) -> Trace:
+    """Trace `function`, and undo its effects. Every tensor that it uses but did not make becomes an input."""
+    tracer = Tracer()
+    token = TRACER.set(tracer)
+    try:
+        with _NoRawReads(), tracer:
+            result = function()
+    finally:
+        TRACER.reset(token)
+        for tensor, before in tracer.changed:
+            tensor.copy_(before)
+    changed = [tensor for tensor, _ in tracer.changed]
+    values = [tracer.value_of(tensor) for tensor in (*_tensors_in(result), *changed)]
+    program = {"inputs": [value for _, value in tracer.inputs], "steps": tracer.steps, "outputs": values}
+    result = tree_map_only(Tensor, lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype), result)
+    inputs = [tensor for tensor, _ in tracer.inputs]
+    return Trace(json.dumps(program, default=str), inputs, [*_tensors_in(result), *changed], result)
+
+
+class _NoRawReads(TorchFunctionMode):
+    """Refuses the ways to read a tensor that call no operator, since their results would be frozen in the program."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in RAW_READS:
+            raise CompileError(f"the model reads a tensor with {func.__name__}")
+        return func(*args, **kwargs or {})
+
+
+class Tracer(TorchDispatchMode):
+    """Records operators as steps that change nothing in place. A write gives the whole storage a new value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Any] = []
+        self.inputs: list[tuple[Tensor, Value]] = []
+        self.changed: list[tuple[Tensor, Tensor]] = []  # inputs, with what they held before
+        self._numbers = itertools.count()
+        self._bases: dict[int, Tensor] = {}  # by storage, a tensor that spans it. This also keeps its address taken
+        self._views: dict[int, dict[Geometry, Value]] = {}  # by storage, the base's value and then its views'
+        self._unchanged: dict[int, Value] = {}  # by storage, for inputs
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # guarding against PyTorch's compiler would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if torch.Tag.data_dependent_output in func.tags:
+                raise CompileError("the model reads a tensor's value in Python")
+            named = {key: value for key, value in kwargs.items() if key not in PLACEMENT}
+            arguments = tree_map_only(Tensor, self.value_of, (args, named))
+            writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+            if func.namespace != "aten" or (writes and not (name.endswith("_") and isinstance(args[0], Tensor))):
+                raise CompileError(f"the compiler does not know the operator {func}")
+            if writes and self._unchanged.pop(_storage(args[0]), None):
+                self.changed.append((base := self._bases[_storage(args[0])], base.clone()))
+            result = func(*args, **kwargs)
+            tensors = [each for each in _tensors_in(result) if not each._is_zerotensor()]
+            if not tensors or name == "as_strided" or (func.is_view and all(map(self._is_known, tensors))):
+                return result
+            values = self._record(name.removesuffix("_"), arguments, tensors)
+            for tensor, value in zip(tensors, values, strict=True):
+                (self._write if writes else self._define)(tensor, value)
+            return result
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """Return what `tensor` holds now."""
+        if not tensor.numel() or tensor._is_zerotensor():
+            return self._record("zeros", ((), {}), [tensor])[0]
+        if (storage := _storage(tensor)) not in self._bases:
+            whole = tensor.untyped_storage().nbytes() // tensor.itemsize
+            spans = tensor.is_contiguous() and tensor.numel() == whole
+            base = tensor.detach() if spans else tensor.detach().as_strided((whole,), (1,), 0)
+            self._define(base, value := self._new_value(base))
+            self.inputs.append((base, value))
+            self._unchanged[storage] = value
+        if tensor.dtype != self._bases[storage].dtype:
+            raise CompileError("the model views a tensor as another dtype")
+        views, geometry = self._views[storage], _geometry(tensor)
+        if geometry not in views:
+            (views[geometry],) = self._record("read_strided", (self._place_of(tensor), {}), [tensor])
+        return views[geometry]
+
+    def loop(self, body: Callable[..., Sequence[Tensor]], sequences: Sequence[Tensor]) -> list[Tensor]:
+        """Trace one pass of `loops.loop`. The tensors that `body` changes are carried from pass to pass."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            scanned, items = list(map(self.value_of, sequences)), [each[0].detach().clone() for each in sequences]
+            outer_steps, outer_inputs, self.steps = self.steps, len(self.inputs), []
+            outer = {storage: dict(views) for storage, views in self._views.items()}
+            for item in items:
+                self._define(item, self._new_value(item))
+            item_values = list(map(self.value_of, items))
+        results = body(*items)
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            result_values = list(map(self.value_of, results))
+            outer |= {_storage(base): {_geometry(base): value} for base, value in self.inputs[outer_inputs:]}
+            carried = [storage for storage in outer if _first(outer[storage]) is not _first(self._views[storage])]
+            read = json.dumps([self.steps, result_values], default=str)
+            if any(json.dumps(view) in read for each in carried for view in list(outer[each].values())[1:]):
+                raise CompileError("a loop changes a tensor, and reads a view of it that was taken outside")
+            before, after = ([_first(views[storage]) for storage in carried] for views in (outer, self._views))
+            passes = {"steps": self.steps, "inputs": [before, item_values], "outputs": [after, result_values]}
+            self.steps, self._views = outer_steps, outer
+            bases = [self._bases[storage] for storage in carried]
+            stacks = [each.detach().expand(len(sequences[0]), *each.shape).contiguous().clone() for each in results]
+            values = self._record("loop", ((before, scanned), passes), bases + stacks)
+            for tensor, value in zip(bases + stacks, values, strict=True):
+                self._views.pop(_storage(tensor), None)
+                self._define(tensor, value)
+            return stacks
+
+    def _define(self, tensor: Tensor, value: Value) -> None:
+        if tensor.numel():
+            self._bases.setdefault(_storage(tensor), tensor.detach())
+            views = self._views.setdefault(_storage(tensor), {})
+            views[_geometry(tensor)] = views[_geometry(tensor)] if self._is_known(tensor) else value
+
+    def _write(self, tensor: Tensor, value: Value) -> None:
+        if tensor.numel():
+            base = self._bases[_storage(tensor)]
+            if _geometry(tensor) != _geometry(base):
+                (value,) = self._record("write_strided", ((value, *self._place_of(tensor)), {}), [base])
+            self._views[_storage(tensor)] = {_geometry(base): value}
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is its storage's base, which a view must not define again."""
+        storage = _storage(tensor)
+        return bool(self._views.get(storage)) and _geometry(tensor) == _geometry(self._bases[storage])
+
+    def _place_of(self, view: Tensor) -> tuple[Any, ...]:
+        return _first(self._views[_storage(view)]), self._bases[_storage(view)].stride(), *_geometry(view)
+
+    def _record(self, name: str, arguments: Any, results: Sequence[Tensor]) -> list[Value]:
+        values = list(map(self._new_value, results))
+        self.steps.append((name, *arguments, values))
+        return values
+
+    def _new_value(self, like: Tensor) -> Value:
+        return {"value": next(self._numbers), "shape": like.shape, "dtype": str(like.dtype).removeprefix("torch.")}
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _geometry(tensor: Tensor) -> Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _first(views: dict[Geometry, Value]) -> Value:
+    return next(iter(views.values()))

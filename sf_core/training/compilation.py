@@ -1,0 +1,118 @@
+"""Which work of a run is compiled, and why the rest is not."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from sf_core.compiling.compiler import EAGER, Compiler, Output
+from sf_core.compiling.tracing import CompileError, trace
+from sf_core.compiling.xla import Xla
+from sf_core.errors import UsageError
+from sf_core.models.actor_critic import ActorCritic
+
+ACTING, LEARNING = "acting", "learning"
+FEWEST_STEPS = 1000  # of the optimiser; fewer take less time eagerly than JAX does to start
+RECURRENT_COST = 4  # an eager step with a recurrent core takes at least this many times as long
+MOST_PARAMETERS = 1_000_000  # beyond it the arithmetic outweighs PyTorch's cost for each operator, and threads pay
+
+
+class Work(NamedTuple):
+    """Something that a run does often, such as acting."""
+
+    models: list[ActorCritic]
+    on_cpu: bool
+    rehearse: Callable[[Compiler], object]  # builds whatever does the work, with this compiler
+    obstacle: str = ""  # why it cannot be compiled, if that is known already
+
+
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    """For each kind of work, by name, why it runs eagerly. An empty reason means that `xla` has it."""
+
+    reasons: dict[str, str]
+    xla: Xla
+
+    def compiler_for(self, name: str, threads: int = 1) -> Compiler:
+        return EAGER if self.reasons[name] else dataclasses.replace(self.xla, threads=threads)
+
+    def __str__(self) -> str:
+        compiled = " and ".join(name for name, reason in self.reasons.items() if not reason)
+        if not compiled:
+            return f"Compiled: nothing, because {[*self.reasons.values()][-1]}"
+        eager = (f". {name.capitalize()} runs eagerly, because {why}" for name, why in self.reasons.items() if why)
+        return f"Compiled: {compiled}, by XLA{''.join(eager)}"
+
+
+NOT_COMPILED = Compilation(dict.fromkeys((ACTING, LEARNING), "--compile is off"), Xla())
+
+
+def compile_work(
+    wanted: str,
+    works: Mapping[str, Work],
+    optimizer_steps: float,
+    while_waiting: Callable[[], object] = bool,
+    on_start: Callable[[], object] = bool,
+) -> Compilation:
+    """Compile what `--compile=wanted` asks for. The choice depends on neither the cache nor the clock.
+
+    `on_start` is called first if there is anything to compile, and `while_waiting` often until that is done.
+    """
+    reasons = {
+        name: next((why for applies, why in _against(wanted, work, optimizer_steps) if applies), "")
+        for name, work in works.items()
+    }
+    xla = Xla(is_required=wanted == "on")
+    if not (xla.is_required and any(reasons.values())):
+        rehearsals = {name: work.rehearse for name, work in works.items() if not reasons[name]}
+        if rehearsals:
+            on_start()
+        reasons |= _compile_ahead(xla.calling(while_waiting), rehearsals)
+    for name, reason in reversed(reasons.items()):
+        if reason and xla.is_required:
+            raise UsageError(f"--compile=on, but {name} cannot be compiled, because {reason}. Use --compile=auto.")
+    return Compilation(reasons, xla)
+
+
+class _Rehearsal(Compiler):
+    """Only traces."""
+
+    is_eager = False
+
+    def __init__(self) -> None:
+        self.programs: list[str] = []
+
+    def bind(self, function: Callable[[], Output]) -> Callable[[], Output]:
+        self.programs.append(trace(function).program)
+        return function
+
+
+def _compile_ahead(xla: Xla, rehearsals: Mapping[str, Callable[[Compiler], object]]) -> dict[str, str]:
+    """Give `xla` the executables for each kind of work. Return why that failed, for those where it did."""
+    names, failures = dict[str, str](), {}  # the work of each program
+    for name, rehearse in rehearsals.items():
+        try:
+            rehearse(rehearsal := _Rehearsal())
+            names |= dict.fromkeys(rehearsal.programs, name)
+        except CompileError as error:
+            failures[name] = str(error)
+        except UsageError:
+            raise
+        except Exception as error:  # if it is the model's own fault, the eager run reports it in full
+            failures[name] = f"tracing it raised {type(error).__name__}"
+    results = zip(names.values(), xla.compile(names), strict=True)
+    return failures | {name: str(result) for name, result in results if isinstance(result, CompileError)}
+
+
+def _against(wanted: str, work: Work, optimizer_steps: float) -> Iterator[tuple[bool, str]]:
+    yield wanted == "off", "--compile is off"
+    yield not work.on_cpu, "it runs on a GPU"
+    yield any(model.spec.has_images for model in work.models), "the model reads images"
+    yield any(model.precision is not torch.float32 for model in work.models), "--precision is bfloat16"
+    yield bool(work.obstacle), work.obstacle
+    if wanted == "auto":
+        size = max(sum(map(torch.numel, model.parameters())) for model in work.models)
+        yield size > MOST_PARAMETERS, f"the model has over {MOST_PARAMETERS:,} parameters"
+        cost = RECURRENT_COST if work.models[0].state_size else 1
+        yield optimizer_steps * cost < FEWEST_STEPS, "the run is too short to gain from it"
