@@ -38,7 +38,7 @@ RECALL = {
     "train_for_env_steps": 25_000,
     "seed": 1,
 }
-ENDLESS = RECALL | {"train_for_env_steps": 10**9}
+ENDLESS = RECALL | {"train_for_env_steps": 10**9, "compile": "off"}  # it is soon stopped, so compiling is waste
 FAULTY = ENDLESS | {"env": "toy_envs:Faulty-v0", "num_workers": 1}
 SMALL_SAC = {"algo": "SAC", "encoder_mlp_layers": 32, "critic_mlp_layers": 64, "batch_size": 64, "seed": 1}
 SMALL_SAC |= {"learning_rate": 5e-3, "critic_warmup_env_steps": 100}
@@ -56,7 +56,8 @@ def spec_like(has_images, num_agents=1):
 
 def train_quickly(env, steps, **flags):
     """In this process, with small batches; the rest is the defaults."""
-    return sf_core.train(env, train_for_env_steps=steps, **QUICK | flags)
+    is_stopped_early = {"compile": "off"} if steps >= 10**6 else {}
+    return sf_core.train(env, train_for_env_steps=steps, **QUICK | is_stopped_early | flags)
 
 
 def curve(tag, run=RUN, policy=0):

@@ -65,10 +65,10 @@ def compile_work(
     }
     xla = Xla(is_required=wanted == "on")
     if not (xla.is_required and any(reasons.values())):
-        rehearsals = {name: work.rehearse for name, work in works.items() if not reasons[name]}
-        if rehearsals:
+        chosen = {name: work for name, work in works.items() if not reasons[name]}
+        if chosen:
             on_start()
-        reasons |= _compile_ahead(xla.calling(while_waiting), rehearsals)
+        reasons |= _compile_ahead(xla.calling(while_waiting), chosen)
     for name, reason in reversed(reasons.items()):
         if reason and xla.is_required:
             raise UsageError(f"--compile=on, but {name} cannot be compiled, because {reason}. Use --compile=auto.")
@@ -76,24 +76,30 @@ def compile_work(
 
 
 class _Rehearsal(Compiler):
-    """Only traces."""
+    """Only traces. With `twice`, it checks that a second trace is the same, since a user's module may not repeat."""
 
     is_eager = False
 
-    def __init__(self) -> None:
-        self.programs: list[str] = []
+    def __init__(self, twice: bool) -> None:
+        self.programs, self._twice = list[str](), twice
 
     def bind(self, function: Callable[[], Output]) -> Callable[[], Output]:
-        self.programs.append(trace(function).program)
+        traces = [trace(function) for _ in range(1 + self._twice)]
+        if (
+            self._twice
+            and len({(each.program, *(tensor.numpy().tobytes() for tensor in each.inputs)) for each in traces}) > 1
+        ):
+            raise CompileError("the model computes something else in Python at each call")
+        self.programs.append(traces[0].program)
         return function
 
 
-def _compile_ahead(xla: Xla, rehearsals: Mapping[str, Callable[[Compiler], object]]) -> dict[str, str]:
+def _compile_ahead(xla: Xla, works: Mapping[str, Work]) -> dict[str, str]:
     """Give `xla` the executables for each kind of work. Return why that failed, for those where it did."""
     names, failures = dict[str, str](), {}  # the work of each program
-    for name, rehearse in rehearsals.items():
+    for name, work in works.items():
         try:
-            rehearse(rehearsal := _Rehearsal())
+            work.rehearse(rehearsal := _Rehearsal(twice=any(model.custom_parts for model in work.models)))
             names |= dict.fromkeys(rehearsal.programs, name)
         except CompileError as error:
             failures[name] = str(error)

@@ -88,7 +88,8 @@ class InferenceWorker(Worker):
     def _new_actor(self, player: int) -> Actor:
         policy, _ = self._mapping.origin(player)
         factory, kind = self._factories[policy], self._mapping.kinds[policy]
-        return Actor(factory.build(), self._buffers, factory.device, player, kind, self._compiler)
+        compiler = self._compiler.calling(self.event_loop.is_out_of_time)
+        return Actor(factory.build(), self._buffers, factory.device, player, kind, compiler)
 
     def _reply_to(self, position: Position) -> str:
         return f"actions_ready:{self._buffers.group_of(position.buffer)}"

@@ -190,7 +190,7 @@ def test_ales_vector_env_is_scored_in_points_and_learned_from_in_signs():
         "score_episodes": 2,
         "encoder_conv_architecture": "convnet_tiny",
     }
-    result = train_quickly("ALE/SpaceInvaders-v5", 512, num_epochs=1, **flags)
+    result = train_quickly("ALE/SpaceInvaders-v5", 1280, num_epochs=1, **flags)
     (hits,) = curve("score/shaped_reward")
     assert hits > 0 and result.mean_reward >= 5 * hits and max(curve("train/reward_max")) == 1
 

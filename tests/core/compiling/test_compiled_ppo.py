@@ -130,7 +130,7 @@ def test_loaded_weights_empty_minibatches_more_truncations_and_steps_that_are_no
 
     compiled.model.load_state_dict(eager.model.state_dict())
     rows = (batch := play()).trajectories
-    rows.truncated[:3], rows.terminated[:3] = True, False
+    rows.truncated[:5], rows.terminated[:5] = True, False
     assert eager._config.loss.value_bootstrap
     steps, columns = rows.truncated.nonzero().T
     finals = {key: obs[steps, columns] for key, obs in rows.obs.items()}

@@ -3,6 +3,7 @@
 import importlib.util
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from running import RUN, checkpoints, run_python, train_quickly
@@ -24,6 +25,13 @@ class OwnEncoder(nn.Sequential):
 class WithDropout(OwnEncoder):
     def forward(self, obs):
         return nn.functional.dropout(super().forward(obs), 0.1, self.training)
+
+
+class WithNumpyNoise(OwnEncoder):
+    random = np.random.default_rng(0)
+
+    def forward(self, obs):
+        return super().forward(obs) + torch.from_numpy(self.random.random(8, np.float32))
 
 
 class OwnCore(nn.GRUCell):
@@ -57,6 +65,7 @@ def weights():
         ({}, "acting and learning, by XLA"),
         ({"compile": "off"}, "nothing, because --compile is off"),
         ({"encoder_mlp_layers": (1024, 1024)}, "nothing, because the model has over 1,000,000 parameters"),
+        ({"encoder": WithNumpyNoise}, "nothing, because the model computes something else in Python at each call"),
         ({"encoder": OwnEncoder, "core": OwnCore}, "acting and learning, by XLA"),
         (
             {"encoder": WithDropout},

@@ -77,7 +77,7 @@ def test_a_scan_has_the_gradients_of_its_unrolled_loop():
 
 def view_from_outside(x):
     first = x[0]
-    return loop(lambda item: [first + x.add_(item)], torch.ones(2))
+    return loop(lambda item: [first * 2 + x.add_(item)], torch.ones(2))
 
 
 @pytest.mark.parametrize(

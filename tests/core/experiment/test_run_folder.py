@@ -51,6 +51,8 @@ def test_a_full_disk_fails_the_run_and_loses_no_checkpoint(recall_run, capsys):
 def test_a_flipped_bit_is_noticed_and_the_file_outlives_its_successor(recall_run, capsys):
     assert run_command("train", **MORE) == 0
     latest = max(RUN.glob("checkpoint_p0/checkpoint_*"))
+    for best in RUN.glob("checkpoint_p0/best_*"):  # the run would go on from one that is as recent
+        best.unlink()
     damaged = bytearray(latest.read_bytes())
     damaged[damaged.index(checkpoints()[-1]["model"]["critic_linear.weight"].numpy().tobytes())] ^= 1
     latest.write_bytes(damaged)

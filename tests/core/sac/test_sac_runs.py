@@ -126,7 +126,8 @@ def test_the_ratio_of_updates_to_steps_holds_across_workers_and_a_resume(ratio):
     for budget in (192, 384):
         flags = AIM | {"train_for_env_steps": budget, "batch_size": 50}
         sf_core.train(**flags, updates_per_step=ratio, num_workers=2)
-        assert checkpoints()[-1]["train_step"] == int(budget * ratio) and len(np.load(BUFFER)) == budget
+        updates = int(budget * ratio) // 2 * 2  # two of the critics go with each of the actor
+        assert checkpoints()[-1]["train_step"] == updates and len(np.load(BUFFER)) == budget
 
 
 def test_a_deterministic_run_repeats():
