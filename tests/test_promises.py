@@ -1,9 +1,11 @@
 """What a release offered stays: the names in its manual, and what users stored with it."""
 
 import ast
+import contextlib
 import json
 import re
 import shutil
+import sqlite3
 import sys
 import tomllib
 from importlib import metadata
@@ -77,6 +79,20 @@ def test_a_released_study_carries_on_with_its_trials():
     flags = {"seed": 1, "train_for_env_steps": 4096, "serial_mode": True, "keep_checkpoints": 1}
     result = sf_core.search("CartPole-v1", experiment="study", trials=3, finalists=1, num_seeds=1, **flags)
     assert [trial["score"] for trial in result.trials[:2]] == [53.0, 26.25] and len(result.trials) == 3
+
+
+def test_a_study_and_a_config_file_that_turned_native_off_turn_compile_off():
+    Path("best.toml").write_text('env = "CartPole-v1"\nnative = false\n')
+    assert run_command("train", config="best.toml", train_for_env_steps=1, serial_mode=True) == 0
+    assert json.loads((RUN / "config.json").read_text())["compile"] == "off"
+
+    shutil.copytree(RELEASED / "study_4659542", "train_dir/study")
+    with contextlib.closing(sqlite3.connect("train_dir/study/study.db")) as database, database:
+        change = "json_set(value_json, '$.\"--native\"', json('false'))"
+        database.execute(f"UPDATE study_user_attributes SET value_json = {change} WHERE key = 'terms'")
+    flags = {"seed": 1, "train_for_env_steps": 4096, "serial_mode": True, "keep_checkpoints": 1}
+    with pytest.raises(sf_core.UsageError, match="began with --compile at off"):
+        sf_core.search("CartPole-v1", experiment="study", **flags)
 
 
 def test_the_base_install_holds_only_what_the_source_imports():

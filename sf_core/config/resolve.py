@@ -29,6 +29,14 @@ def without_unused(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict
     return {name: value for name, value in typed.items() if name not in reasons}
 
 
+def with_native_renamed(stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Upgrade the flags that a search or a config file stored when --compile was called --native."""
+    values = dict(stored)
+    if values.pop(f"{prefix}native", True) is False:
+        values.setdefault(f"{prefix}compile", "off")
+    return values
+
+
 def inherited(saved: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
     """The saved values that apply to a later run."""
     values = {}

@@ -11,7 +11,7 @@ from typing import Any
 from sf_core.config.cloning import CloneConfig
 from sf_core.config.flags import Flag, build_section, flags_of
 from sf_core.config.playback import PLAYBACK_SECTIONS, CollectConfig, ExportConfig
-from sf_core.config.resolve import without_unused
+from sf_core.config.resolve import with_native_renamed, without_unused
 from sf_core.config.sample_factory import NO_EFFECT
 from sf_core.config.sections import TRAINING_SECTIONS
 from sf_core.config.sources import SourcesConfig
@@ -98,7 +98,7 @@ def _take(name: str, flags: Flags) -> str:
 
 def _parse(text: str) -> Flags:
     """Parse TOML, and also an env's arguments that it holds as JSON, so that the files of their arrays are found."""
-    values = parse_toml(text)
+    values = with_native_renamed(parse_toml(text))
     for name in ("env_kwargs", "eval_env_kwargs"):
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # the flag reads any other form
             values[name] = dict(json.loads(values[name]).items())

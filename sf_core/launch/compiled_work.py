@@ -49,6 +49,7 @@ def with_compilation(job: Job, wanted_threads: int | None, usable_cpus: int, env
     wanted = config.layout.compile if frames > 0 else "auto"
     compilation = compile_work(wanted, works, steps, env_probe.signals.interrupt_if_received, on_start)
     if not compilation.reasons[LEARNING]:  # XLA's threads are fixed, so none can be borrowed for an update
-        threads = wanted_threads or (min(2, usable_cpus) if rate >= BUSY_LEARNER else 1)
+        is_bottleneck = rate >= BUSY_LEARNER or models[0].state_size > 0
+        threads = wanted_threads or (2 if is_bottleneck and usable_cpus > len(job.policies) else 1)
         layout = replace(layout, learner_threads=threads, most_learner_threads=threads)
     return replace(job, compilation=compilation, layout=layout)

@@ -12,6 +12,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from sf_core.config.resolve import with_native_renamed
 from sf_core.errors import UsageError
 from sf_core.searching.space import Space
 from sf_core.searching.study_file import StudyFile
@@ -57,7 +58,7 @@ class Study:
         Another target is accepted, since the trials' curves say when they reached it.
         """
         stored = self._study.user_attrs
-        before, tag_before = stored.get("terms", terms), stored.get("score_tag", score_tag)
+        before, tag_before = with_native_renamed(stored.get("terms", terms), "--"), stored.get("score_tag", score_tag)
         changes = {
             name: (before.get(name), terms.get(name))
             for name in sorted(before.keys() | terms.keys())
