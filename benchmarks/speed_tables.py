@@ -47,8 +47,10 @@ def describe_speeds(rows: Rows, device: str) -> list[str]:
         lines.append(
             [f"{work.title}, {work.unit}", span(work, runs[OURS]), peers, f"**{ratio_of(name, rows)[1]:.2f}**"]
         )
+    is_repeated = any(len(runs[OURS]) > 1 for _, runs in rows.values())
+    method = "Medians, with the lowest and highest run" if is_repeated else "One run of each"
     return [
-        f"On {describe_machine()}{', and a GPU' * (device == 'gpu')}. Medians, with the lowest and highest run:",
+        f"On {describe_machine()}{', and a GPU' * (device == 'gpu')}. {method}:",
         table(["Work", OURS, "Peers, the fastest first", "Times as fast as the fastest peer"], lines),
     ]
 

@@ -47,7 +47,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             "CartPole, basic recipe",
             "steps/s",
             cartpole,
-            {OURS: 600_000, SAMPLE_FACTORY: 100_000, BASELINES: 50_000, SBX: 70_000},
+            {OURS: 600_000, SAMPLE_FACTORY: 250_000, BASELINES: 50_000, SBX: 70_000},
             {OURS: [{}], **single_envs},
             "sf_examples.train_gym_env",
             own_flags=_BASIC,
@@ -105,7 +105,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             "MuJoCo Ant",
             "steps/s",
             _ANT,
-            {OURS: 60_000, SAMPLE_FACTORY: 60_000, BASELINES: 28_000},
+            {OURS: 60_000, SAMPLE_FACTORY: 140_000, BASELINES: 28_000},
             {
                 OURS: [spread(64)],
                 SAMPLE_FACTORY: [spread(64), spread(64, worker_num_splits=1, batched_sampling=True)],
@@ -118,7 +118,7 @@ def workloads(cpus: int, bfloat16: bool) -> dict[str, Workload]:
             "Atari Pong",
             "frames/s",
             _PONG,
-            {OURS: 40_000, SAMPLE_FACTORY: 28_000, BASELINES: 20_000},
+            {OURS: 40_000, SAMPLE_FACTORY: 36_000, BASELINES: 20_000},
             {
                 OURS: [spread(8)],
                 SAMPLE_FACTORY: [spread(8, async_rl=overlap, worker_num_splits=1) for overlap in (False, True)],

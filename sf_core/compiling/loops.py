@@ -16,14 +16,8 @@ def loop(body: Body, *sequences: Tensor, until: Callable[[], bool] = lambda: Fal
 
     An eager loop ends early when `until` returns true. A compiled one cannot, and passes no gradient back.
     """
-    if tracer := TRACER.get():
-        return tracer.loop(body, sequences)
-    results = []
-    for items in zip(*sequences, strict=True):
-        results.append(body(*items))
-        if until():
-            break
-    return [torch.stack(each) if len(each) > 1 else each[0][None] for each in zip(*results, strict=True)]
+    tracer = TRACER.get()
+    return tracer.loop(body, sequences) if tracer else _run_eagerly(body, sequences, until)
 
 
 def scan(step: Body, state: Tensor, *sequences: Tensor, weights: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -39,9 +33,17 @@ def scan(step: Body, state: Tensor, *sequences: Tensor, weights: Sequence[Tensor
         state, *outputs = step(state, *items)
         return outputs
 
-    outputs = [each[None] for each in body(*(each[0] for each in sequences))] if len(sequences[0]) == 1 else None
-    outputs = loop(body, *sequences) if outputs is None else outputs
+    outputs = _run_eagerly(body, sequences)
     return [state, *outputs]
+
+
+def _run_eagerly(body: Body, sequences: Sequence[Tensor], until: Callable[[], bool] = lambda: False) -> list[Tensor]:
+    results = []
+    for items in zip(*sequences, strict=True):
+        results.append(body(*items))
+        if until():
+            break
+    return [torch.stack(each) if len(each) > 1 else each[0][None] for each in zip(*results, strict=True)]
 
 
 class _TracedScan(torch.autograd.Function):

@@ -128,15 +128,15 @@ class _Executable(Generic[Output]):
     def __call__(self) -> Output:
         for aligned, tensor in self._copies:
             aligned.copy_(tensor)
-        results = self._execute(self._inputs).consume_with_handlers(self._handlers)
-        for result, pieces in zip(results, self._outputs):  # noqa: B905
+        results = self._execute(self._inputs).disassemble_into_single_device_arrays()
+        for (result,), pieces in zip(results, self._outputs):  # noqa: B905
             joined = np.asarray(result)
             for output, place in pieces:
                 output[:] = joined[place]
         return self._result
 
     def _load(self, executable: bytes, inputs: list[Tensor], threads: int) -> None:
-        import jax
+        import jax  # noqa: F401  (it quietens jaxlib's log, so it comes first)
         from jaxlib import _jax
 
         (device,) = (client := _client(threads)).devices()
@@ -144,8 +144,6 @@ class _Executable(Generic[Output]):
         self._inputs = [_jax.dlpack_managed_tensor_to_buffer(each.__dlpack__(), device, None) for each in inputs]
         if [each.unsafe_buffer_pointer() for each in self._inputs] != [each.data_ptr() for each in inputs]:
             raise ValueError("it cannot read a tensor in place")
-        shapes = [jax.core.ShapedArray((own[-1][1].stop,), own[0][0].dtype) for own in self._outputs]
-        self._handlers = [_jax.array_result_handler(each, self._inputs[0].sharding, True, True) for each in shapes]
 
 
 @functools.cache

@@ -225,12 +225,10 @@ class PPO(Algorithm):
         def step(samples: Tensor) -> list[Tensor]:
             inputs = batch.trajectories, targets, samples, self._loss.section, self._ranks, stage.terms
             minibatch = MinibatchLoss(self.model, *inputs)
-            grad_norm = (
-                self.optimizer.step(minibatch.loss, self._ranks, held) / self._ranks.size
-            )  # a share, like the rest
+            grad_norm = self.optimizer.step(minibatch.loss, self._ranks, held)
             if schedule == "kl_adaptive_minibatch":
                 self._adapt_lr(minibatch.divergence())
-            stats = minibatch.statistics() | {"grad_norm": grad_norm}
+            stats = minibatch.statistics() | {"grad_norm": grad_norm / self._ranks.size}  # a share, like the rest
             names[:] = stats
             return [value.detach() for value in stats.values()]
 
