@@ -11,6 +11,7 @@ from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.compilation import ACTING, LEARNING, Work, compile_work
 from sf_core.training.job import Job
+from sf_core.training.placement import LEAST_GPU_WORK
 from sf_core.workers.env_probe import EnvProbe
 
 BUSY_LEARNER = 0.25  # optimiser steps for each step of an env, from which sampling leaves a CPU nearly idle
@@ -48,8 +49,12 @@ def with_compilation(job: Job, wanted_threads: int | None, usable_cpus: int, env
     on_start = bool if config.layout.serial_mode or any(each.imports_jax for each in env_probe.found) else share_jax
     wanted = config.layout.compile if frames > 0 else "auto"
     compilation = compile_work(wanted, works, steps, env_probe.signals.interrupt_if_received, on_start)
-    if not compilation.reasons[LEARNING]:  # XLA's threads are fixed, so none can be borrowed for an update
+    # A busy learner gets another thread for each step's worth of work that would justify a GPU.
+    more_threads = job.algorithm.work_per_step(config, models[0]) // LEAST_GPU_WORK if rate >= BUSY_LEARNER else 0
+    is_compiled = not compilation.reasons[LEARNING]
+    if is_compiled or (more_threads and works[LEARNING].on_cpu and not job.spec.has_images):
         is_bottleneck = rate >= BUSY_LEARNER or models[0].state_size > 0
-        threads = wanted_threads or (2 if is_bottleneck and usable_cpus > len(job.policies) else 1)
+        spare_cpus = max(0, usable_cpus - len(job.policies))
+        threads = wanted_threads or 1 + min(max(more_threads, is_bottleneck), spare_cpus)
         layout = replace(layout, learner_threads=threads, most_learner_threads=threads)
     return replace(job, compilation=compilation, layout=layout)

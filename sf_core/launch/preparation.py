@@ -120,6 +120,7 @@ def prepare_job(
         used_gpus != gpus,
         demonstrations,
         settings.run_id,
+        has_callback=code.callback is not None,
         cannot_repeat=cannot_repeat,
     )
     refuse_unused_flags(job, settings)
@@ -236,8 +237,8 @@ def _with_env_calls(job: Job, settings: Settings, code: UserCode) -> Job:
 
 def _gains_from_gpu(config: Config, spec: EnvSpec, custom: CloudpickleWrapper[CustomParts]) -> bool:
     models = (ModelFactory(kind, config.model, custom).template for kind in spec.kinds)
-    parameters = max(sum(each.numel() for each in model.parameters()) for model in models)
-    return gains_from_gpu(spec.has_images, parameters, config.batch.batch_size)
+    algorithm = ALGORITHMS[config.algorithm.algo]
+    return gains_from_gpu(spec.has_images, max(algorithm.work_per_step(config, model) for model in models))
 
 
 def _model_factories(

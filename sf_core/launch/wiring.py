@@ -134,6 +134,7 @@ class Wiring:
             {group: starts[split :: len(groups)] for split, group in enumerate(groups)},
             self._balance,
             job.config.saving.stats_avg,
+            job.has_callback,
             self._deterministic,
             job.mapping,
             self._pools,

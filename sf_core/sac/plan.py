@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 
+import torch
 from gymnasium import spaces
 
 from sf_core.config.flags import flags_of
@@ -13,7 +14,9 @@ from sf_core.envs.leaves import leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.learning.algorithm import AlgorithmFactory
+from sf_core.models.actor_critic import ActorCritic
 from sf_core.processes.resources import free_memory
+from sf_core.sac.critics import Critics
 from sf_core.sac.replay_buffer import transition_dtype
 from sf_core.sac.sac import SAC, SACConfig
 from sf_core.training.algorithm_plan import AlgorithmPlan, LearnerTerms
@@ -62,6 +65,12 @@ class SACPlan(AlgorithmPlan):
 
     def optimizer_steps_per_step(self, config: Config) -> float:
         return config.sac.updates_per_step
+
+    def work_per_step(self, config: Config, model: ActorCritic) -> int:
+        inputs = sum(field.shape[0] for field in model.spec.observations.fields) + model.spec.actions.columns
+        with torch.device("meta"):
+            critics = Critics(inputs, config.sac.critic_mlp_layers)
+        return sum(each.numel() for each in (*model.parameters(), *critics.parameters())) * config.batch.batch_size
 
     def reads_values(self, config: Config) -> bool:
         return False

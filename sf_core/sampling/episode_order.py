@@ -30,17 +30,21 @@ class RolloutEpisodes(NamedTuple):
     """What a rollout tells of its group's episodes."""
 
     ended: list[EndedEpisode]
-    oldest_age: int  # of those that go on
+    oldest_age: int  # This is the age of the oldest episode that goes on.
+    unfollowed: list[Episode]  # These ended too, but do not count towards the scores.
 
 
 class EpisodeAges:
     """Follows when the episodes of one env group began, from one rollout to the next.
 
     It follows only the first `most` that begin in each rollout, which bounds the reports without favouring any length.
+    With `reports_all`, the others are reported too, for a callback to see.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most, self._clock = most, 0
+    def __init__(self, most: int, reports_all: bool = False) -> None:
+        self._most = most
+        self._reports_all = reports_all
+        self._clock = 0
         self._carried: np.ndarray | int = 0
 
     def after_rollout(
@@ -60,11 +64,13 @@ class EpisodeAges:
         self._carried, self._clock = marks[-1], self._clock + steps
 
         oldest_age = self._clock - int(marks[-1].min(initial=2 * self._clock, where=marks[-1] % 2 == 1)) // 2
-        reports = [RolloutEpisodes([], oldest_age) for _ in range(players)]
+        reports = [RolloutEpisodes([], oldest_age, []) for _ in range(players)]
         for player, step, column, episode in ended:
             began, followed = divmod(marks.item(step, column), 2)
             if followed and player < players:
                 reports[player].ended.append(EndedEpisode(self._clock - began, column, episode))
+            elif self._reports_all and player < players:
+                reports[player].unfollowed.append(episode)
         return reports
 
 
@@ -105,6 +111,7 @@ class EpisodeOrder:
             for age, column, episode in report.ended:
                 heapq.heappush(self._held, (now - age, group, column, next(self._serials), episode))
                 ended.append(episode)
+            ended += report.unfollowed
             if len(self._held) > MOST_HELD + len(report.ended):
                 self._given_up_before = now
         began_before = max(min(self._oldest.values(), default=0), self._given_up_before)

@@ -52,12 +52,13 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
     seed = group.shared.pop("seed", None) or 0
     space = parse_space(config.search_space, group.flags, group.shared)
     untuned = _checked_settings(group, space)
+    if not group.shared.keys() & BUDGETS:
+        budget = untuned.config.run.train_for_env_steps if untuned else NO_BUDGET
+        group.shared["train_for_env_steps"] = DEFAULT_FRAMES if budget == NO_BUDGET else budget
+        untuned = _checked_settings(group, space)  # The defaults depend on the budget.
     # The env is not tried here, so these are the defaults of one that observes a short vector.
     defaults = untuned.for_env(SMALL_ENV).config.flat() if untuned and not config.search_space else {}
     space = including(space, defaults)
-    if not group.shared.keys() & BUDGETS:
-        own = untuned.config.run.train_for_env_steps if untuned else NO_BUDGET
-        group.shared["train_for_env_steps"] = DEFAULT_FRAMES if own == NO_BUDGET else own
     goal, first_seed = Goal.of(config, group.shared), (1 + seed) * SEEDS_PER_SEARCH
     warm_up = WARM_UP_POINTS * goal.flags["summary_every_env_steps"]
 

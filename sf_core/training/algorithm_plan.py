@@ -10,6 +10,7 @@ from sf_core.config.sections import BatchConfig, Config
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.algorithm import AlgorithmFactory
+from sf_core.models.actor_critic import ActorCritic
 from sf_core.workers.model_factory import ModelFactory
 
 
@@ -45,6 +46,10 @@ class AlgorithmPlan(ABC):
     @abstractmethod
     def optimizer_steps_per_step(self, config: Config) -> float:
         """Return how many steps the optimiser takes for each step of an agent."""
+
+    def work_per_step(self, config: Config, model: ActorCritic) -> int:
+        """Return the work of one optimiser step, as the parameters that it trains times the samples that it takes."""
+        return sum(each.numel() for each in model.parameters()) * config.batch.batch_size
 
     @abstractmethod
     def reads_values(self, config: Config) -> bool:

@@ -64,6 +64,7 @@ class Job:
     too_small_for_gpu: bool  # so --device=auto left one unused
     demonstrations: Sequence[Demonstration] = ()
     run_id: str = ""
+    has_callback: bool = False
     env_calls: Sequence[EnvCall] = ()  # that the resumed run had made
     unsaved_env_calls: Sequence[str] = ()  # the names of those whose arguments could not be stored
     cannot_repeat: str = ""  # why the same command would not give the same agent

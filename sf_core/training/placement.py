@@ -25,12 +25,12 @@ def gpus_of_rank(gpus: Sequence[torch.device], local_index: int, ranks: int) -> 
     return [gpus[local_index % len(gpus)]] if gpus and ranks > 1 else list(gpus)
 
 
-def gains_from_gpu(has_images: bool, parameters: int, batch_size: int) -> bool:
+def gains_from_gpu(has_images: bool, work_per_step: int) -> bool:
     """Return whether the model trains faster on a GPU.
 
     With images it always does, because a convolution uses each of its parameters hundreds of times.
     """
-    return has_images or parameters * batch_size >= LEAST_GPU_WORK
+    return has_images or work_per_step >= LEAST_GPU_WORK
 
 
 def place(gpus: Sequence[torch.device], policies: int, inference_workers: int) -> Placement:

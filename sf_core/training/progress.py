@@ -12,7 +12,7 @@ from sf_core.experiment.summaries import AGE_TAG, EPISODES_TAG, SECONDS_TAG, tag
 from sf_core.workers.messages import Sampled, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
-MOST_NEW_EPISODES, MOST_SAVED_EPISODES = 100_000, 200
+MOST_SAVED_EPISODES = 200
 RESTARTS_TAG = "perf/restarts"
 
 
@@ -38,7 +38,7 @@ class Progress:
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
         self.sampled = 0  # steps, since this start
         self.evaluation: dict[str, float] = {}  # the latest one's metrics
-        self.new_episodes: deque[Episode] = deque(maxlen=MOST_NEW_EPISODES)  # that ended since the last update
+        self.new_episodes: list[Episode] = []  # that ended since the last update
         self.recent_episodes: deque[Episode] = deque(maxlen=min(episode_window, MOST_SAVED_EPISODES))  # as counted
         self.longest_episode = 0.0  # in frames
         self._episodes: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=episode_window))

@@ -50,6 +50,7 @@ class RolloutWorker(Worker):
         starts: dict[int, list[EnvStart]],  # the envs of each group
         balance: CpuBalance,
         episode_window: int,
+        reports_all_episodes: bool,
         deterministic: bool,
         mapping: PolicyMapping,
         pools: Sequence[SharedWeights],
@@ -65,7 +66,8 @@ class RolloutWorker(Worker):
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
         self._freed: deque[int] = deque()
-        self._ages = {group: EpisodeAges(max(episode_window, FEWEST_FOLLOWED) * mapping.policies) for group in starts}
+        followed = max(episode_window, FEWEST_FOLLOWED) * mapping.policies
+        self._ages = {group: EpisodeAges(followed, reports_all_episodes) for group in starts}
         self._ended: dict[int, list[tuple[int, int, int, Episode]]] = {group: [] for group in starts}  # in this rollout
         self._first_calls = [call for call in first_calls if isinstance(call, CallEnvs)]
         # These are held until every env exists.

@@ -119,6 +119,15 @@ def test_observers_training_info_and_reward_shaping_reach_across_processes():
     assert curve("policy_stats/avg_place_max")[-1] == 1
 
 
+def test_a_handler_is_called_for_each_episode_however_many_a_rollout_has():
+    sf_compat.register_env("mine", lambda name, cfg, env_config, render_mode: Steady(length=1))
+    sizes = ["--num_workers=1", "--num_envs_per_worker=8", "--worker_num_splits=1", "--rollout=32", "--batch_size=256"]
+    _, runner = sf_compat.make_runner(configure(*QUICK, *sizes, "--train_for_env_steps=512"))
+    episodes = []
+    runner.register_episodic_stats_handler(lambda runner, message, policy: episodes.append(message))
+    assert runner.run() == 0 and len(episodes) == 512
+
+
 def test_a_scripts_encoder_is_trained_and_its_env_recorded():
     class Mine(sf_compat.Encoder):
         def __init__(self, cfg, obs_space):

@@ -151,6 +151,7 @@ class Graph:
     @contextlib.contextmanager
     def capturing(self):
         self._driver.wait("synchronize")
+        self._driver.calls["capture"] += 1
         self._driver.graph = self
         try:
             yield

@@ -1,6 +1,7 @@
 """The code for GPUs, on the pretend one and, where there is one, on a real one."""
 
 import dataclasses
+import re
 import types
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from sf_core.learning.batcher import Batcher
 from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models import devices
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.processes.cpus import Cpus
 from sf_core.sampling.inference import Actor
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
@@ -149,7 +151,7 @@ def test_an_update_has_static_shapes_and_one_wait_and_its_graph_one_launch(prete
         batch = batch_for(learner, 0, truncations)
         pretend_gpu.reset_counts()
         learner.learn(batch)
-        assert len(pretend_gpu.waits) == 1 or "synchronize" in pretend_gpu.waits  # which a capture begins with
+        assert len(pretend_gpu.waits) == 1 + pretend_gpu.calls["capture"]  # A capture waits for the device too.
         return [
             call for call in pretend_gpu.shapes if call[0] not in ("cat", "new_full", "zeros_like")
         ]  # but for the padding
@@ -218,6 +220,17 @@ def test_where_the_model_and_the_env_go(pretend_gpu, capsys, flags, learner, env
     assert sf_core.main(["enjoy", "--max_num_episodes=1", "--device=cuda:1"], env=make) == 0
     next(sf_core.collect(RUN, env=make, device="cuda:1", num_envs=1, rollout=2))
     assert set(told) == {"cuda:1"} and checkpoints()
+
+
+@pytest.mark.parametrize(
+    ("layers", "device", "learner"),
+    [((256, 256), "auto", "CPU, float32, 1 thread"), ((512, 512), "auto", "CUDA 0"), ((512, 512), "cpu", "3 threads")],
+)
+def test_sacs_critics_count_towards_its_device_and_threads(pretend_gpu, monkeypatch, capsys, layers, device, learner):
+    monkeypatch.setattr(Cpus, "detect", lambda: Cpus(tuple(range(8)), 8))
+    flags = {"critic_mlp_layers": layers, "device": device, "serial_mode": True, "score_episodes": 0}
+    sf_core.train("Pendulum-v1", algo="SAC", train_for_env_steps=1, updates_per_step=0.25, **flags)
+    assert learner in re.search("^Learner: .*", capsys.readouterr().out, re.MULTILINE)[0]
 
 
 @pytest.mark.parametrize(

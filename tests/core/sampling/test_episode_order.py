@@ -53,7 +53,10 @@ def test_an_endless_episode_holds_the_others_back_only_for_a_while():
 
 
 def test_episodes_count_when_they_are_learned_from_whenever_their_report_comes():
-    order, report = EpisodeOrder(1, 2, 4), types.SimpleNamespace(ended=[(3, 0, {"len": 3})], oldest_age=0)
+    order, report = (
+        EpisodeOrder(1, 2, 4),
+        types.SimpleNamespace(ended=[(3, 0, {"len": 3})], oldest_age=0, unfollowed=[]),
+    )
     order.add(0, report)
     assert order.take([]) == ([], []) and order.take([0, 1])[1] == [{"len": 3}]
     order.add(1, report)

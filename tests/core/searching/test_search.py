@@ -287,6 +287,13 @@ def test_real_trials_get_the_callers_code_and_the_result_trains(capsys):
     assert sf_core.load_policy(best.run_dirs[0]).act([0.5], deterministic=True)[0] == 1
 
 
+def test_the_first_trial_has_the_defaults_for_the_searchs_own_budget():
+    flags = {"serial_mode": True, "search_seconds": 0.5, "max_parallel": 1}
+    with pytest.raises(sf_core.RunError, match="were up before any trial had a result"):
+        sf_core.search("CartPole-v1", **flags)
+    assert stored()[0].params["learning_rate"] == 0.005
+
+
 def test_only_the_values_that_trials_use_must_be_valid():
     flags = {"rollout": 48, "train_for_env_steps": 1, "serial_mode": True, "pbt_mix_policies_in_one_env": True}
     best = sf_core.search("CartPole-v1", trials=1, num_seeds=1, search_space={"batch_size": [96, 192]}, **flags)
