@@ -21,7 +21,7 @@ from reporting import ROOT
 from watched_run import roles_in
 from workloads import BASELINES, OURS, REJAX, SAMPLE_FACTORY, SBX, Flags
 
-from sf_core.experiment.summaries import Point, read_curve
+from sf_core.storage.summaries import Point, read_curve
 
 PEERS = ROOT / "benchmarks" / ".peers"
 PACKAGES = {

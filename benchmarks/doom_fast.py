@@ -18,7 +18,7 @@ from reporting import describe_machine, draw_curves, table, write_section
 from speed import time_once
 from workloads import OURS, SAMPLE_FACTORY, Flags, workloads
 
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 from sf_envs.doom.settings import DEFAULTS, FAST
 
 MAZE = "doom_health_gathering_supreme"

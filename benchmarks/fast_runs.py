@@ -9,7 +9,7 @@ from contenders import Run, run
 from reporting import draw_curves, evaluate, with_standard_error
 from workloads import OURS, Flags
 
-from sf_core.experiment.summaries import Point
+from sf_core.storage.summaries import Point
 
 FAST_PRESET, THE_DEFAULTS = "`--preset=fast`", "The defaults"
 RECIPES: dict[str, Flags] = {FAST_PRESET: {"preset": "fast"}, THE_DEFAULTS: {}}

@@ -16,10 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import env_factory
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.settings import load_settings
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_precision
-from sf_core.processes.cpus import Cpus, pin_to
+from sf_core.processes.machine import Cpus, pin_to
+from sf_core.settings.loading import load_settings
 
 SECONDS = 2.0
 

@@ -13,7 +13,7 @@ from statistics import fmean
 
 from reporting import ROOT, draw_curves, evaluate, reward_curve, run_command, table, write_section
 
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 
 EPISODES = 30
 PUBLISHED = {  # PPO's return at 1M steps: CleanRL's, and Tianshou's

@@ -17,7 +17,7 @@ from statistics import fmean
 from reporting import describe_machine, evaluate, table, write_section
 from watched_run import WatchedRun, wait_for
 
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 
 TIMEOUT, OUTAGE_SECONDS = 15, 30
 ADDRESSES = ("192.0.2.1", "192.0.2.2")

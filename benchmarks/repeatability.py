@@ -12,7 +12,7 @@ from statistics import median
 from reporting import describe_machine, table, write_section
 
 import sf_core
-from sf_core.experiment.checkpoint_file import read_checkpoint
+from sf_core.storage.checkpoints import read_checkpoint
 
 ROUNDS = 5
 FRAMES = {"doom_health_gathering_supreme": 200_000, "CartPole-v1": 400_000}

@@ -17,9 +17,9 @@ from statistics import fmean, stdev
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import Point, read_curve
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
+from sf_core.storage.folder import RunFolder
+from sf_core.storage.summaries import Point, read_curve
 
 ROOT = Path(__file__).resolve().parents[1]
 NOT_RUN = "not run"

@@ -20,15 +20,15 @@ from workloads import OURS, Flags, workloads
 
 from sf_core.config.sections import BatchConfig, LayoutConfig, LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.probe import probe_env
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, limited_to
-from sf_core.processes.cpus import Cpus, pin_to
-from sf_core.sampling.inference import Actor
+from sf_core.ppo.ppo import PPO, PPOConfig
+from sf_core.processes.machine import Cpus, pin_to
+from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout import Position, RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.layout import GPU_GROUP, plan_layout

@@ -15,7 +15,7 @@ from statistics import fmean
 from reporting import ROOT, describe_machine, table, with_standard_error, write_section
 
 import sf_core
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 
 FRAMES = {"Pendulum-v1": 50_000, "LunarLander-v3": 150_000}
 # Cautious values, as they are often copied from recipes for images.

@@ -16,8 +16,8 @@ import numpy as np
 from matplotlib.image import imsave
 from reporting import PICTURES, describe_machine, run_command, table, with_standard_error, write_section
 
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import read_curve
+from sf_core.storage.folder import RunFolder
+from sf_core.storage.summaries import read_curve
 
 GAMES = 1000
 SEEDS, POPULATION = (1, 2, 3), 4

@@ -12,7 +12,7 @@ from pathlib import Path
 from reporting import table, write_section
 from watched_run import wait_for
 
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 
 SWEEP = [sys.executable, "-m", "sf_core", "sweep", "--backend=slurm", "--slurm_cpus_per_job=1", "--slurm_timeout=3"]
 SWEEP += ["--env=CartPole-v1", "--train_for_env_steps=2e6", "--grid", "learning_rate=1e-4,1e-3"]

@@ -19,7 +19,7 @@ from reporting import ROOT, has_native_bfloat16, write_section
 from speed_tables import Runs, describe_details, describe_speeds, draw_ratios
 from workloads import LAUNCH_TO_EXIT, OURS, Flags, Workload, workloads
 
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 
 
 def time_once(tool: str, work: Workload, layout: Flags, device: str) -> dict:

@@ -16,17 +16,17 @@ from reporting import describe_machine, table, write_section
 from torch import Tensor, distributed
 from workloads import Flags, workloads
 
-from sf_core.algo.ranks import ALONE
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import env_factory
-from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_precision
-from sf_core.processes.cpus import Cpus, keep_freed_memory, pin_to
+from sf_core.models.ranks import ALONE
+from sf_core.ppo.ppo import PPO, PPOConfig
+from sf_core.processes.machine import Cpus, keep_freed_memory, pin_to
 from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.settings.loading import load_settings
 
 ROUNDS = 25
 HOP_SECONDS, BYTES_PER_SECOND = 10e-6, 10e9

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import psutil
 
-from sf_core.experiment.checkpoint_file import UnreadableCheckpoint, read_checkpoint
+from sf_core.storage.checkpoints import UnreadableCheckpoint, read_checkpoint
 
 ENDING_SECONDS, CLEARING_SECONDS = 60, 15
 TRAIN = (sys.executable, "-m", "sf_core", "train")

@@ -2,13 +2,24 @@
 
 from pathlib import Path
 
-from sf_core.config import cloning, playback, sweep
 from sf_core.config.command_line import argument_shape, describe_default
-from sf_core.config.defaults import TITLED_DEFAULTS
+from sf_core.config.commands import (
+    SWEEP_SECTIONS,
+    CloneConfig,
+    CollectConfig,
+    EnjoyConfig,
+    EvalConfig,
+    ExportConfig,
+    PullConfig,
+    PushConfig,
+    ReportConfig,
+    SearchConfig,
+    SourcesConfig,
+)
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import TRAINING_SECTIONS
-from sf_core.config.sources import SourcesConfig
 from sf_core.envs.registry import installed_families
+from sf_core.settings.recipes import TITLED_DEFAULTS
 
 HEAD = """# Flag reference
 
@@ -24,16 +35,16 @@ def page() -> str:
     tuned = TITLED_DEFAULTS | {str(family.options.__doc__): family.defaults for family in families}
     commands = {
         "train": [SourcesConfig, *TRAINING_SECTIONS.values(), *(family.options for family in families)],
-        "enjoy": [playback.EnjoyConfig],
-        "eval": [playback.EvalConfig],
-        "export": [playback.ExportConfig],
-        "push": [playback.PushConfig],
-        "pull": [playback.PullConfig],
-        "collect": [playback.CollectConfig],
-        "clone": [cloning.CloneConfig],
-        "sweep": list(sweep.SWEEP_SECTIONS),
-        "search": [sweep.SearchConfig],
-        "report": [sweep.ReportConfig],
+        "enjoy": [EnjoyConfig],
+        "eval": [EvalConfig],
+        "export": [ExportConfig],
+        "push": [PushConfig],
+        "pull": [PullConfig],
+        "collect": [CollectConfig],
+        "clone": [CloneConfig],
+        "sweep": list(SWEEP_SECTIONS),
+        "search": [SearchConfig],
+        "report": [ReportConfig],
     }
     lines = [HEAD]
     for command, sections in commands.items():

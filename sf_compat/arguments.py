@@ -10,10 +10,10 @@ from typing import Any
 from sf_core import UsageError, flag
 from sf_core.config import sample_factory
 from sf_core.config.command_line import argument_shape
+from sf_core.config.commands import PLAYBACK_SECTIONS
 from sf_core.config.flags import Flag, flags_of
-from sf_core.config.playback import PLAYBACK_SECTIONS
 from sf_core.config.sections import training_flags
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 
 TRAINING, PLAYBACK = training_flags(), flags_of(*reversed(PLAYBACK_SECTIONS))
 

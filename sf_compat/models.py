@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sf_core.models.convnets import build_convnet
+from sf_core.models.encoders import build_convnet
 
 EncoderFactory = Callable[[Any, spaces.Dict], nn.Module]
 

@@ -15,7 +15,7 @@ from sf_core import RunError
 from sf_core.commands import command, enjoy_with, train_with
 
 if TYPE_CHECKING:
-    from sf_core.training.callback import TrainingRun
+    from sf_core.training.progress import TrainingRun
 
 SUCCESS, FAILURE, INTERRUPTED = ExperimentStatus.SUCCESS, ExperimentStatus.FAILURE, ExperimentStatus.INTERRUPTED
 TRAINING_INFO_SECONDS = 1.0

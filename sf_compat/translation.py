@@ -18,7 +18,7 @@ from sf_core.config.flags import Inherit, flags_of
 from sf_core.config.sections import LocationConfig
 from sf_core.envs.registry import offering
 from sf_core.errors import did_you_mean
-from sf_core.experiment.settings import load_settings
+from sf_core.settings.loading import load_settings
 from sf_envs import doom
 
 READ_FIRST = {"env", "restart_behavior", "warm_start", *flags_of(LocationConfig)}  # before any family's defaults

@@ -6,23 +6,20 @@ from typing import TYPE_CHECKING
 from sf_core.api import clone, collect, evaluate, load_curves, load_policy, record_video, search, train
 from sf_core.cli import main
 from sf_core.config.flags import Inherit, flag
-from sf_core.envs.context import EnvContext, env_context
-from sf_core.envs.family import EnvFamily
+from sf_core.envs.family import EnvContext, EnvFamily, env_context
 from sf_core.errors import RunError, UsageError
-from sf_core.imitation.result import CloneResult
-from sf_core.searching.result import SearchResult
-from sf_core.training.result import TrainResult
+from sf_core.results import CloneResult, SearchResult, TrainResult
 
 if TYPE_CHECKING:
-    from sf_core.experiment.scores import Score
+    from sf_core.evaluation.scores import Score
     from sf_core.models.custom import Samples
     from sf_core.playback.collection import Transitions
     from sf_core.playback.policy import Policy
-    from sf_core.training.callback import TrainingRun
+    from sf_core.training.progress import TrainingRun
 else:
     # These need PyTorch, which takes seconds to import.
     _HOMES = {"Samples": "models.custom", "Transitions": "playback.collection", "Policy": "playback.policy"}
-    _HOMES |= {"TrainingRun": "training.callback", "Score": "experiment.scores"}
+    _HOMES |= {"TrainingRun": "training.progress", "Score": "evaluation.scores"}
 
     def __getattr__(name: str) -> type:
         if name not in _HOMES:

@@ -18,24 +18,20 @@ from sf_core.commands import (
     search_with,
     train_with,
 )
-from sf_core.config.cloning import CloneConfig
-from sf_core.config.playback import CollectConfig, EnjoyConfig, EvalConfig
-from sf_core.config.sweep import SEARCH_SECTIONS
+from sf_core.config.commands import SEARCH_SECTIONS, CloneConfig, CollectConfig, EnjoyConfig, EvalConfig
 from sf_core.envs.registry import Env
 from sf_core.errors import RunError
-from sf_core.experiment.logs import silenced
-from sf_core.imitation.result import CloneResult
-from sf_core.searching.result import SearchResult
-from sf_core.training.result import TrainResult
+from sf_core.results import CloneResult, SearchResult, TrainResult
+from sf_core.storage.logs import silenced
 
 if TYPE_CHECKING:
     from gymnasium import spaces
     from torch import nn
 
-    from sf_core.experiment.scores import Score
+    from sf_core.evaluation.scores import Score
     from sf_core.playback.collection import Transitions
     from sf_core.playback.policy import Policy
-    from sf_core.training.callback import TrainingRun
+    from sf_core.training.progress import TrainingRun
 
 Factory = Callable[..., "nn.Module"]
 PathLike = str | os.PathLike[str]
@@ -221,7 +217,7 @@ def load_curves(*run_dirs: PathLike | Iterable[PathLike], tags: str | Iterable[s
         *run_dirs: Run folders, folders that hold runs at any depth, or lists of either.
         tags: The curves to read, such as "reward/reward". The default is all of them.
     """
-    from sf_core.experiment.curves import curve_rows
+    from sf_core.storage.summaries import curve_rows
 
     places = [Path(each) for group in run_dirs for each in ([group] if isinstance(group, str | os.PathLike) else group)]
     with command():

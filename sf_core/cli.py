@@ -10,27 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from sf_core import commands
-from sf_core.commands import CODE_KEYWORDS, Code, Flags
-from sf_core.config.cloning import CloneConfig
+from sf_core.commands import CODE_KEYWORDS, Code
 from sf_core.config.command_line import parse_flags
-from sf_core.config.defaults import TITLED_DEFAULTS
-from sf_core.config.flags import build_section
-from sf_core.config.playback import (
+from sf_core.config.commands import (
     PLAYBACK_SECTIONS,
+    SEARCH_SECTIONS,
+    SWEEP_SECTIONS,
+    CloneConfig,
     CollectConfig,
     EnjoyConfig,
     EvalConfig,
     ExportConfig,
     PullConfig,
     PushConfig,
+    ReportConfig,
+    SourcesConfig,
 )
+from sf_core.config.flags import build_section
 from sf_core.config.sections import LocationConfig, WrappersConfig
-from sf_core.config.sources import SourcesConfig
-from sf_core.config.sweep import SEARCH_SECTIONS, SWEEP_SECTIONS, ReportConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
-from sf_core.experiment.config_file import training_sections
 from sf_core.process_state import ignoring_console_errors
+from sf_core.settings.config_file import Flags, training_sections
+from sf_core.settings.recipes import TITLED_DEFAULTS
 
 StoppedBy = signal.Signals | None
 
@@ -125,7 +127,7 @@ def report(arguments: Sequence[str], code: Code) -> StoppedBy:
         ReportConfig, parse_flags(flags, "sample-forge report", str(report.__doc__), [ReportConfig], {})
     )
 
-    from sf_core.sweeping import report as ranking
+    from sf_core.tuning import report as ranking
 
     ranking.report([Path(place) for place in places or ["train_dir"]], wanted.metric, Path(wanted.output).expanduser())
     return None

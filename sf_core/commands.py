@@ -8,33 +8,37 @@ import signal
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sf_core.config.cloning import CloneConfig
+from sf_core.config.commands import (
+    CloneConfig,
+    CollectConfig,
+    EnjoyConfig,
+    EvalConfig,
+    ExportConfig,
+    PushConfig,
+    TrustConfig,
+)
 from sf_core.config.flags import build_section, flags_of
-from sf_core.config.playback import CollectConfig, EnjoyConfig, EvalConfig, ExportConfig, PushConfig, TrustConfig
 from sf_core.config.sections import ConsoleConfig, LocationConfig, ModelConfig, RecoveryConfig, WrappersConfig
 from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import installed_options, name_of
-from sf_core.errors import UsageError, explaining_system_errors
-from sf_core.experiment.config_file import Flags, expanded, training_sections
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.identity import Identity, choose_experiment, latest_experiment
-from sf_core.experiment.locks import FolderInUse
-from sf_core.experiment.logs import log_to_console, silenced
-from sf_core.experiment.settings import Purpose, Settings, load_playback_settings, load_settings, saved_settings_for
-from sf_core.extras import require_extra
-from sf_core.imitation.result import CloneResult
+from sf_core.errors import UsageError, explaining_system_errors, require_extra
+from sf_core.files import FolderInUse
 from sf_core.process_state import restoring_python_generator, searching_the_working_directory, working_directory
-from sf_core.processes.rank import Rank
-from sf_core.processes.resources import restoring_descriptor_limit
+from sf_core.processes.machine import Rank, restoring_descriptor_limit
 from sf_core.processes.spawning import fork_server
+from sf_core.results import CloneResult, TrainResult
+from sf_core.settings.config_file import Flags, expanded, training_sections
+from sf_core.settings.identity import Identity, choose_experiment, latest_experiment
+from sf_core.settings.loading import Purpose, Settings, load_playback_settings, load_settings, saved_settings_for
 from sf_core.stopping import Interrupted, StopSignals
-from sf_core.training.result import TrainResult
+from sf_core.storage.folder import RunFolder
+from sf_core.storage.logs import log_to_console, silenced
 
 if TYPE_CHECKING:
-    from sf_core.experiment.scores import Score
+    from sf_core.evaluation.scores import Score
     from sf_core.playback.collection import Transitions
     from sf_core.playback.enjoy import Played
-    from sf_core.searching.result import SearchResult
+    from sf_core.results import SearchResult
     from sf_core.training.job import UserCode
 
 Code = dict[str, Any]
@@ -140,7 +144,7 @@ def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None
     """Return the batches. Those of a data set are played and written at once, and any others as they are asked for."""
     wanted, settings = build_section(CollectConfig, flags), _playback_settings(flags, CollectConfig, {})
 
-    from sf_core.imitation.recording import record_data_set
+    from sf_core.imitation.data import record_data_set
     from sf_core.playback.collection import open_collection
 
     arguments = settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom
@@ -148,7 +152,7 @@ def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None
 
 
 def sweep_with(flags: Flags, code: Code) -> signal.Signals | None:
-    from sf_core.sweeping.sweep import run_sweep
+    from sf_core.tuning.sweep import run_sweep
 
     with silenced(build_section(ConsoleConfig, flags).quiet):
         return run_sweep(flags, code)
@@ -157,7 +161,7 @@ def sweep_with(flags: Flags, code: Code) -> signal.Signals | None:
 def search_with(flags: Flags, code: Code) -> "SearchResult | signal.Signals":
     require_extra("search", "optuna", "A search")
     with restoring_python_generator():  # its libraries draw from it when they are first imported
-        from sf_core.searching.search import run_search
+        from sf_core.tuning.search import run_search
 
     with silenced(build_section(ConsoleConfig, flags).quiet):
         return run_search(flags, code)
@@ -200,11 +204,11 @@ def push_with(flags: Flags) -> None:
 
 
 def pull_with(repository: str, flags: Flags) -> None:
-    from sf_core.playback import download, hub
+    from sf_core.playback import hub
 
     hub.check_name(repository)
     location = build_section(LocationConfig, {"experiment": repository.rpartition("/")[2], **flags})
-    download.pull(repository, location, build_section(TrustConfig, flags).trust_author)
+    hub.pull(repository, location, build_section(TrustConfig, flags).trust_author)
 
 
 def _playback_settings(flags: Flags, own: type, idle: dict[str, str], purpose: Purpose = "play") -> Settings:
@@ -218,7 +222,7 @@ def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:
 
 
 def user_code(code: Code) -> "UserCode":
-    from sf_core.imitation.batches import recording_of_batches
+    from sf_core.imitation.data import recording_of_batches
     from sf_core.models.custom import CustomParts
     from sf_core.training.job import UserCode
 

@@ -3,7 +3,12 @@
 import contextlib
 import difflib
 import errno
+import importlib.util
+import shlex
+import sys
 from collections.abc import Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
 
 _NO_ROOM, _NO_RIGHT = "Make room on that disk.", "Change its owner or permissions, or use another folder."
 REMEDIES = {
@@ -65,3 +70,22 @@ def did_you_mean(name: str, candidates: Iterable[str], otherwise: str, prefix: s
     """Suggest up to three candidates that resemble `name`, each after `prefix`, or else return `otherwise`."""
     matches = difflib.get_close_matches(name, list(candidates), n=3, cutoff=0.6)
     return f"Did you mean {' or '.join(prefix + match for match in matches)}?" if matches else otherwise
+
+
+def require_extra(extra: str, module: str, feature: str) -> None:
+    """Raise a UsageError with the command that installs `extra`, if `module` is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise UsageError(f"{feature} needs the {extra} extra. Run: {install_command(extra)}")
+
+
+def install_command(extra: str) -> str:
+    """Return the pip command that installs an extra.
+
+    It names the extra's own packages, so it works from any folder although sample-forge is on no package index.
+    """
+    lines = [line for each in metadata.distributions(name="sample-forge") for line in each.requires or ()]
+    marked = (line.partition(";") for line in dict.fromkeys(lines))
+    packages = [package.strip() for package, _, marker in marked if marker.strip() == f'extra == "{extra}"']
+    return shlex.join(
+        [sys.executable, "-m", "pip", "install", *(packages or [f"{Path(__file__).parents[1]}[{extra}]"])]
+    )

@@ -7,13 +7,13 @@ import torch
 from small_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, random_batch
 from torch import distributed
 
-from sf_core.algo.ranks import ALONE
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.learning.algorithm import NonFiniteUpdate
 from sf_core.learning.batcher import Batch
-from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
+from sf_core.models.ranks import ALONE
+from sf_core.ppo.ppo import PPO, PPOConfig
 from sf_core.sampling.rollout_buffers import Trajectories
 
 # Changes to the loss and the optimiser, and the share of rank 1's samples that are valid.

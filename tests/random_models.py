@@ -9,9 +9,8 @@ from gymnasium import spaces
 from sf_core.config.sections import ExplorationConfig, ModelConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.sampling.inference import Actor
-from sf_core.sampling.noise import ActionNoise
-from sf_core.sampling.rollout import Position
+from sf_core.sampling.actor import Actor
+from sf_core.sampling.rollout import ActionNoise, Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
 CPU = torch.device("cpu")

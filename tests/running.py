@@ -17,7 +17,7 @@ import torch
 
 import sf_core
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.summaries import read_curve
+from sf_core.storage.summaries import read_curve
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

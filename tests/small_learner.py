@@ -6,11 +6,11 @@ from gymnasium import spaces
 
 from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.learning.batcher import Batch
-from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.ppo.ppo import PPO, PPOConfig
 from sf_core.sampling.rollout_buffers import Trajectories
+from sf_core.storage.checkpoint_format import CheckpointFormat
 
 STEPS, WIDTH = 4, 6
 SPEC = EnvSpec(spaces.Box(0, 255, (3, 36, 44), np.uint8), spaces.Discrete(3))

@@ -11,17 +11,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from sf_core.compiling.compiler import EAGER
-from sf_core.compiling.cuda_graphs import WARM_UP_CALLS, CudaGraphs
+from sf_core.compiling.compiler import EAGER, WARM_UP_CALLS, CudaGraphs
 from sf_core.config.command_line import parse_flags
 from sf_core.config.sections import TRAINING_SECTIONS, Config
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.settings import load_settings
 from sf_core.learning.batcher import Batch, Batcher
-from sf_core.learning.ppo import PPO, PPOConfig
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_device
+from sf_core.ppo.ppo import PPO, PPOConfig
 from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.settings.loading import load_settings
 from sf_envs.doom import DoomOptions
 
 TOLERANCES = {("gradients", False): 1e-3, ("gradients", True): 0.05, ("updates", False): 0.02, ("updates", True): 0.5}

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.reporting import ROOT
-from sf_core.experiment.checkpoints import CheckpointStore
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.summaries import read_curve
+from sf_core.storage.checkpoints import CheckpointStore
+from sf_core.storage.folder import RunFolder
+from sf_core.storage.summaries import read_curve
 
 ENV = "doom_health_gathering_supreme"
 SPARE_SECONDS = 75  # for a program to start and to stop

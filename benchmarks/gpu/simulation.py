@@ -10,7 +10,7 @@ from threading import Barrier
 
 import numpy as np
 
-from sf_core.processes.cpus import Cpus, pin_to
+from sf_core.processes.machine import Cpus, pin_to
 from sf_envs.doom import DoomOptions, make_doom_env
 
 ENVS = 8  # on each CPU, as in training with a GPU

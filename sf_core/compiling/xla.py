@@ -1,27 +1,35 @@
-"""Compiling for the CPU with XLA, which JAX ships. It needs no C compiler."""
+"""Compiling for the CPU with XLA, which JAX ships, and the user's cache of executables.
+
+XLA needs no C compiler. The cache is safe to delete, and a run does without it if it cannot be used."""
 
 import contextlib
 import functools
+import hashlib
+import importlib.metadata
 import importlib.util
 import logging
 import os
+import platform
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Generic
 
 import numpy as np
 from torch import Tensor
 
-from sf_core.compiling import cache
 from sf_core.compiling.compiler import Compiler, Output
 from sf_core.compiling.tracing import CompileError, Trace, trace
 from sf_core.errors import UsageError
+from sf_core.files import replacing
 from sf_core.process_state import environment_variable
 
 log = logging.getLogger(__name__)
+
 
 ALIGNMENT = 64  # bytes; XLA reads only such memory in place
 REFUSED = 3  # the status with which `lowering.py` gives its reason
@@ -32,6 +40,8 @@ ENVIRONMENT = {
     "XLA_FLAGS": "--xla_cpu_prefer_vector_width=512 "
     "--xla_disable_hlo_passes=cse_barrier_expander,small-while-loop-hoisting",
 }
+
+MOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -67,15 +77,15 @@ class Xla(Compiler):
         """Return each program's executable, or why it has none. Those that no cache has are compiled side by side."""
         if programs and not all(map(importlib.util.find_spec, ("jax", "jaxlib"))):
             return [CompileError("JAX is not installed")] * len(programs)
-        keys = [cache.key_of(program, repr(ENVIRONMENT)) for program in programs]
-        found: dict[str, Any] = {key: self.executables.get(key) or cache.load(key) for key in keys}
+        keys = [cache_key(program, repr(ENVIRONMENT)) for program in programs]
+        found: dict[str, Any] = {key: self.executables.get(key) or load_cached(key) for key in keys}
         if missing := {key: program for key, program in zip(keys, programs, strict=True) if not found[key]}:
             log.info("Compiling, which takes a few seconds. Later runs of this model will reuse the result.")
         with contextlib.ExitStack() as stack:
             for key, finish in [(key, self._start_compiler(program, stack)) for key, program in missing.items()]:
                 found[key] = finish()
                 if isinstance(found[key], bytes):
-                    cache.store(key, found[key])
+                    store_cached(key, found[key])
         self.executables.update({key: each for key, each in found.items() if isinstance(each, bytes)})
         return [found[key] for key in keys]
 
@@ -152,3 +162,53 @@ def _client(threads: int) -> Any:
 
     with environment_variable(THREADS, str(threads)):
         return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def cache_key(*texts: str) -> str:
+    """Hash `texts`, with all else that an executable depends on: our operators, JAX's version and the CPU."""
+    return hashlib.sha256(repr((texts, _surroundings())).encode()).hexdigest()
+
+
+def load_cached(key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        path = _folder() / key
+        digest, _, executable = path.read_bytes().partition(b"\n")
+        if digest == _digest(executable):  # XLA may crash on a damaged one
+            os.utime(path)
+            return executable
+    return None
+
+
+def store_cached(key: str, executable: bytes) -> None:
+    """Add an executable, and delete those that have been unused for longest if the cache is too large."""
+    with contextlib.suppress(OSError):
+        with replacing(_folder() / key) as temporary:
+            temporary.write_bytes(_digest(executable) + b"\n" + executable)
+        total = 0
+        for path in sorted(_folder().iterdir(), key=lambda path: -path.stat().st_mtime):
+            if (total := total + path.stat().st_size) > MOST_BYTES:
+                path.unlink()
+
+
+def _folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sample-forge", "compiled")  # noqa: PTH111
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        raise PermissionError("What others can write must not be run.")
+    return folder
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
+
+
+@functools.cache
+def _surroundings() -> tuple[object, ...]:
+    sources = [Path(__file__).with_name(name).read_bytes() for name in ("operators.py", "lowering.py")]
+    cpu: object = platform.node()
+    with contextlib.suppress(OSError):
+        cpu = sorted(
+            set(re.findall(r"^(?:model name|flags|Features|CPU part).*", Path("/proc/cpuinfo").read_text(), re.M))
+        )
+    return sources, [importlib.metadata.version(name) for name in ("jax", "jaxlib")], platform.machine(), cpu

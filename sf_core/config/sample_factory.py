@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sf_core.config.resolve import without_unused
 from sf_core.errors import UsageError
+from sf_core.settings.resolve import without_unused
 
 PRESET = "sample_factory"
 

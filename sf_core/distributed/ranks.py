@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from sf_core.algo.ranks import Ranks
 from sf_core.errors import RankLost
 from sf_core.learning.weights import bits_of
+from sf_core.models.ranks import Ranks
 
 POLL = timedelta(seconds=0.1)
 GPU_POLL_SECONDS = 5e-5

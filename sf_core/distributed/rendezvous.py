@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from sf_core.errors import RankLost, RunError, UsageError
-from sf_core.processes.rank import Rank
+from sf_core.processes.machine import Rank
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -1,16 +1,16 @@
-"""Conversion from the model's actions, one flat row of numbers per agent, to the env's action space."""
+"""Converting the model's actions, one flat row of numbers per agent, to the env's space, and reading its masks."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.leaves import check_fixed_size, leaves, parts_of
-from sf_core.errors import UsageError
+from sf_core.envs.spaces import check_fixed_size, leaves, parts_of
+from sf_core.errors import EnvFault, UsageError
 
 LARGEST_BOUND = 1e9  # beyond it a bound stands for infinity, as float32's maximum often does
 SQUASHED_LIMIT = 0.995  # tanh reaches no bound, so an action on one is taken to be this near it
@@ -205,3 +205,50 @@ def _unbatch(space: spaces.Space, batch: Any) -> Iterable[Any]:
     if isinstance(space, spaces.Box) and not space.shape:
         return [np.asarray(value) for value in batch]  # a Box holds arrays, even of no axes
     return batch
+
+
+class MaskReader:
+    """Validates an env's action masks and flattens them."""
+
+    def __init__(self, actions: ActionLayout) -> None:
+        self.size = sum(actions.choices)
+        self._space = actions.space
+        self._firsts = np.cumsum([0, *actions.choices[:-1]])
+
+    def read(self, mask: Any, leading: tuple[int, ...], required: np.ndarray | bool = True) -> np.ndarray:
+        """Convert `mask`, flat or nested as for Gymnasium's `sample(mask=)`, to booleans [*leading, size].
+
+        A row that allows no action is an error if it is `required`, that is, will be acted on. Otherwise it allows all.
+        """
+        try:
+            allowed = _flatten(self._space, mask, math.prod(leading))
+        except (ValueError, TypeError, LookupError):
+            allowed = None
+        if allowed is None or allowed.shape[1] != self.size:
+            raise EnvFault(
+                f"The action_mask does not fit {self._space}. Give {self.size} values: one for each option of each "
+                "discrete choice, in order."
+            )
+        stuck = ~np.logical_or.reduceat(allowed, self._firsts, 1).all(1)
+        if (stuck & required).any():
+            raise EnvFault(
+                "The action_mask allows no action, yet the episode is not over. End it, or allow an action that passes."
+            )
+        allowed[stuck] = True
+        return allowed.reshape(*leading, self.size)
+
+
+def _flatten(space: Any, mask: Any, rows: int) -> np.ndarray:
+    if mask is None:
+        return np.ones((rows, sum(part.size for part in action_parts(space) if not part.continuous)), bool)
+    if isinstance(mask, Mapping):
+        return np.concatenate([_flatten(part, mask.get(name), rows) for name, part in parts_of(space)], 1)
+    if isinstance(mask, tuple) and isinstance(space, spaces.Tuple | spaces.MultiDiscrete) and len(mask) == len(space):
+        return np.concatenate([_flatten(space[index], part, rows) for index, part in enumerate(mask)], 1)
+    values = np.asarray(mask)
+    if values.dtype == object:  # how a vector env gathers nested masks from its infos
+        return np.concatenate([_flatten(space, each, 1) for each in values])
+    values = values.reshape(rows, -1)
+    if isinstance(space, spaces.MultiBinary) and values.shape[1] == math.prod(space.shape):
+        return np.stack([values != 1, values != 0], -1).reshape(rows, -1)  # 0 or 1 fixes a bit; 2 leaves it free
+    return values != 0

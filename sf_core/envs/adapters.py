@@ -2,35 +2,122 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from sf_core.envs.episodes import Episode, episode_record
 from sf_core.envs.infos import (
     FINAL_OBSERVATION_KEYS,
+    INFO_KEYS,
     LIFE_LOST,
     REPORTED_KEYS,
     TIME_LIMIT_KEYS,
+    Episode,
     Info,
+    episode_record,
     first_of,
     gathered,
     info_of,
     only,
+    to_numpy,
 )
-from sf_core.envs.observations import MASK_KEY, PLAIN_KEY, Arrays, ObservationField
+from sf_core.envs.observations import PLAIN_KEY, Arrays, ObservationField
+from sf_core.envs.spaces import MASK_KEY, map_leaves
 from sf_core.envs.spec import EnvSpec
-from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
+from sf_core.envs.wrappers import layers_of
 from sf_core.errors import EnvFault
 
 log = logging.getLogger(__name__)
 
+
+MASK_METHOD = "action_masks"
+
 MOST_REPEATED_ENDS = 20  # of one copy on consecutive steps, before it is taken not to reset itself
 
 FinishedEpisodes = list[tuple[int, Episode]]  # (batch index, episode) of each episode that ended
+
+
+class NumpyCalls:
+    """An env's `reset` and `step`, in NumPy. An env that returns tensors gets actions as tensors on their device."""
+
+    def __init__(self, env: Any, asks_for_masks: bool = False) -> None:
+        self._env = _MasksInInfo(env, ask) if asks_for_masks and (ask := _mask_method(env)) else env
+        self.step: Callable[[Any], Any] = self._env.step
+        self._device: torch.device | None = None
+
+    def first_reset(self, seed: int) -> Any:
+        """Reset with a seed, and detect whether the env uses tensors."""
+        result = self._env.reset(seed=seed)
+        map_leaves(self._note_device, result[0] if isinstance(result, tuple) else result)
+        return self._to_numpy(result)
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._to_numpy(self._env.reset(**arguments))
+
+    def _note_device(self, leaf: Any) -> None:
+        if isinstance(leaf, torch.Tensor):
+            self._device = leaf.device
+            self.step = self._step_with_tensors
+
+    def _as_tensor(self, leaf: Any) -> Any:
+        return torch.as_tensor(leaf, device=self._device) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+    def _step_with_tensors(self, action: Any) -> Any:
+        return self._to_numpy(self._env.step(map_leaves(self._as_tensor, action)))
+
+    def _to_numpy(self, result: Any) -> Any:
+        if self._device is None or not isinstance(result, tuple):
+            return result
+        *values, info = result
+        if isinstance(info, Mapping):  # the rest of it may be large, and on a GPU
+            info = only(INFO_KEYS, info)
+        return to_numpy((*values, info))
+
+
+class _MasksInInfo:
+    """An env's `reset` and `step`, with the result of its `action_masks()` as the info's mask, if that has none."""
+
+    def __init__(self, env: Any, ask: Callable[[], Any]) -> None:
+        self._env, self._ask = env, ask
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._with_mask(self._env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        result = self._env.step(action)
+        has_ended = any(isinstance(end, bool | np.bool_) and end for end in result[2:4])  # it may have no mask then
+        return result if has_ended else self._with_mask(result)
+
+    def _with_mask(self, result: Any) -> Any:
+        *values, info = result
+        return (*values, {MASK_KEY: to_numpy(self._ask()), **info}) if isinstance(info, Mapping) else result
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """Return what calls `action_masks()`, the convention of MaskablePPO, on an env or on each copy of a vector env."""
+    for layer in layers_of(env):
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            has_method = all(layer.call("has_wrapper_attr", MASK_METHOD))
+            return (lambda: np.stack(layer.call(MASK_METHOD))) if has_method else None  # noqa: B023
+        if callable(method := getattr(layer, MASK_METHOD, None)):
+            return method
+    return None
+
+
+def as_reward(value: Any) -> float:
+    """Convert a number, or a one-element array or tensor, to a float."""
+    if isinstance(value, float | int | np.floating):
+        return float(value)
+    try:
+        if not isinstance(value, str | bytes):
+            return float(np.asarray(to_numpy(value)).item())
+    except (TypeError, ValueError):
+        pass
+    raise EnvFault(f"The env's step gives {value!r:.60} as reward. Return a float.")
 
 
 @dataclass(frozen=True)

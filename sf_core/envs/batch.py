@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from sf_core.envs.adapters import Adapter, FinishedEpisodes, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
-from sf_core.envs.context import EnvContext, building
-from sf_core.envs.games import as_game
-from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
+from sf_core.envs.family import EnvContext, building
+from sf_core.envs.games import MultiAgentAdapter, as_game
 from sf_core.envs.seeds import seed_after, seed_spaces
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError

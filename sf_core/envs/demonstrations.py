@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from sf_core.envs.keys import ObservationKeys, parts_by_key
-from sf_core.envs.leaves import leaves
-from sf_core.envs.observations import MASK_KEY, Arrays
+from sf_core.envs.observations import Arrays
+from sf_core.envs.spaces import MASK_KEY, ObservationKeys, leaves, parts_by_key
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
 

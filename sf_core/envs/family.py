@@ -1,12 +1,14 @@
-"""Env families: envs that share a constructor, flags and tuned defaults."""
+"""What the author of an env uses: the family that names it, and the context that it is built in."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from sf_core.config import sample_factory
-from sf_core.config.defaults import BASIC_PRESET
 from sf_core.errors import UsageError
+from sf_core.settings.recipes import BASIC_PRESET
 
 Values = Mapping[str, object]
 
@@ -47,3 +49,33 @@ class EnvFamily:
         base = sample_factory.DEFAULTS if is_theirs else self.defaults
         own = self.presets.get(preset, {} if is_theirs else self.env_defaults.get(name, {}))
         return {**base, **(own(name, options) if callable(own) else own)}
+
+
+@dataclass(frozen=True)
+class EnvContext:
+    """The indices, seed and device of one env in a run."""
+
+    worker_index: int = 0
+    slot_index: int = 0  # among the envs of its worker
+    env_index: int = 0  # among all the envs of the run
+    seed: int = 0  # what its first reset is given
+    training: bool = False  # false in the start-up check, evaluation and playback
+    device: str = "cpu"  # for an env that lives on a GPU: PyTorch's name for the one to use, such as "cuda:1"
+
+
+_current = ContextVar("env_context", default=EnvContext())  # noqa: B039
+
+
+def env_context() -> EnvContext:
+    """Return the context of the env that is being built. Call it in the env's constructor or factory."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def building(context: EnvContext) -> Iterator[None]:
+    """Make `env_context()` return `context` inside the block."""
+    token = _current.set(context)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.leaves import Path, check_fixed_size, leaves, parts_of
+from sf_core.envs.spaces import MASK_KEY, Path, check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
 PLAIN_KEY = "obs"  # the key of an observation that is not a Dict or a Tuple
-MASK_KEY = "action_mask"  # in a Dict observation or in an info; it is not an input of the network
 
 CODE_BITS = 3
 MOST_CODES, LARGEST_CODE = 512, 15  # of an image that is taken for a grid of codes

@@ -16,20 +16,16 @@ import numpy as np
 from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.adapters import StepOutputs, UnexpectedMask, batch_size_of, holder_of
+from sf_core.envs.adapters import NumpyCalls, StepOutputs, UnexpectedMask, as_reward, batch_size_of, holder_of
 from sf_core.envs.batch import EnvBatch, EnvFactory
-from sf_core.envs.context import EnvContext, building, env_context
-from sf_core.envs.games import Game, as_game, is_game
-from sf_core.envs.infos import gathered, is_list_of_infos
-from sf_core.envs.keys import ObservationKeys
-from sf_core.envs.leaves import check_fixed_size
-from sf_core.envs.multi_agent_adapter import MultiAgentAdapter
-from sf_core.envs.observations import MASK_KEY, ObjectField
-from sf_core.envs.plain_spaces import from_plain, to_plain
-from sf_core.envs.pools import UNLIKE_SINGLE
+from sf_core.envs.family import EnvContext, building, env_context
+from sf_core.envs.games import Game, MultiAgentAdapter, as_game, is_game
+from sf_core.envs.gymnasium_envs import UNLIKE_SINGLE
+from sf_core.envs.infos import gathered, is_list_of_infos, to_numpy
+from sf_core.envs.observations import ObjectField
 from sf_core.envs.signature import hash_of_code, signature_of
+from sf_core.envs.spaces import MASK_KEY, ObservationKeys, check_fixed_size, from_plain, to_plain
 from sf_core.envs.spec import AgentSpec, EnvSpec
-from sf_core.envs.tensors import NumpyCalls, as_reward, to_numpy
 from sf_core.envs.wrappers import layers_of
 from sf_core.errors import EnvFault, UsageError
 

@@ -12,9 +12,15 @@ from typing import Any
 import gymnasium as gym
 
 from sf_core.envs.family import EnvFamily
-from sf_core.envs.gymnasium_envs import GymnasiumOptions, for_one_env, make_from_callable, make_registered, make_vector
-from sf_core.envs.named_wrappers import NamedWrapper, make_wrapped
-from sf_core.envs.vector_options import VectorOptions
+from sf_core.envs.gymnasium_envs import (
+    GymnasiumOptions,
+    VectorOptions,
+    for_one_env,
+    make_from_callable,
+    make_registered,
+    make_vector,
+)
+from sf_core.envs.wrappers import NamedWrapper, make_wrapped
 from sf_core.errors import UsageError, did_you_mean
 
 ENTRY_POINT_GROUP = "sample_forge.env_families"

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from sf_core.envs.own_returns import is_pettingzoo
-from sf_core.envs.wrappers import layers_of
+from sf_core.envs.wrappers import is_pettingzoo, layers_of
 from sf_core.process_state import restoring_python_generator, shared_between_threads
 
 

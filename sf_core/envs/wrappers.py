@@ -1,11 +1,20 @@
-"""Looking through an env's wrappers, and making those that other libraries use mean the same here.
+"""An env's wrappers: applying those that are named, and making those of other libraries mean the same here.
 
 Methods are replaced on the wrappers themselves, because a new layer between two would hide one from the other.
+
+Where wrappers change the rewards, the env's own score is kept beside them. The return of an inner layer goes
+into the last info of each episode, under `OWN_RETURN`.
 """
 
+import ast
 import functools
+import importlib
 import itertools
-from collections.abc import Callable, Collection, Iterator
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -14,8 +23,8 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 
-from sf_core.envs.own_returns import is_pettingzoo, report_own_returns
-from sf_core.errors import UsageError
+from sf_core.envs.infos import OWN_RETURN
+from sf_core.errors import UsageError, did_you_mean
 
 # The attributes in which wrappers keep the env that they wrap.
 INNER = ("env", "venv", "vec_env", "par_env", "aec_env", "envs", "vec_envs")
@@ -33,6 +42,8 @@ TRANSFORMS: dict[str, tuple[type, ...]] = {
     ),
 }
 RECORD_SCORES = ("RecordEpisodeStatistics", "Monitor")  # by convention, the env's own rewards are what these see
+
+_FORM = re.compile(r"\s*(?:(?P<module>\w+(?:\.\w+)*)[:.])?(?P<name>\w+)\s*(?P<call>\(.*\))?\s*", re.DOTALL)
 
 
 def layers_of(env: Any, every_copy: bool = False) -> list[Any]:
@@ -164,3 +175,178 @@ def _running_statistics(layer: Any) -> list[Any]:
         for each in objects
         if {"mean", "var", "count"} <= {str(name).removeprefix("running_") for name in getattr(each, "__dict__", ())}
     ]
+
+
+def report_own_returns(outer: Any, inner: Any) -> None:
+    """Have the env `outer` report the returns of its layer `inner`."""
+    (_AgentReturns if is_pettingzoo(outer) else _Returns)(outer, inner)
+
+
+def is_pettingzoo(env: Any) -> bool:
+    return hasattr(env, "possible_agents")
+
+
+class _Returns:
+    """Follows a single env, or a batch that gives arrays, tensors or lists."""
+
+    def __init__(self, outer: Any, inner: Any) -> None:
+        self._returns: Any = 0.0
+        self._inner_step, inner.step = inner.step, self.inner_step
+        self._step, outer.step = outer.step, self.step
+        self._reset, outer.reset = outer.reset, self.reset
+
+    def inner_step(self, action: Any) -> Any:
+        result = self._inner_step(action)
+        self._returns = self._returns + _flat(result[1])
+        return result
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self._reset(**arguments)
+        chosen = (arguments.get("options") or {}).get("reset_mask")
+        self._returns = 0.0 if chosen is None else self._returns * ~np.asarray(chosen)
+        return result
+
+    def step(self, action: Any) -> Any:
+        *results, terminated, truncated, info = self._step(action)
+        ended = (_flat(terminated) != 0) | (_flat(truncated) != 0)
+        if ended if isinstance(ended, bool) else ended.any():
+            info = _with_returns(info, self._returns)
+            self._returns = self._returns * (ended == 0)
+        return *results, terminated, truncated, info
+
+
+class _AgentReturns:
+    """Follows a PettingZoo env. Either layer may be parallel or turn-based, since wrappers convert between the two."""
+
+    def __init__(self, outer: Any, inner: Any) -> None:
+        self._outer, self._inner, self._returns = outer, inner, defaultdict[Any, Any](float)
+        self._inner_step, inner.step = inner.step, self.inner_step
+        self._reset, outer.reset = outer.reset, self.reset
+        if hasattr(outer, "last"):
+            self._last, outer.last = outer.last, self.last
+        else:
+            self._step, outer.step = outer.step, self.step
+
+    def inner_step(self, action: Any) -> Any:
+        result = self._inner_step(action)
+        for agent, reward in (self._inner.rewards if result is None else result[1]).items():
+            self._returns[agent] = self._returns[agent] + _flat(reward)
+        return result
+
+    def reset(self, **arguments: Any) -> Any:
+        self._returns.clear()
+        return self._reset(**arguments)
+
+    def last(self, *arguments: Any, **keywords: Any) -> Any:
+        *results, terminated, truncated, info = self._last(*arguments, **keywords)
+        if terminated or truncated:
+            info = _with_returns(info, self._returns.pop(self._outer.agent_selection, 0.0))
+        return *results, terminated, truncated, info
+
+    def step(self, actions: Any) -> Any:
+        before = list(self._outer.agents)
+        *results, terminations, truncations, infos = self._step(actions)
+        for agent in before:
+            if terminations.get(agent) or truncations.get(agent) or agent not in self._outer.agents:
+                infos = {**infos, agent: _with_returns(infos.get(agent, {}), self._returns.pop(agent, 0.0))}
+        return *results, terminations, truncations, infos
+
+
+def _flat(values: Any) -> Any:
+    values = np.asarray(values) if isinstance(values, list | tuple) else values
+    return values.reshape(-1) if getattr(values, "ndim", 0) > 1 else values
+
+
+def _with_returns(info: Any, returns: Any) -> Any:
+    """Return a copy of one info, or of a list of them, with the returns. Those of a deeper layer stay."""
+    if not isinstance(info, Mapping):
+        return [_with_returns(each or {}, own) for each, own in zip(info, returns, strict=True)]
+    if info.get("final_info") is not None:
+        return {**info, "final_info": _with_returns(info["final_info"], returns)}
+    return {OWN_RETURN: returns, **info}
+
+
+@dataclass(frozen=True)
+class NamedWrapper:
+    """A wrapper's name and arguments. Parsing one imports and runs nothing."""
+
+    text: str
+    module: str  # empty for one of Gymnasium's
+    name: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> "NamedWrapper":
+        """Read `Name`, `module:Name` or `module.Name`, which may be followed by literal arguments in brackets."""
+        try:
+            match: Any = _FORM.fullmatch(text)
+            call: Any = ast.parse(f"wrapper{match['call'] or '()'}", mode="eval").body
+            if not isinstance(call.func, ast.Name) or not all(each.arg for each in call.keywords):
+                raise ValueError(text)
+            arguments = tuple(map(ast.literal_eval, call.args))
+            keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+        except (AttributeError, SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+            raise UsageError(
+                f"--env_wrappers has {text!r:.100}. Write each as Name or module:Name, with any arguments in brackets "
+                "as numbers, quoted text or lists: 'FrameStackObservation(stack_size=4)'."
+            ) from None
+        module = "" if match["module"] in (None, "gymnasium.wrappers") else match["module"]
+        return cls(text, module, match["name"], arguments, keywords)
+
+    def find(self, in_module: Any = None) -> Callable[..., Any]:
+        """Look the wrapper up in its imported module, or else among Gymnasium's."""
+        names = dir(in_module) if in_module else [name for name in gym.wrappers.__all__ if name[0].isupper()]
+        if self.name not in names:
+            otherwise = "Name one of gymnasium.wrappers, or one of your own as module:Name."
+            raise UsageError(f"Unknown wrapper {self.name!r}. {did_you_mean(self.name, names, otherwise)}")
+        try:
+            return getattr(in_module or gym.wrappers, self.name)
+        except (ImportError, gym.error.DependencyNotInstalled) as error:
+            raise UsageError(f"The wrapper {self.name} needs a package that is missing: {error}") from None
+
+
+def make_wrapped(
+    make_env: Callable[[], Any],
+    wrappers: Sequence[tuple[NamedWrapper, Callable[..., Any]]],
+    normalizing_flags: Collection[str] | None,
+) -> Any:
+    """Make an env, wrap it with the first wrapper innermost, and pass it through `adapted`."""
+    env = _resetting_itself(make_env())
+    if any(apply is gym.wrappers.TimeLimit for _, apply in wrappers):
+        env = _without_time_limit(env)
+    own = env if any(wrapper.module for wrapper, _ in wrappers) else None  # such a wrapper may change the rewards
+    for wrapper, apply in wrappers:
+        try:
+            if not (wrapper.module or isinstance(env, gym.Env)):
+                raise TypeError("it wraps a single Gymnasium env")
+            env = apply(env, *wrapper.arguments, **wrapper.keywords)
+        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:  # how wrappers refuse
+            getattr(env, "close", lambda: None)()
+            cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+            raise UsageError(
+                f"The wrapper {wrapper.text} does not fit this env: {cause}. Change --env_wrappers."
+            ) from None
+    try:
+        return adapted(env, normalizing_flags, own)
+    except UsageError:
+        env.close()
+        raise
+
+
+def _resetting_itself(env: Any) -> Any:
+    """Put an env of ManiSkill's, which is a batch that never resets a copy, in that library's wrapper that does."""
+    library = sys.modules.get("mani_skill.envs.sapien_env")
+    if not (library and isinstance(env, gym.Env) and isinstance(env.unwrapped, library.BaseEnv)):
+        return env
+    wrappers = importlib.import_module("mani_skill.vector.wrappers.gymnasium")
+    is_single = any(type(layer).__name__ == "CPUGymWrapper" for layer in chain_of(env))
+    return env if is_single else wrappers.ManiSkillVectorEnv(env)
+
+
+def _without_time_limit(env: Any) -> Any:
+    """Remove an env's own TimeLimit, which would cut a longer one short."""
+    chain = [layer for layer in chain_of(env) if type(layer) is not gym.wrappers.TimeLimit]
+    for outer, inner in itertools.pairwise(chain):
+        outer.env = inner
+    return chain[0]

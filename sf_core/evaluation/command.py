@@ -8,31 +8,28 @@ from typing import NamedTuple
 
 import torch
 
-from sf_core.config.playback import EvalConfig
-from sf_core.config.resolve import TYPED_KEY
-from sf_core.envs.episodes import Episode
+from sf_core.config.commands import EvalConfig
+from sf_core.envs.infos import Episode
 from sf_core.envs.registry import GYMNASIUM
 from sf_core.envs.seeds import seed_or_random
-from sf_core.evaluation.wiring import wire_evaluation
-from sf_core.evaluation.worker import Evaluated, EvaluationSetup
-from sf_core.experiment.players import Players, load_players
-from sf_core.experiment.scores import IF_ENDLESS, Score, average_line, interval_line, player_lines, score_of, write_csv
-from sf_core.experiment.settings import Settings
+from sf_core.evaluation.players import Players, load_players
+from sf_core.evaluation.scores import IF_ENDLESS, Score, average_line, interval_line, player_lines, score_of, write_csv
+from sf_core.evaluation.worker import Evaluated, EvaluationSetup, wire_evaluation
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.event_loop import Timer
 from sf_core.processes.hosts import Host, open_host
-from sf_core.processes.messages import Report
-from sf_core.processes.process_id import ProcessId
-from sf_core.processes.resources import require_descriptors
+from sf_core.processes.machine import Cpus, require_descriptors
+from sf_core.processes.messages import ProcessId, Report
 from sf_core.processes.supervisor import supervise
-from sf_core.processes.timing import Timer
+from sf_core.settings.loading import Settings
+from sf_core.settings.resolve import TYPED_KEY
 from sf_core.stopping import Interrupted, StopSignals
 from sf_core.training.job import UserCode
 from sf_core.workers.env_probe import EnvProbe
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.workers.messages import ModelFactory
 
 log = logging.getLogger(__name__)
 

@@ -1,22 +1,22 @@
-"""The worker that scores snapshots of the weights. It shares no queue and no random numbers with training."""
+"""The workers that score weights. They share no queue and no random numbers with training."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
-from sf_core.envs.episodes import Episode
-from sf_core.envs.seeds import own_randomness
+from sf_core.envs.family import EnvContext
+from sf_core.envs.infos import Episode
+from sf_core.envs.seeds import derive_seeds, own_randomness
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError
+from sf_core.evaluation.episodes import Evaluation, PlayerAssignment, share_out
 from sf_core.learning.weights import SharedWeights
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
-from sf_core.processes.messages import Report
-from sf_core.processes.worker import Loop, Worker
-from sf_core.sampling.evaluation import Evaluation, PlayerAssignment
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.processes.event_loop import EventLoop, Loop, Worker
+from sf_core.processes.messages import ProcessId, Report, Role
+from sf_core.workers.messages import ModelFactory
 
 STEPS_PER_TURN = 16
 
@@ -120,3 +120,33 @@ class EvaluationWorker(Worker):
             self._envs.restart()
         setup = self._setup
         return Evaluation(self._envs, self._models, self._quotas, setup.deterministic, self._seed, setup.assignment)
+
+
+def wire_evaluation(
+    setup: EvaluationSetup,
+    snapshots: Sequence[SharedWeights],
+    episodes: int,
+    workers: int,
+    most_envs: int,
+    seed: int,
+    event_loop: Callable[[ProcessId], EventLoop] = EventLoop,
+    policy: int = 0,
+    first: tuple[int, int] = (0, 0),
+) -> list[EventLoop]:
+    """Make evaluators that play `episodes` between them, on up to `most_envs` each, and return their loops.
+
+    `first` has the first worker's index and the first env's, which come after those of training.
+    """
+    event_loops, games = [], setup.spec.games
+    for worker, share in enumerate(share_out(episodes, workers)):
+        count = math.ceil(min(share, most_envs) / games)
+        own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
+        envs = [
+            EnvContext(
+                first[0] + worker, index, first[1] + worker * most_envs + index, seeds[index], device=setup.env_device
+            )
+            for index in range(count)
+        ]
+        event_loops.append(home := event_loop(ProcessId(Role.EVALUATOR, policy + worker)))
+        EvaluationWorker(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
+    return event_loops

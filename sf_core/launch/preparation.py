@@ -5,56 +5,67 @@ import hashlib
 import logging
 import pickle
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from sf_core.compiling.compiler import Compiler
 from sf_core.config.algorithms import PPO, SAC
 from sf_core.config.sections import Config
-from sf_core.distributed.consistency import agree, check_distinct_gpus, check_supported_across_ranks, ranks_on_this_host
 from sf_core.distributed.rendezvous import Rendezvous
-from sf_core.envs.comparison import check_meanings
+from sf_core.distributed.sync import agree, check_distinct_gpus, check_supported_across_ranks, ranks_on_this_host
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.probe import check_text_is_constant
 from sf_core.envs.registry import GYMNASIUM, family_of
 from sf_core.envs.seeds import restoring_torch_generator, seed_or_random
-from sf_core.envs.spec import EnvSpec
+from sf_core.envs.spec import EnvSpec, check_meanings
 from sf_core.errors import UsageError
+from sf_core.evaluation.players import env_to_play
 from sf_core.evaluation.worker import EvaluationSetup
-from sf_core.experiment.agent import env_to_play
-from sf_core.experiment.checkpoint_format import CheckpointFormat
-from sf_core.experiment.identity import identity_of, saved_identity
-from sf_core.experiment.resuming import check_code, check_flags
-from sf_core.experiment.settings import Settings
-from sf_core.experiment.starting_point import StartingPoint, find_starting_point
-from sf_core.imitation.loading import load_demonstrations
-from sf_core.launch.compiled_work import with_compilation
-from sf_core.launch.features import Features
-from sf_core.launch.ppo_plan import PPOPlan
-from sf_core.launch.unused_flags import refuse_unused_flags
-from sf_core.launch.validation import check_enough_envs, validate_config
+from sf_core.imitation.data import load_demonstrations
+from sf_core.launch.checks import check_enough_envs, refuse_unused_flags, validate_config
+from sf_core.launch.wiring import Features
+from sf_core.learning.batcher import Batcher
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, limited_to, usable_gpus
+from sf_core.models.ranks import ALONE
+from sf_core.ppo.plan import PPOPlan
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
-from sf_core.processes.cpus import Cpus
-from sf_core.processes.resources import require_descriptors, require_memory
+from sf_core.processes.machine import Cpus, require_descriptors, require_memory
+from sf_core.processes.spawning import share_jax
 from sf_core.sac.plan import SACPlan
-from sf_core.sampling.policy_mapping import PolicyMapping, make_policy_mapping
-from sf_core.sampling.rollout_buffers import are_mixed, trajectory_shapes
+from sf_core.sampling.actor import Actor
+from sf_core.sampling.matchmaker import PolicyMapping, make_policy_mapping
+from sf_core.sampling.rollout_buffers import RolloutBuffers, are_mixed, trajectory_shapes
 from sf_core.sampling.shared_arrays import size_of
+from sf_core.settings.identity import check_code, check_flags, identity_of, saved_identity
+from sf_core.settings.loading import Settings
 from sf_core.stopping import StopSignals
+from sf_core.storage.checkpoint_format import CheckpointFormat
+from sf_core.storage.starting_point import StartingPoint, find_starting_point
 from sf_core.training.algorithm_plan import AlgorithmPlan
+from sf_core.training.compilation import ACTING, LEARNING, Work, compile_work
 from sf_core.training.job import Job, PolicyJob, UserCode
-from sf_core.training.layout import Layout, plan_layout
-from sf_core.training.placement import gains_from_gpu, gpus_of_rank, named_inference_gpus, place
-from sf_core.workers.env_calls import SHAPING, restored_calls
+from sf_core.training.layout import (
+    LEAST_GPU_WORK,
+    Layout,
+    gains_from_gpu,
+    gpus_of_rank,
+    named_inference_gpus,
+    place,
+    plan_layout,
+)
 from sf_core.workers.env_probe import EnvProbe
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.workers.messages import SHAPING, ModelFactory, restored_calls
 
 log = logging.getLogger(__name__)
 
+
 ALGORITHMS: dict[str, AlgorithmPlan] = {PPO: PPOPlan(), SAC: SACPlan()}
 SORTED_ROLLOUTS = 4  # what a learner holds for each agent when buffers are mixed: two, with final observations
+
+BUSY_LEARNER = 0.25  # optimiser steps for each step of an env, from which sampling leaves a CPU nearly idle
 
 
 class Plan(NamedTuple):
@@ -316,3 +327,46 @@ def _check_resources(
     per_learner = batch.trajectories + SORTED_ROLLOUTS * columns * mixed
     count = layout.buffers_per_group * columns + len(factories) * per_learner
     require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, batch.rollout, count)))
+
+
+def with_compilation(job: Job, wanted_threads: int | None, usable_cpus: int, env_probe: EnvProbe) -> Job:
+    """Build a learner and an actor for each kind of agent, only to trace them, and add the result to the job."""
+    config, layout, policy_of_kind = job.config, job.layout, {kind: each for each, kind in enumerate(job.mapping.kinds)}
+    models = [job.policies[policy].learner_model.template for policy in policy_of_kind.values()]
+
+    def one_buffer() -> RolloutBuffers:
+        sizes = models[0].state_size, config.batch.rollout, layout.envs_per_group * job.spec.num_agents, 1, 1
+        return RolloutBuffers(job.spec, *sizes, has_values=job.algorithm.reads_values(config))
+
+    def act(compiler: Compiler) -> None:
+        for kind, policy in policy_of_kind.items():
+            Actor(job.policies[policy].actor_models[0].build(), one_buffer(), CPU, kind=kind, compiler=compiler)
+
+    def learn(compiler: Compiler) -> None:
+        for kind, policy in policy_of_kind.items():
+            make_algorithm = job.algorithm.factory(job.learner_terms(policy, seed=0)._replace(demonstrations=()))
+            algorithm = make_algorithm(job.policies[policy].learner_model.build(), ranks=ALONE, compiler=compiler)
+            algorithm.env_steps = job.policies[policy].start.env_steps
+            algorithm.prepare(Batcher(one_buffer(), job.batch.trajectories, CPU, kind=kind).empty_batch())
+
+    first, obstacle = job.policies[0], "several ranks sum its gradients" if job.rank.size > 1 else ""
+    works = {
+        ACTING: Work(models, first.actor_models[0].device.type == "cpu", act),
+        LEARNING: Work(models, first.learner_model.device.type == "cpu", learn, obstacle),
+    }
+    frames = max(config.run.train_for_env_steps - policy.start.env_steps for policy in job.policies)
+    rate = job.algorithm.optimizer_steps_per_step(config)
+    steps = frames / job.frames_per_step * rate
+    # An env that uses JAX must be the first to import it, since it may set JAX's variables beforehand.
+    on_start = bool if config.layout.serial_mode or any(each.imports_jax for each in env_probe.found) else share_jax
+    wanted = config.layout.compile if frames > 0 else "auto"
+    compilation = compile_work(wanted, works, steps, env_probe.signals.interrupt_if_received, on_start)
+    # A busy learner gets another thread for each step's worth of work that would justify a GPU.
+    more_threads = job.algorithm.work_per_step(config, models[0]) // LEAST_GPU_WORK if rate >= BUSY_LEARNER else 0
+    is_compiled = not compilation.reasons[LEARNING]
+    if is_compiled or (more_threads and works[LEARNING].on_cpu and not job.spec.has_images):
+        is_bottleneck = rate >= BUSY_LEARNER or models[0].state_size > 0
+        spare_cpus = max(0, usable_cpus - len(job.policies))
+        threads = wanted_threads or 1 + min(max(more_threads, is_bottleneck), spare_cpus)
+        layout = replace(layout, learner_threads=threads, most_learner_threads=threads)
+    return replace(job, compilation=compilation, layout=layout)

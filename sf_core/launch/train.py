@@ -1,5 +1,6 @@
 """One training run, from its settings to its last line."""
 
+import contextlib
 import dataclasses
 import gc
 import logging
@@ -12,38 +13,73 @@ from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.envs.signature import short_hash
-from sf_core.errors import RunError
-from sf_core.experiment.checkpoints import CheckpointStore
-from sf_core.experiment.locks import FolderInUse
-from sf_core.experiment.logs import log_to_file, only_warnings
-from sf_core.experiment.resuming import changes_the_env, check_finished_run, close_stage
-from sf_core.experiment.settings import Settings
-from sf_core.experiment.sharing import shared_settings
-from sf_core.experiment.starting_point import starting_point_for_restart
-from sf_core.experiment.summaries import CurveReader, Summaries, SummaryWriter
-from sf_core.experiment.wandb_summaries import wandb_summaries
-from sf_core.extras import require_extra
-from sf_core.launch.banner import log_banner
-from sf_core.launch.features import Features
-from sf_core.launch.outcome import log_outcome, log_scores, result_of
+from sf_core.errors import RunError, require_extra
+from sf_core.files import FolderInUse, locked
+from sf_core.launch.outcome import log_outcome, log_scores, result_of, score_agent
 from sf_core.launch.preparation import prepare_job
-from sf_core.launch.scoring import score_agent
-from sf_core.launch.wiring import make_transport
+from sf_core.launch.wiring import Features, make_transport
 from sf_core.models.custom import Custom
 from sf_core.models.devices import limited_to
-from sf_core.processes.cpus import claiming
+from sf_core.monitor.banner import log_banner
+from sf_core.processes.event_loop import Timer
 from sf_core.processes.hosts import open_host
-from sf_core.processes.restarts import RestartRun
+from sf_core.processes.machine import claiming
+from sf_core.processes.supervisor import RestartRun
+from sf_core.results import TrainResult
+from sf_core.settings.identity import changes_the_env, check_finished_run, close_stage
+from sf_core.settings.loading import Settings
+from sf_core.settings.sharing import shared_settings
 from sf_core.stopping import StopSignals
-from sf_core.training.config_keeper import ConfigKeeper
+from sf_core.storage.checkpoints import CheckpointStore
+from sf_core.storage.logs import log_to_file, only_warnings
+from sf_core.storage.starting_point import starting_point_for_restart
+from sf_core.storage.summaries import CurveReader, Summaries, SummaryWriter
+from sf_core.storage.wandb import wandb_summaries
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.progress import Progress
-from sf_core.training.records import saved_episodes
-from sf_core.training.result import TrainResult
-from sf_core.training.runner import Runner
+from sf_core.training.runner import Runner, RunnerListener, saved_episodes
 from sf_core.workers.messages import Sampled
 
 log = logging.getLogger(__name__)
+
+
+CHECK_SECONDS = 0.1
+
+
+class ConfigKeeper(RunnerListener):
+    """Locks the folder again and writes the config there, once a learner's next checkpoint has brought it back.
+
+    If another run has taken its name meanwhile, both go to a folder beside it.
+    """
+
+    def __init__(self, settings: Settings, locks: contextlib.ExitStack) -> None:
+        self._settings, self._locks, self._folder = settings, locks, settings.folder
+        self._timer = Timer(CHECK_SECONDS, self._restore_if_lost)
+        self._stamp: int | None = None  # of the config when it was last found to be ours
+
+    def on_tick(self) -> None:
+        self._timer.tick()
+
+    def on_end(self, error: BaseException | None) -> None:
+        self._restore_if_lost()
+
+    def _restore_if_lost(self) -> None:
+        settings = self._settings
+        with contextlib.suppress(FileNotFoundError):
+            if (stamp := self._folder.config.stat().st_mtime_ns) == self._stamp:
+                return
+            self._stamp = stamp
+        self._folder = settings.folder.home_of(settings.run_id)
+        if self._folder.config.exists() or not self._folder.has_checkpoints:
+            return
+        with contextlib.suppress(FolderInUse):  # by this run, if the config alone was deleted
+            self._locks.enter_context(locked(self._folder.lock, "trainer"))
+        self._folder.write_config(dataclasses.replace(settings, folder=self._folder).to_save())
+        log.warning(
+            "%s was deleted or moved during the run. Its config.json and checkpoints are now written to %s, but the "
+            "log and the curves are not.",
+            *(settings.folder.path, self._folder.path),
+        )
 
 
 def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:

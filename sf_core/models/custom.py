@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sf_core.compiling.loops import scan
-from sf_core.compiling.tracing import TRACER, CompileError
+from sf_core.compiling.tracing import TRACER, CompileError, scan
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.models.cores import Core
 from sf_core.models.encoders import Encoder
-from sf_core.models.inputs import Inputs, input_shapes
 from sf_core.models.network import Network, NetworkOutput
+from sf_core.models.normalizers import Inputs, input_shapes
 
 log = logging.getLogger(__name__)
 

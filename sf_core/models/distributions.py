@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.envs.actions import ActionPart
 from sf_core.models.layers import concatenate
+from sf_core.models.ranks import ALONE, Ranks
 
 MASKED_LOGIT = -1e9  # gives a probability of exactly zero, and nothing becomes NaN
 LOG_STDDEV_LIMIT = math.log(1e4)

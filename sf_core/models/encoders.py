@@ -1,15 +1,84 @@
 """Encoders, which map a batch of observations to features. Each observation field gets its own."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.observations import ObservationField
-from sf_core.models.convnets import build_convnet
-from sf_core.models.inputs import Inputs
-from sf_core.models.layers import concatenate, mlp
+from sf_core.models.layers import Activation, FirstConv2d, concatenate, mlp
+from sf_core.models.normalizers import Inputs
+
+PLAIN_CONVNETS = {  # (channels, kernel, stride, padding) of each layer
+    "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
+    "convnet_impala": ((16, 8, 4, 0), (32, 4, 2, 0)),
+    "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
+    "convnet_tiny": ((16, 4, 4, 0), (32, 2, 2, 0)),  # it reads every pixel if the sides are multiples of 8
+}
+RESNET_CHANNELS = (16, 32, 32)
+SMALL_SIDE = 8  # the small convnet halves an image only while it is larger than this
 
 MEASUREMENTS_KEY = "measurements"
+
+
+class Convnet(NamedTuple):
+    """Convolutional layers, the size of their flattened output, and a name to show the user."""
+
+    layers: nn.Sequential
+    out_size: int
+    name: str
+
+
+class ResidualBlock(nn.Module):
+    """IMPALA's residual block: two 3x3 convolutions and a skip connection."""
+
+    def __init__(self, channels: int, nonlinearity: str) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            Activation(nonlinearity),
+            nn.Conv2d(channels, channels, 3, padding=1),
+            Activation(nonlinearity),
+            nn.Conv2d(channels, channels, 3, padding=1),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+def build_convnet(name: str, shape: tuple[int, ...], nonlinearity: str) -> Convnet:
+    """Build the named convnet for images of `shape`, [height, width, channels], or a smaller one for tiny images."""
+    if name == "resnet_impala":
+        return Convnet(*_resnet(shape, nonlinearity), name)
+    layers, size = _plain(PLAIN_CONVNETS[name], shape, nonlinearity)
+    if size:
+        return Convnet(layers, size, name)
+    strides = [2 if max(shape[:2]) > SMALL_SIDE * factor else 1 for factor in (2, 1)]
+    small = ((16, 3, strides[0], 1), (32, 3, strides[1], 1))
+    return Convnet(*_plain(small, shape, nonlinearity), f"two 3x3 convolutions (it is too small for {name})")
+
+
+def _plain(plan: tuple[tuple[int, ...], ...], shape: tuple[int, ...], nonlinearity: str) -> tuple[nn.Sequential, int]:
+    """Build a stack of convolutions and return it with its output size, which is zero if the image is too small."""
+    height, width, channels = shape
+    layers = nn.Sequential()
+    for out_channels, kernel, stride, padding in plan:
+        kind = nn.Conv2d if layers else FirstConv2d
+        layers.extend([kind(channels, out_channels, kernel, stride, padding), Activation(nonlinearity, in_place=True)])
+        height, width = (max(0, (side + 2 * padding - kernel) // stride + 1) for side in (height, width))
+        channels = out_channels
+    return layers, height * width * channels
+
+
+def _resnet(shape: tuple[int, ...], nonlinearity: str) -> tuple[nn.Sequential, int]:
+    """IMPALA's deep network (Espeholt et al. 2018)."""
+    height, width, channels = shape
+    layers = nn.Sequential()
+    for out_channels in RESNET_CHANNELS:
+        layers.extend([nn.Conv2d(channels, out_channels, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)])
+        layers.extend(ResidualBlock(out_channels, nonlinearity) for _ in range(2))
+        height, width, channels = (height + 1) // 2, (width + 1) // 2, out_channels
+    return layers.append(Activation(nonlinearity)), height * width * channels
 
 
 class Encoder(nn.Module):

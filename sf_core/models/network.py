@@ -12,8 +12,8 @@ from sf_core.envs.actions import ActionLayout
 from sf_core.envs.observations import ObservationField
 from sf_core.models.cores import Core
 from sf_core.models.encoders import Encoder, JoinedEncoder
-from sf_core.models.inputs import Inputs
 from sf_core.models.layers import concatenate, mlp
+from sf_core.models.normalizers import Inputs
 
 
 class NetworkOutput(NamedTuple):

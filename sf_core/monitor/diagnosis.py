@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import fmean, median, variance
 
 from sf_core.training.job import Job
-from sf_core.training.listener import RunnerListener
 from sf_core.training.progress import Progress
+from sf_core.training.runner import RunnerListener
 from sf_core.workers.messages import Updated
 
 log = logging.getLogger(__name__)

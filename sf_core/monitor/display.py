@@ -1,29 +1,31 @@
-"""Showing progress: a live panel on a terminal, and plain lines everywhere else and in the log."""
+"""Showing progress: a live panel on a terminal, plain lines elsewhere and in the log, or one bar."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from statistics import fmean
 
 from rich.console import Console
 from rich.live import Live
-from rich.progress_bar import ProgressBar
+from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
 from rich.text import Text
 
 from sf_core.config.sections import NO_BUDGET
-from sf_core.envs.episodes import SUCCESS
-from sf_core.processes.messages import Heartbeat, Report
-from sf_core.processes.process_id import ProcessId
-from sf_core.processes.timing import Timer
-from sf_core.training.listener import RunnerListener
+from sf_core.envs.infos import SUCCESS
+from sf_core.processes.event_loop import Timer
+from sf_core.processes.messages import Heartbeat, ProcessId, Report
 from sf_core.training.progress import SPEED_WINDOWS, Progress
+from sf_core.training.runner import RunnerListener
 
 log = logging.getLogger(__name__)
 
 
 REDRAW_SECONDS = 0.5
 LOG_LINE_SECONDS = 5.0
+
+BAR_WIDTH, LINE_WIDTH = 20, 79
 
 
 class Display(RunnerListener):
@@ -68,7 +70,7 @@ class Display(RunnerListener):
             table.add_column(style="dim", no_wrap=True)
             table.add_column(overflow="fold")
             if self._progress[0].has_an_end:
-                table.add_row(f"{done:.0%} done", ProgressBar(1.0, done, width=44))
+                table.add_row(f"{done:.0%} done", Bar(1.0, done, width=44))
             for label, text in self._readings().items():
                 table.add_row(label, Text(text))
             self._live.update(table, refresh=True)
@@ -112,3 +114,26 @@ class Display(RunnerListener):
 def _each(values: Sequence[float | None], form: str) -> str:
     known = any(value is not None for value in values)
     return " / ".join("-" if value is None else format(value, form) for value in values) if known else ""
+
+
+class ProgressBar(RunnerListener):
+    """Draws the share of the budget that is spent, with policy 0's frames and reward, on standard error."""
+
+    def __init__(self, progress: Sequence[Progress]) -> None:
+        self._progress, self._timer = progress, Timer(REDRAW_SECONDS, self._draw)
+
+    def on_tick(self) -> None:
+        self._timer.tick()
+
+    def on_end(self, error: BaseException | None) -> None:
+        self._draw(end="\n")
+
+    def _draw(self, end: str = "") -> None:
+        first, done = self._progress[0], fmean(own.share_done() for own in self._progress)
+        parts = [f"{first.env_steps:,} frames"]
+        if (reward := first.mean("reward")) is not None:
+            parts.append(f"reward {reward:.2f}")
+        if first.has_an_end and (left := first.seconds_left()):
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        bar = f"{done:4.0%} [{'#' * int(done * BAR_WIDTH):.<{BAR_WIDTH}}] " * first.has_an_end
+        print(f"\r{bar + ', '.join(parts):<{LINE_WIDTH}}", end=end, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Where a run's time went, and which stage holds it back."""
+"""Where a run's time went, which stage holds it back, and which flags would speed that up."""
 
 import logging
 import time
@@ -6,19 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from sf_core.processes.messages import Finished, Heartbeat, Report
-from sf_core.processes.process_id import ProcessId
-from sf_core.processes.restarts import RestartRun
-from sf_core.processes.timing import ACTING, LEARNING, STARTING, STEPPING, SYNCING, WAITING, YIELDING
+from sf_core.processes.event_loop import ACTING, LEARNING, STARTING, STEPPING, SYNCING, WAITING, YIELDING
+from sf_core.processes.messages import Finished, Heartbeat, ProcessId, Report
+from sf_core.processes.supervisor import RestartRun
 from sf_core.stopping import StopSignals
-from sf_core.training.listener import RunnerListener
+from sf_core.training.job import Job
+from sf_core.training.runner import RunnerListener
 
 log = logging.getLogger(__name__)
+
 
 Times = Mapping[str, Mapping[str, float]]  # seconds, by process and activity
 
 WAITED_FOR = {WAITING: "the hand-overs between processes", SYNCING: "a slower rank"}
 BUSY = 0.3  # a stage that fills less of its processes' time than this is not what they wait for
+
+WIDE_GROUP = 64  # agents, beyond which a wider group spreads the cost of a pass no further
 
 
 class TimeReport(RunnerListener):
@@ -82,3 +85,46 @@ def busiest_stage(times: Times) -> str | None:
         return SYNCING
     stage = max(stages, key=lambda stage: fmean(stages[stage]))
     return stage if fmean(stages[stage]) >= BUSY else WAITING
+
+
+def bottleneck_advice(job: Job) -> dict[str, str]:
+    """Return a sentence of advice for each stage."""
+    options = {
+        WAITING: ["raise --num_envs_per_worker"],
+        SYNCING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
+        STEPPING: _for_envs(job),
+        ACTING: _for_acting(job),
+        LEARNING: [*job.algorithm.advice_for_learning(job.config), _smaller_model(job)],
+    }
+    texts = {stage: ", or ".join(own) for stage, own in options.items()}
+    return {stage: text[0].upper() + text[1:] for stage, text in texts.items()}
+
+
+def _for_envs(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if job.config.layout.serial_mode:
+        yield "leave out --serial_mode"
+    elif layout.num_workers < layout.sampling_cpus:
+        yield f"raise --num_workers from {layout.num_workers} to {layout.sampling_cpus}"
+    else:
+        yield f"raise --num_workers above {layout.num_workers} if the env waits rather than computes"
+    yield job.algorithm.advice_for_idle_learner()
+
+
+def _for_acting(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if layout.envs_per_group * job.spec.num_agents < WIDE_GROUP:
+        yield f"raise --num_envs_per_worker from {layout.num_envs_per_worker}"
+    if layout.inference_workers:
+        yield f"raise --policy_workers_per_policy from {layout.inference_workers}"
+    elif job.policies[0].learner_model.device.type == "cuda":
+        yield "use --inference=worker"
+    yield _smaller_model(job)
+
+
+def _smaller_model(job: Job) -> str:
+    if job.policies[0].learner_model.custom.value.for_acting().names:
+        return "make your model smaller"
+    images = job.spec.has_images
+    flags = ["encoder_conv_architecture" if images else "encoder_mlp_layers", *["rnn_size"] * job.config.model.use_rnn]
+    return f"start a smaller model with {' and '.join(f'--{name}' for name in flags)}"

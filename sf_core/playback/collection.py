@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import sys
 from collections.abc import Generator, Sequence
@@ -12,23 +13,24 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.config.playback import CollectConfig
+from sf_core.config.commands import CollectConfig
+from sf_core.envs.adapters import as_reward
 from sf_core.envs.batch import EnvBatch, EnvFactory
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.gymnasium_envs import for_one_env
-from sf_core.envs.leaves import parts_of
+from sf_core.envs.infos import to_numpy
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random
+from sf_core.envs.spaces import stacked
 from sf_core.envs.spec import EnvSpec
-from sf_core.envs.tensors import as_reward, to_numpy
 from sf_core.errors import UsageError
-from sf_core.experiment.agent import agent_for_env, chosen_agent
-from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.settings import Settings
+from sf_core.evaluation.episodes import Evaluation
+from sf_core.evaluation.players import agent_for_env, chosen_agent
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
-from sf_core.sampling.evaluation import Evaluation
+from sf_core.settings.loading import Settings
+from sf_core.storage.checkpoints import open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,14 @@ def _batches(
                     predictions.append(playing.log_probs_and_values())
             kinds = spec.observation_space, spec.action_space, None, spec.observation_space, None, None
             columns = zip(kinds, zip(*steps, strict=True), strict=True)
-            arrays = [_stacked(space, values, (wanted.rollout, envs.width)) for space, values in columns]
+            as_array = functools.partial(_as_array, (wanted.rollout, envs.width))
+            arrays = [stacked(space, values, as_array) for space, values in columns]
             steps.clear()
             yield Transitions(*arrays, *np.stack(predictions, 1))
 
 
-def _stacked(space: spaces.Space | None, values: Sequence[Any], leading: tuple[int, int]) -> Any:
-    """Stack values of `space` into arrays [*leading, ...], nested as the space is."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = {name: _stacked(part, [value[name] for value in values], leading) for name, part in parts_of(space)}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+def _as_array(leading: tuple[int, int], space: spaces.Space | None, values: Sequence[Any]) -> np.ndarray:
+    """Stack the values of a space that is not nested into an array [*leading, ...]."""
     is_object = isinstance(space, spaces.Text | spaces.OneOf)
     array = np.fromiter(values, object) if is_object else np.array(values, getattr(space, "dtype", None))
     return array.reshape(*leading, *array.shape[1:])

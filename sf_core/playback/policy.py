@@ -12,24 +12,22 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from sf_core.config.commands import PlayingConfig
 from sf_core.config.flags import build_section
-from sf_core.config.playback import PlayingConfig
 from sf_core.config.sections import LocationConfig
-from sf_core.envs.keys import ObservationKeys, parts_by_key
-from sf_core.envs.leaves import parts_of
-from sf_core.envs.observations import MASK_KEY
+from sf_core.envs.infos import to_numpy
 from sf_core.envs.probe import batch_shape_of, check_observation
 from sf_core.envs.seeds import seed_or_random
+from sf_core.envs.spaces import MASK_KEY, ObservationKeys, parts_by_key, stacked
 from sf_core.envs.spec import EnvSpec
-from sf_core.envs.tensors import to_numpy
 from sf_core.errors import EnvFault, UsageError
-from sf_core.experiment.agent import chosen_agent, load_agent, saved_model
-from sf_core.experiment.checkpoint_file import open_checkpoint
-from sf_core.experiment.config_file import location_of
-from sf_core.experiment.folder import RunFolder
+from sf_core.evaluation.players import chosen_agent, load_agent, saved_model
 from sf_core.models.actor_critic import ActorCritic, Decision
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
+from sf_core.settings.config_file import location_of
+from sf_core.storage.checkpoints import open_checkpoint
+from sf_core.storage.folder import RunFolder
 
 WHOLE_RESULT = "This is all that reset or step returned. Pass the observation alone: `obs, info = env.reset()`."
 
@@ -121,7 +119,9 @@ def _gathered(spec: EnvSpec, obs: Any) -> Any:
     """Convert tensors to arrays, and a list of nested observations to the form that a vector env gives."""
     obs = to_numpy(obs)
     is_list = isinstance(obs, list) and obs and all(isinstance(each, Mapping | tuple) for each in obs)
-    return _stacked(spec.observation_space, obs) if is_list and not _is_single(spec, obs) else obs
+    if not is_list or _is_single(spec, obs):
+        return obs
+    return stacked(spec.observation_space, obs, lambda space, values: values)
 
 
 def _is_single(spec: EnvSpec, obs: Any) -> bool:
@@ -130,16 +130,6 @@ def _is_single(spec: EnvSpec, obs: Any) -> bool:
         check_observation(spec, obs, (), "", strict=False)
         return len(obs) == len(getattr(spec.observation_space, "spaces", obs))
     return False
-
-
-def _stacked(space: spaces.Space, each: list[Any]) -> Any:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return each
-    parts = {}
-    for name, part in parts_of(space):
-        with contextlib.suppress(LookupError, TypeError):  # the check that follows names a missing part
-            parts[name] = _stacked(part, [obs[name] for obs in each])
-    return parts
 
 
 def open_policy(

@@ -1,4 +1,4 @@
-"""Writing frames as H.264, which browsers and the Hub can play."""
+"""Writing an env's rendered frames as H.264, which browsers and the Hub can play."""
 
 import contextlib
 import hashlib
@@ -8,20 +8,43 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import imageio_ffmpeg
 import numpy as np
 import torch
 
-from sf_core.atomic import replacing, writing_errors
 from sf_core.config.sections import Config
-from sf_core.errors import RunError
-from sf_core.experiment.trust import keyed_hash
+from sf_core.envs.infos import to_numpy
+from sf_core.errors import RunError, UsageError
+from sf_core.files import replacing, writing_errors
 from sf_core.learning.weights import bits_of
+from sf_core.settings.trust import keyed_hash
+
+CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
 SHORTEST_SIDE = 360  # smaller frames are enlarged by a whole factor
 LONGEST_SIDE = 1920  # but not beyond this
 ADVICE = "Choose another --video_name."
+
+
+def as_rgb(drawn: Any) -> np.ndarray:
+    """Convert a frame to uint8 [height, width, 3]. Floats are read as 0 to 1, or as 0 to 255 if any is larger."""
+    frame = np.asarray(to_numpy(drawn))
+    frame = frame[0] if frame.ndim == 4 and len(frame) == 1 else frame[..., None] if frame.ndim == 2 else frame
+    if frame.ndim == 3 and frame.shape[2] not in CHANNELS and len(frame) in CHANNELS:
+        frame = frame.transpose(1, 2, 0)
+    if frame.ndim != 3 or frame.shape[2] not in CHANNELS or frame.dtype.kind not in "biuf" or not frame.size:
+        found = "None" if drawn is None else f"{frame.dtype} of shape {frame.shape}"
+        raise UsageError(f"The env's render gives {found}. Return one picture, as uint8 of height x width x 3.")
+    frame = np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3))
+    if frame.dtype != np.uint8:
+        lowest, highest = frame.min(), frame.max()
+        is_share = frame.dtype.kind in "bf" and highest < 1.01
+        if not (lowest > -0.01 and highest < 256):
+            raise UsageError(f"The env's render gives values from {lowest:g} to {highest:g}. Scale them to 0 to 255.")
+        frame = np.rint(frame * (255.0 if is_share else 1.0)).clip(0, 255)
+    return np.ascontiguousarray(frame, np.uint8)
 
 
 def label_of_agent(weights: Mapping[str, torch.Tensor], config: Config) -> str:

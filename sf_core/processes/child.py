@@ -15,13 +15,11 @@ from typing import NoReturn
 from sf_core.errors import UsageError
 from sf_core.models.devices import limited_to
 from sf_core.process_state import ignoring_console_errors
-from sf_core.processes.channel import Channel
 from sf_core.processes.cloudpickled import send_script_code_by_value
-from sf_core.processes.cpus import keep_freed_memory, pin_to
 from sf_core.processes.event_loop import EventLoop
+from sf_core.processes.machine import allow_most_descriptors, keep_freed_memory, pin_to
 from sf_core.processes.messages import Failed, Logged, Report, describe_failure
-from sf_core.processes.resources import allow_most_descriptors
-from sf_core.processes.transport import Endpoint
+from sf_core.processes.sockets import Channel, Endpoint
 from sf_core.stopping import STOP_SIGNALS, handle_in_this_process
 
 ORPHAN_SECONDS = 6  # after the runner's death, for a process to save and close

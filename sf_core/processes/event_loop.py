@@ -1,28 +1,61 @@
-"""The event loop that runs one process's workers."""
+"""The event loop that runs one process's workers, their base class, and timing their work."""
 
 import math
 import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Generator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack
+from typing import Protocol
 
 import numpy as np
 
 from sf_core.errors import RunError, UsageError
-from sf_core.processes.channel import Channel
-from sf_core.processes.cpus import release_freed_memory
-from sf_core.processes.messages import Command, Connect, Connected, Finished, Heartbeat, Reporter, Stop
-from sf_core.processes.process_id import ProcessId
-from sf_core.processes.timing import STARTING, WAITING, Stopwatch
-from sf_core.processes.transport import Endpoint
-from sf_core.processes.worker import Worker
+from sf_core.processes.machine import release_freed_memory
+from sf_core.processes.messages import Command, Connect, Connected, Finished, Heartbeat, ProcessId, Reporter, Stop
+from sf_core.processes.sockets import Channel, Endpoint
 from sf_core.sampling.shared_arrays import SharedArrays
+
+# The activities that the search for a bottleneck knows. Workers time others too.
+STARTING, WAITING, YIELDING = "starting", "waiting", "lending its CPU to the learner"
+STEPPING, ACTING, LEARNING = "stepping envs", "choosing actions", "learning"
+SYNCING = "waiting for the other ranks"
 
 HEARTBEAT_SECONDS = 0.5
 IDLE_SECONDS = 0.05
 TURN_SECONDS = 0.001  # looking for signals is a system call, which would slow the steps of a fast env
 FINISHING_SECONDS = 2.0  # that long work may go on for after a stop
+
+
+class Stopwatch:
+    """Adds up wall time by activity: `with stopwatch("activity")`. Every step uses it, so it is no generator."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._running: list[tuple[str, float]] = []
+
+    def __call__(self, activity: str) -> "Stopwatch":
+        self._running.append((activity, time.perf_counter()))
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        activity, started = self._running.pop()
+        self.seconds[activity] += time.perf_counter() - started
+
+
+class Timer:
+    """Calls `action` from `tick`, once every `interval` seconds. With an interval of 0 or less, it never does."""
+
+    def __init__(self, interval: float, action: Callable[[], None]) -> None:
+        self._interval, self._action, self._fired_at = interval, action, time.monotonic()
+
+    def tick(self) -> None:
+        if 0 < self._interval <= (now := time.monotonic()) - self._fired_at:
+            self._fired_at = now
+            self._action()
 
 
 class EventLoop:
@@ -169,3 +202,70 @@ class EventLoop:
         for worker in self.workers:
             worker.on_connected({signal for signal, (receiver, _) in worker.receivers.items() if receiver == peer})
         self.report(Connected())
+
+
+class Loop(Protocol):
+    """What a worker uses of its `EventLoop`, where each member is described."""
+
+    name: str
+    restarts: int
+    peers: set[str]
+    workers: list["Worker"]
+    timed: Stopwatch
+    report: Reporter
+
+    @property
+    def busy_env(self) -> np.ndarray: ...
+
+    @property
+    def has_own_process(self) -> bool: ...
+
+    def register(self, handler: Callable[..., None]) -> int: ...
+
+    def deliver(self, peer: str, address: int, arguments: tuple[int, ...]) -> None: ...
+
+    def is_out_of_time(self) -> bool: ...
+
+
+class Worker:
+    """One part of the system, run by an event loop. It is built and connected in the runner, and started where it runs.
+
+    A signal's handler only notes that there is work, and `work` does it.
+    """
+
+    def __init__(self, event_loop: Loop) -> None:
+        self.event_loop, self.timed = event_loop, event_loop.timed
+        self.receivers: dict[str, tuple[str, int]] = {}  # by signal: the receiver's event loop, and its address there
+        self.cleanup = ExitStack()  # what `close` undoes
+        event_loop.workers.append(self)
+
+    def connect(self, signal: str, receiver: "Worker", handler: Callable[..., None]) -> None:
+        """Have `emit(signal, ...)` call `handler`, a method of `receiver`, whichever process that runs in."""
+        self.receivers[signal] = receiver.event_loop.name, receiver.event_loop.register(handler)
+        if receiver.event_loop is not self.event_loop:
+            self.event_loop.peers.add(receiver.event_loop.name)
+            receiver.event_loop.peers.add(self.event_loop.name)
+
+    def emit(self, signal: str, *arguments: int) -> None:
+        self.event_loop.deliver(*self.receivers[signal], arguments)
+
+    def start(self) -> Iterator[str]:
+        """Acquire resources, yielding a line of progress before each slow part."""
+        yield from ()
+
+    def on_connected(self, signals: Collection[str]) -> None:
+        """Repeat what is still awaited. These signals now reach a new process, which has heard no earlier one."""
+
+    def work(self) -> bool:
+        """Do a bounded piece of what is pending. Returns whether more can be done without a new signal."""
+        return False
+
+    def handle_command(self, command: Command) -> None:
+        """Carry out a command from the runner, if it is meant for this worker."""
+
+    def save_work(self) -> None:
+        """Save what must be kept. It is called when the event loop stops, even after a failure."""
+
+    def close(self) -> None:
+        """Release resources, however far `start` came."""
+        self.cleanup.close()

@@ -1,5 +1,6 @@
-"""The messages between the runner and any of its processes, over a socket that only the two of them hold."""
+"""What identifies a process, and the messages between it and the runner, over a socket that only they hold."""
 
+import enum
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,32 @@ from typing import Literal
 
 from sf_core.errors import OUT_OF_MEMORY, RankLost, RunError, UsageError, is_out_of_memory
 from sf_core.processes.cloudpickled import SentException
+
+
+class Role(enum.StrEnum):
+    """What a process does. The values are the names that the log shows."""
+
+    LEARNER = "learner"
+    ROLLOUT = "rollout worker"
+    INFERENCE = "inference worker"
+    EVALUATOR = "evaluator"
+    ENV_PROBE = "env probe"
+    TRAINER = "trainer"  # every worker, in serial mode
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """A role, and an index among the processes of that role unless it has only one."""
+
+    role: Role
+    index: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.role) if self.index is None else f"{self.role} {self.index}"
+
+
+def learner_id(policy: int, policies: int) -> ProcessId:
+    return ProcessId(Role.LEARNER, policy if policies > 1 else None)
 
 
 class Report:

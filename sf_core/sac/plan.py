@@ -10,17 +10,16 @@ from sf_core.config.flags import flags_of
 from sf_core.config.sections import BatchConfig, Config, ExplorationConfig, LossConfig
 from sf_core.envs.actions import LARGEST_BOUND
 from sf_core.envs.demonstrations import Demonstration
-from sf_core.envs.leaves import leaves
+from sf_core.envs.spaces import leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.learning.algorithm import AlgorithmFactory
+from sf_core.learning.replay_buffer import transition_dtype
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.processes.resources import free_memory
-from sf_core.sac.critics import Critics
-from sf_core.sac.replay_buffer import transition_dtype
-from sf_core.sac.sac import SAC, SACConfig
+from sf_core.processes.machine import free_memory
+from sf_core.sac.sac import SAC, Critics, SACConfig
 from sf_core.training.algorithm_plan import AlgorithmPlan, LearnerTerms
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.workers.messages import ModelFactory
 
 USE_PPO = "Use --algo=PPO."
 USED = {"gamma", "reward_sign", "reward_scale", "reward_clip", "value_bootstrap", "rollout", "batch_size"}

@@ -1,6 +1,7 @@
-"""The SAC update (Haarnoja et al. 2018), with normalised critics."""
+"""Soft Actor-Critic (Haarnoja et al. 2018), with normalised critics."""
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,35 +11,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from sf_core.algo.ranks import ALONE, Ranks
-from sf_core.algo.schedules import scheduled_lr
 from sf_core.compiling.compiler import EAGER, Compiler
-from sf_core.compiling.loops import loop
+from sf_core.compiling.tracing import loop
 from sf_core.config.algorithms import SacConfig
 from sf_core.config.flags import build_section
 from sf_core.config.sections import LossConfig, OptimizerConfig
 from sf_core.envs.demonstrations import Demonstration
+from sf_core.envs.spaces import map_leaves
 from sf_core.errors import RunError
-from sf_core.learning.adam import Adam
-from sf_core.learning.algorithm import WORK_PER_CALL, Algorithm, NonFiniteUpdate
+from sf_core.learning.algorithm import WORK_PER_CALL, Algorithm, NonFiniteUpdate, Screening
 from sf_core.learning.batcher import Batch
-from sf_core.learning.screening import Screening
-from sf_core.learning.targets import scaled_rewards
-from sf_core.models.actor_critic import ActorCritic
-from sf_core.models.inputs import Inputs
-from sf_core.models.layers import concatenate
-from sf_core.sac.critics import Critics
-from sf_core.sac.replay_buffer import (
+from sf_core.learning.optimizers import Adam, scheduled_lr
+from sf_core.learning.replay_buffer import (
     ReplayBuffer,
     columns_of_fields,
     transition_dtype,
     transitions_of_batch,
     transitions_of_demonstration,
 )
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.layers import concatenate
+from sf_core.models.normalizers import Inputs
+from sf_core.models.ranks import ALONE, Ranks
+from sf_core.ppo.minibatch import scaled_rewards
 
 log = logging.getLogger(__name__)
+
+
+RMS_EPSILON = 1e-5
+HEAD_GAIN = 0.1
 
 REFILL_STEPS = 5000  # that a resumed run gathers before it learns, if it has lost its replay buffer
 POLICY_DELAY = 2  # updates of the critics for each of the actor
@@ -46,6 +49,41 @@ TARGET_RATE = 0.01  # at which the target critics follow the critics
 MOST_ROUNDS_PER_CALL = 8  # each is POLICY_DELAY updates of the critics, and one of the actor
 USUAL_REWARDS_PER_UNIT = 10.0  # of a Q value, so that the first weights and temperature suit rewards of any size
 FIRST_TEMPERATURE, TEMPERATURE_OPTIMIZER = 0.01, OptimizerConfig(learning_rate=3e-3, max_grad_norm=0)
+
+
+class Critics(nn.Module):
+    """Two MLPs from an observation and an action to a Q value.
+
+    Each hidden layer's outputs are normalised, which keeps the values of untried actions from running away.
+    """
+
+    def __init__(self, in_size: int, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.in_size, self.networks = in_size, nn.ModuleList()
+        for _ in range(2):
+            layers = nn.Sequential()
+            for inputs, outputs in itertools.pairwise((in_size, *sizes)):
+                layers.extend([_linear(inputs, outputs, 1.0), nn.RMSNorm(outputs, RMS_EPSILON), nn.ReLU()])
+            self.networks.append(layers.append(_linear((in_size, *sizes)[-1], 1, HEAD_GAIN)))
+
+    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
+        """Map [batch, inputs] and [batch, action size] to [2, batch]."""
+        inputs = torch.cat([obs, actions], 1)
+        return torch.stack([network(inputs)[:, 0] for network in self.networks])
+
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Scale each hidden unit's weights to length 1. If they grew, each step would turn them less."""
+        for layer, following in itertools.pairwise(self.modules()):
+            if isinstance(layer, nn.Linear) and isinstance(following, nn.RMSNorm):
+                layer.weight /= layer.weight.norm(dim=1, keepdim=True)
+
+
+def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=gain / inputs**0.5)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 @dataclass(frozen=True)
@@ -137,11 +175,11 @@ class SAC(Algorithm):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "critics": _copied(self.critics.state_dict()),
-            "target_critics": _copied(self.target_critics.state_dict()),
+            "critics": _on_cpu(self.critics.state_dict()),
+            "target_critics": _on_cpu(self.target_critics.state_dict()),
             "log_temperature": self.log_temperature.item(),
-            "critic_moments": _copied(self._critic_optimizer.state_dict()["state"]),
-            "temperature_moments": _copied(self._temperature_optimizer.state_dict()["state"]),
+            "critic_moments": _on_cpu(self._critic_optimizer.state_dict()["state"]),
+            "temperature_moments": _on_cpu(self._temperature_optimizer.state_dict()["state"]),
             "counts": [self._reward_squares, self._reward_count, self._updates_owed],
         }
 
@@ -312,8 +350,6 @@ def _flat(obs: Inputs) -> Tensor:
     return concatenate(list(obs.values()), 1)
 
 
-def _copied(tree: Any) -> Any:
+def _on_cpu(tree: Any) -> Any:
     """Copy nested dicts of tensors to the CPU."""
-    if isinstance(tree, Tensor):
-        return tree.detach().to("cpu", copy=True)
-    return {key: _copied(value) for key, value in tree.items()}
+    return map_leaves(lambda tensor: tensor.detach().to("cpu", copy=True), tree)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sf_core.envs.episodes import Episode
+from sf_core.envs.infos import Episode
 from sf_core.sampling.rollout_buffers import Trajectories
 
 MOST_HELD = 2000  # episodes. Beyond that, those that hold them back may never end, and are no longer waited for

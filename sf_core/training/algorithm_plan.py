@@ -11,7 +11,7 @@ from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.algorithm import AlgorithmFactory
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.workers.messages import ModelFactory
 
 
 class LearnerTerms(NamedTuple):

@@ -7,19 +7,18 @@ from sf_core.config.sections import BatchConfig, Config
 from sf_core.envs.demonstrations import Demonstration, Recording
 from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.checkpoint_format import CheckpointFormat
-from sf_core.experiment.folder import RunFolder
-from sf_core.experiment.starting_point import StartingPoint
 from sf_core.models.custom import CustomParts
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
-from sf_core.processes.rank import Rank
-from sf_core.sampling.policy_mapping import PolicyMapping
+from sf_core.processes.machine import Rank
+from sf_core.sampling.matchmaker import PolicyMapping
+from sf_core.storage.checkpoint_format import CheckpointFormat
+from sf_core.storage.folder import RunFolder
+from sf_core.storage.starting_point import StartingPoint
 from sf_core.training.algorithm_plan import AlgorithmPlan, LearnerTerms
-from sf_core.training.callback import TrainingRun
 from sf_core.training.compilation import NOT_COMPILED, Compilation
 from sf_core.training.layout import Layout
-from sf_core.workers.env_calls import EnvCall
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.training.progress import TrainingRun
+from sf_core.workers.messages import EnvCall, ModelFactory
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
-"""The running metrics of a training run: speed, scores and the learner's statistics."""
+"""The running metrics of a training run, and the view of them that a user's callback gets."""
 
+import copy
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from statistics import fmean
+from typing import Any
 
-from sf_core.algo.population import FIRST_RATING
 from sf_core.config.sections import NO_BUDGET
-from sf_core.envs.episodes import SUCCESS, Episode
-from sf_core.experiment.summaries import AGE_TAG, EPISODES_TAG, SECONDS_TAG, tag_of
-from sf_core.workers.messages import Sampled, Updated
+from sf_core.envs.infos import SUCCESS, Episode
+from sf_core.population.rules import FIRST_RATING
+from sf_core.processes.cloudpickled import CloudpickleWrapper
+from sf_core.storage.summaries import AGE_TAG, EPISODES_TAG, SECONDS_TAG, tag_of
+from sf_core.workers.messages import CallEnvs, Sampled, ShapeRewards, Updated
 
 SPEED_WINDOWS = (10, 60, 300)  # seconds
 MOST_SAVED_EPISODES = 200
@@ -171,3 +174,44 @@ class Progress:
 
 def episode_scalars(tag: str, values: Collection[float]) -> dict[str, float]:
     return {tag: fmean(values), f"{tag}_min": min(values), f"{tag}_max": max(values)}
+
+
+class TrainingRun:
+    """A view of the run, passed to the callback after every update, in the process that called `train`."""
+
+    def __init__(self, progress: Progress, broadcast: Callable[[CallEnvs | ShapeRewards], None], policy: int) -> None:
+        self.policy_index = policy  # the one that was just updated, whose metrics these are
+        self._progress, self._broadcast = progress, broadcast
+
+    @property
+    def env_steps(self) -> int:
+        """Frames learned from so far."""
+        return self._progress.env_steps
+
+    @property
+    def stats(self) -> Mapping[str, float]:
+        """The last update's statistics, named as under train/ in TensorBoard."""
+        return dict(self._progress.learner_stats)
+
+    def mean(self, statistic: str = "reward") -> float | None:
+        """An episode statistic's mean over the last `stats_avg` episodes, or None before any has reported it."""
+        return self._progress.mean(statistic)
+
+    def log(self, tag: str, value: float) -> None:
+        """Add a point to a TensorBoard curve, at the current frame."""
+        self._progress.points.append((tag, float(value), self.env_steps))
+
+    def call_envs(self, method: str, *arguments: Any) -> None:
+        """Have every training env call one of its methods, between two of its steps. This does not wait.
+
+        An env that is rebuilt after a fault is given the latest call of each method.
+        """
+        self._broadcast(CallEnvs(method, CloudpickleWrapper(arguments, f"An argument of {method}")))
+
+    def set_reward_shaping(self, scheme: Any) -> None:
+        """Have the envs call `set_reward_shaping(scheme, agent_idx)` for each agent that this policy plays."""
+        self._broadcast(ShapeRewards(self.policy_index, copy.deepcopy(scheme)))
+
+    def stop(self) -> None:
+        """End the run with a checkpoint, as if its budget were spent."""
+        self._progress.stop_requested = True

@@ -12,14 +12,11 @@ from sf_core.envs.probe import probe_env
 from sf_core.envs.seeds import seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
-from sf_core.processes.event_loop import EventLoop
+from sf_core.processes.event_loop import EventLoop, Loop, Timer, Worker
 from sf_core.processes.hosts import open_host
-from sf_core.processes.messages import Report
-from sf_core.processes.process_id import ProcessId, Role
-from sf_core.processes.resources import require_descriptors
+from sf_core.processes.machine import require_descriptors
+from sf_core.processes.messages import ProcessId, Report, Role
 from sf_core.processes.supervisor import supervise
-from sf_core.processes.timing import Timer
-from sf_core.processes.worker import Loop, Worker
 from sf_core.stopping import StopSignals
 
 log = logging.getLogger(__name__)

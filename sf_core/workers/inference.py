@@ -8,13 +8,12 @@ from sf_core.compiling.compiler import Compiler
 from sf_core.errors import RunError, UsageError
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import working_on
-from sf_core.processes.timing import ACTING
-from sf_core.processes.worker import Loop, Worker
-from sf_core.sampling.inference import Actor
-from sf_core.sampling.policy_mapping import PolicyMapping
+from sf_core.processes.event_loop import ACTING, Loop, Worker
+from sf_core.sampling.actor import Actor
+from sf_core.sampling.matchmaker import PolicyMapping
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import NOT_YET, RolloutBuffers
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.workers.messages import ModelFactory
 
 
 class InferenceWorker(Worker):

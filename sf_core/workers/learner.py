@@ -5,34 +5,72 @@ import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from sf_core.algo.ranks import ALONE, Ranks
 from sf_core.compiling.compiler import Compiler
 from sf_core.errors import RankLost
-from sf_core.experiment.checkpointer import Checkpointer
 from sf_core.learning.algorithm import AlgorithmFactory, NonFiniteUpdate
-from sf_core.learning.batcher import Batch, Batcher
-from sf_core.learning.buffer_tracker import BufferTracker
+from sf_core.learning.batcher import Batch, Batcher, BufferTracker
 from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
 from sf_core.learning.weights import SharedWeights, digest_of
 from sf_core.models.devices import working_on
+from sf_core.models.ranks import ALONE, Ranks
+from sf_core.processes.event_loop import LEARNING, Loop, Worker
 from sf_core.processes.messages import Command, Failed
-from sf_core.processes.timing import LEARNING
-from sf_core.processes.worker import Loop, Worker
 from sf_core.sampling.rollout_buffers import NOT_YET
+from sf_core.storage.checkpointer import Checkpointer
 from sf_core.workers.cpu_balance import CpuBalance
-from sf_core.workers.env_calls import stored_form
-from sf_core.workers.learner_listener import LearnerListener
-from sf_core.workers.messages import CallEnvs, Digested, ForLearner, Save, SaveIfBest, ShapeRewards, Updated
-from sf_core.workers.model_factory import ModelFactory
+from sf_core.workers.messages import (
+    CallEnvs,
+    Digested,
+    ForLearner,
+    ModelFactory,
+    Save,
+    SaveIfBest,
+    ShapeRewards,
+    Updated,
+    stored_form,
+)
 
 log = logging.getLogger(__name__)
+
 
 # Waiting for new weights in the middle of a rollout costs some of a fast env's speed. It pays most at the start, when
 # the policy changes fastest, so only this many batches do it.
 BATCHES_IN_HALVES = 16
+
+
+class LearnerListener:
+    """Hooks that a `LearnerWorker` calls in its own process, on each of its listeners in turn."""
+
+    def on_start(self) -> Iterator[str]:
+        """Prepare, before the model is built. Yield a line of progress before each slow part."""
+        yield from ()
+
+    def on_restore(self) -> None:
+        """Called once the algorithm holds its first weights, before any actor has them."""
+
+    def before_update(self) -> bool:
+        """Return whether the update may go ahead. If not, its batch is dropped."""
+        return True
+
+    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
+        """Called before the new weights are published. It may add to `stats`, which is None for a skipped update."""
+
+    def on_command(self, command: ForLearner) -> None:
+        """Called with each command for this learner, between two updates."""
+
+
+class Snapshots(NamedTuple):
+    """Where weights go each time that `every` more frames are learned from. Their version is their frame count."""
+
+    weights: SharedWeights
+    every: int
+
+    def due(self, steps_before: int, steps: int) -> bool:
+        return steps // self.every > steps_before // self.every
 
 
 @dataclass(frozen=True)

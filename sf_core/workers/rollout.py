@@ -8,20 +8,17 @@ from typing import NamedTuple
 
 from sf_core.config.sections import ExplorationConfig
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
-from sf_core.envs.episodes import Episode
+from sf_core.envs.family import EnvContext
+from sf_core.envs.infos import Episode
 from sf_core.envs.seeds import derive_seeds, seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, SentException
+from sf_core.processes.event_loop import STEPPING, YIELDING, Loop, Worker
 from sf_core.processes.messages import Command, Failed
-from sf_core.processes.timing import STEPPING, YIELDING
-from sf_core.processes.worker import Loop, Worker
 from sf_core.sampling.episode_order import EpisodeAges
-from sf_core.sampling.matchmaker import Matchmaker
-from sf_core.sampling.noise import ActionNoise
-from sf_core.sampling.policy_mapping import PolicyMapping
-from sf_core.sampling.rollout import RolloutGroup
+from sf_core.sampling.matchmaker import Matchmaker, PolicyMapping
+from sf_core.sampling.rollout import ActionNoise, RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.messages import CallEnvs, Filled, GameResults, ShapeRewards

@@ -4,8 +4,8 @@ import importlib
 from typing import Any
 
 from sf_core import EnvFamily, UsageError
-from sf_core.envs.pools import Pool
-from sf_core.extras import require_extra
+from sf_core.envs.gymnasium_envs import Pool
+from sf_core.errors import require_extra
 from sf_envs.atari.games import GAMES, frame_limit
 from sf_envs.atari.settings import DEFAULTS, FAST, AtariOptions, sample_factory_defaults
 

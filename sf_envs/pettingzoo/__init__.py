@@ -7,7 +7,7 @@ from typing import Any
 from sf_core import EnvFamily, flag
 from sf_core.config.keywords import Keywords
 from sf_core.envs.gymnasium_envs import GymnasiumOptions, make_from_callable
-from sf_core.extras import require_extra
+from sf_core.errors import require_extra
 
 MAKERS = {
     "pettingzoo_connect_four": "pettingzoo.classic.connect_four.connect_four:env",

@@ -13,8 +13,8 @@ from running import RECALL, RUN, TESTS, checkpoints, curve, run_command, run_pyt
 from toy_envs import Steady, Strict
 
 import sf_core
-from sf_core.experiment.checkpoint_file import read_checkpoint
-from sf_core.experiment.settings import load_settings
+from sf_core.settings.loading import load_settings
+from sf_core.storage.checkpoints import read_checkpoint
 
 RUNS = TESTS / "sample_factory_runs"
 EACH_RUN = pytest.mark.parametrize("their_run", ["doom_battle", "mujoco_hopper", "mujoco_reacher"], indirect=True)

@@ -20,7 +20,7 @@ from toy_envs import Strict
 
 import sf_core
 from sf_core.learning.weights import SharedWeights
-from sf_core.processes import channel
+from sf_core.processes import sockets
 
 
 def run_with(start_up_code, *arguments, **environment):
@@ -118,10 +118,10 @@ def test_weights_that_stop_arriving_raise_an_alarm(monkeypatch):
 
 def test_sockets_that_are_kept_until_they_arrive_as_on_macos_are_then_closed(monkeypatch):
     def note(run):
-        held.append(sum(len(each._on_their_way) for each in gc.get_objects() if type(each) is channel.Channel))
+        held.append(sum(len(each._on_their_way) for each in gc.get_objects() if type(each) is sockets.Channel))
         run.stop()
 
-    monkeypatch.setattr(channel, "KEEPS_ATTACHMENTS", True)
+    monkeypatch.setattr(sockets, "KEEPS_ATTACHMENTS", True)
     held = []
     sf_core.train(bandit, num_workers=1, callback=lambda run: run.env_steps > 4000 and note(run))
     assert held == [0]

@@ -17,8 +17,8 @@ from toy_envs import Strict, Wage
 from toy_games import Relay, Salaries
 
 import sf_core
-from sf_core.experiment.summaries import Summaries, event_files, read_events
-from sf_core.launch.scoring import episodes_to_score
+from sf_core.launch.outcome import episodes_to_score
+from sf_core.storage.summaries import Summaries, event_files, read_events
 
 
 class Improving(Wage):

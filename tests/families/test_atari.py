@@ -8,7 +8,7 @@ from running import RUN, average_reward, checkpoints, run_command
 
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.probe import probe_env
 from sf_envs.atari import GAMES, AtariOptions, make_atari_env
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from running import average_reward, checkpoints, run_command
 
 from sf_core import UsageError
-from sf_core.experiment.settings import load_settings
+from sf_core.settings.loading import load_settings
 from sf_envs.doom import make_doom_env
 from sf_envs.doom.scenarios import SCENARIOS
 from sf_envs.doom.settings import DoomOptions

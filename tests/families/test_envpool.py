@@ -4,7 +4,7 @@ from running import average_reward, checkpoints, run_command, train_quickly
 
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import env_factory
 from sf_envs.atari.settings import AtariOptions

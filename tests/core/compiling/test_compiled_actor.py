@@ -13,7 +13,7 @@ from sf_core.compiling.xla import Xla
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.sampling.inference import Actor
+from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout import Position
 
 

@@ -10,10 +10,10 @@ from random_models import CPU, played_buffers, random_model
 
 from sf_core.compiling.compiler import EAGER
 from sf_core.compiling.xla import Xla
-from sf_core.config.cloning import CloneConfig
+from sf_core.config.commands import CloneConfig
 from sf_core.config.sections import BatchConfig
 from sf_core.envs.demonstrations import Demonstration
-from sf_core.imitation.cloning import Cloning, Steps
+from sf_core.imitation.clone import Cloning, Steps
 
 
 @pytest.mark.parametrize(("seed", "core"), [(0, None), (5, "gru")])

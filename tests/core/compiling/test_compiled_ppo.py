@@ -11,10 +11,10 @@ from random_models import CPU, disturb, played_buffers, random_model
 from sf_core.compiling.compiler import EAGER
 from sf_core.compiling.xla import Xla
 from sf_core.config.sections import BatchConfig, ExplorationConfig, LossConfig, OptimizerConfig
-from sf_core.learning import ppo
 from sf_core.learning.algorithm import NonFiniteUpdate
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import PPO, PPOConfig
+from sf_core.ppo import ppo
+from sf_core.ppo.ppo import PPO, PPOConfig
 
 
 def random_config(rng, loss, optimizer, **batching):

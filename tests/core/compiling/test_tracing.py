@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from sf_core.compiling import cache
+from sf_core.compiling import xla
 from sf_core.compiling.compiler import EAGER
-from sf_core.compiling.loops import loop, scan
-from sf_core.compiling.tracing import CompileError, trace
+from sf_core.compiling.tracing import CompileError, loop, scan, trace
 from sf_core.compiling.xla import Xla
 from sf_core.errors import UsageError
 from sf_core.models.custom import Custom
@@ -135,19 +134,19 @@ def own_cache(monkeypatch, tmp_path):
 
 
 def test_the_cache_drops_what_was_used_longest_ago_and_ignores_damage(own_cache, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
+    monkeypatch.setattr(xla, "MOST_BYTES", 2500)
     for age, key in enumerate("ab"):
-        cache.store(key, key.encode() * 1000)
+        xla.store_cached(key, key.encode() * 1000)
         os.utime(own_cache / key, (age, age))
-    assert cache.load("a") == b"a" * 1000
-    cache.store("c", b"c" * 1000)
+    assert xla.load_cached("a") == b"a" * 1000
+    xla.store_cached("c", b"c" * 1000)
     assert sorted(path.name for path in own_cache.iterdir()) == ["a", "c"]
     (own_cache / "a").write_bytes((own_cache / "a").read_bytes()[:-1])
-    assert cache.load("a") is None and cache.load("c")
+    assert xla.load_cached("a") is None and xla.load_cached("c")
 
 
 def test_a_cache_that_others_can_write_is_done_without(own_cache):
-    cache.store("a", b"code")
+    xla.store_cached("a", b"code")
     own_cache.chmod(0o777)
-    assert cache.load("a") is None
+    assert xla.load_cached("a") is None
     assert Xla()(torch.neg)(torch.ones(1)).item() == -1 and [path.name for path in own_cache.iterdir()] == ["a"]

@@ -28,7 +28,7 @@ from running import (
 from torch.testing import assert_close
 
 from sf_core.distributed.sync import ScorePool
-from sf_core.processes.cpus import Cpus
+from sf_core.processes.machine import Cpus
 from sf_core.workers.messages import Sampled
 
 

@@ -12,14 +12,13 @@ from toy_games import Listed, Nim, Relay, Secrets, Unlike
 import sf_core
 from sf_core.config.sections import ModelConfig, PoliciesConfig
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.probe import probe_env
 from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
-from sf_core.sampling.inference import Actor
-from sf_core.sampling.matchmaker import Matchmaker
-from sf_core.sampling.policy_mapping import make_policy_mapping
+from sf_core.sampling.actor import Actor
+from sf_core.sampling.matchmaker import Matchmaker, make_policy_mapping
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 

@@ -22,8 +22,8 @@ import sf_core
 from sf_core.config.keywords import decode, encode
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
-from sf_core.envs.episodes import episode_record
+from sf_core.envs.family import EnvContext
+from sf_core.envs.infos import episode_record
 from sf_core.envs.probe import probe_env
 
 

@@ -12,7 +12,7 @@ from toy_envs import Counter, Detour, Masked, Recall, Steady
 import sf_core
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.probe import probe_env
 
 MODES = pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.name)

@@ -14,8 +14,8 @@ from torch import nn
 from toy_envs import Strict
 
 import sf_core
-from sf_core.experiment.settings import load_settings
-from sf_core.experiment.sharing import shared_settings
+from sf_core.settings.loading import load_settings
+from sf_core.settings.sharing import shared_settings
 
 STEADY = "toy_envs:Steady-v0"
 MINE = """

@@ -10,10 +10,10 @@ from running import RUN, average_reward, checkpoints, curve, run_command, train_
 from torch.testing import assert_close
 from toy_envs import Steady
 
-from sf_core.evaluation.listener import EvaluationScores
+from sf_core.evaluation.periodic import EvaluationScores
+from sf_core.evaluation.scores import student_quantile
 from sf_core.evaluation.worker import Evaluated
-from sf_core.experiment.intervals import student_quantile
-from sf_core.experiment.summaries import read_curve
+from sf_core.storage.summaries import read_curve
 from sf_core.training.progress import Progress
 
 LOTTERY = "toy_envs:Lottery-v0"

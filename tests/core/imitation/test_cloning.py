@@ -17,7 +17,7 @@ from toy_envs import Aim, Counter, Recall, Strict
 
 import sf_core
 from sf_core.envs.actions import ActionLayout
-from sf_core.imitation.cloning import Cloning
+from sf_core.imitation.clone import Cloning
 
 minari = pytest.importorskip("minari")
 EpisodeBuffer = minari.data_collector.EpisodeBuffer

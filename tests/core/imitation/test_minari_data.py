@@ -11,10 +11,10 @@ import pytest
 from gymnasium import spaces
 
 from sf_core.envs.demonstrations import RecordedEpisode, Recording, demonstrations_for
-from sf_core.envs.keys import ObservationKeys
+from sf_core.envs.spaces import ObservationKeys
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
-from sf_core.imitation.minari_data import check_destination, check_spaces, read_minari, write_minari
+from sf_core.imitation.data import check_destination, check_spaces, read_minari, write_minari
 
 minari = pytest.importorskip("minari")
 pytestmark = pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec is None")
@@ -74,7 +74,7 @@ def test_raw_and_jpeg_frames_are_told_apart(root, is_jpeg, is_stated, monkeypatc
     if not is_stated:
         edit_metadata(root / "theirs-v0", lambda old: {key: old[key] for key in old if key != "jpeg_encoding"})
     said = []
-    monkeypatch.setattr("sf_core.imitation.minari_data.log.warning", lambda text, *_: said.append(text))
+    monkeypatch.setattr("sf_core.imitation.data.log.warning", lambda text, *_: said.append(text))
     (read,) = read_minari("theirs-v0").episodes
     assert read.obs.shape == episode.obs.shape and np.array_equal(read.obs, episode.obs) != is_jpeg
     assert ["JPEG" in line for line in said] == [True] * is_jpeg

@@ -17,22 +17,21 @@ from torch.testing import assert_close
 from toy_envs import Steady
 
 import sf_core
-from sf_core.compiling.compiler import EAGER
-from sf_core.compiling.cuda_graphs import CudaGraphs
+from sf_core.compiling.compiler import EAGER, CudaGraphs
 from sf_core.config.sections import ExplorationConfig
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RankLost, UsageError
-from sf_core.experiment.settings import load_settings
-from sf_core.learning.adam import Adam
 from sf_core.learning.batcher import Batcher
-from sf_core.learning.ppo import PPO, PPOConfig
+from sf_core.learning.optimizers import Adam
 from sf_core.models import devices
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.processes.cpus import Cpus
-from sf_core.sampling.inference import Actor
+from sf_core.ppo.ppo import PPO, PPOConfig
+from sf_core.processes.machine import Cpus
+from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.settings.loading import load_settings
 
 GPU = torch.device("cuda:1")
 DOOM = EnvSpec(spaces.Box(0, 255, (3, 72, 128), np.uint8), spaces.Discrete(5))

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from sf_core.models.attention import HEADS, AttentionCore
+from sf_core.models.cores import HEADS, AttentionCore
 
 
 def plain_outputs(core, inputs, starts):

@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.experiment.checkpoint_format import CheckpointFormat
 from sf_core.models import devices, normalizers
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.layers import Activation
 from sf_core.models.normalizers import Normalizer
+from sf_core.storage.checkpoint_format import CheckpointFormat
 
 SPEC = EnvSpec(spaces.Box(0, 255, (3, 44, 52), np.uint8), spaces.Discrete(5))
 

@@ -11,7 +11,7 @@ from running import RUN, run_command, train_quickly
 from toy_envs import Masked, Strict
 
 import sf_core
-from sf_core.envs.leaves import leaves
+from sf_core.envs.spaces import leaves
 from sf_examples.custom_encoder import LayerNormEncoder
 
 NESTED_OBSERVATION = spaces.Dict(

@@ -8,9 +8,9 @@ from running import RUN, run_program
 from stand_in_hub import card_errors, name_error
 
 from sf_core import RunError
-from sf_core.config.playback import PushConfig
+from sf_core.config.commands import PushConfig
 from sf_core.playback import hub as client
-from sf_core.playback.card import CardFacts, model_card
+from sf_core.playback.publication import CardFacts, model_card
 
 EPISODES = [{"reward": 1.0, "len": 1.0}]
 

@@ -11,8 +11,8 @@ from stand_in_hub import Repository
 from toy_envs import Recall
 
 import sf_core
-from sf_core.config.playback import PushConfig
-from sf_core.playback.card import CardFacts, model_card
+from sf_core.config.commands import PushConfig
+from sf_core.playback.publication import CardFacts, model_card
 
 
 def push(**flags):

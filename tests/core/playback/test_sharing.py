@@ -15,10 +15,10 @@ from toy_envs import Wage
 import sf_core
 from sf_core import RunError, UsageError
 from sf_core.envs.registry import offering
-from sf_core.experiment.settings import load_settings
-from sf_core.experiment.sharing import shared_settings
 from sf_core.playback import hub as client
 from sf_core.playback.video import recording
+from sf_core.settings.loading import load_settings
+from sf_core.settings.sharing import shared_settings
 
 WAGE = "toy_envs:Wage"
 SECRETS = {"password": "hunter2", "pin": 48151623, "account": {"user": "mallory"}}

@@ -14,11 +14,10 @@ from running import RUN, checkpoints, run_command, train_quickly
 from toy_envs import Recall
 
 import sf_core
-from sf_core.experiment.checkpointer import Checkpointer
-from sf_core.experiment.scores import write_csv
-from sf_core.playback import playing
-from sf_core.playback.frames import as_rgb
-from sf_core.playback.video import recording
+from sf_core.evaluation.scores import write_csv
+from sf_core.playback import enjoy as playing
+from sf_core.playback.video import as_rgb, recording
+from sf_core.storage.checkpointer import Checkpointer
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 ENV = "toy_envs:Recall-v0"

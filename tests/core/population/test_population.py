@@ -11,7 +11,7 @@ from running import ENDLESS, PROMISED_SECONDS, RUN, Program, checkpoints, curve,
 from toy_games import Listed, Unlike
 
 import sf_core
-from sf_core.algo.population import Rule, mutate, rating_change, review, thinned
+from sf_core.population.rules import Rule, mutate, rating_change, review, thinned
 
 STILL, RESTLESS = Rule(0.25, 0.1, 1e-6, 0.0, (2, 2)), Rule(0.25, 0.1, 1e-6, 1.0, (2, 2))
 TUNINGS = {policy: {"rate": 10.0**policy} for policy in range(4)}

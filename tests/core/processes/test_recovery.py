@@ -29,10 +29,10 @@ from toy_envs import Counter, Steady
 
 import sf_core
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.probe import probe_env
-from sf_core.processes.channel import Channel
-from sf_core.processes.restarts import Restarts, TooManyFaults
+from sf_core.processes.sockets import Channel
+from sf_core.processes.supervisor import Restarts, TooManyFaults
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 

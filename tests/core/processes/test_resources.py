@@ -12,7 +12,7 @@ from running import RECALL, TESTS, as_arguments, may_mount, pid_of, run_command
 from toy_envs import frames
 
 import sf_core
-from sf_core.processes import cpus, resources
+from sf_core.processes import machine
 
 SHORT = RECALL | {"train_for_env_steps": 512}
 
@@ -42,7 +42,7 @@ def test_doom_engines_that_would_not_fit_are_refused():
 
 
 def test_trajectories_that_would_not_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(resources, "free_memory", lambda: 64 << 20)
+    monkeypatch.setattr(machine, "free_memory", lambda: 64 << 20)
     # Two rollouts of 64 envs and a batch of 32, each 33 frames of 28,224 bytes, are 142 MiB.
     with pytest.raises(sf_core.UsageError, match=r"need 142 MiB .* 64 MiB of memory is free"):
         sf_core.train(
@@ -57,7 +57,7 @@ def test_free_memory_heeds_the_container(tmp_path, limit, free):
     (tmp_path / "a").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert resources.free_memory(tmp_path, tmp_path / "own", tmp_path / "info") == free
+    assert machine.free_memory(tmp_path, tmp_path / "own", tmp_path / "info") == free
 
 
 def test_a_low_limit_on_open_files_is_raised_or_refused_with_a_number_that_suffices():
@@ -73,20 +73,20 @@ def test_a_low_limit_on_open_files_is_raised_or_refused_with_a_number_that_suffi
 
 def test_a_quota_sizes_the_run_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr(cpus, "cgroup_quota", lambda: 2.0)
+    monkeypatch.setattr(machine, "cgroup_quota", lambda: 2.0)
     assert run_command("train", **SHORT, set_workers_cpu_affinity=False) == 0
     output = capsys.readouterr().out
     assert "allows 2 of the 64 CPUs" in output and "2 workers" in output and "1 thread" in output
 
 
 def test_a_run_does_not_pin_its_workers_where_another_has(capsys, monkeypatch):
-    monkeypatch.setattr(cpus, "CLAIM_NAME", f"{cpus.CLAIM_NAME}/{os.getpid()}")  # other tests' runs come and go
+    monkeypatch.setattr(machine, "CLAIM_NAME", f"{machine.CLAIM_NAME}/{os.getpid()}")  # other tests' runs come and go
     allowed, seen = sorted(os.sched_getaffinity(0)), set()
 
     def look(run):
         if run.env_steps < 2000:
             seen.add(tuple(psutil.Process(pid_of("rollout worker 0")).cpu_affinity()))
 
-    with cpus.claiming(allowed[-1:]):
+    with machine.claiming(allowed[-1:]):
         sf_core.train(**SHORT | {"train_for_env_steps": 4000}, num_workers=len(allowed), callback=look)
     assert seen == {tuple(allowed)} and "Another run has pinned" in capsys.readouterr().out

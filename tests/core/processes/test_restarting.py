@@ -13,7 +13,7 @@ from running import ENDLESS, RECALL, RUN, Program, checkpoints, curve, is_learni
 from toy_envs import Recall, Steady
 
 import sf_core
-from sf_core.experiment.summaries import read_curve
+from sf_core.storage.summaries import read_curve
 
 TRANSPORTS = ["sockets", "signal_slot"]
 
@@ -93,7 +93,7 @@ def test_a_learner_that_a_dead_worker_has_locked_out_of_a_queue_still_saves(caps
         calls = 0
 
         def forward(self, features, samples):
-            from sf_core.processes.signal_slot_transport import SharedQueue
+            from sf_core.processes.signal_slot import SharedQueue
 
             def wait_for_ever(*_, **__):
                 os.kill(pid_of("rollout worker 0"), signal.SIGKILL)

@@ -9,8 +9,8 @@ from running import RECALL, RUN, SMALL_DOOM, checkpoints, curve, digests, run_co
 from toy_envs import Recall
 
 import sf_core
-from sf_core.processes.signal_slot_transport import SIGNAL_BYTES, SharedQueue
-from sf_core.processes.socket_transport import SocketTransport
+from sf_core.processes.signal_slot import SIGNAL_BYTES, SharedQueue
+from sf_core.processes.sockets import SocketTransport
 
 SHORT = RECALL | {"num_workers": 2, "train_for_env_steps": 3000}
 

@@ -34,8 +34,8 @@ from toy_games import Relay
 
 import sf_core
 from sf_core.envs.spec import EnvSpec
-from sf_core.experiment.settings import load_settings
 from sf_core.sac import plan
+from sf_core.settings.loading import load_settings
 
 BUFFER = RUN / "checkpoint_p0" / "replay_buffer.npy"
 SERIAL = AIM | {"serial_mode": True}

@@ -14,10 +14,10 @@ from sf_core.envs.actions import ActionPart
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError
+from sf_core.learning.replay_buffer import FILE_NAME, ReplayBuffer, transition_dtype, transitions_of_demonstration
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.distributions import ActionDistribution
 from sf_core.models.normalizers import Normalizer
-from sf_core.sac.replay_buffer import FILE_NAME, ReplayBuffer, transition_dtype, transitions_of_demonstration
 from sf_core.sac.sac import SAC, Minibatches, SACConfig
 
 PLAIN = EnvSpec(spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2, 3)))

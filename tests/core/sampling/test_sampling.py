@@ -7,17 +7,16 @@ from torch import nn
 from torch.testing import assert_close
 from toy_envs import Counter
 
-from sf_core.compiling.compiler import EAGER
-from sf_core.compiling.cuda_graphs import CudaGraphs
+from sf_core.compiling.compiler import EAGER, CudaGraphs
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.batch import EnvBatch
-from sf_core.envs.context import EnvContext
+from sf_core.envs.family import EnvContext
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.processes.spawning import start_process
-from sf_core.sampling.inference import Actor
+from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 

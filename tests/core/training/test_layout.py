@@ -5,11 +5,10 @@ import pytest
 from running import spec_like
 
 from sf_core.config.sections import BatchConfig, LayoutConfig
-from sf_core.experiment.settings import load_settings
 from sf_core.models.devices import usable_gpus
-from sf_core.processes.cpus import Cpus, cgroup_quota
-from sf_core.training.layout import plan_layout
-from sf_core.training.placement import gpus_of_rank, place
+from sf_core.processes.machine import Cpus, cgroup_quota
+from sf_core.settings.loading import load_settings
+from sf_core.training.layout import gpus_of_rank, place, plan_layout
 
 
 def plan(cpus, on_gpu=False, batch=None, **flags):

@@ -12,8 +12,8 @@ import pytest
 import torch
 from running import RECALL, RUN, as_arguments, average_reward, checkpoints, curve, run_command
 
-from sf_core.experiment.summaries import read_curve
 from sf_core.models import devices
+from sf_core.storage.summaries import read_curve
 
 SHORT = RECALL | {"train_for_env_steps": 1024, "serial_mode": True}
 

@@ -10,7 +10,7 @@ import torch
 from running import RECALL, Program, run_command, wait_until
 
 from sf_core.monitor.time_report import busiest_stage
-from sf_core.processes.timing import ACTING, LEARNING, STEPPING, WAITING, YIELDING
+from sf_core.processes.event_loop import ACTING, LEARNING, STEPPING, WAITING, YIELDING
 from sf_core.workers.cpu_balance import CpuBalance
 
 SLOW_STEP = 1.0

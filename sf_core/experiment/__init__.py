@@ -1,1 +1,0 @@
-"""The run folder: its config, checkpoints, log and summaries."""

@@ -1,0 +1,110 @@
+"""The first lines of a run: what will be trained, where, and which typed flags will do nothing."""
+
+import logging
+import textwrap
+from collections.abc import Iterator
+
+import torch
+
+from sf_core.launch.checks import unused_flags
+from sf_core.launch.wiring import warm_up_steps
+from sf_core.models.actor_critic import describe_model
+from sf_core.processes.machine import Cpus
+from sf_core.settings.loading import Settings
+from sf_core.settings.resolve import changes, without_unused
+from sf_core.training.job import Job
+from sf_core.workers.messages import CallEnvs, ModelFactory
+
+log = logging.getLogger(__name__)
+
+
+def log_banner(job: Job, settings: Settings) -> None:
+    config, layout, spec, first = job.config, job.layout, job.spec, job.policies[0]
+    if (rank := job.rank).size > 1:
+        where = f", on CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
+        envs = _count(layout.num_workers * layout.num_envs_per_worker, "env")
+        log.info(f"Rank {rank.index} of {rank.size}: {_place(first.learner_model)}, with {envs}{where}")
+    if not rank.is_main:
+        return
+    log.info("Training on %s, seed %s, in %s", config.run.env, config.run.seed, settings.folder.path)
+    if (start := first.start).checkpoint:
+        log.info(f"Resuming from {start.checkpoint.name} at {start.env_steps:,} frames")
+        for name, (_, old, new) in changes(config, settings.saved).items():
+            log.info("  --%s changes from %.200s to %.200s", name, old, new)
+        if names := [call.method if isinstance(call, CallEnvs) else "their reward shaping" for call in job.env_calls]:
+            log.info("  The envs are set as they were: %s", ", ".join(dict.fromkeys(names)))
+    elif start.warm_start:
+        log.info("Starting at 0 frames, with the weights of %s", start.warm_start)
+    for line in (*_describe_policies(job), *job.algorithm.describe(config, spec)):
+        log.info(line)
+    if start.env_steps < (frames := config.algorithm.critic_warmup_env_steps):
+        log.info(f"For the first {frames:,} frames, the policy is held still while the critic learns.")
+
+    mode = "asynchronous" if config.layout.async_rl else "synchronous"
+    threads = _count(layout.learner_threads, "thread")
+    if config.layout.deterministic:
+        mode += ", deterministic"
+    elif layout.most_learner_threads > layout.learner_threads:
+        threads += f" (up to {layout.most_learner_threads} while sampling is paused)"
+    places = " and ".join(dict.fromkeys(_place(policy.learner_model) for policy in job.policies))
+    log.info(
+        f"Learner{'s' * (len(job.policies) > 1)}: {places}, {threads}, {mode}"
+        + (", everything in one process" if config.layout.serial_mode else "")
+    )
+    if job.cannot_repeat:
+        log.info(f"This run will not repeat exactly, because {job.cannot_repeat}.")
+    if keys := config.model.critic_obs_keys:
+        log.info(f"Only the critic sees {', '.join(keys)}.")
+    if job.too_small_for_gpu:
+        log.info("The model stays on the CPU, because it is too small to gain from the GPU. --device=cuda overrides.")
+    where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
+    log.info(f"Inference: {' and '.join(map(_place, first.actor_models))}, {where}")
+    log.info(job.compilation)
+    pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
+    width = f" of {spec.num_agents} {'agents' if spec.agents else 'copies'}" if spec.num_agents > 1 else ""
+    log.info(
+        f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
+        f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
+    )
+    if steps := sum(warm_up_steps(job)) * spec.games:
+        log.info(f"Warm-up: {steps:,} random steps that are not counted, unless --decorrelate_envs_on_one_worker=False")
+    if config.layout.transport == "signal_slot" and not config.layout.serial_mode:
+        log.info("Signals: signal-slot-mp, over faster-fifo queues")
+    if (cpus := Cpus.detect()).usable < len(cpus.allowed):
+        log.info(
+            "A CPU quota allows %d of the %d CPUs, so the defaults are sized for that.", cpus.usable, len(cpus.allowed)
+        )
+    if "fast" in settings.family.presets and not (config.run.preset or start.checkpoint or start.warm_start):
+        log.info("For a good agent much sooner, start a run with --preset=fast.")
+    without_unused(settings.typed, unused_flags(job))
+
+
+def _describe_policies(job: Job) -> Iterator[str]:
+    mapping = job.mapping
+    for index, policy in enumerate(job.policies):
+        rivals, factory = mapping.rivals(index), policy.learner_model
+        if index == rivals[0] and (job.spec.agents or mapping.policies > 1):
+            names = [
+                agent.name for agent, own in zip(job.spec.agents, mapping.candidates, strict=False) if index in own
+            ]
+            who = f"Policy {index} plays" if len(rivals) == 1 else f"Policies {', '.join(map(str, rivals))} play"
+            agents = f"agent{'s' * (len(names) > 1)} {textwrap.shorten(', '.join(names), 80, placeholder=' ...')}"
+            yield f"{who} {agents if names else 'a share of the envs each'}"
+        if index == mapping.kinds.index(mapping.kinds[index]):
+            yield from describe_model(factory.template, factory.spec, job.config.model)
+    if mapping.pool:
+        yield f"Self-play: {mapping.past_share:.0%} of games are against up to {mapping.pool} frozen versions"
+
+
+def _place(factory: ModelFactory) -> str:
+    place = factory.device
+    device = f"CUDA {place.index} ({torch.cuda.get_device_name(place)})" if place.type == "cuda" else "CPU"
+    return f"{device}, {str(factory.precision).removeprefix('torch.')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _span(cpus: tuple[int, ...]) -> str:
+    return str(cpus[0]) if len(cpus) == 1 else f"{cpus[0]}-{cpus[-1]}"

@@ -1,0 +1,180 @@
+"""Running the model on a batch for its targets, and on one minibatch for its loss and statistics."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sf_core.config.sections import LossConfig
+from sf_core.learning.batcher import Batch
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.custom import Samples
+from sf_core.models.ranks import ALONE, Ranks
+from sf_core.ppo.loss import ValidSamples, generalized_advantages, ppo_loss, probability_ratio, vtrace
+from sf_core.sampling.rollout_buffers import Trajectories
+
+SYMMETRIC_KL_LIMIT = 30.0  # the divergence grows without bound as an action dies out
+
+
+class Targets(NamedTuple):
+    """What the PPO loss needs besides the batch. Each tensor is [T, N]."""
+
+    advantages: Tensor
+    returns: Tensor  # this and `values` are in the units of the value head
+    values: Tensor  # what the advantages were measured from
+    log_probs: Tensor  # of each action, under the policy that took it
+
+
+def scaled_rewards(rewards: Tensor, config: LossConfig) -> Tensor:
+    """Convert the env's rewards to those that are learned from."""
+    rewards = rewards.sign() if config.reward_sign else rewards
+    return (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
+
+
+@torch.no_grad()
+def compute_targets(
+    model: ActorCritic,
+    batch: Batch,
+    config: LossConfig,
+    recompute: bool,
+    earlier: Targets | None,
+    ranks: Ranks = ALONE,
+) -> Targets:
+    """Compute advantages and value targets, each [T, N], with GAE or V-trace.
+
+    `batch` has observations [T + 1, N, ...] and rewards [T, N]. `earlier` is the previous epoch's result, or None, in
+    which case the returns normaliser is updated. `recompute` takes values from the current model; V-trace requires it
+    because it corrects towards the current policy.
+    """
+    rows, normalizer = batch.trajectories, model.returns_normalizer
+    acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
+
+    def log_probs_under(parameters: Tensor) -> Tensor:
+        return model.distribution(parameters, acted_on).log_prob(rows.actions)
+
+    log_probs = log_probs_under(rows.action_parameters) if earlier is None else earlier.log_probs
+    if recompute:
+        policy, every_value, _, _ = model(rows.obs, rows.states[0], rows.episode_starts)
+    else:
+        last_obs = {key: obs[-1] for key, obs in rows.obs.items()}
+        every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
+    next_values = every_value.clone()  # row 0 follows no step, so it takes the padding's values and is dropped
+    if len(batch.final_steps) and config.value_bootstrap:
+        # Bootstrap a truncated episode from its true final observation and its own RNN state.
+        steps, columns = batch.final_steps + 1, batch.final_columns
+        no_restart = torch.zeros_like(steps, dtype=torch.bool)
+        next_values[steps, columns] = model.step(batch.final_obs, rows.states[steps, columns], no_restart).values[0]
+
+    ended = rows.terminated | rows.truncated
+    values = normalizer.invert(every_value[:-1])
+    no_bootstrap = rows.terminated if config.value_bootstrap else ended
+    next_values = normalizer.invert(next_values[1:]).masked_fill(no_bootstrap, 0.0)
+    rewards = scaled_rewards(rows.rewards, config)
+    rewards = rewards if batch.bonuses is None else rewards + batch.bonuses
+    continues = ~ended & rows.valid.roll(-1, 0)
+    steps_taken = rewards, values, next_values, continues, config.gamma
+    if config.with_vtrace:
+        ratios = probability_ratio(log_probs_under(policy.parameters[:-1]), log_probs)
+        advantages, gains = vtrace(*steps_taken, ratios.clamp(max=config.vtrace_rho), ratios.clamp(max=config.vtrace_c))
+    else:
+        advantages = gains = generalized_advantages(*steps_taken, config.gae_lambda)
+    returns = values + torch.where(rows.valid, gains, 0.0)
+    if earlier is None:
+        normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1), ranks)
+    return Targets(advantages, normalizer(returns), every_value[:-1], log_probs)
+
+
+class MinibatchLoss:
+    """The PPO loss and statistics of one minibatch.
+
+    `samples` is [recurrence, sequences] and indexes the T * N steps of `rows` and `targets`. `loss` is a scalar. It and
+    the statistics are this rank's share, so their sum over the ranks is that of the joined minibatch. `terms` names
+    the optional terms that the loss has.
+    """
+
+    def __init__(
+        self,
+        model: ActorCritic,
+        rows: Trajectories[Tensor],
+        targets: Targets,
+        samples: Tensor,
+        config: LossConfig,
+        ranks: Ranks,
+        terms: Collection[str],
+    ) -> None:
+        self.targets, self._model, self._rows, self._config = targets, model, rows, config
+        self._shape, self._numbers = samples.shape, samples.view(-1)
+        self._valid = ValidSamples(self._pick(rows.valid), self._pick(targets.advantages), ranks)
+        self._old_values = self._pick(targets.values)
+        self._obs = {key: self._pick(values) for key, values in rows.obs.items()}
+        state = rows.states.flatten(0, 1).index_select(0, samples[0])
+        self._policy, self._values, _, features = model(self._obs, state, self._pick(rows.episode_starts))
+
+        rewards_entropy = "exploration" in terms and config.exploration_loss == "entropy"
+        self.loss, self._names, self._terms, self._ratio = ppo_loss(
+            log_probs=self._policy.log_prob(self._pick(rows.actions)),
+            old_log_probs=self._pick(targets.log_probs),
+            advantages=self._valid.standardized_advantages(config.advantage_floor),
+            values=self._values,
+            old_values=self._old_values,
+            returns=self._pick(targets.returns),
+            entropies=self._entropies if rewards_entropy else None,
+            other_terms=dict(self._optional_terms(features, terms, ranks)),
+            valid=self._valid,
+            config=config,
+        )
+
+    @torch.no_grad()
+    def divergence(self) -> Tensor:
+        """Return the mean of KL(this policy || the one that acted)."""
+        return self._valid.mean(self._divergences)
+
+    @torch.no_grad()
+    def statistics(self) -> dict[str, Tensor]:
+        limit = 1 + self._config.ppo_clip_ratio
+        each = {
+            "entropy": self._entropies,
+            "value": self._values,
+            "value_delta": (self._values - self._old_values).abs(),
+            "kl_divergence": self._divergences,
+            "ratio_mean": (self._ratio - 1).abs(),
+            "fraction_clipped": ((self._ratio > limit) | (self._ratio < 1 / limit)).float(),
+        }
+        means = torch.cat([self.loss[None], self._terms, self._valid.shares(list(each.values()))])
+        return dict(zip(["loss", *self._names, *each], means.unbind(), strict=True))
+
+    def _optional_terms(self, features: Tensor, terms: Collection[str], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name and the weighted per-sample values of each further term that is switched on."""
+        config = self._config
+        if "exploration" in terms and config.exploration_loss == "symmetric_kl":
+            mean = self._valid.mean(self._policy.symmetric_kl_from_uniform()).clamp(max=SYMMETRIC_KL_LIMIT)
+            yield "exploration_loss", (config.exploration_loss_coeff * mean).expand(self._shape)
+        if "balance" in terms:
+            entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
+            yield "balance_loss", (-config.balance_loss_coeff * entropy).expand(self._shape)
+        if "kl" in terms:
+            yield "kl_loss", config.kl_loss_coeff * self._divergences
+        if self._model.extra_head:
+            for name, extra in self._model.extra_head(features.flatten(0, 1), self._for_extra_head()).items():
+                yield f"extra/{name}", extra.view(self._shape)
+
+    @cached_property
+    def _entropies(self) -> Tensor:
+        return self._policy.entropy()
+
+    @cached_property
+    def _divergences(self) -> Tensor:
+        return self._policy.kl_from(self._model.distribution(self._pick(self._rows.action_parameters), self._obs))
+
+    def _for_extra_head(self) -> Samples:
+        rows = self._rows
+        next_obs = {key: self._pick(values[1:]) for key, values in rows.obs.items()}
+        flat = (self._pick(each).flatten(0, 1) for each in (rows.actions, rows.rewards, rows.episode_starts[1:]))
+        return Samples(self._model.inputs(self._obs), self._model.inputs(next_obs), *flat)
+
+    def _pick(self, tensor: Tensor) -> Tensor:
+        if self._shape == self._rows.valid.shape:  # the whole batch, which is never shuffled, need not be copied
+            return tensor[: self._shape[0]]
+        return tensor.flatten(0, 1).index_select(0, self._numbers).view(self._shape + tensor.shape[2:])

@@ -1,0 +1,49 @@
+"""What `train`, `clone` and `search` return."""
+
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """How a run ended. With several policies, the frames and the scores are policy 0's and the speed is of all."""
+
+    run_dir: Path
+    env_steps: int = 0
+    fps: float = 0.0
+    mean_reward: float | None = None  # of the saved agent, over new episodes
+    stopped_by: signal.Signals | None = None
+    mean_reward_episodes: int | None = None  # how many those are
+    mean_reward_age: int | None = None  # the frames that were learned from since they were played, which is 0
+    success_rate: float | None = None  # over the same episodes, if the env reports info["is_success"]
+    eval_reward: float | None = None  # in the last evaluation during training
+    training_reward: float | None = None  # over the last training episodes, so it trails the saved agent
+
+
+@dataclass(frozen=True)
+class CloneResult:
+    """A clone's run folder, and the losses of the epoch that was kept: mean negative log-probabilities of an action."""
+
+    run_dir: Path
+    loss: float
+    held_out_loss: float | None  # None if no episode was held out
+    stopped_by: signal.Signals | None = None
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The winner of a search. With a target score, its scores are seconds.
+
+    They come from seeds that no trial used. If the time was up before any of those ended, the trial's own stands alone.
+    """
+
+    settings: dict[str, Any]  # the flags that were tuned
+    config: Path  # a TOML file of those and of the fixed flags, for `config=` and --config
+    mean: float  # with a target score, the seconds of all seeds divided by the number that reached it
+    confidence_interval: tuple[float, float]  # Student's, at 95%, over the seeds
+    scores: list[float]  # of each seed that has one
+    run_dirs: list[Path]  # the agents that were trained on those seeds
+    plot: Path
+    trials: list[dict[str, Any]] = field(repr=False)  # each has number, state, score, note, and the flags that it drew

@@ -1,0 +1,1 @@
+"""The run folder: its config, checkpoints, curves and log."""

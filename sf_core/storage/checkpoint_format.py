@@ -1,0 +1,162 @@
+"""The contents of a checkpoint: Sample Factory's dict, names and layouts, plus a version and the spaces."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sf_core.envs.spec import EnvSpec, check_meanings
+from sf_core.errors import UsageError
+from sf_core.learning.optimizers import Adam
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.encoders import ResidualBlock
+from sf_core.models.network import StandardNetwork
+from sf_core.settings.recipes import CHOSEN_MODEL_FLAGS
+
+FORMAT_VERSION = 1
+NO_BEST = -1e9
+
+# Our name, as a pattern, and the name on disk. {key} is the observation's key and {encoder} its encoder's name.
+# {role} is actor_ or critic_ where they share no weights. {enc} is a level that only plain convnets have, and {mlp}
+# one that a vector's encoder lacks if its family names it.
+_TRUNK = r"network\.trunks\.(?P<trunk>\d)"
+_FIELD = rf"(?P<owner>{_TRUNK}\.encoder\.fields\.\d+)"
+NAMES_ON_DISK = {
+    r"obs_normalizers\.(?P<field>\d+)": "obs_normalizer.running_mean_std.running_mean_std.{key}.{rest}",
+    rf"{_FIELD}\.convolutions\.(?P<layer>\d+)\.branch": (
+        "{role}encoder.{encoder}.conv_head.{layer}.res_block_core.{rest}"
+    ),
+    rf"{_FIELD}\.convolutions": "{role}encoder.{encoder}.{enc}conv_head.{rest}",
+    rf"{_FIELD}\.head": "{role}encoder.{encoder}.{enc}mlp_layers.{rest}",
+    rf"{_FIELD}\.layers": "{role}encoder.{encoder}.{mlp}{rest}",
+    rf"{_TRUNK}\.core\.layers\.(?P<layer>\d+)": "{role}core.core.{rest}_l{layer}",
+    rf"{_TRUNK}\.(?P<part>encoder|core)\.custom\.module": "{role}{part}.{rest}",
+    r"network\.decoders\.(?P<trunk>\d)": "{role}decoder.mlp.{rest}",
+    r"network\.privileged_critic": "privileged_critic.{rest}",
+    r"network\.value_head": "critic_linear.{rest}",
+    r"network\.policy_head\.linear": "action_parameterization.distribution_linear.{rest}",
+    r"network\.policy_head": "action_parameterization.{rest}",
+    r"network\.custom\.module": "model.{rest}",
+    r"extra_head\.custom\.module": "extra_head.{rest}",
+    r"returns_normalizer": "returns_normalizer.{rest}",
+}
+
+Checkpoint = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CheckpointFormat:
+    """Converts between a model with its optimiser and the checkpoint dict.
+
+    `encoder_names` maps an observation key to its encoder's name on disk, where the env family sets one.
+    """
+
+    spec: EnvSpec
+    encoder_names: Mapping[str, str]
+
+    def pack(self, model: ActorCritic, optimizer: Adam, train_step: int, env_steps: int, best: float) -> Checkpoint:
+        """Build a checkpoint of plain values and dense CPU tensors, which loads anywhere with `weights_only=True`."""
+        weights, on_disk = {}, self._names_on_disk(model)
+        for name, tensor in model.state_dict().items():
+            weights[on_disk[name]] = _dense(tensor.permute(2, 0, 1) if _is_image(name, tensor) else tensor)
+        optimizer_state = optimizer.state_dict()
+        moments = {
+            index: {name: _dense(tensor) for name, tensor in state.items()}
+            for index, state in optimizer_state["state"].items()
+        }
+        groups = optimizer_state["param_groups"]
+        return {
+            "train_step": train_step,
+            "env_steps": env_steps,
+            "best_performance": best,
+            "model": weights,
+            "optimizer": {"state": moments, "param_groups": groups},
+            "curr_lr": groups[0]["lr"],
+            "format_version": FORMAT_VERSION,
+            "spaces": self.spec.to_plain(),
+            "custom_parts": model.custom_parts,
+            "model_flags": {name: getattr(model.config, name) for name in CHOSEN_MODEL_FLAGS},
+        }
+
+    def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
+        """Load the checkpoint's weights into `model`, or raise a UsageError that says what does not fit."""
+        self._check_same_kind(checkpoint, model)
+        stored, weights, mismatches, names = dict(checkpoint["model"]), {}, [], self._names_on_disk(model)
+        for name, ours in model.state_dict().items():
+            on_disk = names[name]
+            wanted = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
+            tensor = stored.pop(on_disk, None)
+            if tensor is None:
+                mismatches.append(f"{on_disk} is missing")
+            elif tensor.shape != wanted:
+                mismatches.append(f"{on_disk} is {list(tensor.shape)}, not {list(wanted)}")
+            else:
+                weights[name] = tensor.permute(1, 2, 0) if _is_image(name, ours) else tensor
+        mismatches += [f"{name} has no place" for name in stored]
+        if mismatches:
+            more = f"; and {len(mismatches) - 3} more" if len(mismatches) > 3 else ""
+            raise UsageError(
+                f"The checkpoint does not fit this env and model: {'; '.join(mismatches[:3])}{more}. "
+                "Use the env and model flags that it was trained with."
+            )
+        model.load_state_dict(weights)
+
+    def restore_optimizer(self, checkpoint: Checkpoint, model: ActorCritic, optimizer: Adam) -> None:
+        """Load the optimiser's moments. The learning rate and the other settings come from the config.
+
+        The moments are numbered in the order of the stored weights, which a user's module may since have changed.
+        """
+        on_disk, numbers = (
+            self._names_on_disk(model),
+            {id(each): index for index, each in enumerate(model.parameters())},
+        )
+        number_of = {on_disk[name]: numbers[id(each)] for name, each in model.named_parameters(remove_duplicate=False)}
+        order = list(dict.fromkeys(number_of[name] for name in checkpoint["model"] if name in number_of))
+        try:
+            state = checkpoint.get("optimizer", {}).get("state", {})
+            optimizer.load_moments({order[index]: moments for index, moments in state.items()})
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            raise UsageError(
+                "The checkpoint's optimiser state does not fit its model. Start a new run from it with --warm_start."
+            ) from None
+
+    def _check_same_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
+        trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
+        if not trained_on.fits(self.spec):
+            raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")
+        check_meanings(trained_on, self.spec)
+        stored = checkpoint.get("custom_parts", model.custom_parts)  # Sample Factory's do not say
+        if stored != model.custom_parts:
+            wanted = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"
+            raise UsageError(
+                f"The checkpoint was trained with {wanted}, and code is never stored in a run. "
+                "Pass the same parts to train, load_policy or main."
+            )
+
+    def _names_on_disk(self, model: ActorCritic) -> dict[str, str]:
+        """Map each key of the model's state dict to its name in a checkpoint."""
+        names = {}
+        separate = isinstance(model.network, StandardNetwork) and len(model.network.trunks) > 1
+        enc = "" if any(isinstance(module, ResidualBlock) for module in model.modules()) else "enc."
+        for name in model.state_dict():
+            tried = ((re.fullmatch(rf"{ours}\.(?P<rest>.+)", name), theirs) for ours, theirs in NAMES_ON_DISK.items())
+            found, template = next((match.groupdict(), template) for match, template in tried if match)
+            field = self.spec.observations.fields[int(found.get("field", 0))]
+            key = str(model.get_submodule(found["owner"]).key) if "owner" in found else field.key
+            role = ("actor_", "critic_")[int(found.get("trunk", 0))] if separate else ""
+            encoder = self.encoder_names.get(key, f"encoders.{key}")
+            mlp = "" if key in self.encoder_names else "mlp_head."
+            names[name] = template.format(**found, key=key, encoder=encoder, role=role, enc=enc, mlp=mlp)
+        return names
+
+
+def _is_image(name: str, tensor: Tensor) -> bool:
+    """Return whether a tensor is an image statistic: those are channels last in memory, channels first on disk."""
+    return name.startswith("obs_normalizers.") and tensor.dim() == 3
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,1 @@
+"""Sweeps over a grid of flags, the search for the best settings, and ranking runs."""
