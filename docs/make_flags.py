@@ -17,9 +17,8 @@ from sf_core.config.commands import (
     SourcesConfig,
 )
 from sf_core.config.flags import flags_of
-from sf_core.config.sections import TRAINING_SECTIONS
 from sf_core.envs.registry import installed_families
-from sf_core.settings.recipes import TITLED_DEFAULTS
+from sf_core.settings.algorithms import TRAINING_SECTIONS, documented_defaults
 
 HEAD = """# Flag reference
 
@@ -32,9 +31,9 @@ all those of `train`, and `search` also has the flags of `sweep` for the back en
 
 def page() -> str:
     families = sorted(installed_families(), key=lambda family: str(family.options.__doc__))
-    tuned = TITLED_DEFAULTS | {str(family.options.__doc__): family.defaults for family in families}
+    tuned = documented_defaults() | {str(family.options.__doc__): family.defaults for family in families}
     commands = {
-        "train": [SourcesConfig, *TRAINING_SECTIONS.values(), *(family.options for family in families)],
+        "train": [SourcesConfig, *TRAINING_SECTIONS, *(family.options for family in families)],
         "enjoy": [EnjoyConfig],
         "eval": [EvalConfig],
         "export": [ExportConfig],

@@ -12,8 +12,8 @@ from sf_core.config import sample_factory
 from sf_core.config.command_line import argument_shape
 from sf_core.config.commands import PLAYBACK_SECTIONS
 from sf_core.config.flags import Flag, flags_of
-from sf_core.config.sections import training_flags
 from sf_core.processes.machine import Cpus
+from sf_core.settings.algorithms import training_flags
 
 TRAINING, PLAYBACK = training_flags(), flags_of(*reversed(PLAYBACK_SECTIONS))
 

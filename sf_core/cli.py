@@ -31,8 +31,8 @@ from sf_core.config.sections import LocationConfig, WrappersConfig
 from sf_core.envs.registry import installed_families, installed_options
 from sf_core.errors import RunError, UsageError, did_you_mean
 from sf_core.process_state import ignoring_console_errors
+from sf_core.settings.algorithms import documented_defaults
 from sf_core.settings.config_file import Flags, training_sections
-from sf_core.settings.recipes import TITLED_DEFAULTS
 
 StoppedBy = signal.Signals | None
 
@@ -50,7 +50,7 @@ def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train an agent, or carry on training the run in FOLDER."""
     sections, arguments = [*training_sections(), SourcesConfig], _with_names(arguments)
     of_families = {str(family.options.__doc__): family.defaults for family in installed_families()}
-    defaults = TITLED_DEFAULTS | of_families
+    defaults = documented_defaults() | of_families
     typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults, common=COMMON_FLAGS)
     return commands.train_with(*commands.for_training(typed, code)).stopped_by
 
@@ -189,8 +189,8 @@ def _parse_many_runs(arguments: Sequence[str], command: str, own: Sequence[type]
     about = f"{COMMANDS[command].__doc__} Every flag of `sample-forge train` applies too."
     flags = [*(f"--config={file}" for file in files), *flags]
     typed = parse_flags(flags, f"sample-forge {command}", about, [*own, SourcesConfig], {}, training_sections())
-    typed, code = commands.for_training(typed, code, *own)
-    return ({"experiment": Path(files[0]).stem} if files else {}) | typed, code
+    given, code = commands.for_training(typed, code, *own)
+    return ({"experiment": Path(files[0]).stem} if files else {}) | dict(given), code
 
 
 def _with_names(arguments: Sequence[str], hub: bool = False) -> list[str]:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import signal
+from collections import ChainMap
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,14 @@ from sf_core.config.commands import (
     TrustConfig,
 )
 from sf_core.config.flags import build_section, flags_of
-from sf_core.config.sections import ConsoleConfig, LocationConfig, ModelConfig, RecoveryConfig, WrappersConfig
-from sf_core.distributed.rendezvous import Rendezvous
+from sf_core.config.sections import (
+    ConsoleConfig,
+    LocationConfig,
+    ModelConfig,
+    RecoveryConfig,
+    RunConfig,
+    WrappersConfig,
+)
 from sf_core.envs.registry import installed_options, name_of
 from sf_core.errors import UsageError, explaining_system_errors, require_extra
 from sf_core.files import FolderInUse
@@ -29,12 +36,13 @@ from sf_core.processes.spawning import fork_server
 from sf_core.results import CloneResult, TrainResult
 from sf_core.settings.config_file import Flags, expanded, training_sections
 from sf_core.settings.identity import Identity, choose_experiment, latest_experiment
-from sf_core.settings.loading import Purpose, Settings, load_playback_settings, load_settings, saved_settings_for
+from sf_core.settings.loading import Purpose, Settings, load_playback_settings, load_settings
 from sf_core.stopping import Interrupted, StopSignals
 from sf_core.storage.folder import RunFolder
 from sf_core.storage.logs import log_to_console, silenced
 
 if TYPE_CHECKING:
+    from sf_core.distributed.rendezvous import Rendezvous
     from sf_core.evaluation.scores import Score
     from sf_core.playback.collection import Transitions
     from sf_core.playback.enjoy import Played
@@ -42,6 +50,7 @@ if TYPE_CHECKING:
     from sf_core.training.job import UserCode
 
 Code = dict[str, Any]
+TrainingFlags = Flags | ChainMap[str, Any]  # A ChainMap keeps the typed flags apart from the config file's.
 
 ENV_KEYWORDS = ("env", "eval_env")
 CODE_KEYWORDS = (*ENV_KEYWORDS, "encoder", "core", "model", "extra_head", "callback")
@@ -56,35 +65,50 @@ def command() -> Iterator[None]:
         yield
 
 
-def for_training(flags: Flags, code: Code, *own: type) -> tuple[Flags, Code]:
-    """Name the envs that are passed as code, and add a config file's flags for training and for the `own` sections."""
+def for_training(flags: Flags, code: Code, *sections: type) -> tuple[ChainMap[str, Any], Code]:
+    """Name the envs that are passed as code, and add a config file's flags for training and for other `sections`."""
     if "demonstrations" in flags and not isinstance(flags["demonstrations"], str | os.PathLike):  # batches, or None
         flags, code = dict(flags), dict(code)
         code["demonstrations"] = flags.pop("demonstrations")
     flags, code = with_env_names(flags, code)
-    return expanded(flags, *own, *training_sections()), code
+    return expanded(flags, *sections, *training_sections()), code
 
 
-def for_playback(flags: Flags, code: Code, own: type) -> tuple[Flags, Code]:
-    """Do the same for a command that uses a trained agent, and whose own section is `own`."""
-    flags, code = with_env_names(flags, {**code, "eval_env": None})
-    typed, flags = flags, expanded(flags, own, LocationConfig, ModelConfig, WrappersConfig, *installed_options())
-    return {name: value for name, value in flags.items() if name != "eval_env_kwargs" or name in typed}, code
+def for_playback(flags: Flags, code: Code, section: type) -> tuple[Flags, Code]:
+    """Do the same for a command that uses a trained agent, and whose own flags are in `section`."""
+    typed, code = with_env_names(flags, {**code, "eval_env": None})
+    given = expanded(typed, section, LocationConfig, ModelConfig, WrappersConfig, *installed_options())
+    return {name: value for name, value in given.items() if name != "eval_env_kwargs" or name in typed}, code
 
 
-def train_with(flags: Flags, code: Code) -> TrainResult:
-    rank, patience = Rank.detect(), build_section(RecoveryConfig, flags).rank_timeout_sec
+def train_with(flags: TrainingFlags, code: Code) -> TrainResult:
+    rank = Rank.detect()
+    restart_behavior = build_section(RunConfig, flags).restart_behavior
+    if rank.may_restart and restart_behavior != "resume":
+        raise UsageError(
+            f"--restart_behavior={restart_behavior} would clear the run whenever torchrun restarts it. "
+            "Choose a new --experiment instead."
+        )
     # Signals come first, because PyTorch's import does not take kindly to an interruption.
     with StopSignals() as signals, silenced(build_section(ConsoleConfig, flags).hides_log):
         with contextlib.suppress(Interrupted), contextlib.ExitStack() as servers:
-            rendezvous = Rendezvous(rank, patience, signals.interrupt_if_received)
+            if rank.size == 1:
+                return _train_in_own_folder(flags, code, signals, servers)
+            from sf_core.distributed.rendezvous import Rendezvous
+
+            timeout = build_section(RecoveryConfig, flags).rank_timeout_sec
+            rendezvous = Rendezvous(rank, timeout, signals.interrupt_if_received)
             with rendezvous.broadcasting_failure():
-                return _train_in_own_folder(flags, code, signals, rendezvous, servers)
+                return _train_in_own_folder(flags, code, signals, servers, rendezvous)
         return TrainResult(RunFolder.at(build_section(LocationConfig, flags)).path, stopped_by=signals.received)
 
 
 def _train_in_own_folder(
-    flags: Flags, code: Code, signals: StopSignals, rendezvous: Rendezvous, servers: contextlib.ExitStack
+    flags: TrainingFlags,
+    code: Code,
+    signals: StopSignals,
+    servers: contextlib.ExitStack,
+    rendezvous: "Rendezvous | None" = None,
 ) -> TrainResult:
     """Choose the run's folder and train there. If another experiment takes that folder first, choose again."""
 
@@ -102,18 +126,24 @@ def _train_in_own_folder(
 
         return probe_identity(settings, user_code(code), signals)
 
-    is_main, has_code = rendezvous.rank.is_main, _has_code(code)
-    name = choose_experiment(flags, has_code, identify) if is_main else build_section(LocationConfig, flags).experiment
+    def choose_name() -> str:
+        if rendezvous and not rendezvous.rank.is_main:
+            return build_section(LocationConfig, flags).experiment
+        return choose_experiment(flags, _has_code(code), identify)
+
+    name = choose_name()
     while True:
         named = flags | {"experiment": name}
-        earlier = rendezvous.exchange(saved_settings_for(named) if is_main else None)[0]
-        get_ready(settings := load_settings(named, earlier=earlier))
+        settings = load_settings(named, earlier=rendezvous.share_earlier(named) if rendezvous else None)
+        get_ready(settings)
         from sf_core.launch.train import run_training
 
         try:
             return run_training(settings, user_code(code), signals, rendezvous)
         except FolderInUse:
-            if rendezvous.rank.size > 1 or name == (name := choose_experiment(flags, has_code, identify)):
+            taken = name
+            name = taken if rendezvous else choose_name()
+            if name == taken:
                 raise
 
 
@@ -122,7 +152,7 @@ def _has_code(code: Code) -> bool:
     return any(callable(value) for keyword, value in code.items() if keyword not in ("callback", "eval_env"))
 
 
-def clone_with(flags: Flags, code: Code) -> CloneResult:
+def clone_with(flags: TrainingFlags, code: Code) -> CloneResult:
     wanted = build_section(CloneConfig, flags)
     flags = {name: value for name, value in flags.items() if name not in flags_of(CloneConfig)}
 
@@ -151,14 +181,14 @@ def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None
     return (batch for batch in record_data_set(*arguments)) if wanted.save_to else open_collection(*arguments)[1]
 
 
-def sweep_with(flags: Flags, code: Code) -> signal.Signals | None:
+def sweep_with(flags: TrainingFlags, code: Code) -> signal.Signals | None:
     from sf_core.tuning.sweep import run_sweep
 
     with silenced(build_section(ConsoleConfig, flags).quiet):
         return run_sweep(flags, code)
 
 
-def search_with(flags: Flags, code: Code) -> "SearchResult | signal.Signals":
+def search_with(flags: TrainingFlags, code: Code) -> "SearchResult | signal.Signals":
     require_extra("search", "optuna", "A search")
     with restoring_python_generator():  # its libraries draw from it when they are first imported
         from sf_core.tuning.search import run_search
@@ -222,13 +252,15 @@ def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:
 
 
 def user_code(code: Code) -> "UserCode":
-    from sf_core.imitation.data import recording_of_batches
     from sf_core.models.custom import CustomParts
     from sf_core.training.job import UserCode
 
     if not callable(code.get("callback", print)):
         raise UsageError("callback= takes a function of one argument, the run.")
     custom = CustomParts(*(code.get(part) for part in ("encoder", "core", "model", "extra_head")))
-    batches = code.get("demonstrations")
-    recording = None if batches is None else recording_of_batches(batches)
+    recording = None
+    if code.get("demonstrations") is not None:
+        from sf_core.imitation.data import recording_of_batches
+
+        recording = recording_of_batches(code["demonstrations"])
     return UserCode(code.get("env"), code.get("eval_env"), custom, code.get("callback"), recording)

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from sf_core.evaluation.players import agent_for_env, find_agent
+from sf_core.evaluation.players import agent_for_env
 from sf_core.models.custom import CustomParts
 from sf_core.settings.loading import load_settings
-from sf_core.storage.checkpoints import open_checkpoint
+from sf_core.storage.checkpoints import find_agent, open_checkpoint
 
 
 def largest_difference(run_dir, **flags):

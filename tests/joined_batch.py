@@ -1,30 +1,27 @@
 """Updates for test_ranks.py. As a program, it is one of two ranks, and learns from every other trajectory."""
 
-import dataclasses
 import sys
 
 import torch
-from small_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, random_batch
+from small_learner import make_learner, random_batch
 from torch import distributed
 
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.learning.algorithm import NonFiniteUpdate
 from sf_core.learning.batcher import Batch
-from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
 from sf_core.models.ranks import ALONE
-from sf_core.ppo.ppo import PPO, PPOConfig
 from sf_core.sampling.rollout_buffers import Trajectories
 
-# Changes to the loss and the optimiser, and the share of rank 1's samples that are valid.
+# The flags that differ, and the share of rank 1's samples that are valid.
 CASES = {
-    "all valid": ({}, {}, 1.0),
-    "fewer valid": ({}, {}, 0.4),
-    "none valid": ({}, {}, 0.0),
-    "losses of a mean": ({"exploration_loss": "symmetric_kl", "balance_loss_coeff": 2.0}, {}, 0.4),
-    "adaptive rate": ({}, {"lr_schedule": "kl_adaptive_minibatch", "learning_rate": 1e-3}, 0.4),
-    "V-trace and LAMB": ({"with_vtrace": True}, {"optimizer": "lamb"}, 0.4),
-    "not finite on one rank": ({}, {}, 1.0),
+    "all valid": ({}, 1.0),
+    "fewer valid": ({}, 0.4),
+    "none valid": ({}, 0.0),
+    "losses of a mean": ({"exploration_loss": "symmetric_kl", "balance_loss_coeff": 2.0}, 0.4),
+    "adaptive rate": ({"lr_schedule": "kl_adaptive_minibatch", "learning_rate": 1e-3}, 0.4),
+    "V-trace and LAMB": ({"with_vtrace": True, "optimizer": "lamb"}, 0.4),
+    "not finite on one rank": ({}, 1.0),
 }
 
 
@@ -36,12 +33,10 @@ def part_of(batch, ranks):
 
 
 def learn(case, ranks=ALONE):
-    loss, optimizer, valid_share = CASES[case]
+    flags, valid_share = CASES[case]
     sizes = {"batch_size": 8 // ranks.size, "num_batches_per_epoch": 3, "num_epochs": 2, "shuffle_minibatches": False}
-    settings = dataclasses.replace(LOSS, **loss), dataclasses.replace(OPTIMIZER, **optimizer)
-    config = PPOConfig(dataclasses.replace(BATCHING, **sizes), *settings, env_step_budget=10**6)
-    torch.manual_seed(1)
-    learner, history = PPO(ActorCritic(SPEC, MODEL), config, CPU, ranks=ranks), []
+    learner = make_learner(ranks=ranks, **sizes, **flags)
+    history = []
     for seed in (0, 1):
         batch = random_batch(seed)
         batch.trajectories.valid[:, 1::2] = torch.rand(4, 3) < valid_share
@@ -49,7 +44,7 @@ def learn(case, ranks=ALONE):
         if case == "not finite on one rank" and seed == 0:
             batch.trajectories.action_parameters[0, 1] = torch.nan
         try:
-            history.append(learner.learn(part_of(batch, ranks)))
+            history.append(learner.learn(part_of(batch, ranks)).scalars())
         except NonFiniteUpdate:
             history.append({"skipped": 1.0})
     return {"weights": learner.model.state_dict(), "stats": history, "frames": learner.env_steps}

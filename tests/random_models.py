@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from sf_core.config.sections import ExplorationConfig, ModelConfig
+from sf_core.config.sections import ModelConfig, NoiseConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.sampling.actor import Actor
@@ -78,7 +78,7 @@ def disturb(model, by):
 def observed_buffers(spec, steps, width, seed, state_size=0):
     """One rollout buffer, with random observations and noise, and nothing else."""
     buffers, numbers = RolloutBuffers(spec, state_size, steps, width, 1, 1), np.random.default_rng(seed)
-    ActionNoise(spec, ExplorationConfig(), seed).draw(buffers.noise(0))
+    ActionNoise(spec, NoiseConfig(), seed).draw(buffers.noise(0))
     for key, array in [*buffers[0].obs.items(), *buffers.final_obs(0).items()]:
         if key == "action_mask":
             array[:] = numbers.random(array.shape) < 0.6

@@ -16,7 +16,11 @@ import psutil
 import torch
 
 import sf_core
+from sf_core.config.flags import check_known_flags
+from sf_core.config.sections import Config
+from sf_core.envs.family import NoOptions
 from sf_core.envs.spec import EnvSpec
+from sf_core.settings.algorithms import ALGORITHM_SECTIONS, training_flags
 from sf_core.storage.summaries import read_curve
 
 TESTS = Path(__file__).parent
@@ -156,3 +160,9 @@ def run_program(module, *arguments, **flags):
 
 def digests(*programs):
     return [digest for each in programs for digest in re.findall(r"^Weights digest: ([0-9a-f]+)$", each.output, re.M)]
+
+
+def config_with(**values):
+    """A config with these values and the flags' own defaults, as an algorithm gets it."""
+    check_known_flags(values, training_flags())
+    return Config.build(values, ALGORITHM_SECTIONS, NoOptions)

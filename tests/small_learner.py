@@ -3,12 +3,16 @@
 import numpy as np
 import torch
 from gymnasium import spaces
+from running import config_with
 
-from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
+from sf_core.compiling.compiler import EAGER
+from sf_core.config.sections import ModelConfig
 from sf_core.envs.spec import EnvSpec
+from sf_core.learning.algorithm import AlgorithmContext
 from sf_core.learning.batcher import Batch
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.ppo.ppo import PPO, PPOConfig
+from sf_core.models.ranks import ALONE
+from sf_core.ppo.ppo import PPO
 from sf_core.sampling.rollout_buffers import Trajectories
 from sf_core.storage.checkpoint_format import CheckpointFormat
 
@@ -18,24 +22,33 @@ FORMAT = CheckpointFormat(SPEC, {})
 MODEL = ModelConfig(
     encoder_conv_mlp_layers=(16,), use_rnn=True, rnn_size=8, obs_scale=255.0, actor_critic_share_weights=True
 )
-BATCHING = BatchConfig(rollout=STEPS, recurrence=STEPS, batch_size=STEPS * WIDTH, num_batches_per_epoch=1, num_epochs=1)
-LOSS = LossConfig(
-    gamma=0.9,
-    gae_lambda=0.8,
-    reward_scale=2.0,
-    reward_clip=2.5,
-    ppo_clip_value=0.3,
-    exploration_loss_coeff=0.1,
-    ppo_clip_ratio=0.1,
-    kl_loss_coeff=0.3,
-)
-OPTIMIZER = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=0.5)
+FLAGS = {
+    "train_for_env_steps": 10**6,
+    "rollout": STEPS,
+    "recurrence": STEPS,
+    "batch_size": STEPS * WIDTH,
+    "num_batches_per_epoch": 1,
+    "num_epochs": 1,
+    "gamma": 0.9,
+    "gae_lambda": 0.8,
+    "reward_scale": 2.0,
+    "reward_clip": 2.5,
+    "ppo_clip_value": 0.3,
+    "exploration_loss_coeff": 0.1,
+    "ppo_clip_ratio": 0.1,
+    "kl_loss_coeff": 0.3,
+    "learning_rate": 0.01,
+    "adam_eps": 1e-3,
+    "max_grad_norm": 0.5,
+}
+OPTIMIZER = config_with(**FLAGS).optimizer
 
 
-def make_learner(device="cpu", model=MODEL, batching=BATCHING, loss=LOSS, optimizer=OPTIMIZER):
+def make_learner(device="cpu", ranks=ALONE, compiler=EAGER, **flags):
     torch.manual_seed(1)
-    config = PPOConfig(batching, loss, optimizer, env_step_budget=10**6, frameskip=4)
-    return PPO(ActorCritic(SPEC, model), config, torch.device(device))
+    config = config_with(**vars(MODEL) | FLAGS | flags)
+    context = AlgorithmContext(torch.device(device), frames_per_step=4, ranks=ranks, compiler=compiler)
+    return PPO(ActorCritic(SPEC, config.model), config, context)
 
 
 def random_batch(seed=0, state_size=8):

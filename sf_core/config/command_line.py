@@ -4,10 +4,9 @@ import argparse
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from sf_core.config.flags import Flag, flags_of
+from sf_core.config.flags import Flag, check_known_flags, flags_of
 from sf_core.config.sample_factory import NO_EFFECT, expand_prefix
 from sf_core.errors import UsageError
-from sf_core.settings.resolve import check_known_flags
 
 FamilyDefaults = Mapping[str, Mapping[str, object]]  # by the family's title
 

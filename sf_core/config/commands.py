@@ -5,15 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sf_core.config.flags import flag
-from sf_core.config.sections import Config, DeviceName
+from sf_core.config.sections import DeviceName
 from sf_core.errors import UsageError
 
 HOW_TO_ACT = "Take the most likely action instead of sampling one. Default: as the run was scored."
-
-WARMUP_BATCHES, WARMUP_STEPS = 10, 20_000  # in which the critic alone learns; the longer applies
-LARGEST_LR, LEAST_KL_COEFF = 1e-3, 5.0
-HORIZON_FACTOR = 5
-LEAST_GAE_LAMBDA = 0.98
 
 
 @dataclass(frozen=True)
@@ -175,22 +170,6 @@ class CloneConfig:
         at_least=0,
         at_most=10,
     )
-
-
-def fine_tuning_defaults(config: Config, frameskip: int) -> dict[str, object]:
-    """Return the settings with which PPO improves on a clone. docs/algorithms.md gives the reasons."""
-    return {
-        "actor_critic_share_weights": False,
-        "critic_warmup_env_steps": max(WARMUP_BATCHES * config.batch.samples, WARMUP_STEPS) * frameskip,
-        "learning_rate": min(config.optimizer.learning_rate, LARGEST_LR),
-        "kl_loss_coeff": max(config.loss.kl_loss_coeff, LEAST_KL_COEFF),
-        "gamma": round(1 - (1 - config.loss.gamma) / HORIZON_FACTOR, 8),
-        "final_gamma": None,
-        "gae_lambda": max(config.loss.gae_lambda, LEAST_GAE_LAMBDA),
-        "entropy_floor": 0.0,
-        "noise_correlation": 0.0,
-        "balance_loss_coeff": 0.0,
-    }
 
 
 @dataclass(frozen=True)

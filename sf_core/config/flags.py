@@ -6,11 +6,12 @@ import dataclasses
 import enum
 import functools
 import json
+import logging
 import math
 import os
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
@@ -18,14 +19,14 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 import numpy as np
 
 from sf_core.config import keywords
-from sf_core.errors import UsageError
+from sf_core.errors import UsageError, did_you_mean
+
+log = logging.getLogger(__name__)
 
 Section = TypeVar("Section")
 
 MOST_ITEMS = 64
 NO_VALUE = ("None", "null", ["None"])
-
-_types_of = functools.cache(get_type_hints)
 
 
 class Inherit(enum.Enum):
@@ -46,7 +47,7 @@ class Flag:
     default: Any
     help: str
     inherit: Inherit
-    before: Any  # what runs did before the flag existed, if that is not the default; None otherwise
+    before: Any  # A family's flag may give the value that stands in for it in runs that did not store it.
     at_least: float | None
     above: float | None
     at_most: float | None
@@ -98,11 +99,16 @@ def flag(
 
 
 def flags_of(*sections: type) -> dict[str, Flag]:
-    return {
-        field.name: Flag(field.name, _types_of(section)[field.name], field.default, **field.metadata)
-        for section in sections
-        for field in dataclasses.fields(section)
-    }
+    """Return the sections' flags by name. Of two with one name, the later wins."""
+    return {each.name: each for section in sections for each in _declared_in(section)}
+
+
+@functools.cache
+def _declared_in(section: type) -> list[Flag]:
+    hints = get_type_hints(section)
+    return [
+        Flag(field.name, hints[field.name], field.default, **field.metadata) for field in dataclasses.fields(section)
+    ]
 
 
 def build_section(section: type[Section], values: Mapping[str, object]) -> Section:
@@ -180,3 +186,17 @@ def _convert_number(value: object, kind: type) -> int | float:
     if not number.is_finite() or not math.isfinite(number) or (kind is int and number != int(number)):
         raise expected
     return kind(number)
+
+
+def check_known_flags(names: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help-all lists them.', '--')}")
+
+
+def without_unused(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:
+    """Return the typed flags less those that can have no effect, and warn of each of those with its reason."""
+    for name in sorted(typed.keys() & reasons.keys()):
+        log.warning("--%s has no effect, because %s.", name, reasons[name])
+    return {name: value for name, value in typed.items() if name not in reasons}

@@ -1,10 +1,9 @@
-"""Sample Factory's flags: their defaults there, those that have no purpose here, and reading the configs it saved."""
+"""Sample Factory's flags: their defaults there, their abbreviations, and those that have no purpose here."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from sf_core.config.flags import without_unused
 from sf_core.errors import UsageError
-from sf_core.settings.resolve import without_unused
 
 PRESET = "sample_factory"
 
@@ -89,17 +88,3 @@ def without_unused_flags(typed: Mapping[str, object], in_use: Collection[str]) -
         if text not in _ONLY[name]:
             raise UsageError(f"--{name}={text} is not supported: {reasons[name]}. Leave it out.")
     return without_unused(typed, reasons)
-
-
-def is_theirs(saved: Mapping[str, Any]) -> bool:
-    """Return whether Sample Factory wrote this saved config."""
-    return "algo" in saved and "versions" not in saved
-
-
-def as_ours(saved: Mapping[str, Any], preset: Mapping[str, object], our_flags: Collection[str]) -> dict[str, Any]:
-    """Convert a config that Sample Factory saved, taking what it lacks from the preset.
-
-    A key that only we have as a flag is dropped: it is a script's own, and merely spelled like ours.
-    """
-    kept = {name: value for name, value in saved.items() if name in preset or name not in our_flags}
-    return {**preset, **kept, "preset": PRESET}

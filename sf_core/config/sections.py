@@ -1,24 +1,30 @@
-"""Every setting, grouped by the part of the system that reads it. Flags and their help derive from these."""
+"""The flags of training, grouped by the part of the system that reads them. The help derives from these sections.
+
+Each algorithm and each env family declares further sections of its own.
+"""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sf_core.config.algorithms import AlgorithmConfig, SacConfig
-from sf_core.config.flags import Flag, Inherit, flag, flags_of
+from sf_core.config.flags import Inherit, Section, build_section, flag
 from sf_core.errors import UsageError
 
-NEVER, IF_TYPED, FIXED = Inherit.NEVER, Inherit.IF_TYPED, Inherit.FIXED
+NEVER = Inherit.NEVER
+IF_TYPED = Inherit.IF_TYPED
+FIXED = Inherit.FIXED
 
 _SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # a saved config may ask for anything
 
 MOST_POLICIES = 64
 MOST_PROCESSES = 4096
-LARGEST_FLOAT, LARGEST_INT = 3.4e38, 2**63 - 1  # that PyTorch holds
+# These are the largest numbers that PyTorch holds.
+LARGEST_FLOAT = 3.4e38
+LARGEST_INT = 2**63 - 1
 NO_BUDGET = 10**10  # frames
 ROUNDS = 40
 DEFAULT_EXPERIMENT = "default_experiment"
-CONVNET_FLAGS = ("encoder_conv_architecture", "encoder_conv_mlp_layers")
 
 ConvnetName = Literal["convnet_simple", "convnet_impala", "convnet_atari", "convnet_tiny", "resnet_impala"]
 DeviceName = Literal["auto", "cpu", "gpu", "cuda", "cuda:N"]  # N stands for a number
@@ -69,13 +75,16 @@ class RunConfig:
         "", "Another run's folder, or a checkpoint, whose weights and settings a new run begins with.", inherit=NEVER
     )
 
+    demonstrations: str = flag(
+        "", "A Minari data set, by its folder or id, that a new replay buffer begins with.", inherit=NEVER
+    )
     next_stage: bool = flag(
         False, "Resume although the env's code now makes it with other arguments or wrappers.", inherit=NEVER
     )
 
-    def period(self, wanted: int | None, longest: int) -> int:
+    def period(self, chosen: int | None, longest: int) -> int:
         """Return the frames between two rounds of something that a run should see many of."""
-        return wanted or max(1, min(longest, self.train_for_env_steps // ROUNDS))
+        return chosen or max(1, min(longest, self.train_for_env_steps // ROUNDS))
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,6 @@ class WrappersConfig:
         True,
         "Turn off the wrappers that standardise observations or rewards, since our own normalisers are saved.",
         inherit=FIXED,
-        before=False,
     )
 
 
@@ -197,9 +205,6 @@ class CudaConfig:
     """GPU optimisations"""
 
     fused_rnn: bool = flag(True, "Take each step of a GRU or an LSTM with PyTorch's fused cell.", inherit=NEVER)
-    fused_optimizer: bool = flag(
-        False, "No effect. --cuda_graph_updates saves the optimiser's launches.", inherit=NEVER
-    )
     overlap_copies: bool = flag(False, "Upload the next batch while the GPU learns from this one.", inherit=NEVER)
     cuda_graphs: bool = flag(False, "Replay each inference worker's pass as a CUDA graph.", inherit=NEVER)
     cuda_graph_updates: bool = flag(False, "Replay the learner's whole update as a CUDA graph.", inherit=NEVER)
@@ -235,14 +240,13 @@ class ModelConfig:
         False,
         "Pass the encoder's features on beside the core's outputs, not only through it.",
         inherit=FIXED,
-        before=False,
     )
     decoder_mlp_layers: tuple[int, ...] = flag((), "Layers between the core and the heads.", **_SIZE)
     actor_critic_share_weights: bool = flag(
-        False, "False gives the critic its own encoder, core and decoder.", inherit=FIXED, before=True
+        False, "False gives the critic its own encoder, core and decoder.", inherit=FIXED
     )
     adaptive_stddev: bool = flag(
-        False, "Compute a Gaussian's deviation from the state, instead of learning one.", inherit=FIXED, before=True
+        False, "Compute a Gaussian's deviation from the state, instead of learning one.", inherit=FIXED
     )
     continuous_tanh_scale: float = flag(
         0.0, "Squash a Gaussian's means to within this, unless its deviation adapts. 0: no.", inherit=FIXED, at_least=0
@@ -255,10 +259,10 @@ class ModelConfig:
     policy_head_gain: float = flag(0.01, "Scale of the policy head's first weights.", inherit=FIXED, above=0)
     value_head_gain: float = flag(1.0, "Scale of the value head's first weights.", inherit=FIXED, above=0)
     rescale_actions: bool = flag(
-        True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED, before=False
+        True, "Map -1 and 1 to a Box action's bounds. Actions are clipped either way.", inherit=FIXED
     )
     squash_actions: bool = flag(
-        False, "Pass a Box action through tanh first, so that it never needs clipping.", inherit=FIXED, before=False
+        False, "Pass a Box action through tanh first, so that it never needs clipping.", inherit=FIXED
     )
     obs_keys: tuple[str, ...] = flag((), "The keys of a Dict observation to use. Default: all.", inherit=FIXED)
     critic_obs_keys: tuple[str, ...] = flag(
@@ -266,14 +270,12 @@ class ModelConfig:
         "Keys that the critic alone sees. A played or exported policy does not need them. "
         "Default: critic and privileged_state.",
         inherit=FIXED,
-        before=(),
     )
     grid_keys: tuple[str, ...] = flag(
         (),
         "Observations that hold codes, not amounts, and are read bit by bit. A plain one is called obs. "
         "Default: small images whose first values are all under 16.",
         inherit=FIXED,
-        before=(),
     )
     obs_subtract_mean: float = flag(0.0, "Subtracted from a plain observation, or the key 'obs'.", inherit=FIXED)
     obs_scale: float = flag(1.0, "Then divides it.", inherit=FIXED, above=0, at_most=LARGEST_FLOAT)
@@ -292,41 +294,11 @@ class BatchConfig:
     rollout: int = flag(32, "Steps in one trajectory.", at_least=1)
     recurrence: int = flag(-1, "Steps of backpropagation through time. -1: the rollout with an RNN, else 1.")
     batch_size: int = flag(256, "Samples in a minibatch.", at_least=2)
-    num_batches_per_epoch: int = flag(4, "Minibatches in the batch that the learner collects.", at_least=1)
-    num_epochs: int = flag(4, "Passes over each batch.", at_least=1, at_most=LARGEST_INT)
-    shuffle_minibatches: bool = flag(True, "Deal the batch into minibatches at random in each epoch.")
-    recompute_values: bool = flag(
-        False, "Estimate values and advantages afresh before each epoch, at the cost of a forward pass.", before=False
-    )
-    max_policy_lag: int = flag(
-        1000, "Leave out samples from a policy more optimiser steps old than this.", at_least=0, at_most=LARGEST_INT
-    )
-
-    @property
-    def samples(self) -> int:
-        return self.batch_size * self.num_batches_per_epoch
-
-    @property
-    def trajectories(self) -> int:
-        return self.samples // self.rollout
-
-    def check_fit(self) -> None:
-        """Raise UsageError unless whole trajectories make up the batch, and whole sequences each minibatch."""
-        if self.samples % self.rollout:
-            raise UsageError(
-                f"--batch_size x --num_batches_per_epoch ({self.samples}) must be a multiple of "
-                f"--rollout ({self.rollout}). Change one of them."
-            )
-        if self.recurrence < 1 or self.rollout % self.recurrence or self.batch_size % self.recurrence:
-            raise UsageError(
-                f"--recurrence ({self.recurrence}) must be positive and divide both --rollout ({self.rollout}) "
-                f"and --batch_size ({self.batch_size}). Change one of them."
-            )
 
 
 @dataclass(frozen=True)
-class LossConfig:
-    """Loss"""
+class RewardConfig:
+    """Rewards and discounting"""
 
     gamma: float = flag(0.99, "Discount per step.", at_least=0, at_most=1)
     final_gamma: float | None = flag(
@@ -335,43 +307,12 @@ class LossConfig:
         at_least=0,
         at_most=0.9999,
     )
-    gae_lambda: float = flag(0.95, "Trace decay of generalised advantage estimation.", at_least=0, at_most=1)
-    with_vtrace: bool = flag(False, "Estimate returns by V-trace instead, afresh before each epoch.")
-    vtrace_rho: float = flag(
-        1.0, "V-trace's limit on the probability ratio that weighs an error.", above=0, at_most=LARGEST_FLOAT
-    )
-    vtrace_c: float = flag(1.0, "Its limit on the ratio that passes later errors back.", above=0, at_most=LARGEST_FLOAT)
-    advantage_floor: float = flag(
-        1e-7,
-        "Least deviation that advantages are divided by, so that noise between rare rewards is not magnified.",
-        above=0,
-        at_most=LARGEST_FLOAT,
-    )
     reward_sign: bool = flag(False, "Learn from each reward's sign alone. Scores are shown whole.")
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
     reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0, at_most=LARGEST_FLOAT)
     value_bootstrap: bool = flag(
         True, "A truncated episode is worth its final observation's value. False treats it as terminated."
     )
-    ppo_clip_ratio: float = flag(
-        0.2, "Clips the probability ratio to [1 / (1 + x), 1 + x].", above=0, at_most=LARGEST_FLOAT
-    )
-    ppo_clip_value: float = flag(
-        1.0, "Clips the critic's change from the sampled value.", above=0, at_most=LARGEST_FLOAT
-    )
-    value_loss_coeff: float = flag(0.5, "Weight of the value loss.", at_least=0)
-    exploration_loss: Literal["entropy", "symmetric_kl"] = flag(
-        "entropy", "Reward entropy, or penalise the symmetric KL divergence from uniform (discrete actions only)."
-    )
-    exploration_loss_coeff: float = flag(0.003, "Weight of the exploration loss.", at_least=0)
-    kl_loss_coeff: float = flag(0.0, "Weight of the KL divergence from the policy that acted.", at_least=0, before=0.0)
-    balance_loss_coeff: float = flag(
-        0.0,
-        "Weight of the entropy of a minibatch's mean policy, which keeps any one action from taking over.",
-        at_least=0,
-        before=0.0,
-    )
-    balance_env_steps: int = flag(160_000, "Frames over which that weight falls to zero.", at_least=1)
 
     def __post_init__(self) -> None:
         if self.final_gamma is not None and self.gamma == 1:
@@ -379,41 +320,19 @@ class LossConfig:
 
 
 @dataclass(frozen=True)
-class ExplorationConfig:
-    """Exploration"""
+class NoiseConfig:
+    """Exploration noise"""
 
-    entropy_floor: float = flag(
-        0.0,
-        "Raise the exploration loss while the entropy is below this share of the most, or a Gaussian's deviation "
-        "below this share of its first. 0: never.",
-        at_least=0,
-        at_most=1,
-        before=0.0,
-    )
-    entropy_floor_env_steps: int | None = flag(
-        None, "Frames over which that share falls to zero. Default: 70% of the budget, at most 1M.", at_least=1
-    )
     noise_correlation: float = flag(
-        0.0, "Correlation of a Gaussian action's noise with the last step's.", at_least=0, at_most=0.99, before=0.0
+        0.0, "Correlation of a Gaussian action's noise with the last step's.", at_least=0, at_most=0.99
     )
     noise_correlation_steps: int = flag(4000, "Optimiser steps over which it falls to zero.", at_least=1)
-    intrinsic_reward: Literal["off", "auto", "on"] = flag(
-        "off", "Reward novel observations. auto: only if the env's own rewards are not being found.", before="off"
-    )
-    intrinsic_reward_coeff: float = flag(0.1, "Deviation of that reward's return.", above=0, at_most=LARGEST_FLOAT)
-
-    def for_budget(self, env_steps: int) -> "ExplorationConfig":
-        """Fill in the floor's frames. Once they are saved, a resume with a larger budget does not raise it again."""
-        if self.entropy_floor_env_steps or not self.entropy_floor:
-            return self
-        return dataclasses.replace(self, entropy_floor_env_steps=max(1, min(env_steps * 7 // 10, 1_000_000)))
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     """Optimiser"""
 
-    optimizer: Literal["adam", "lamb"] = flag("adam", "lamb sizes each tensor's Adam step by that tensor's norm.")
     learning_rate: float = flag(1e-3, "The optimiser's step size.", at_least=0)
     lr_schedule: Literal["constant", "linear_decay", "kl_adaptive_minibatch", "kl_adaptive_epoch"] = flag(
         "constant", "linear_decay falls to zero at --train_for_env_steps. kl_adaptive_* holds the KL near a threshold."
@@ -425,6 +344,7 @@ class OptimizerConfig:
     adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", at_least=0, at_most=0.999999)
     adam_eps: float = flag(1e-6, "Added to Adam's denominator.", above=0)
     max_grad_norm: float = flag(4.0, "Limit on the gradient's norm. 0: none.", at_least=0)
+    critic_warmup_env_steps: int = flag(0, "Frames at the start of a run in which only the critic learns.", at_least=0)
 
     @property
     def adapts_to_kl(self) -> bool:
@@ -505,7 +425,6 @@ class SavingConfig:
         None,
         "Frames between the curves' points. 0: none. Default: a hundredth of the budget, in 1 to 10 whole batches.",
         at_least=0,
-        before=0,
     )
     experiment_summaries_interval: float | None = flag(None, "Also add a point every so many seconds.", above=0)
     summaries_use_frameskip: bool = flag(True, "Count frames in curves and budgets. False counts the agent's steps.")
@@ -552,7 +471,6 @@ class PeriodicEvaluationConfig:
         False,
         "Take the most likely action instead of sampling one, wherever the agent is scored, watched or exported. "
         "It is on by default if every action is a Box.",
-        before=False,
     )
     score_episodes: int | None = flag(
         None,
@@ -564,37 +482,51 @@ class PeriodicEvaluationConfig:
 
 @dataclass(frozen=True)
 class Config:
-    """A training run's settings. `env_options` is the section that the env's family declares."""
+    """A training run's settings, in sections. The last two fields hold sections that are declared elsewhere."""
 
     location: LocationConfig
     run: RunConfig
-    algorithm: AlgorithmConfig
     wrappers: WrappersConfig
     recovery: RecoveryConfig
     layout: LayoutConfig
     cuda: CudaConfig
     model: ModelConfig
     batch: BatchConfig
-    loss: LossConfig
-    exploration: ExplorationConfig
+    rewards: RewardConfig
+    noise: NoiseConfig
     optimizer: OptimizerConfig
-    sac: SacConfig
     policies: PoliciesConfig
     pbt: PbtConfig
     saving: SavingConfig
     console: ConsoleConfig
     wandb: WandbConfig
     evaluation: PeriodicEvaluationConfig
+    algorithm_sections: tuple[Any, ...]
     env_options: Any
 
+    @classmethod
+    def build(cls, values: Mapping[str, object], algorithm_sections: Sequence[type], env_options: type) -> "Config":
+        """Make a config from flat values. A flag that is not among them has its own default."""
+        return cls(
+            **{name: build_section(section, values) for name, section in COMMON_SECTIONS.items()},
+            algorithm_sections=tuple(build_section(section, values) for section in algorithm_sections),
+            env_options=build_section(env_options, values),
+        )
+
+    def section(self, kind: type[Section]) -> Section:
+        """Return one of the sections that the algorithms declare."""
+        return next(section for section in self.algorithm_sections if isinstance(section, kind))
+
     def flat(self) -> dict[str, Any]:
-        return {name: value for section in dataclasses.asdict(self).values() for name, value in section.items()}
+        """Return every flag's value by its name."""
+        sections = [*(getattr(self, name) for name in COMMON_SECTIONS), *self.algorithm_sections, self.env_options]
+        return {name: value for section in sections for name, value in dataclasses.asdict(section).items()}
+
+    def with_values(self, values: Mapping[str, object]) -> "Config":
+        """Return a copy in which some flags have other values."""
+        algorithm_sections = [type(section) for section in self.algorithm_sections]
+        return self.build({**self.flat(), **values}, algorithm_sections, type(self.env_options))
 
 
-TRAINING_SECTIONS: dict[str, Any] = {
-    field.name: field.type for field in dataclasses.fields(Config) if field.name != "env_options"
-}
-
-
-def training_flags(*env_options: type) -> dict[str, Flag]:
-    return flags_of(*TRAINING_SECTIONS.values(), *env_options)
+# These are the sections that every run has, by their fields in `Config`.
+COMMON_SECTIONS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)[:-2]}

@@ -6,13 +6,14 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from sf_core.errors import RankLost, RunError, UsageError
 from sf_core.processes.machine import Rank
+from sf_core.settings.loading import Earlier, find_earlier
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -80,28 +81,40 @@ class StoreAddress:
 
 
 class Rendezvous:
-    """Connects the ranks at start-up, and exchanges values between them.
+    """Connects several ranks at start-up, and exchanges values between them.
 
-    With one rank, it never waits. `interrupt` is called during each wait, and may raise.
+    They make two exchanges: `share_earlier` before the settings are resolved, and `sync.agree` once the job is known.
+    `interrupt` is called during each wait, and may raise.
     """
 
     def __init__(self, rank: Rank, timeout: float, interrupt: Callable[[], None]) -> None:
-        self.rank, self.store_address = rank, StoreAddress(rank, timeout)
-        self._interrupt, self._topics = interrupt, 0
-        if rank.size > 1:
-            with self._reaching_the_store():
-                self._root_store = self.store_address.connect(rank.hosts_store)
-                attempt = self._announce_attempt() if rank.is_main else self._join_attempt()
-                self.store_address = StoreAddress(rank, timeout, attempt)
-                self._store = self.store_address.connect()
+        self.rank = rank
+        self.store_address = StoreAddress(rank, timeout)
+        self._interrupt = interrupt
+        self._topics = 0
+        with self._reaching_the_store():
+            self._root_store = self.store_address.connect(rank.hosts_store)
+            attempt = self._announce_attempt() if rank.is_main else self._join_attempt()
+            self.store_address = StoreAddress(rank, timeout, attempt)
+            self._store = self.store_address.connect()
+
+    def share_earlier(self, flags: Mapping[str, Any]) -> Earlier:
+        """Return the run that rank 0 builds on, since no other rank has its folder.
+
+        This also counts the ranks on this machine. A launcher may set LOCAL_RANK without LOCAL_WORLD_SIZE.
+        """
+        host = socket.gethostname()
+        earlier = find_earlier(flags) if self.rank.is_main else None
+        everyone = self.exchange({"earlier": earlier, "host": host, "local_index": self.rank.local_index})
+        highest = max(each["local_index"] for each in everyone if each["host"] == host)
+        self.rank = replace(self.rank, local_size=max(self.rank.local_size, highest + 1))
+        return Earlier(*everyone[0]["earlier"])
 
     def exchange(self, value: Any) -> list[Any]:
         """Gather a JSON-serialisable value from every rank, in rank order.
 
         All ranks must call it in the same sequence.
         """
-        if self.rank.size == 1:
-            return [value]
         self._topics += 1
         with self._reaching_the_store():
             try:
@@ -117,14 +130,12 @@ class Rendezvous:
         try:
             yield
         except BaseException as error:
-            if self.rank.size > 1:
-                reason = f"On rank {self.rank.index}: {str(error) or 'It was stopped.'}"
-                message = json.dumps([isinstance(error, UsageError), reason])
-                with contextlib.suppress(RuntimeError):
-                    self._store.compare_set("failure", "", message)
+            reason = f"On rank {self.rank.index}: {str(error) or 'It was stopped.'}"
+            with contextlib.suppress(RuntimeError):
+                self._store.compare_set("failure", "", json.dumps([isinstance(error, UsageError), reason]))
             raise
         finally:
-            if self.rank.hosts_store and self.rank.size > 1:
+            if self.rank.hosts_store:
                 time.sleep(LINGERING_SECONDS)
 
     def _announce_attempt(self) -> str:

@@ -3,113 +3,119 @@
 At the start they check that they have the same job. Before each update, their learners pool the scores and agree on
 whether to stop."""
 
-import dataclasses
 import io
 import itertools
-import json
 import os
-import socket
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from sf_core.config.flags import flags_of
-from sf_core.config.sections import Config, LayoutConfig
+from sf_core.config.sections import LayoutConfig
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.distributed.rendezvous import Rendezvous, StoreAddress
 from sf_core.envs.infos import Episode
 from sf_core.errors import UsageError
+from sf_core.learning.algorithm import UpdateStats
 from sf_core.process_state import environment_variable
 from sf_core.processes.event_loop import SYNCING
-from sf_core.processes.machine import Rank, wake_without_preempting
+from sf_core.processes.machine import wake_without_preempting
 from sf_core.processes.messages import ProcessId, Report
 from sf_core.settings.loading import Settings
 from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.runner import RunnerListener, Send
+from sf_core.training.wiring import Feature, Wiring
 from sf_core.workers.learner import LearnerListener, LearnerWorker
 from sf_core.workers.messages import ForLearner, Sampled, Updated
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def check_supported_across_ranks(config: Config, rank: Rank) -> None:
-    if rank.may_restart and config.run.restart_behavior != "resume":
-        raise UsageError(
-            f"--restart_behavior={config.run.restart_behavior} would clear the run whenever torchrun restarts it. "
-            "Choose a new --experiment instead."
-        )
-    if rank.size == 1:
-        return
-    if (policies := config.policies.num_policies or 1) > 1:
-        raise UsageError(f"Ranks train one policy together, and this run has {policies}. Start it without torchrun.")
-    if config.policies.self_play:
-        raise UsageError("--self_play keeps its past versions on one machine. Leave it out, or start without torchrun.")
+class SeveralRanks(Feature):
+    """Has the learners of all ranks train one policy together."""
 
+    def __init__(self, store_address: StoreAddress) -> None:
+        self._store_address = store_address
 
-def ranks_on_this_host(rendezvous: Rendezvous) -> int:
-    """Count the ranks on this machine. Launchers other than torchrun may set LOCAL_RANK without LOCAL_WORLD_SIZE."""
-    rank, host = rendezvous.rank, socket.gethostname()
-    indices = [index for theirs, index in rendezvous.exchange([host, rank.local_index]) if theirs == host]
-    return max(rank.local_size, 1 + max(indices)) if rank.size > 1 else 1
+    def attach(self, wiring: Wiring) -> None:
+        (learner,) = wiring.learners
+        learner.listeners.append(RankLearner(learner, self._store_address))
 
-
-def check_distinct_gpus(gpus: Sequence[torch.device], rendezvous: Rendezvous) -> None:
-    """Refuse ranks that share a GPU, as NCCL would. It compares ids, since each rank may number its GPUs anew."""
-    if rendezvous.rank.size == 1:
-        return
-    ids = rendezvous.exchange(str(torch.cuda.get_device_properties(gpus[0]).uuid) if gpus else None)
-    for index, own in enumerate(ids):
-        if own and ids.index(own) != index:
-            raise UsageError(
-                f"Ranks {ids.index(own)} and {index} would share a GPU, and each needs its own. Start at most one rank "
-                "for each GPU, give each its own LOCAL_RANK, and name no GPU in --device."
-            )
+    def listeners(self, job: Job, progress: Sequence[Progress], send: Send) -> list[RunnerListener]:
+        return [RankListener(progress[0], send)]
 
 
 def agree(job: Job, settings: Settings, rendezvous: Rendezvous) -> Job:
-    """Check that all ranks have the same job. Return it with rank 0's frames and this rank's first env index."""
-    if rendezvous.rank.size == 1:
-        return job
-    own = {
-        "terms": _shared_settings(job, settings),
-        "envs": job.layout.num_workers * job.layout.num_envs_per_worker,
-        "env_steps": job.policies[0].start.env_steps,
-        "env_calls": job.policies[0].start.env_calls,
-        "has_run": settings.folder.has_checkpoints,
-    }
-    everyone = rendezvous.exchange(own)
+    """Check that all ranks have the same job. Return it with rank 0's seed and frames, and this rank's first env."""
+    if (policies := job.mapping.policies) > 1:
+        raise UsageError(f"Ranks train one policy together, and this run has {policies}. Start it without torchrun.")
+    if job.config.policies.self_play:
+        raise UsageError("--self_play keeps its past versions on one machine. Leave it out, or start without torchrun.")
+
+    (policy,) = job.policies
+    device = policy.learner_model.device
+    everyone = rendezvous.exchange(
+        {
+            "terms": _shared_terms(job, settings),
+            # Each rank may number its GPUs anew, so their ids are compared.
+            "gpu": str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
+            "seed": job.seed,
+            "envs": job.layout.num_envs,
+            "env_steps": policy.start.env_steps,
+            "env_calls": policy.start.env_calls,
+            "has_run": settings.folder.has_checkpoints,
+        }
+    )
+    for index in range(1, len(everyone)):
+        _check_against_earlier_ranks(everyone, index)
+
     first = everyone[0]
-    for index, other in enumerate(everyone):
-        for name, wanted in first["terms"].items():
-            if (found := other["terms"].get(name)) != wanted:
-                raise UsageError(
-                    f"{name} is {wanted!s:.200} on rank 0 and {found!s:.200} on rank {index}. "
-                    "Give every node the same command, code and kind of device."
-                )
-        if other["has_run"] and not first["has_run"]:
-            raise UsageError(
-                f"The run's checkpoints are on the node of rank {index}, and only rank 0 reads them. "
-                "Copy the run folder to rank 0's node, or choose another --experiment."
-            )
-    start = dataclasses.replace(job.policies[0].start, env_steps=first["env_steps"], env_calls=first["env_calls"])
-    policies = [dataclasses.replace(job.policies[0], start=start)]
-    first_env = sum(other["envs"] for other in everyone[: rendezvous.rank.index])
-    return dataclasses.replace(
-        job, policies=policies, first_env=first_env, all_envs=sum(other["envs"] for other in everyone)
+    start = replace(policy.start, env_steps=first["env_steps"], env_calls=first["env_calls"])
+    envs = [each["envs"] for each in everyone]
+    return replace(
+        job,
+        policies=[replace(policy, start=start)],
+        seed=first["seed"],
+        first_env=sum(envs[: job.rank.index]),
+        other_envs=sum(envs) - job.layout.num_envs,
     )
 
 
-def _shared_settings(job: Job, settings: Settings) -> dict[str, Any]:
+def _shared_terms(job: Job, settings: Settings) -> dict[str, Any]:
     """Return what must be equal on all ranks. Each node has its own paths and its own layout."""
-    values, model = job.config.flat(), job.policies[0].learner_model
-    names = [name for name in settings.inherited_flags() if name not in flags_of(LayoutConfig)]
-    terms = {f"--{name}": values[name] for name in (*names, "device")}
-    sizes = [list(tensor.shape) for tensor in model.template.state_dict().values()]
-    return json.loads(json.dumps(terms | {"The env": str(model.spec), "The model": sizes}))
+    values = job.config.flat()
+    model = job.policies[0].learner_model
+    terms = {f"--{name}": values[name] for name in settings.inherited_flags() if name not in flags_of(LayoutConfig)}
+    terms["--device"] = job.results()["device"]
+    terms["The env"] = str(model.spec)
+    terms["The model"] = [list(tensor.shape) for tensor in model.template.state_dict().values()]
+    return terms
+
+
+def _check_against_earlier_ranks(everyone: Sequence[Mapping[str, Any]], index: int) -> None:
+    first = everyone[0]
+    other = everyone[index]
+    gpus = [each["gpu"] for each in everyone[:index]]
+    if other["gpu"] and other["gpu"] in gpus:
+        raise UsageError(
+            f"Ranks {gpus.index(other['gpu'])} and {index} would share a GPU, and each needs its own. Start at most "
+            "one rank for each GPU, give each its own LOCAL_RANK, and name no GPU in --device."
+        )
+    for name, expected in first["terms"].items():
+        if (found := other["terms"].get(name)) != expected:
+            raise UsageError(
+                f"{name} is {expected!s:.200} on rank 0 and {found!s:.200} on rank {index}. "
+                "Give every node the same command, code and kind of device."
+            )
+    if other["has_run"] and not first["has_run"]:
+        raise UsageError(
+            f"The run's checkpoints are on the node of rank {index}, and only rank 0 reads them. "
+            "Copy the run folder to rank 0's node, or choose another --experiment."
+        )
 
 
 @dataclass(frozen=True)
@@ -201,10 +207,15 @@ class RankLearner(LearnerListener):
         learner.cleanup.enter_context(environment_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"))
         if learner.event_loop.has_own_process:
             wake_without_preempting()  # Gloo's threads spin while they wait for such a lock
-        place = address.rank.index, address.rank.size, learner.setup.model.device
-        self._ranks = learner.ranks = DistributedRanks(
-            store, *place, address.timeout, learner.event_loop.is_out_of_time
+        self._ranks = DistributedRanks(
+            store,
+            index=address.rank.index,
+            size=address.rank.size,
+            device=learner.setup.model.device,
+            timeout=address.timeout,
+            give_up=learner.event_loop.is_out_of_time,
         )
+        learner.ranks = self._ranks
         learner.cleanup.callback(self._ranks.close)
 
     def on_restore(self) -> None:
@@ -215,7 +226,7 @@ class RankLearner(LearnerListener):
             self._ranks.broadcast(packed.getvalue())
         else:
             checkpoint = torch.load(io.BytesIO(self._ranks.broadcast(b"")), weights_only=True)
-            checkpointer.set_hyperparameters(algorithm, checkpoint["tuning"])
+            algorithm.set_hyperparameters(checkpoint["tuning"])
             checkpointer.resume(algorithm, checkpoint)
 
     def on_command(self, command: ForLearner) -> None:
@@ -229,11 +240,11 @@ class RankLearner(LearnerListener):
                 self._synchronize()
         return not self._stopping
 
-    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
+    def after_update(self, env_steps_before: int, stats: UpdateStats | None) -> None:
         with self._learner.timed(SYNCING):
             realigned = self._ranks.align(self._learner.algorithm.model)
         if stats is not None:
-            stats["ranks_realigned"] = float(realigned)
+            stats.others["ranks_realigned"] = float(realigned)
 
     def _synchronize(self) -> None:
         own, self._unshared = [(each.steps, each.episodes) for each in self._unshared], []

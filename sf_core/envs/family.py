@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sf_core.config import sample_factory
+from sf_core.config.algorithm import Values
 from sf_core.errors import UsageError
-from sf_core.settings.recipes import BASIC_PRESET
 
-Values = Mapping[str, object]
+BASIC_PRESET = "basic"
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from sf_core.processes.machine import Cpus, require_descriptors
 from sf_core.processes.messages import ProcessId, Report
 from sf_core.processes.supervisor import supervise
 from sf_core.settings.loading import Settings
-from sf_core.settings.resolve import TYPED_KEY
 from sf_core.stopping import Interrupted, StopSignals
+from sf_core.storage.folder import TYPED_KEY
 from sf_core.training.job import UserCode
 from sf_core.workers.env_probe import EnvProbe
 from sf_core.workers.messages import ModelFactory

@@ -8,24 +8,108 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sf_core.envs.infos import SUCCESS, Episode, by_statistic
-from sf_core.evaluation.worker import Evaluated
+from sf_core.envs.registry import GYMNASIUM, family_of
+from sf_core.envs.spec import EnvSpec, check_meanings
+from sf_core.errors import UsageError
+from sf_core.evaluation.players import env_to_play
+from sf_core.evaluation.worker import Evaluated, EvaluationSetup, wire_evaluation
 from sf_core.files import leaves_of
+from sf_core.learning.algorithm import UpdateStats
+from sf_core.learning.weights import SharedWeights
+from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.messages import ProcessId, Report, Role
+from sf_core.settings.loading import Settings
 from sf_core.storage.checkpoint_format import Checkpoint
+from sf_core.storage.summaries import read_curve
+from sf_core.training.job import Job, UserCode
 from sf_core.training.progress import Progress, episode_scalars
 from sf_core.training.runner import RunnerListener, Send, warn_of_unknown_metric
+from sf_core.training.wiring import Feature, Wiring
+from sf_core.workers.env_probe import EnvProbe
 from sf_core.workers.learner import LearnerListener, LearnerWorker, Snapshots
-from sf_core.workers.messages import ForLearner
+from sf_core.workers.messages import ForLearner, ModelFactory
 
 log = logging.getLogger(__name__)
 
 
 # The evaluator takes the newest snapshot, and the news of that takes a moment, in which a small model makes many more.
-FEWEST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 256, 48_000_000
+FEWEST_KEPT = 4
+MOST_KEPT = 256
+KEPT_BYTES = 48_000_000
+EVALUATION_ENVS = 4
 
-LAST_EVALUATION_SECONDS = 120.0  # without a new episode, since one may never end
+# The run waits this long for another episode of its last evaluation, since one may never end.
+LAST_EVALUATION_SECONDS = 120.0
+
+
+class PeriodicEvaluation(Feature):
+    """Gives each policy an evaluator. Creating it tries the evaluation env, and refuses one that does not fit."""
+
+    def __init__(self, settings: Settings, code: UserCode, trained: ModelFactory, env_probe: EnvProbe) -> None:
+        config = settings.config
+        env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
+        is_users_other_env = bool(config.evaluation.eval_env) and family_of(config.evaluation.eval_env) is GYMNASIUM
+
+        def factory(options: Any) -> CloudpickledEnvFactory:
+            return CloudpickledEnvFactory(settings.env_factory(env, options))
+
+        def probe(options: Any) -> EnvSpec:
+            return env_probe.spec_of(factory(options), counts_copies=is_users_other_env)
+
+        spec, options = env_to_play(probe, settings.evaluation_env_options())
+        whole = spec.kinds[0].with_keys_of(trained.spec, config.model.critic_obs_keys)
+        if len(spec.kinds) > 1 or not whole.fits(trained.spec):
+            raise UsageError(
+                f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env."
+            )
+        check_meanings(trained.spec, whole)
+        self._setup = EvaluationSetup(
+            make_env=factory(options),
+            spec=spec,
+            deterministic=config.evaluation.eval_deterministic,
+            env_device=env_probe.device,
+            models=[ModelFactory(whole, trained.config, trained.custom)],
+        )
+
+    def attach(self, wiring: Wiring) -> None:
+        job = wiring.job
+        for policy, learner in enumerate(wiring.learners):
+            weights = SharedWeights(job.policies[policy].learner_model.template)
+            wire_evaluation(
+                self._setup,
+                [weights],
+                episodes=job.config.evaluation.eval_episodes,
+                workers=1,
+                most_envs=1 if self._setup.spec.has_one_copy else EVALUATION_ENVS,
+                seed=job.seed,
+                event_loop=wiring.event_loop,
+                policy=policy,
+                first_worker=job.layout.num_workers + policy,
+                first_env=job.all_agents + policy * EVALUATION_ENVS,  # Each copy in a vector env has its own index.
+            )
+            snapshots = Snapshots(weights, job.config.evaluation.eval_every_env_steps)
+            learner.listeners.append(SnapshotPublisher(learner, snapshots, _due_at_start(job)[policy]))
+
+    def listeners(self, job: Job, progress: Sequence[Progress], send: Send) -> list[RunnerListener]:
+        return [EvaluationListener(progress, _due_at_start(job), job.config.saving.save_best_metric, send)]
+
+    def has_work_left(self, job: Job) -> bool:
+        """Return whether a policy lacks its last evaluation."""
+        if job.rank.size > 1:
+            return False
+        for policy in job.policies:
+            points = read_curve(policy.folder.summaries, "eval/reward")
+            if not points or points[-1].env_steps < policy.start.env_steps:
+                return True
+        return False
+
+
+def _due_at_start(job: Job) -> list[bool]:
+    """Return whether each policy starts at its last frame, so that its last evaluation may have been cut short."""
+    return [policy.start.env_steps >= job.config.run.train_for_env_steps for policy in job.policies]
 
 
 @dataclass(frozen=True)
@@ -66,7 +150,7 @@ class SnapshotPublisher(LearnerListener):
         if self._due_at_start:
             self._publish()
 
-    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
+    def after_update(self, env_steps_before: int, stats: UpdateStats | None) -> None:
         learner, env_steps = self._learner, self._learner.algorithm.env_steps
         if self._snapshots.due(env_steps_before, env_steps) or env_steps >= learner.setup.env_step_budget:
             with learner.timed("publishing weights"):

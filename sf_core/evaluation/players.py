@@ -19,24 +19,15 @@ from sf_core.evaluation.episodes import PlayerAssignment
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 from sf_core.sampling.matchmaker import make_policy_mapping
-from sf_core.settings.loading import Settings, read_saved
-from sf_core.settings.resolve import inherited
+from sf_core.settings.loading import Settings, inherited, read_saved
 from sf_core.storage.checkpoint_format import Checkpoint, CheckpointFormat
-from sf_core.storage.checkpoints import CheckpointFile, CheckpointStore, open_checkpoint
+from sf_core.storage.checkpoints import find_agent, open_checkpoint
 from sf_core.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 RANDOM = "random"
-
-
-def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
-    """Find the "latest" or "best" checkpoint of a policy, or raise UsageError if it has none."""
-    checkpoint = CheckpointStore(folder.checkpoints).find(kind)
-    if checkpoint is None:
-        raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
-    return checkpoint
 
 
 def chosen_agent(location: LocationConfig) -> Path:

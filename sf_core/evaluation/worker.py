@@ -131,11 +131,12 @@ def wire_evaluation(
     seed: int,
     event_loop: Callable[[ProcessId], EventLoop] = EventLoop,
     policy: int = 0,
-    first: tuple[int, int] = (0, 0),
+    first_worker: int = 0,
+    first_env: int = 0,
 ) -> list[EventLoop]:
     """Make evaluators that play `episodes` between them, on up to `most_envs` each, and return their loops.
 
-    `first` has the first worker's index and the first env's, which come after those of training.
+    The indices of workers and envs start at `first_worker` and `first_env`, after those of training.
     """
     event_loops, games = [], setup.spec.games
     for worker, share in enumerate(share_out(episodes, workers)):
@@ -143,7 +144,11 @@ def wire_evaluation(
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
         envs = [
             EnvContext(
-                first[0] + worker, index, first[1] + worker * most_envs + index, seeds[index], device=setup.env_device
+                worker_index=first_worker + worker,
+                slot_index=index,
+                env_index=first_env + worker * most_envs + index,
+                seed=seeds[index],
+                device=setup.env_device,
             )
             for index in range(count)
         ]

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sf_core.compiling.compiler import EAGER, Compiler
-from sf_core.config.algorithms import PPO
-from sf_core.config.commands import CloneConfig, fine_tuning_defaults
+from sf_core.config.commands import CloneConfig
 from sf_core.config.sections import BatchConfig, OptimizerConfig
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.probe import check_text_is_constant, probe_env
@@ -33,12 +32,11 @@ from sf_core.processes.machine import Cpus
 from sf_core.results import CloneResult
 from sf_core.settings.identity import identity_of
 from sf_core.settings.loading import Settings
-from sf_core.settings.resolve import resolve_config
 from sf_core.stopping import StopSignals
 from sf_core.storage.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
 from sf_core.storage.checkpoints import CheckpointStore
+from sf_core.storage.folder import START_AFRESH
 from sf_core.storage.logs import log_to_file
-from sf_core.storage.starting_point import START_AFRESH
 from sf_core.training.compilation import LEARNING, Work, compile_work
 from sf_core.training.job import UserCode
 
@@ -239,18 +237,19 @@ def probed(settings: Settings, code: UserCode) -> tuple[Settings, EnvSpec]:
     return dataclasses.replace(settings, identity=identity), spec
 
 
-def _with_clone_defaults(settings: Settings, spec: EnvSpec, wanted: CloneConfig) -> Settings:
-    """Set the seed, and the defaults that keep later training from undoing the clone. Typed flags stay."""
+def _with_clone_defaults(settings: Settings, spec: EnvSpec, cloning: CloneConfig) -> Settings:
+    """Draw the seed, and add the defaults that keep later training from undoing the clone."""
     config = settings.config
-    gentle: dict[str, object] = {"seed": seed_or_random(config.run.seed)}
-    if wanted.clone_stddev:  # from PPO's wide one, a short training would not reach it
-        gentle["initial_stddev"] = 1.5 * wanted.clone_stddev
-    if config.algorithm.algo == PPO:  # SAC's own defaults already begin with the critics
-        gentle |= fine_tuning_defaults(config, spec.frameskip)
-    values = config.flat() | {name: value for name, value in gentle.items() if settings.typed.get(name) is None}
-    return dataclasses.replace(
-        settings, config=resolve_config(values, {}, {}, settings.family.options, config.batch.recurrence > 1)
-    )
+    defaults: dict[str, Any] = {"seed": seed_or_random(config.run.seed)}
+    defaults |= settings.resolved.algorithm.after_cloning(config.flat(), spec.frameskip)
+    if cloning.clone_stddev:
+        # A short training would not reach it from a wide one.
+        defaults["initial_stddev"] = 1.5 * cloning.clone_stddev
+    # A run that ended before its first checkpoint may have left its settings in this folder.
+    stored = settings.sources.stored
+    if stored is not None:
+        stored = {name: value for name, value in stored.items() if name not in defaults}
+    return settings.with_sources(command_defaults=defaults, stored=stored)
 
 
 def _split(episodes: Sequence[Demonstration], wanted: CloneConfig, seed: int) -> tuple[Steps, Steps | None]:

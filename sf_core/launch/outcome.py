@@ -68,21 +68,38 @@ def score_agent(
 
     longest = max([progress.longest_episode, *lengths]) / frameskip * len(job.spec.agent_kinds)
     patience = max(PATIENCE * longest, min(steps, FREE_STEPS))
-    limits = config.evaluation.eval_deterministic, job.env_device, patience, config.recovery.max_restarts
-    setup = EvaluationSetup(job.make_env, job.spec, *limits)
-    assert config.run.seed is not None
-    (seed,) = derive_seeds(config.run.seed, 0, "scoring", 1)
+    setup = EvaluationSetup(
+        job.make_env,
+        job.spec,
+        deterministic=config.evaluation.eval_deterministic,
+        env_device=job.env_device,
+        patience=patience,
+        most_faults=config.recovery.max_restarts,
+    )
+    (seed,) = derive_seeds(job.seed, 0, "scoring", 1)
     # Training has shown that this many envs can exist at once.
-    sizes = min(job.layout.num_workers, Cpus.detect().usable), min(job.layout.num_envs_per_worker, MOST_ENVS_PER_WORKER)
+    work = Work(
+        episodes=count,
+        workers=min(job.layout.num_workers, Cpus.detect().usable),
+        envs_per_worker=min(job.layout.num_envs_per_worker, MOST_ENVS_PER_WORKER),
+        seed=seed,
+        niceness=config.layout.default_niceness,
+    )
     location = {"train_dir": folder.path.parent, "experiment": folder.path.name, "policy_index": folder.policy}
-    work = Work(count, *sizes, seed, config.layout.default_niceness)
-    running = config.recovery.heartbeat_reporting_interval, signals, config.layout.serial_mode
     try:
         # One thread, because OpenMP's others hang in a process that was forked after using them.
         with restoring_torch_generator(), limited_to(1):
             with silenced():
                 players = load_players(load_settings(location, "read"), MatchConfig(), job.spec, custom)
-            episodes = play(setup, players, work, CPU, *running)
+            episodes = play(
+                setup,
+                players,
+                work,
+                CPU,
+                config.recovery.heartbeat_reporting_interval,
+                signals,
+                config.layout.serial_mode,
+            )
     except (RunError, UsageError) as error:
         log.warning("The agent is saved, but it has no score. %s", error)
         return []

@@ -4,37 +4,29 @@ import dataclasses
 import hashlib
 import logging
 import pickle
+import pkgutil
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from sf_core.compiling.compiler import Compiler
-from sf_core.config.algorithms import PPO, SAC
-from sf_core.config.sections import Config
-from sf_core.distributed.rendezvous import Rendezvous
-from sf_core.distributed.sync import agree, check_distinct_gpus, check_supported_across_ranks, ranks_on_this_host
+from sf_core.config.sections import Config, LayoutConfig
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.probe import check_text_is_constant
-from sf_core.envs.registry import GYMNASIUM, family_of
+from sf_core.envs.registry import GYMNASIUM
 from sf_core.envs.seeds import restoring_torch_generator, seed_or_random
-from sf_core.envs.spec import EnvSpec, check_meanings
+from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.evaluation.players import env_to_play
-from sf_core.evaluation.worker import EvaluationSetup
-from sf_core.imitation.data import load_demonstrations
-from sf_core.launch.checks import check_enough_envs, refuse_unused_flags, validate_config
-from sf_core.launch.wiring import Features
+from sf_core.launch.checks import check_enough_envs, check_observation_keys, check_policies, refuse_unused_flags
+from sf_core.learning.algorithm import Algorithm
 from sf_core.learning.batcher import Batcher
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, count_gpus, limited_to, usable_gpus
-from sf_core.models.ranks import ALONE
-from sf_core.ppo.plan import PPOPlan
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
-from sf_core.processes.machine import Cpus, require_descriptors, require_memory
+from sf_core.processes.machine import Cpus, Rank, require_descriptors, require_memory
 from sf_core.processes.spawning import share_jax
-from sf_core.sac.plan import SACPlan
 from sf_core.sampling.actor import Actor
 from sf_core.sampling.matchmaker import PolicyMapping, make_policy_mapping
 from sf_core.sampling.rollout_buffers import RolloutBuffers, are_mixed, trajectory_shapes
@@ -43,8 +35,7 @@ from sf_core.settings.identity import check_code, check_flags, identity_of, save
 from sf_core.settings.loading import Settings
 from sf_core.stopping import StopSignals
 from sf_core.storage.checkpoint_format import CheckpointFormat
-from sf_core.storage.starting_point import StartingPoint, find_starting_point
-from sf_core.training.algorithm_plan import AlgorithmPlan
+from sf_core.storage.checkpointer import StartingPoint, find_starting_point
 from sf_core.training.compilation import ACTING, LEARNING, Work, compile_work
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.layout import (
@@ -56,134 +47,148 @@ from sf_core.training.layout import (
     place,
     plan_layout,
 )
+from sf_core.training.wiring import Feature
 from sf_core.workers.env_probe import EnvProbe
 from sf_core.workers.messages import SHAPING, ModelFactory, restored_calls
 
+if TYPE_CHECKING:
+    from sf_core.distributed.rendezvous import Rendezvous
+
 log = logging.getLogger(__name__)
 
+# When buffers are mixed, a learner holds two rollouts for each agent, and as many final observations.
+SORTED_ROLLOUTS = 4
+# With this many optimiser steps for each step of an env, sampling leaves a CPU nearly idle.
+BUSY_LEARNER = 0.25
 
-ALGORITHMS: dict[str, AlgorithmPlan] = {PPO: PPOPlan(), SAC: SACPlan()}
-SORTED_ROLLOUTS = 4  # what a learner holds for each agent when buffers are mixed: two, with final observations
 
-BUSY_LEARNER = 0.25  # optimiser steps for each step of an env, from which sampling leaves a CPU nearly idle
+class PreparedRun(NamedTuple):
+    """A job, with its final settings, its optional features, and the names of what a resume changes."""
 
-
-class Plan(NamedTuple):
-    """The final config, and the decisions that it was filled in from."""
-
-    config: Config
-    mapping: PolicyMapping
-    layout: Layout
-    gpus: list[torch.device]
-    cannot_repeat: str
+    job: Job
+    settings: Settings
+    features: list[Feature]
+    changed: set[str]
 
 
 def prepare_job(
-    settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous
-) -> tuple[Job, Features, Settings, set[str]]:
-    """Probe the env, settle the config, try the model and find the checkpoints to start from.
-
-    It also returns the final settings, and the names of what a resume changes.
-    """
-    config, rank = settings.config, rendezvous.rank
-    gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
-    gpus, ranks_here = gpus_of_rank(gpus, rank.local_index, rank.size), ranks_on_this_host(rendezvous)
+    settings: Settings, code: UserCode, signals: StopSignals, rendezvous: "Rendezvous | None" = None
+) -> PreparedRun:
+    """Probe the env, settle the config, try the model and find the checkpoints to start from."""
+    rank = rendezvous.rank if rendezvous else Rank()
+    device = settings.config.layout.device
+    gpus = gpus_of_rank(usable_gpus(device, count_gpus(device)), rank.local_index, rank.size)
+    cpus = Cpus.detect().part(rank.local_index, rank.local_size)
     changed = check_flags(settings) if rank.is_main else set()
-    env_probe, make_env = _env_probe(config, gpus, signals), CloudpickledEnvFactory(settings.env_factory(code.env))
-    spec = env_probe.spec_of(make_env, _may_need_copies(settings))
-    if rank.is_main and not settings.is_resume:  # a saved agent has learned without the text
-        check_text_is_constant(spec)
+
+    # The env and the user's model decide the remaining defaults.
+    env_probe = _env_probe(settings.config, gpus, signals)
+    make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
+    probed = env_probe.spec_of(make_env, counts_copies=_may_need_copies(settings))
+    if rank.is_main and not settings.is_resume:
+        check_text_is_constant(probed)  # A saved agent has learned without the text.
     custom = CloudpickleWrapper(code.custom, "The custom model")
-    if not config.layout.serial_mode:
-        pickle.dumps(custom)  # refuses what cannot be sent
+    if not settings.config.layout.serial_mode:
+        pickle.dumps(custom)  # This refuses what cannot be sent to another process.
+    settings = _without_impossible_evaluation(settings, probed).for_env(probed, code.custom)
+    config = settings.config
+    spec = probed.for_model(config.model)
+    env_probe = replace(env_probe, config=config.model)
 
-    cpus = Cpus.detect().part(rank.local_index, ranks_here)
-    settings = _without_impossible_evaluation(settings, spec).for_env(spec, code.custom)
-    spec = spec.for_model(settings.config.model)
-    algorithm = ALGORITHMS[config.algorithm.algo]
-    demonstrations = load_demonstrations(code.demonstrations or config.sac.demonstrations, spec, settings.config.model)
+    demonstrations = _load_demonstrations(code, config, spec)
     settings = _with_identity(settings, code, spec, demonstrations)
-    changed |= check_code(settings, changed) if rank.is_main else set()
-    algorithm.check(settings.config, ModelFactory(spec, settings.config.model, custom), rank.size, demonstrations)
-    env_probe = dataclasses.replace(env_probe, config=settings.config.model)
-    wanted_threads = settings.config.layout.learner_threads
-    config, mapping, layout, used_gpus, cannot_repeat = finalize_config(
-        settings.config, spec, custom, cpus, gpus, rendezvous
-    )
-    settings = dataclasses.replace(settings, config=config)
-    check_supported_across_ranks(config, rank)
-    check_distinct_gpus(used_gpus, rendezvous)
-
-    factories = _model_factories(config, spec, mapping, layout, custom, used_gpus)
-    _check_resources(config, layout, spec, [own[0] for own in factories], ranks_here)
-    policies = [_prepare_policy(settings, index, own, changed, rank.is_main) for index, own in enumerate(factories)]
-    evaluation = _prepare_evaluation(settings, code, factories[0][0], env_probe) if rank.is_main else None
-    job = Job(
-        config,
-        algorithm,
-        layout,
-        make_env,
-        spec,
-        mapping,
-        policies,
-        rank,
-        env_probe.device,
-        used_gpus != gpus,
-        demonstrations,
-        settings.run_id,
-        has_callback=code.callback is not None,
-        cannot_repeat=cannot_repeat,
-    )
-    refuse_unused_flags(job, settings)
-    job = _with_env_calls(agree(job, settings, rendezvous), settings, code)
-    job = with_compilation(job, wanted_threads, cpus.usable, env_probe)
-    return job, Features(evaluation, rendezvous.store_address), settings, changed
-
-
-def finalize_config(
-    config: Config,
-    spec: EnvSpec,
-    custom: CloudpickleWrapper[CustomParts],
-    cpus: Cpus,
-    gpus: list[torch.device],
-    rendezvous: Rendezvous,
-) -> Plan:
-    """Fill in what depends on the env and the machine: the policies, device, layout and seed."""
+    if rank.is_main:
+        changed |= check_code(settings, changed)
+    check_observation_keys(config.model, spec)
+    algorithm: type[Algorithm] = pkgutil.resolve_name(settings.resolved.algorithm.implementation)
+    templates = [ModelFactory(kind, config.model, custom).template for kind in spec.kinds]
+    algorithm.check(config, spec, templates[0], rank.size, demonstrations)
     mapping = make_policy_mapping(config.policies, spec)
-    validate_config(config, spec, mapping)
-    if gpus and config.layout.device == "auto" and not _gains_from_gpu(config, spec, custom):
+    check_policies(config, mapping)
+
+    # The machine decides the devices and the layout.
+    work = max(algorithm.work_per_step(config, template) for template in templates)
+    too_small_for_gpu = bool(gpus) and device == "auto" and not gains_from_gpu(spec.has_images, work)
+    if too_small_for_gpu:
         gpus = []
-    cannot_repeat = why_it_cannot_repeat(config, mapping.policies, bool(gpus))
+    cannot_repeat = why_it_cannot_repeat(config, mapping.policies, on_gpu=bool(gpus))
     # A serial run has no timing to depend on, so it repeats as it is.
     deterministic = bool(config.layout.deterministic or not (cannot_repeat or config.layout.serial_mode))
-    config = dataclasses.replace(config, layout=dataclasses.replace(config.layout, deterministic=deterministic))
-    sizes = spec.has_images, spec.num_agents, mapping.policies, bool(spec.agents)
-    batch = ALGORITHMS[config.algorithm.algo].collected_batch(config, spec)
-    layout = plan_layout(config.layout, batch, cpus, bool(gpus), *sizes)
-    check_enough_envs(mapping, layout.num_workers * layout.num_envs_per_worker * spec.games)
-    drawn = rendezvous.exchange(seed_or_random(config.run.seed))[0]
-    config = dataclasses.replace(
-        config,
-        run=dataclasses.replace(config.run, seed=drawn if config.run.seed is None else config.run.seed),
-        layout=dataclasses.replace(config.layout, device="gpu" if gpus else "cpu", **layout.as_flags()),
-        exploration=config.exploration.for_budget(config.run.train_for_env_steps),
-        policies=dataclasses.replace(config.policies, num_policies=mapping.policies),
+    layout = plan_layout(
+        config.layout,
+        algorithm.trajectories_per_batch(config, _fewest_envs(config.layout) * spec.num_agents),
+        cpus,
+        on_gpu=bool(gpus),
+        has_images=spec.has_images,
+        deterministic=deterministic,
+        agents_per_env=spec.num_agents,
+        policies=mapping.policies,
+        is_multi_agent=bool(spec.agents),
     )
-    return Plan(config, mapping, layout, gpus, cannot_repeat)
+    check_enough_envs(mapping, layout.num_envs * spec.games)
+    # The recipe sizes the batch for the envs. Ranks need equal batches whatever their layouts, so theirs does not.
+    if rank.size == 1:
+        settings = settings.for_env(probed, code.custom, num_envs=max(1, layout.num_envs // mapping.policies))
+
+    factories = _model_factories(config, spec, mapping, layout, custom, gpus)
+    job = Job(
+        config=settings.config,
+        algorithm=algorithm,
+        spec=spec,
+        make_env=make_env,
+        env_device=env_probe.device,
+        mapping=mapping,
+        policies=[_prepare_policy(settings, index, each, changed, rank) for index, each in enumerate(factories)],
+        layout=layout,
+        rank=rank,
+        seed=seed_or_random(config.run.seed),
+        deterministic=deterministic,
+        cannot_repeat=cannot_repeat,
+        too_small_for_gpu=too_small_for_gpu,
+        run_id=settings.run_id,
+        has_callback=code.callback is not None,
+        demonstrations=demonstrations,
+    )
+    _check_resources(job)
+    refuse_unused_flags(job, settings)
+
+    # The ranks come first among the features, so that the others see weights that agree with rank 0's.
+    features: list[Feature] = []
+    if rendezvous:
+        from sf_core.distributed.sync import SeveralRanks, agree
+
+        job = agree(job, settings, rendezvous)
+        features.append(SeveralRanks(rendezvous.store_address))
+    if config.evaluation.eval_every_env_steps and rank.is_main:
+        from sf_core.evaluation.periodic import PeriodicEvaluation
+
+        features.append(PeriodicEvaluation(settings, code, job.policies[0].learner_model, env_probe))
+    if mapping.policies > 1 or mapping.pool or job.policies[0].start.feature_state["tuning"]:
+        from sf_core.population.pbt import Population, with_first_hyperparameters
+
+        job = with_first_hyperparameters(job, changed)
+        features.append(Population())
+
+    job = _with_env_calls(job, settings)
+    settings = replace(settings, results=job.results())
+    return PreparedRun(with_compilation(job, cpus.usable, env_probe), settings, features, changed)
 
 
 def why_it_cannot_repeat(config: Config, policies: int, on_gpu: bool) -> str:
     """Return why the same command would not give the same agent, or nothing if it will."""
-    is_asked_for = config.layout.deterministic
-    reasons = (
-        (config.pbt.with_pbt or config.policies.self_play, "its policies swap weights at no fixed step"),
-        (config.run.train_for_seconds, "its budget is in seconds"),
-        (config.run.seed is None and not is_asked_for, "it has no --seed"),
-        (is_asked_for is False, "--deterministic is off"),
-        (policies > 1 and not is_asked_for, "it trains several policies without --deterministic"),
-        (on_gpu and not is_asked_for, "it uses a GPU without --deterministic"),
-    )
-    return next((reason for applies, reason in reasons if applies), "")
+    if config.pbt.with_pbt or config.policies.self_play:
+        return "its policies swap weights at no fixed step"
+    if config.run.train_for_seconds:
+        return "its budget is in seconds"
+    if config.layout.deterministic:
+        return ""
+    if config.run.seed is None:
+        return "it has no --seed"
+    if config.layout.deterministic is False:
+        return "--deterministic is off"
+    if policies > 1:
+        return "it trains several policies without --deterministic"
+    return "it uses a GPU without --deterministic" if on_gpu else ""
 
 
 def probe_identity(settings: Settings, code: UserCode, signals: StopSignals) -> dict[str, str]:
@@ -196,18 +201,22 @@ def probe_identity(settings: Settings, code: UserCode, signals: StopSignals) -> 
 
 
 def _env_probe(config: Config, gpus: list[torch.device], signals: StopSignals) -> EnvProbe:
-    silence_limit = config.recovery.heartbeat_reporting_interval
-    return EnvProbe(config.model, config.layout.serial_mode, silence_limit, signals, str(gpus[0] if gpus else CPU))
+    return EnvProbe(
+        config.model,
+        serial=config.layout.serial_mode,
+        silence_limit=config.recovery.heartbeat_reporting_interval,
+        signals=signals,
+        device=str(gpus[0] if gpus else CPU),
+    )
 
 
 def _may_need_copies(settings: Settings) -> bool:
     """Return whether the run might build the user's env twice in one process, so that the probe should try that."""
     config = settings.config
-    is_users = family_of(config.run.env) is GYMNASIUM and not (
-        config.env_options.envpool or config.env_options.env_agents
-    )
-    evaluates_on_it = config.evaluation.eval_every_env_steps and not config.evaluation.eval_env
-    return is_users and bool(config.layout.num_envs_per_worker != 1 or evaluates_on_it)
+    if settings.family is not GYMNASIUM or config.env_options.envpool or config.env_options.env_agents:
+        return False
+    evaluates_on_it = bool(config.evaluation.eval_every_env_steps) and not config.evaluation.eval_env
+    return config.layout.num_envs_per_worker != 1 or evaluates_on_it
 
 
 def _without_impossible_evaluation(settings: Settings, spec: EnvSpec) -> Settings:
@@ -215,8 +224,16 @@ def _without_impossible_evaluation(settings: Settings, spec: EnvSpec) -> Setting
     if not (spec.has_one_copy and evaluation.eval_every_env_steps) or evaluation.eval_env:
         return settings
     log.info("Training needs the env's only copy, so the agent is evaluated at the end of the run alone.")
-    config = dataclasses.replace(settings.config, evaluation=dataclasses.replace(evaluation, eval_every_env_steps=0))
-    return dataclasses.replace(settings, config=config, typed={**settings.typed, "eval_every_env_steps": 0})
+    return settings.with_sources(typed={**settings.sources.typed, "eval_every_env_steps": 0})
+
+
+def _load_demonstrations(code: UserCode, config: Config, spec: EnvSpec) -> Sequence[Demonstration]:
+    source = code.demonstrations or config.run.demonstrations
+    if not source:
+        return ()
+    from sf_core.imitation.data import load_demonstrations
+
+    return load_demonstrations(source, spec, config.model)
 
 
 def _with_identity(
@@ -231,25 +248,9 @@ def _with_identity(
     return dataclasses.replace(settings, identity=identity)
 
 
-def _with_env_calls(job: Job, settings: Settings, code: UserCode) -> Job:
-    """Add what the resumed run had set on its envs. Every policy has stored the calls, and each its own shaping."""
-    stored = [policy.start.env_calls for policy in job.policies]
-    stored[1:] = [{name: text for name, text in own.items() if name == SHAPING} for own in stored[1:]]
-    is_own = settings.is_own or not job.rank.is_main  # rank 0 has judged them
-    calls = [call for policy, own in enumerate(stored) for call in restored_calls(own, policy, is_own)]
-    unsaved = [name for own in stored for name, text in own.items() if text is None]
-    if unsaved and not code.callback and job.policies[0].start.env_steps < job.config.run.train_for_env_steps:
-        raise UsageError(
-            f"The run had called its envs' {unsaved[0]} with arguments that cannot be saved. Pass a callback that "
-            "makes that call again, or start a new run with --warm_start."
-        )
-    return dataclasses.replace(job, env_calls=calls, unsaved_env_calls=unsaved)
-
-
-def _gains_from_gpu(config: Config, spec: EnvSpec, custom: CloudpickleWrapper[CustomParts]) -> bool:
-    models = (ModelFactory(kind, config.model, custom).template for kind in spec.kinds)
-    algorithm = ALGORITHMS[config.algorithm.algo]
-    return gains_from_gpu(spec.has_images, max(algorithm.work_per_step(config, model) for model in models))
+def _fewest_envs(config: LayoutConfig) -> int:
+    """Return how many envs the flags ask for, before the layout has filled in the rest."""
+    return (config.num_workers or 1) * (config.num_envs_per_worker or config.worker_num_splits or 1)
 
 
 def _model_factories(
@@ -261,82 +262,83 @@ def _model_factories(
     gpus: list[torch.device],
 ) -> list[list[ModelFactory]]:
     """Return each policy's factories: the learner's, then one for each device that acts."""
-    may_be_low = spec.has_images and not custom.value.for_acting().names  # the user's modules were written for float32
+    # The user's modules were written for float32.
+    may_use_bfloat16 = spec.has_images and not custom.value.for_acting().names
     learning_on, acting_on = place(gpus, mapping.policies, layout.inference_workers)
     if gpus and layout.inference_workers and config.cuda.inference_gpus:
         acting_on = named_inference_gpus(config.cuda.inference_gpus, count_gpus("gpu"), layout.inference_workers)
 
     def factory(kind: int, device: torch.device) -> ModelFactory:
-        precision = choose_precision(config.layout.precision, device, may_be_low)
+        precision = choose_precision(config.layout.precision, device, may_use_bfloat16)
         return ModelFactory(spec.kinds[kind], config.model, custom, device, precision, config.cuda.fused_rnn)
 
     return [
-        [factory(kind, device) for device in (own, *acting_on)]
-        for kind, own in zip(mapping.kinds, learning_on, strict=True)
+        [factory(kind, device) for device in (learner_device, *acting_on)]
+        for kind, learner_device in zip(mapping.kinds, learning_on, strict=True)
     ]
 
 
 def _prepare_policy(
-    settings: Settings, policy: int, factories: list[ModelFactory], changed: Collection[str], is_main: bool
+    settings: Settings, policy: int, factories: list[ModelFactory], changed: Collection[str], rank: Rank
 ) -> PolicyJob:
     learner_model, *actor_models = factories
+    folder = settings.folder.of_policy(policy)
     format = CheckpointFormat(learner_model.spec, settings.family.encoder_names)
-    start = find_starting_point(settings, policy, format, learner_model.build, changed) if is_main else StartingPoint()
-    return PolicyJob(learner_model, actor_models, settings.folder.of_policy(policy), format, start)
+    start = StartingPoint()
+    if rank.is_main:
+        start = find_starting_point(settings.config, folder, format, learner_model.build, changed)
+    return PolicyJob(learner_model, actor_models, folder, format, start)
 
 
-def _prepare_evaluation(
-    settings: Settings, code: UserCode, trained: ModelFactory, env_probe: EnvProbe
-) -> EvaluationSetup | None:
-    config = settings.config
-    if not config.evaluation.eval_every_env_steps:
-        return None
-    env = code.eval_env or config.evaluation.eval_env or code.env or config.run.env
+def _check_resources(job: Job) -> None:
+    policies = len(job.policies)
+    processes = job.layout.num_workers + job.layout.inference_workers + 2 * policies
+    require_descriptors(1 if job.config.layout.serial_mode else processes)
 
-    is_other = bool(config.evaluation.eval_env) and family_of(config.evaluation.eval_env) is GYMNASIUM
-
-    def factory(options: Any) -> CloudpickledEnvFactory:
-        return CloudpickledEnvFactory(settings.env_factory(env, options))
-
-    spec, options = env_to_play(
-        lambda options: env_probe.spec_of(factory(options), is_other), settings.evaluation_env_options()
-    )
-    whole = spec.kinds[0].with_keys_of(trained.spec, config.model.critic_obs_keys)
-    if len(spec.kinds) > 1 or not whole.fits(trained.spec):
-        raise UsageError(f"The evaluation env has {spec}, but the agent has {trained.spec}. Choose another --eval_env.")
-    check_meanings(trained.spec, whole)
-    model = ModelFactory(whole, trained.config, trained.custom)
-    return EvaluationSetup(
-        factory(options), spec, config.evaluation.eval_deterministic, env_probe.device, models=[model]
-    )
-
-
-def _check_resources(
-    config: Config, layout: Layout, spec: EnvSpec, factories: list[ModelFactory], ranks_here: int
-) -> None:
-    processes = layout.num_workers + layout.inference_workers + 2 * len(factories)
-    require_descriptors(1 if config.layout.serial_mode else processes)
-    state_size, *others = {factory.template.state_size for factory in factories}  # this tries the user's modules
+    state_size, *others = {policy.learner_model.template.state_size for policy in job.policies}
     if others:
         raise UsageError("The custom model's state has another size for each kind of agent. Give it one size.")
-    columns, mixed = (
-        layout.groups * layout.envs_per_group * spec.num_agents,
-        are_mixed(len(factories), bool(spec.agents)),
-    )
-    batch = ALGORITHMS[config.algorithm.algo].collected_batch(config, spec)
-    per_learner = batch.trajectories + SORTED_ROLLOUTS * columns * mixed
-    count = layout.buffers_per_group * columns + len(factories) * per_learner
-    require_memory(ranks_here * size_of(trajectory_shapes(spec, state_size, batch.rollout, count)))
+    per_learner = job.trajectories_per_batch
+    if are_mixed(policies, bool(job.spec.agents)):
+        per_learner += SORTED_ROLLOUTS * job.num_agents
+    trajectories = job.buffers_per_group * job.num_agents + policies * per_learner
+    shapes = trajectory_shapes(job.spec, state_size, job.config.batch.rollout, trajectories)
+    require_memory(job.rank.local_size * size_of(shapes))
 
 
-def with_compilation(job: Job, wanted_threads: int | None, usable_cpus: int, env_probe: EnvProbe) -> Job:
+def _with_env_calls(job: Job, settings: Settings) -> Job:
+    """Add what the resumed run had set on its envs. Every policy has stored the calls, and each its own shaping."""
+    is_trusted = settings.is_own or not job.rank.is_main  # Rank 0 has judged them for the others.
+    calls = []
+    unsaved = []
+    for index, policy in enumerate(job.policies):
+        stored = {name: text for name, text in policy.start.env_calls.items() if index == 0 or name == SHAPING}
+        calls += restored_calls(stored, index, is_trusted)
+        unsaved += [name for name, text in stored.items() if text is None]
+    if unsaved and not job.has_callback and job.policies[0].start.env_steps < job.config.run.train_for_env_steps:
+        raise UsageError(
+            f"The run had called its envs' {unsaved[0]} with arguments that cannot be saved. Pass a callback that "
+            "makes that call again, or start a new run with --warm_start."
+        )
+    return replace(job, env_calls=calls, unsaved_env_calls=unsaved)
+
+
+def with_compilation(job: Job, usable_cpus: int, env_probe: EnvProbe) -> Job:
     """Build a learner and an actor for each kind of agent, only to trace them, and add the result to the job."""
-    config, layout, policy_of_kind = job.config, job.layout, {kind: each for each, kind in enumerate(job.mapping.kinds)}
+    config = job.config
+    policy_of_kind = {kind: policy for policy, kind in enumerate(job.mapping.kinds)}
     models = [job.policies[policy].learner_model.template for policy in policy_of_kind.values()]
 
     def one_buffer() -> RolloutBuffers:
-        sizes = models[0].state_size, config.batch.rollout, layout.envs_per_group * job.spec.num_agents, 1, 1
-        return RolloutBuffers(job.spec, *sizes, has_values=job.algorithm.reads_values(config))
+        return RolloutBuffers(
+            job.spec,
+            state_size=models[0].state_size,
+            rollout=config.batch.rollout,
+            width=job.agents_per_group,
+            groups=1,
+            per_group=1,
+            has_values=job.algorithm.reads_values(config),
+        )
 
     def act(compiler: Compiler) -> None:
         for kind, policy in policy_of_kind.items():
@@ -344,29 +346,33 @@ def with_compilation(job: Job, wanted_threads: int | None, usable_cpus: int, env
 
     def learn(compiler: Compiler) -> None:
         for kind, policy in policy_of_kind.items():
-            make_algorithm = job.algorithm.factory(job.learner_terms(policy, seed=0)._replace(demonstrations=()))
-            algorithm = make_algorithm(job.policies[policy].learner_model.build(), ranks=ALONE, compiler=compiler)
+            context = replace(job.algorithm_context(policy, seed=0, compiler=compiler), demonstrations=())
+            algorithm = job.algorithm(job.policies[policy].learner_model.build(), config, context)
             algorithm.env_steps = job.policies[policy].start.env_steps
-            algorithm.prepare(Batcher(one_buffer(), job.batch.trajectories, CPU, kind=kind).empty_batch())
+            algorithm.prepare(Batcher(one_buffer(), job.trajectories_per_batch, CPU, kind=kind).empty_batch())
 
-    first, obstacle = job.policies[0], "several ranks sum its gradients" if job.rank.size > 1 else ""
-    works = {
-        ACTING: Work(models, first.actor_models[0].device.type == "cpu", act),
-        LEARNING: Work(models, first.learner_model.device.type == "cpu", learn, obstacle),
-    }
+    acts_on_cpu = job.policies[0].actor_models[0].device.type == "cpu"
+    learns_on_cpu = job.policies[0].learner_model.device.type == "cpu"
+    obstacle = "several ranks sum its gradients" if job.rank.size > 1 else ""
     frames = max(config.run.train_for_env_steps - policy.start.env_steps for policy in job.policies)
     rate = job.algorithm.optimizer_steps_per_step(config)
-    steps = frames / job.frames_per_step * rate
     # An env that uses JAX must be the first to import it, since it may set JAX's variables beforehand.
-    on_start = bool if config.layout.serial_mode or any(each.imports_jax for each in env_probe.found) else share_jax
-    wanted = config.layout.compile if frames > 0 else "auto"
-    compilation = compile_work(wanted, works, steps, env_probe.signals.interrupt_if_received, on_start)
+    may_share_jax = not (config.layout.serial_mode or any(each.imports_jax for each in env_probe.found))
+    compilation = compile_work(
+        config.layout.compile if frames > 0 else "auto",
+        works={ACTING: Work(models, acts_on_cpu, act), LEARNING: Work(models, learns_on_cpu, learn, obstacle)},
+        optimizer_steps=frames / job.frames_per_step * rate,
+        while_waiting=env_probe.signals.interrupt_if_received,
+        on_start=share_jax if may_share_jax else lambda: None,
+    )
+
     # A busy learner gets another thread for each step's worth of work that would justify a GPU.
+    layout = job.layout
     more_threads = job.algorithm.work_per_step(config, models[0]) // LEAST_GPU_WORK if rate >= BUSY_LEARNER else 0
     is_compiled = not compilation.reasons[LEARNING]
-    if is_compiled or (more_threads and works[LEARNING].on_cpu and not job.spec.has_images):
+    if is_compiled or (more_threads and learns_on_cpu and not job.spec.has_images):
         is_bottleneck = rate >= BUSY_LEARNER or models[0].state_size > 0
         spare_cpus = max(0, usable_cpus - len(job.policies))
-        threads = wanted_threads or 1 + min(max(more_threads, is_bottleneck), spare_cpus)
+        threads = config.layout.learner_threads or 1 + min(max(more_threads, is_bottleneck), spare_cpus)
         layout = replace(layout, learner_threads=threads, most_learner_threads=threads)
     return replace(job, compilation=compilation, layout=layout)

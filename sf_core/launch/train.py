@@ -5,22 +5,25 @@ import dataclasses
 import gc
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sf_core.distributed.rendezvous import Rendezvous
 from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.seeds import restoring_torch_generator
 from sf_core.envs.signature import short_hash
 from sf_core.errors import RunError, require_extra
 from sf_core.files import FolderInUse, locked
+from sf_core.launch.checks import warn_of_unused_flags
 from sf_core.launch.outcome import log_outcome, log_scores, result_of, score_agent
 from sf_core.launch.preparation import prepare_job
-from sf_core.launch.wiring import Features, make_transport
 from sf_core.models.custom import Custom
 from sf_core.models.devices import limited_to
 from sf_core.monitor.banner import log_banner
+from sf_core.monitor.diagnosis import Diagnosis
+from sf_core.monitor.display import Display, ProgressBar
+from sf_core.monitor.time_report import TimeReport, bottleneck_advice
 from sf_core.processes.event_loop import Timer
 from sf_core.processes.hosts import open_host
 from sf_core.processes.machine import claiming
@@ -30,15 +33,19 @@ from sf_core.settings.identity import changes_the_env, check_finished_run, close
 from sf_core.settings.loading import Settings
 from sf_core.settings.sharing import shared_settings
 from sf_core.stopping import StopSignals
+from sf_core.storage.checkpointer import starting_point_for_restart
 from sf_core.storage.checkpoints import CheckpointStore
 from sf_core.storage.logs import log_to_file, only_warnings
-from sf_core.storage.starting_point import starting_point_for_restart
 from sf_core.storage.summaries import CurveReader, Summaries, SummaryWriter
 from sf_core.storage.wandb import wandb_summaries
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.progress import Progress
 from sf_core.training.runner import Runner, RunnerListener, saved_episodes
+from sf_core.training.wiring import Feature, Wiring, make_transport
 from sf_core.workers.messages import Sampled
+
+if TYPE_CHECKING:
+    from sf_core.distributed.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +85,17 @@ class ConfigKeeper(RunnerListener):
         log.warning(
             "%s was deleted or moved during the run. Its config.json and checkpoints are now written to %s, but the "
             "log and the curves are not.",
-            *(settings.folder.path, self._folder.path),
+            settings.folder.path,
+            self._folder.path,
         )
 
 
-def run_training(settings: Settings, code: UserCode, signals: StopSignals, rendezvous: Rendezvous) -> TrainResult:
+def run_training(
+    settings: Settings, code: UserCode, signals: StopSignals, rendezvous: "Rendezvous | None"
+) -> TrainResult:
     """Prepare the job, take the run folder, and train until a budget is spent or something stops the run."""
-    folder, is_main = settings.folder, rendezvous.rank.is_main
+    folder = settings.folder
+    is_main = rendezvous is None or rendezvous.rank.is_main
     if settings.config.layout.transport == "signal_slot":
         require_extra("signal-slot", "signal_slot", "--transport=signal_slot")
     if is_main:
@@ -94,7 +105,7 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
     signals.interrupt_if_received()
     # One thread, because OpenMP's others hang in a process that was forked after using them.
     with restoring_torch_generator(), limited_to(1):
-        job, features, settings, changed = prepare_job(settings, code, signals, rendezvous)
+        job, settings, features, changed = prepare_job(settings, code, signals, rendezvous)
     signals.interrupt_if_received()
 
     run = job.config.run
@@ -104,13 +115,13 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
         check_finished_run(settings, changed)
     with _holding(job, settings) if is_main else nullcontext(), ExitStack() as stack:
         remote: list[SummaryWriter] = []
-        if not is_finished or features.has_work_left(job):
+        if not is_finished or any(feature.has_work_left(job) for feature in features):
             if is_main:
                 close_stage(settings, changed, len(job.policies))
-            settings = dataclasses.replace(settings, config=job.config, code_signatures=_code_signatures(job, code))
+            settings = dataclasses.replace(settings, code_signatures=_code_signatures(job, code))
             remote = _train(job, features, settings, code, progress, signals, stack)
             if is_main:
-                log_outcome(job, progress, settings.typed)
+                log_outcome(job, progress, settings.resolved.given)
         elif is_main:
             with suppress(FileNotFoundError):
                 os.utime(folder.config)  # so that it is the latest run
@@ -137,7 +148,6 @@ def run_training(settings: Settings, code: UserCode, signals: StopSignals, rende
 def _progress_at_start(job: Job, policy: PolicyJob, has_other_env: bool) -> Progress:
     run, start = job.config.run, policy.start
     progress = Progress(start.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
-    progress.rating = start.rating
     if start.checkpoint and job.config.location.load_checkpoint_kind == "latest" and not has_other_env:
         progress.record_sampling(Sampled(0, saved_episodes(policy.folder)))
     return progress
@@ -170,7 +180,7 @@ def _holding(job: Job, settings: Settings) -> Iterator[None]:
 
 def _train(
     job: Job,
-    features: Features,
+    features: Sequence[Feature],
     settings: Settings,
     code: UserCode,
     progress: list[Progress],
@@ -188,6 +198,8 @@ def _train(
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
         log_banner(job, settings)
+        if rank.is_main:
+            warn_of_unused_flags(job, settings)
         summaries = _open_run_folder(job, settings, progress, stack) if rank.is_main else []
         remote = _open_wandb(job, settings, outer) if summaries and job.config.wandb.with_wandb else []
         writers = [[own, *remote[policy : policy + 1]] for policy, own in enumerate(summaries)]
@@ -217,7 +229,7 @@ def _train(
 
 def _run_processes(
     job: Job,
-    features: Features,
+    features: Sequence[Feature],
     keepers: list[ConfigKeeper],
     runner: Runner,
     progress: list[Progress],
@@ -225,14 +237,35 @@ def _run_processes(
 ) -> bool:
     """Start the job's processes and supervise them. Returns false if they stopped in order to be restarted."""
     config = job.config
-    listeners = [*features.listeners(job, progress, runner.send, signals), *keepers]
-    silence_limit = config.recovery.heartbeat_reporting_interval
-    with closing(open_host(features.wire(job), config.layout.serial_mode, silence_limit, make_transport(job))) as host:
+    wiring = Wiring(job)
+    listeners = []
+    for feature in features:
+        feature.attach(wiring)
+        listeners += feature.listeners(job, progress, runner.send)
+    listeners += [*_monitors(job, progress, signals), *keepers]
+    host = open_host(
+        list(wiring.event_loops.values()),
+        config.layout.serial_mode,
+        config.recovery.heartbeat_reporting_interval,
+        make_transport(job),
+    )
+    with closing(host):
         try:
             runner.run(host, listeners, signals)
         except RestartRun:
             return False
     return True
+
+
+def _monitors(job: Job, progress: list[Progress], signals: StopSignals) -> Iterator[RunnerListener]:
+    """Yield the listeners that show the run to its user."""
+    console = job.config.console
+    yield Display(progress, may_draw=job.rank.is_main and not console.hides_log)
+    if job.rank.is_main and console.progress_bar:
+        yield ProgressBar(progress)
+    yield TimeReport(bottleneck_advice(job), signals)
+    if job.rank.is_main:
+        yield Diagnosis(job, progress)
 
 
 def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> tuple[Job, int]:
@@ -249,7 +282,7 @@ def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> t
     lost = sum(max(0, own.env_steps - policy.start.env_steps) for own, policy in zip(progress, policies, strict=True))
     for policy, own, writer in zip(policies, progress, summaries, strict=True):
         _set_aside_later_checkpoints(policy)
-        own.rewind(policy.start.env_steps, policy.start.rating)
+        own.rewind(policy.start.env_steps)
         writer.discard_after(policy.start.env_steps)
     return dataclasses.replace(job, policies=policies, full_restarts=job.full_restarts + 1), lost
 
@@ -276,5 +309,11 @@ def _open_wandb(job: Job, settings: Settings, stack: ExitStack) -> list[SummaryW
     """Show what W&B will get, and return each policy's writer to it."""
     shared = shared_settings(settings)
     log.info(f"Weights & Biases gets the run's name, its curves and {shared}.")
-    about = settings.folder, job.config.location.experiment, shared.values, len(job.policies)
-    return list(stack.enter_context(wandb_summaries(job.config.wandb, *about)))
+    writers = wandb_summaries(
+        job.config.wandb,
+        settings.folder,
+        name=job.config.location.experiment,
+        settings=shared.values,
+        policies=len(job.policies),
+    )
+    return list(stack.enter_context(writers))

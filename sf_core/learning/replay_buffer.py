@@ -20,7 +20,7 @@ FILE_NAME = "replay_buffer.npy"
 
 
 def transition_dtype(spec: EnvSpec) -> np.dtype:
-    """Describe one step. Observations are raw, with their fields side by side, and actions are in -1 to 1.
+    """Describe one step. Observations are raw, with their fields side by side.
 
     `continues` is 1 if the next record is the next step of the same episode.
     """
@@ -34,14 +34,14 @@ def columns_of_fields(spec: EnvSpec) -> dict[str, slice]:
     """Return where each field lies in a stored observation."""
     fields = spec.observations.fields
     bounds = itertools.pairwise(itertools.accumulate((field.shape[0] for field in fields), initial=0))
-    return {field.key: slice(*own) for field, own in zip(fields, bounds, strict=True)}
+    return {field.key: slice(start, stop) for field, (start, stop) in zip(fields, bounds, strict=True)}
 
 
 def transitions_of_batch(batch: Batch, spec: EnvSpec) -> np.ndarray:
     """Return a batch's valid steps, env by env. One that a time limit cut short leads to the final observation."""
     rows = batch.trajectories
     obs, steps = _joined(rows.obs, spec), np.empty(tuple(rows.valid.shape), transition_dtype(spec))
-    steps["obs"], steps["action"], steps["next_obs"] = obs[:-1], rows.actions.tanh(), obs[1:]
+    steps["obs"], steps["action"], steps["next_obs"] = obs[:-1], rows.actions, obs[1:]
     steps["next_obs"][batch.final_steps.numpy(), batch.final_columns.numpy()] = _joined(batch.final_obs, spec)
     steps["reward"], steps["terminated"], steps["truncated"] = rows.rewards, rows.terminated, rows.truncated
     steps["continues"] = rows.valid.roll(-1, 0) & ~(rows.terminated | rows.truncated)
@@ -52,7 +52,7 @@ def transitions_of_batch(batch: Batch, spec: EnvSpec) -> np.ndarray:
 def transitions_of_demonstration(episode: Demonstration, spec: EnvSpec) -> np.ndarray:
     """Return an episode's steps. Without a final observation, the last one is of use only if it ends the task."""
     obs, steps = _joined(episode.obs, spec), np.zeros(len(episode), transition_dtype(spec))
-    steps["obs"], steps["action"], steps["reward"] = obs[: len(steps)], np.tanh(episode.actions), episode.rewards
+    steps["obs"], steps["action"], steps["reward"] = obs[: len(steps)], episode.actions, episode.rewards
     steps["next_obs"][: len(obs) - 1] = obs[1:]
     steps["terminated"][-1] = episode.terminated
     steps = steps if episode.terminated else steps[: len(obs) - 1]

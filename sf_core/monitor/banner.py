@@ -1,4 +1,4 @@
-"""The first lines of a run: what will be trained, where, and which typed flags will do nothing."""
+"""The first lines of a run: what will be trained, and where."""
 
 import logging
 import textwrap
@@ -6,30 +6,36 @@ from collections.abc import Iterator
 
 import torch
 
-from sf_core.launch.checks import unused_flags
-from sf_core.launch.wiring import warm_up_steps
 from sf_core.models.actor_critic import describe_model
 from sf_core.processes.machine import Cpus
 from sf_core.settings.loading import Settings
-from sf_core.settings.resolve import changes, without_unused
+from sf_core.settings.resolve import Layer, Resolved
 from sf_core.training.job import Job
 from sf_core.workers.messages import CallEnvs, ModelFactory
 
 log = logging.getLogger(__name__)
+
+ORIGINS = {
+    Layer.TYPED: "the command",
+    Layer.FILE: "the config file",
+    Layer.STORED: "the stored run",
+    Layer.RECIPE: "the recipe",
+    Layer.ALGORITHM: "the algorithm's defaults",
+}
 
 
 def log_banner(job: Job, settings: Settings) -> None:
     config, layout, spec, first = job.config, job.layout, job.spec, job.policies[0]
     if (rank := job.rank).size > 1:
         where = f", on CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
-        envs = _count(layout.num_workers * layout.num_envs_per_worker, "env")
+        envs = _count(layout.num_envs, "env")
         log.info(f"Rank {rank.index} of {rank.size}: {_place(first.learner_model)}, with {envs}{where}")
     if not rank.is_main:
         return
-    log.info("Training on %s, seed %s, in %s", config.run.env, config.run.seed, settings.folder.path)
+    log.info("Training on %s, seed %s, in %s", config.run.env, job.seed, settings.folder.path)
     if (start := first.start).checkpoint:
         log.info(f"Resuming from {start.checkpoint.name} at {start.env_steps:,} frames")
-        for name, (_, old, new) in changes(config, settings.saved).items():
+        for name, (_, old, new) in settings.resolved.changes().items():
             log.info("  --%s changes from %.200s to %.200s", name, old, new)
         if names := [call.method if isinstance(call, CallEnvs) else "their reward shaping" for call in job.env_calls]:
             log.info("  The envs are set as they were: %s", ", ".join(dict.fromkeys(names)))
@@ -37,12 +43,12 @@ def log_banner(job: Job, settings: Settings) -> None:
         log.info("Starting at 0 frames, with the weights of %s", start.warm_start)
     for line in (*_describe_policies(job), *job.algorithm.describe(config, spec)):
         log.info(line)
-    if start.env_steps < (frames := config.algorithm.critic_warmup_env_steps):
+    if start.env_steps < (frames := config.optimizer.critic_warmup_env_steps):
         log.info(f"For the first {frames:,} frames, the policy is held still while the critic learns.")
 
     mode = "asynchronous" if config.layout.async_rl else "synchronous"
     threads = _count(layout.learner_threads, "thread")
-    if config.layout.deterministic:
+    if job.deterministic:
         mode += ", deterministic"
     elif layout.most_learner_threads > layout.learner_threads:
         threads += f" (up to {layout.most_learner_threads} while sampling is paused)"
@@ -66,7 +72,7 @@ def log_banner(job: Job, settings: Settings) -> None:
         f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
         f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
     )
-    if steps := sum(warm_up_steps(job)) * spec.games:
+    if steps := sum(job.warm_up_steps()) * spec.games:
         log.info(f"Warm-up: {steps:,} random steps that are not counted, unless --decorrelate_envs_on_one_worker=False")
     if config.layout.transport == "signal_slot" and not config.layout.serial_mode:
         log.info("Signals: signal-slot-mp, over faster-fifo queues")
@@ -76,7 +82,16 @@ def log_banner(job: Job, settings: Settings) -> None:
         )
     if "fast" in settings.family.presets and not (config.run.preset or start.checkpoint or start.warm_start):
         log.info("For a good agent much sooner, start a run with --preset=fast.")
-    without_unused(settings.typed, unused_flags(job))
+    _log_origins(settings.resolved)
+
+
+def _log_origins(resolved: Resolved) -> None:
+    """Tell the run's log file which layer set each flag that is not at its own default."""
+    values = resolved.config.flat()
+    changed = [name for name, each in resolved.flags.items() if values[name] != each.default]
+    for layer, source in ORIGINS.items():
+        if names := [name for name in changed if resolved.origin(name) is layer]:
+            log.debug("From %s: %s", source, ", ".join(names))
 
 
 def _describe_policies(job: Job) -> Iterator[str]:

@@ -3,10 +3,11 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
+from sf_core.learning.algorithm import UpdateStats
 from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.runner import RunnerListener
@@ -42,19 +43,22 @@ class Symptoms:
     def __init__(self, task: Task) -> None:
         self._task, self.updates = task, 0
         self._lowest, self._highest, self._episode_ends, self._kl_sum = math.inf, -math.inf, 0.0, 0.0
-        self._recent: deque[Mapping[str, float]] = deque(maxlen=UPDATES_PER_CHECK)
+        self._recent: deque[UpdateStats] = deque(maxlen=UPDATES_PER_CHECK)
         self._first_entropy = 0.0
         self._first_scores: list[float] = []
         self._later_scores: deque[float] = deque(maxlen=MOST_EPISODES)
 
-    def record(self, stats: Mapping[str, float], scores: Sequence[float]) -> None:
+    def record(self, stats: UpdateStats, scores: Sequence[float]) -> None:
         """Add an update's statistics, and the scores of the episodes that ended before it."""
-        self._first_entropy = self._first_entropy if self.updates else stats["entropy"]
+        self._first_entropy = self._first_entropy if self.updates else stats.entropy
         self.updates += 1
         self._recent.append(stats)
-        self._lowest, self._highest = min(self._lowest, stats["reward_min"]), max(self._highest, stats["reward_max"])
-        self._episode_ends += stats["episode_ends"]
-        self._kl_sum += stats.get("kl_divergence", 0.0)
+        self._lowest, self._highest = (
+            min(self._lowest, stats.batch.lowest_reward),
+            max(self._highest, stats.batch.highest_reward),
+        )
+        self._episode_ends += stats.batch.episode_ends
+        self._kl_sum += stats.kl_divergence or 0.0
         room = MOST_EPISODES - len(self._first_scores)
         self._first_scores += scores[:room]
         self._later_scores += scores[room:]
@@ -73,7 +77,7 @@ class Symptoms:
         if task.is_new and self._lowest == self._highest and len(set(scores)) <= 1 and not is_too_soon:
             found["no reward"] = (
                 f"No reward has been found: every step has paid {self._lowest:g}, and every episode has scored the "
-                f"same. The entropy has gone from {self._first_entropy:.2f} to {self._recent[-1]['entropy']:.2f}. "
+                f"same. The entropy has gone from {self._first_entropy:.2f} to {self._recent[-1].entropy:.2f}. "
                 "Check the env's reward. If it is only rare, add rewards for progress, or "
                 f"{task.how_to_explore}."
             )
@@ -82,9 +86,11 @@ class Symptoms:
         return found
 
     def _likeliest_cause(self) -> dict[str, str]:
-        if "kl_divergence" not in self._recent[-1]:  # these are the faults of learning on-policy
+        # These are the faults of learning on-policy.
+        if self._recent[-1].kl_divergence is None:
             return {}
-        entropy, explained = (median(each[name] for each in self._recent) for name in ("entropy", "explained_variance"))
+        entropy = median(each.entropy for each in self._recent)
+        explained = median(each.explained_variance or 0.0 for each in self._recent)
         reals, first, found = self._task.real_actions, self._first_entropy, {}
         if (divergence := self._kl_sum / self.updates) > LARGE_KL:
             found["large updates"] = (

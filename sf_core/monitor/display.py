@@ -81,7 +81,7 @@ class Display(RunnerListener):
 
     def _readings(self) -> dict[str, str]:
         """Return each label's text. Frames and scores are per policy, and speed and lag are of all together."""
-        policies, updates = self._progress, [own.learner_stats for own in self._progress if own.learner_stats]
+        policies, updates = self._progress, [each.last_update.batch for each in self._progress if each.last_update]
         if self._starting and not updates:
             name, state = next(iter(self._starting.items()))
             others = f" (and {len(self._starting) - 1} more)" if len(self._starting) > 1 else ""
@@ -97,11 +97,14 @@ class Display(RunnerListener):
             "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
             "success": _each([own.mean(SUCCESS) for own in policies], ".0%"),
             "over the last": f"{_each(counts, ',')} episodes" * any(counts),
-            "rating": _each([own.rating if own.has_competed else None for own in policies], ".0f"),
         }
+        for tag in dict.fromkeys(tag for each in policies for tag in each.feature_scalars):
+            readings[tag.rpartition("/")[2]] = _each([each.feature_scalars.get(tag) for each in policies], ".0f")
         if updates:
-            mean, least, most = ([stats[f"version_diff_{kind}"] for stats in updates] for kind in ("avg", "min", "max"))
-            readings["policy lag"] = f"{fmean(mean):.1f} ({min(least):.0f} to {max(most):.0f})"
+            mean = fmean(batch.mean_lag for batch in updates)
+            least = min(batch.least_lag for batch in updates)
+            most = max(batch.most_lag for batch in updates)
+            readings["policy lag"] = f"{mean:.1f} ({least:.0f} to {most:.0f})"
         if policies[0].restarts:
             readings["restarts"] = str(policies[0].restarts)
         if not policies[0].has_an_end:

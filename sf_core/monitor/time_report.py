@@ -94,7 +94,7 @@ def bottleneck_advice(job: Job) -> dict[str, str]:
         SYNCING: ["give the ranks equal CPUs", "raise --num_batches_to_accumulate"],
         STEPPING: _for_envs(job),
         ACTING: _for_acting(job),
-        LEARNING: [*job.algorithm.advice_for_learning(job.config), _smaller_model(job)],
+        LEARNING: [*job.algorithm.ways_to_learn_faster(job.config), _smaller_model(job)],
     }
     texts = {stage: ", or ".join(own) for stage, own in options.items()}
     return {stage: text[0].upper() + text[1:] for stage, text in texts.items()}
@@ -108,7 +108,7 @@ def _for_envs(job: Job) -> Iterator[str]:
         yield f"raise --num_workers from {layout.num_workers} to {layout.sampling_cpus}"
     else:
         yield f"raise --num_workers above {layout.num_workers} if the env waits rather than computes"
-    yield job.algorithm.advice_for_idle_learner()
+    yield job.algorithm.how_to_learn_more
 
 
 def _for_acting(job: Job) -> Iterator[str]:

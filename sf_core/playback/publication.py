@@ -19,7 +19,8 @@ from huggingface_hub import EvalResult, ModelCardData
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sf_core.config.algorithms import PPO, SAC
+from sf_core.config import sample_factory
+from sf_core.config.algorithm import AlgorithmSpec
 from sf_core.config.commands import PushConfig
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import Config, WrappersConfig
@@ -28,17 +29,17 @@ from sf_core.envs.registry import is_label
 from sf_core.envs.spaces import leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.evaluation.players import chosen_agent, find_agent
+from sf_core.evaluation.players import chosen_agent
 from sf_core.playback import hub
 from sf_core.playback.hub import plain_name
 from sf_core.playback.video import label_of_agent
+from sf_core.settings.algorithms import DEFAULT_ALGORITHM, AlgorithmConfig
 from sf_core.settings.identity import is_made_as_saved, kind_of_env, saved_identity
 from sf_core.settings.loading import Settings
-from sf_core.settings.resolve import changes
 from sf_core.settings.sharing import shared_settings
 from sf_core.settings.trust import WITHHELD, keyed_hash
 from sf_core.storage.checkpoint_format import Checkpoint
-from sf_core.storage.checkpoints import open_checkpoint
+from sf_core.storage.checkpoints import find_agent, open_checkpoint
 from sf_core.storage.summaries import CurveReader, Point, scalar_event, serialized
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,6 @@ log = logging.getLogger(__name__)
 
 VIDEO_NAME = "replay.mp4"  # the name that the Hub shows as a preview
 CURVE_NAME = "learning_curve.png"
-ALGORITHM_TITLES = {PPO: "asynchronous PPO", SAC: "SAC"}
 OWN_CODE = """
 The env or the model is its author's own code, which is not stored here. In place of `sample-forge`, run a script that
 passes that code to `sf_core.main`.
@@ -74,7 +74,7 @@ class CardFacts:
     """What a card says of an agent, besides its scores."""
 
     env: str
-    algo: str = PPO
+    algorithm: AlgorithmSpec = DEFAULT_ALGORITHM
     env_steps: int = 0
     deterministic: bool = False
     needs_code: bool = False
@@ -87,7 +87,7 @@ def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
     """Return whether an agent has none of the features that Sample Factory lacks. docs/migration.md lists them."""
     model, spec = config.model, EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
     ours_alone = [
-        config.algorithm.algo != PPO,
+        config.section(AlgorithmConfig).algo != sample_factory.DEFAULTS["algo"],
         checkpoint.get("custom_parts") or is_label(config.run.env) or ":" in config.run.env,
         model.encoder_conv_architecture == "convnet_tiny" or model.rnn_skip or config.flat().get("smooth_resize"),
         model.use_rnn and model.rnn_type == "attention",
@@ -111,11 +111,13 @@ def model_card(
     wanted: PushConfig,
 ) -> str:
     """Compose the repository's README.md: the Hub's metadata, the scores, and the commands that use the agent."""
-    env, algo, env_steps = facts.env, facts.algo, facts.env_steps
+    env, env_steps = facts.env, facts.env_steps
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
     tags += [] if is_label(env) else [_dataset(env)]
     results = [_leaderboard_entry(env, episodes)] if episodes else None
-    metadata = ModelCardData(library_name="sample-factory", tags=tags, model_name=algo, eval_results=results)
+    metadata = ModelCardData(
+        library_name="sample-factory", tags=tags, model_name=facts.algorithm.name, eval_results=results
+    )
 
     named = [f"--env={env}"] if env.isprintable() and not is_label(env) else []
     run = shlex.join([f"--experiment={repository.rpartition('/')[2]}", *named])
@@ -132,7 +134,7 @@ def model_card(
     )
     withheld = " Give your own values for those that are withheld." * bool(facts.withheld)
     trained = (
-        f"Trained with {ALGORITHM_TITLES[algo]} for {env_steps:,} frames" if env_steps else "Cloned from demonstrations"
+        f"Trained with {facts.algorithm.title} for {env_steps:,} frames" if env_steps else "Cloned from demonstrations"
     )
     return f"""---
 {metadata.to_yaml()}
@@ -265,7 +267,7 @@ class Publication:
         files |= self._curves()
         facts = CardFacts(
             env=config.run.env,
-            algo=config.algorithm.algo,
+            algorithm=self._settings.resolved.algorithm,
             env_steps=checkpoint["env_steps"],
             deterministic=config.evaluation.eval_deterministic,
             needs_code=is_label(config.run.env)
@@ -322,7 +324,7 @@ def push(settings: Settings, wanted: PushConfig) -> None:
 def _check_flags_are_the_runs(settings: Settings) -> None:
     """Refuse a typed flag that would score the agent in another env than that of its training."""
     of_the_env = {"env", *flags_of(WrappersConfig, settings.family.options)}
-    for name, (_, old, new) in changes(settings.config, settings.saved).items():
+    for name, (_, old, new) in settings.resolved.changes().items():
         is_only_named = name == "env" and (is_label(old) or is_label(new))  # `check_env` compares those
         if name in of_the_env and not is_only_named and WITHHELD not in str(old):
             raise UsageError(

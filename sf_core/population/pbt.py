@@ -1,26 +1,70 @@
-"""Population-based training: the runner reviews each policy, and the learners carry out its decisions."""
+"""How a population attaches to a run, and population-based training (PBT).
+
+In PBT, the runner reviews each policy, and the learners carry out its decisions.
+"""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from sf_core.envs.infos import SUCCESS
 from sf_core.envs.seeds import derive_seeds
 from sf_core.errors import UsageError
 from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
-from sf_core.population.rules import SHAPING, Hyperparameters, initial_hyperparameters, numbers_in, review, rule_of
+from sf_core.population.rules import (
+    SHAPING,
+    Hyperparameters,
+    hyperparameters_at_start,
+    initial_hyperparameters,
+    numbers_in,
+    review,
+    rule_of,
+)
+from sf_core.population.self_play import OpponentPool, RatingRecorder, Ratings
 from sf_core.processes.messages import ProcessId, Report
 from sf_core.storage.checkpoints import CheckpointStore, open_checkpoint
 from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.runner import RunnerListener, Send
-from sf_core.workers.learner import LearnerListener, LearnerWorker
+from sf_core.training.wiring import Feature, Wiring
+from sf_core.workers.learner import LearnerListener, LearnerWorker, Snapshots
 from sf_core.workers.messages import ForLearner, ShapeRewards, Updated
 
 log = logging.getLogger(__name__)
 
 
+TUNING_KEY = "tuning"  # A checkpoint stores the hyperparameters under this key.
 LONGEST_PERIOD = 5_000_000  # frames
+LONGEST_POOL_PERIOD = 1_000_000  # frames
+
+
+class Population(Feature):
+    """PBT, self-play and ratings, for a run with several policies, frozen opponents or stored hyperparameters."""
+
+    def attach(self, wiring: Wiring) -> None:
+        config = wiring.job.config
+        period = config.run.period(config.policies.self_play_period_env_steps, LONGEST_POOL_PERIOD)
+        for policy, learner in enumerate(wiring.learners):
+            learner.listeners += [RatingRecorder(learner), PbtLearner(learner)]
+            if wiring.pools:
+                learner.listeners.append(OpponentPool(learner, Snapshots(wiring.pools[policy], period)))
+
+    def listeners(self, job: Job, progress: Sequence[Progress], send: Send) -> list[RunnerListener]:
+        ratings = Ratings(job, progress, send)
+        return [ratings, PBT(job, progress, ratings, send)]
+
+
+def with_first_hyperparameters(job: Job, changed: Collection[str]) -> Job:
+    """Give each policy the hyperparameters that it starts with. A resume has `changed` some flags."""
+    policies = []
+    for index, policy in enumerate(job.policies):
+        # Policy 0 begins with the flags' own values, and each other new policy with a mutation.
+        seed = derive_seeds(job.seed, 0, "first mutation", index + 1)[index] if index else None
+        state = dict(policy.start.feature_state)
+        shaping = policy.format.spec.reward_shaping
+        state[TUNING_KEY] = hyperparameters_at_start(job.config, shaping, state[TUNING_KEY] or None, changed, seed)
+        policies.append(replace(policy, start=replace(policy.start, feature_state=state)))
+    return replace(job, policies=policies)
 
 
 @dataclass(frozen=True)
@@ -51,6 +95,9 @@ class PbtLearner(LearnerListener):
     def __init__(self, learner: LearnerWorker) -> None:
         self._learner, self._checkpointer = learner, learner.checkpointer
 
+    def on_restore(self) -> None:
+        self._learner.algorithm.set_hyperparameters(self._checkpointer.feature_state[TUNING_KEY])
+
     def on_command(self, command: ForLearner) -> None:
         match command:
             case ExportWeights(_, recipient):
@@ -59,7 +106,9 @@ class PbtLearner(LearnerListener):
             case SetHyperparameters(_, hyperparameters, imports_weights):
                 if imports_weights:
                     self._import_weights()
-                self._checkpointer.set_hyperparameters(self._learner.algorithm, hyperparameters)
+                self._learner.algorithm.set_hyperparameters(hyperparameters)
+                self._checkpointer.feature_state[TUNING_KEY] = hyperparameters
+                self._checkpointer.mark_unsaved(self._learner.algorithm)
 
     def _export_weights(self, recipient: int) -> None:
         folder, checkpoint = self._checkpointer.folder, self._checkpointer.pack(self._learner.algorithm)
@@ -81,17 +130,20 @@ class PbtLearner(LearnerListener):
 
 
 class PBT(RunnerListener):
-    """Reviews each policy periodically by the rule in `algo/population.py`.
+    """Reviews each policy periodically by the rule in `rules.py`.
 
     It is attached even without `--with_pbt`, to restore the reward shaping that a resumed run's checkpoints hold.
     """
 
-    def __init__(self, job: Job, progress: Sequence[Progress], send: Send) -> None:
+    def __init__(self, job: Job, progress: Sequence[Progress], ratings: Ratings, send: Send) -> None:
+        self._ratings = ratings
         config, run = job.config.pbt, job.config.run
         self._config, self._mapping, self._progress, self._send = config, job.mapping, progress, send
         self._first = initial_hyperparameters(job.config, job.spec.reward_shaping)
-        self._hyperparameters = {index: policy.start.hyperparameters for index, policy in enumerate(job.policies)}
-        self._seed, self._period = run.seed or 0, run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
+        self._hyperparameters = {
+            index: policy.start.feature_state[TUNING_KEY] for index, policy in enumerate(job.policies)
+        }
+        self._seed, self._period = job.seed, run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
         start = 2 * self._period if config.pbt_start_mutation is None else config.pbt_start_mutation
         # After a restart, the wait is not begun anew, or frequent faults would prevent every review.
         waited = [own.env_steps % self._period if job.full_restarts else 0 for own in progress]
@@ -139,7 +191,7 @@ class PBT(RunnerListener):
         donor, hyperparameters, reason = self._pending.pop(report.recipient)
         log.info("Policy %d takes the weights of policy %d: %s.", report.recipient, donor, reason)
         self._progress[report.recipient].forget_episodes()
-        self._progress[report.recipient].rating = self._progress[donor].rating
+        self._ratings.copy(donor, report.recipient)
         self._set_hyperparameters(report.recipient, hyperparameters, True)
 
     def _objective(self, policy: int) -> str:

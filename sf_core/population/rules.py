@@ -7,18 +7,18 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sf_core.config.flags import flags_of
-from sf_core.config.sections import Config, LossConfig, OptimizerConfig, PbtConfig
+from sf_core.config.sections import Config, PbtConfig
 from sf_core.errors import UsageError
+from sf_core.settings.algorithms import algorithm_in, training_flags
 
 RESET_CHANCE = 0.01  # the chance that a mutation restores the initial value
 GAMMA_FACTORS = (1.01, 1.2)  # the range of factors by which a mutation scales 1 - gamma
-FIRST_RATING, RATING_STEP, RATING_SCALE = 1000.0, 4.0, 400.0
+RATING_STEP = 4.0
+RATING_SCALE = 400.0
 
 Hyperparameters = dict[str, Any]  # values by flag name, and optionally the nested "reward_shaping"
 
 SHAPING = "reward_shaping"
-TUNED = ("exploration_loss_coeff", "value_loss_coeff", "max_grad_norm", "ppo_clip_ratio", "ppo_clip_value")
 
 
 @dataclass(frozen=True)
@@ -96,19 +96,26 @@ def rating_change(rating: float, other: float, lead: float) -> float:
     return RATING_STEP * ((lead > 0) + (lead == 0) / 2 - expected)
 
 
-def rule_of(pbt: PbtConfig) -> Rule:
-    gaps = pbt.pbt_replace_reward_gap, pbt.pbt_replace_reward_gap_absolute
-    return Rule(pbt.pbt_replace_fraction, *gaps, pbt.pbt_mutation_rate, (pbt.pbt_perturb_min, pbt.pbt_perturb_max))
+def rule_of(config: PbtConfig) -> Rule:
+    return Rule(
+        replace_fraction=config.pbt_replace_fraction,
+        relative_gap=config.pbt_replace_reward_gap,
+        absolute_gap=config.pbt_replace_reward_gap_absolute,
+        mutation_rate=config.pbt_mutation_rate,
+        factors=(config.pbt_perturb_min, config.pbt_perturb_max),
+    )
 
 
 def initial_hyperparameters(config: Config, shaping: Any) -> Hyperparameters:
     """Return what PBT may change, as the flags give it. An adaptive learning rate is left to its schedule."""
-    names = [*["learning_rate"] * (not config.optimizer.adapts_to_kl), *TUNED]
-    names += ["gamma"] * config.pbt.pbt_optimize_gamma
+    if not config.pbt.with_pbt:
+        return {}
     values = config.flat()
-    return (
-        {name: values[name] for name in names} | ({SHAPING: shaping} if shaping else {}) if config.pbt.with_pbt else {}
-    )
+    names = [] if config.optimizer.adapts_to_kl else ["learning_rate"]
+    names += algorithm_in(values).mutable_flags
+    if config.pbt.pbt_optimize_gamma:
+        names.append("gamma")
+    return {name: values[name] for name in names} | ({SHAPING: shaping} if shaping else {})
 
 
 def hyperparameters_at_start(
@@ -121,8 +128,9 @@ def hyperparameters_at_start(
     first = initial_hyperparameters(config, shaping)
     if stored is None:
         return first if seed is None else mutate(first, first, rule_of(config.pbt), random.Random(seed))
-    flags = flags_of(LossConfig, OptimizerConfig)
-    names = [name for name in ("learning_rate", *TUNED, "gamma") if name in stored and name not in changed]
+    flags = training_flags()
+    mutable = ("learning_rate", *algorithm_in(config.flat()).mutable_flags, "gamma")
+    names = [name for name in mutable if name in stored and name not in changed]
     try:
         kept = {name: flags[name].parse(stored[name]) for name in names}
     except UsageError as error:

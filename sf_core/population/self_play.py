@@ -4,14 +4,19 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sf_core.learning.algorithm import UpdateStats
 from sf_core.population.rules import rating_change, thinned
 from sf_core.processes.messages import ProcessId, Report
 from sf_core.sampling.matchmaker import PlayerResult
 from sf_core.storage.checkpoints import CheckpointStore, open_checkpoint
+from sf_core.training.job import Job
 from sf_core.training.progress import Progress
 from sf_core.training.runner import RunnerListener, Send
 from sf_core.workers.learner import LearnerListener, LearnerWorker, Snapshots
 from sf_core.workers.messages import ForLearner, GameResults, Updated
+
+RATING_KEY = "rating"  # A checkpoint stores the rating under this key.
+RATING_TAG = "self_play/rating"
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,11 @@ class OpponentPool(LearnerListener):
             checkpoint = open_checkpoint(files[env_steps].path)
             checkpointer.format.restore_model(checkpoint, spare)
             weights.publish(spare, env_steps)
-            self._report(env_steps, float(checkpoint.get("rating", checkpointer.rating)))
+            self._report(env_steps, float(checkpoint.get(RATING_KEY, checkpointer.feature_state[RATING_KEY])))
         if not files:
             self._freeze()
 
-    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
+    def after_update(self, env_steps_before: int, stats: UpdateStats | None) -> None:
         if self._pool.due(env_steps_before, self._learner.algorithm.env_steps):
             with self._learner.timed("publishing weights"):
                 self._freeze()
@@ -55,7 +60,7 @@ class OpponentPool(LearnerListener):
         algorithm, checkpointer, weights = self._learner.algorithm, self._learner.checkpointer, self._pool.weights
         held = weights.versions()
         kept = thinned([algorithm.env_steps, *(version for version in held if version >= 0)], len(held))
-        self._report(algorithm.env_steps, checkpointer.rating)
+        self._report(algorithm.env_steps, float(checkpointer.feature_state[RATING_KEY]))
         unused = next(copy for copy, version in enumerate(held) if version not in kept)
         weights.publish(algorithm.model, algorithm.env_steps, unused)
         self._store.save_and_keep(checkpointer.pack(algorithm), kept)
@@ -74,9 +79,17 @@ class SetRating(ForLearner):
 class Ratings(RunnerListener):
     """Rates each policy by its games. A past version keeps the rating that it was frozen with, and anchors the rest."""
 
-    def __init__(self, progress: Sequence[Progress], kinds: Sequence[int], send: Send) -> None:
-        self._progress, self._kinds, self._send = progress, kinds, send
-        self._past: dict[tuple[int, int | None], float] = {}  # by policy and frames
+    def __init__(self, job: Job, progress: Sequence[Progress], send: Send) -> None:
+        self._progress = progress
+        self._kinds = job.mapping.kinds
+        self._send = send
+        self._ratings = [float(policy.start.feature_state[RATING_KEY]) for policy in job.policies]
+        self._past: dict[tuple[int, int | None], float] = {}  # The keys are a policy and its frames.
+        self._rated: set[int] = set()  # These policies have played a rated game.
+
+    def copy(self, donor: int, recipient: int) -> None:
+        """Give a policy the rating of the one whose weights it takes."""
+        self._ratings[recipient] = self._ratings[donor]
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
         match report:
@@ -88,8 +101,10 @@ class Ratings(RunnerListener):
         return False
 
     def on_update(self, report: Updated) -> None:
-        if (progress := self._progress[report.policy]).has_competed:
-            self._send(SetRating(report.policy, progress.rating))
+        if report.policy in self._rated:
+            rating = self._ratings[report.policy]
+            self._progress[report.policy].feature_scalars[RATING_TAG] = rating
+            self._send(SetRating(report.policy, rating))
 
     def _record(self, game: list[PlayerResult]) -> None:
         """Update the ratings. Each pair of players counts as a game of its own."""
@@ -99,11 +114,11 @@ class Ratings(RunnerListener):
             if one.frozen_at is None and self._kinds[one.policy] == self._kinds[other.policy]
         ]
         for policy, change in changes:
-            self._progress[policy].rating += change / (len(game) - 1)
-            self._progress[policy].has_competed = True
+            self._ratings[policy] += change / (len(game) - 1)
+            self._rated.add(policy)
 
     def _of(self, player: PlayerResult) -> float:
-        return self._past.get((player.policy, player.frozen_at), self._progress[player.policy].rating)
+        return self._past.get((player.policy, player.frozen_at), self._ratings[player.policy])
 
 
 class RatingRecorder(LearnerListener):
@@ -114,4 +129,4 @@ class RatingRecorder(LearnerListener):
 
     def on_command(self, command: ForLearner) -> None:
         if isinstance(command, SetRating):
-            self._checkpointer.rating = command.rating
+            self._checkpointer.feature_state[RATING_KEY] = command.rating

@@ -19,16 +19,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sf_core.config.sections import ExplorationConfig, LossConfig
+from sf_core.config.sections import RewardConfig
 from sf_core.envs.actions import ActionLayout
 from sf_core.envs.observations import ObservationField
 from sf_core.envs.spaces import MASK_KEY
+from sf_core.learning.algorithm import scaled_rewards
 from sf_core.learning.optimizers import faded
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.distributions import gaussian_entropy
 from sf_core.models.normalizers import Normalizer
+from sf_core.ppo.flags import ExplorationConfig
 from sf_core.ppo.loss import discounted_sums
-from sf_core.ppo.minibatch import scaled_rewards
 from sf_core.sampling.rollout_buffers import Trajectories
 
 log = logging.getLogger(__name__)
@@ -64,10 +65,10 @@ def entropy_floor(actions: ActionLayout, share: float, initial_stddev: float, al
 class EntropyFloor:
     """Adds to the weight of the exploration loss in proportion to how far the entropy is below a falling floor."""
 
-    def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int) -> None:
+    def __init__(self, model: ActorCritic, config: ExplorationConfig) -> None:
         self.entropy = math.inf  # of the last update
         self._actions, self._stddev, self._share = model.spec.actions, model.config.initial_stddev, config.entropy_floor
-        self._env_steps = config.for_budget(env_step_budget).entropy_floor_env_steps or 1
+        self._env_steps = config.entropy_floor_env_steps or 1
 
     def added_weight(self, rows: Trajectories[Tensor], env_steps: int) -> float:
         """Return what to add for an update on `rows`, after `env_steps` frames."""
@@ -103,9 +104,9 @@ class IntrinsicReward:
         share = {"off": 0.0, "auto": faded(1.0, self._found / ENOUGH_REWARDS), "on": 1.0}[config.intrinsic_reward]
         return share * config.intrinsic_reward_coeff * max(1.0, self._usual_return)
 
-    def for_batch(self, rows: Trajectories[Tensor], loss: LossConfig, env_steps: int) -> Tensor | None:
+    def for_batch(self, rows: Trajectories[Tensor], config: RewardConfig, env_steps: int) -> Tensor | None:
         """Take note of a batch in host memory, and return its intrinsic rewards, [T, N], or None if there are none."""
-        if self.weight and rows.valid.any() and (found := self._count_rewards(rows, loss)):
+        if self.weight and rows.valid.any() and (found := self._count_rewards(rows, config)):
             self._found, self._last_found_at = self._found + found, env_steps
         patience = min(self._patience, SHORT_PATIENCE) if self._steps_pay and not self._found else self._patience
         is_due = self._config.intrinsic_reward == "on" or env_steps - self._last_found_at >= patience
@@ -114,7 +115,7 @@ class IntrinsicReward:
         elif is_due and self._novelty is None:
             log.info("The agent is now rewarded for novelty too. Scores leave that intrinsic reward out.")
             self._novelty = Novelty(self._fields, self._seed)
-        return None if self._novelty is None else self.weight * self._novelty(rows, loss.gamma)
+        return None if self._novelty is None else self.weight * self._novelty(rows, config.gamma)
 
     def state_dict(self) -> dict[str, Any]:
         novelty = self._novelty and {name: tensor.clone() for name, tensor in self._novelty.state_dict().items()}
@@ -128,8 +129,8 @@ class IntrinsicReward:
             self._novelty = Novelty(self._fields, self._seed)
             self._novelty.load_state_dict(state["novelty"])
 
-    def _count_rewards(self, rows: Trajectories[Tensor], loss: LossConfig) -> int:
-        rewards = scaled_rewards(rows.rewards[rows.valid], loss)
+    def _count_rewards(self, rows: Trajectories[Tensor], config: RewardConfig) -> int:
+        rewards = scaled_rewards(rows.rewards[rows.valid], config)
         self._usual = float(rewards.median()) if self._usual is None else self._usual
         ends = rows.terminated[rows.valid] & self._steps_pay
         return int(((rewards != self._usual) | ends).sum())

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sf_core.config.sections import LossConfig
 from sf_core.models.ranks import ALONE, Moments, Ranks
+from sf_core.ppo.flags import LossConfig
 
 RATIO_LIMIT = 20.0  # the clipped objective is unbounded where the ratio is large and the advantage negative
 

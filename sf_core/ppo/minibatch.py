@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sf_core.config.sections import LossConfig
+from sf_core.config.sections import RewardConfig
+from sf_core.learning.algorithm import scaled_rewards
 from sf_core.learning.batcher import Batch
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import Samples
 from sf_core.models.ranks import ALONE, Ranks
+from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.loss import ValidSamples, generalized_advantages, ppo_loss, probability_ratio, vtrace
 from sf_core.sampling.rollout_buffers import Trajectories
 
@@ -27,17 +29,12 @@ class Targets(NamedTuple):
     log_probs: Tensor  # of each action, under the policy that took it
 
 
-def scaled_rewards(rewards: Tensor, config: LossConfig) -> Tensor:
-    """Convert the env's rewards to those that are learned from."""
-    rewards = rewards.sign() if config.reward_sign else rewards
-    return (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
-
-
 @torch.no_grad()
 def compute_targets(
     model: ActorCritic,
     batch: Batch,
     config: LossConfig,
+    reward_config: RewardConfig,
     recompute: bool,
     earlier: Targets | None,
     ranks: Ranks = ALONE,
@@ -61,7 +58,7 @@ def compute_targets(
         last_obs = {key: obs[-1] for key, obs in rows.obs.items()}
         every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
     next_values = every_value.clone()  # row 0 follows no step, so it takes the padding's values and is dropped
-    if len(batch.final_steps) and config.value_bootstrap:
+    if len(batch.final_steps) and reward_config.value_bootstrap:
         # Bootstrap a truncated episode from its true final observation and its own RNN state.
         steps, columns = batch.final_steps + 1, batch.final_columns
         no_restart = torch.zeros_like(steps, dtype=torch.bool)
@@ -69,17 +66,21 @@ def compute_targets(
 
     ended = rows.terminated | rows.truncated
     values = normalizer.invert(every_value[:-1])
-    no_bootstrap = rows.terminated if config.value_bootstrap else ended
+    no_bootstrap = rows.terminated if reward_config.value_bootstrap else ended
     next_values = normalizer.invert(next_values[1:]).masked_fill(no_bootstrap, 0.0)
-    rewards = scaled_rewards(rows.rewards, config)
-    rewards = rewards if batch.bonuses is None else rewards + batch.bonuses
+    rewards = scaled_rewards(rows.rewards, reward_config)
+    if batch.bonuses is not None:
+        rewards = rewards + batch.bonuses
     continues = ~ended & rows.valid.roll(-1, 0)
-    steps_taken = rewards, values, next_values, continues, config.gamma
+    gamma = reward_config.gamma
     if config.with_vtrace:
         ratios = probability_ratio(log_probs_under(policy.parameters[:-1]), log_probs)
-        advantages, gains = vtrace(*steps_taken, ratios.clamp(max=config.vtrace_rho), ratios.clamp(max=config.vtrace_c))
+        rhos = ratios.clamp(max=config.vtrace_rho)
+        traces = ratios.clamp(max=config.vtrace_c)
+        advantages, gains = vtrace(rewards, values, next_values, continues, gamma, rhos, traces)
     else:
-        advantages = gains = generalized_advantages(*steps_taken, config.gae_lambda)
+        advantages = generalized_advantages(rewards, values, next_values, continues, gamma, config.gae_lambda)
+        gains = advantages
     returns = values + torch.where(rows.valid, gains, 0.0)
     if earlier is None:
         normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1), ranks)

@@ -115,23 +115,17 @@ def _detach(event_loop: EventLoop, stacks: int, link: socket.socket) -> list[sig
     handle_in_this_process(STOP_SIGNALS, note)  # a scheduler signals every process, and the learner must still save
     os.set_blocking(stacks, False)  # what does not fit is lost
     faulthandler.enable(stacks)
-    if hasattr(signal, "SIGUSR1"):
-        faulthandler.register(signal.SIGUSR1, stacks)  # how the runner asks a silent process for its stack
-    if hasattr(os, "setsid"):
-        os.setsid()
-        # A shell waits for the runner's end and then kills the group, which works however this process is stuck.
-        with contextlib.suppress(FileNotFoundError):
-            quiet = subprocess.DEVNULL
-            subprocess.Popen(_GUARD, shell=True, stdin=link.fileno(), stdout=quiet, stderr=quiet)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the fork server blocks them
+    faulthandler.register(signal.SIGUSR1, stacks)  # This is how the runner asks a silent process for its stack.
+    os.setsid()
+    # A shell waits for the runner's end and then kills the group, which works however this process is stuck.
+    with contextlib.suppress(FileNotFoundError):
+        quiet = subprocess.DEVNULL
+        subprocess.Popen(_GUARD, shell=True, stdin=link.fileno(), stdout=quiet, stderr=quiet)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # The fork server blocks them.
     return received
 
 
 def kill_with_descendants(pid: int) -> None:
     """Kill the process group that a child leads, simulators included."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        if hasattr(os, "killpg"):
-            os.killpg(pid, signal.SIGKILL)
-        else:
-            os.kill(pid, signal.SIGTERM)
+        os.killpg(pid, signal.SIGKILL)

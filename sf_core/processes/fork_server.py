@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 NUMBER = struct.Struct("q")
 IMPORT_JAX = b"j"  # a request that forks nothing
-PRELOADED = ("sf_core.processes.child", "sf_core.workers.env_probe", "sf_core.launch.wiring")
+PRELOADED = ("sf_core.processes.child", "sf_core.workers.env_probe", "sf_core.training.wiring")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -33,11 +33,11 @@ class _Unpickler(pickle.Unpickler):
         return self._descriptors[index]
 
 
-def main(control: socket.socket, forks: bool) -> NoReturn:
-    """Import, and serve requests on `control`. Without `forks`, do the one piece of work that comes down it."""
+def main(control: socket.socket) -> NoReturn:
+    """Import, and serve requests on `control`. Each child that is forked goes on to do its work."""
     control.set_inheritable(False)
     _preload(PRELOADED)
-    _work(_serve(control) if forks else control)
+    _work(_serve(control))
 
 
 def _preload(modules: Iterable[str]) -> None:

@@ -28,7 +28,7 @@ from sf_core.processes.messages import (
     describe_failure,
 )
 from sf_core.processes.sockets import Channel, Endpoint, SocketTransport, Transport
-from sf_core.processes.spawning import UNKNOWN_STATUS, start_process
+from sf_core.processes.spawning import HAS_FORK_SERVER, UNKNOWN_STATUS, start_process
 from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import SecondInterrupt
 
@@ -123,12 +123,11 @@ class ChildHandle:
         return f"was killed by {name}{self._where()}.{hint}{self._stack()}"
 
     def _describe_silence(self, limit: float) -> str:
-        if hasattr(signal, "SIGUSR1"):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGUSR1)
-                os.kill(self._pid, signal.SIGCONT)  # a stopped process could not answer
-            if wait([self._stacks], STACK_SECONDS):
-                time.sleep(0.05)  # it writes a word at a time
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGUSR1)
+            os.kill(self._pid, signal.SIGCONT)  # A stopped process could not answer.
+        if wait([self._stacks], STACK_SECONDS):
+            time.sleep(0.05)  # It writes a word at a time.
         return (
             f"sent no heartbeat for {limit:g} s{self._where()}. "
             f"If it was only slow, raise --heartbeat_reporting_interval.{self._stack()}"
@@ -169,8 +168,10 @@ class ProcessHost(Host):
     def __init__(
         self, event_loops: Sequence[EventLoop], silence_limit: float, transport: Transport | None = None
     ) -> None:
-        if not hasattr(socket, "SCM_RIGHTS"):
-            raise UsageError("This system cannot pass sockets between processes. Use WSL, or add --serial_mode=True.")
+        if not HAS_FORK_SERVER:
+            raise UsageError(
+                "This system cannot fork, or pass sockets between processes. Use WSL, or add --serial_mode=True."
+            )
         self._event_loops = {event_loop.id: event_loop for event_loop in event_loops}
         self.processes, self.transport = list(self._event_loops), transport or SocketTransport()
         self._silence_limit = silence_limit

@@ -6,11 +6,12 @@ import errno
 import math
 import os
 import platform
-import re
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from sf_core.errors import UsageError
 from sf_core.process_state import shared_between_threads
@@ -161,19 +162,13 @@ def require_descriptors(processes: int) -> None:
         )
 
 
-def free_memory(
-    root: Path = Path("/sys/fs/cgroup"),
-    membership: Path = Path("/proc/self/cgroup"),
-    meminfo: Path = Path("/proc/meminfo"),
-) -> float:
+def free_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """Return the bytes of free memory and swap, or the tightest limit of a control group if that is less."""
-    free = math.inf
-    with contextlib.suppress(OSError):
-        sizes = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+) kB", meminfo.read_text(), re.MULTILINE)
-        free = 1024 * sum(map(int, sizes)) or math.inf
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
     for group in control_groups(membership):
         for file in (root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            # The file may be missing, or say "max".
+            with contextlib.suppress(OSError, ValueError):
                 free = min(free, int(file.read_text()))
     return free
 

@@ -28,15 +28,15 @@ from sf_core.processes.fork_server import IMPORT_JAX, NUMBER
 from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import STOP_SIGNALS, blocking
 
-HAS_FORK_SERVER = hasattr(os, "fork")
+HAS_FORK_SERVER = hasattr(os, "fork") and hasattr(socket, "SCM_RIGHTS")
 UNKNOWN_STATUS = 255  # what every child seems to have exited with, once the fork server is gone
 # A heap in huge pages spares address translations, which cost most in virtual machines. glibc reads this at launch.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _PROGRAM = """
 import sys
-sys.path[:] = sys.argv[3:]
+sys.path[:] = sys.argv[2:]
 import socket, sf_core.processes.fork_server as server
-server.main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "True")
+server.main(socket.socket(fileno=int(sys.argv[1])))
 """
 
 
@@ -70,24 +70,6 @@ class Process:
     def _read_number(self) -> int | None:
         data = os.read(self._status, NUMBER.size)
         return NUMBER.unpack(data)[0] if data else None
-
-
-class _UnforkedProcess(Process):
-    """A child that is a fresh interpreter and imports everything itself, for when there is no fork server."""
-
-    def __init__(self) -> None:
-        self.link, theirs = _socket_pair()
-        with theirs:
-            self._program = _launch(theirs, forks=False)
-        self.pid = self._program.pid
-
-    def poll(self, seconds: float | None = 0) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._program.wait(seconds)
-        return self._program.returncode
-
-    def close(self) -> None:
-        self.link.close()
 
 
 class _ForkServer:
@@ -128,7 +110,7 @@ class _ForkServer:
     def _start(self) -> None:
         self._control, theirs = _socket_pair()
         with theirs:
-            self._program = _launch(theirs, forks=True)
+            self._program = _launch(theirs)
 
 
 _server: ContextVar[_ForkServer | None] = ContextVar("fork_server", default=None)
@@ -140,7 +122,7 @@ def fork_server() -> Iterator[None]:
 
     It imports PyTorch in parallel with the caller. A nested call reuses the running server.
     """
-    if _current_server() or not (HAS_FORK_SERVER and hasattr(socket, "SCM_RIGHTS")):
+    if _current_server() or not HAS_FORK_SERVER:
         yield
         return
     with contextlib.closing(_ForkServer()) as server:
@@ -163,14 +145,20 @@ def start_process(name: str, function: Callable[..., None], *arguments: Any) -> 
     `link` is a socket that reaches end-of-file when this process is gone. The child gets its own copy of each
     `Descriptor` among the arguments.
     """
-    (pickler := _Pickler(work := io.BytesIO())).dump((function, arguments))
+    work = io.BytesIO()
+    pickler = _Pickler(work)
+    pickler.dump((function, arguments))
     server = _current_server()
-    if not (process := server.fork() if server else _UnforkedProcess()):
+    assert server, "Processes are started only inside `fork_server`."
+    process = server.fork()
+    if not process:
         raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
-    surroundings = _folder_for_children(), sys.path, sys.argv, HUGE_PAGES | dict(os.environ)
+    environment = HUGE_PAGES | dict(os.environ)
     # If it is killed meanwhile, that shows as any later death does.
     with Connection(os.dup(process.link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
-        connection.send((*surroundings, len(pickler.descriptors), work.getvalue()))
+        connection.send(
+            (_folder_for_children(), sys.path, sys.argv, environment, len(pickler.descriptors), work.getvalue())
+        )
         for descriptor in pickler.descriptors:
             socket.send_fds(process.link, [b"d"], [descriptor])
         connection.recv_bytes()
@@ -209,9 +197,9 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _launch(end: socket.socket, forks: bool) -> "subprocess.Popen[bytes]":
+def _launch(end: socket.socket) -> "subprocess.Popen[bytes]":
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    command = [sys.executable, *options, "-c", _PROGRAM, str(end.fileno()), str(forks), *map(str, sys.path)]
+    command = [sys.executable, *options, "-c", _PROGRAM, str(end.fileno()), *map(str, sys.path)]
     with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
         return subprocess.Popen(
             command,

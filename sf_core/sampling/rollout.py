@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sf_core.config.sections import ExplorationConfig
+from sf_core.config.sections import NoiseConfig
 from sf_core.envs.adapters import StepOutputs
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.infos import Episode
@@ -31,7 +31,7 @@ class ActionNoise:
     its fading are ours.
     """
 
-    def __init__(self, spec: EnvSpec, config: ExplorationConfig, seed: int) -> None:
+    def __init__(self, spec: EnvSpec, config: NoiseConfig, seed: int) -> None:
         self._config, self._generator = config, torch.Generator().manual_seed(seed)
         self._reals, self._options = noise_sizes(spec)
         self.is_correlated = bool(self._reals and config.noise_correlation)
@@ -74,7 +74,7 @@ class RolloutGroup:
     ) -> None:
         self.envs, self.matchmaker = envs, matchmaker or Matchmaker(envs)
         self.position: Position | None = None  # None while it waits for a free buffer
-        self._buffers, self._noise = buffers, noise or ActionNoise(envs.spec, ExplorationConfig(), 0)
+        self._buffers, self._noise = buffers, noise or ActionNoise(envs.spec, NoiseConfig(), 0)
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
         self._carried_obs = envs.first.obs

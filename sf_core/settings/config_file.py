@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,12 @@ from sf_core.config.commands import (
     ReportConfig,
     SourcesConfig,
 )
-from sf_core.config.flags import Flag, build_section, flags_of
+from sf_core.config.flags import Flag, build_section, flags_of, without_unused
 from sf_core.config.sample_factory import NO_EFFECT
-from sf_core.config.sections import TRAINING_SECTIONS
 from sf_core.envs.registry import installed_options
 from sf_core.errors import UsageError, did_you_mean
-from sf_core.settings.resolve import with_native_renamed, without_unused
+from sf_core.settings.algorithms import TRAINING_SECTIONS
+from sf_core.settings.upgrade import upgraded_flags
 from sf_core.storage.folder import RunFolder, parse_toml, read_settings_file, write_settings_file
 
 Flags = dict[str, Any]
@@ -41,26 +42,28 @@ OTHER_SECTIONS = (
 
 def training_sections() -> list[type]:
     """List the sections of `train`, with those of every installed env family."""
-    return [*TRAINING_SECTIONS.values(), *installed_options()]
+    return [*TRAINING_SECTIONS, *installed_options()]
 
 
-def expanded(typed: Mapping[str, Any], *sections: type) -> Flags:
+def expanded(typed: Mapping[str, Any], *sections: type) -> ChainMap[str, Any]:
     """Return the typed flags over those of the config file, if there is one, with a run's path split into its flags.
 
     One file may serve every command, so only the flags of `sections` are taken from it. A typed flag wins even if
     one source varies it, in a grid or a search space, and the other gives it one value.
     """
     typed = _with_location(typed)
-    if "config" in flags_of(*installed_options()) or not (path := _take("config", typed)):  # a family's own flag stays
-        return typed
-    own = flags_of(*reversed(sections))
-    written = _read(Path(path).expanduser(), own)
-    varying = "grid" if "grid" in own else "search_space"
-    if varying not in (written.keys() | typed.keys()) & own.keys():
-        return written | typed
-    typed_table, written_table = (own[varying].parse(each.get(varying)) or {} for each in (typed, written))
-    table = {name: values for name, values in written_table.items() if name not in typed} | typed_table
-    return {name: value for name, value in written.items() if name not in typed_table} | typed | {varying: table}
+    path = _take("config", typed)
+    if not path:
+        return ChainMap(typed)
+    flags = flags_of(*reversed(sections))
+    written = _read(Path(path).expanduser(), flags)
+    varying = "grid" if "grid" in flags else "search_space"
+    if varying in flags and (varying in written or varying in typed):
+        typed_table = flags[varying].parse(typed.get(varying)) or {}
+        written_table = flags[varying].parse(written.get(varying)) or {}
+        typed[varying] = {name: values for name, values in written_table.items() if name not in typed} | typed_table
+        written = {name: value for name, value in written.items() if name not in typed_table}
+    return ChainMap(typed, written)
 
 
 def write_config_file(path: Path, flags: Mapping[str, Any], comment: str) -> None:
@@ -103,7 +106,7 @@ def _take(name: str, flags: Flags) -> str:
 
 def _parse(text: str) -> Flags:
     """Parse TOML, and also an env's arguments that it holds as JSON, so that the files of their arrays are found."""
-    values = with_native_renamed(parse_toml(text))
+    values = upgraded_flags(parse_toml(text))
     for name in ("env_kwargs", "eval_env_kwargs"):
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # the flag reads any other form
             values[name] = dict(json.loads(values[name]).items())

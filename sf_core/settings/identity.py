@@ -11,41 +11,43 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sf_core.config.algorithms import PPO, with_known_algorithm
 from sf_core.config.flags import Flag, Inherit, build_section, flags_of
 from sf_core.config.sections import (
     DEFAULT_EXPERIMENT,
     NO_BUDGET,
-    TRAINING_SECTIONS,
+    LayoutConfig,
     LocationConfig,
+    PeriodicEvaluationConfig,
+    RecoveryConfig,
     RunConfig,
-    training_flags,
+    SavingConfig,
 )
 from sf_core.envs.gymnasium_envs import VectorOptions
 from sf_core.envs.registry import GYMNASIUM, Env, family_of, is_label, source_of
 from sf_core.envs.signature import hash_of_code
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.settings.loading import CODE_KEY, IDENTITY_KEY, TRUSTED_KEY, Settings, read_saved
-from sf_core.settings.resolve import TYPED_KEY, changes, inherited
+from sf_core.settings.algorithms import DEFAULT_ALGORITHM, algorithm_in, training_flags
+from sf_core.settings.loading import TRUSTED_KEY, Settings, inherited, read_saved
 from sf_core.settings.trust import SIGNATURES_KEY, signatures_of
 from sf_core.storage.checkpoints import CheckpointStore
-from sf_core.storage.folder import RunFolder
-from sf_core.storage.starting_point import START_AFRESH
+from sf_core.storage.folder import IDENTITY_KEY, START_AFRESH, TYPED_KEY, RunFolder
 
 log = logging.getLogger(__name__)
 
 
 Identity = Mapping[str, str]
 
-VARIES = "varies"  # in place of the hash of an env's arguments, if two copies have different ones
+VARIES = "varies"  # This stands for the hash of an env's arguments, if two copies have different ones.
 
 # These say how long and where an experiment runs, and what is recorded of it.
-_OF_THE_RUNNING = flags_of(*(TRAINING_SECTIONS[name] for name in ("recovery", "layout", "saving", "evaluation")))
+_OF_THE_RUNNING = flags_of(RecoveryConfig, LayoutConfig, SavingConfig, PeriodicEvaluationConfig)
 NOT_DEFINING = {*_OF_THE_RUNNING, "train_for_env_steps", "eval_env_kwargs"} - {"async_rl"}
 
-ENV_CODE, MODEL_CODE = "the env's code", "the model's code"  # these stand among the names of changed flags
-OF_THE_ENV = ("*.npy", "milestones", "superseded")  # in a policy's folder
+# These stand among the names of the flags that a resume changes.
+ENV_CODE = "the env's code"
+MODEL_CODE = "the model's code"
+OF_THE_ENV = ("*.npy", "milestones", "superseded")  # These are in a policy's folder.
 OF_THE_BEST = {"save_best_metric", "eval_env", "eval_env_kwargs"}
 
 
@@ -68,11 +70,9 @@ def identity_of(name: str, env: Env | None, spec: EnvSpec, model_parts: tuple[An
 
 
 def saved_identity(saved: Mapping[str, Any]) -> dict[str, str]:
-    """Return as much of its identity as a run has saved. A report's signature of the env serves as well."""
-    signatures, identity = saved.get(CODE_KEY), saved.get(IDENTITY_KEY)
-    known = {"env": signatures["env"]} if isinstance(signatures, dict) and "env" in signatures else {}
-    known |= identity if isinstance(identity, dict) else {}
-    return {name: str(text) for name, text in known.items()}
+    """Return as much of its identity as a run has saved."""
+    identity = saved.get(IDENTITY_KEY)
+    return {name: str(text) for name, text in identity.items()} if isinstance(identity, dict) else {}
 
 
 def changed_parts(identity: Identity, saved: Mapping[str, Any]) -> set[str]:
@@ -178,7 +178,9 @@ def _has_the_flags(typed: Mapping[str, Any], saved: Mapping[str, Any], strict: b
     family, run = family_of(str(saved.get("env"))), build_section(RunConfig, typed)
     flags = defining_flags(family.options)
     earlier = {name: flag.default for name, flag in flags.items()} | inherited(saved, flags)
-    now = {name: flags[name].parse(value) for name, value in with_known_algorithm(typed).items() if name in flags}
+    now = {name: flags[name].parse(value) for name, value in typed.items() if name in flags}
+    if "algo" in now:
+        now["algo"] = algorithm_in(now).name
     # These values leave the choice to the run, which saves what it chose.
     now = {name: value for name, value in now.items() if value not in (None, -1) or earlier[name] == value}
     if any(value != earlier[name] for name, value in now.items()) or not is_same_origin(run.warm_start, saved):
@@ -190,7 +192,9 @@ def _has_the_flags(typed: Mapping[str, Any], saved: Mapping[str, Any], strict: b
     budget = inherited(saved, flags_of(RunConfig)).get("train_for_env_steps", NO_BUDGET)
     if not strict and budget < run.train_for_env_steps != NO_BUDGET:
         left_out &= {"algo", *flags_of_the_env(family.options)}
-    return all(earlier[name] in (None, ()) or (name, earlier[name]) == ("algo", PPO) for name in left_out)
+    return all(
+        earlier[name] in (None, ()) or (name, earlier[name]) == ("algo", DEFAULT_ALGORITHM.name) for name in left_out
+    )
 
 
 def is_same_origin(warm_start: str, saved: Mapping[str, Any]) -> bool:
@@ -205,7 +209,7 @@ def check_flags(settings: Settings) -> set[str]:
     """Return the flags that a resume gives new values, and refuse those that could not take effect."""
     if not settings.is_resume:
         return set()
-    changed = changes(settings.config, settings.saved)
+    changed = settings.resolved.changes()
     for name, (flag, old, new) in changed.items():
         if flag.inherit is Inherit.FIXED:
             raise UsageError(
@@ -237,7 +241,7 @@ def check_code(settings: Settings, changed: Collection[str]) -> set[str]:
             f"{place} holds an agent for {then} with other arguments or wrappers. {START_AFRESH} "
             "To train this one on in the changed env, add --next_stage."
         )
-    given = settings.config.sac.demonstrations
+    given = run.demonstrations
     is_known = given and given == saved.get("demonstrations") and "demonstrations" not in earlier
     if settings.identity.get("demonstrations") not in (None, earlier.get("demonstrations")) and not is_known:
         raise UsageError(
@@ -250,9 +254,9 @@ def check_code(settings: Settings, changed: Collection[str]) -> set[str]:
 def check_finished_run(settings: Settings, changed: Collection[str]) -> None:
     """Refuse to answer for another experiment with a run that has spent its budget."""
     defining = {*defining_flags(settings.family.options), "eval_deterministic", ENV_CODE, MODEL_CODE} - {"env"}
-    for name in sorted(defining.intersection(changed)):
+    if names := sorted(defining.intersection(changed)):
         raise UsageError(
-            f"{settings.folder.path} has reached its budget, so the change to {name} would have no effect. "
+            f"{settings.folder.path} has reached its budget, so the change to {names[0]} would have no effect. "
             f"To train on with it, raise --train_for_env_steps. {START_AFRESH}"
         )
 

@@ -1,95 +1,203 @@
-"""Combining settings: a typed flag wins over the saved run, then the given defaults, then the flag's own."""
+"""How each flag gets its value: `resolve` is a pure function of six layers, and nothing else decides one."""
 
-import dataclasses
-import logging
-from collections.abc import Iterable, Mapping
-from typing import Any
+import enum
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from sf_core.config.algorithms import PPO
-from sf_core.config.flags import Flag, Inherit, build_section
-from sf_core.config.sections import TRAINING_SECTIONS, Config, training_flags
-from sf_core.errors import UsageError, did_you_mean
-
-log = logging.getLogger(__name__)
-
-TYPED_KEY = "cli_args"  # where a saved config lists the flags that were typed
-
-
-def check_known_flags(names: Iterable[str], known: Iterable[str]) -> None:
-    known = list(known)
-    for name in names:
-        if name not in known:
-            raise UsageError(f"Unknown flag --{name}. {did_you_mean(name, known, '--help-all lists them.', '--')}")
+from sf_core.config.algorithm import AlgorithmSpec, EnvTraits, Values
+from sf_core.config.flags import Flag, build_section, check_known_flags
+from sf_core.config.sections import Config, RewardConfig
+from sf_core.envs.family import EnvFamily
+from sf_core.envs.spaces import privileged_keys
+from sf_core.envs.spec import EnvSpec
+from sf_core.errors import UsageError
+from sf_core.settings.algorithms import ALGORITHM_SECTIONS, algorithm_in, training_flags
 
 
-def without_unused(typed: Mapping[str, Any], reasons: Mapping[str, str]) -> dict[str, Any]:
-    """Return the typed flags less those that can have no effect, and warn of each of those with its reason."""
-    for name in sorted(typed.keys() & reasons.keys()):
-        log.warning("--%s has no effect, because %s.", name, reasons[name])
-    return {name: value for name, value in typed.items() if name not in reasons}
+class Layer(enum.IntEnum):
+    """Where a value comes from. A higher layer wins over a lower one."""
+
+    DEFAULT = 1  # The flag's own default.
+    ALGORITHM = 2  # The algorithm's default.
+    RECIPE = 3  # The env family's or its preset's value, or else the one for the env's traits.
+    STORED = 4  # The run that is resumed, or that a warm start begins from.
+    FILE = 5  # The config file.
+    TYPED = 6  # The command line, or a function's keywords.
 
 
-def with_native_renamed(stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Upgrade the flags that a search or a config file stored when --compile was called --native."""
-    values = dict(stored)
-    if values.pop(f"{prefix}native", True) is False:
-        values.setdefault(f"{prefix}compile", "off")
-    return values
+@dataclass(frozen=True)
+class ProbedEnv:
+    """What is known once the env and the user's model have been tried."""
+
+    spec: EnvSpec
+    has_custom_parts: bool = False
+    acts_with_custom_parts: bool = False
+    has_memory: bool | None = None  # A custom core or model decides this. Otherwise --use_rnn does.
+    num_envs: int = 1  # These are the envs that each policy learns from.
 
 
-def inherited(saved: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
-    """The saved values that apply to a later run."""
-    values = {}
-    for name, spec in flags.items():
-        if saved and name not in saved and spec.before is not None:
-            values[name] = spec.before
-        if name not in saved or spec.inherit is Inherit.NEVER:
-            continue
-        if spec.inherit is Inherit.IF_TYPED and name not in saved.get(TYPED_KEY, ()):
-            continue
-        try:
-            values[name] = spec.parse(saved[name])
-        except UsageError as error:
-            raise UsageError(f"In the run's config.json, {error} Correct it there.") from None
-    return values
+@dataclass(frozen=True)
+class Sources:
+    """All that a config is resolved from.
+
+    Attributes:
+        env: The env's name.
+        family: Its family.
+        typed: The flags of the command line, or the keywords of a function.
+        file: The flags of the config file.
+        stored: What an earlier run passes on, or None for a new agent.
+        command_defaults: Defaults of the command itself, which come first in the recipe.
+        probed: None in the first pass, which resolves what is needed to build the env. The second is final.
+    """
+
+    env: str
+    family: EnvFamily
+    typed: Values = field(default_factory=dict)
+    file: Values = field(default_factory=dict)
+    stored: Values | None = None
+    command_defaults: Values = field(default_factory=dict)
+    probed: ProbedEnv | None = None
 
 
-def resolve_config(
-    typed: Mapping[str, object],
-    saved: Mapping[str, Any],
-    defaults: Mapping[str, object],
-    env_options: type,
-    has_memory: bool | None = None,  # of a custom model; None follows --use_rnn
-) -> Config:
-    flags = training_flags(env_options)
-    check_known_flags(typed, flags)
-    kept = inherited(saved, flags)
-    _forget_derived_recurrence(kept, saved)
-    values = {**defaults, **kept, **typed}
-    sections = {name: build_section(section, values) for name, section in TRAINING_SECTIONS.items()}
-    config = Config(**sections, env_options=build_section(env_options, values))
-    return _with_recurrence(config, config.model.use_rnn if has_memory is None else has_memory)
+class Change(NamedTuple):
+    """A flag whose value differs from the stored run's."""
+
+    flag: Flag
+    old: Any
+    new: Any
 
 
-def changes(config: Config, saved: Mapping[str, Any]) -> dict[str, tuple[Flag, Any, Any]]:
-    """The settings that differ from what the saved run passes on, as (flag, old, new)."""
-    flags = training_flags(type(config.env_options))
-    now = config.flat()
-    return {name: (flags[name], old, now[name]) for name, old in inherited(saved, flags).items() if now[name] != old}
+@dataclass(frozen=True)
+class Resolved:
+    """A config, with its algorithm and what each layer said."""
+
+    config: Config
+    algorithm: AlgorithmSpec
+    flags: Mapping[str, Flag]
+    layers: Mapping[Layer, Values]
+
+    def origin(self, name: str) -> Layer:
+        """Return the layer that set a flag."""
+        return max(layer for layer, values in self.layers.items() if name in values)
+
+    def values_up_to(self, highest: Layer, name: str) -> list[Any]:
+        """List what the layers up to `highest` say of a flag. The last value wins."""
+        return [self.layers[layer][name] for layer in Layer if layer <= highest and name in self.layers[layer]]
+
+    def default(self, name: str) -> Any:
+        """Return the value that a flag has unless it is stored or given."""
+        return self.values_up_to(Layer.RECIPE, name)[-1]
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the flags that the user gave, by typing them or in the config file."""
+        return list({**self.layers[Layer.FILE], **self.layers[Layer.TYPED]})
+
+    def changes(self) -> dict[str, Change]:
+        """Return the given flags whose values differ from the stored run's."""
+        values = self.config.flat()
+        return {
+            name: Change(self.flags[name], old, values[name])
+            for name, old in self.layers[Layer.STORED].items()
+            if self.origin(name) > Layer.STORED and values[name] != old
+        }
 
 
-def _forget_derived_recurrence(kept: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    """Drop a saved recurrence that merely followed the rollout, so that it follows a newly typed one too."""
-    if "recurrence" not in saved.get(TYPED_KEY, ()) and kept.get("recurrence") in (1, kept.get("rollout")):
-        kept.pop("recurrence", None)
+def resolve(sources: Sources) -> Resolved:
+    """Give every flag its value, or raise UsageError. A recipe reads values, and never which layer they came from."""
+    flags = training_flags(sources.family.options)
+    check_known_flags([*sources.file, *sources.typed], flags)
 
+    def parsed(values: Values) -> dict[str, Any]:
+        return {name: flags[name].parse(value) for name, value in values.items() if name in flags}
 
-def _with_recurrence(config: Config, has_memory: bool) -> Config:
-    batch = config.batch
-    if batch.recurrence == -1:
-        batch = dataclasses.replace(batch, recurrence=batch.rollout if has_memory else 1)
-    if config.algorithm.algo == PPO:  # SAC draws its minibatches from a replay buffer
-        batch.check_fit()
-    if has_memory and batch.recurrence == 1:
+    layers: dict[Layer, dict[str, Any]] = {
+        Layer.TYPED: parsed(sources.typed),
+        Layer.FILE: parsed(sources.file),
+        Layer.STORED: parsed(sources.stored or {}),
+        Layer.RECIPE: {},
+        Layer.ALGORITHM: {},
+        Layer.DEFAULT: {name: each.default for name, each in flags.items()},
+    }
+    values = ChainMap(*layers.values())
+    explicit = ChainMap(layers[Layer.TYPED], layers[Layer.FILE], layers[Layer.STORED])
+    tuned = _family_defaults(sources, explicit)
+    algorithm = algorithm_in({**tuned, **explicit})
+    layers[Layer.ALGORITHM].update(algorithm.defaults)
+    for chosen in _recipe(sources, algorithm, tuned, values):
+        for name, value in parsed(chosen).items():
+            layers[Layer.RECIPE].setdefault(name, value)
+
+    has_memory = sources.probed.has_memory if sources.probed else None
+    if has_memory is None:
+        has_memory = values["use_rnn"]
+    final = {**values, **algorithm.derived(values), "algo": algorithm.name}
+    if final["recurrence"] == -1:
+        final["recurrence"] = final["rollout"] if has_memory else 1
+    config = Config.build(final, ALGORITHM_SECTIONS, sources.family.options)
+    algorithm.check(config)
+    if has_memory and config.batch.recurrence == 1:
         raise UsageError("An RNN cannot learn to remember with a recurrence of 1. Raise --recurrence and --rollout.")
-    return dataclasses.replace(config, batch=batch)
+    return Resolved(config, algorithm, flags, layers)
+
+
+def _family_defaults(sources: Sources, explicit: Values) -> Values:
+    """Return the values that the env's family was tuned to, under the run's preset."""
+    family = sources.family
+    preset = explicit.get("preset", "")
+    # A stored run holds what its preset set, so it opens even if its family has that preset no more.
+    if preset not in family.preset_names and preset == (sources.stored or {}).get("preset"):
+        preset = ""
+    return family.defaults_under(preset, sources.env, build_section(family.options, explicit))
+
+
+def _recipe(sources: Sources, algorithm: AlgorithmSpec, tuned: Values, values: Values) -> Iterator[Values]:
+    """Yield the recipe's choices. The first for a flag stands, and is among `values` from then on."""
+
+    def left_open(chosen: Values) -> Values:
+        """Drop what the algorithm has a default for, from choices that were not made for it."""
+        return {name: value for name, value in chosen.items() if name not in algorithm.defaults}
+
+    yield {"env": sources.env, **sources.command_defaults}
+    if algorithm_in(tuned) is not algorithm:
+        tuned = left_open(tuned)
+    # A family's schedule of the discount would lead away from any other discount than its own.
+    if "gamma" in tuned:
+        yield {"gamma": tuned["gamma"]}
+    if values["gamma"] != tuned.get("gamma", RewardConfig.gamma):
+        yield {"final_gamma": None}
+    yield tuned
+
+    if not (probed := sources.probed):
+        return
+    spec = probed.spec
+    is_untuned = sources.stored is None and not (values["preset"] or sources.family.defaults)
+    # The user's modules were written for an image.
+    if is_untuned and not probed.has_custom_parts:
+        yield left_open({"grid_keys": spec.likely_grid_keys})
+    if sources.stored is None:
+        yield {"critic_obs_keys": privileged_keys(spec.observation_space)}
+    if spec.has_one_copy:
+        yield {"num_workers": 1, "num_envs_per_worker": 1}
+    # The scores of evaluation do not trail the policy, so early ones are sound.
+    if values["eval_every_env_steps"]:
+        yield {"save_best_after": 0}
+    # A Gaussian's noise only explores, but a discrete policy may need chance to act well.
+    if not any(kind.actions.choices for kind in spec.kinds):
+        yield {"eval_deterministic": True}
+
+    spec = spec.with_grids(values["grid_keys"])
+    traits = EnvTraits(
+        has_images=spec.has_images,
+        num_agents=spec.num_agents,
+        num_envs=probed.num_envs,
+        is_multi_agent=bool(spec.agents),
+        input_size=sum(math.prod(each.shape) for each in spec.observations.fields),
+        action_size=spec.actions.columns,
+        has_custom_model=probed.acts_with_custom_parts,
+        is_untuned=is_untuned,
+    )
+    yield from algorithm.recipe(values, traits)

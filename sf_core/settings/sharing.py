@@ -10,6 +10,7 @@ from sf_core.config.flags import Flag, flags_of
 from sf_core.envs.wrappers import NamedWrapper
 from sf_core.settings.loading import RECORDED_LIBRARIES, Settings
 from sf_core.settings.trust import WITHHELD, may_hold_a_path, may_name_a_file
+from sf_core.settings.upgrade import CONFIG_VERSION, VERSION_KEY
 
 NOT_FOR_PLAYING = ("eval_env", "eval_env_kwargs")
 OF_GYMNASIUMS_MAKE = ("max_episode_steps",)  # an argument of every registered env
@@ -38,8 +39,9 @@ def shared_settings(settings: Settings, also: Collection[str] = ()) -> SharedSet
     The user's own env, wrappers and family may take anything as an argument, so each of their values is withheld unless
     it is a switch, is a declared number or choice, or is named in `also`.
     """
-    given, withheld = settings.config.flat(), list[str]()
-    values = {name: given[name] for name in settings.inherited_flags() if name not in NOT_FOR_PLAYING}
+    withheld: list[str] = []
+    every_value = settings.values()
+    values = {name: every_value[name] for name in settings.inherited_flags() if name not in NOT_FOR_PLAYING}
 
     def shown(name: str, value: Any, is_allowed: bool) -> Any:
         if is_allowed or name in also or isinstance(value, bool | None):
@@ -56,7 +58,7 @@ def shared_settings(settings: Settings, also: Collection[str] = ()) -> SharedSet
                 for key, each in value.items()
             }
         elif name in values and not _is_number_or_choice(flag):
-            is_default = value == settings.defaults.get(name, flag.default)
+            is_default = value == settings.resolved.default(name)
             values[name] = shown(name, value, is_default)
             if is_default and value and not isinstance(value, int | float):  # the family supplies it again
                 del values[name]
@@ -71,7 +73,9 @@ def shared_settings(settings: Settings, also: Collection[str] = ()) -> SharedSet
     versions = {
         name: saved[name] for name in ("python", *RECORDED_LIBRARIES) if isinstance(saved, dict) and name in saved
     }
-    return SharedSettings(values | {"env_wrappers": wrappers, "versions": versions}, withheld)
+    return SharedSettings(
+        values | {"env_wrappers": wrappers, VERSION_KEY: CONFIG_VERSION, "versions": versions}, withheld
+    )
 
 
 def _comes_with_gymnasium(env: str) -> bool:

@@ -14,10 +14,23 @@ from sf_core.learning.optimizers import Adam
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.encoders import ResidualBlock
 from sf_core.models.network import StandardNetwork
-from sf_core.settings.recipes import CHOSEN_MODEL_FLAGS
 
 FORMAT_VERSION = 1
 NO_BEST = -1e9
+# The weights depend on these flags, which the defaults may choose. They are stored in case the config is lost.
+CHOSEN_MODEL_FLAGS = (
+    "nonlinearity",
+    "rnn_type",
+    "rnn_size",
+    "actor_critic_share_weights",
+    "grid_keys",
+    "encoder_mlp_layers",
+    "adaptive_stddev",
+    "squash_actions",
+    "critic_obs_keys",
+)
+# Every checkpoint has these entries, which only a population changes: PBT's hyperparameters and the Elo rating.
+FIRST_FEATURE_STATE: dict[str, Any] = {"tuning": {}, "rating": 1000.0}
 
 # Our name, as a pattern, and the name on disk. {key} is the observation's key and {encoder} its encoder's name.
 # {role} is actor_ or critic_ where they share no weights. {enc} is a level that only plain convnets have, and {mlp}

@@ -1,23 +1,56 @@
-"""Saving and restoring an algorithm's state, with the counters that belong to it."""
+"""Where a policy's training starts from, and saving and restoring its algorithm's state."""
 
 import logging
 import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sf_core.config.sections import SavingConfig
+from sf_core.config.sections import Config, SavingConfig
 from sf_core.errors import UsageError
 from sf_core.files import remove_partial_files
 from sf_core.learning.algorithm import Algorithm
-from sf_core.population.rules import Hyperparameters
-from sf_core.storage.checkpoint_format import NO_BEST, Checkpoint, CheckpointFormat
-from sf_core.storage.checkpoints import CheckpointStore, open_checkpoint
-from sf_core.storage.folder import RUN_ID_KEY, RunFolder
-from sf_core.storage.starting_point import StartingPoint
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.storage.checkpoint_format import FIRST_FEATURE_STATE, NO_BEST, Checkpoint, CheckpointFormat
+from sf_core.storage.checkpoints import CheckpointStore, find_agent, open_checkpoint
+from sf_core.storage.folder import RUN_ID_KEY, START_AFRESH, RunFolder
 
 log = logging.getLogger(__name__)
 
-BEST_MARGIN = 0.001  # smaller gains are not worth a write
+BEST_MARGIN = 0.001  # A smaller gain is not worth a write.
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """The weights and counters that a learner begins with. The default is a new model.
+
+    Attributes:
+        checkpoint: The checkpoint to resume from.
+        warm_start: Or else the one whose weights a new run begins with.
+        env_steps: The frames that have been learned from.
+        feature_state: What optional features have stored in the checkpoint, by its keys.
+        env_calls: What a callback has set on the envs, as `workers/messages.py` describes.
+        keeps_lr: Whether an adaptive learning rate goes on, which it does unless the user asks for another.
+    """
+
+    checkpoint: Path | None = None
+    warm_start: Path | None = None
+    env_steps: int = 0
+    feature_state: Mapping[str, Any] = field(default_factory=FIRST_FEATURE_STATE.copy)
+    env_calls: Mapping[str, Any] = field(default_factory=dict)
+    keeps_lr: bool = True
+
+    @classmethod
+    def resuming(cls, path: Path, checkpoint: Checkpoint, keeps_lr: bool = True) -> "StartingPoint":
+        """Return the point at which a checkpoint was written."""
+        return cls(
+            checkpoint=path,
+            env_steps=checkpoint["env_steps"],
+            feature_state={key: checkpoint.get(key, first) for key, first in FIRST_FEATURE_STATE.items()},
+            env_calls=checkpoint.get("env_calls", {}),
+            keeps_lr=keeps_lr,
+        )
 
 
 class Checkpointer:
@@ -36,8 +69,8 @@ class Checkpointer:
         run_id: str,
     ) -> None:
         self._first_folder, self.format, self.start = folder, format, start
-        # The runner decides these three, and they are stored with the weights.
-        self.hyperparameters, self.rating, self._env_calls = start.hyperparameters, start.rating, dict(start.env_calls)
+        self.feature_state = dict(start.feature_state)  # Listeners change it, and every checkpoint stores it.
+        self._env_calls = dict(start.env_calls)
         self._saving, self._writes, self._run_id = saving, writes, run_id
         self._stores: dict[Path, CheckpointStore] = {}
         self._best = NO_BEST
@@ -58,7 +91,6 @@ class Checkpointer:
 
     def restore(self, algorithm: Algorithm) -> None:
         """Bring a new algorithm to the starting point."""
-        algorithm.set_hyperparameters(self.hyperparameters)
         if self.start.checkpoint:
             self.resume(algorithm, open_checkpoint(self.start.checkpoint))
             self._best = self._store.best_score()
@@ -115,22 +147,70 @@ class Checkpointer:
             checkpoint = checkpoint | {"best_performance": score}
             log.debug("Saved %s", self._store.save_best(checkpoint, self._saving.save_best_metric))
             self._best = score
-            self._saved_step = min(self._saved_step, algorithm.train_step - 1)  # the latest must hold the new best
+            self.mark_unsaved(algorithm)  # The latest checkpoint must hold the new best score.
 
-    def set_hyperparameters(self, algorithm: Algorithm, hyperparameters: Hyperparameters) -> None:
-        """Change the algorithm's hyperparameters, and have the next checkpoint store them."""
-        self.hyperparameters = hyperparameters
-        algorithm.set_hyperparameters(hyperparameters)
+    def mark_unsaved(self, algorithm: Algorithm) -> None:
+        """Have the next `save_latest` write, even if the algorithm has learned nothing by then."""
         self._saved_step = min(self._saved_step, algorithm.train_step - 1)
 
     def note_env_call(self, name: str, arguments: Any) -> None:
-        """Have later checkpoints store a call of the envs, as `env_calls.py` describes."""
+        """Have later checkpoints store a call of the envs, as `workers/messages.py` describes."""
         self._env_calls.pop(name, None)
         self._env_calls[name] = arguments
 
     def pack(self, algorithm: Algorithm) -> Checkpoint:
         """Return the algorithm's state as a checkpoint."""
-        counters = algorithm.train_step, algorithm.env_steps, self._best
-        packed = self.format.pack(algorithm.model, algorithm.optimizer, *counters)
-        packed |= {RUN_ID_KEY: self._run_id, "env_calls": dict(self._env_calls)}
-        return packed | {"tuning": self.hyperparameters, "rating": self.rating, "algorithm": algorithm.state_dict()}
+        packed = self.format.pack(
+            algorithm.model, algorithm.optimizer, algorithm.train_step, algorithm.env_steps, self._best
+        )
+        return {
+            **packed,
+            **self.feature_state,
+            RUN_ID_KEY: self._run_id,
+            "env_calls": dict(self._env_calls),
+            "algorithm": algorithm.state_dict(),
+        }
+
+
+def find_starting_point(
+    config: Config,
+    folder: RunFolder,
+    format: CheckpointFormat,
+    build: Callable[[], ActorCritic],
+    changed: Collection[str],
+) -> StartingPoint:
+    """Find where the folder's policy starts, and refuse weights that do not fit. A resume has `changed` some flags."""
+    kind = config.location.load_checkpoint_kind
+    folder.check_fit_for_training()
+    if config.run.restart_behavior == "resume" and (found := CheckpointStore(folder.checkpoints).find(kind)):
+        checkpoint = _open_if_it_fits(found.path, format, build(), START_AFRESH)
+        keeps_lr = "learning_rate" not in changed and "lr_schedule" not in changed
+        return StartingPoint.resuming(found.path, checkpoint, keeps_lr)
+    if config.run.warm_start:
+        path = _weights_at(Path(config.run.warm_start).expanduser().absolute(), folder.policy, kind)
+        _open_if_it_fits(path, format, build(), "Or leave out --warm_start.")
+        return StartingPoint(warm_start=path)
+    return StartingPoint()
+
+
+def starting_point_for_restart(folder: RunFolder, first: StartingPoint) -> StartingPoint:
+    """Return the latest checkpoint that has been written since `first`, or else `first` itself."""
+    latest = CheckpointStore(folder.checkpoints).find("latest")
+    if latest is None or latest.env_steps <= first.env_steps:
+        return first
+    return StartingPoint.resuming(latest.path, open_checkpoint(latest.path))
+
+
+def _weights_at(path: Path, policy: int, kind: str) -> Path:
+    """Return the checkpoint at `path`, or that run's for the policy of the same index, if it has one."""
+    run = RunFolder(path, policy if RunFolder(path, policy).checkpoints.is_dir() else 0)
+    return path if path.is_file() else find_agent(run, kind).path
+
+
+def _open_if_it_fits(path: Path, format: CheckpointFormat, model: ActorCritic, advice: str) -> Checkpoint:
+    checkpoint = open_checkpoint(path)
+    try:
+        format.restore_model(checkpoint, model)
+    except UsageError as error:
+        raise UsageError(f"{error} {advice}") from None
+    return checkpoint

@@ -26,7 +26,7 @@ from sf_core.files import (
     replacing,
 )
 from sf_core.storage.checkpoint_format import FORMAT_VERSION, NO_BEST, Checkpoint
-from sf_core.storage.folder import RUN_ID_KEY
+from sf_core.storage.folder import RUN_ID_KEY, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -270,3 +270,11 @@ def _delete(path: Path) -> None:
 
 def _stem(prefix: str, train_step: int, env_steps: int) -> str:
     return f"{prefix}_{train_step:09d}_{env_steps}"
+
+
+def find_agent(folder: RunFolder, kind: str) -> CheckpointFile:
+    """Find the "latest" or "best" checkpoint of a policy, or raise UsageError if it has none."""
+    checkpoint = CheckpointStore(folder.checkpoints).find(kind)
+    if checkpoint is None:
+        raise UsageError(f"{folder.checkpoints} holds no checkpoint yet. Train the agent first.")
+    return checkpoint

@@ -29,10 +29,15 @@ from sf_core.files import (
     locked,
     writing,
 )
-from sf_core.settings.resolve import TYPED_KEY
 
 LONGEST_NAME = 255
-RUN_ID_KEY = "run_id"  # in the config and the checkpoints: a random name that a run keeps for life
+START_AFRESH = "To train a new agent, add --experiment=NAME or --restart_behavior=restart."
+
+# These entries of config.json are not flags.
+RUN_ID_KEY = "run_id"  # A run keeps this random name for life, in its checkpoints too.
+TYPED_KEY = "cli_args"  # It lists the flags that the user gave.
+CODE_KEY = "code_signatures"
+IDENTITY_KEY = "identity"
 
 ARRAYS = "arrays"
 # A part of a dotted TOML key, which is bare or in either kind of quotes. Nothing here backtracks.
@@ -53,9 +58,8 @@ class RunFolder:
         self.checkpoints = self.path / f"checkpoint_p{policy}"
         self.stages = self.path / "stages"
         self.pool = self.checkpoints / "pool"
-        self.exported_weights = (
-            self.checkpoints / "exported_weights.tmp"
-        )  # another policy's state, on its way to this one
+        # Another policy's state passes through this file on its way to this one.
+        self.exported_weights = self.checkpoints / "exported_weights.tmp"
         self.lock = self.path / ".lock"
 
     @classmethod

@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 import torch
 
 from sf_core.config.flags import flags_of
-from sf_core.config.sections import BatchConfig, LayoutConfig
+from sf_core.config.sections import Config, LayoutConfig
 from sf_core.errors import UsageError
 from sf_core.models.devices import CPU
 from sf_core.processes.machine import Cpus
 from sf_core.sampling.rollout_buffers import are_mixed
 
-MOST_DEFAULT_ENVS = 32  # to fill a batch; more workers than that still get an env for each group
+MOST_DEFAULT_ENVS = 32  # No more are used to fill a batch, but every group of every worker gets one.
 # With a GPU, a group must take longer to step than the other's actions take to arrive, or its worker waits.
 GPU_GROUP = 4  # envs
-MOST_BATCHES_IN_PLAY = 8  # that one rollout of all those envs may fill; more would only add policy lag
-WORKERS_PER_INFERENCE_WORKER = 32  # whose frames one core can copy towards the GPU
-CPUS_PER_RESERVED_CPU = 4  # with fewer workers to serve, a process that only launches kernels is mostly idle
-
+# One rollout of all those envs may fill this many batches. More would only add policy lag.
+MOST_BATCHES_IN_PLAY = 8
+# One core can copy the frames of this many workers towards the GPU.
+WORKERS_PER_INFERENCE_WORKER = 32
+# With fewer workers than this to serve, a process that only launches kernels is mostly idle.
+CPUS_PER_RESERVED_CPU = 4
 # Parameters times samples in a minibatch. Below it, one core takes an optimiser step in about the time that launching
 # its kernels would.
 LEAST_GPU_WORK = 30_000_000
@@ -28,7 +30,7 @@ LEAST_GPU_WORK = 30_000_000
 
 @dataclass(frozen=True)
 class Layout:
-    """How many workers, envs, threads and rollout buffers a run has, with every automatic choice resolved.
+    """How many workers, envs and threads a run has, with every automatic choice resolved.
 
     Each rollout worker divides its envs into `worker_num_splits` groups, and steps one group while another waits for
     its actions.
@@ -39,16 +41,19 @@ class Layout:
     num_envs_per_worker: int
     worker_num_splits: int
     learner_threads: int
-    most_learner_threads: int  # while rollout workers are paused
+    most_learner_threads: int  # It may use these while rollout workers are paused.
     sampling_cpus: int
     policy_workers_per_policy: int
     inference_workers: int
-    buffers_per_group: int
     worker_cpus: list[tuple[int, ...]] | None
 
     def as_flags(self) -> dict[str, Any]:
         """Return the choices that are also flags, by name."""
         return {name: value for name, value in vars(self).items() if name in flags_of(LayoutConfig)}
+
+    @property
+    def num_envs(self) -> int:
+        return self.num_workers * self.num_envs_per_worker
 
     @property
     def groups(self) -> int:
@@ -60,93 +65,114 @@ class Layout:
 
 
 def plan_layout(
-    wanted: LayoutConfig,
-    batch: BatchConfig,
+    config: LayoutConfig,
+    trajectories: int,
     cpus: Cpus,
+    *,
     on_gpu: bool,
     has_images: bool,
+    deterministic: bool = False,
     agents_per_env: int = 1,
     policies: int = 1,
     is_multi_agent: bool = False,
 ) -> Layout:
-    """Choose the layout, keeping what `wanted` sets and sizing the rest for the CPUs, the device and the batch.
+    """Choose the layout, keeping what `config` sets and sizing the rest for the CPUs, the device and the batch.
 
-    `agents_per_env` is the width of one env: a vector env's, or its agents if it `is_multi_agent`.
+    A batch has this many `trajectories`. `agents_per_env` counts a vector env's copies, or else the env's agents.
     """
-    mixed = are_mixed(policies, is_multi_agent)  # then a policy gets no fixed share of a rollout
-    # A deterministic run takes one pass for each group, and a single process could launch too few of those.
-    usual_inference = "worker" if on_gpu and not wanted.deterministic else "inline"
-    inference = usual_inference if wanted.inference == "auto" else wanted.inference
-    serves_from_gpu = on_gpu and inference == "worker" and not wanted.serial_mode
-    per_policy = wanted.policy_workers_per_policy or 1
-    if serves_from_gpu and not wanted.policy_workers_per_policy and wanted.async_rl and agents_per_env == 1:
-        per_policy = math.ceil(
-            min(wanted.num_workers or cpus.usable, cpus.usable) / WORKERS_PER_INFERENCE_WORKER / policies
-        )
+    mixed = are_mixed(policies, is_multi_agent)  # If so, a policy gets no fixed share of a rollout.
+    envs_per_batch = max(1, trajectories // agents_per_env)
+    most_envs = MOST_BATCHES_IN_PLAY * envs_per_batch
+
+    inference = config.inference
+    if inference == "auto":
+        # A deterministic run takes one pass for each group, and a single process could launch too few of those.
+        inference = "worker" if on_gpu and not deterministic else "inline"
+    takes_turns = config.serial_mode or not config.async_rl
+    fills_gpu = on_gpu and inference == "worker" and not takes_turns and agents_per_env == 1
+    per_policy = config.policy_workers_per_policy or 1
+    if fills_gpu and not config.policy_workers_per_policy:
+        busy_workers = min(config.num_workers or cpus.usable, cpus.usable)
+        per_policy = math.ceil(busy_workers / WORKERS_PER_INFERENCE_WORKER / policies)
     inference_workers = per_policy * policies if inference == "worker" else 0
-    can_split = inference == "worker" and (wanted.num_envs_per_worker or 2) % 2 == 0
-    envs_per_batch = max(1, batch.trajectories // agents_per_env)
-    splits = wanted.worker_num_splits or (2 if can_split and envs_per_batch > 1 else 1)
+    can_split = inference == "worker" and (config.num_envs_per_worker or 2) % 2 == 0 and envs_per_batch > 1
+    splits = config.worker_num_splits or (2 if can_split else 1)
 
     # Only convolutions on the CPU keep several threads busy, and they are about half of all the work.
-    takes_turns = wanted.serial_mode or not wanted.async_rl
-    threads = 1 if on_gpu or not has_images else cpus.usable if takes_turns else max(1, cpus.usable // 2)
-    threads = wanted.learner_threads or max(1, threads // (1 if wanted.serial_mode else policies))
-    may_grow = not (on_gpu or takes_turns or wanted.learner_threads or policies > 1)
+    threads = 1
+    if has_images and not on_gpu:
+        threads = cpus.usable if takes_turns else cpus.usable // 2
+    threads = config.learner_threads or max(1, threads if config.serial_mode else threads // policies)
+    may_grow = not (on_gpu or takes_turns or config.learner_threads or policies > 1)
     most_threads = max(threads, cpus.usable - inference_workers) if may_grow else threads
-    # On the CPU, one of the learner's threads shares a core with a worker, which fills the gaps between updates.
-    reserved = inference_workers + (0 if takes_turns else policies * (threads if on_gpu else threads - 1))
-    reserved = min(reserved, cpus.usable // 2) if policies > 1 else reserved  # each has work only part of the time
-    reserved = min(reserved, cpus.usable // CPUS_PER_RESERVED_CPU) if on_gpu else reserved
+
+    reserved = inference_workers
+    if not takes_turns:
+        # On the CPU, one of a learner's threads shares a core with a worker, which fills the gaps between updates.
+        reserved += policies * (threads if on_gpu else threads - 1)
+    if policies > 1:
+        reserved = min(reserved, cpus.usable // 2)  # Each policy's processes have work only part of the time.
+    if on_gpu:
+        reserved = min(reserved, cpus.usable // CPUS_PER_RESERVED_CPU)
     sampling_cpus = max(1, cpus.usable - reserved)
 
-    workers = wanted.num_workers or (1 if wanted.serial_mode else sampling_cpus)
-    if agents_per_env > 1 and not (wanted.num_workers or is_multi_agent):  # more vector envs would only add lag
-        workers = min(workers, max(1, policies * envs_per_batch // splits))
-    fills_gpu, most_envs = (
-        serves_from_gpu and wanted.async_rl and agents_per_env == 1,
-        MOST_BATCHES_IN_PLAY * envs_per_batch,
-    )
-    if fills_gpu and not wanted.num_workers:
-        workers = min(workers, max(1, most_envs // splits))
-    if not (wanted.async_rl or wanted.num_workers or mixed):
-        workers = _largest_divisor(envs_per_batch // (wanted.num_envs_per_worker or splits), workers)
-    per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / agents_per_env) / (workers * splits))
+    workers = config.num_workers
+    if not workers:
+        workers = 1 if config.serial_mode else sampling_cpus
+        if agents_per_env > 1 and not is_multi_agent:
+            workers = min(workers, max(1, policies * envs_per_batch // splits))  # More vector envs would only add lag.
+        if fills_gpu:
+            workers = min(workers, max(1, most_envs // splits))
+        if not (config.async_rl or mixed):
+            workers = _largest_divisor(envs_per_batch // (config.num_envs_per_worker or splits), workers)
+
+    groups = workers * splits
+    per_group = math.ceil(min(envs_per_batch, MOST_DEFAULT_ENVS / agents_per_env) / groups)
     if fills_gpu:
-        per_group = max(per_group, min(GPU_GROUP, most_envs // (workers * splits)))
+        per_group = max(per_group, min(GPU_GROUP, most_envs // groups))
     if mixed:
-        per_group = max(per_group, math.ceil(policies / (workers * splits)))
-    elif not wanted.async_rl:
-        per_group = _largest_divisor(envs_per_batch // (workers * splits), per_group)
-    per_worker = wanted.num_envs_per_worker or per_group * splits
+        per_group = max(per_group, math.ceil(policies / groups))
+    elif not config.async_rl:
+        per_group = _largest_divisor(envs_per_batch // groups, per_group)
+    per_worker = config.num_envs_per_worker or per_group * splits
     if per_worker % splits:
         raise UsageError(
             f"--num_envs_per_worker ({per_worker}) must be a multiple of --worker_num_splits ({splits}). "
             "Change one of them."
         )
 
-    envs, group_size = workers * per_worker * agents_per_env, per_worker // splits * agents_per_env
-    buffers = 1 if mixed and not wanted.async_rl else _buffers_per_group(wanted, batch, envs, group_size)
-    inference_workers = min(inference_workers, max(workers, per_policy))
-    pinned = wanted.set_workers_cpu_affinity and not wanted.serial_mode
-    shares = cpus.shares(workers, reserved) if pinned else None
-    sizes = workers, per_worker, splits, threads, most_threads, sampling_cpus, per_policy, inference_workers
-    return Layout(inference, *sizes, buffers, shares)
+    is_pinned = config.set_workers_cpu_affinity and not config.serial_mode
+    return Layout(
+        inference=inference,
+        num_workers=workers,
+        num_envs_per_worker=per_worker,
+        worker_num_splits=splits,
+        learner_threads=threads,
+        most_learner_threads=most_threads,
+        sampling_cpus=sampling_cpus,
+        policy_workers_per_policy=per_policy,
+        inference_workers=min(inference_workers, max(workers, per_policy)),
+        worker_cpus=cpus.shares(workers, reserved) if is_pinned else None,
+    )
 
 
-def _buffers_per_group(wanted: LayoutConfig, batch: BatchConfig, envs: int, group_size: int) -> int:
+def count_buffers(config: Config, *, trajectories: int, num_agents: int, agents_per_group: int, mixed: bool) -> int:
     """Count the rollout buffers that each env group needs: for the backlog if asynchronous, or else for one batch."""
-    if wanted.async_rl:
-        backlog = wanted.num_batches_to_accumulate * max(batch.trajectories, envs)
-        split_buffer = group_size if batch.trajectories % group_size else 0  # stays with the learner between batches
-        return math.ceil((backlog + split_buffer) / envs)
-    if batch.trajectories % envs:
+    if config.layout.async_rl:
+        backlog = config.layout.num_batches_to_accumulate * max(trajectories, num_agents)
+        if trajectories % agents_per_group:
+            backlog += agents_per_group  # A buffer that two batches share stays with the learner between them.
+        return math.ceil(backlog / num_agents)
+    if mixed:
+        return 1
+    if trajectories % num_agents:
+        rollout = config.batch.rollout
         raise UsageError(
-            f"With --async_rl=False, a batch (--batch_size x --num_batches_per_epoch = {batch.samples}) must be a "
-            f"multiple of one rollout of every env ({envs} envs x {batch.rollout} steps = {envs * batch.rollout}). "
-            "Change the batch or the number of envs."
+            f"With --async_rl=False, a batch (--batch_size x --num_batches_per_epoch = {trajectories * rollout}) must "
+            f"be a multiple of one rollout of every env ({num_agents} envs x {rollout} steps = "
+            f"{num_agents * rollout}). Change the batch or the number of envs."
         )
-    return batch.trajectories // envs
+    return trajectories // num_agents
 
 
 def _largest_divisor(number: int, at_most: int) -> int:
@@ -156,8 +182,8 @@ def _largest_divisor(number: int, at_most: int) -> int:
 class Placement(NamedTuple):
     """The devices for learning and for inference."""
 
-    learners: list[torch.device]  # one for each policy
-    actors: list[torch.device]  # for inference, assigned round robin to the workers that run it
+    learners: list[torch.device]  # There is one for each policy.
+    actors: list[torch.device]  # The workers that run inference take these in turn.
 
 
 def gpus_of_rank(gpus: Sequence[torch.device], local_index: int, ranks: int) -> list[torch.device]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sf_core.config.sections import NO_BUDGET
 from sf_core.envs.infos import SUCCESS, Episode
-from sf_core.population.rules import FIRST_RATING
+from sf_core.learning.algorithm import UpdateStats
 from sf_core.processes.cloudpickled import CloudpickleWrapper
 from sf_core.storage.summaries import AGE_TAG, EPISODES_TAG, SECONDS_TAG, tag_of
 from sf_core.workers.messages import CallEnvs, Sampled, ShapeRewards, Updated
@@ -31,9 +31,9 @@ class Progress:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.env_steps, self.step_budget = env_steps, step_budget
-        self.learner_stats: dict[str, float] = {}
+        self.last_update: UpdateStats | None = None
+        self.feature_scalars: dict[str, float] = {}  # Optional features keep the latest points of their curves here.
         self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
-        self.rating, self.has_competed = FIRST_RATING, False
         self.stop_requested = False
         self.restarts = 0
         self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
@@ -72,7 +72,7 @@ class Progress:
 
     def record_update(self, report: Updated) -> None:
         self.start_clock()
-        self.env_steps, self.learner_stats = report.env_steps, report.stats
+        self.env_steps, self.last_update = report.env_steps, report.stats
         now = self._clock()
         self._history.append((now, self.env_steps))
         while len(self._history) > 2 and self._history[1][0] < now - max(SPEED_WINDOWS):
@@ -82,17 +82,23 @@ class Progress:
         for kept in (self._episodes, self._successes, self._ended_at, self.recent_episodes):
             kept.clear()
 
-    def rewind(self, env_steps: int, rating: float) -> None:
+    def rewind(self, env_steps: int) -> None:
         """Go back to the checkpoint that a restart resumes from. The clock runs on."""
         if env_steps < self.env_steps:  # the scores were those of weights that are lost
             self.forget_episodes()
-        self.env_steps, self.rating = env_steps, rating
+        self.env_steps = env_steps
+        self.feature_scalars.clear()
         if self._started_at is not None:
             self._history = deque([(self._clock(), env_steps)])
 
     def record_restart(self) -> None:
         self.restarts += 1
         self.points.append((RESTARTS_TAG, self.restarts, self.env_steps))
+
+    @property
+    def learner_stats(self) -> dict[str, float]:
+        """The last update's statistics, by the names of their curves."""
+        return self.last_update.scalars() if self.last_update else {}
 
     @property
     def seconds(self) -> float:
@@ -164,8 +170,7 @@ class Progress:
         scalars |= {RESTARTS_TAG: self.restarts, SECONDS_TAG: self.seconds}
         if self._ended_at:
             scalars |= {EPISODES_TAG: self.episode_count, AGE_TAG: self.env_steps - self._ended_at[0]}
-        if self.has_competed:
-            scalars["self_play/rating"] = self.rating
+        scalars |= self.feature_scalars
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():
             scalars |= episode_scalars(tag_of(name), values)
@@ -191,7 +196,7 @@ class TrainingRun:
     @property
     def stats(self) -> Mapping[str, float]:
         """The last update's statistics, named as under train/ in TensorBoard."""
-        return dict(self._progress.learner_stats)
+        return self._progress.learner_stats
 
     def mean(self, statistic: str = "reward") -> float | None:
         """An episode statistic's mean over the last `stats_avg` episodes, or None before any has reported it."""

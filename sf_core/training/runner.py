@@ -74,7 +74,7 @@ def summary_period(job: Job) -> int:
     config = job.config
     if config.saving.summary_every_env_steps is not None:
         return config.saving.summary_every_env_steps
-    batch = job.batch.samples * job.rank.size * job.frames_per_step
+    batch = job.steps_per_batch * job.rank.size * job.frames_per_step
     return batch * min(math.ceil(config.run.train_for_env_steps / POINTS / batch), MOST_BATCHES_PER_POINT)
 
 
@@ -182,7 +182,7 @@ class Runner:
         self._may_restart_run = job.rank.size == 1  # several ranks can start only together, which is up to torchrun
         self._job, self._unrepeated = job, set(job.unsaved_env_calls)
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
-        self._calls_spoil_repeats = config.layout.deterministic and not config.layout.serial_mode
+        self._calls_spoil_repeats = job.deterministic and not config.layout.serial_mode
         self._timers = [
             Timer(saving.experiment_summaries_interval or 0, self._records.summarize),
             Timer(saving.save_best_every_sec, self._records.offer_scores),
@@ -198,8 +198,10 @@ class Runner:
         release_freed_memory()
         self._host, self._listeners, self._starting = host, listeners, set(host.processes)
         self._records.start()
-        sizes = self._job.layout.groups, self._job.layout.buffers_per_group, self._job.config.batch.rollout
-        self._orders = [EpisodeOrder(*sizes) for _ in self._progress]
+        job = self._job
+        self._orders = [
+            EpisodeOrder(job.layout.groups, job.buffers_per_group, job.config.batch.rollout) for _ in job.policies
+        ]
         failure = None
         try:
             for process in host.processes:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.config.commands import BackendConfig, SlurmConfig
-from sf_core.config.flags import build_section, flags_of
+from sf_core.config.flags import build_section, check_known_flags, flags_of, without_unused
 from sf_core.config.sample_factory import without_unused_flags
-from sf_core.config.sections import LocationConfig, RunConfig, training_flags
+from sf_core.config.sections import LocationConfig, RunConfig
 from sf_core.envs.registry import installed_options
 from sf_core.errors import UsageError, require_extra
 from sf_core.files import locked
+from sf_core.settings.algorithms import training_flags
 from sf_core.settings.loading import Settings, load_settings
-from sf_core.settings.resolve import check_known_flags, without_unused
 from sf_core.storage.folder import RunFolder
 from sf_core.tuning.backends import Backend, LocalBackend
 from sf_core.tuning.trial import Trial, packed

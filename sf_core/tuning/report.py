@@ -17,23 +17,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sf_core.config.flags import flags_of
-from sf_core.config.sections import (
-    ConsoleConfig,
-    LocationConfig,
-    RecoveryConfig,
-    SavingConfig,
-    WandbConfig,
-    training_flags,
-)
+from sf_core.config.sections import ConsoleConfig, LocationConfig, RecoveryConfig, SavingConfig, WandbConfig
 from sf_core.envs.registry import family_of, is_label
 from sf_core.envs.signature import short_hash
 from sf_core.errors import UsageError
 from sf_core.evaluation.scores import CONFIDENCE, describe_interval, margin
 from sf_core.files import writing
+from sf_core.settings.algorithms import training_flags
 from sf_core.settings.identity import saved_identity
-from sf_core.settings.loading import CODE_KEY, OF_THE_ORIGIN, read_saved
-from sf_core.settings.resolve import TYPED_KEY
-from sf_core.storage.folder import RunFolder, find_runs
+from sf_core.settings.loading import OF_THE_ORIGIN, read_saved
+from sf_core.storage.folder import CODE_KEY, TYPED_KEY, RunFolder, find_runs
 from sf_core.storage.summaries import CurveReader, Point, curve_or_failures, saved_score, tag_of
 
 log = logging.getLogger(__name__)
@@ -99,27 +92,19 @@ def _describe(folder: RunFolder, curve: list[Point], score: Point) -> Run:
     saved = read_saved(folder)
     env, typed = str(saved.get("env", "An unknown env")), set(saved.get(TYPED_KEY, saved))
     flags = [spec for spec in training_flags(family_of(env).options).values() if spec.is_inherited]
-    values = {spec.name: saved.get(spec.name, spec.default if spec.before is None else spec.before) for spec in flags}
+    values = {spec.name: saved.get(spec.name, spec.default) for spec in flags}
     values |= {name: saved[name] for name in typed & saved.keys()}
     values |= {name: saved.get(name) or "" for name in OF_THE_ORIGIN}
     code = dict(saved[CODE_KEY]) if isinstance(saved.get(CODE_KEY), dict) else {}
     if env_code := saved_identity(saved).get("env_code"):
         code["env_code"] = env_code
     if is_label(env):
-        name, _, code["env"] = str(code.get("env") or f"{env} {_hash_of_spaces(folder)}").rpartition(" ")
-        env = values["env"] = name
+        env, _, code["env"] = str(code.get("env") or f"{env} ").rpartition(" ")
+        values["env"] = env
     code = {f"your_{part}": signature for part, signature in code.items()}
     return Run(
         env, {name: values[name] for name in values.keys() - IGNORED_FLAGS} | code, typed | code.keys(), curve, score
     )
-
-
-def _hash_of_spaces(folder: RunFolder) -> str:
-    """Stand in for the signature of an env that is code, in a run that was saved without one."""
-    from sf_core.storage.checkpoints import CheckpointStore, open_checkpoint
-
-    files = CheckpointStore(folder.checkpoints).files()
-    return short_hash(repr(open_checkpoint(files[-1].path).get("spaces") if files else None))
 
 
 def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:

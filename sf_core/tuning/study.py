@@ -13,37 +13,19 @@ from statistics import fmean
 from typing import Any, get_args
 
 import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.pool import StaticPool
 
-from sf_core.config.algorithms import PPO, SAC, algorithm_named
-from sf_core.config.flags import Flag
+from sf_core.config.flags import Flag, check_known_flags
 from sf_core.errors import UsageError
 from sf_core.files import writing
-from sf_core.settings.resolve import check_known_flags, with_native_renamed
+from sf_core.settings.algorithms import algorithm_in
+from sf_core.settings.upgrade import upgraded_flags
 from sf_core.tuning.sweep import parse_choices
 from sf_core.tuning.trial import BUDGETS
 
-# Every combination is valid, with or without an RNN: each rollout divides each batch size.
-PPO_SPACE: dict[str, object] = {
-    "learning_rate": "5e-5:5e-3",
-    "lr_schedule": ["constant", "linear_decay"],
-    "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
-    "gae_lambda": "0.8:0.99",
-    "exploration_loss_coeff": "1e-4:0.05",
-    "ppo_clip_ratio": "0.1:0.4",
-    "num_epochs": "1:12",
-    "rollout": [16, 32, 64],
-    "batch_size": [64, 128, 256, 512, 1024],
-}
-SAC_SPACE: dict[str, object] = {
-    "learning_rate": "2e-4:4e-3",
-    "gamma": [0.95, 0.98, 0.99, 0.995],
-    "target_entropy_per_action": "-2:0",
-    "batch_size": [64, 128, 256],
-}
-BUILT_IN = {PPO: PPO_SPACE, SAC: SAC_SPACE}
 SET_BY_THE_SEARCH = {"env", "experiment", "train_dir", "restart_behavior", "seed", "summary_every_env_steps", *BUDGETS}
 LOG_SCALE_RATIO = 10
 
@@ -70,9 +52,10 @@ class Range:
     def is_logarithmic(self) -> bool:
         return self.low > 0 and self.high >= LOG_SCALE_RATIO * self.low
 
-    def suggest(self, name: str, trial: optuna.Trial) -> None:
-        draw: Any = trial.suggest_int if isinstance(self.low, int) else trial.suggest_float
-        draw(name, self.low, self.high, log=self.is_logarithmic)
+    @property
+    def distribution(self) -> BaseDistribution:
+        kind = IntDistribution if isinstance(self.low, int) else FloatDistribution
+        return kind(self.low, self.high, log=self.is_logarithmic)
 
     def to_param(self, value: Any) -> Any:
         return min(max(value, self.low), self.high)
@@ -101,8 +84,9 @@ class Choices:
     def params(self) -> list[Any]:
         return [json.dumps(value) if isinstance(value, tuple | dict) else value for value in self.values]
 
-    def suggest(self, name: str, trial: optuna.Trial) -> None:
-        trial.suggest_categorical(name, self.params)
+    @property
+    def distribution(self) -> BaseDistribution:
+        return CategoricalDistribution(self.params)
 
     def to_param(self, value: Any) -> Any:
         return self.params[self.values.index(value)] if value in self.values else None
@@ -116,7 +100,7 @@ Space = dict[str, Range | Choices]
 
 def parse_space(written: Mapping[str, Any] | None, flags: Mapping[str, Flag], fixed: Mapping[str, Any]) -> Space:
     """Read --search_space. Without one, take the algorithm's built-in space less the flags that are `fixed`."""
-    built_in = BUILT_IN[algorithm_named(fixed.get("algo"))]
+    built_in = algorithm_in(fixed).search_space
     written = written or {name: values for name, values in built_in.items() if name not in fixed}
     if not written:
         raise UsageError("Every flag that is tuned by default is given a value. Leave some out, or add --search_space.")
@@ -227,7 +211,7 @@ class Study:
         Another target is accepted, since the trials' curves say when they reached it.
         """
         stored = self._study.user_attrs
-        before, tag_before = with_native_renamed(stored.get("terms", terms), "--"), stored.get("score_tag", score_tag)
+        before, tag_before = upgraded_flags(stored.get("terms", terms), "--"), stored.get("score_tag", score_tag)
         changes = {
             name: (before.get(name), terms.get(name))
             for name in sorted(before.keys() | terms.keys())
@@ -259,7 +243,7 @@ class Study:
         study = self._storage.get_study_id_from_name(NAME)
         running = (each.number for each in self.trials if each.state is TrialState.RUNNING)
         ids = (self._storage.get_trial_id_from_study_id_trial_number(study, number) for number in running)
-        return [self._drawn(optuna.Trial(self._study, each)) for each in ids]
+        return [optuna.Trial(self._study, each) for each in ids]
 
     def ask(self) -> optuna.Trial:
         """Start a trial.
@@ -281,8 +265,9 @@ class Study:
         scratch.add_trials(earlier)
         if not earlier:
             scratch.enqueue_trial(self._first_params)
-        self._study.enqueue_trial(self._drawn(scratch.ask()).params)
-        trial = self._drawn(self._study.ask())
+        distributions = {name: dimension.distribution for name, dimension in self.space.items()}
+        self._study.enqueue_trial(scratch.ask(distributions).params)
+        trial = self._study.ask(distributions)
         self.save()
         return trial
 
@@ -327,11 +312,6 @@ class Study:
         self._study.add_trials(trials)
         for name, value in attributes.items():
             self._study.set_user_attr(name, value)
-
-    def _drawn(self, trial: optuna.Trial) -> optuna.Trial:
-        for name, dimension in self.space.items():
-            dimension.suggest(name, trial)  # a value that was drawn before stays
-        return trial
 
 
 @contextlib.contextmanager

@@ -11,9 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sf_core.config.commands import SWEEP_SECTIONS, RankingConfig, SweepConfig
-from sf_core.config.flags import Flag, build_section
+from sf_core.config.flags import Flag, build_section, check_known_flags
 from sf_core.errors import RunError, UsageError
-from sf_core.settings.resolve import check_known_flags
 from sf_core.stopping import StopSignals
 from sf_core.storage.folder import RunFolder
 from sf_core.tuning.group import RunGroup
@@ -26,7 +25,8 @@ SLURM_LANES = 256
 
 MOST_RUNS = 10_000
 LONGEST_NAME = 120
-MAY_CHANGE = BUDGETS | {"experiment_summaries_interval"}  # sweeps of the first release set the latter themselves
+# A sweep may be resumed with another budget, or with more or fewer points on its curves.
+MAY_CHANGE = BUDGETS | {"experiment_summaries_interval"}
 
 
 def run_sweep(typed: Mapping[str, Any], code: Mapping[str, Any]) -> signal.Signals | None:

@@ -4,14 +4,14 @@ import contextlib
 import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from sf_core.compiling.compiler import Compiler
+from sf_core.config.sections import Config
 from sf_core.errors import RankLost
-from sf_core.learning.algorithm import AlgorithmFactory, NonFiniteUpdate
+from sf_core.learning.algorithm import Algorithm, AlgorithmContext, NonFiniteUpdate, UpdateStats
 from sf_core.learning.batcher import Batch, Batcher, BufferTracker
 from sf_core.learning.multi_agent_batcher import MultiAgentBatcher
 from sf_core.learning.weights import SharedWeights, digest_of
@@ -56,7 +56,7 @@ class LearnerListener:
         """Return whether the update may go ahead. If not, its batch is dropped."""
         return True
 
-    def after_update(self, env_steps_before: int, stats: dict[str, float] | None) -> None:
+    def after_update(self, env_steps_before: int, stats: UpdateStats | None) -> None:
         """Called before the new weights are published. It may add to `stats`, which is None for a skipped update."""
 
     def on_command(self, command: ForLearner) -> None:
@@ -77,16 +77,21 @@ class Snapshots(NamedTuple):
 class LearnerSetup:
     """What a learner trains, and how."""
 
-    policy: int
-    kind: int  # of the agents that the policy plays
+    algorithm: type[Algorithm]
     model: ModelFactory
-    make_algorithm: AlgorithmFactory
-    compiler: Compiler
-    seed: int
-    trajectories: int  # in a batch
-    env_step_budget: int
-    releases_early: bool  # frees a batch's buffers before the update, so that sampling goes on meanwhile
-    overlap_copies: bool
+    config: Config
+    context: AlgorithmContext
+    kind: int  # This is the kind of agent that the policy plays.
+    trajectories_per_batch: int
+    releases_early: bool  # If so, it frees a batch's buffers before the update, so that sampling goes on meanwhile.
+
+    @property
+    def policy(self) -> int:
+        return self.context.policy
+
+    @property
+    def env_step_budget(self) -> int:
+        return self.config.run.train_for_env_steps
 
 
 class LearnerWorker(Worker):
@@ -119,18 +124,26 @@ class LearnerWorker(Worker):
         for listener in self.listeners:
             yield from listener.on_start()
         yield "building the model"
-        setup, buffers, device = self.setup, self._tracker.buffers, self.setup.model.device
+        setup = self.setup
+        device = setup.context.device
         self.cleanup.enter_context(working_on(device, deterministic=self._tracker.in_order))
-        torch.manual_seed(setup.seed)
+        torch.manual_seed(setup.context.seed)
         model = setup.model.build()
         model.initialize()
-        compiler = setup.compiler.calling(self.event_loop.is_out_of_time)
-        self.algorithm = setup.make_algorithm(model, ranks=self.ranks, compiler=compiler)
+        compiler = setup.context.compiler.calling(self.event_loop.is_out_of_time)
+        context = replace(setup.context, ranks=self.ranks, compiler=compiler)
+        self.algorithm = setup.algorithm(model, setup.config, context)
         self.checkpointer.restore(self.algorithm)
         for listener in self.listeners:
             listener.on_restore()
-        sizes = buffers, setup.trajectories, device, setup.overlap_copies and device.type == "cuda"
-        self.batcher = MultiAgentBatcher(*sizes, setup.policy, setup.kind) if buffers.mixed else Batcher(*sizes)
+
+        buffers = self._tracker.buffers
+        overlaps = setup.config.cuda.overlap_copies and device.type == "cuda"
+        self.batcher = (
+            MultiAgentBatcher(buffers, setup.trajectories_per_batch, device, overlaps, setup.policy, setup.kind)
+            if buffers.mixed
+            else Batcher(buffers, setup.trajectories_per_batch, device, overlaps)
+        )
         self.batcher.screen = self.algorithm.screen
         self.algorithm.prepare(self.batcher.empty_batch())
         self.publish_weights()
@@ -154,7 +167,8 @@ class LearnerWorker(Worker):
         with self.timed("batching"):
             batch, freed = self.batcher.take()
         self._batches += 1
-        self._taken += () if finished else freed
+        if not finished:
+            self._taken += freed
         # In order, a version that nobody will play is not published, since it would push out one that is in use.
         is_early_in_order = self.setup.releases_early and self._tracker.in_order
         in_halves = is_early_in_order and self._batches <= BATCHES_IN_HALVES
@@ -168,9 +182,10 @@ class LearnerWorker(Worker):
         if stats is not None:
             self.event_loop.report(Updated(self.algorithm.env_steps, stats, self.setup.policy, tuple(self._taken)))
             self._taken.clear()
-        for buffer in freed if in_halves else ():
-            self._tracker.buffers.set_later_version(buffer, self.setup.policy, self.algorithm.train_step)
-            self.emit(f"weights_ready:{self._tracker.buffers.group_of(buffer)}")
+        if in_halves:
+            for buffer in freed:
+                self._tracker.buffers.set_later_version(buffer, self.setup.policy, self.algorithm.train_step)
+                self.emit(f"weights_ready:{self._tracker.buffers.group_of(buffer)}")
         if not self.setup.releases_early:
             self._release(freed)
         return self.batcher.ready
@@ -213,7 +228,7 @@ class LearnerWorker(Worker):
             raise
         self._may_save = True
 
-    def _update(self, batch: Batch) -> dict[str, float] | None:
+    def _update(self, batch: Batch) -> UpdateStats | None:
         if not all(listener.before_update() for listener in self.listeners):
             return None
         env_steps_before = self.algorithm.env_steps
@@ -223,7 +238,7 @@ class LearnerWorker(Worker):
             listener.after_update(env_steps_before, stats)
         return stats
 
-    def _learn(self, batch: Batch) -> dict[str, float] | None:
+    def _learn(self, batch: Batch) -> UpdateStats | None:
         version_before, began = self.algorithm.train_step, time.thread_time()
         try:
             with self.timed(LEARNING), self._balance.updating(self._seconds_per_step):

@@ -18,6 +18,7 @@ from sf_core.envs.infos import Episode
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.files import MOST_PICKLE_BYTES
+from sf_core.learning.algorithm import UpdateStats
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.cores import RecurrentCore
 from sf_core.models.custom import CustomParts
@@ -91,7 +92,7 @@ class Updated(Report):
     """A learner has learned from a batch."""
 
     env_steps: int
-    stats: dict[str, float]
+    stats: UpdateStats
     policy: int = 0
     buffers: tuple[int, ...] = ()  # that it has taken since its last report, in order
 

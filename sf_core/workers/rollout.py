@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from sf_core.config.sections import ExplorationConfig
+from sf_core.config.sections import NoiseConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.family import EnvContext
 from sf_core.envs.infos import Episode
@@ -51,11 +51,11 @@ class RolloutWorker(Worker):
         deterministic: bool,
         mapping: PolicyMapping,
         pools: Sequence[SharedWeights],
-        exploration: ExplorationConfig,
+        noise: NoiseConfig,
         first_calls: Sequence[CallEnvs | ShapeRewards] = (),  # those of the run that is resumed
     ) -> None:
         super().__init__(event_loop)
-        self._mapping, self._pools, self._exploration = mapping, pools, exploration
+        self._mapping, self._pools, self._noise = mapping, pools, noise
         self._releases: Counter[int] = Counter()  # how many learners are done with each buffer
         self._reseeds = deterministic and len(starts) > 1  # groups share the global generators, in no fixed order
         self._worker, self._balance = worker, balance
@@ -78,7 +78,7 @@ class RolloutWorker(Worker):
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "matchmaking", 1)
             matchmaker = Matchmaker(batch, self._mapping, group, seed, lambda policy: self._pools[policy].versions())
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "actions", 1)
-            noise = ActionNoise(self._spec, self._exploration, seed)
+            noise = ActionNoise(self._spec, self._noise, seed)
             self._groups[group] = RolloutGroup(batch, self._buffers, matchmaker, noise)
         envs = [(group, start) for group, starts in self._starts.items() for start in starts]
         for number, (group, start) in enumerate(envs, 1):

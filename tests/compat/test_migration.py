@@ -1,4 +1,4 @@
-"""Sample Factory's command lines and run folders. benchmarks/migration.py made the runs, with its release 2.1.1."""
+"""Sample Factory's command lines and run folders. The migration benchmark made the runs, with release 2.1.1."""
 
 import json
 import os

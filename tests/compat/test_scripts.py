@@ -13,10 +13,10 @@ from toy_envs import Recall, Steady
 import sf_compat
 from sf_compat import envs, models
 from sf_core import UsageError
-from sf_core.evaluation.players import agent_for_env, find_agent
+from sf_core.evaluation.players import agent_for_env
 from sf_core.models.custom import CustomParts
 from sf_core.settings.loading import load_settings
-from sf_core.storage.checkpoints import open_checkpoint
+from sf_core.storage.checkpoints import find_agent, open_checkpoint
 
 QUICK = ["--serial_mode=True", "--batch_size=64", "--rollout=8", "--train_for_env_steps=512", "--rnn_size=8"]
 

@@ -39,7 +39,7 @@ print("rewards", first.mean_reward, second.mean_reward, sf_core.load_policy(seco
     ("how", "prelude"),
     [
         ("script", "multiprocessing.set_start_method('forkserver')"),
-        ("-c", "multiprocessing.set_start_method('spawn'); sf_core.processes.spawning.HAS_FORK_SERVER = False"),
+        ("-c", "multiprocessing.set_start_method('spawn')"),
     ],
 )
 def test_a_program_needs_no_main_guard_and_may_define_and_register_its_env(how, prelude):

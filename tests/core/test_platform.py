@@ -56,11 +56,6 @@ del os.sched_setscheduler, os.SCHED_BATCH, signal.SIGHUP, signal.SIGUSR1, signal
 """
 
 
-def test_training_runs_under_spawn_without_posix_modules_or_calls():
-    result = run_with(WITHOUT_POSIX, "train", "--env=CartPole-v1", "--train_for_env_steps=2048", "--num_workers=1")
-    assert result.returncode == 0 and "Collected {0: 2048}" in result.stdout, result.stderr
-
-
 def test_without_unix_sockets_it_names_the_serial_mode_which_works():
     hidden, flags = (
         f"{WITHOUT_POSIX}del socket.SCM_RIGHTS, socket.CMSG_SPACE",

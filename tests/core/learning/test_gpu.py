@@ -11,22 +11,22 @@ import torch
 from gymnasium import spaces
 from pretend_cuda import pretending
 from running import RECALL, RUN, checkpoints, run_command, spec_like, train_quickly
-from small_learner import BATCHING, LOSS, MODEL, OPTIMIZER, SPEC, packed, random_batch
+from small_learner import OPTIMIZER, make_learner, packed, random_batch
 from torch import distributed, nn
 from torch.testing import assert_close
 from toy_envs import Steady
 
 import sf_core
 from sf_core.compiling.compiler import EAGER, CudaGraphs
-from sf_core.config.sections import ExplorationConfig
 from sf_core.distributed.ranks import DistributedRanks
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RankLost, UsageError
+from sf_core.learning.algorithm import AlgorithmContext
 from sf_core.learning.batcher import Batcher
 from sf_core.learning.optimizers import Adam
 from sf_core.models import devices
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.ppo.ppo import PPO, PPOConfig
+from sf_core.ppo.ppo import PPO
 from sf_core.processes.machine import Cpus
 from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout import Position
@@ -65,13 +65,13 @@ def test_the_pretend_gpu_sees_every_kind_of_wait_and_a_missing_one(pretend_gpu):
 def doom(**flags):
     config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(spec_like(True)).config
     model = ActorCritic(DOOM, config.model)
-    return config, model, RolloutBuffers(DOOM, model.state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
+    return config, model, RolloutBuffers(DOOM, model.state_size, config.batch.rollout, 32, 1, 1)
 
 
 def test_the_reference_doom_update_takes_few_launches_and_one_wait(pretend_gpu):
     config, model, buffers = doom()
-    learner = PPO(model, PPOConfig(config.batch, config.loss, config.optimizer, 10**6), GPU)
-    batcher, buffers[0].valid[:] = Batcher(buffers, config.batch.trajectories, GPU), True
+    learner = PPO(model, config, AlgorithmContext(GPU))
+    batcher, buffers[0].valid[:] = Batcher(buffers, 32, GPU), True
     for _ in range(2):  # the first also makes Adam's moments
         batcher.add(0)
         pretend_gpu.reset_counts()
@@ -96,25 +96,24 @@ def test_the_reference_doom_pass_takes_few_launches_and_one_wait(pretend_gpu):
 
 
 SETTINGS = {
-    "decaying rate": ({}, {}, {"lr_schedule": "linear_decay"}),
-    "adaptive rate": ({}, {}, {"lr_schedule": "kl_adaptive_minibatch"}),
-    "LSTM, V-trace and LAMB": ({"rnn_type": "lstm"}, {"with_vtrace": True}, {"optimizer": "lamb"}),
-    "attention and exploration": ({"rnn_type": "attention", "attention_window": 3}, {}, {}),
-    "scheduled losses": ({}, {"final_gamma": 0.99, "balance_loss_coeff": 1.0, "balance_env_steps": 1000}, {}),
+    "decaying rate": {"lr_schedule": "linear_decay"},
+    "adaptive rate": {"lr_schedule": "kl_adaptive_minibatch"},
+    "LSTM, V-trace and LAMB": {"rnn_type": "lstm", "with_vtrace": True, "optimizer": "lamb"},
+    "attention and exploration": {
+        "rnn_type": "attention",
+        "attention_window": 3,
+        "entropy_floor": 1.0,
+        "entropy_floor_env_steps": 10**6,
+        "intrinsic_reward": "on",
+    },
+    "scheduled losses": {"final_gamma": 0.99, "balance_loss_coeff": 1.0, "balance_env_steps": 1000},
 }
 
 
 def learner_for(name, device, graph=False):
-    model, loss, optimizer = (
-        dataclasses.replace(*pair[:1], **pair[1]) for pair in zip((MODEL, LOSS, OPTIMIZER), SETTINGS[name], strict=True)
-    )
-    batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2, num_epochs=2)
-    torch.manual_seed(1)
-    optimizer = dataclasses.replace(optimizer, learning_rate=1e-3)
-    config = PPOConfig(batching, loss, optimizer, 400)
-    if "exploration" in name:
-        config = dataclasses.replace(config, exploration=ExplorationConfig(1.0, 10**6, intrinsic_reward="on"))
-    return PPO(ActorCritic(SPEC, model), config, device, compiler=CudaGraphs("cuda_graph_updates") if graph else EAGER)
+    compiler = CudaGraphs("cuda_graph_updates") if graph else EAGER
+    sizes = {"batch_size": 12, "num_batches_per_epoch": 2, "num_epochs": 2, "train_for_env_steps": 1600}
+    return make_learner(device, compiler=compiler, learning_rate=1e-3, **sizes, **SETTINGS[name])
 
 
 def batch_for(learner, seed, truncations):
@@ -138,7 +137,7 @@ def test_updates_replayed_from_a_graph_are_the_cpus(gpu, name):
         if seed == 12:
             for learner in learners:
                 learner.set_hyperparameters({"ppo_clip_ratio": 0.01})
-        plain, graphed = (learner.learn(batch_for(learner, seed, truncations)) for learner in learners)
+        plain, graphed = (learner.learn(batch_for(learner, seed, truncations)).scalars() for learner in learners)
         assert graphed == pytest.approx(plain, rel=0.01, abs=1e-4), seed
     assert_close(*(packed(learner)["model"] for learner in learners), rtol=1e-3, atol=1e-4)
     assert learners[0].train_step == learners[1].train_step == 56

@@ -14,12 +14,13 @@ from running import RUN, checkpoints, curve, train_quickly
 from toy_envs import Steady, Strict
 
 import sf_core
-from sf_core.config.sections import ExplorationConfig, LossConfig, ModelConfig
+from sf_core.config.sections import ModelConfig, NoiseConfig, RewardConfig
 from sf_core.envs.actions import ActionLayout
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.batcher import Batcher
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.ppo.exploration import EpisodeBonus, IntrinsicReward, Novelty, RunBonus, entropy_floor
+from sf_core.ppo.flags import ExplorationConfig
 from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout import ActionNoise, Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
@@ -68,7 +69,7 @@ def test_noise_is_standard_normal_and_correlated_within_an_episode(version, corr
     actor, rows, source = (
         Actor(model, buffers, CPU),
         buffers[0],
-        ActionNoise(spec, ExplorationConfig(0, None, 0.8, 100), 0),
+        ActionNoise(spec, NoiseConfig(0.8, 100), 0),
     )
     actor.version, rows.episode_starts[3] = version, True
     for step in range(4):
@@ -180,13 +181,13 @@ def test_the_weight_falls_as_rewards_are_found(mode, usual, others, ends, weight
     rows.rewards[:] = usual
     rows.rewards.view(-1)[:others], rows.terminated.view(-1)[:ends] = 3.0, True
     intrinsic = intrinsic_reward(mode)
-    bonuses = intrinsic.for_batch(rows, LossConfig(), 0)
+    bonuses = intrinsic.for_batch(rows, RewardConfig(), 0)
     assert intrinsic.weight == pytest.approx(weight) and (bonuses is not None) == (mode == "on")
 
 
 def test_it_begins_a_fifth_of_the_budget_after_the_last_reward_and_ends_with_the_twentieth():
     intrinsic, rewards_at = intrinsic_reward("auto"), {0: 0, 100: 1, 299: 0, 300: 0, 310: 18, 320: 1, 900: 0}
-    is_on = [intrinsic.for_batch(paying(count), LossConfig(), at) is not None for at, count in rewards_at.items()]
+    is_on = [intrinsic.for_batch(paying(count), RewardConfig(), at) is not None for at, count in rewards_at.items()]
     assert is_on == [False, False, False, True, True, False, False]
 
 
@@ -197,16 +198,16 @@ def test_it_hardly_waits_for_the_first_reward_if_every_step_pays(usual, begins):
     )
     rows = dataclasses.replace(rows_for(VECTORS), rewards=torch.full((16, 32), usual))
     rows.terminated[:] = False
-    assert [intrinsic.for_batch(rows, LossConfig(), at) is not None for at in (0, begins - 1, begins)] == [0, 0, 1]
+    assert [intrinsic.for_batch(rows, RewardConfig(), at) is not None for at in (0, begins - 1, begins)] == [0, 0, 1]
 
 
 def test_a_restored_intrinsic_reward_goes_on_as_the_first_does():
     first, restored = intrinsic_reward("auto"), intrinsic_reward("auto", seed=1)
-    first.for_batch(paying(3), LossConfig(), 0)
-    first.for_batch(paying(0), LossConfig(), 200)
+    first.for_batch(paying(3), RewardConfig(), 0)
+    first.for_batch(paying(0), RewardConfig(), 200)
     restored.load_state_dict(first.state_dict())
     (rows := paying(1, seed=1)).episode_starts[1] = True  # a resume begins new episodes
-    expected, actual = (each.for_batch(rows, LossConfig(), 210) for each in (first, restored))
+    expected, actual = (each.for_batch(rows, RewardConfig(), 210) for each in (first, restored))
     assert torch.equal(actual, expected) and expected.any()
 
 

@@ -7,10 +7,10 @@ from torch import tensor
 from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
-from sf_core.config.sections import LossConfig
 from sf_core.envs.actions import ActionPart
 from sf_core.learning.optimizers import kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.models.distributions import ActionDistribution, draw_noise
+from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.loss import (
     ValidSamples,
     clipped_policy_loss,

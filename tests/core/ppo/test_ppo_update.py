@@ -6,26 +6,15 @@ import pytest
 import torch
 from gymnasium import spaces
 from plain_reference import plain_advantages, plain_model
-from small_learner import (
-    BATCHING,
-    FORMAT,
-    LOSS,
-    MODEL,
-    OPTIMIZER,
-    SPEC,
-    STEPS,
-    WIDTH,
-    make_learner,
-    packed,
-    random_batch,
-)
+from small_learner import FORMAT, MODEL, OPTIMIZER, SPEC, STEPS, WIDTH, make_learner, packed, random_batch
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
-from sf_core.config.sections import BatchConfig, LossConfig, ModelConfig, OptimizerConfig
+from sf_core.config.sections import ModelConfig, OptimizerConfig, RewardConfig
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.optimizers import Adam, Lamb
 from sf_core.models.actor_critic import ActorCritic
+from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.minibatch import compute_targets
 
 
@@ -37,7 +26,7 @@ def merged_into_fresh_statistics(samples):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_update_matches_plain_ppo(device, recompute):
-    learner = make_learner(device, batching=dataclasses.replace(BATCHING, recompute_values=recompute))
+    learner = make_learner(device, recompute_values=recompute)
     batch = random_batch()
     rows, weights = batch.trajectories, packed(learner)["model"]
     images = rows.obs["obs"]
@@ -77,7 +66,7 @@ def test_an_update_matches_plain_ppo(device, recompute):
     norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.5)
     optimizer.step()
 
-    stats = learner.learn(batch)
+    stats = learner.learn(batch).scalars()
     assert (stats["loss"], stats["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
     assert stats["explained_variance"] == pytest.approx(explained, abs=1e-3)
     assert_close({name: packed(learner)["model"][name] for name in parameters}, parameters, atol=2e-5, rtol=0)
@@ -88,14 +77,14 @@ def test_an_update_matches_plain_ppo(device, recompute):
 def test_unusable_samples_teach_nothing_and_are_not_counted(reason):
     results = []
     for junk in (0.0, 50.0):
-        learner, batch = make_learner(batching=dataclasses.replace(BATCHING, max_policy_lag=3)), random_batch()
+        learner, batch = make_learner(max_policy_lag=3), random_batch()
         rows = batch.trajectories
         column, value = {"invalid": (rows.valid, False), "stale": (rows.policy_versions, -4)}.get(
             reason, (rows.policy_ids, 1)
         )
         column[:, 0] = value
         rows.rewards[:, 0], rows.action_parameters[:, 0, 0], rows.actions[:, 0] = junk, -junk, junk % 3
-        assert learner.learn(batch)["valids_fraction"] == pytest.approx(5 / 6)
+        assert learner.learn(batch).scalars()["valids_fraction"] == pytest.approx(5 / 6)
         assert learner.env_steps == 4 * STEPS * (WIDTH - 1)
         results.append(packed(learner)["model"])
     assert_close(*results, atol=0, rtol=0)
@@ -113,16 +102,16 @@ def test_policy_lag_is_reported():
     learner, batch = make_learner(), random_batch()
     learner.train_step = 10
     batch.trajectories.policy_versions[:] = torch.tensor([4, 8, 8, 8, 10, 10])
-    stats = learner.learn(batch)
+    stats = learner.learn(batch).scalars()
     assert [stats[f"version_diff_{kind}"] for kind in ("min", "avg", "max")] == [0, 2, 6]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_each_epoch_sees_every_sample_once_in_runs_of_consecutive_steps(shuffle):
-    batching = BatchConfig(
-        STEPS, recurrence=2, batch_size=8, num_batches_per_epoch=3, num_epochs=2, shuffle_minibatches=shuffle
+    learner = make_learner(
+        recurrence=2, batch_size=8, num_batches_per_epoch=3, num_epochs=2, shuffle_minibatches=shuffle
     )
-    learner, batch = make_learner(batching=batching), random_batch()
+    batch = random_batch()
     rows, seen = batch.trajectories, []
     names = 10 * torch.arange(WIDTH) + torch.arange(STEPS + 1)[:, None]
     rows.obs["obs"][:, :, 0, 0, 0], rows.states[:, :, 0] = names, names
@@ -145,10 +134,9 @@ def test_each_epoch_sees_every_sample_once_in_runs_of_consecutive_steps(shuffle)
 @pytest.mark.parametrize("exploration", ["entropy", "symmetric_kl"])
 def test_an_update_stays_on_its_device_and_never_reads_from_it(rnn_type, exploration):
     """Meta tensors hold no data, so reading a value, or mixing in a CPU tensor, raises."""
-    batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2, num_epochs=2)
-    model = dataclasses.replace(MODEL, rnn_type=rnn_type, rnn_num_layers=2, actor_critic_share_weights=False)
-    loss = dataclasses.replace(LOSS, exploration_loss=exploration)
-    learner = make_learner("meta", model, batching, loss)
+    sizes = {"batch_size": 12, "num_batches_per_epoch": 2, "num_epochs": 2}
+    model = {"rnn_type": rnn_type, "rnn_num_layers": 2, "actor_critic_share_weights": False}
+    learner = make_learner("meta", exploration_loss=exploration, **sizes, **model)
     stats = learner.update(random_batch(state_size=learner.model.state_size).to(torch.device("meta")))
     assert {tensor.device.type for tensor in (*stats.values(), *learner.model.buffers())} == {"meta"}
     assert learner.train_step == 4
@@ -164,8 +152,7 @@ def test_acting_stays_on_its_device_and_never_reads_from_it():
 @pytest.mark.cuda
 @pytest.mark.parametrize("schedule", ["constant", "kl_adaptive_minibatch"])
 def test_an_update_never_waits_for_the_gpu(schedule):
-    batching = dataclasses.replace(BATCHING, batch_size=12, num_batches_per_epoch=2)
-    learner = make_learner("cuda", batching=batching, optimizer=dataclasses.replace(OPTIMIZER, lr_schedule=schedule))
+    learner = make_learner("cuda", batch_size=12, num_batches_per_epoch=2, lr_schedule=schedule)
     batch = random_batch().to(torch.device("cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -178,14 +165,15 @@ def test_an_update_never_waits_for_the_gpu(schedule):
 @pytest.mark.parametrize(("schedule", "changes"), [("kl_adaptive_minibatch", 6), ("kl_adaptive_epoch", 2)])
 @pytest.mark.parametrize(("threshold", "factor"), [(1e-9, 1 / 1.5), (1e9, 1.5)])
 def test_an_adaptive_rate_changes_as_often_as_it_says(device, schedule, changes, threshold, factor):
-    batching = dataclasses.replace(BATCHING, batch_size=8, num_batches_per_epoch=3, num_epochs=2)
-    optimizer = OptimizerConfig(learning_rate=1e-4, lr_schedule=schedule, lr_schedule_kl_threshold=threshold)
-    learner = make_learner(device, batching=batching, optimizer=optimizer)
-    assert learner.learn(random_batch())["lr"] == pytest.approx(1e-4 * factor**changes)
+    sizes = {"batch_size": 8, "num_batches_per_epoch": 3, "num_epochs": 2}
+    learner = make_learner(
+        device, learning_rate=1e-4, lr_schedule=schedule, lr_schedule_kl_threshold=threshold, **sizes
+    )
+    assert learner.learn(random_batch()).scalars()["lr"] == pytest.approx(1e-4 * factor**changes)
 
 
 def test_the_optimiser_steps_by_the_adapted_rate(device):
-    learner = make_learner(device, optimizer=OptimizerConfig(lr_schedule="kl_adaptive_epoch", adam_eps=1e-12))
+    learner = make_learner(device, lr_schedule="kl_adaptive_epoch", adam_eps=1e-12)
     learner.set_lr(0.004)
     before = packed(learner)["model"]["critic_linear.bias"]
     learner.learn(random_batch())
@@ -195,8 +183,8 @@ def test_the_optimiser_steps_by_the_adapted_rate(device):
 
 def test_advantages_below_the_floor_teach_in_proportion_to_their_size():
     def policy_loss(floor):
-        learner = make_learner(loss=dataclasses.replace(LOSS, advantage_floor=floor))
-        return learner.learn(random_batch())["policy_loss"]
+        learner = make_learner(advantage_floor=floor)
+        return learner.learn(random_batch()).scalars()["policy_loss"]
 
     assert policy_loss(0.03) == policy_loss(1e-7) != 0
     assert policy_loss(100.0) == pytest.approx(10 * policy_loss(1000.0), rel=1e-4)
@@ -204,10 +192,10 @@ def test_advantages_below_the_floor_teach_in_proportion_to_their_size():
 
 def test_scheduled_losses_follow_the_frames_learned_from():
     def stats_halfway(**changes):
-        learner = make_learner(loss=dataclasses.replace(LOSS, **changes))
+        learner = make_learner(**changes)
         learner.env_steps = 500_000
         learner.model.initialize()  # to a policy that is close to uniform
-        return learner.learn(random_batch())
+        return learner.learn(random_batch()).scalars()
 
     assert stats_halfway(gamma=0.5, final_gamma=1 - 1 / 18) == pytest.approx(stats_halfway(gamma=0.9))
     assert stats_halfway(balance_loss_coeff=1.0, balance_env_steps=500_000)["balance_loss"] == 0
@@ -249,7 +237,9 @@ def test_vtrace_weighs_each_error_by_how_much_likelier_its_action_has_become():
     logits, values = plain_model(weights, MODEL, rows.obs["obs"][:-1], rows.states[0], rows.episode_starts[:-1])
     now, then = (Categorical(logits=each).log_prob(rows.actions[..., 0]) for each in (logits, rows.action_parameters))
     errors = (now - then).exp().clamp(max=1.1) * (rows.rewards - values)
-    targets = compute_targets(model, batch, LossConfig(gamma=0, with_vtrace=True, vtrace_rho=1.1), True, None)
+    targets = compute_targets(
+        model, batch, LossConfig(with_vtrace=True, vtrace_rho=1.1), RewardConfig(gamma=0), True, None
+    )
     assert_close((targets.advantages, targets.returns), (errors, values + errors))
 
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -52,12 +53,14 @@ def test_trajectories_that_would_not_fit_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(("limit", "free"), [("max", 3 << 20), ("1000", 1000)])
-def test_free_memory_heeds_the_container(tmp_path, limit, free):
-    files = {"own": "0::/a/b\n", "a/memory.max": limit, "info": "MemAvailable:   2048 kB\nSwapFree:  1024 kB\n"}
+def test_free_memory_heeds_the_container(tmp_path, monkeypatch, limit, free):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2 << 20))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=1 << 20))
+    files = {"own": "0::/a/b\n", "a/memory.max": limit}
     (tmp_path / "a").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert machine.free_memory(tmp_path, tmp_path / "own", tmp_path / "info") == free
+    assert machine.free_memory(tmp_path, tmp_path / "own") == free
 
 
 def test_a_low_limit_on_open_files_is_raised_or_refused_with_a_number_that_suffices():

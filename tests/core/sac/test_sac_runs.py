@@ -34,7 +34,6 @@ from toy_games import Relay
 
 import sf_core
 from sf_core.envs.spec import EnvSpec
-from sf_core.sac import plan
 from sf_core.settings.loading import load_settings
 
 BUFFER = RUN / "checkpoint_p0" / "replay_buffer.npy"
@@ -244,7 +243,7 @@ def test_a_search_tunes_its_own_flags():
     ],
 )
 def test_what_it_cannot_do_is_refused_in_one_line_before_a_folder_is_made(env, flags, message, monkeypatch):
-    monkeypatch.setattr(plan, "free_memory", lambda: 100 << 20)
+    monkeypatch.setattr("sf_core.sac.sac.free_memory", lambda: 100 << 20)
     with pytest.raises(sf_core.UsageError, match=message) as refusal:
         train(env, 10**9, **flags)
     assert "\n" not in str(refusal.value) and not RUN.exists()

@@ -4,21 +4,22 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from running import config_with
 from torch import distributions
 
 from sf_core.compiling.compiler import EAGER
 from sf_core.compiling.xla import Xla
-from sf_core.config.algorithms import SacConfig
-from sf_core.config.sections import LossConfig, ModelConfig, OptimizerConfig
+from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionPart
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError
+from sf_core.learning.algorithm import AlgorithmContext
 from sf_core.learning.replay_buffer import FILE_NAME, ReplayBuffer, transition_dtype, transitions_of_demonstration
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.distributions import ActionDistribution
 from sf_core.models.normalizers import Normalizer
-from sf_core.sac.sac import SAC, Minibatches, SACConfig
+from sf_core.sac.sac import SAC, Minibatches
 
 PLAIN = EnvSpec(spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2, 3)))
 NESTED = EnvSpec(
@@ -38,12 +39,11 @@ def episode(spec, steps, seed=0, terminated=True, final=True):
 
 def make_sac(compiler=EAGER, spec=PLAIN, device="cpu", batch_size=16, critics=(20, 33), max_grad_norm=0.0, **model):
     torch.manual_seed(1)
-    optimizer = OptimizerConfig(learning_rate=0.01, adam_eps=1e-3, max_grad_norm=max_grad_norm)
-    config = SACConfig(SacConfig(critic_mlp_layers=critics), LossConfig(gamma=0.9), optimizer, batch_size, 1000)
+    optimizer = {"learning_rate": 0.01, "adam_eps": 1e-3, "max_grad_norm": max_grad_norm}
+    config = config_with(critic_mlp_layers=critics, gamma=0.9, batch_size=batch_size, **optimizer)
     actor = ActorCritic(spec, ModelConfig(**{"encoder_mlp_layers": (9, 17), "adaptive_stddev": True} | model))
-    return SAC(
-        actor, config, torch.device(device), 0, [episode(spec, 10, seed) for seed in range(4)], compiler=compiler
-    )
+    demonstrations = [episode(spec, 10, seed) for seed in range(4)]
+    return SAC(actor, config, AlgorithmContext(torch.device(device), demonstrations=demonstrations, compiler=compiler))
 
 
 def weights_of(sac):
@@ -197,7 +197,10 @@ def test_a_demonstration_gives_only_steps_whose_outcome_is_known(terminated, fin
     steps = transitions_of_demonstration(recorded, PLAIN)
     assert steps["terminated"].tolist() == [0] * (kept - 1) + [terminated]
     assert np.array_equal(steps["next_obs"][: 3 + final], recorded.obs["obs"][1:])
-    assert np.array_equal(steps["action"], np.tanh(recorded.actions[:kept]))
+    (sac := make_sac()).buffer = ReplayBuffer(transition_dtype(PLAIN), kept)
+    sac._remember(steps)
+    stored = sac.buffer.stretches(np.arange(kept), 1).first["action"]
+    np.testing.assert_allclose(stored, np.tanh(recorded.actions[:kept]), rtol=1e-6)
 
 
 def test_steps_that_come_one_at_a_time_are_standardised():

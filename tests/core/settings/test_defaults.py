@@ -1,28 +1,35 @@
-"""Which runs get the default recipe, and that it never refuses flags which the basic one takes."""
+"""Which runs get the default recipe, and that it reads values and never which flags were typed."""
 
 import dataclasses
 import json
-import random
 import shutil
 
 import pytest
 from gymnasium import spaces
 from running import RUN, spec_like, train_quickly
 
-from sf_core.config.sections import ExplorationConfig, LossConfig, OptimizerConfig
+from sf_core.config.sections import NoiseConfig, OptimizerConfig, RewardConfig
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import UsageError
 from sf_core.models.custom import CustomParts
-from sf_core.processes.machine import Cpus
+from sf_core.ppo.flags import ExplorationConfig, LossConfig, UpdateConfig, samples_per_batch
 from sf_core.settings.loading import load_settings
-from sf_core.training.layout import plan_layout
+from sf_core.settings.resolve import Layer
 from sf_examples.custom_encoder import LayerNormEncoder
 
 VECTOR, IMAGE = spec_like(False), spec_like(True)
 
 
-def config_for(spec, custom=None, **typed):
-    return load_settings({"env": "CartPole-v1"} | typed).for_env(spec, custom).config
+def config_for(spec, custom=None, num_envs=1, **typed):
+    return load_settings({"env": "CartPole-v1"} | typed).for_env(spec, custom, num_envs).config
+
+
+def sizes_of(config):
+    return config.batch.rollout, samples_per_batch(config), config.section(UpdateConfig).num_epochs
+
+
+def has_basic_learning(config):
+    sections = config.section(LossConfig), config.section(ExplorationConfig), config.rewards, config.noise
+    return sections == (LossConfig(), ExplorationConfig(), RewardConfig(), NoiseConfig())
 
 
 @pytest.mark.parametrize(
@@ -34,18 +41,20 @@ def config_for(spec, custom=None, **typed):
         (EnvSpec(spaces.Discrete(500), spaces.Discrete(2)), {}, (128, 2048, 4, "gru")),
         (VECTOR, {"use_rnn": True}, (32, 2048, 4, "attention")),
         (VECTOR, {"use_rnn": True, "attention_window": 8}, (32, 2048, 4, "attention")),
-        (VECTOR, {"use_rnn": True, "rnn_size": 8}, (32, 2048, 4, "gru")),
+        (VECTOR, {"use_rnn": True, "rnn_size": 8}, (32, 2048, 4, "attention")),
+        (VECTOR, {"use_rnn": True, "rnn_type": "gru"}, (32, 2048, 4, "gru")),
+        (VECTOR, {"use_rnn": True, "rollout": 64, "attention_window": 64}, (64, 2048, 4, "attention")),
         (VECTOR, {"use_rnn": True, "rollout": 64}, (64, 2048, 4, "gru")),
-        (VECTOR, {"async_rl": False, "num_envs_per_worker": 32}, (32, 1024, 10, "gru")),
+        (VECTOR, {"num_envs": 18}, (128, 2048, 10, "gru")),
         (spec_like(False, 64), {}, (128, 64 * 128, 10, "gru")),
         (spec_like(False, 1000), {}, (32, 1000 * 32, 10, "gru")),
         (IMAGE, {"use_rnn": True}, (32, 1024, 2, "gru")),
     ],
 )
-def test_the_recipe_follows_the_spaces_and_the_typed_flags(spec, typed, expected):
+def test_the_recipe_follows_the_spaces_and_the_other_flags(spec, typed, expected):
     config = config_for(spec, **typed)
-    assert (config.batch.rollout, config.batch.samples, config.batch.num_epochs, config.model.rnn_type) == expected
-    assert config.exploration.intrinsic_reward == "auto"
+    assert (*sizes_of(config), config.model.rnn_type) == expected
+    assert config.section(ExplorationConfig).intrinsic_reward == "auto"
 
 
 @pytest.mark.parametrize(
@@ -61,13 +70,13 @@ def test_a_small_mlp_takes_smaller_steps_from_more_samples_in_a_longer_run(budge
 
 def test_a_model_of_the_users_own_gets_only_the_exploration():
     config = config_for(VECTOR, CustomParts(encoder=LayerNormEncoder))
-    assert config.optimizer == OptimizerConfig() and config.exploration.entropy_floor > 0
+    assert config.optimizer == OptimizerConfig() and config.section(ExplorationConfig).entropy_floor > 0
 
 
 def test_the_basic_preset_is_the_released_recipe():
     config = config_for(VECTOR, preset="basic", use_rnn=True)
-    assert (config.loss, config.optimizer, config.exploration) == (LossConfig(), OptimizerConfig(), ExplorationConfig())
-    assert (config.batch.rollout, config.batch.samples, config.batch.num_epochs) == (32, 1024, 4)
+    assert has_basic_learning(config) and config.optimizer == OptimizerConfig()
+    assert sizes_of(config) == (32, 1024, 4)
     assert (config.model.rnn_type, config.model.rnn_size, config.model.nonlinearity) == ("gru", 512, "tanh")
 
 
@@ -84,7 +93,7 @@ def test_the_basic_preset_is_the_released_recipe():
 )
 def test_tuned_families_and_presets_get_none_of_it(spec, typed):
     settings = load_settings(typed)
-    expected = config_for(spec, preset="basic").flat() | settings.defaults
+    expected = config_for(spec, preset="basic").flat() | settings.resolved.layers[Layer.RECIPE]
     actual = settings.for_env(spec).config.flat()
     changed = {name for name in expected.keys() & actual.keys() if actual[name] != expected[name]}
     assert changed <= {"preset", "recurrence"}
@@ -95,7 +104,7 @@ def test_a_stored_run_gets_none_of_it_even_for_the_keys_that_it_lacks():
     (RUN / "config.json").write_text(json.dumps({"env": "CartPole-v1", "use_rnn": True, "versions": {}}))
     config = config_for(dataclasses.replace(VECTOR, likely_grid_keys=("obs",)))
     assert (config.model.rnn_type, config.model.grid_keys, config.batch.rollout) == ("gru", (), 32)
-    assert (config.loss, config.exploration) == (LossConfig(), ExplorationConfig())
+    assert has_basic_learning(config)
 
 
 @pytest.mark.parametrize("flags", [{}, {"use_rnn": True}])
@@ -110,32 +119,3 @@ def test_a_checkpoint_without_its_config_gets_the_model_that_it_was_trained_with
         model = config_for(VECTOR, **flags, **source).model
         assert (model.nonlinearity, model.rnn_type) == (trained.nonlinearity, trained.rnn_type)
         assert (model.nonlinearity, model.rnn_type) != ("tanh", "gru") or preset
-
-
-def test_flags_that_fit_the_basic_recipe_fit_the_default_one():
-    rng, fitting = random.Random(0), 0
-    choices = {
-        "rollout": [4, 24, 32, 256],
-        "recurrence": [2, 16],
-        "batch_size": [8, 96, 160, 1024],
-        "num_batches_per_epoch": [1, 3, 5],
-        "num_workers": [1, 2, 3, 8],
-        "num_envs_per_worker": [1, 2, 4, 32],
-        "worker_num_splits": [1, 2],
-        "async_rl": [False],
-        "use_rnn": [True],
-    }
-
-    def plan(spec, **typed):
-        config = config_for(spec, **typed)
-        return plan_layout(config.layout, config.batch, Cpus(tuple(range(6)), 6), False, False, spec.num_agents)
-
-    for _ in range(400):
-        typed = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.35}
-        spec = spec_like(False, rng.choice([1, 1, 1, 4, 20, 36, 100]))
-        try:
-            plan(spec, preset="basic", **typed)
-        except UsageError:
-            continue
-        fitting += plan(spec, **typed).num_workers > 0
-    assert fitting > 200

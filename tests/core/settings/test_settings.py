@@ -7,9 +7,10 @@ from running import RUN, spec_like
 
 import sf_core
 from sf_core.config.flags import flags_of
-from sf_core.config.sections import TRAINING_SECTIONS
 from sf_core.envs.gymnasium_envs import GymnasiumOptions
 from sf_core.errors import UsageError
+from sf_core.ppo.flags import samples_per_batch
+from sf_core.settings.algorithms import TRAINING_SECTIONS
 from sf_core.settings.loading import load_settings
 from sf_core.settings.sharing import shared_settings
 from sf_envs.doom import FAMILY
@@ -77,13 +78,13 @@ def test_a_key_that_a_saved_config_lacks_keeps_the_behaviour_from_before_it():
     fresh = load_settings({"env": "mujoco_ant"}).config
     save_config(env="mujoco_ant")
     old = load_settings({}).config
-    assert [(each.model.rescale_actions, each.batch.recompute_values) for each in (fresh, old)] == [(1, 1), (0, 0)]
+    assert [(each.model.rescale_actions, each.flat()["recompute_values"]) for each in (fresh, old)] == [(1, 1), (0, 0)]
 
 
 def test_defaults_follow_the_env_but_lose_to_its_family_and_to_typed_flags():
     def chosen(typed, has_images, slots):
         config = load_settings(typed).for_env(spec_like(has_images, slots)).config
-        return config.model.nonlinearity, config.batch.samples
+        return config.model.nonlinearity, samples_per_batch(config)
 
     assert chosen({"env": "CartPole-v1"}, False, 1) == ("relu", 2048)
     assert chosen({"env": "CartPole-v1"}, True, 1000) == ("elu", 32 * 1000)
@@ -140,7 +141,7 @@ def test_recurrence_keeps_following_the_rollout():
     ],
 )
 def test_values_are_read_as_people_type_them(name, text, value):
-    assert flags_of(*TRAINING_SECTIONS.values(), GymnasiumOptions)[name].parse(text) == value
+    assert flags_of(*TRAINING_SECTIONS, GymnasiumOptions)[name].parse(text) == value
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ def test_help_is_brief_and_a_word_finds_a_topic_or_a_flag(capsys):
     assert len(brief) == 27 and {"env", "env_kwargs", "learning_rate"} <= brief and "adam_eps" not in brief
     assert flags_in_help(capsys, "--env=CartPole-v1", "-h") == brief
     assert flags_in_help(capsys, "--help", "ADAM") == {"adam_beta1", "adam_beta2", "adam_eps"}
-    assert {"gamma", "value_loss_coeff"} <= flags_in_help(capsys, "--help=loss")
+    assert {"gae_lambda", "value_loss_coeff"} <= flags_in_help(capsys, "--help=loss")
     assert sf_core.main(["train", "--help", "nothing"]) == 2
     assert "The topics are: Run folder; Run;" in capsys.readouterr().err
 
@@ -229,7 +230,7 @@ def test_help_lists_every_flag_with_dooms_defaults(capsys):
     with pytest.raises(SystemExit, match="0"):
         sf_core.main(["train", "--help-all"])
     text = " ".join(capsys.readouterr().out.split())
-    flags = flags_of(*TRAINING_SECTIONS.values(), FAMILY.options)
+    flags = flags_of(*TRAINING_SECTIONS, FAMILY.options)
     assert all(f"--{name} " in text for name in flags)
     assert set(FAMILY.defaults) <= set(flags)
     assert "Doom: 4000000;" in text

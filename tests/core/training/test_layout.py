@@ -2,25 +2,38 @@ import itertools
 import math
 
 import pytest
-from running import spec_like
+from running import config_with, spec_like
 
-from sf_core.config.sections import BatchConfig, LayoutConfig
+from sf_core.config.sections import LayoutConfig
 from sf_core.models.devices import usable_gpus
+from sf_core.ppo.ppo import PPO
 from sf_core.processes.machine import Cpus, cgroup_quota
 from sf_core.settings.loading import load_settings
-from sf_core.training.layout import gpus_of_rank, place, plan_layout
+from sf_core.training.layout import count_buffers, gpus_of_rank, place, plan_layout
 
 
-def plan(cpus, on_gpu=False, batch=None, **flags):
+def plan(cpus, on_gpu=False, trajectories=32, **flags):
     cpus = Cpus(tuple(range(cpus)), cpus) if isinstance(cpus, int) else cpus
-    return plan_layout(LayoutConfig(**flags), batch or BatchConfig(), cpus, on_gpu, has_images=True)
+    return plan_layout(LayoutConfig(**flags), trajectories, cpus, on_gpu=on_gpu, has_images=True)
+
+
+def trajectories_in_flight(layout, trajectories=32, **flags):
+    sizes = {"num_agents": layout.num_envs, "agents_per_group": layout.envs_per_group}
+    return layout.num_envs * count_buffers(config_with(**flags), trajectories=trajectories, mixed=False, **sizes)
 
 
 def plan_doom(cpus, gpus, **flags):
     """With no flags but these, on a machine that is described by two numbers."""
     config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(spec_like(True)).config
     usable = usable_gpus(config.layout.device, gpus)
-    layout = plan_layout(config.layout, config.batch, Cpus(tuple(range(cpus)), cpus), bool(usable), True)
+    layout = plan_layout(
+        config.layout,
+        PPO.trajectories_per_batch(config, 1),
+        Cpus(tuple(range(cpus)), cpus),
+        on_gpu=bool(usable),
+        has_images=True,
+        deterministic=bool(config.layout.deterministic),
+    )
     return layout, *([device.index for device in role] for role in place(usable, 1, layout.inference_workers))
 
 
@@ -79,14 +92,16 @@ def test_defaults_fit_any_machine(cpus, on_gpu, async_rl):
     pinned = [cpu for share in layout.worker_cpus for cpu in share]
     assert len(set(pinned)) == len(pinned) and set(pinned) <= set(allowed) and all(layout.worker_cpus)
     assert max(layout.num_workers, layout.learner_threads) <= cpus
-    in_flight = layout.buffers_per_group * layout.num_workers * layout.num_envs_per_worker
+    in_flight = trajectories_in_flight(layout, async_rl=async_rl)
     assert in_flight >= 64 if async_rl else in_flight == 32
 
 
 @pytest.mark.parametrize(("slots", "envs"), [(4, 8), (32, 1), (1000, 1)])
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_vector_envs_are_not_multiplied_beyond_a_batch(slots, envs, on_gpu):
-    layout = plan_layout(LayoutConfig(), BatchConfig(), Cpus(tuple(range(64)), 64), on_gpu, False, slots)
+    layout = plan_layout(
+        LayoutConfig(), 32, Cpus(tuple(range(64)), 64), on_gpu=on_gpu, has_images=False, agents_per_env=slots
+    )
     assert layout.num_workers * layout.num_envs_per_worker == envs
 
 
@@ -96,10 +111,9 @@ def test_extra_workers_go_round_robin():
 
 @pytest.mark.parametrize("envs", [1, 3, 5, 8, 11, 50])
 def test_the_smallest_backlog_can_always_fill_a_batch(envs):
-    batch = BatchConfig(rollout=4, batch_size=8)
-    layout = plan(2, batch=batch, num_workers=1, num_envs_per_worker=envs, num_batches_to_accumulate=1)
+    layout = plan(2, trajectories=8, num_workers=1, num_envs_per_worker=envs)
     most_already_taken = max(8 * batches % envs for batches in range(envs))
-    assert layout.buffers_per_group * envs - most_already_taken >= 8
+    assert trajectories_in_flight(layout, 8, num_batches_to_accumulate=1) - most_already_taken >= 8
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,12 @@ from toy_envs import Strict
 
 import sf_core
 from sf_core.config.flags import build_section
-from sf_core.config.sections import BatchConfig, training_flags
+from sf_core.config.sections import BatchConfig
+from sf_core.ppo.flags import PPO_SPEC
+from sf_core.settings.algorithms import training_flags
 from sf_core.storage.summaries import Point
 from sf_core.tuning.stages import seconds_of
-from sf_core.tuning.study import PPO_SPACE, parse_space
+from sf_core.tuning.study import parse_space
 
 SEARCH = Path("train_dir/search")
 
@@ -302,7 +304,7 @@ def test_only_the_values_that_trials_use_must_be_valid():
 
 def test_every_built_in_setting_is_valid_and_given_flags_are_left_alone():
     space = parse_space(None, training_flags(), {"gamma": 0.5})
-    assert space.keys() == PPO_SPACE.keys() - {"gamma"} and space["learning_rate"].is_logarithmic
+    assert space.keys() == PPO_SPEC.search_space.keys() - {"gamma"} and space["learning_rate"].is_logarithmic
     for rollout, size in itertools.product(space["rollout"].values, space["batch_size"].values):
         assert build_section(BatchConfig, {"rollout": rollout, "recurrence": rollout, "batch_size": size}).trajectories
 
