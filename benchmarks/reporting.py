@@ -44,7 +44,7 @@ def train_afresh(run_dir: Path, env: str, steps: int, seed: int, *flags: str) ->
 
 def script_result(python: str, script: str, *arguments: object) -> dict[str, float]:
     """Run a script of this folder with a tool's own Python, and return the JSON on its last line."""
-    output = subprocess.check_output([python, Path(__file__).with_name(script), *map(str, arguments)], text=True)
+    output = subprocess.check_output([python, ROOT / "benchmarks" / "peers" / script, *map(str, arguments)], text=True)
     return json.loads(output.splitlines()[-1])
 
 

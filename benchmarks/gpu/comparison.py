@@ -13,13 +13,16 @@ from torch import Tensor
 
 from sf_core.compiling.compiler import EAGER, WARM_UP_CALLS, CudaGraphs
 from sf_core.config.command_line import parse_flags
-from sf_core.config.sections import TRAINING_SECTIONS, Config
+from sf_core.config.sections import Config
 from sf_core.envs.spec import EnvSpec
+from sf_core.learning.algorithm import AlgorithmContext
 from sf_core.learning.batcher import Batch, Batcher
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_device
-from sf_core.ppo.ppo import PPO, PPOConfig
+from sf_core.ppo.flags import samples_per_batch
+from sf_core.ppo.ppo import PPO
 from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.settings.algorithms import TRAINING_SECTIONS
 from sf_core.settings.loading import load_settings
 from sf_envs.doom import DoomOptions
 
@@ -28,7 +31,8 @@ SMALL_BATCH = {"batch_size": 64, "num_batches_per_epoch": 2}  # the CPU has to d
 
 
 def random_batch(spec: EnvSpec, config: Config, state_size: int, seed: int) -> Batch:
-    buffers = RolloutBuffers(spec, state_size, config.batch.rollout, config.batch.trajectories, 1, 1)
+    trajectories = samples_per_batch(config) // config.batch.rollout
+    buffers = RolloutBuffers(spec, state_size, config.batch.rollout, trajectories, 1, 1)
     rows, random = buffers[0], np.random.default_rng(seed)
     for images in (rows.obs["obs"], buffers.final_obs(0)["obs"]):
         images[:] = random.integers(256, size=images.shape, dtype=np.uint8)
@@ -37,7 +41,7 @@ def random_batch(spec: EnvSpec, config: Config, state_size: int, seed: int) -> B
     rows.actions[:] = random.integers(spec.actions.parameters, size=rows.actions.shape)
     rows.valid[:], rows.terminated[1, 0], rows.truncated[2, -1] = True, True, True
     rows.episode_starts[1:] = rows.terminated | rows.truncated
-    batcher = Batcher(buffers, config.batch.trajectories, CPU)
+    batcher = Batcher(buffers, trajectories, CPU)
     batcher.add(0)
     return batcher.take()[0]
 
@@ -61,16 +65,17 @@ def results(what: str, config: Config, device: torch.device, precision: torch.dt
         return [policy.parameters, values, state, *(parameter.grad for parameter in model.parameters())]
 
     before, updates = [parameter.detach().clone() for parameter in model.parameters()], WARM_UP_CALLS + 3
-    budget = 2 * updates * config.batch.samples  # short, so that a rate which a graph had fixed would show
+    # The budget is short, so that a rate which a graph had fixed would show.
+    config = config.with_values({"train_for_env_steps": 2 * updates * samples_per_batch(config)})
     compiler = CudaGraphs("cuda_graph_updates") if config.cuda.cuda_graph_updates and device.type == "cuda" else EAGER
-    learner = PPO(model, PPOConfig(config.batch, config.loss, config.optimizer, budget), device, compiler=compiler)
+    learner = PPO(model, config, AlgorithmContext(device, compiler=compiler))
     for seed in range(updates):
         learner.learn(random_batch(spec, config, model.state_size, seed))
     return [after - first for after, first in zip(model.parameters(), before, strict=True)]
 
 
 def main(what: str, *arguments: str) -> None:
-    typed = parse_flags(arguments, "comparison", __doc__, [*TRAINING_SECTIONS.values(), DoomOptions], {})
+    typed = parse_flags(arguments, "comparison", __doc__, [*TRAINING_SECTIONS, DoomOptions], {})
     flags = SMALL_BATCH | typed | {"env": "doom_health_gathering_supreme", "restart_behavior": "restart"}
     settings = load_settings(flags)
     config = settings.for_env(doom_spec(settings.config)).config

@@ -1,6 +1,6 @@
 """Score SAC after few steps, time it on Pendulum against two peers, and write the results into the manual.
 
-    python benchmarks/sac.py --baselines PYTHON
+    python -m benchmarks sac --baselines PYTHON
 
 PYTHON is that of a virtual environment with stable-baselines3, sbx-rl and mujoco. Keep the machine otherwise idle. Each
 result is kept in --train_dir, so the script can be stopped and started again, or run on a few --only rows at a time.
@@ -14,7 +14,9 @@ from pathlib import Path
 from statistics import median
 
 import gymnasium as gym
-from reporting import (
+
+import sf_core
+from benchmarks.reporting import (
     NOT_RUN,
     ROOT,
     describe_machine,
@@ -25,8 +27,6 @@ from reporting import (
     update_table,
     write_section,
 )
-
-import sf_core
 
 # Steps, and the published score after as many: RL Zoo's SAC (at twice the steps), then CrossQ. CrossQ's are the
 # medians of ten seeds on the -v4 envs, in results/baseline/crossq.csv of DAVIAN-Robotics/SimbaV2.

@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3 or SBX on a workload, given as JSON. `speed.py` runs this in their virtual environments.
+"""Train Stable-Baselines3 or SBX on a workload, given as JSON. It runs in their virtual environments.
 
 They step our own envs. They are spared the running statistics of images and of returns, and on Doom Stable-Baselines3
 has an LSTM where the others have a GRU, because it offers nothing else. Nothing is imported that the work does not

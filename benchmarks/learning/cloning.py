@@ -1,6 +1,6 @@
 """Train an agent, clone it, and train on from the clone. Write the three scores into the manual.
 
-    python benchmarks/cloning.py
+    python -m benchmarks cloning
 
 Each result is kept in --train_dir, so the script can be stopped and started again, or run on one of its --envs.
 """
@@ -10,9 +10,8 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from reporting import NOT_RUN, ROOT, kept_results, remembered, run_command, update_table
-
 import sf_core
+from benchmarks.reporting import NOT_RUN, ROOT, kept_results, remembered, run_command, update_table
 
 
 class Task(NamedTuple):

@@ -1,6 +1,6 @@
 """Search for 15 minutes on each of two envs, and compare the result with poor settings and with the defaults.
 
-    python benchmarks/search.py
+    python -m benchmarks search
 
 Each env has a CPU of its own. It needs the search extra and gymnasium[box2d], and resumes if it is stopped.
 """
@@ -12,9 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
-from reporting import ROOT, describe_machine, table, with_standard_error, write_section
-
 import sf_core
+from benchmarks.reporting import ROOT, describe_machine, table, with_standard_error, write_section
 from sf_core.processes.machine import Cpus
 
 FRAMES = {"Pendulum-v1": 50_000, "LunarLander-v3": 150_000}

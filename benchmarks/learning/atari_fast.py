@@ -1,6 +1,6 @@
 """Time --preset=fast on Pong from launch to a reward of 18, and train Breakout with it for up to 20 minutes.
 
-    python benchmarks/atari_fast.py
+    python -m benchmarks atari_fast
 
 It takes about 20 minutes. Keep the machine otherwise idle.
 """
@@ -9,8 +9,17 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from fast_runs import FAST_PRESET, RECIPES, draw_against_time, rewards, score, shown, train, when_reached
-from reporting import describe_machine, table, write_section
+from benchmarks.learning.fast_runs import (
+    FAST_PRESET,
+    RECIPES,
+    draw_against_time,
+    rewards,
+    score,
+    shown,
+    train,
+    when_reached,
+)
+from benchmarks.reporting import describe_machine, table, write_section
 
 GOOD, GAMES, SEED, MOST_SECONDS = 18, 20, 1, 1200
 

@@ -1,6 +1,6 @@
 """Train the default Atari agent on Pong until it wins by 19, score it, and write the result into the docs.
 
-    python benchmarks/pong_score.py
+    python -m benchmarks pong_score
 
 It can be stopped and run again.
 """
@@ -9,9 +9,8 @@ import argparse
 from pathlib import Path
 from statistics import fmean, stdev
 
-from reporting import ROOT, draw_curves, evaluate, reward_curve, write_section
-
 import sf_core
+from benchmarks.reporting import ROOT, draw_curves, evaluate, reward_curve, write_section
 
 STOP_AT = 19
 GAMES = 30

@@ -5,10 +5,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from contenders import Run, run
-from reporting import draw_curves, evaluate, with_standard_error
-from workloads import OURS, Flags
-
+from benchmarks.peers.contenders import Run, run
+from benchmarks.peers.workloads import OURS, Flags
+from benchmarks.reporting import draw_curves, evaluate, with_standard_error
 from sf_core.storage.summaries import Point
 
 FAST_PRESET, THE_DEFAULTS = "`--preset=fast`", "The defaults"

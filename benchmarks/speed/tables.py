@@ -1,12 +1,13 @@
-"""The tables and the picture of `speed.py`'s results."""
+"""The tables and the picture of `against_peers.py`'s results."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from statistics import median
 
 from matplotlib.figure import Figure
-from reporting import PICTURES, describe_machine, table
-from workloads import LAUNCH_TO_EXIT, OURS, SAMPLE_FACTORY, Workload
+
+from benchmarks.peers.workloads import LAUNCH_TO_EXIT, OURS, SAMPLE_FACTORY, Workload
+from benchmarks.reporting import PICTURES, describe_machine, table
 
 LEAST_SHOWN = 5  # percent of a process's time
 

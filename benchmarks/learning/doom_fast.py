@@ -1,6 +1,6 @@
 """Time --preset=fast from launch to a good Doom agent, show it on other scenarios, and give Sample Factory the recipe.
 
-    python benchmarks/doom_fast.py
+    python -m benchmarks doom_fast
 
 It takes about an hour. Keep the machine otherwise idle.
 """
@@ -12,12 +12,20 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from contenders import run
-from fast_runs import FAST_PRESET, RECIPES, draw_against_time, rewards, score, shown, train, when_reached
-from reporting import describe_machine, draw_curves, table, write_section
-from speed import time_once
-from workloads import OURS, SAMPLE_FACTORY, Flags, workloads
-
+from benchmarks.learning.fast_runs import (
+    FAST_PRESET,
+    RECIPES,
+    draw_against_time,
+    rewards,
+    score,
+    shown,
+    train,
+    when_reached,
+)
+from benchmarks.peers.contenders import run
+from benchmarks.peers.workloads import OURS, SAMPLE_FACTORY, Flags, workloads
+from benchmarks.reporting import describe_machine, draw_curves, table, write_section
+from benchmarks.speed.against_peers import time_once
 from sf_core.processes.machine import Cpus
 from sf_envs.doom.settings import DEFAULTS, FAST
 

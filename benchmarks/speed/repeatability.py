@@ -1,6 +1,6 @@
 """Time the default commands with a seed, which makes them repeat, and with --deterministic=False.
 
-    python benchmarks/repeatability.py
+    python -m benchmarks repeatability
 
 It takes about five minutes. Keep the machine otherwise idle.
 """
@@ -9,9 +9,8 @@ import hashlib
 import tempfile
 from statistics import median
 
-from reporting import describe_machine, table, write_section
-
 import sf_core
+from benchmarks.reporting import describe_machine, table, write_section
 from sf_core.storage.checkpoints import read_checkpoint
 
 ROUNDS = 5

@@ -1,6 +1,6 @@
 """Time whole runs compiled and eagerly, in turn, and write the results up.
 
-    python benchmarks/compiling.py
+    python -m benchmarks compiling
 
 Keep the machine otherwise idle. It uses a cache of its own, so each model's first run has to compile.
 """
@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from contenders import Run, run
-from reporting import describe_machine, table, write_section
-from workloads import OURS, Flags
+from benchmarks.peers.contenders import Run, run
+from benchmarks.peers.workloads import OURS, Flags
+from benchmarks.reporting import describe_machine, table, write_section
 
 CARTPOLE = {"env": "CartPole-v1"}
 WORKS: dict[str, tuple[Flags, int]] = {  # the flags, and the steps of an eager run

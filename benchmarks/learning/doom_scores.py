@@ -1,6 +1,6 @@
 """Train the default Doom agent on several seeds, score each over 100 episodes, and draw the learning curves.
 
-    python benchmarks/doom_scores.py
+    python -m benchmarks doom_scores
 
 A seed that is already trained in --train_dir is only scored.
 """
@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from reporting import ROOT, draw_curves, reward_curve, table, with_standard_error, write_section
+from benchmarks.reporting import ROOT, draw_curves, reward_curve, table, with_standard_error, write_section
 
 ENV = "doom_health_gathering_supreme"
 EPISODES = 100

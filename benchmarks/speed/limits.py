@@ -1,6 +1,6 @@
 """The speed that a workload would have if it cost only its simulation and its model's arithmetic.
 
-`speed.py` runs this in a process of its own. It prints one core's seconds for each frame, as JSON.
+`against_peers.py` runs this in a process of its own. It prints one core's seconds for each frame, as JSON.
 """
 
 import contextlib
@@ -72,7 +72,7 @@ def main(flags: dict) -> None:
     config = settings.for_env(spec).config
     square = torch.randn(1024, 1024).to(choose_precision(config.layout.precision, CPU, spec.observations.has_images))
     rate = 2 * 1024**3 / seconds_per_call(lambda: square @ square)
-    work = operations(ActorCritic(spec, config.model), spec, config.batch.recurrence, config.batch.num_epochs)
+    work = operations(ActorCritic(spec, config.model), spec, config.batch.recurrence, config.flat()["num_epochs"])
     simulation = simulation_seconds(make_env, spec, flags.get("num_envs_per_worker", 16))
     print(json.dumps({"simulation": simulation / spec.frameskip, "arithmetic": work / rate / spec.frameskip}))
 

@@ -1,6 +1,6 @@
 """Train the default MuJoCo agent on four tasks and three seeds, and write the scores and curves into the docs.
 
-    python benchmarks/mujoco_scores.py
+    python -m benchmarks mujoco_scores
 
 A run that is unfinished in --train_dir is resumed, and a finished one is only scored.
 """
@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
-from reporting import ROOT, draw_curves, evaluate, reward_curve, run_command, table, write_section
-
+from benchmarks.reporting import ROOT, draw_curves, evaluate, reward_curve, run_command, table, write_section
 from sf_core.processes.machine import Cpus
 
 EPISODES = 30

@@ -1,6 +1,6 @@
 """Train on small envs from real packages with no flags but the budget, and write the scores into the manual.
 
-    python benchmarks/suite.py --baselines PYTHON
+    python -m benchmarks suite --baselines PYTHON
 
 It needs gymnasium[box2d], minigrid, mujoco and popgym. PYTHON is that of a virtual environment with those and
 stable-baselines3. Keep the machine otherwise idle. Each result is kept in --train_dir, so the script can be stopped
@@ -15,7 +15,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from reporting import (
+import sf_core
+from benchmarks.reporting import (
     NOT_RUN,
     ROOT,
     describe_machine,
@@ -25,8 +26,6 @@ from reporting import (
     train_afresh,
     update_table,
 )
-
-import sf_core
 
 
 class Task(NamedTuple):

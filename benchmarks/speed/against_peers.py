@@ -1,6 +1,6 @@
 """Time sample-forge and its peers on the same work, in turn, and write the results up.
 
-    python benchmarks/speed.py
+    python -m benchmarks speed
 
 The peers are installed on first use. Keep the machine otherwise idle. On two cores it takes about 45 minutes, or under
 15 minutes with --quick. The pages are rewritten only when every row has a full result, and otherwise it prints them.
@@ -14,11 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contenders import python_of, run
-from reporting import ROOT, has_native_bfloat16, write_section
-from speed_tables import Runs, describe_details, describe_speeds, draw_ratios
-from workloads import LAUNCH_TO_EXIT, OURS, Flags, Workload, workloads
-
+from benchmarks.peers.contenders import python_of, run
+from benchmarks.peers.workloads import LAUNCH_TO_EXIT, OURS, Flags, Workload, workloads
+from benchmarks.reporting import ROOT, has_native_bfloat16, write_section
+from benchmarks.speed.tables import Runs, describe_details, describe_speeds, draw_ratios
 from sf_core.processes.machine import Cpus
 
 

@@ -1,6 +1,6 @@
 """Kill, freeze and interrupt Doom runs of our own at random, and watch the memory of a long one.
 
-    python benchmarks/chaos.py
+    python -m benchmarks chaos
 
 Each of the four parts takes 5 to 30 minutes. `--only` picks some of them.
 """
@@ -18,8 +18,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
-from reporting import evaluate, reward_curve, table, write_section
-from watched_run import WatchedRun, wait_for
+
+from benchmarks.reporting import evaluate, reward_curve, table, write_section
+from benchmarks.soundness.watched_run import WatchedRun, wait_for
 
 MAZE = "--env=doom_health_gathering_supreme"
 HEARTBEAT_SECONDS, HANG_SECONDS = 3, 60

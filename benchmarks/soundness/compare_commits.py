@@ -1,10 +1,10 @@
 """Show that a change to the code changes no result, by running two commits on this machine.
 
-    python benchmarks/compare_commits.py OLD [NEW]
+    python -m benchmarks compare_commits OLD [NEW]
 
 NEW is the working tree unless it is given. It compares the checkpoints, curves and configs of short seeded runs, and
 the config or the error message of 500 drawn commands. Naming one commit twice shows that each row repeats. A side takes
-about four minutes, and a commit's results are kept in --train_dir. It needs the test extra.
+a few minutes, and a commit's results are kept in --train_dir. It needs the test extra.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 RELEASED = ROOT / "tests" / "released_runs"
 COMMANDS = 500
 # These differ between any two runs, or say which code wrote a file.

@@ -1,6 +1,6 @@
 """Time the same training with each transport, with 2 and with 14 rollout workers.
 
-    python benchmarks/transports.py
+    python -m benchmarks transports
 
 It needs the signal-slot extra, and takes about ten minutes. Keep the machine otherwise idle.
 """
@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from contenders import run
-from reporting import describe_machine, table, write_section
-from workloads import OURS, Flags
+from benchmarks.peers.contenders import run
+from benchmarks.peers.workloads import OURS, Flags
+from benchmarks.reporting import describe_machine, table, write_section
 
 ROUNDS, SECONDS = 3, 8
 TRANSPORTS, WORKERS = ("sockets", "signal_slot"), (2, 14)

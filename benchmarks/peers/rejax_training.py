@@ -1,4 +1,4 @@
-"""Train rejax on a workload, given as JSON. `speed.py` runs this in that library's virtual environment.
+"""Train rejax on a workload, given as JSON. `against_peers.py` runs this in that library's virtual environment.
 
 It compiles gymnax's version of the env into the training loop. It is spared the running statistics of returns.
 """

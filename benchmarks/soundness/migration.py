@@ -1,6 +1,6 @@
 """Pass agents between Sample Factory 2.1.1 and us, in both directions, and compare the two tools' Doom envs.
 
-    python benchmarks/migration.py
+    python -m benchmarks migration
 
 It installs Sample Factory in a virtual environment of its own, and takes 15 to 30 minutes.
 `--only fixtures` writes the small runs in tests/sample_factory_runs afresh.
@@ -17,10 +17,10 @@ from statistics import fmean
 from unittest import mock
 
 import numpy as np
-from contenders import python_of, run
-from reporting import ROOT, evaluate, run_command, table, with_standard_error, write_section
-from workloads import OURS, SAMPLE_FACTORY
 
+from benchmarks.peers.contenders import python_of, run
+from benchmarks.peers.workloads import OURS, SAMPLE_FACTORY
+from benchmarks.reporting import ROOT, evaluate, run_command, table, with_standard_error, write_section
 from sf_envs.doom import make_doom_env
 from sf_envs.doom.settings import DoomOptions
 
@@ -67,7 +67,12 @@ def train(tool: str, env: str, flags: dict, scratch: Path) -> Path:
 
 def ask_them(scratch: Path, *arguments: object, own_files: bool = False) -> str:
     """On this PyTorch, Sample Factory reads its own checkpoints only without restriction. They were made just now."""
-    command = [python_of(SAMPLE_FACTORY), "-I", Path(__file__).with_name("in_sample_factory.py"), *map(str, arguments)]
+    command = [
+        python_of(SAMPLE_FACTORY),
+        "-I",
+        ROOT / "benchmarks" / "peers" / "in_sample_factory.py",
+        *map(str, arguments),
+    ]
     environment = os.environ | ({"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if own_files else {})
     done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
     if done.returncode:

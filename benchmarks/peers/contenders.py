@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from reporting import ROOT
-from watched_run import roles_in
-from workloads import BASELINES, OURS, REJAX, SAMPLE_FACTORY, SBX, Flags
 
+from benchmarks.peers.workloads import BASELINES, OURS, REJAX, SAMPLE_FACTORY, SBX, Flags
+from benchmarks.reporting import ROOT
+from benchmarks.soundness.watched_run import roles_in
 from sf_core.storage.summaries import Point, read_curve
 
 PEERS = ROOT / "benchmarks" / ".peers"

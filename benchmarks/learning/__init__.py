@@ -1,0 +1,1 @@
+"""Benchmarks of scores, and of the time that a good agent takes."""

@@ -1,0 +1,1 @@
+"""Benchmarks of frames per second."""
