@@ -15,7 +15,8 @@ from sf_core.config.flags import Flag, flags_of
 from sf_core.processes.machine import Cpus
 from sf_core.settings.algorithms import training_flags
 
-TRAINING, PLAYBACK = training_flags(), flags_of(*reversed(PLAYBACK_SECTIONS))
+TRAINING = training_flags()
+PLAYBACK = flags_of(*reversed(PLAYBACK_SECTIONS))
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class OftenRead:
 class Cfg(argparse.Namespace):
     """Every flag as an attribute. One that the script sets after parsing counts as typed."""
 
-    __slots__ = ("as_parsed",)  # outside vars(cfg)
+    __slots__ = ("as_parsed",)  # This keeps it out of vars(cfg).
     as_parsed: dict[str, Any]
 
     def typed(self) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class Cfg(argparse.Namespace):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, evaluation: bool) -> None:
-        super().__init__(allow_abbrev=False, conflict_handler="resolve")  # a script's flag may have a name of ours
+        super().__init__(allow_abbrev=False, conflict_handler="resolve")  # A script's flag may have a name of ours.
         for name in sample_factory.NO_EFFECT:
             self.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
         self.add_flags((PLAYBACK if evaluation else {}) | TRAINING | flags_of(ForTheEnv, OftenRead))

@@ -46,7 +46,8 @@ class _DoomEncoder(Encoder):
     def __init__(self, cfg: Any, obs_space: Any) -> None:
         super().__init__(cfg)
         self.basic_encoder = make_img_encoder(cfg, obs_space["obs"])
-        self.measurements_head, self._out_size = None, self.basic_encoder.get_out_size()
+        self.measurements_head = None
+        self._out_size = self.basic_encoder.get_out_size()
         if "measurements" in obs_space.spaces:
             self.measurements_head = create_mlp(
                 MEASUREMENT_LAYERS, obs_space["measurements"].shape[0], nonlinearity(cfg)

@@ -55,9 +55,10 @@ class ScriptEnv:
     """
 
     def __init__(self, env: Any, cfg: Cfg) -> None:
-        self.env, self.metadata = env, {"frameskip": cfg.env_frameskip, **(getattr(env, "metadata", None) or {})}
+        self.env = env
+        self.metadata = {"frameskip": cfg.env_frameskip, **(getattr(env, "metadata", None) or {})}
         if cfg.batched_sampling and (agents := agent_count(env) or 1) > 1:
-            self.num_envs = agents  # so one array for all agents is a batch, and not a list
+            self.num_envs = agents  # So one array for all agents counts as a batch, and not as a list.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)

@@ -68,7 +68,8 @@ class _ImageEncoder(Encoder):
         channels, height, width = obs_space.shape
         convnet = build_convnet(cfg.encoder_conv_architecture, (height, width, channels), cfg.nonlinearity)
         head = create_mlp(cfg.encoder_conv_mlp_layers, convnet.out_size, nonlinearity(cfg))
-        self._parts, self._out_size = (convnet.layers, head), (convnet.out_size, *cfg.encoder_conv_mlp_layers)[-1]
+        self._parts = (convnet.layers, head)
+        self._out_size = (convnet.out_size, *cfg.encoder_conv_mlp_layers)[-1]
         if cfg.encoder_conv_architecture == "resnet_impala":
             self.conv_head, self.mlp_layers = self._parts
         else:

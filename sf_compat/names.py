@@ -26,7 +26,9 @@ log.propagate = False
 class ExperimentStatus:
     """The statuses that `run_rl` and `enjoy` return."""
 
-    SUCCESS, FAILURE, INTERRUPTED = 0, 1, 2
+    SUCCESS = 0
+    FAILURE = 1
+    INTERRUPTED = 2
 
 
 def str2bool(v: str | bool) -> bool:

@@ -17,7 +17,9 @@ from sf_core.commands import command, enjoy_with, train_with
 if TYPE_CHECKING:
     from sf_core.training.progress import TrainingRun
 
-SUCCESS, FAILURE, INTERRUPTED = ExperimentStatus.SUCCESS, ExperimentStatus.FAILURE, ExperimentStatus.INTERRUPTED
+SUCCESS = ExperimentStatus.SUCCESS
+FAILURE = ExperimentStatus.FAILURE
+INTERRUPTED = ExperimentStatus.INTERRUPTED
 TRAINING_INFO_SECONDS = 1.0
 
 
@@ -55,13 +57,16 @@ class Runner:
     """Sample Factory's runner interface, implemented as a callback of our own training run."""
 
     def __init__(self, cfg: Cfg) -> None:
-        self.cfg, self.env_steps = cfg, {0: 0}
-        self.policy_avg_stats: dict[str, list[deque[float]]] = {}  # each statistic's last values, for each policy
+        self.cfg = cfg
+        self.env_steps = {0: 0}
+        # It holds each statistic's last values, for each policy.
+        self.policy_avg_stats: dict[str, list[deque[float]]] = {}
         self._episode_handlers: list[Callable[[Runner, dict[str, Any], int], None]] = []
         self._observers: list[AlgoObserver] = []
         self._shaping: dict[int, dict[str, Any]] = {}
         self._updates = 0
-        self._informed_at, self._summarized_at = -math.inf, dict[int, float]()
+        self._informed_at = -math.inf
+        self._summarized_at: dict[int, float] = {}
 
     def register_observer(self, observer: AlgoObserver) -> None:
         self._observers.append(observer)
@@ -84,7 +89,8 @@ class Runner:
         """Train, and return an ExperimentStatus. Bad settings raise UsageError."""
         try:
             with command(), translated(self.cfg, trains=True) as (flags, code, resolved):
-                self._summary_seconds, self._window = resolved.experiment_summaries_interval or 0, resolved.stats_avg
+                self._summary_seconds = resolved.experiment_summaries_interval or 0
+                self._window = resolved.stats_avg
                 self._notify(lambda observer: observer.on_start(self))
                 stopped_by = train_with(flags, code | {"callback": self._after_update}).stopped_by
             status = SUCCESS if stopped_by is None else INTERRUPTED
@@ -95,7 +101,9 @@ class Runner:
         return status
 
     def _after_update(self, run: "TrainingRun") -> None:
-        self._updates, policy, now = self._updates + 1, run.policy_index, time.monotonic()
+        self._updates = self._updates + 1
+        policy = run.policy_index
+        now = time.monotonic()
         self.env_steps[policy] = run.env_steps
         for episode in run._progress.new_episodes:
             self._note_episode(episode, policy)

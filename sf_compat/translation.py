@@ -21,7 +21,8 @@ from sf_core.errors import did_you_mean
 from sf_core.settings.loading import load_settings
 from sf_envs import doom
 
-READ_FIRST = {"env", "restart_behavior", "warm_start", *flags_of(LocationConfig)}  # before any family's defaults
+# These are read before any family's defaults.
+READ_FIRST = {"env", "restart_behavior", "warm_start", *flags_of(LocationConfig)}
 
 
 class Translation(NamedTuple):
@@ -29,7 +30,7 @@ class Translation(NamedTuple):
 
     flags: dict[str, Any]
     code: dict[str, Any]
-    cfg: Cfg  # with a saved run's values
+    cfg: Cfg  # It has a saved run's values too.
 
 
 @contextlib.contextmanager
@@ -40,16 +41,21 @@ def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
     """
     if cfg.env not in REGISTERED:
         raise UsageError(f"No env {cfg.env!r} is registered. {did_you_mean(cfg.env, REGISTERED, 'Call register_env.')}")
-    options, stock = _options_of(cfg), vars(Parser(evaluation=True).parse_args([]))
-    own, training = flags_of(options), TRAINING | flags_of(options)
-    chosen = {name: value for name, value in cfg.untyped().items() if name in own or value != stock.get(name)}
+    options = _options_of(cfg)
+    stock = vars(Parser(evaluation=True).parse_args([]))
+    script_flags = flags_of(options)
+    training = TRAINING | flags_of(options)
+    chosen = {name: value for name, value in cfg.untyped().items() if name in script_flags or value != stock.get(name)}
     defaults = stock_defaults() | {name: chosen.pop(name) for name in chosen.keys() & training.keys() - READ_FIRST}
-    flags = sample_factory.without_unused_flags(chosen | cfg.typed(), own)
+    flags = sample_factory.without_unused_flags(chosen | cfg.typed(), script_flags)
     flags = {name: value for name, value in flags.items() if name in training or (name in PLAYBACK and not trains)}
-    flags["experiment"] = cfg.experiment  # a script finds its run by that name, typed or not
+    flags["experiment"] = cfg.experiment  # A script finds its run by that name, typed or not.
 
-    resolved, make_encoder, code, names = copy.copy(cfg), global_model_factory().make_encoder, {}, {}
-    if make_encoder is make_vizdoom_encoder:  # the built-in encoder is the same, and faster
+    resolved = copy.copy(cfg)
+    make_encoder = global_model_factory().make_encoder
+    code = {}
+    names = {}
+    if make_encoder is make_vizdoom_encoder:  # The built-in encoder is the same, and faster.
         names = dict(doom.FAMILY.encoder_names)
         defaults["measurement_mlp_layers"] = doom.FAMILY.defaults["measurement_mlp_layers"]
     elif make_encoder is not None:

@@ -48,7 +48,8 @@ COMMON_FLAGS = (
 
 def train(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Train an agent, or carry on training the run in FOLDER."""
-    sections, arguments = [*training_sections(), SourcesConfig], _with_names(arguments)
+    sections = [*training_sections(), SourcesConfig]
+    arguments = _with_names(arguments)
     of_families = {str(family.options.__doc__): family.defaults for family in installed_families()}
     defaults = documented_defaults() | of_families
     typed = parse_flags(arguments, "sample-forge train", str(train.__doc__), sections, defaults, common=COMMON_FLAGS)
@@ -123,13 +124,13 @@ def search(arguments: Sequence[str], code: Code) -> StoppedBy:
 def report(arguments: Sequence[str], code: Code) -> StoppedBy:
     """Rank the runs in FOLDER ..., and plot their curves."""
     places, flags = _leading_names(arguments)
-    wanted = build_section(
+    config = build_section(
         ReportConfig, parse_flags(flags, "sample-forge report", str(report.__doc__), [ReportConfig], {})
     )
 
     from sf_core.tuning import report as ranking
 
-    ranking.report([Path(place) for place in places or ["train_dir"]], wanted.metric, Path(wanted.output).expanduser())
+    ranking.report([Path(place) for place in places or ["train_dir"]], config.metric, Path(config.output).expanduser())
     return None
 
 
@@ -153,7 +154,7 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
 
     The keywords are those of `train` that are code: env, eval_env, encoder, core, model, extra_head and callback.
     """
-    for keyword in code.keys() - set(CODE_KEYWORDS):
+    if keyword := min(code.keys() - set(CODE_KEYWORDS), default=None):
         raise TypeError(f"main() takes no keyword {keyword!r}. Put flags in the list of arguments.")
     command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
@@ -176,20 +177,25 @@ def main(arguments: Sequence[str] | None = None, **code: Any) -> int:
     return 0 if stopped_by is None else 128 + stopped_by
 
 
-def _parse_playback(arguments: Sequence[str], command: str, own: type, code: Code) -> tuple[Flags, Code]:
+def _parse_playback(arguments: Sequence[str], command: str, section: type, code: Code) -> tuple[Flags, Code]:
     of_envs = [WrappersConfig, *installed_options()] if command in ("enjoy", "eval", "collect") else []
-    sections, others = [LocationConfig, own, *of_envs, SourcesConfig], [*training_sections(), *PLAYBACK_SECTIONS]
+    sections = [LocationConfig, section, *of_envs, SourcesConfig]
+    others = [*training_sections(), *PLAYBACK_SECTIONS]
     typed = parse_flags(arguments, f"sample-forge {command}", str(COMMANDS[command].__doc__), sections, {}, others)
-    return commands.for_playback(typed, code, own)
+    return commands.for_playback(typed, code, section)
 
 
-def _parse_many_runs(arguments: Sequence[str], command: str, own: Sequence[type], code: Code) -> tuple[Flags, Code]:
+def _parse_many_runs(
+    arguments: Sequence[str], command: str, command_sections: Sequence[type], code: Code
+) -> tuple[Flags, Code]:
     """Parse a command that also takes every flag of `train`, and a config file straight after its name."""
     files, flags = _leading_names(arguments, most=1)
     about = f"{COMMANDS[command].__doc__} Every flag of `sample-forge train` applies too."
     flags = [*(f"--config={file}" for file in files), *flags]
-    typed = parse_flags(flags, f"sample-forge {command}", about, [*own, SourcesConfig], {}, training_sections())
-    given, code = commands.for_training(typed, code, *own)
+    typed = parse_flags(
+        flags, f"sample-forge {command}", about, [*command_sections, SourcesConfig], {}, training_sections()
+    )
+    given, code = commands.for_training(typed, code, *command_sections)
     return ({"experiment": Path(files[0]).stem} if files else {}) | dict(given), code
 
 

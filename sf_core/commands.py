@@ -67,8 +67,10 @@ def command() -> Iterator[None]:
 
 def for_training(flags: Flags, code: Code, *sections: type) -> tuple[ChainMap[str, Any], Code]:
     """Name the envs that are passed as code, and add a config file's flags for training and for other `sections`."""
-    if "demonstrations" in flags and not isinstance(flags["demonstrations"], str | os.PathLike):  # batches, or None
-        flags, code = dict(flags), dict(code)
+    # They are batches, or None.
+    if "demonstrations" in flags and not isinstance(flags["demonstrations"], str | os.PathLike):
+        flags = dict(flags)
+        code = dict(code)
         code["demonstrations"] = flags.pop("demonstrations")
     flags, code = with_env_names(flags, code)
     return expanded(flags, *sections, *training_sections()), code
@@ -113,10 +115,10 @@ def _train_in_own_folder(
     """Choose the run's folder and train there. If another experiment takes that folder first, choose again."""
 
     def get_ready(settings: Settings) -> None:
-        settings.env_factory(code.get("env"))  # refuses a name now
+        settings.env_factory(code.get("env"))  # This refuses an unknown name at once.
         if not settings.config.layout.serial_mode:
             servers.enter_context(fork_server())
-        with restoring_python_generator():  # rich draws from it when it is first imported
+        with restoring_python_generator():  # The rich library draws from it when it is first imported.
             importlib.import_module("sf_core.launch.train")
 
     @functools.cache
@@ -153,7 +155,7 @@ def _has_code(code: Code) -> bool:
 
 
 def clone_with(flags: TrainingFlags, code: Code) -> CloneResult:
-    wanted = build_section(CloneConfig, flags)
+    options = build_section(CloneConfig, flags)
     flags = {name: value for name, value in flags.items() if name not in flags_of(CloneConfig)}
 
     @functools.cache
@@ -167,18 +169,22 @@ def clone_with(flags: TrainingFlags, code: Code) -> CloneResult:
         settings = load_settings(flags | {"experiment": choose_experiment(flags, _has_code(code), identify)})
         from sf_core.imitation.clone import run_cloning
 
-        return run_cloning(settings, wanted, user_code(code))
+        return run_cloning(settings, options, user_code(code))
 
 
 def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None]":
     """Return the batches. Those of a data set are played and written at once, and any others as they are asked for."""
-    wanted, settings = build_section(CollectConfig, flags), _playback_settings(flags, CollectConfig, {})
+    options = build_section(CollectConfig, flags)
+    settings = _playback_settings(flags, CollectConfig, {})
 
     from sf_core.imitation.data import record_data_set
     from sf_core.playback.collection import open_collection
 
-    arguments = settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom
-    return (batch for batch in record_data_set(*arguments)) if wanted.save_to else open_collection(*arguments)[1]
+    env = code.get("env", settings.config.run.env)
+    custom = user_code(code).custom
+    if options.save_to:
+        return (batch for batch in record_data_set(settings, options, env, custom))
+    return open_collection(settings, options, env, custom)[1]
 
 
 def sweep_with(flags: TrainingFlags, code: Code) -> signal.Signals | None:
@@ -190,7 +196,7 @@ def sweep_with(flags: TrainingFlags, code: Code) -> signal.Signals | None:
 
 def search_with(flags: TrainingFlags, code: Code) -> "SearchResult | signal.Signals":
     require_extra("search", "optuna", "A search")
-    with restoring_python_generator():  # its libraries draw from it when they are first imported
+    with restoring_python_generator():  # The search's libraries draw from it when they are first imported.
         from sf_core.tuning.search import run_search
 
     with silenced(build_section(ConsoleConfig, flags).quiet):
@@ -198,39 +204,42 @@ def search_with(flags: TrainingFlags, code: Code) -> "SearchResult | signal.Sign
 
 
 def enjoy_with(flags: Flags, code: Code) -> "Played":
-    wanted = build_section(EnjoyConfig, flags)
-    if wanted.hf_repository and not wanted.push_to_hub and "experiment" not in flags:
+    options = build_section(EnjoyConfig, flags)
+    if options.hf_repository and not options.push_to_hub and "experiment" not in flags:
         flags["experiment"] = flags.pop("hf_repository")  # USER/NAME, so that no run of the user's own is in the way
-        pull_with(wanted.hf_repository, flags)
-    settings = _playback_settings(flags, EnjoyConfig, wanted.unused_flags())
+        pull_with(options.hf_repository, flags)
+    settings = _playback_settings(flags, EnjoyConfig, options.unused_flags())
 
     from sf_core.playback.enjoy import run_playback
 
-    return run_playback(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+    return run_playback(settings, options, code.get("env", settings.config.run.env), user_code(code).custom)
 
 
 def evaluate_with(flags: Flags, code: Code) -> "tuple[Score | None, signal.Signals | None]":
-    wanted, settings = build_section(EvalConfig, flags), _playback_settings(flags, EvalConfig, {})
+    options = build_section(EvalConfig, flags)
+    settings = _playback_settings(flags, EvalConfig, {})
     with fork_server():
         from sf_core.evaluation.command import run_evaluation
 
-        return run_evaluation(settings, wanted, user_code(code))
+        return run_evaluation(settings, options, user_code(code))
 
 
 def export_with(flags: Flags, code: Code) -> None:
-    wanted, settings = build_section(ExportConfig, flags), _playback_settings(flags, ExportConfig, {}, "read")
+    options = build_section(ExportConfig, flags)
+    settings = _playback_settings(flags, ExportConfig, {}, "read")
 
     from sf_core.playback.export import run_export
 
-    run_export(settings, wanted, code.get("env", settings.config.run.env), user_code(code).custom)
+    run_export(settings, options, code.get("env", settings.config.run.env), user_code(code).custom)
 
 
 def push_with(flags: Flags) -> None:
-    wanted, settings = build_section(PushConfig, flags), _playback_settings(flags, PushConfig, {}, "read")
+    options = build_section(PushConfig, flags)
+    settings = _playback_settings(flags, PushConfig, {}, "read")
 
     from sf_core.playback import publication
 
-    publication.push(settings, wanted)
+    publication.push(settings, options)
 
 
 def pull_with(repository: str, flags: Flags) -> None:
@@ -241,8 +250,8 @@ def pull_with(repository: str, flags: Flags) -> None:
     hub.pull(repository, location, build_section(TrustConfig, flags).trust_author)
 
 
-def _playback_settings(flags: Flags, own: type, idle: dict[str, str], purpose: Purpose = "play") -> Settings:
-    return load_playback_settings(flags | {"experiment": latest_experiment(flags)}, own, idle, purpose)
+def _playback_settings(flags: Flags, section: type, idle: dict[str, str], purpose: Purpose = "play") -> Settings:
+    return load_playback_settings(flags | {"experiment": latest_experiment(flags)}, section, idle, purpose)
 
 
 def with_env_names(flags: Flags, code: Code) -> tuple[Flags, Code]:

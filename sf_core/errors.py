@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-_NO_ROOM, _NO_RIGHT = "Make room on that disk.", "Change its owner or permissions, or use another folder."
+_NO_ROOM = "Make room on that disk."
+_NO_RIGHT = "Change its owner or permissions, or use another folder."
 REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), _NO_ROOM),
     **dict.fromkeys((errno.EACCES, errno.EPERM), _NO_RIGHT),

@@ -15,12 +15,13 @@ from sf_core.errors import RunError, UsageError, describe_os_error
 
 # Where a file system has no locks, filelock writes a marker instead, which outlives a holder that is killed. So the
 # holder renews the marker's time, and one that has not been renewed is removed.
-RENEWAL_SECONDS, EXPIRY_SECONDS = 10.0, 120.0
+RENEWAL_SECONDS = 10.0
+EXPIRY_SECONDS = 120.0
 
 MOST_CONFIG_BYTES = 1 << 20
-MOST_ARRAY_BYTES = 1 << 30  # of all the arrays that a config refers to
+MOST_ARRAY_BYTES = 1 << 30  # This limits all the arrays that a config refers to, together.
 MOST_CHECKPOINT_BYTES = 16 << 30
-MOST_PICKLE_BYTES = 32 << 20  # all of a checkpoint but its tensors' contents
+MOST_PICKLE_BYTES = 32 << 20  # This limits all of a checkpoint but its tensors' contents.
 MOST_VALUES = 2_000_000
 MOST_DEPTH = 32
 
@@ -29,13 +30,13 @@ MOST_DEPTH = 32
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{secrets.token_hex(8)}{path.suffix}.partial")  # no other writer has this name
+    temporary = path.with_name(f".{secrets.token_hex(8)}{path.suffix}.partial")  # No other writer has this name.
     try:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
-        _sync_folder(path.parent)  # so that the rename is on disk before an older file is deleted
+        _sync_folder(path.parent)  # The rename must be on disk before an older file is deleted.
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -66,7 +67,7 @@ def remove_partial_files(folder: Path, suffix: str) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # not every file system can
+    with suppress(OSError):  # Not every file system can do this.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -81,14 +82,15 @@ class FolderInUse(UsageError):
 @contextlib.contextmanager
 def locked(file: Path, user: str) -> Iterator[None]:
     """Lock a folder through `file`, or raise FolderInUse. `user` names the holder in that message."""
-    lock, folder = FileLock(file, timeout=0), file.parent
+    lock = FileLock(file, timeout=0)
+    folder = file.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if _is_marker(file) and time.time() - file.stat().st_mtime > EXPIRY_SECONDS:
             file.unlink()
         lock.acquire()
     except Timeout:
-        if_dead = f" If it has died, delete {file} or wait two minutes." * _is_marker(file)
+        if_dead = f" If it has died, delete {file} or wait two minutes." if _is_marker(file) else ""
         raise FolderInUse(
             f"Another {user} is using {folder}. Stop it, or choose another --experiment.{if_dead}"
         ) from None
@@ -132,7 +134,8 @@ def leaves_of(tree: object) -> Iterator[object]:
 
     A shared value counts each time that it is reached, so a small file cannot expand into a huge one.
     """
-    level, count = [tree], 0
+    level = [tree]
+    count = 0
     for _ in range(MOST_DEPTH + 1):
         inner: list[object] = []
         for value in level:

@@ -20,7 +20,9 @@ Manager = Callable[[], AbstractContextManager[None]]
 
 def shared_between_threads(generator: Callable[[], Iterator[None]]) -> Manager:
     """Like `contextmanager`, for process-wide state: the first user sets it up, and the last to leave restores it."""
-    lock, entered, users = threading.RLock(), contextlib.ExitStack(), 0
+    lock = threading.RLock()
+    entered = contextlib.ExitStack()
+    users = 0
 
     @functools.wraps(generator)
     @contextlib.contextmanager
@@ -44,7 +46,8 @@ def shared_between_threads(generator: Callable[[], Iterator[None]]) -> Manager:
 @contextlib.contextmanager
 def environment_variable(name: str, value: str) -> Iterator[None]:
     """Set an environment variable temporarily."""
-    before, os.environ[name] = os.environ.get(name), value
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
@@ -72,7 +75,9 @@ def working_directory() -> Path | None:
 def searching_the_working_directory() -> Iterator[None]:
     """Add the working directory to `sys.path`. An installed command, unlike `python -m`, does not import from there."""
     folder = str(working_directory())
-    sys.path.extend(added := [folder] * (folder not in sys.path))
+    added = folder not in sys.path
+    if added:
+        sys.path.append(folder)
     yield
     if added and folder in sys.path:
         sys.path.remove(folder)
@@ -101,7 +106,8 @@ class _ForgivingStream:
         try:
             call(*arguments)
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):  # for good, and Python's last flush would fail on it too
+            # The stream is lost for good, and Python's last flush would fail on it too.
+            if error.errno in (errno.EPIPE, errno.EIO):
                 with contextlib.suppress(OSError), Path(os.devnull).open("w") as nowhere:
                     os.dup2(nowhere.fileno(), self._stream.fileno())
 

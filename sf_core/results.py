@@ -13,13 +13,14 @@ class TrainResult:
     run_dir: Path
     env_steps: int = 0
     fps: float = 0.0
-    mean_reward: float | None = None  # of the saved agent, over new episodes
+    mean_reward: float | None = None  # This is the saved agent's score, over new episodes.
     stopped_by: signal.Signals | None = None
-    mean_reward_episodes: int | None = None  # how many those are
-    mean_reward_age: int | None = None  # the frames that were learned from since they were played, which is 0
-    success_rate: float | None = None  # over the same episodes, if the env reports info["is_success"]
-    eval_reward: float | None = None  # in the last evaluation during training
-    training_reward: float | None = None  # over the last training episodes, so it trails the saved agent
+    mean_reward_episodes: int | None = None  # This counts those episodes.
+    # This counts the frames that were learned from since they were played, which is 0.
+    mean_reward_age: int | None = None
+    success_rate: float | None = None  # It covers the same episodes, if the env reports info["is_success"].
+    eval_reward: float | None = None  # This comes from the last evaluation during training.
+    training_reward: float | None = None  # It covers the last training episodes, so it trails the saved agent.
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class SearchResult:
     They come from seeds that no trial used. If the time was up before any of those ended, the trial's own stands alone.
     """
 
-    settings: dict[str, Any]  # the flags that were tuned
-    config: Path  # a TOML file of those and of the fixed flags, for `config=` and --config
-    mean: float  # with a target score, the seconds of all seeds divided by the number that reached it
+    settings: dict[str, Any]  # These are the flags that were tuned.
+    config: Path  # This TOML file has those and the fixed flags, for `config=` and --config.
+    mean: float  # With a target score, this is the seconds of all seeds divided by the number that reached it.
     confidence_interval: tuple[float, float]  # Student's, at 95%, over the seeds
-    scores: list[float]  # of each seed that has one
-    run_dirs: list[Path]  # the agents that were trained on those seeds
+    scores: list[float]  # Each seed that has a score is listed.
+    run_dirs: list[Path]  # These hold the agents that were trained on those seeds.
     plot: Path
-    trials: list[dict[str, Any]] = field(repr=False)  # each has number, state, score, note, and the flags that it drew
+    trials: list[dict[str, Any]] = field(repr=False)  # Each has number, state, score, note, and the flags that it drew.

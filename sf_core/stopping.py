@@ -34,11 +34,14 @@ class StopSignals:
     def __enter__(self) -> "StopSignals":
         on_main_thread = threading.current_thread() is threading.main_thread()
         # nohup ignores SIGHUP on the user's behalf.
-        wanted = [s for s in STOP_SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
-        if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:  # a caller's own stays
-            wanted.append(signal.SIGUSR1)
-        wanted = [number for number in wanted if signal.getsignal(number) is not None]  # None: set in C, unrestorable
-        self._previous = handle_in_this_process(wanted if on_main_thread else (), self._note)
+        catchable = [s for s in STOP_SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
+        # A caller's own handler stays.
+        if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+            catchable.append(signal.SIGUSR1)
+        catchable = [
+            number for number in catchable if signal.getsignal(number) is not None
+        ]  # None: set in C, unrestorable
+        self._previous = handle_in_this_process(catchable if on_main_thread else (), self._note)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -51,15 +54,17 @@ class StopSignals:
 
     def take_request_for_report(self) -> bool:
         """Return whether SIGUSR1 has arrived since the last call."""
-        requested, self._report_requested = self._report_requested, False
+        requested = self._report_requested
+        self._report_requested = False
         return requested
 
     def _note(self, number: int) -> None:
         if number not in STOP_SIGNALS:
             self._report_requested = True
         elif self.received is None:
-            self.received, self._received_at = signal.Signals(number), time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.2:  # a wrapper may repeat the first
+            self.received = signal.Signals(number)
+            self._received_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.2:  # A wrapper may repeat the first.
             raise SecondInterrupt
 
 

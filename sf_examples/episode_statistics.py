@@ -22,7 +22,9 @@ class Corridor(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.door, self.position, self.steps = self.length, 0, 0
+        self.door = self.length
+        self.position = 0
+        self.steps = 0
         return np.zeros(1, np.float32), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:

@@ -81,8 +81,18 @@ def test_a_released_study_carries_on_with_its_trials():
     assert [trial["score"] for trial in result.trials[:2]] == [53.0, 26.25] and len(result.trials) == 3
 
 
+def test_a_released_sweep_keeps_its_finished_runs_and_trains_them_further(capsys):
+    shutil.copytree(RELEASED / "sweep_4659542", "train_dir/sweep")
+    flags = {"env": "CartPole-v1", "serial_mode": True, "keep_checkpoints": 1, "encoder_mlp_layers": 8}
+    assert run_command("sweep", **flags, grid="learning_rate=0.001,0.002", train_for_env_steps=2048) == 0
+    assert "2 of 2 runs are finished" in capsys.readouterr().out
+    assert run_command("sweep", **flags, grid="learning_rate=0.002", train_for_env_steps=4096) == 0
+    (checkpoint,) = checkpoints(run=Path("train_dir/sweep/learning_rate=0.002/seed=1"))
+    assert (checkpoint["env_steps"], checkpoint["train_step"]) == (4096, 160)
+
+
 def test_a_study_and_a_config_file_that_turned_native_off_turn_compile_off():
-    Path("best.toml").write_text('env = "CartPole-v1"\nnative = false\n')
+    Path("best.toml").write_text('env = "CartPole-v1"\nnative = false\nfused_optimizer = true\n')
     assert run_command("train", config="best.toml", train_for_env_steps=1, serial_mode=True) == 0
     assert json.loads((RUN / "config.json").read_text())["compile"] == "off"
 

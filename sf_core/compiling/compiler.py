@@ -12,7 +12,7 @@ from sf_core.errors import UsageError
 
 Output = TypeVar("Output")
 
-WARM_UP_CALLS = 3  # libraries allocate and choose algorithms on first use, which a capture forbids
+WARM_UP_CALLS = 3  # Libraries allocate and choose algorithms on first use, which a capture forbids.
 
 
 class Compiler:
@@ -43,7 +43,8 @@ class Compiled(Generic[Output]):
     """A function that is compiled for each set of shapes, and for each value of the arguments that are not tensors."""
 
     def __init__(self, compiler: Compiler, function: Callable[..., Output]) -> None:
-        self._compiler, self._function = compiler, function
+        self._compiler = compiler
+        self._function = function
         self._versions: dict[Any, tuple[Callable[[], Output], list[Any]]] = {}
 
     def __call__(self, *arguments: Any) -> Output:
@@ -84,8 +85,11 @@ class CudaGraphs(Compiler):
 
 class _Graph(Generic[Output]):
     def __init__(self, function: Callable[[], Output], flag: str) -> None:
-        self._function, self._flag = function, flag
-        self._stream, self._graph, self._calls = torch.cuda.Stream(), torch.cuda.CUDAGraph(), 0
+        self._function = function
+        self._flag = flag
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
+        self._calls = 0
 
     def __call__(self) -> Output:
         self._calls += 1

@@ -31,7 +31,8 @@ def run_steps(steps: list[Any], values: dict[int, Any]) -> None:
             print(f"the compiler does not know the operator aten.{name}", file=sys.stderr)
             sys.exit(3)
         for result, array in zip(results, found if isinstance(found, list | tuple) else [found], strict=True):
-            array, shape = cast(array, result["dtype"]), result["shape"]
+            array = cast(array, result["dtype"])
+            shape = result["shape"]
             fits = array.size == math.prod(shape)
             values[result["value"]] = array.reshape(shape) if fits else jnp.broadcast_to(array, shape)
 
@@ -39,14 +40,14 @@ def run_steps(steps: list[Any], values: dict[int, Any]) -> None:
 def _loop(body: dict[str, Any], values: dict[int, Any], carried: list[Any], sequences: list[Any]) -> list[Any]:
     def one_pass(carried: list[Any], items: list[Any]) -> tuple[Any, ...]:
         inputs = [*body["inputs"][0], *body["inputs"][1]]
-        own = values | {
+        scope = values | {
             value["value"]: array
             for value, array in zip(inputs, carried + jax.lax.optimization_barrier(items), strict=True)
         }
-        run_steps(body["steps"], own)
-        return tuple(_read(body["outputs"], own))
+        run_steps(body["steps"], scope)
+        return tuple(_read(body["outputs"], scope))
 
-    return [array for own in jax.lax.scan(one_pass, carried, sequences) for array in own]
+    return [array for scope in jax.lax.scan(one_pass, carried, sequences) for array in scope]
 
 
 def _read(tree: Any, values: dict[int, Any]) -> Any:

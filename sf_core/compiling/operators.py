@@ -18,17 +18,19 @@ from jax.scipy import special
 REDUCTIONS: dict[Any, Any] = {jnp.add: jnp.sum, jnp.maximum: jnp.max, jnp.minimum: jnp.min}
 ROUNDINGS: dict[Any, Any] = {None: jnp.asarray, "floor": jnp.floor, "trunc": jnp.trunc}
 SHORT_AXIS = 8
-FEW = 32  # options, among which comparing with every index is quicker than looking one up
+FEW = 32  # Among this many options, comparing with every index is quicker than looking one up.
 
 
 def cast(x: Any, dtype: Any) -> Any:
     """Convert `x`. XLA would turn a product with a converted mask into a selection, which hides a NaN."""
-    was_mask, x = jnp.result_type(x) == jnp.bool, jnp.asarray(x).astype(dtype)
+    was_mask = jnp.result_type(x) == jnp.bool
+    x = jnp.asarray(x).astype(dtype)
     return lax.optimization_barrier(x) if was_mask and x.dtype.kind == "f" else x
 
 
 def _read_strided(base: Any, base_strides: list[int], shape: list[int], strides: list[int], offset: int) -> Any:
-    flat, places = base.transpose(_memory_order(base_strides)).ravel(), _places(shape, strides, offset)
+    flat = base.transpose(_memory_order(base_strides)).ravel()
+    places = _places(shape, strides, offset)
     return flat[places]
 
 
@@ -87,7 +89,8 @@ def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
 
 def _product(x: Any, y: Any) -> Any:
     """Multiply matrices. XLA's fast kernels take no transposed left operand, so a barrier has that one copied first."""
-    if x.ndim == y.ndim == 2 and y.shape[1] < x.shape[0] < x.shape[1]:  # a weight's gradient, where y is less to copy
+    # This is a weight's gradient, where y is less to copy.
+    if x.ndim == y.ndim == 2 and y.shape[1] < x.shape[0] < x.shape[1]:
         return lax.optimization_barrier(_product(y.T, x.T)).T
     return lax.optimization_barrier(x) @ y
 
@@ -107,15 +110,20 @@ def _scatter_add(x: Any, dim: int, index: Any, source: Any) -> Any:
 
 def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
     axes = tuple(range(-len(shape), 0))
-    mean, scale = x.mean(axes, keepdims=True), lax.rsqrt(x.var(axes, keepdims=True) + eps)
+    mean = x.mean(axes, keepdims=True)
+    scale = lax.rsqrt(x.var(axes, keepdims=True) + eps)
     return (x - mean) * scale * (1 if weight is None else weight) + (0 if bias is None else bias), mean, scale
 
 
-def _layer_norm_backward(g: Any, x: Any, shape: Any, mean: Any, scale: Any, weight: Any, _: Any, wanted: Any) -> Any:
-    axes, others, z = tuple(range(-len(shape), 0)), tuple(range(x.ndim - len(shape))), (x - mean) * scale
+def _layer_norm_backward(
+    g: Any, x: Any, shape: Any, mean: Any, scale: Any, weight: Any, _: Any, output_mask: Any
+) -> Any:
+    axes = tuple(range(-len(shape), 0))
+    others = tuple(range(x.ndim - len(shape)))
+    z = (x - mean) * scale
     h = g if weight is None else g * weight
     of_x = scale * (h - h.mean(axes, keepdims=True) - z * (h * z).mean(axes, keepdims=True))
-    return [each for each, keep in zip((of_x, (g * z).sum(others), g.sum(others)), wanted, strict=True) if keep]
+    return [each for each, keep in zip((of_x, (g * z).sum(others), g.sum(others)), output_mask, strict=True) if keep]
 
 
 def _elu_backward(g: Any, alpha: float, scale: float, inner: float, is_result: bool, x: Any) -> Any:

@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}  # the result's type says it
+# The result's type already says these.
+PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 RAW_READS = {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__}
 
-Value = dict[str, Any]  # a tensor in the program: its number, shape and dtype
-Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # a tensor's shape, strides and offset in its storage
+Value = dict[str, Any]  # A tensor in the program is its number, shape and dtype.
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # This is a tensor's shape, strides and offset in its storage.
 
 TRACER: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
 
@@ -37,7 +38,7 @@ class Trace(NamedTuple):
 
     program: str
     inputs: list[Tensor]
-    outputs: list[Tensor]  # those of `result`, and the inputs that it changes
+    outputs: list[Tensor]  # These are the tensors of `result`, and the inputs that it changes.
     result: Any
 
 
@@ -76,18 +77,21 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.steps: list[Any] = []
         self.inputs: list[tuple[Tensor, Value]] = []
-        self.changed: list[tuple[Tensor, Tensor]] = []  # inputs, with what they held before
+        self.changed: list[tuple[Tensor, Tensor]] = []  # Each changed input is paired with what it held before.
         self._numbers = itertools.count()
-        self._bases: dict[int, Tensor] = {}  # by storage, a tensor that spans it. This also keeps its address taken
-        self._views: dict[int, dict[Geometry, Value]] = {}  # by storage, the base's value and then its views'
-        self._unchanged: dict[int, Value] = {}  # by storage, for inputs
+        # Each storage has a tensor that spans it, which also keeps its address taken.
+        self._bases: dict[int, Tensor] = {}
+        # Each storage has its base's value, and then those of its views.
+        self._views: dict[int, dict[Geometry, Value]] = {}
+        self._unchanged: dict[int, Value] = {}  # The keys are the storages of inputs.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # guarding against PyTorch's compiler would import it
+        return False  # Guarding against PyTorch's compiler would import it.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        name = func.overloadpacket.__name__
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if torch.Tag.data_dependent_output in func.tags:
                 raise CompileError("the model reads a tensor's value in Python")
@@ -120,7 +124,8 @@ class Tracer(TorchDispatchMode):
             self._unchanged[storage] = value
         if tensor.dtype != self._bases[storage].dtype:
             raise CompileError("the model views a tensor as another dtype")
-        views, geometry = self._views[storage], _geometry(tensor)
+        views = self._views[storage]
+        geometry = _geometry(tensor)
         if geometry not in views:
             (views[geometry],) = self._record("read_strided", (self._place_of(tensor), {}), [tensor])
         return views[geometry]
@@ -128,8 +133,11 @@ class Tracer(TorchDispatchMode):
     def loop(self, body: Callable[..., Sequence[Tensor]], sequences: Sequence[Tensor]) -> list[Tensor]:
         """Trace one pass of `loops.loop`. The tensors that `body` changes are carried from pass to pass."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            scanned, items = list(map(self.value_of, sequences)), [each[0].detach().clone() for each in sequences]
-            outer_steps, outer_inputs, self.steps = self.steps, len(self.inputs), []
+            scanned = list(map(self.value_of, sequences))
+            items = [each[0].detach().clone() for each in sequences]
+            outer_steps = self.steps
+            outer_inputs = len(self.inputs)
+            self.steps = []
             outer = {storage: dict(views) for storage, views in self._views.items()}
             for item in items:
                 self._define(item, self._new_value(item))
@@ -144,7 +152,8 @@ class Tracer(TorchDispatchMode):
                 raise CompileError("a loop changes a tensor, and reads a view of it that was taken outside")
             before, after = ([_first(views[storage]) for storage in carried] for views in (outer, self._views))
             passes = {"steps": self.steps, "inputs": [before, item_values], "outputs": [after, result_values]}
-            self.steps, self._views = outer_steps, outer
+            self.steps = outer_steps
+            self._views = outer
             bases = [self._bases[storage] for storage in carried]
             stacks = [each.detach().expand(len(sequences[0]), *each.shape).contiguous().clone() for each in results]
             values = self._record("loop", ((before, scanned), passes), bases + stacks)
@@ -247,18 +256,27 @@ class _TracedScan(torch.autograd.Function):
             return before, *outputs
 
         states, *outputs = loop(body, *tensors[:count])
-        ctx.step, ctx.sequences, ctx.weights = step, (states, *tensors[:count]), tensors[count:]
+        ctx.step = step
+        ctx.sequences = (states, *tensors[:count])
+        ctx.weights = tensors[count:]
         return state, *outputs
 
     @staticmethod
     def backward(ctx: Any, of_last_state: Tensor, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        of_state, of_weights = of_last_state.clone(), [torch.zeros_like(each) for each in ctx.weights]
+        of_state = of_last_state.clone()
+        of_weights = [torch.zeros_like(each) for each in ctx.weights]
 
         @torch.enable_grad()
         def body(time: Tensor) -> Sequence[Tensor]:
-            items, wanted = ([each.detach()[time][0] for each in own] for own in (ctx.sequences, of_outputs))
+            items, output_gradients = (
+                [each.detach()[time][0] for each in tensors] for tensors in (ctx.sequences, of_outputs)
+            )
             inputs = [item.requires_grad_() for item in items if item.is_floating_point()]
-            pairs = [pair for pair in zip(ctx.step(*items), (of_state, *wanted), strict=True) if pair[0].requires_grad]
+            pairs = [
+                pair
+                for pair in zip(ctx.step(*items), (of_state, *output_gradients), strict=True)
+                if pair[0].requires_grad
+            ]
             outputs, of_those = zip(*pairs, strict=True)
             gradients = torch.autograd.grad(outputs, [*inputs, *ctx.weights], of_those, materialize_grads=True)
             of_state.copy_(gradients[0])

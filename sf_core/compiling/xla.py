@@ -31,8 +31,8 @@ from sf_core.process_state import environment_variable
 log = logging.getLogger(__name__)
 
 
-ALIGNMENT = 64  # bytes; XLA reads only such memory in place
-REFUSED = 3  # the status with which `lowering.py` gives its reason
+ALIGNMENT = 64  # XLA reads memory in place only if it is aligned to this many bytes.
+REFUSED = 3  # `lowering.py` exits with this status when it gives a reason.
 THREADS = "PJRT_NPROC"
 ENVIRONMENT = {
     **{"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "JAX_TRACEBACK_FILTERING": "off", THREADS: "1"},

@@ -8,7 +8,7 @@ from sf_core.config.flags import Flag, check_known_flags, flags_of
 from sf_core.config.sample_factory import NO_EFFECT, expand_prefix
 from sf_core.errors import UsageError
 
-FamilyDefaults = Mapping[str, Mapping[str, object]]  # by the family's title
+FamilyDefaults = Mapping[str, Mapping[str, object]]  # The keys are the families' titles.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +33,7 @@ def parse_flags(
     # argparse's abbreviations could become ambiguous when a flag is added, and break a saved command line.
     parser = _Parser(program, allow_abbrev=False, add_help=False)
     _add_help_options(parser)
-    known = flags_of(*reversed((*sections, *unlisted)))  # of two with one name, the first wins
+    known = flags_of(*reversed((*sections, *unlisted)))  # Of two with one name, the first wins.
     for flag in known.values():
         _add_flag(parser, flag)
     for name in NO_EFFECT.keys() - known.keys():
@@ -67,8 +67,8 @@ def _help(
     for section in sections:
         group = parser.add_argument_group(section.__doc__)
         for name, flag in flags_of(section).items():
-            wanted = name in common if is_brief else (word or "").lower() in f"{section.__doc__} {name}".lower()
-            if wanted and name not in listed:
+            is_shown = name in common if is_brief else (word or "").lower() in f"{section.__doc__} {name}".lower()
+            if is_shown and name not in listed:
                 listed.add(name)
                 _add_flag(group, flag, f"{flag.help} {describe_default(flag, family_defaults)}")
     if not listed:

@@ -33,9 +33,9 @@ class Inherit(enum.Enum):
     """Whether a saved run's value applies when the flag is not typed again."""
 
     ALWAYS = enum.auto()
-    IF_TYPED = enum.auto()  # otherwise it was sized for the machine that ran it, and is sized afresh
-    NEVER = enum.auto()  # a run folder may come from a stranger
-    FIXED = enum.auto()  # always, and it cannot change: the saved weights depend on it
+    IF_TYPED = enum.auto()  # Otherwise the value was sized for the machine that ran it, and is sized afresh.
+    NEVER = enum.auto()  # A run folder may come from a stranger.
+    FIXED = enum.auto()  # The value always applies and cannot change, because the saved weights depend on it.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ def build_section(section: type[Section], values: Mapping[str, object]) -> Secti
 
 def _convert(value: object, kind: Any) -> Any:
     """Convert a value to a flag's type, or raise ValueError with a description of what was expected."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if kind is Any:
         return value
     if origin is types.UnionType:
@@ -180,7 +181,7 @@ def _literal(text: str) -> Any:
 def _convert_number(value: object, kind: type) -> int | float:
     expected = ValueError("a whole number" if kind is int else "a finite number")
     try:
-        number = Decimal(str(value))  # reads 4e6 and 4_000_000 exactly
+        number = Decimal(str(value))  # This reads 4e6 and 4_000_000 exactly.
     except InvalidOperation:
         raise expected from None
     if not number.is_finite() or not math.isfinite(number) or (kind is int and number != int(number)):

@@ -13,10 +13,10 @@ import numpy as np
 
 from sf_core.errors import UsageError
 
-Keywords = dict[str, object]  # the type of a flag that holds them. Other dicts are plain JSON
+Keywords = dict[str, object]  # A flag that holds keyword arguments has this type. Other dicts are plain JSON.
 
 TYPE = "$type"
-LONGEST_LISTED_ARRAY = 256  # a larger one is written as its bytes, in Base64
+LONGEST_LISTED_ARRAY = 256  # A larger array is written as its bytes, in Base64.
 PLAIN = (bool, int, float, str, type(None))
 COLLECTIONS: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in (tuple, set, frozenset, bytes, dict)}
 OTHERS: dict[str, Callable[[Any], Any]] = {
@@ -37,7 +37,7 @@ def encode(value: Any) -> Any:
         return value
     if kind is list:
         return [encode(each) for each in value]
-    if is_array(value):  # so that equal arrays are equal here, however they were written
+    if is_array(value):  # Equal arrays must be equal here, however they were written.
         return value if isinstance(value["value"][-1], str) else encode(decode(value))
     if kind is OrderedDict:
         return encode(dict(value))

@@ -15,7 +15,7 @@ NEVER = Inherit.NEVER
 IF_TYPED = Inherit.IF_TYPED
 FIXED = Inherit.FIXED
 
-_SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # a saved config may ask for anything
+_SIZE: dict[str, Any] = {"inherit": FIXED, "at_least": 1, "at_most": 16_384}  # A saved config may ask for anything.
 
 MOST_POLICIES = 64
 MOST_PROCESSES = 4096

@@ -30,7 +30,10 @@ class DistributedRanks(Ranks):
         timeout: float,
         give_up: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.index, self.size, self._timeout, self._give_up = index, size, timeout, give_up
+        self.index = index
+        self.size = size
+        self._timeout = timeout
+        self._give_up = give_up
         self._abandoned = False
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
@@ -42,10 +45,11 @@ class DistributedRanks(Ranks):
 
     def exchange(self, value: Any) -> list[Any]:
         """Return every rank's value. It travels as JSON, so no rank can make another run code."""
-        own = _as_tensor(json.dumps(value).encode())
-        lengths = [int(length) for (length,) in self.table([len(own)])]
-        padded, texts = torch.zeros(max(lengths), dtype=torch.uint8), torch.empty(self.size, max(lengths)).byte()
-        padded[: len(own)] = own
+        encoded = _as_tensor(json.dumps(value).encode())
+        lengths = [int(length) for (length,) in self.table([len(encoded)])]
+        padded = torch.zeros(max(lengths), dtype=torch.uint8)
+        texts = torch.empty(self.size, max(lengths)).byte()
+        padded[: len(encoded)] = encoded
         self._carry_out(lambda: distributed.all_gather(list(texts), padded, async_op=True))
         return [json.loads(text[:length].numpy().tobytes()) for text, length in zip(texts, lengths, strict=True)]
 
@@ -71,7 +75,7 @@ class DistributedRanks(Ranks):
         return True
 
     def close(self) -> None:
-        if not self._abandoned:  # it would wait for that exchange
+        if not self._abandoned:  # It would wait for an abandoned exchange.
             distributed.destroy_process_group()
 
     @torch.no_grad()
@@ -83,13 +87,14 @@ class DistributedRanks(Ranks):
 
     def _carry_out(self, start: Callable[[], Any], on_gpu: bool = False) -> None:
         """Start an exchange and poll until it ends. The GPU's stream waits only then, so it can save after a loss."""
-        deadline, work = time.monotonic() + self._timeout, None
-        self._abandoned = True  # unless it ends
+        deadline = time.monotonic() + self._timeout
+        work = None
+        self._abandoned = True  # This is undone if the exchange ends.
         while not self._give_up():
             try:
                 work = work or start()
                 if not on_gpu:
-                    with contextlib.suppress(RuntimeError):  # it only says that the poll is over
+                    with contextlib.suppress(RuntimeError):  # The error only says that the poll is over.
                         work.wait(POLL)
                 if work.is_completed():
                     work.wait()

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 POLL_SECONDS = 0.02
-LINGERING_SECONDS = 0.5  # for the others to read the last of a store that ends with this process
-SIOCGIFADDR = 0x8915  # from Linux's sockios.h
+LINGERING_SECONDS = 0.5  # The others get this long to read the last of a store that ends with this process.
+SIOCGIFADDR = 0x8915  # This comes from Linux's sockios.h.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class StoreAddress:
     def barrier(self, store: "Store", topic: str, answer: str = "") -> Iterator[str]:
         """Publish this rank's `answer` under `topic`, and yield status messages until every rank has published one."""
         store.set(f"{topic}/{self.rank.index}", answer)
-        deadline, absent = time.monotonic() + self.timeout, list(range(self.rank.size))
+        deadline = time.monotonic() + self.timeout
+        absent = list(range(self.rank.size))
         while absent := [index for index in absent if not store.check([f"{topic}/{index}"])]:
             yield self.pause(store, deadline, absent)
 
@@ -57,7 +58,7 @@ class StoreAddress:
         if store.check(["failure"]):
             is_usage, message = json.loads(store.get("failure"))
             raise (UsageError if is_usage else RankLost)(message)
-        who = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
+        who = f"rank{'s' if len(absent) > 1 else ''} {', '.join(map(str, absent))}"
         if time.monotonic() > deadline:
             raise RunError(f"Gave up on {who} after {self.timeout:g} s. If start-up is slow, raise --rank_timeout_sec.")
         time.sleep(POLL_SECONDS)
@@ -71,7 +72,7 @@ class StoreAddress:
         with contextlib.suppress(OSError, ImportError), socket.socket(type=socket.SOCK_DGRAM) as trial:
             import fcntl
 
-            trial.connect(self.rank.address)  # finds the route, and sends nothing
+            trial.connect(self.rank.address)  # This finds the route, and sends nothing.
             for _, name in socket.if_nameindex():
                 with contextlib.suppress(OSError):
                     address = fcntl.ioctl(trial, SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
@@ -121,7 +122,7 @@ class Rendezvous:
                 for _ in self.store_address.barrier(self._store, str(self._topics), json.dumps(value)):
                     self._interrupt()
             finally:
-                self._interrupt()  # the signal that stopped another rank has most likely come here too
+                self._interrupt()  # The signal that stopped another rank has most likely come here too.
             return [json.loads(self._store.get(f"{self._topics}/{index}")) for index in range(self.rank.size)]
 
     @contextlib.contextmanager
@@ -143,7 +144,8 @@ class Rendezvous:
 
         Each rank asks with a random token, so it cannot read the answer from an earlier attempt.
         """
-        attempt, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
+        attempt = secrets.token_hex(8)
+        deadline = time.monotonic() + self.store_address.timeout
         absent = list(range(1, self.rank.size))
         while absent := [index for index in absent if not self._root_store.check([f"{attempt}/came/{index}"])]:
             for request in (f"knock/{index}" for index in absent):
@@ -155,7 +157,8 @@ class Rendezvous:
 
     def _join_attempt(self) -> str:
         """Ask rank 0 for this attempt's id, and confirm that it arrived."""
-        token, deadline = secrets.token_hex(8), time.monotonic() + self.store_address.timeout
+        token = secrets.token_hex(8)
+        deadline = time.monotonic() + self.store_address.timeout
         self._root_store.set(f"knock/{self.rank.index}", token)
         while not self._root_store.check([f"answer/{token}"]):
             self.store_address.pause(self._root_store, deadline, [0])

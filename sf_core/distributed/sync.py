@@ -135,14 +135,16 @@ class RanksSynced(Report):
     """What all ranks have sampled for the updates that each has now told of."""
 
     sampled: Sampled
-    stopping: bool  # whether any has asked to end the run
+    stopping: bool  # It is true if any rank has asked to end the run.
 
 
 class RankListener(RunnerListener):
     """The runner's side: it counts episodes only once they are pooled, and stops only when all ranks do."""
 
     def __init__(self, progress: Progress, send: Send) -> None:
-        self._progress, self._send, self._stopping = progress, send, False
+        self._progress = progress
+        self._send = send
+        self._stopping = False
         self._unshared: list[Sampled] = []
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
@@ -157,12 +159,15 @@ class RankListener(RunnerListener):
         return False
 
     def on_update(self, report: Updated) -> None:
-        own, self._unshared = self._unshared, []
-        sampled = Sampled(sum(each.steps for each in own), [episode for each in own for episode in each.episodes])
+        unshared = self._unshared
+        self._unshared = []
+        sampled = Sampled(
+            sum(each.steps for each in unshared), [episode for each in unshared for episode in each.episodes]
+        )
         self._send(ShareStats(0, sampled))
 
     def can_stop(self) -> bool:
-        if self._stopping or self._progress.step_budget_spent:  # all ranks count the same frames
+        if self._stopping or self._progress.step_budget_spent:  # All ranks count the same frames.
             return True
         self._send(RequestStop(0))
         return False
@@ -179,12 +184,13 @@ class ScorePool:
 
     def take(self) -> Sampled:
         """Return what was sampled for the updates that every rank has told of."""
-        steps, episodes = 0, list[Episode]()
+        steps = 0
+        episodes: list[Episode] = []
         while all(self._waiting):
-            update = [own.popleft() for own in self._waiting]
-            steps += sum(own.steps for own in update)
+            update = [of_rank.popleft() for of_rank in self._waiting]
+            steps += sum(of_rank.steps for of_rank in update)
             # Interleaved from the newest back, so that a window of recent episodes holds some of every rank's.
-            rows = itertools.zip_longest(*(reversed(own.episodes) for own in update))
+            rows = itertools.zip_longest(*(reversed(of_rank.episodes) for of_rank in update))
             episodes += reversed([episode for row in rows for episode in row if episode])
         return Sampled(steps, episodes)
 
@@ -193,14 +199,18 @@ class RankLearner(LearnerListener):
     """The learner's side: it joins the process group, starts from rank 0's state and exchanges the scores."""
 
     def __init__(self, learner: LearnerWorker, store_address: StoreAddress) -> None:
-        self._learner, self._address = learner, store_address
+        self._learner = learner
+        self._address = store_address
         self._unshared: list[Sampled] = []
         self._pool = ScorePool(store_address.rank.size)
-        self._wants_to_stop = self._stopping = False
+        self._wants_to_stop = False
+        self._stopping = False
 
     def on_start(self) -> Iterator[str]:
-        learner, address, store = self._learner, self._address, self._address.connect()
-        yield from address.barrier(store, "learners")  # joining the group waits in silence, and hears no stop
+        learner = self._learner
+        address = self._address
+        store = self._address.connect()
+        yield from address.barrier(store, "learners")  # Joining the group waits in silence, and hears no stop.
         if interface := os.environ.get(GLOO_INTERFACE) or address.interface():
             learner.cleanup.enter_context(environment_variable(GLOO_INTERFACE, interface))
         # NCCL's watchdog would end the process when a rank is lost, before it could save.
@@ -220,7 +230,8 @@ class RankLearner(LearnerListener):
 
     def on_restore(self) -> None:
         """Send rank 0's state to the others, which have no run folder."""
-        algorithm, checkpointer = self._learner.algorithm, self._learner.checkpointer
+        algorithm = self._learner.algorithm
+        checkpointer = self._learner.checkpointer
         if self._address.rank.is_main:
             torch.save(checkpointer.pack(algorithm), packed := io.BytesIO())
             self._ranks.broadcast(packed.getvalue())
@@ -247,8 +258,9 @@ class RankLearner(LearnerListener):
             stats.others["ranks_realigned"] = float(realigned)
 
     def _synchronize(self) -> None:
-        own, self._unshared = [(each.steps, each.episodes) for each in self._unshared], []
-        shared, wishes = zip(*self._ranks.exchange([own, self._wants_to_stop]), strict=True)
+        unshared = [(each.steps, each.episodes) for each in self._unshared]
+        self._unshared = []
+        shared, wishes = zip(*self._ranks.exchange([unshared, self._wants_to_stop]), strict=True)
         for rank, updates in enumerate(shared):
             self._pool.add(rank, (Sampled(steps, episodes) for steps, episodes in updates))
         self._stopping = any(wishes)

@@ -12,10 +12,10 @@ from gymnasium import spaces
 from sf_core.envs.spaces import check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
-LARGEST_BOUND = 1e9  # beyond it a bound stands for infinity, as float32's maximum often does
-SQUASHED_LIMIT = 0.995  # tanh reaches no bound, so an action on one is taken to be this near it
+LARGEST_BOUND = 1e9  # A larger bound stands for infinity, as float32's maximum often does.
+SQUASHED_LIMIT = 0.995  # A tanh reaches no bound, so an action on one is taken to be this near it.
 
-Decoder = Callable[[np.ndarray], Any]  # from rows to a batch of actions, as a vector env takes them
+Decoder = Callable[[np.ndarray], Any]  # It turns rows into a batch of actions, as a vector env takes them.
 
 
 class ActionPart(NamedTuple):
@@ -38,7 +38,9 @@ class ActionLayout:
 
     def __init__(self, space: spaces.Space, rescale: bool = True, squash: bool = False) -> None:
         check_fixed_size(space, "Action")
-        self.space, self._rescale, self._squash = space, rescale, squash
+        self.space = space
+        self._rescale = rescale
+        self._squash = squash
         self.parts = tuple(action_parts(space))
         self.columns = sum(part.columns for part in self.parts)
         self.choices = tuple(part.size for part in self.parts if not part.continuous)
@@ -62,7 +64,8 @@ class ActionLayout:
 
         Raises ValueError if they do not fit the space in any other way.
         """
-        columns, clipped = [], 0
+        columns = []
+        clipped = 0
         for path, leaf in leaves(self.space):
             values = np.asarray(functools.reduce(operator.getitem, path, actions))
             if isinstance(leaf, spaces.Text | spaces.OneOf):
@@ -73,13 +76,13 @@ class ActionLayout:
                 centre, radius, low, high, _ = box_mapping(leaf, self._rescale)
                 inside = values.clip(low, high)
                 clipped += int(np.count_nonzero(~np.isclose(inside, values)))
-                own = (inside - centre) / np.where(radius, radius, 1)
-                own = np.arctanh(own.clip(-SQUASHED_LIMIT, SQUASHED_LIMIT)) if self._squash else own
+                encoded = (inside - centre) / np.where(radius, radius, 1)
+                encoded = np.arctanh(encoded.clip(-SQUASHED_LIMIT, SQUASHED_LIMIT)) if self._squash else encoded
             else:
-                own = (values - getattr(leaf, "start", 0)).reshape(count, -1)
-                if ((own < 0) | (own >= [part.size for part in action_parts(leaf)]) | (own % 1 != 0)).any():
+                encoded = (values - getattr(leaf, "start", 0)).reshape(count, -1)
+                if ((encoded < 0) | (encoded >= [part.size for part in action_parts(leaf)]) | (encoded % 1 != 0)).any():
                     raise ValueError(f"some of its actions are not in {leaf}")
-            columns.append(own.reshape(count, -1))
+            columns.append(encoded.reshape(count, -1))
         return np.concatenate(columns, 1, dtype=np.float32), clipped
 
     def bounds(self) -> np.ndarray:
@@ -104,9 +107,13 @@ class ActionLayout:
         return np.concatenate(columns, 1, dtype=np.float32)
 
     def __str__(self) -> str:
-        sizes, reals = self.choices, self.reals
+        sizes = self.choices
+        reals = self.reals
         many = f"{len(sizes)} choices" if len(sizes) > 8 else f"one of {' x '.join(map(str, sizes))}"
-        return " and ".join([many] * bool(sizes) + [f"a Gaussian of {reals}"] * bool(reals))
+        parts = [many] if sizes else []
+        if reals:
+            parts.append(f"a Gaussian of {reals}")
+        return " and ".join(parts)
 
 
 def action_parts(space: spaces.Space) -> Iterator[ActionPart]:
@@ -121,7 +128,7 @@ def action_parts(space: spaces.Space) -> Iterator[ActionPart]:
                 yield from [ActionPart(2)] * math.prod(leaf.shape)
             case spaces.Text():
                 yield from [ActionPart(len(leaf.character_set))] * leaf.max_length
-            case spaces.OneOf():  # which part applies, then every part
+            case spaces.OneOf():  # The first column says which part applies, and every part follows.
                 yield ActionPart(len(leaf.spaces))
                 yield from action_parts(spaces.Tuple(leaf.spaces))
             case spaces.Box():
@@ -130,7 +137,7 @@ def action_parts(space: spaces.Space) -> Iterator[ActionPart]:
 
 def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
     """Build the decoder for a subspace whose columns begin at `first`."""
-    own = slice(first, first + _columns(space))
+    span = slice(first, first + _columns(space))
     match space:
         case spaces.Dict() | spaces.Tuple():
             inner = {}
@@ -149,13 +156,13 @@ def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
             )
         case spaces.Text():
             letters = np.array(sorted(space.character_set))
-            return lambda rows: tuple("".join(word) for word in letters[rows[:, own].astype(int)])
+            return lambda rows: tuple("".join(word) for word in letters[rows[:, span].astype(int)])
         case spaces.Box():
-            return _box_decoder(space, rescale, own)
+            return _box_decoder(space, rescale, span)
     start = getattr(space, "start", 0)
     if not space.shape and not start:
         return lambda rows: rows[:, first].astype(space.dtype)
-    return lambda rows: rows[:, own].astype(space.dtype).reshape(-1, *space.shape) + start
+    return lambda rows: rows[:, span].astype(space.dtype).reshape(-1, *space.shape) + start
 
 
 class BoxMapping(NamedTuple):
@@ -171,9 +178,11 @@ class BoxMapping(NamedTuple):
 def box_mapping(space: spaces.Box, rescale: bool) -> BoxMapping:
     """Compute the mapping into a Box. Without `rescale`, it only clips and rounds."""
     is_whole = not np.issubdtype(space.dtype, np.floating)
-    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    if is_whole:  # int64's own limits overflow when converted to float and back
-        low, high = low.clip(-(2.0**62), 2.0**62), high.clip(-(2.0**62), 2.0**62)
+    low = space.low.astype(np.float64)
+    high = space.high.astype(np.float64)
+    if is_whole:  # The limits of int64 overflow when they are converted to float and back.
+        low = low.clip(-(2.0**62), 2.0**62)
+        high = high.clip(-(2.0**62), 2.0**62)
     # Rounding gives each whole number the half on either side of it.
     bottom, top = np.clip([low - is_whole / 2, high + is_whole / 2], -LARGEST_BOUND, LARGEST_BOUND)
     bounded = (bottom > -LARGEST_BOUND) & (top < LARGEST_BOUND)
@@ -183,11 +192,11 @@ def box_mapping(space: spaces.Box, rescale: bool) -> BoxMapping:
     return BoxMapping(centre, radius, low, high, is_whole)
 
 
-def _box_decoder(space: spaces.Box, rescale: bool, own: slice) -> Decoder:
+def _box_decoder(space: spaces.Box, rescale: bool, span: slice) -> Decoder:
     centre, radius, low, high, is_whole = box_mapping(space, rescale)
 
     def decode(rows: np.ndarray) -> np.ndarray:
-        values = np.minimum(np.maximum(centre + radius * rows[:, own].reshape(-1, *space.shape), low), high)
+        values = np.minimum(np.maximum(centre + radius * rows[:, span].reshape(-1, *space.shape), low), high)
         return (values.round() if is_whole else values).astype(space.dtype)
 
     return decode
@@ -203,7 +212,7 @@ def _unbatch(space: spaces.Space, batch: Any) -> Iterable[Any]:
         rows = zip(*(_unbatch(part, batch[name]) for name, part in parts_of(space)), strict=True)
         return [dict(zip(names, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else rows
     if isinstance(space, spaces.Box) and not space.shape:
-        return [np.asarray(value) for value in batch]  # a Box holds arrays, even of no axes
+        return [np.asarray(value) for value in batch]  # A Box holds arrays, even of no axes.
     return batch
 
 
@@ -246,7 +255,7 @@ def _flatten(space: Any, mask: Any, rows: int) -> np.ndarray:
     if isinstance(mask, tuple) and isinstance(space, spaces.Tuple | spaces.MultiDiscrete) and len(mask) == len(space):
         return np.concatenate([_flatten(space[index], part, rows) for index, part in enumerate(mask)], 1)
     values = np.asarray(mask)
-    if values.dtype == object:  # how a vector env gathers nested masks from its infos
+    if values.dtype == object:  # A vector env gathers nested masks from its infos in this form.
         return np.concatenate([_flatten(space, each, 1) for each in values])
     values = values.reshape(rows, -1)
     if isinstance(space, spaces.MultiBinary) and values.shape[1] == math.prod(space.shape):

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 MASK_METHOD = "action_masks"
 
-MOST_REPEATED_ENDS = 20  # of one copy on consecutive steps, before it is taken not to reset itself
+MOST_REPEATED_ENDS = 20  # A copy that ends on this many consecutive steps is taken not to reset itself.
 
 FinishedEpisodes = list[tuple[int, Episode]]  # (batch index, episode) of each episode that ended
 
@@ -73,7 +73,7 @@ class NumpyCalls:
         if self._device is None or not isinstance(result, tuple):
             return result
         *values, info = result
-        if isinstance(info, Mapping):  # the rest of it may be large, and on a GPU
+        if isinstance(info, Mapping):  # The rest of it may be large, and on a GPU.
             info = only(INFO_KEYS, info)
         return to_numpy((*values, info))
 
@@ -82,14 +82,16 @@ class _MasksInInfo:
     """An env's `reset` and `step`, with the result of its `action_masks()` as the info's mask, if that has none."""
 
     def __init__(self, env: Any, ask: Callable[[], Any]) -> None:
-        self._env, self._ask = env, ask
+        self._env = env
+        self._ask = ask
 
     def reset(self, **arguments: Any) -> Any:
         return self._with_mask(self._env.reset(**arguments))
 
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
-        has_ended = any(isinstance(end, bool | np.bool_) and end for end in result[2:4])  # it may have no mask then
+        # An episode that has ended may have no mask.
+        has_ended = any(isinstance(end, bool | np.bool_) and end for end in result[2:4])
         return result if has_ended else self._with_mask(result)
 
     def _with_mask(self, result: Any) -> Any:
@@ -127,13 +129,13 @@ class StepOutputs:
     In training they are views of a rollout buffer, so nothing is copied twice.
     """
 
-    obs: Arrays  # what to act on next: after an episode's end, the first observation of the next one
-    final_obs: Arrays  # written only where an episode was truncated
+    obs: Arrays  # The agent acts on these next. After an episode's end, they begin the next episode.
+    final_obs: Arrays  # These are written only where an episode was truncated.
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    valid: np.ndarray  # false for a step that must not be learned from
-    idle: np.ndarray  # true for an agent that does not act in the next step
+    valid: np.ndarray  # It is false for a step that must not be learned from.
+    idle: np.ndarray  # It is true for an agent that does not act in the next step.
 
     @classmethod
     def allocate(cls, spec: EnvSpec, width: int) -> "StepOutputs":
@@ -177,11 +179,14 @@ def refuse_unexpected_mask(spec: EnvSpec, info: Info) -> None:
 class Adapter(ABC):
     """Steps one env and writes its results to the batch indices `indices`."""
 
-    game_over = False  # whether the last step ended a multi-agent game
+    game_over = False  # It is true if the last step ended a multi-agent game.
 
     def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
-        self.env, self._calls, self._spec = env, NumpyCalls(env, spec.mask_in_info), spec
-        self._first_index, self.indices = first_index, slice(first_index, first_index + spec.num_agents)
+        self.env = env
+        self._calls = NumpyCalls(env, spec.mask_in_info)
+        self._spec = spec
+        self._first_index = first_index
+        self.indices = slice(first_index, first_index + spec.num_agents)
 
     @abstractmethod
     def reset(self, seed: int, into: StepOutputs) -> None:
@@ -204,7 +209,7 @@ class Adapter(ABC):
         if hasattr(env, method) or not hasattr(env, "call"):
             getattr(env, method)(*arguments)
         else:
-            env.call(method, *arguments)  # a vector env forwards the call to its sub-envs
+            env.call(method, *arguments)  # A vector env forwards the call to its sub-envs.
 
 
 class SingleEnv(Adapter):
@@ -217,19 +222,23 @@ class SingleEnv(Adapter):
         self._plain_shape = field.shape if is_plain and field.shape == field.space.shape else None
 
     def reset(self, seed: int, into: StepOutputs) -> None:
-        self._score, self._steps, self._scored = 0.0, 0, True
+        self._score = 0.0
+        self._steps = 0
+        self._scored = True
         self._write(self._spec.read(*self._calls.first_reset(seed)), into.obs)
 
     def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
         observation, reward, terminated, truncated, info = self._calls.step(action)
         index = self._first_index
-        out.rewards[index] = reward = reward if type(reward) is float else as_reward(reward)
+        reward = reward if type(reward) is float else as_reward(reward)
+        out.rewards[index] = reward
         self._score += reward
         self._steps += 1
         if MASK_KEY in info:
             refuse_unexpected_mask(self._spec, info)
         if terminated and first_of(TIME_LIMIT_KEYS, info):
-            terminated, truncated = False, True
+            terminated = False
+            truncated = True
         if terminated or info.get(LIFE_LOST):
             out.terminated[index] = True
         elif truncated:
@@ -238,10 +247,12 @@ class SingleEnv(Adapter):
         if terminated or truncated:
             if self._scored:
                 finished.append((index, episode_record(self._score, self._steps * self._spec.frameskip, info)))
-            self._score, self._steps, self._scored = 0.0, 0, True
+            self._score = 0.0
+            self._steps = 0
+            self._scored = True
             observation, info = self._calls.reset()
         if type(observation) is np.ndarray and observation.shape == self._plain_shape:
-            out.obs[PLAIN_KEY][index] = observation  # a vector that needs no conversion, so the calls are spared
+            out.obs[PLAIN_KEY][index] = observation  # This vector needs no conversion, so the calls are spared.
         else:
             self._write(self._spec.read(observation, info), out.obs)
 
@@ -264,11 +275,13 @@ class VectorEnvs(Adapter):
         self._leading = (spec.num_agents,)
 
     def reset(self, seed: int, into: StepOutputs) -> None:
-        self._scores, self._scored = np.zeros(self._leading), np.ones(self._leading, bool)
-        self._steps, self._began = 0, np.zeros(self._leading, np.int64)  # the steps so far, and before each episode
+        self._scores = np.zeros(self._leading)
+        self._scored = np.ones(self._leading, bool)
+        self._steps = 0
+        self._began = np.zeros(self._leading, np.int64)  # This holds the step at which each episode began.
         self._ends, self._repeated_ends = np.zeros((2, *self._leading), np.int64)
         self._may_not_reset = not self._declared_mode and self._mode is AutoresetMode.SAME_STEP
-        self._resetting: np.ndarray | None = None  # the indices whose next step only resets them
+        self._resetting: np.ndarray | None = None  # The next step of these indices only resets them.
         observation, info = self._calls.first_reset(seed)
         self._write(self._spec.read(observation, gathered(info), self._leading), into.obs)
 
@@ -281,8 +294,9 @@ class VectorEnvs(Adapter):
             refuse_unexpected_mask(self._spec, info)
         final = first_of(FINAL_OBSERVATION_KEYS, info)
         if not self._declared_mode and (final is not None or info is not given):
-            self._mode = AutoresetMode.SAME_STEP  # the conventions from before Gymnasium 1.0, which SuperSuit keeps
-        rewards, terminated = self._each(rewards), self._each(terminated)
+            self._mode = AutoresetMode.SAME_STEP  # SuperSuit keeps the conventions from before Gymnasium 1.0.
+        rewards = self._each(rewards)
+        terminated = self._each(terminated)
         ended = np.logical_or(terminated, self._each(truncated))
         if self._resetting is not None:
             rewards = self._skip_resets(self._resetting, rewards, ended, out)
@@ -321,7 +335,7 @@ class VectorEnvs(Adapter):
     def _check_resets(self, ended: np.ndarray, truncated: np.ndarray) -> None:
         """Raise EnvFault if a copy that has played a longer episode keeps ending at every step."""
         at_once = (self._steps - self._began == 1)[ended]
-        if (at_once & (self._began[ended] == 0)).any():  # so the env does have episodes of one step
+        if (at_once & (self._began[ended] == 0)).any():  # The env does have episodes of one step.
             self._may_not_reset = False
             return
         self._ends[ended] += 1
@@ -338,13 +352,16 @@ class VectorEnvs(Adapter):
 
         Returns the rewards without those of such steps.
         """
-        rewards, self._resetting = rewards.copy(), None
-        rewards[indices], ended[indices] = 0, False
-        out.terminated[self.indices][indices], out.valid[self.indices][indices] = True, False
+        rewards = rewards.copy()
+        self._resetting = None
+        rewards[indices] = 0
+        ended[indices] = False
+        out.terminated[self.indices][indices] = True
+        out.valid[self.indices][indices] = False
         return rewards
 
     def _write(self, inputs: Arrays, into: Arrays, chosen: np.ndarray | None = None) -> None:
-        self._latest = into  # a step's last write is the observation to act on next
+        self._latest = into  # A step's last write is the observation to act on next.
         for key, value in inputs.items():
             if chosen is None:
                 into[key][self.indices] = value
@@ -379,12 +396,14 @@ class VectorEnvs(Adapter):
         """Append the episodes that ended to `finished`. `info` is a dict of arrays, or one dict per agent."""
         info = only(REPORTED_KEYS, info) if isinstance(info, Mapping) else info
         (indices,) = (ended & self._scored).nonzero()
-        scores, starts = self._scores[indices].tolist(), self._began[indices].tolist()
+        scores = self._scores[indices].tolist()
+        starts = self._began[indices].tolist()
         for index, score, began in zip(indices.tolist(), scores, starts, strict=True):
             length = (self._steps - began) * self._spec.frameskip
-            own = (
+            entry = (
                 {} if not len(info) else info_of(index, len(ended), info) if isinstance(info, Mapping) else info[index]
             )
-            finished.append((self._first_index + index, episode_record(score, length, own or {})))
-        self._scores[ended], self._scored[ended] = 0, True
+            finished.append((self._first_index + index, episode_record(score, length, entry or {})))
+        self._scores[ended] = 0
+        self._scored[ended] = True
         self._began[ended] = self._steps + (self._mode is AutoresetMode.NEXT_STEP)

@@ -17,7 +17,7 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
 
 EnvFactory = Callable[[], Any]
-OnFault = Callable[[str, BaseException | None], None]  # given a description, and what the env raised
+OnFault = Callable[[str, BaseException | None], None]  # It is given a description, and what the env raised.
 
 NO_ENV = -1
 
@@ -37,7 +37,8 @@ class _Member:
         self.adapter.reset(self.context.seed, into)
 
     def close(self) -> None:
-        env, self.env = self.env, None
+        env = self.env
+        self.env = None
         getattr(env, "close", lambda: None)()
 
 
@@ -51,10 +52,12 @@ class EnvBatch:
     def __init__(
         self, spec: EnvSpec, count: int, on_fault: OnFault | None = None, busy: np.ndarray | None = None
     ) -> None:
-        self.spec, self.width = spec, count * spec.num_agents
+        self.spec = spec
+        self.width = count * spec.num_agents
         self.first = StepOutputs.allocate(spec, self.width)
-        self.rebuilt_indices: list[int] = []  # batch indices whose env the last step rebuilt
-        self._on_fault, self._busy = on_fault, (np.zeros(1, np.int64) if busy is None else busy).data
+        self.rebuilt_indices: list[int] = []  # The last step rebuilt the envs of these batch indices.
+        self._on_fault = on_fault
+        self._busy = (np.zeros(1, np.int64) if busy is None else busy).data
         self._float_keys = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
         self._members: list[_Member] = []
         self._calls: dict[str, tuple[Any, ...]] = {}
@@ -75,17 +78,17 @@ class EnvBatch:
         out.truncated.fill(False)
         out.valid.fill(True)
         finished: FinishedEpisodes = []
-        faults: dict[int, tuple[str, BaseException | None]] = {}  # by the env's first batch index
+        faults: dict[int, tuple[str, BaseException | None]] = {}  # The keys are the envs' first batch indices.
         for member, action in zip(self._members, self._decode(actions), strict=True):
             self._busy[0] = member.context.env_index
             try:
                 member.adapter.step(action, out, finished)
             except (Exception, SystemExit) as error:
-                if self._on_fault is None and isinstance(error, SystemExit):  # its exit code might be 0
+                if self._on_fault is None and isinstance(error, SystemExit):  # Its exit code might be 0.
                     raise EnvFault(
                         f"Env {member.context.env_index} called sys.exit. Have it end its episode instead."
                     ) from error
-                if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # a new env would do the same
+                if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # A new env would do the same.
                     raise
                 faults[member.first_index] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip(), error
         self._busy[0] = NO_ENV
@@ -131,11 +134,17 @@ class EnvBatch:
         if (size or 1) != self.spec.num_agents:
             raise EnvFault(f"One env has {size or 1} slots and another {self.spec.num_agents}. Make them all alike.")
         self._batched = size is not None
-        placement, plain = (self.spec, member.first_index), VectorEnvs if self._batched else SingleEnv
-        adapter = member.adapter = MultiAgentAdapter(game, *placement) if game else plain(member.env, *placement)
+        adapter: Adapter
+        if game:
+            adapter = MultiAgentAdapter(game, self.spec, member.first_index)
+        elif self._batched:
+            adapter = VectorEnvs(member.env, self.spec, member.first_index)
+        else:
+            adapter = SingleEnv(member.env, self.spec, member.first_index)
+        member.adapter = adapter
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
-        with building(context):  # some envs start their simulator only now
+        with building(context):  # Some envs start their simulator only now.
             member.reset(into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._float_keys:
@@ -148,17 +157,15 @@ class EnvBatch:
             raise EnvFault(f"Env {member.context.env_index} {fault} Return finite numbers.")
         self._on_fault(f"env {member.context.env_index}, which {fault}", error)
         self._busy[0] = member.context.env_index
-        with contextlib.suppress(Exception, SystemExit):  # it is broken already
+        with contextlib.suppress(Exception, SystemExit):  # It is broken already.
             member.close()
         member.context = dataclasses.replace(member.context, seed=seed_after(member.context.seed, 1))
         self._build(member, out)
         indices = member.adapter.indices
-        out.rewards[indices], out.terminated[indices], out.truncated[indices], out.valid[indices] = (
-            0,
-            True,
-            False,
-            False,
-        )
+        out.rewards[indices] = 0
+        out.terminated[indices] = True
+        out.truncated[indices] = False
+        out.valid[indices] = False
 
     def _non_finite_outputs(self, out: StepOutputs) -> Iterator[tuple[int, str]]:
         for row in _non_finite_rows(out.rewards):
@@ -185,11 +192,11 @@ class EnvBatch:
         for _ in range(steps):
             (action,) = self._decode(self.spec.random_actions(random, inputs))
             adapter.step(action, self.first, [])
-        adapter.forget_scores()  # an episode that began with random play is not the policy's score
+        adapter.forget_scores()  # An episode that began with random play is not the policy's score.
 
 
 def _non_finite_rows(array: np.ndarray) -> list[int]:
     finite = np.isfinite(array)
-    if 0 not in finite.tobytes():  # several times quicker than `all` on a small array
+    if 0 not in finite.tobytes():  # This is several times quicker than `all` on a small array.
         return []
     return (~finite.reshape(len(array), -1).all(1)).nonzero()[0].tolist()

@@ -22,7 +22,7 @@ class RecordedEpisode(NamedTuple):
     obs: Any  # N + 1 of them, or N if the final one was not recorded
     actions: Any
     rewards: np.ndarray
-    terminated: bool  # otherwise a time limit, or the end of the recording, cut it short
+    terminated: bool  # Otherwise a time limit, or the end of the recording, cut the episode short.
 
 
 class Recording(NamedTuple):
@@ -48,20 +48,23 @@ class Demonstration:
 def demonstrations_for(spec: EnvSpec, keys: ObservationKeys, recording: Recording) -> Sequence[Demonstration]:
     """Convert a recording for this env's policy, or raise a UsageError that says what does not fit."""
     if recording.spaces:
-        observed, acted = keys.select(_read_part(recording.spaces[0], spec)), recording.spaces[1]
+        observed = keys.select(_read_part(recording.spaces[0], spec))
+        acted = recording.spaces[1]
         if not (_same(observed, spec.observation_space) and _same(acted, spec.action_space)):
             theirs = " ".join(f"observations {observed}, actions {acted}".split())
             raise UsageError(
                 f"The demonstrations have {theirs}, but this env has {spec}. "
                 "Use the env, wrappers and flags that they were recorded with."
             )
-    converted, clipped = [], 0
+    converted = []
+    clipped = 0
     for number, episode in enumerate(recording.episodes):
         if not (steps := len(episode.rewards)):
             continue
         try:
             actions, beyond = spec.actions.encode(episode.actions, steps)
-            obs, rewards = _inputs(spec, episode.obs, steps), np.asarray(episode.rewards, np.float32).reshape(steps)
+            obs = _inputs(spec, episode.obs, steps)
+            rewards = np.asarray(episode.rewards, np.float32).reshape(steps)
             if not all(np.isfinite(each).all() for each in (actions, rewards, *obs.values())):
                 raise ValueError("it has numbers that are not finite")
             if beyond and not recording.spaces:  # `collect` keeps within the bounds, so these are another env's
@@ -101,7 +104,8 @@ def _inputs(spec: EnvSpec, obs: Any, steps: int) -> Arrays:
 
 def _same(one: spaces.Space, other: spaces.Space) -> bool:
     """Compare two spaces, whatever their keys' order or their floats' precision."""
-    mine, theirs = dict(leaves(one)), dict(leaves(other))
+    mine = dict(leaves(one))
+    theirs = dict(leaves(other))
     return mine.keys() == theirs.keys() and all(_same_leaf(mine[path], theirs[path]) for path in mine)
 
 

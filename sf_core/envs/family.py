@@ -27,10 +27,12 @@ class EnvFamily:
 
     names: Sequence[str]
     make: Callable[[str, Any, str | None], Any]  # (name, options, render_mode)
-    options: type = NoOptions  # a frozen dataclass of flags; its docstring is the family's title
+    options: type = NoOptions  # This is a frozen dataclass of flags, whose docstring is the family's title.
     defaults: Values = field(default_factory=dict)
-    encoder_names: Mapping[str, str] = field(default_factory=dict)  # observation key: its encoder's checkpoint name
-    register: Callable[[str], None] | None = None  # given an id that Gymnasium lacks, may import what registers it
+    # It maps an observation's key to its encoder's name in a checkpoint.
+    encoder_names: Mapping[str, str] = field(default_factory=dict)
+    # It is given an id that Gymnasium lacks, and may import what registers it.
+    register: Callable[[str], None] | None = None
     # By name: values, or a function of (name, options) that gives them. Each overrides `defaults`, except
     # "sample_factory", which every family has, and which starts from Sample Factory's defaults instead.
     presets: Mapping[str, Values | Callable[[str, Any], Values]] = field(default_factory=dict)
@@ -47,8 +49,8 @@ class EnvFamily:
             raise UsageError(f"This env's family has no --preset={preset}. It has: {', '.join(self.preset_names)}.")
         is_theirs = preset == sample_factory.PRESET
         base = sample_factory.DEFAULTS if is_theirs else self.defaults
-        own = self.presets.get(preset, {} if is_theirs else self.env_defaults.get(name, {}))
-        return {**base, **(own(name, options) if callable(own) else own)}
+        overrides = self.presets.get(preset, {} if is_theirs else self.env_defaults.get(name, {}))
+        return {**base, **(overrides(name, options) if callable(overrides) else overrides)}
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,11 @@ class EnvContext:
     """The indices, seed and device of one env in a run."""
 
     worker_index: int = 0
-    slot_index: int = 0  # among the envs of its worker
-    env_index: int = 0  # among all the envs of the run
-    seed: int = 0  # what its first reset is given
-    training: bool = False  # false in the start-up check, evaluation and playback
-    device: str = "cpu"  # for an env that lives on a GPU: PyTorch's name for the one to use, such as "cuda:1"
+    slot_index: int = 0  # This counts among the envs of its worker.
+    env_index: int = 0  # This counts among all the envs of the run.
+    seed: int = 0  # Its first reset is given this seed.
+    training: bool = False  # It is false in the start-up check, evaluation and playback.
+    device: str = "cpu"  # An env that lives on a GPU should use this one, such as "cuda:1".
 
 
 _current = ContextVar("env_context", default=EnvContext())  # noqa: B039

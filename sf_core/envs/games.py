@@ -14,20 +14,21 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.envs.wrappers import is_pettingzoo, layers_of
 from sf_core.errors import EnvFault
 
-ACTIVE = "is_active"  # in an agent's info: false means that it does not act in the next step
+ACTIVE = "is_active"  # If this is false in an agent's info, the agent does not act in the next step.
 
-Waiting = dict[int, tuple[Any, Mapping[str, Any]]]  # by agent index: (observation, info) of those that act next
+# It maps the index of each agent that acts next to its observation and info.
+Waiting = dict[int, tuple[Any, Mapping[str, Any]]]
 
 
 class Exit(NamedTuple):
     """How one agent's episode ended."""
 
-    terminated: bool  # or else truncated
-    observation: Any  # the final one; None if the env does not give it
+    terminated: bool  # Otherwise the episode was truncated.
+    observation: Any  # This is the final one, or None if the env does not give it.
     info: Mapping[str, Any]
 
 
-VANISHED = Exit(True, None, {})  # for an agent that has no exit of its own when the game ends
+VANISHED = Exit(True, None, {})  # An agent gets this if it has no exit of its own when the game ends.
 
 
 class Turn(NamedTuple):
@@ -35,7 +36,7 @@ class Turn(NamedTuple):
 
     rewards: dict[int, float]
     exits: dict[int, Exit]
-    over: bool  # if true, the env has been reset and `waiting` belongs to the next game
+    over: bool  # If so, the env has been reset and `waiting` belongs to the next game.
     waiting: Waiting
 
 
@@ -43,7 +44,8 @@ class Game(ABC):
     """A multi-agent env that resets automatically. An agent index is a position in `agents`."""
 
     def __init__(self, env: Any, agents: list[Any]) -> None:
-        self.env, self.agents = env, agents
+        self.env = env
+        self.agents = agents
         self._indices = {agent: agent_index for agent_index, agent in enumerate(agents)}
 
     @abstractmethod
@@ -85,7 +87,8 @@ class ParallelGame(Game):
     def step(self, action_of: Callable[[int], Any]) -> Turn:
         result = self.env.step({self.agents[agent_index]: action_of(agent_index) for agent_index in self._acting})
         observations, rewards, terminations, truncations, infos = _unpack(result, "step", _FIVE)
-        before, staying = self._live, self.env.agents
+        before = self._live
+        staying = self.env.agents
         self._live = [agent for agent in staying if not (terminations.get(agent) or truncations.get(agent))]
         exits = {
             self._index_of(agent): Exit(
@@ -124,7 +127,9 @@ class TurnBasedGame(Game):
         return {self._index_of(self.env.agent_selection): (observation, info)}
 
     def step(self, action_of: Callable[[int], Any]) -> Turn:
-        env, rewards, exits = self.env, {}, dict[int, Exit]()
+        env = self.env
+        rewards = {}
+        exits: dict[int, Exit] = {}
         env.step(action_of(self._index_of(env.agent_selection)))
         while env.agents:
             agent_index = self._index_of(env.agent_selection)
@@ -179,7 +184,8 @@ class ListGame(Game):
 
 def is_game(env: Any) -> bool:
     """Return whether the env is multi-agent, not a single env or a batch of them. It may reset the env to tell."""
-    holders, count = (env, getattr(env, "unwrapped", env)), agent_count(env)
+    holders = (env, getattr(env, "unwrapped", env))
+    count = agent_count(env)
     if is_pettingzoo(env) or count is None:
         return is_pettingzoo(env)
     declared = next((holder.is_multiagent for holder in holders if hasattr(holder, "is_multiagent")), None)
@@ -203,9 +209,9 @@ def as_game(env: Any) -> Game:
 _FIVE = "observations, rewards, terminations, truncations, infos"
 
 
-def _unpack(result: Any, method: str, wanted: str) -> Any:
-    if not isinstance(result, tuple) or len(result) != wanted.count(",") + 1:
-        raise EnvFault(f"The env's {method} must return a tuple: {wanted}.")
+def _unpack(result: Any, method: str, expected: str) -> Any:
+    if not isinstance(result, tuple) or len(result) != expected.count(",") + 1:
+        raise EnvFault(f"The env's {method} must return a tuple: {expected}.")
     return result
 
 
@@ -213,8 +219,11 @@ class _Agent:
     """One agent's episode so far."""
 
     def __init__(self) -> None:
-        self.score, self.steps, self.scored = 0.0, 0, True
-        self.acted_on: Arrays | None = None  # its last inputs; None until it has an action to credit rewards to
+        self.score = 0.0
+        self.steps = 0
+        self.scored = True
+        # These are its last inputs, or None until it has an action to credit rewards to.
+        self.acted_on: Arrays | None = None
 
 
 class MultiAgentAdapter(Adapter):
@@ -222,11 +231,12 @@ class MultiAgentAdapter(Adapter):
 
     def __init__(self, game: Game, spec: EnvSpec, first_index: int) -> None:
         super().__init__(game.env, spec, first_index)
-        self._game, self._kinds = game, spec.agent_kinds
+        self._game = game
+        self._kinds = spec.agent_kinds
 
     def reset(self, seed: int, into: StepOutputs) -> None:
         self._agents = [_Agent() for _ in self._kinds]
-        for array in into.obs.values():  # a fault may have left NaN in a row that will be idle
+        for array in into.obs.values():  # A fault may have left NaN in a row that will be idle.
             array[self.indices] = 0
         self._write_waiting(self._game.reset(seed), into)
 
@@ -251,27 +261,32 @@ class MultiAgentAdapter(Adapter):
     def forget_scores(self) -> None:
         under_way = any(agent.steps for agent in self._agents)
         for agent in self._agents:
-            agent.scored, agent.acted_on = not under_way, None
+            agent.scored = not under_way
+            agent.acted_on = None
 
     def _decode(self, agent_index: int, rows: np.ndarray) -> Any:
         actions = self._spec.kinds[self._kinds[agent_index]].actions
         return next(iter(actions.decode_each(rows[agent_index : agent_index + 1, : actions.columns])))
 
     def _end_episode(self, agent_index: int, leaving: Exit, out: StepOutputs, finished: FinishedEpisodes) -> None:
-        agent, self._agents[agent_index], index = self._agents[agent_index], _Agent(), self._first_index + agent_index
+        agent = self._agents[agent_index]
+        self._agents[agent_index] = _Agent()
+        index = self._first_index + agent_index
         if agent.scored and (agent.steps or agent.score):
             finished.append((index, episode_record(agent.score, agent.steps * self._spec.frameskip, leaving.info)))
         if agent.acted_on is None:
             return
-        out.terminated[index], out.truncated[index] = leaving.terminated, not leaving.terminated
+        out.terminated[index] = leaving.terminated
+        out.truncated[index] = not leaving.terminated
         if not leaving.terminated and leaving.observation is not None:
             self._write(agent_index, leaving.observation, leaving.info, out.final_obs, acts=False)
-        elif not leaving.terminated:  # no final observation, so use the last one acted on
+        elif not leaving.terminated:  # There is no final observation, so the last one that was acted on stands in.
             for key, array in out.final_obs.items():
                 array[index] = agent.acted_on[key][index]
 
     def _write_waiting(self, waiting: Waiting, out: StepOutputs) -> None:
-        self._waiting, self._latest = waiting, out.obs
+        self._waiting = waiting
+        self._latest = out.obs
         out.idle[self.indices] = True
         for agent_index, (observation, info) in waiting.items():
             out.idle[self._first_index + agent_index] = False

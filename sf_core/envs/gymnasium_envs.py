@@ -21,7 +21,8 @@ from sf_core.envs.infos import LIFE_LOST
 from sf_core.errors import UsageError, did_you_mean, require_extra
 
 DEFAULT_SIZE = 64
-UNLIKE_SINGLE = "unlike_single"  # in a pool's metadata: whether it observes other values than Gymnasium's env
+# This key of a pool's metadata says whether it observes other values than Gymnasium's env.
+UNLIKE_SINGLE = "unlike_single"
 
 CANNOT_DRAW = (
     "The env is not set to draw. Let its factory take render_mode and keep it as an attribute, or use --no_render."
@@ -65,7 +66,7 @@ class Pool(VectorEnv):
             num_threads=options.envpool_num_threads
             or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0),
             thread_affinity_offset=options.envpool_thread_affinity_offset,
-            seed=env_context().seed % (2**31 - self.num_envs),  # its envs use consecutive seeds from this one
+            seed=env_context().seed % (2**31 - self.num_envs),  # Its envs use consecutive seeds from this one.
             **arguments,
         )
         with warnings.catch_warnings():
@@ -82,7 +83,8 @@ class Pool(VectorEnv):
 
     def step(self, actions: Any) -> Any:
         *results, info = self._pool.step(actions)
-        before, self._lives = self._lives, info.get("lives")
+        before = self._lives
+        self._lives = info.get("lives")
         return *results, {} if before is None else {LIFE_LOST: info["lives"] < before}
 
     def close_extras(self, **arguments: Any) -> None:
@@ -131,11 +133,11 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
         if options.env_agents:
             spec = dataclasses.replace(spec, entry_point=_numbered(make, options.env_agents))
             return gym.make_vec(spec, options.env_agents, **arguments)
-        if render_mode:  # not every constructor takes it, so it is passed only when frames are wanted
+        if render_mode:  # Not every constructor takes it, so it is passed only when frames are wanted.
             modes = (getattr(make, "metadata", None) or {}).get("render_modes", ())
             arguments["render_mode"] = render_mode if render_mode in modes else "rgb_array"
-        arguments.setdefault("disable_env_checker", True)  # our own check runs once, not in every env
-        env = gym.make(dataclasses.replace(spec, order_enforce=False), **arguments)  # we always reset first
+        arguments.setdefault("disable_env_checker", True)  # Our own check runs once, not in every env.
+        env = gym.make(dataclasses.replace(spec, order_enforce=False), **arguments)  # We always reset first.
     except gym.error.DependencyNotInstalled as error:
         raise UsageError(f"{spec.id} needs a package that is missing: {' '.join(str(error).split())}") from None
     except TypeError as error:
@@ -149,15 +151,16 @@ def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptio
 
 def make_from_callable(make: Callable[..., Any], options: GymnasiumOptions, render_mode: str | None) -> Any:
     """Make an env from the user's function or class, vectorised if `options.env_agents` is set."""
-    arguments, signature = decode(options.env_kwargs or {}), inspect.signature(make)
+    arguments = decode(options.env_kwargs or {})
+    signature = inspect.signature(make)
     if options.envpool:
         raise UsageError("--envpool needs the id of an env that EnvPool has, not code. Use --env_agents alone.")
-    own = signature.parameters.get("render_mode")
-    if render_mode and (own or any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())):
+    parameter = signature.parameters.get("render_mode")
+    if render_mode and (parameter or any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())):
         arguments["render_mode"] = "rgb_array"
-    elif own and own.default is own.empty:
+    elif parameter and parameter.default is parameter.empty:
         arguments.setdefault("render_mode", None)
-    try:  # a decorator may take other arguments than the function that it wraps
+    try:  # A decorator may take other arguments than the function that it wraps.
         inspect.signature(make, follow_wrapped=False).bind(**arguments)
     except TypeError as error:
         raise UsageError(
@@ -183,11 +186,13 @@ def make_vector(make_env: Callable[[], Any], count: int) -> Any:
 
 def _numbered(make: Callable[..., Any], count: int) -> Callable[..., Any]:
     """Wrap `make` so that each of a vector env's `count` sub-envs gets its own index and seed in `env_context()`."""
-    context, numbers = env_context(), itertools.count()
+    context = env_context()
+    numbers = itertools.count()
 
     def make_next(**arguments: Any) -> Any:
         number = next(numbers) % count
-        index, index_in_worker = context.env_index * count + number, context.slot_index * count + number
+        index = context.env_index * count + number
+        index_in_worker = context.slot_index * count + number
         with building(
             dataclasses.replace(context, seed=context.seed + number, env_index=index, slot_index=index_in_worker)
         ):

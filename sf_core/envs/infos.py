@@ -14,18 +14,19 @@ from sf_core.envs.spaces import MASK_KEY, map_leaves
 log = logging.getLogger(__name__)
 
 
-LIFE_LOST = "life_lost"  # learn as if the episode had ended, while the game and its score go on
+LIFE_LOST = "life_lost"  # This says to learn as if the episode had ended, while the game and its score go on.
 EXTRA_STATISTICS = "episode_extra_stats"
-MONITOR = "episode"  # from RecordEpisodeStatistics or Monitor: the score "r" and the length "l" inside other wrappers
-OWN_RETURN = "own_return"  # the score before the wrappers that change rewards for learning
+# RecordEpisodeStatistics and Monitor put the score "r" and the length "l" here, from inside other wrappers.
+MONITOR = "episode"
+OWN_RETURN = "own_return"  # This holds the score before the wrappers that change rewards for learning.
 REPORTED_KEYS = ("true_objective", "is_success", EXTRA_STATISTICS, MONITOR, OWN_RETURN)
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
-TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")  # true if an episode's end was a truncation
+TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")  # These are true if an episode's end was a truncation.
 INFO_KEYS = (MASK_KEY, LIFE_LOST, *REPORTED_KEYS, *FINAL_OBSERVATION_KEYS, *TIME_LIMIT_KEYS, "final_info")
 
 Info = Mapping[str, Any]
 
-Episode = dict[str, float]  # reward, len (in frames), and whatever the env reports in its last info
+Episode = dict[str, float]  # It has the reward, the len in frames, and whatever the env reports in its last info.
 
 SUCCESS = "is_success"
 MONITOR_NAMES = {"r": "RecordEpisodeStatistics_reward", "l": "RecordEpisodeStatistics_len"}  # Sample Factory's
@@ -62,7 +63,7 @@ def is_list_of_infos(info: Any) -> bool:
 
 def gathered(infos: Info | Sequence[Info]) -> Info:
     """Convert a list of per-agent infos to Gymnasium's vector form, with an array for each known key."""
-    if isinstance(infos, (dict, Mapping)):  # a dict is much quicker to recognise
+    if isinstance(infos, (dict, Mapping)):  # A dict is much quicker to recognise.
         return infos
     arrays = {}
     for key in set().union(*infos).intersection(INFO_KEYS):

@@ -10,10 +10,11 @@ from gymnasium import spaces
 from sf_core.envs.spaces import MASK_KEY, Path, check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
-PLAIN_KEY = "obs"  # the key of an observation that is not a Dict or a Tuple
+PLAIN_KEY = "obs"  # An observation that is not a Dict or a Tuple gets this key.
 
 CODE_BITS = 3
-MOST_CODES, LARGEST_CODE = 512, 15  # of an image that is taken for a grid of codes
+MOST_CODES = 512
+LARGEST_CODE = 15  # An image is taken for a grid of codes only if its values go no higher.
 
 Arrays = dict[str, np.ndarray]
 
@@ -24,7 +25,9 @@ class ObservationField:
     kind = "vector"
 
     def __init__(self, path: Path, space: Any) -> None:
-        self.path, self.space, self._given_shape = path, space, space.shape
+        self.path = path
+        self.space = space
+        self._given_shape = space.shape
         self.key = "/".join(map(str, path)) or PLAIN_KEY
         self.shape: tuple[int, ...] = (math.prod(space.shape or ()),)
         self.dtype: np.dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
@@ -91,7 +94,7 @@ class ImageField(ObservationField):
     def __str__(self) -> str:
         height, width, channels = self.shape
         order = "" if len(self.axes) == 2 else " last" if self._channels_last else " first"
-        return f"{height}x{width} image, {channels} channel{'s' * (channels > 1)}{order}"
+        return f"{height}x{width} image, {channels} channel{'s' if channels > 1 else ''}{order}"
 
 
 class OneHotField(ObservationField):
@@ -106,7 +109,8 @@ class OneHotField(ObservationField):
         # Each column stands for one element having one value.
         self.elements = np.repeat(np.arange(len(counts)), counts)
         self.values = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
-        self.shape, self.dtype = (sum(counts),), np.dtype(np.uint8)
+        self.shape = (sum(counts),)
+        self.dtype = np.dtype(np.uint8)
 
     def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
         one_hot = value.reshape(*leading, -1)[..., self.elements] == self.values

@@ -35,7 +35,8 @@ SPACES = ("observation_space", "action_space")
 # These wrappers would raise on a faulty env before we could give a clearer message.
 ADDED_BY_MAKE = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 DEFAULT_MODEL = ModelConfig()
-MASK_SEARCH_STEPS, MASK_SEARCH_SECONDS = 64, 0.5
+MASK_SEARCH_STEPS = 64
+MASK_SEARCH_SECONDS = 0.5
 TEXT_EPISODES = 32
 
 
@@ -52,11 +53,12 @@ def probe_env(
     if isinstance(env, type):
         raise UsageError(f"The env's factory returned the class {env.__name__}, not an env. Call it: {env.__name__}().")
     try:
-        signature, bare = signature_of(env), env
+        signature = signature_of(env)
+        bare = env
         while type(bare) in ADDED_BY_MAKE:
             bare = bare.env
         _require_methods(bare)
-        with building(EnvContext(device=device)):  # some envs start their simulator only at the first reset
+        with building(EnvContext(device=device)):  # Some envs start their simulator only at the first reset.
             spec = _try_a_turn(as_game(bare), keys) if is_game(bare) else _try_a_step(bare, _read_spaces(bare, keys))
             spec = dataclasses.replace(
                 _with_mask(spec, spec.mask_in_info or _gives_a_mask_later(env, spec)),
@@ -78,12 +80,14 @@ def _gives_a_mask_later(env: Any, spec: EnvSpec) -> bool:
     """Play at random for a moment, and return whether a mask appears. One that comes later still ends the run."""
     if all(kind.masks or not kind.actions.choices for kind in spec.kinds):
         return False
-    batch, random, deadline = EnvBatch(spec, 1), np.random.default_rng(0), time.monotonic() + MASK_SEARCH_SECONDS
+    batch = EnvBatch(spec, 1)
+    random = np.random.default_rng(0)
+    deadline = time.monotonic() + MASK_SEARCH_SECONDS
     try:
         batch.add(lambda: env, EnvContext(device=env_context().device))
         for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, range(MASK_SEARCH_STEPS)):
             batch.step(spec.random_actions(random, batch.first.obs), batch.first)
-    except (Exception, SystemExit) as error:  # training recovers from any other fault, or reports it
+    except (Exception, SystemExit) as error:  # Training recovers from any other fault, or reports it.
         return isinstance(error, UnexpectedMask)
     return False
 
@@ -141,7 +145,7 @@ def _with_second_copy_tried(make_env: EnvFactory, spec: EnvSpec, device: str) ->
         except Exception as error:
             log.info("A second copy of the env cannot be built beside the first (%r), so only one is used.", error)
             return dataclasses.replace(spec, has_one_copy=True)
-        with contextlib.suppress(Exception):  # a simulator that is closed before it has answered may not hear it
+        with contextlib.suppress(Exception):  # A simulator that is closed before it has answered may not hear it.
             batch.step(spec.random_actions(np.random.default_rng(0), batch.first.obs), batch.first)
     return dataclasses.replace(spec, copies_differ=signatures != [spec.signature])
 
@@ -160,7 +164,8 @@ def _require_methods(env: Any) -> None:
 
 
 def _read_spaces(env: Any, keys: ObservationKeys) -> EnvSpec:
-    size, found = batch_size_of(env), []
+    size = batch_size_of(env)
+    found = []
     for name in SPACES:
         holders = (env, getattr(env, "unwrapped", env)) if size else ()
         singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
@@ -178,7 +183,7 @@ def _checked_space(name: str, space: Any, keys: ObservationKeys) -> spaces.Space
     if name == "observation_space":
         space = keys.select(space)
     check_fixed_size(space, name.partition("_")[0].title())
-    return from_plain(to_plain(space))  # as a checkpoint will hold it, and free of the user's classes
+    return from_plain(to_plain(space))  # This is the space as a checkpoint will hold it, free of the user's classes.
 
 
 def _spec_of(env: Any, both: Sequence[spaces.Space]) -> EnvSpec:
@@ -190,7 +195,8 @@ def _spec_of(env: Any, both: Sequence[spaces.Space]) -> EnvSpec:
 
 def _default_shaping(env: Any) -> Any:
     env = holder_of("get_default_reward_shaping", env)
-    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # there is none, or none that JSON holds
+    # The env may have none, or none that JSON holds.
+    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):
         return json.loads(json.dumps(env.get_default_reward_shaping()))
 
 
@@ -209,7 +215,8 @@ def _try_a_turn(game: Game, keys: ObservationKeys) -> EnvSpec:
         notes |= check_observation(spec.kinds[agents[agent_index].kind], observation, (), "from reset")
     for note in sorted(notes):
         log.warning(note)
-    adapter, out = MultiAgentAdapter(game, spec, 0), StepOutputs.allocate(spec, spec.num_agents)
+    adapter = MultiAgentAdapter(game, spec, 0)
+    out = StepOutputs.allocate(spec, spec.num_agents)
     adapter.reset(0, out)
     with contextlib.suppress(UnexpectedMask):
         adapter.step(spec.random_actions(np.random.default_rng(0), out.obs), out, [])
@@ -240,7 +247,7 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
     if count != 5:
         old = " Split the old `done` into terminated and truncated." if count == 4 else ""
         raise EnvFault(
-            f"The env's step returns {count} value{'s' * (count != 1)}, and must return 5: "
+            f"The env's step returns {count} value{'' if count == 1 else 's'}, and must return 5: "
             f"observation, reward, terminated, truncated, info.{old}"
         )
     observation, reward, terminated, truncated, info = _with_one_info(result, leading)
@@ -272,22 +279,24 @@ def check_observation(
     """
     notes = set()
     for field in spec.observations.fields:
-        given, name = field.find(observation), f"Observation {field.key!r}"
+        given = field.find(observation)
+        name = f"Observation {field.key!r}"
         if isinstance(field, ObjectField):
             if not (leading or given in field.space):
                 raise EnvFault(f"{name} {source} is {given!r:.60}, which is not in {field.space}. Correct one of them.")
             continue
-        value, wanted = _as_array(given), field.space.dtype
-        fix = f"Convert it with .astype(np.{wanted}), or correct observation_space."
-        mismatch = f"has dtype {value.dtype}, but its space says {wanted}."
+        value = _as_array(given)
+        declared = field.space.dtype
+        fix = f"Convert it with .astype(np.{declared}), or correct observation_space."
+        mismatch = f"has dtype {value.dtype}, but its space says {declared}."
         if value.dtype.kind not in "biuf":
             raise EnvFault(f"{name} {source} is {given!r:.60}. It must be numbers, as an array.")
         if not np.isfinite(value).all():
             raise EnvFault(f"{name} {source} holds NaN or infinity. It must be finite numbers.")
-        if wanted.kind != "f" and ((value.dtype.kind == "f" and strict) or (value.astype(wanted) != value).any()):
+        if declared.kind != "f" and ((value.dtype.kind == "f" and strict) or (value.astype(declared) != value).any()):
             raise EnvFault(f"{name} {source} {mismatch} {fix}")
         field.read(observation, leading)
-        if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and value.dtype != wanted:
+        if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and value.dtype != declared:
             notes.add(f"{name} {mismatch} It is converted. {fix}")
     return notes
 
@@ -305,12 +314,13 @@ def batch_shape_of(spec: EnvSpec, observation: Any) -> tuple[int, ...]:
 def _as_array(value: Any) -> np.ndarray:
     try:
         return np.asarray(value)
-    except ValueError:  # its parts have different lengths
+    except ValueError:  # Its parts have different lengths.
         return np.array(None)
 
 
-def _check_numbers(name: str, value: Any, leading: tuple[int, ...], wanted: str) -> None:
-    array, shapes = _as_array(to_numpy(value)), (leading, (*leading, 1))
+def _check_numbers(name: str, value: Any, leading: tuple[int, ...], expected: str) -> None:
+    array = _as_array(to_numpy(value))
+    shapes = (leading, (*leading, 1))
     if array.dtype.kind not in "biuf" or array.shape not in shapes or not np.isfinite(array).all():
         each = f" for each of its {leading[0]} slots" if leading else ""
-        raise EnvFault(f"The env's step gives {value!r:.60} as {name}. Return {wanted}{each}.")
+        raise EnvFault(f"The env's step gives {value!r:.60} as {name}. Return {expected}{each}.")

@@ -25,7 +25,7 @@ from sf_core.errors import UsageError, did_you_mean
 
 ENTRY_POINT_GROUP = "sample_forge.env_families"
 
-Env = str | Callable[..., Any]  # an env's name, or a function or class that makes the env
+Env = str | Callable[..., Any]  # This is an env's name, or a function or class that makes the env.
 
 # It has no names: it takes every env that no other family does.
 GYMNASIUM = EnvFamily((), lambda name, options, mode: _bare_factory(name, options, mode)(), GymnasiumOptions)
@@ -135,13 +135,14 @@ def _look_up(name: str) -> Any:
     """Return the Gymnasium spec with this id, or else the function or class that "module:name" refers to."""
     module_name, _, env_id = name.rpartition(":")
     module = _import(module_name, f"--env={name}") if module_name else None
-    if env_id not in gym.registry and module and callable(found := _attribute(module, env_id)):  # it may be called Pong
+    # A function may have a name that looks like an id, such as Pong.
+    if env_id not in gym.registry and module and callable(found := _attribute(module, env_id)):
         return found
     for family in installed_families():
         if family.register and env_id not in gym.registry:
             family.register(env_id)
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
-    if env_id in gym.registry or versions:  # as in Gymnasium, an id without a version means the newest
+    if env_id in gym.registry or versions:  # As in Gymnasium, an id without a version means the newest.
         return gym.registry.get(env_id) or max(versions, key=lambda spec: spec.version or 0)
 
     known = [*(each for family in installed_families() for each in family.names), *gym.registry]

@@ -50,8 +50,8 @@ def seed_spaces(env: Any, seed: int) -> None:
             held = getattr(layer, name, None)
             found = map(held, layer.possible_agents) if callable(held) and is_pettingzoo(layer) else [held]
             spaces |= {id(space): space for space in found if isinstance(space, Space)}
-    for space, own in zip(spaces.values(), derive_seeds(seed, 0, "spaces", len(spaces)), strict=True):
-        space.seed(own)
+    for space, space_seed in zip(spaces.values(), derive_seeds(seed, 0, "spaces", len(spaces)), strict=True):
+        space.seed(space_seed)
 
 
 @shared_between_threads
@@ -61,7 +61,7 @@ def restoring_global_generators() -> Iterator[None]:
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     with restoring_python_generator(), restoring_torch_generator():
         yield
-    if gpus is None:  # they could not be read, and would start from our seed
+    if gpus is None:  # They could not be read, and would start from our seed.
         torch.cuda.manual_seed_all(torch.initial_seed())
     else:
         torch.cuda.set_rng_state_all(gpus)
@@ -78,7 +78,9 @@ def restoring_torch_generator() -> Iterator[None]:
 @contextlib.contextmanager
 def own_randomness(seed: int) -> Iterator[None]:
     """Seed the global CPU generators inside the block and restore them after it, for others in the same process."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    cpu = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

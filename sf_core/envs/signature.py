@@ -61,7 +61,7 @@ def _describe_code(part: Any) -> Iterator[str]:
         yield from (_constant(member.__code__) for member in members if _is_users_function(member))
     elif _is_users_function(part):
         values = {name: part.__globals__.get(name) for name in part.__code__.co_names}
-        with contextlib.suppress(ValueError):  # a variable that it closes over has no value yet
+        with contextlib.suppress(ValueError):  # A variable that it closes over has no value yet.
             values |= inspect.getclosurevars(part).nonlocals
         values |= {**(part.__kwdefaults__ or {}), "": part.__defaults__}
         constants = {name: _constant(values[name]) for name in sorted(values.keys() - LEFT_OUT)}
@@ -89,7 +89,7 @@ def short_hash(text: str) -> str:
 
 def _arguments_of(layer: Any) -> dict[str, Any]:
     held = {name.lstrip("_"): value for name, value in vars(layer).items()}
-    with contextlib.suppress(TypeError, ValueError):  # a compiled class has no signature
+    with contextlib.suppress(TypeError, ValueError):  # A compiled class has no signature.
         return {name: held[name] for name in inspect.signature(type(layer)).parameters if name in held}
     return {}
 

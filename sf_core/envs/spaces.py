@@ -17,7 +17,7 @@ Path = tuple[str | int, ...]
 MASK_KEY = "action_mask"
 FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.OneOf)
 
-PRIVILEGED = ("critic", "privileged_state")  # where simulators of robots put what a real one cannot sense
+PRIVILEGED = ("critic", "privileged_state")  # Simulators of robots use these keys for what a real robot cannot sense.
 
 MOST_ELEMENTS = 2**26
 

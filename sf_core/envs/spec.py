@@ -32,29 +32,29 @@ class AgentSpec(NamedTuple):
 class EnvSpec:
     """An env's spaces, agents and frameskip, as found by the start-up check."""
 
-    observation_space: spaces.Space  # both spaces are those of one agent of kind 0
+    observation_space: spaces.Space  # Both spaces are those of one agent of kind 0.
     action_space: spaces.Space
     frameskip: int = 1
     mask_in_info: bool = False
-    num_agents: int = 1  # per env: more than 1 for a vector or multi-agent env
+    num_agents: int = 1  # It is more than 1 for a vector env or a multi-agent env.
     rescale_actions: bool = True
     can_draw: bool = False
-    agents: tuple[AgentSpec, ...] = ()  # empty unless the env is multi-agent
-    other_kinds: tuple["EnvSpec", ...] = ()  # the specs of agent kinds 1, 2, ...
-    reward_shaping: Any = None  # the env's own scheme, if it lets one be set
-    signature: str = ""  # see `signature_of`
-    code_hash: str = ""  # of the classes of the env and its wrappers, if any is the user's own
-    grid_keys: tuple[str, ...] = ()  # the fields that are read as codes
-    likely_grid_keys: tuple[str, ...] = ()  # the images that looked like codes to the start-up check
+    agents: tuple[AgentSpec, ...] = ()  # It is empty unless the env is multi-agent.
+    other_kinds: tuple["EnvSpec", ...] = ()  # These are the specs of the agents of kinds 1, 2 and so on.
+    reward_shaping: Any = None  # This is the env's own scheme, if it lets one be set.
+    signature: str = ""  # `signature_of` describes it.
+    code_hash: str = ""  # It covers the classes of the env and its wrappers, if any is the user's own.
+    grid_keys: tuple[str, ...] = ()  # These fields are read as codes.
+    likely_grid_keys: tuple[str, ...] = ()  # These images looked like codes to the start-up check.
     squash_actions: bool = False
-    varying_text_keys: tuple[str, ...] = ()  # text that the model cannot read, and that is not always the same
-    copies_differ: bool = False  # in their signatures, as when each draws an argument at random
+    varying_text_keys: tuple[str, ...] = ()  # The model cannot read this text, and it is not always the same.
+    copies_differ: bool = False  # Their signatures differ if each draws an argument at random.
     uses_mujoco: bool = False
-    unlike_single: bool = False  # whether this batched env fills the single env's spaces with other values
-    has_one_copy: bool = False  # whether a second env cannot be built beside the first
+    unlike_single: bool = False  # It is true if this batched env fills the single env's spaces with other values.
+    has_one_copy: bool = False  # It is true if a second env cannot be built beside the first.
 
     def __post_init__(self) -> None:
-        _ = self.observations, self.actions  # refuses an unsupported space now
+        _ = self.observations, self.actions  # This refuses an unsupported space at once.
 
     @cached_property
     def observations(self) -> ObservationLayout:
@@ -115,7 +115,8 @@ class EnvSpec:
     def random_actions(self, random: np.random.Generator, inputs: Arrays) -> np.ndarray:
         """Draw random allowed actions, [agents, action columns]. `inputs` must cover a whole number of envs."""
         count = len(next(iter(inputs.values())))
-        rows, kinds = np.zeros((count, self.action_columns), np.float32), np.resize(self.agent_kinds, count)
+        rows = np.zeros((count, self.action_columns), np.float32)
+        kinds = np.resize(self.agent_kinds, count)
         for kind, spec in enumerate(self.kinds):
             drawn = spec.actions.sample(random, self.inputs_of(kind, inputs).get(MASK_KEY), count)
             rows[kinds == kind, : spec.actions.columns] = drawn[kinds == kind]
@@ -142,7 +143,8 @@ class EnvSpec:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "EnvSpec":
-        observation, action = from_plain(plain["observation"]), from_plain(plain["action"])
+        observation = from_plain(plain["observation"])
+        action = from_plain(plain["action"])
         grid_keys = tuple(plain.get("grid_keys", ()))
         return cls(observation, action, plain["frameskip"], plain["mask_in_info"], grid_keys=grid_keys)
 
@@ -168,9 +170,11 @@ class EnvSpec:
 
     def with_keys_of(self, other: "EnvSpec", keys: Collection[str]) -> "EnvSpec":
         """Return the spec of an env that also observes those of these keys that `other` has, as `other` does."""
-        own = parts_by_key(self.observation_space)
+        present = parts_by_key(self.observation_space)
         added = {key: part for key, part in parts_by_key(other.observation_space).items() if key in keys}
-        return replace(self, observation_space=spaces.Dict(list((added | own).items()))) if own and added else self
+        return (
+            replace(self, observation_space=spaces.Dict(list((added | present).items()))) if present and added else self
+        )
 
     def fits(self, other: "EnvSpec") -> bool:
         """Return whether a model built for one spec works on the other."""
@@ -188,7 +192,8 @@ def _key_of(kind: int, key: str) -> str:
 def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
     """Raise if Dict keys have changed order since training, and warn of any other difference in the spaces."""
     for then, here in zip(_positional_parts(trained), _positional_parts(now), strict=False):
-        before, after = _names(then), _names(here)
+        before = _names(then)
+        after = _names(here)
         if any(name in after and after.index(name) != place for place, name in enumerate(before)):
             raise UsageError(
                 f"The agent learned a Dict's keys in the order {', '.join(before)}, and this env has "

@@ -41,7 +41,7 @@ TRANSFORMS: dict[str, tuple[type, ...]] = {
         *(wrappers.ClipReward, wrappers.vector.ClipReward),
     ),
 }
-RECORD_SCORES = ("RecordEpisodeStatistics", "Monitor")  # by convention, the env's own rewards are what these see
+RECORD_SCORES = ("RecordEpisodeStatistics", "Monitor")  # By convention, these wrappers see the env's own rewards.
 
 _FORM = re.compile(r"\s*(?:(?P<module>\w+(?:\.\w+)*)[:.])?(?P<name>\w+)\s*(?P<call>\(.*\))?\s*", re.DOTALL)
 
@@ -68,11 +68,11 @@ def chain_of(env: Any) -> list[Any]:
     return chain
 
 
-def adapted(env: Any, normalizing_flags: Collection[str] | None, own: Any = None) -> Any:
+def adapted(env: Any, normalizing_flags: Collection[str] | None, boundary: Any = None) -> Any:
     """Have an env report its own return beside any rewards that its wrappers change, and turn off their normalisers.
 
-    `normalizing_flags` are those of NORMALIZERS that are on, or None to keep the wrappers' statistics running. `own` is
-    a layer outside which every wrapper counts as one for learning.
+    `normalizing_flags` are those of NORMALIZERS that are on, or None to keep the wrappers' statistics running.
+    Every wrapper outside the layer `boundary` counts as one for learning.
     """
     chain = chain_of(env)
     chain[-1] = _with_adapted_copies(chain[-1], normalizing_flags)
@@ -85,7 +85,7 @@ def adapted(env: Any, normalizing_flags: Collection[str] | None, own: Any = None
     inner = [
         layer
         for depth, (wrapper, layer) in enumerate(itertools.pairwise(layers))
-        if _changes_rewards(wrapper) or layer is own or (depth and type(wrapper).__name__ in RECORD_SCORES)
+        if _changes_rewards(wrapper) or layer is boundary or (depth and type(wrapper).__name__ in RECORD_SCORES)
     ]
     if inner:
         report_own_returns(layers[0], inner[-1])
@@ -99,13 +99,13 @@ def _changes_rewards(wrapper: Any) -> bool:
 
 def _with_adapted_copies(env: Any, normalizing_flags: Collection[str] | None) -> Any:
     if isinstance(env, AsyncVectorEnv) and _may_need_adapting(env):
-        env.close()  # its copies are in other processes, so they are made again
+        env.close()  # Its copies are in other processes, so they are made again.
         makers = [functools.partial(_make_adapted, make, normalizing_flags) for make in env.env_fns]
         return AsyncVectorEnv(makers, env.shared_memory, env.copy, autoreset_mode=env.autoreset_mode)
     held = vars(env) if isinstance(env, VectorEnv) else {}
     if isinstance(env, SyncVectorEnv):
         env.envs = [adapted(copy, normalizing_flags) for copy in env.envs]
-    elif "vec_envs" in held:  # this and the next are SuperSuit's
+    elif "vec_envs" in held:  # This attribute and the next are SuperSuit's.
         env.vec_envs = [adapted(copy, normalizing_flags) for copy in env.vec_envs]
     elif "par_env" in held:
         env.par_env = adapted(env.par_env, normalizing_flags)
@@ -135,7 +135,8 @@ def _turn_off_normalizers(chain: list[Any], normalizing_flags: Collection[str]) 
                 raise UsageError(f"No checkpoint would hold {type(layer).__name__}'s statistics. Set --{flag}=True.")
             setattr(layer, "update_running_mean", False)  # noqa: B010
             for statistics in _running_statistics(layer):
-                statistics.mean, statistics.var = statistics.mean * 0, statistics.var * 0 + 1
+                statistics.mean = statistics.mean * 0
+                statistics.var = statistics.var * 0 + 1
             for outer in chain[:depth]:
                 if type(outer) in TRANSFORMS[flag]:
                     _turn_off_clipping(outer, layer)
@@ -151,7 +152,7 @@ def _turn_off_normalizers(chain: list[Any], normalizing_flags: Collection[str]) 
 
 def _turn_off_clipping(transform: Any, normalizer: Any) -> None:
     """Turn off a transform that only clips standardised values, since it would now clip raw ones."""
-    holder = getattr(transform, "wrapper", transform)  # a vector's ClipReward holds the single one
+    holder = getattr(transform, "wrapper", transform)  # A vector's ClipReward holds the single one.
     shape = transform.observation_space.shape if "Observation" in type(transform).__name__ else ()
     for small in (np.full(shape, -0.9), np.full(shape, 0.9)):
         if np.shape(result := holder.func(small)) != shape or not np.allclose(result, small):
@@ -191,9 +192,12 @@ class _Returns:
 
     def __init__(self, outer: Any, inner: Any) -> None:
         self._returns: Any = 0.0
-        self._inner_step, inner.step = inner.step, self.inner_step
-        self._step, outer.step = outer.step, self.step
-        self._reset, outer.reset = outer.reset, self.reset
+        self._inner_step = inner.step
+        inner.step = self.inner_step
+        self._step = outer.step
+        outer.step = self.step
+        self._reset = outer.reset
+        outer.reset = self.reset
 
     def inner_step(self, action: Any) -> Any:
         result = self._inner_step(action)
@@ -219,13 +223,19 @@ class _AgentReturns:
     """Follows a PettingZoo env. Either layer may be parallel or turn-based, since wrappers convert between the two."""
 
     def __init__(self, outer: Any, inner: Any) -> None:
-        self._outer, self._inner, self._returns = outer, inner, defaultdict[Any, Any](float)
-        self._inner_step, inner.step = inner.step, self.inner_step
-        self._reset, outer.reset = outer.reset, self.reset
+        self._outer = outer
+        self._inner = inner
+        self._returns = defaultdict[Any, Any](float)
+        self._inner_step = inner.step
+        inner.step = self.inner_step
+        self._reset = outer.reset
+        outer.reset = self.reset
         if hasattr(outer, "last"):
-            self._last, outer.last = outer.last, self.last
+            self._last = outer.last
+            outer.last = self.last
         else:
-            self._step, outer.step = outer.step, self.step
+            self._step = outer.step
+            outer.step = self.step
 
     def inner_step(self, action: Any) -> Any:
         result = self._inner_step(action)
@@ -260,7 +270,7 @@ def _flat(values: Any) -> Any:
 def _with_returns(info: Any, returns: Any) -> Any:
     """Return a copy of one info, or of a list of them, with the returns. Those of a deeper layer stay."""
     if not isinstance(info, Mapping):
-        return [_with_returns(each or {}, own) for each, own in zip(info, returns, strict=True)]
+        return [_with_returns(each or {}, episode_returns) for each, episode_returns in zip(info, returns, strict=True)]
     if info.get("final_info") is not None:
         return {**info, "final_info": _with_returns(info["final_info"], returns)}
     return {OWN_RETURN: returns, **info}
@@ -271,7 +281,7 @@ class NamedWrapper:
     """A wrapper's name and arguments. Parsing one imports and runs nothing."""
 
     text: str
-    module: str  # empty for one of Gymnasium's
+    module: str  # It is empty for one of Gymnasium's wrappers.
     name: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -315,20 +325,22 @@ def make_wrapped(
     env = _resetting_itself(make_env())
     if any(apply is gym.wrappers.TimeLimit for _, apply in wrappers):
         env = _without_time_limit(env)
-    own = env if any(wrapper.module for wrapper, _ in wrappers) else None  # such a wrapper may change the rewards
+    # A wrapper of the user's may change the rewards.
+    boundary = env if any(wrapper.module for wrapper, _ in wrappers) else None
     for wrapper, apply in wrappers:
         try:
             if not (wrapper.module or isinstance(env, gym.Env)):
                 raise TypeError("it wraps a single Gymnasium env")
             env = apply(env, *wrapper.arguments, **wrapper.keywords)
-        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:  # how wrappers refuse
+        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
+            # Wrappers refuse an env with these errors.
             getattr(env, "close", lambda: None)()
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
             raise UsageError(
                 f"The wrapper {wrapper.text} does not fit this env: {cause}. Change --env_wrappers."
             ) from None
     try:
-        return adapted(env, normalizing_flags, own)
+        return adapted(env, normalizing_flags, boundary)
     except UsageError:
         env.close()
         raise

@@ -34,7 +34,7 @@ from sf_core.workers.messages import ModelFactory
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5.0
-STUCK_REPORTS = 4  # in a row, without a new episode
+STUCK_REPORTS = 4  # This many reports in a row without a new episode suggest that one never ends.
 
 
 class Work(NamedTuple):
@@ -48,24 +48,27 @@ class Work(NamedTuple):
 
 
 def run_evaluation(
-    settings: Settings, wanted: EvalConfig, code: UserCode
+    settings: Settings, options: EvalConfig, code: UserCode
 ) -> tuple[Score | None, signal.Signals | None]:
     """Play the episodes and log their score. Returns it if they all ended, and any signal that cut it short."""
-    config, count = settings.config, wanted.sample_env_episodes or wanted.max_num_episodes
-    device, silence_limit = choose_device(wanted.device), config.recovery.heartbeat_reporting_interval
+    config = settings.config
+    count = options.sample_env_episodes or options.max_num_episodes
+    device = choose_device(options.device)
+    silence_limit = config.recovery.heartbeat_reporting_interval
     make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
     # A run that was given one env may have an env whose second copy would wait for the first.
     typed = settings.saved.get(TYPED_KEY, {})
-    is_alone = typed.get("num_workers") == typed.get("num_envs_per_worker") == (wanted.num_workers or 1) == 1
+    is_alone = typed.get("num_workers") == typed.get("num_envs_per_worker") == (options.num_workers or 1) == 1
     with StopSignals() as signals:
         try:
             probe = EnvProbe(config.model, False, silence_limit, signals, str(device))
             spec = probe.spec_of(make_env, settings.family is GYMNASIUM and not is_alone)
         except Interrupted:
             return None, signals.received
-        players, seed = load_players(settings, wanted, spec, code.custom), seed_or_random(wanted.seed)
+        players = load_players(settings, options, spec, code.custom)
+        seed = seed_or_random(options.seed)
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
-        sizes = wanted.num_workers or Cpus.detect().usable, wanted.num_envs_per_worker
+        sizes = options.num_workers or Cpus.detect().usable, options.num_envs_per_worker
         setup = EvaluationSetup(make_env, spec, config.evaluation.eval_deterministic, str(device))
         work = Work(count, *((1, 1) if is_alone or spec.has_one_copy else sizes), seed)
         episodes = play(setup, players, work, device, silence_limit, signals)
@@ -80,8 +83,8 @@ def run_evaluation(
         return None, signals.received
     score = score_of(episodes, first.env_steps if (first := players.loaded[0]) else 0)
     log.info(interval_line(score))
-    if wanted.csv_folder_name is not None:
-        path = settings.folder.path / wanted.csv_folder_name / f"eval_p{config.location.policy_index}.csv"
+    if options.csv_folder_name is not None:
+        path = settings.folder.path / options.csv_folder_name / f"eval_p{config.location.policy_index}.csv"
         write_csv(path, episodes)
         log.info("Saved %s", path)
     return score, signals.received
@@ -97,7 +100,8 @@ def play(
     serial: bool = False,
 ) -> list[Episode]:
     """Have the players play in the setup's env. There are fewer episodes than asked for if that was cut short."""
-    weights, factories = [], list[ModelFactory | None]()
+    weights = []
+    factories: list[ModelFactory | None] = []
     for player in players.loaded:
         if player:
             weights.append(SharedWeights(player.model))
@@ -127,7 +131,7 @@ def _collect(host: Host, count: int, signals: StopSignals) -> list[Episode]:
     def log_progress() -> None:
         counts.append(len(played))
         is_stuck = counts[-STUCK_REPORTS:] == [len(played)] * STUCK_REPORTS
-        log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" * is_stuck)
+        log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" if is_stuck else "")
 
     timer = Timer(PROGRESS_SECONDS, log_progress)
 

@@ -16,8 +16,8 @@ from sf_core.sampling.matchmaker import Scoreboard
 class PlayerAssignment(NamedTuple):
     """Which player controls each agent of an env. A player is an index into the evaluation's models."""
 
-    players: tuple[int, ...]  # by agent index; the scores reported are player 0's
-    swaps: bool = False  # whether the players rotate between agents after each game
+    players: tuple[int, ...]  # Each agent index has a player. The reported scores are player 0's.
+    swaps: bool = False  # If so, the players rotate between the agents after each game.
 
 
 def share_out(episodes: int, games: int) -> list[int]:
@@ -40,14 +40,20 @@ class Evaluation:
         seed: int,
         assignment: PlayerAssignment | None = None,
     ) -> None:
-        self._envs, self._models, self._deterministic = envs, models, deterministic
+        self._envs = envs
+        self._models = models
+        self._deterministic = deterministic
         self._assignment = assignment or PlayerAssignment((0,) * len(envs.spec.agent_kinds))
-        self._num_agents, self._remaining = len(self._assignment.players), np.array(quotas, float)
+        self._num_agents = len(self._assignment.players)
+        self._remaining = np.array(quotas, float)
         self._device = next((model.returns_normalizer.scale.device for model in models if model), torch.device("cpu"))
-        self._generator, self._random = torch.Generator(self._device).manual_seed(seed), np.random.default_rng(seed)
-        self._out, self._next = StepOutputs.allocate(envs.spec, envs.width), envs.first
+        self._generator = torch.Generator(self._device).manual_seed(seed)
+        self._random = np.random.default_rng(seed)
+        self._out = StepOutputs.allocate(envs.spec, envs.width)
+        self._next = envs.first
         self._states = [torch.zeros(envs.width, each.state_size if each else 0, device=self._device) for each in models]
-        self._starts, self._scoreboard = np.ones(envs.width, bool), Scoreboard()
+        self._starts = np.ones(envs.width, bool)
+        self._scoreboard = Scoreboard()
         self._players = np.resize(self._assignment.players, envs.width)
         if self._assignment.swaps:
             self._players = (self._players + np.arange(envs.width) // self._num_agents) % len(models)
@@ -58,8 +64,10 @@ class Evaluation:
 
     def step(self) -> list[tuple[int, Episode]]:
         """Step every env once. Returns (game index, episode) for each episode that ended within its game's quota."""
-        self._starts, actions = self._starts & self._next.idle, self._choose_actions(self._starts)
-        finished, self._next = self._envs.step(actions, self._out), self._out
+        actions = self._choose_actions(self._starts)
+        self._starts = self._starts & self._next.idle
+        finished = self._envs.step(actions, self._out)
+        self._next = self._out
         self._starts |= self._out.terminated | self._out.truncated
         if self._envs.spec.agents:
             self._scoreboard.note(finished)
@@ -85,7 +93,8 @@ class Evaluation:
         episodes = [played.get(player, {"reward": 0.0, "len": 0.0}) for player in range(len(self._models))]
         if self._assignment.swaps and self._starts[agents].all():
             self._players[agents] = (self._players[agents] + 1) % len(self._models)
-        result, objectives = dict(episodes[0]), [objective_of(episode) for episode in episodes]
+        result = dict(episodes[0])
+        objectives = [objective_of(episode) for episode in episodes]
         for number, episode in enumerate(episodes if len(episodes) > 1 else (), 1):
             won = sum(other >= objective_of(episode) for other in objectives) == 1
             result |= {f"reward_{number}": episode["reward"], f"wins_{number}": float(won)}
@@ -93,17 +102,19 @@ class Evaluation:
 
     @torch.inference_mode()
     def _choose_actions(self, starts: np.ndarray) -> np.ndarray:
-        spec, device = self._envs.spec, self._device
+        spec = self._envs.spec
+        device = self._device
         rows = np.zeros((self._envs.width, spec.action_columns), np.float32)
         for player, (model, states) in enumerate(zip(self._models, self._states, strict=True)):
-            (own,) = ((self._players == player) & ~self._next.idle).nonzero()
+            (indices,) = ((self._players == player) & ~self._next.idle).nonzero()
             if model is None:
-                rows[own] = spec.random_actions(self._random, self._next.obs)[own]
-            elif len(own):
-                inputs = spec.inputs_of(spec.agent_kinds[own[0] % self._num_agents], self._next.obs)
-                obs = {key: torch.from_numpy(array[own]).to(device) for key, array in inputs.items()}
-                noise = None if self._deterministic else model.draw_noise(len(own), self._generator)
-                decision = model.act(obs, states[own], torch.from_numpy(starts[own]).to(device), noise)
-                rows[own, : decision.actions.shape[-1]], states[own] = decision.actions.cpu().numpy(), decision.state
+                rows[indices] = spec.random_actions(self._random, self._next.obs)[indices]
+            elif len(indices):
+                inputs = spec.inputs_of(spec.agent_kinds[indices[0] % self._num_agents], self._next.obs)
+                obs = {key: torch.from_numpy(array[indices]).to(device) for key, array in inputs.items()}
+                noise = None if self._deterministic else model.draw_noise(len(indices), self._generator)
+                decision = model.act(obs, states[indices], torch.from_numpy(starts[indices]).to(device), noise)
+                rows[indices, : decision.actions.shape[-1]] = decision.actions.cpu().numpy()
+                states[indices] = decision.state
                 self._last = model, obs, decision
         return rows

@@ -142,7 +142,9 @@ class SnapshotPublisher(LearnerListener):
     """
 
     def __init__(self, learner: LearnerWorker, snapshots: Snapshots, due_at_start: bool) -> None:
-        self._learner, self._snapshots, self._due_at_start = learner, snapshots, due_at_start
+        self._learner = learner
+        self._snapshots = snapshots
+        self._due_at_start = due_at_start
         self._unscored: dict[int, Checkpoint] = {}
         self._being_played = -1
 
@@ -151,7 +153,8 @@ class SnapshotPublisher(LearnerListener):
             self._publish()
 
     def after_update(self, env_steps_before: int, stats: UpdateStats | None) -> None:
-        learner, env_steps = self._learner, self._learner.algorithm.env_steps
+        learner = self._learner
+        env_steps = self._learner.algorithm.env_steps
         if self._snapshots.due(env_steps_before, env_steps) or env_steps >= learner.setup.env_step_budget:
             with learner.timed("publishing weights"):
                 self._publish()
@@ -168,7 +171,8 @@ class SnapshotPublisher(LearnerListener):
 
     def _publish(self) -> None:
         algorithm = self._learner.algorithm
-        self._unscored[algorithm.env_steps] = packed = self._learner.checkpointer.pack(algorithm)
+        packed = self._learner.checkpointer.pack(algorithm)
+        self._unscored[algorithm.env_steps] = packed
         fitting = KEPT_BYTES // sum(getattr(each, "nbytes", 0) for each in leaves_of(packed))
         kept = {self._being_played, *list(self._unscored)[-min(max(fitting, FEWEST_KEPT), MOST_KEPT) :]}
         self._unscored = {env_steps: each for env_steps, each in self._unscored.items() if env_steps in kept}
@@ -181,13 +185,16 @@ class EvaluationListener(RunnerListener):
     def __init__(
         self, progress: Sequence[Progress], due_at_start: Sequence[bool], best_metric: str, send: Send
     ) -> None:
-        self._progress, self._best_metric, self._send = progress, best_metric, send
+        self._progress = progress
+        self._best_metric = best_metric
+        self._send = send
         self._scores = [
-            EvaluationScores(own, f" of policy {policy}" * (len(progress) > 1)) for policy, own in enumerate(progress)
+            EvaluationScores(each, f" of policy {policy}" if len(progress) > 1 else "")
+            for policy, each in enumerate(progress)
         ]
         self._waiting_since: float | None = None
-        for scores, own in itertools.compress(zip(self._scores, progress, strict=True), due_at_start):
-            scores.expect(own.env_steps)
+        for scores, each in itertools.compress(zip(self._scores, progress, strict=True), due_at_start):
+            scores.expect(each.env_steps)
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
         if isinstance(report, Evaluated):
@@ -200,7 +207,7 @@ class EvaluationListener(RunnerListener):
             case Evaluated(env_steps, _, _, policy) if means := self._scores[policy].record(report):
                 if self._best_metric in means:
                     self._send(SaveSnapshotIfBest(policy, env_steps, means[self._best_metric]))
-                elif self._best_metric != SUCCESS:  # an env may report only its successes
+                elif self._best_metric != SUCCESS:  # An env may report only its successes.
                     warn_of_unknown_metric(self._best_metric, means)
         return False
 
@@ -210,7 +217,7 @@ class EvaluationListener(RunnerListener):
 
     def can_stop(self) -> bool:
         """Wait only at the last frame, where a learner stops by itself. A time limit or a callback does not wait."""
-        if any(own.stop_requested or not own.step_budget_spent for own in self._progress):
+        if any(each.stop_requested or not each.step_budget_spent for each in self._progress):
             return True
         if not any(scores.pending for scores in self._scores):
             return True
@@ -226,8 +233,9 @@ class EvaluationScores:
     """Gathers one policy's evaluation episodes, and turns each complete evaluation into eval/* points."""
 
     def __init__(self, progress: Progress, whose: str = "") -> None:
-        self._progress, self._whose = progress, whose
-        self._due: list[int] = []  # the frames of the snapshots that have no score yet
+        self._progress = progress
+        self._whose = whose
+        self._due: list[int] = []  # These are the frames of the snapshots that have no score yet.
         self._episodes: list[Episode] = []
         self._scored_at = -1
         self._warned = False
@@ -237,7 +245,7 @@ class EvaluationScores:
         return bool(self._due)
 
     def expect(self, env_steps: int) -> None:
-        if env_steps > self._scored_at:  # a quick score can overtake its announcement
+        if env_steps > self._scored_at:  # A quick score can overtake its announcement.
             self._due.append(env_steps)
 
     def start_again(self) -> None:
@@ -251,7 +259,8 @@ class EvaluationScores:
         self._episodes += [episode for _, episode in report.episodes]
         if not report.complete:
             return {}
-        statistics, scalars = by_statistic(self._episodes), dict[str, float]()
+        statistics = by_statistic(self._episodes)
+        scalars: dict[str, float] = {}
         for name, values in statistics.items():
             scalars |= episode_scalars(f"eval/{name}", values)
         means = {name: scalars[f"eval/{name}"] for name in statistics}
@@ -268,5 +277,6 @@ class EvaluationScores:
                 "Evaluation is slower than --eval_every_env_steps, so some are skipped. Training does not wait."
             )
         self._scored_at = report.env_steps
-        self._episodes, self._due = [], [due for due in self._due if due > report.env_steps]
+        self._episodes = []
+        self._due = [due for due in self._due if due > report.env_steps]
         return means

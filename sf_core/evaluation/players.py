@@ -107,8 +107,8 @@ class Player(NamedTuple):
     spec: EnvSpec
     config: ModelConfig
     custom: CustomParts
-    env_steps: int  # that it was trained for
-    weights: Mapping[str, Any]  # as its checkpoint has them
+    env_steps: int  # It was trained for this many frames.
+    weights: Mapping[str, Any]  # These are as its checkpoint has them.
 
 
 @dataclass(frozen=True)
@@ -121,22 +121,28 @@ class Players:
 
 
 def load_players(
-    settings: Settings, wanted: MatchConfig, spec: EnvSpec, custom: CustomParts, own: Checkpoint | None = None
+    settings: Settings,
+    options: MatchConfig,
+    spec: EnvSpec,
+    custom: CustomParts,
+    opened_checkpoint: Checkpoint | None = None,
 ) -> Players:
     """Load the players that --players names, or else the run's own policies.
 
-    `own` is an already opened checkpoint of --policy_index, for when exactly that one must play.
+    `opened_checkpoint` is an already opened checkpoint of --policy_index, for when exactly that one must play.
     """
-    config, kinds = settings.config, spec.agent_kinds
-    if wanted.players and len(kinds) % len(wanted.players):
+    config = settings.config
+    kinds = spec.agent_kinds
+    if options.players and len(kinds) % len(options.players):
         raise UsageError(
-            f"--players names {len(wanted.players)}, and the env has {len(kinds)} agent{'s' * (len(kinds) > 1)}. "
+            f"--players names {len(options.players)}, "
+            f"and the env has {len(kinds)} agent{'s' if len(kinds) > 1 else ''}. "
             "Name one for each, or a few to repeat."
         )
     first = str(config.location.policy_index)
-    assigned = list(wanted.players * len(kinds))[: len(kinds)] or _own_players(settings, spec)
-    names = list(dict.fromkeys(assigned if wanted.players else [first, *assigned]))
-    swaps = wanted.swap_seats and bool(wanted.players) and len(spec.kinds) == 1 and not config.policies.policy_mapping
+    assigned = list(options.players * len(kinds))[: len(kinds)] or _own_players(settings, spec)
+    names = list(dict.fromkeys(assigned if options.players else [first, *assigned]))
+    swaps = options.swap_seats and bool(options.players) and len(spec.kinds) == 1 and not config.policies.policy_mapping
 
     loaded: list[Player | None] = []
     for name in names:
@@ -144,7 +150,7 @@ def load_players(
         if others and name != RANDOM:
             agents = " ".join(agent.name for agent in spec.agents)
             raise UsageError(f"--players gives {name} agents with unlike spaces. Name a player for each of: {agents}.")
-        opened = own if name == first else None
+        opened = opened_checkpoint if name == first else None
         loaded.append(None if name == RANDOM else _load_player(name, opened, settings, spec, kind, custom))
     return Players(names, loaded, PlayerAssignment(tuple(map(names.index, assigned)), swaps))
 
@@ -157,7 +163,7 @@ def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
     mapping = make_policy_mapping(settings.config.policies, spec)
     if chosen >= mapping.policies:
         raise UsageError(f"--policy_index must be below this run's {mapping.policies} policies.")
-    return [str(chosen if chosen in own else own[0]) for own in mapping.candidates]
+    return [str(chosen if chosen in policies else policies[0]) for policies in mapping.candidates]
 
 
 def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
@@ -181,13 +187,14 @@ def _load_player(
     name: str, opened: Checkpoint | None, settings: Settings, spec: EnvSpec, kind: int, custom: CustomParts
 ) -> Player:
     checkpoint, run = (opened, settings.folder) if opened else _open(name, settings)
-    own = config = settings.for_env(spec).config.model
+    of_the_run = settings.for_env(spec).config.model
+    config = of_the_run
     encoder_names = settings.family.encoder_names
     if run and run.path.resolve() != settings.folder.path.resolve():
         config, encoder_names = saved_model(run)
         custom = custom if checkpoint.get("custom_parts", True) else CustomParts()
     for flag in ("rescale_actions", "squash_actions"):
-        if getattr(config, flag) != getattr(own, flag) and spec.kinds[kind].has_box_actions:
+        if getattr(config, flag) != getattr(of_the_run, flag) and spec.kinds[kind].has_box_actions:
             raise UsageError(f"{name} was trained with another --{flag}, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
     return Player(model, model.spec, config, custom.for_acting(), checkpoint["env_steps"], checkpoint["model"])

@@ -13,7 +13,7 @@ from sf_core.envs.infos import SUCCESS, Episode, mean_episode, objective_of
 from sf_core.files import writing
 
 IF_ENDLESS = "If the env has no time limit, give it one, as --env_kwargs max_episode_steps=N does for a Gymnasium id."
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")  # to a spreadsheet
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")  # A spreadsheet reads text that starts with these as a formula.
 
 CONFIDENCE = 0.95
 
@@ -22,17 +22,18 @@ CONFIDENCE = 0.95
 class Score:
     """The result of evaluating one checkpoint."""
 
-    mean: float  # of the episodes' rewards
-    std: float  # their standard deviation, or NaN for one episode
+    mean: float  # This is the mean of the episodes' rewards.
+    std: float  # It is NaN for one episode.
     confidence_interval: tuple[float, float]  # Student's, at 95%, for the mean. It is infinite for one episode
-    success_rate: float | None  # if the env reports info["is_success"]
-    env_steps: int  # that the checkpoint was trained for
-    episodes: list[Episode] = field(repr=False)  # the statistics of each, such as "reward" and "len"
+    success_rate: float | None  # It is None unless the env reports info["is_success"].
+    env_steps: int  # The checkpoint was trained for this many frames.
+    episodes: list[Episode] = field(repr=False)  # Each has its statistics, such as "reward" and "len".
 
 
 def score_of(episodes: list[Episode], env_steps: int) -> Score:
     rewards = [episode["reward"] for episode in episodes]
-    spread, success_rate = stdev(rewards) if len(rewards) > 1 else math.nan, mean_episode(episodes).get(SUCCESS)
+    spread = stdev(rewards) if len(rewards) > 1 else math.nan
+    success_rate = mean_episode(episodes).get(SUCCESS)
     return Score(fmean(rewards), spread, confidence_interval(rewards), success_rate, env_steps, episodes)
 
 
@@ -42,10 +43,8 @@ def average_line(episodes: Sequence[Episode]) -> str:
         return "No episode finished, so there is no score."
     reward = fmean(episode["reward"] for episode in episodes)
     objective = fmean(map(objective_of, episodes))
-    line, rate = (
-        f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}",
-        mean_episode(episodes).get(SUCCESS),
-    )
+    line = f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}"
+    rate = mean_episode(episodes).get(SUCCESS)
     return line if rate is None else f"Success rate: {rate:.1%}\n{line}"
 
 
@@ -87,7 +86,8 @@ def write_csv(path: Path, episodes: Sequence[Episode]) -> None:
 
 def confidence_interval(values: Sequence[float]) -> tuple[float, float]:
     """Return the interval for the mean of `values`. One value alone gives an infinite one."""
-    mean, half = fmean(values), float(margin(np.array(values)))
+    mean = fmean(values)
+    half = float(margin(np.array(values)))
     return mean - half, mean + half
 
 

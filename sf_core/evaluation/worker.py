@@ -29,8 +29,8 @@ class EvaluationSetup:
     spec: EnvSpec
     deterministic: bool
     env_device: str
-    patience: float = math.inf  # the steps without an episode's end, after which it gives up
-    most_faults: int = 0  # of envs, which are then rebuilt
+    patience: float = math.inf  # It gives up after this many steps without an episode's end.
+    most_faults: int = 0  # An env is rebuilt after each of these.
     models: Sequence[ModelFactory | None] = ()  # None plays at random
     assignment: PlayerAssignment | None = None
 
@@ -41,8 +41,8 @@ class Evaluated(Report):
     or if it is `complete`, that it has given up.
     """
 
-    env_steps: int  # that the weights were trained for
-    episodes: list[tuple[int, Episode]]  # with the game of each
+    env_steps: int  # The weights were trained for this many frames.
+    episodes: list[tuple[int, Episode]]  # Each episode comes with its game's index.
     complete: bool
     policy: int = 0
 
@@ -54,18 +54,24 @@ class EvaluationWorker(Worker):
         self,
         event_loop: Loop,
         setup: EvaluationSetup,
-        snapshots: Sequence[SharedWeights],  # one for each model that does not play at random
+        snapshots: Sequence[SharedWeights],  # There is one for each model that does not play at random.
         envs: Sequence[EnvContext],
-        quotas: Sequence[int],  # the episodes that each game must play
+        quotas: Sequence[int],  # Each game must play this many episodes.
         seed: int,
         policy: int,
     ) -> None:
         super().__init__(event_loop)
-        self._setup, self._snapshots, self._contexts, self._quotas, self._seed = setup, snapshots, envs, quotas, seed
+        self._setup = setup
+        self._snapshots = snapshots
+        self._contexts = envs
+        self._quotas = quotas
+        self._seed = seed
         self._envs: EnvBatch | None = None
         self._evaluation: Evaluation | None = None
-        self._env_steps, self._policy = -1, policy
-        self._steps_waited = self._faults = 0
+        self._env_steps = -1
+        self._policy = policy
+        self._steps_waited = 0
+        self._faults = 0
 
     def start(self) -> Iterator[str]:
         yield "building the model"
@@ -110,7 +116,8 @@ class EvaluationWorker(Worker):
 
     def _begin(self) -> Evaluation | None:
         assert self._envs is not None
-        previous, pairs = self._env_steps, zip(self._snapshots, filter(None, self._models), strict=True)
+        previous = self._env_steps
+        pairs = zip(self._snapshots, filter(None, self._models), strict=True)
         self._env_steps = max((weights.refresh(model, previous) for weights, model in pairs), default=0)
         if self._env_steps == previous:
             return None
@@ -138,7 +145,8 @@ def wire_evaluation(
 
     The indices of workers and envs start at `first_worker` and `first_env`, after those of training.
     """
-    event_loops, games = [], setup.spec.games
+    event_loops = []
+    games = setup.spec.games
     for worker, share in enumerate(share_out(episodes, workers)):
         count = math.ceil(min(share, most_envs) / games)
         own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)

@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 PADDING = -1
-SHORTFALL_WEIGHT = 2.0  # the likelihood gains at most 1 from each unit of a lower log deviation, so this always wins
+SHORTFALL_WEIGHT = 2.0  # The likelihood gains at most 1 from each unit of a lower log deviation, so this always wins.
 
 
 class Steps:
@@ -69,7 +69,7 @@ class Steps:
         width = min(batch.batch_size // batch.recurrence, len(self._episodes))
         columns: list[tuple[int, int, list[np.ndarray]]] = [(0, index, []) for index in range(max(width, 1))]
         for episode in (self._episodes[index] for index in random.permutation(len(self._episodes))):
-            length, index, dealt = columns[0]  # the shortest
+            length, index, dealt = columns[0]  # This column is the shortest.
             heapq.heapreplace(columns, (length + len(episode), index, [*dealt, episode]))
         table = np.full((max(columns)[0], len(columns)), PADDING)
         for length, index, dealt in columns:
@@ -83,7 +83,7 @@ class Minibatch(NamedTuple):
     obs: dict[str, Tensor]
     episode_starts: Tensor
     actions: Tensor
-    valid: Tensor  # false for padding
+    valid: Tensor  # It is false for padding.
 
 
 class Cloning:
@@ -98,12 +98,16 @@ class Cloning:
         seed: int,
         compiler: Compiler = EAGER,
     ) -> None:
-        self.model, self._config, self._batch, self._device = model.to(device), config, batch, device
+        self.model = model.to(device)
+        self._config = config
+        self._batch = batch
+        self._device = device
         self._optimizer = Adam(model.parameters(), OptimizerConfig(max_grad_norm=1.0))
         self._random = np.random.default_rng(seed)
         self._low, self._high = torch.from_numpy(model.spec.actions.bounds()).float().to(device)
         self._means = {each: each.detach().clone() for each in model.parameters() if each.requires_grad}
-        self._compiler, self._compiled_step = compiler, compiler(self._step)
+        self._compiler = compiler
+        self._compiled_step = compiler(self._step)
 
     def prepare(self, steps: Steps) -> None:
         """Compile the step now, for minibatches of `steps`."""
@@ -125,14 +129,17 @@ class Cloning:
         is still high.
         """
         minibatches = steps.minibatches(self._batch, self.model.state_size > 0, self._random)
-        state, total, count = self._first_state(minibatches[0]), 0.0, 0
+        state = self._first_state(minibatches[0])
+        total = 0.0
+        count = 0
         for number, indices in enumerate(minibatches):
             done = (epoch + number / len(minibatches)) / self._config.clone_epochs
             self._optimizer.lr.fill_(self._config.clone_learning_rate * (1 - done))
             share = torch.tensor(1 / max(1, number + 1 - len(minibatches) // 2), device=self._device)
             shape = indices.shape if self._compiler.is_eager else minibatches[0].shape
             loss, state = self._compiled_step(self._minibatch(steps, indices, shape), state[: shape[1]], share)
-            total, count = total + loss.item(), count + int((indices != PADDING).sum())
+            total = total + loss.item()
+            count = count + int((indices != PADDING).sum())
             if should_stop():
                 return total / count
         for weights, mean in self._means.items():
@@ -142,7 +149,8 @@ class Cloning:
     @torch.no_grad()
     def loss(self, steps: Steps) -> float:
         minibatches = steps.minibatches(self._batch, self.model.state_size > 0, self._random)
-        state, losses = self._first_state(minibatches[0]), []
+        state = self._first_state(minibatches[0])
+        losses = []
         with self.model.evaluating():
             for indices in minibatches:
                 loss, state = self._loss(self._minibatch(steps, indices, indices.shape), state[: indices.shape[1]])
@@ -176,10 +184,11 @@ class Cloning:
         return torch.where(valid, losses, 0.0).sum(), output.state.detach()
 
 
-def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> CloneResult:
+def run_cloning(settings: Settings, options: CloneConfig, code: UserCode) -> CloneResult:
     """Check the env and the data, train, and write the run. A stop signal ends the training early."""
-    folder, run = settings.folder, settings.config.run
-    if not (source := code.demonstrations or wanted.demonstrations):
+    folder = settings.folder
+    run = settings.config.run
+    if not (source := code.demonstrations or options.demonstrations):
         raise UsageError("Name the data to learn from: sample-forge clone --env=NAME --demonstrations=FOLDER")
     if settings.is_resume:
         raise UsageError(f"{folder.path} already holds an agent, which a clone would replace. {START_AFRESH}")
@@ -188,7 +197,7 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
     folder.check_fit_for_training()
     settings, spec = probed(settings, code)
     with restoring_torch_generator():
-        settings = _with_clone_defaults(settings.for_env(spec, code.custom), spec, wanted)
+        settings = _with_clone_defaults(settings.for_env(spec, code.custom), spec, options)
         config = settings.config
         spec = spec.for_model(config.model)
         episodes = load_demonstrations(source, spec, config.model)
@@ -199,10 +208,10 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
         model.initialize()
         gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
         threads = config.layout.learner_threads or (Cpus.detect().usable if spec.has_images else 1)
-        data = _split(episodes, wanted, seed)
-        make_cloning = functools.partial(Cloning, model, wanted, config.batch, gpus[0] if gpus else CPU, seed)
+        data = _split(episodes, options, seed)
+        make_cloning = functools.partial(Cloning, model, options, config.batch, gpus[0] if gpus else CPU, seed)
         work = Work([model], not gpus, lambda compiler: make_cloning(compiler=compiler).prepare(data[0]))
-        steps = wanted.clone_epochs * len(data[0].actions) / config.batch.batch_size
+        steps = options.clone_epochs * len(data[0].actions) / config.batch.batch_size
         with limited_to(1):
             compilation = compile_work(config.layout.compile, {LEARNING: work}, steps)
         with (
@@ -218,7 +227,7 @@ def run_cloning(settings: Settings, wanted: CloneConfig, code: UserCode) -> Clon
             folder.write_config(settings.to_save())
             cloning = make_cloning(compiler=compilation.compiler_for(LEARNING, threads))
             cloning.prepare(data[0])
-            checkpoint, loss, held_out_loss = _train(cloning, settings, wanted, data, signals)
+            checkpoint, loss, held_out_loss = _train(cloning, settings, options, data, signals)
             log.info("Saved %s", CheckpointStore(folder.checkpoints).save_latest(checkpoint, keep=1))
             place = shlex.quote(str(folder.path))
             log.info(f"To score it, run: sample-forge eval {place}")
@@ -252,11 +261,11 @@ def _with_clone_defaults(settings: Settings, spec: EnvSpec, cloning: CloneConfig
     return settings.with_sources(command_defaults=defaults, stored=stored)
 
 
-def _split(episodes: Sequence[Demonstration], wanted: CloneConfig, seed: int) -> tuple[Steps, Steps | None]:
+def _split(episodes: Sequence[Demonstration], options: CloneConfig, seed: int) -> tuple[Steps, Steps | None]:
     """Return the steps to learn from, and those of whole episodes that are held out."""
     shuffled = [episodes[index] for index in np.random.default_rng(seed).permutation(len(episodes))]
-    held = min(math.ceil(wanted.held_out_share * len(episodes)), len(episodes) - 1)
-    if wanted.held_out_share and not held:
+    held = min(math.ceil(options.held_out_share * len(episodes)), len(episodes) - 1)
+    if options.held_out_share and not held:
         log.warning(
             "There is only one episode, so none is held out. Record more, to see whether the clone generalises."
         )
@@ -264,25 +273,25 @@ def _split(episodes: Sequence[Demonstration], wanted: CloneConfig, seed: int) ->
 
 
 def _train(
-    cloning: Cloning, settings: Settings, wanted: CloneConfig, data: tuple[Steps, Steps | None], signals: StopSignals
+    cloning: Cloning, settings: Settings, options: CloneConfig, data: tuple[Steps, Steps | None], signals: StopSignals
 ) -> tuple[Checkpoint, float, float | None]:
     """Run the epochs. Return the checkpoint and losses of the best on held-out episodes, or without any, the last."""
-    (steps, held_out), model = data, cloning.model
-    format, unused_optimizer = (
-        CheckpointFormat(model.spec, settings.family.encoder_names),
-        Adam([], settings.config.optimizer),
-    )
+    (steps, held_out) = data
+    model = cloning.model
+    format = CheckpointFormat(model.spec, settings.family.encoder_names)
+    unused_optimizer = Adam([], settings.config.optimizer)
     cloning.fit_normalizers(steps)
     best: tuple[Checkpoint, float, float | None] | None = None
-    for epoch in range(wanted.clone_epochs):
+    for epoch in range(options.clone_epochs):
         loss = cloning.train_epoch(steps, epoch, lambda: signals.received is not None)
         score = cloning.loss(held_out) if held_out else None
         report = f"loss {loss:.4f}" + ("" if score is None else f", on held-out episodes {score:.4f}")
-        log.info(f"Epoch {epoch + 1} of {wanted.clone_epochs}: {report}")
+        log.info(f"Epoch {epoch + 1} of {options.clone_epochs}: {report}")
         if not math.isfinite(loss + (score or 0)):
             raise RunError("The loss is not finite. Lower --clone_learning_rate, or check the model's arithmetic.")
         if best is None or score is None or score <= (best[2] or 0):
-            best, kept = (format.pack(model, unused_optimizer, 0, 0, NO_BEST), loss, score), f"{epoch + 1}: {report}"
+            best = (format.pack(model, unused_optimizer, 0, 0, NO_BEST), loss, score)
+            kept = f"{epoch + 1}: {report}"
         if signals.received:
             log.info("Stopped on %s.", signals.received.name)
             break

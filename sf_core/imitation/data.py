@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 FEATURE = "A Minari data set"
-MOST_METADATA_BYTES = 1 << 30  # it spells out both bounds of every pixel
+MOST_METADATA_BYTES = 1 << 30  # The metadata spells out both bounds of every pixel.
 
 
 def load_demonstrations(source: Recording | str, spec: EnvSpec, model: ModelConfig) -> Sequence[Demonstration]:
@@ -45,12 +45,12 @@ def load_demonstrations(source: Recording | str, spec: EnvSpec, model: ModelConf
     return episodes
 
 
-def record_data_set(settings: Settings, wanted: CollectConfig, env: Env, custom: CustomParts) -> list[Transitions]:
+def record_data_set(settings: Settings, options: CollectConfig, env: Env, custom: CustomParts) -> list[Transitions]:
     """Play, write the data set, and return the batches that it was made of."""
-    if not (wanted.save_to and wanted.steps):
+    if not (options.save_to and options.steps):
         raise UsageError("A data set needs a place and a size. Give both --save_to=FOLDER and --steps=N.")
-    check_destination(path := Path(wanted.save_to).expanduser().absolute())
-    spec, playing = open_collection(settings, wanted, env, custom)
+    check_destination(path := Path(options.save_to).expanduser().absolute())
+    spec, playing = open_collection(settings, options, env, custom)
     check_spaces(spec.observation_space, spec.action_space)
     batches = list(playing)
     episodes = list(recording_of_batches(batches).episodes)
@@ -72,15 +72,15 @@ def recording_of_batches(batches: object) -> Recording:
 
 def _episodes_in_batches(batches: Sequence[Transitions]) -> Iterator[RecordedEpisode]:
     for env in range(max(batch.rewards.shape[1] for batch in batches)):
-        own = [vars(batch) for batch in batches if env < batch.rewards.shape[1]]
-        steps = map_leaves(lambda *arrays, env=env: np.concatenate([array[:, env] for array in arrays]), *own)
+        selected = [vars(batch) for batch in batches if env < batch.rewards.shape[1]]
+        steps = map_leaves(lambda *arrays, env=env: np.concatenate([array[:, env] for array in arrays]), *selected)
         ends = steps["terminated"] | steps["truncated"]
         ends[-1] = True
         # Batches of two collections may be joined. The env then jumps, with no episode's end.
         ends[:-1] |= functools.reduce(np.logical_or, _jumps(steps["next_obs"], steps["obs"]))
         first = 0
         for last in ends.nonzero()[0]:
-            episode = map_leaves(lambda array, own=slice(first, last + 1): array[own], steps)
+            episode = map_leaves(lambda array, selected=slice(first, last + 1): array[selected], steps)
             obs = map_leaves(lambda seen, next: np.concatenate([seen, next[-1:]]), episode["obs"], episode["next_obs"])
             yield RecordedEpisode(obs, episode["actions"], episode["rewards"], bool(episode["terminated"][-1]))
             first = last + 1
@@ -170,7 +170,7 @@ def _reading(folder: Path) -> Iterator[None]:
         raise UsageError(f"{folder} cannot be read: {describe_os_error(error, 'Get the right to read it.')}") from None
     except MemoryError:
         raise UsageError(f"{folder} does not fit in memory. Free some, or use a smaller data set.") from None
-    except Exception as error:  # damage can surface as nearly any error
+    except Exception as error:  # Damage can surface as nearly any error.
         raise UsageError(f"{folder} cannot be read: {error!r:.300}. Fetch or record the data set again.") from None
 
 
@@ -210,7 +210,8 @@ def write_minari(path: Path, recording: Recording, env: str) -> None:
         folder.mkdir()
         storage = MinariStorage.new(folder / "data", *recording.spaces, jpeg_encoding=False)
         # HDF5 crashes the process when a write fails, so it writes to memory and Python writes the file.
-        file, contents = storage._file_path, io.BytesIO()
+        file = storage._file_path
+        contents = io.BytesIO()
         storage._file_path = contents
         storage.update_episodes(map(_episode_buffer, recording.episodes))
         with file.open("wb") as opened:
@@ -239,7 +240,8 @@ def _id_of(path: Path) -> str:
     """Return the id of a data set at `path`. Below Minari's root that is its place, which must be a valid id."""
     from minari.dataset.minari_dataset import DATASET_ID_RE
 
-    place, root = Path(os.path.realpath(path)), Path(os.path.realpath(_root()))
+    place = Path(os.path.realpath(path))
+    root = Path(os.path.realpath(_root()))
     if not place.is_relative_to(root):
         name = re.sub(r"[^-\w]", "_", path.name, flags=re.ASCII)
         return name if re.search(r"-v\d+$", name) else f"{name}-v0"

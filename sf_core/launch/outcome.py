@@ -33,19 +33,21 @@ from sf_core.training.progress import Progress, episode_scalars
 log = logging.getLogger(__name__)
 
 
-FEWEST_EPISODES, USUAL_EPISODES, MOST_EPISODES = 5, 20, 100
-FREE_STEPS = 5000  # that the usual episodes may take, however short the training
-SHARE_OF_TRAINING = 0.05  # that further episodes may take
+FEWEST_EPISODES = 5
+USUAL_EPISODES = 20
+MOST_EPISODES = 100
+FREE_STEPS = 5000  # The usual episodes may take this many steps, however short the training was.
+SHARE_OF_TRAINING = 0.05  # Further episodes may take this share of the training's steps.
 MOST_ENVS_PER_WORKER = 5
-PATIENCE = 4  # times the longest episode of training
+PATIENCE = 4  # An episode may last this many times as long as the longest of training.
 
-NOTABLE_SHARE = 0.1  # of the steps, if they were not learned from
+NOTABLE_SHARE = 0.1  # The log says so if this share of the steps was not learned from.
 
 
-def episodes_to_score(wanted: int | None, steps_trained: int, episode_steps: float | None) -> int:
+def episodes_to_score(chosen: int | None, steps_trained: int, episode_steps: float | None) -> int:
     """Return --score_episodes, or else as many as cost little beside the training."""
-    if wanted is not None:
-        return wanted
+    if chosen is not None:
+        return chosen
     length = episode_steps or math.inf
     affordable = max(min(FREE_STEPS / length, USUAL_EPISODES), SHARE_OF_TRAINING * steps_trained / length)
     return min(max(int(affordable), FEWEST_EPISODES), MOST_EPISODES)
@@ -58,8 +60,10 @@ def score_agent(
 
     Returns the new points. If it cannot be played, the run has no score, but its agent is safe and it has not failed.
     """
-    config, frameskip = job.config, job.spec.frameskip
-    steps, lengths = progress.env_steps // job.frames_per_step, [each["len"] for each in progress.recent_episodes]
+    config = job.config
+    frameskip = job.spec.frameskip
+    steps = progress.env_steps // job.frames_per_step
+    lengths = [each["len"] for each in progress.recent_episodes]
     count = episodes_to_score(config.evaluation.score_episodes, steps, fmean(lengths) / frameskip if lengths else None)
     if not (count and any(folder.checkpoints.glob("*.pth"))) or signals.received:
         return []
@@ -104,7 +108,7 @@ def score_agent(
         log.warning("The agent is saved, but it has no score. %s", error)
         return []
     finally:
-        gc.collect()  # event loops and workers refer to each other, and hold the shared memory
+        gc.collect()  # Event loops and workers refer to each other, and hold the shared memory.
     if len(episodes) < count:
         if not signals.received:
             log.info(
@@ -124,23 +128,25 @@ def score_agent(
 
 def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) -> None:
     """Log each policy's training score and best checkpoint, and the steps that went unused."""
-    for index, own in enumerate(progress):
-        whose, scalars = f" of policy {index}" * (len(progress) > 1), own.scalars()
-        if (reward := own.mean("reward")) is not None:
-            success = "" if (rate := own.mean(SUCCESS)) is None else f" and success rate {rate:.0%}"
+    for index, of_policy in enumerate(progress):
+        whose = f" of policy {index}" if len(progress) > 1 else ""
+        scalars = of_policy.scalars()
+        if (reward := of_policy.mean("reward")) is not None:
+            success = "" if (rate := of_policy.mean(SUCCESS)) is None else f" and success rate {rate:.0%}"
             log.info(
-                f"Training reward{whose} {reward:.2f}{success}, over the last {own.episode_count} episodes. "
+                f"Training reward{whose} {reward:.2f}{success}, over the last {of_policy.episode_count} episodes. "
                 f"The oldest of them ended {scalars[AGE_TAG]:,.0f} frames ago."
             )
-        _log_best(job, job.folder_of(index), own, whose, typed)
-    sampled = sum(own.sampled for own in progress)
-    learned = sum(own.new_env_steps for own in progress) // job.frames_per_step
+        _log_best(job, job.folder_of(index), of_policy, whose, typed)
+    sampled = sum(of_policy.sampled for of_policy in progress)
+    learned = sum(of_policy.new_env_steps for of_policy in progress) // job.frames_per_step
     if job.config.layout.async_rl and sampled - learned > NOTABLE_SHARE * sampled:
         log.info(f"The envs took another {sampled - learned:,} steps that were not learned from. See --async_rl.")
 
 
 def _log_best(job: Job, folder: RunFolder, progress: Progress, whose: str, typed: Collection[str]) -> None:
-    saving, evaluates = job.config.saving, job.config.evaluation.eval_every_env_steps > 0
+    saving = job.config.saving
+    evaluates = job.config.evaluation.eval_every_env_steps > 0
     if any(folder.checkpoints.glob("best*.pth")):
         for best in [file for file in CheckpointStore(folder.checkpoints).files() if file.is_best][-1:]:
             source = "in evaluation" if evaluates else "over the training episodes before it"
@@ -165,7 +171,7 @@ def log_scores(folder: RunFolder, curves_of: Sequence[Curves], advises: bool) ->
     for policy, curves in enumerate(curves_of):
         reward, rate, episodes = (saved_score(curves, name) for name in ("reward", SUCCESS, "episodes"))
         if reward and episodes:
-            whose = f" of policy {policy}" * (len(curves_of) > 1)
+            whose = f" of policy {policy}" if len(curves_of) > 1 else ""
             success = f", with a success rate of {rate.value:.0%}," if rate and SCORE_PREFIX + SUCCESS in curves else ""
             log.info(
                 f"The saved agent{whose} scores {reward.value:.2f}{success} over {episodes.value:.0f} new episodes."
@@ -186,7 +192,7 @@ def result_of(
     return TrainResult(
         folder.path,
         first.env_steps,
-        fps=sum(own.overall_fps() for own in progress),
+        fps=sum(each.overall_fps() for each in progress),
         mean_reward=score.get("reward"),
         stopped_by=stopped_by,
         mean_reward_episodes=int(score["episodes"]) if "episodes" in score else None,

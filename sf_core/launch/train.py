@@ -60,9 +60,11 @@ class ConfigKeeper(RunnerListener):
     """
 
     def __init__(self, settings: Settings, locks: contextlib.ExitStack) -> None:
-        self._settings, self._locks, self._folder = settings, locks, settings.folder
+        self._settings = settings
+        self._locks = locks
+        self._folder = settings.folder
         self._timer = Timer(CHECK_SECONDS, self._restore_if_lost)
-        self._stamp: int | None = None  # of the config when it was last found to be ours
+        self._stamp: int | None = None  # This is the config's time stamp when it was last found to be ours.
 
     def on_tick(self) -> None:
         self._timer.tick()
@@ -79,7 +81,7 @@ class ConfigKeeper(RunnerListener):
         self._folder = settings.folder.home_of(settings.run_id)
         if self._folder.config.exists() or not self._folder.has_checkpoints:
             return
-        with contextlib.suppress(FolderInUse):  # by this run, if the config alone was deleted
+        with contextlib.suppress(FolderInUse):  # This run still holds the lock if the config alone was deleted.
             self._locks.enter_context(locked(self._folder.lock, "trainer"))
         self._folder.write_config(dataclasses.replace(settings, folder=self._folder).to_save())
         log.warning(
@@ -110,7 +112,7 @@ def run_training(
 
     run = job.config.run
     progress = [_progress_at_start(job, policy, changes_the_env(settings, changed)) for policy in job.policies]
-    is_finished = all(own.budget_spent for own in progress)
+    is_finished = all(of_policy.budget_spent for of_policy in progress)
     if is_finished:
         check_finished_run(settings, changed)
     with _holding(job, settings) if is_main else nullcontext(), ExitStack() as stack:
@@ -124,7 +126,7 @@ def run_training(
                 log_outcome(job, progress, settings.resolved.given)
         elif is_main:
             with suppress(FileNotFoundError):
-                os.utime(folder.config)  # so that it is the latest run
+                os.utime(folder.config)  # This makes it the latest run.
             log.info(
                 f"{folder.path} has reached its budget of {run.train_for_env_steps:,} frames. To train on, raise "
                 "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
@@ -133,20 +135,23 @@ def run_training(
             return result_of(folder, {}, progress, signals.received)
 
         folders = [job.folder_of(policy) for policy in range(len(progress))]
-        for policy, own in enumerate(progress):
-            points = score_agent(job, folders[policy], own, code.custom, signals)
+        for policy, of_policy in enumerate(progress):
+            points = score_agent(job, folders[policy], of_policy, code.custom, signals)
             if remote:
                 remote[policy].write(points)
         curves = [CurveReader(each.summaries).read() for each in folders]
         log_scores(folders[0], curves, not is_label(run.env) and not code.custom.names and folders[0].has_checkpoints)
         result = result_of(folders[0], curves[0], progress, signals.received)
         stack.close()  # W&B prints as it finishes
-        log.info("Collected %s, FPS: %.1f", str(dict(enumerate(own.env_steps for own in progress))), result.fps)
+        log.info(
+            "Collected %s, FPS: %.1f", str(dict(enumerate(of_policy.env_steps for of_policy in progress))), result.fps
+        )
     return result
 
 
 def _progress_at_start(job: Job, policy: PolicyJob, has_other_env: bool) -> Progress:
-    run, start = job.config.run, policy.start
+    run = job.config.run
+    start = policy.start
     progress = Progress(start.env_steps, run.train_for_env_steps, run.train_for_seconds, job.config.saving.stats_avg)
     if start.checkpoint and job.config.location.load_checkpoint_kind == "latest" and not has_other_env:
         progress.record_sampling(Sampled(0, saved_episodes(policy.folder)))
@@ -170,7 +175,8 @@ def _code_signatures(job: Job, code: UserCode) -> dict[str, str]:
 @contextmanager
 def _holding(job: Job, settings: Settings) -> Iterator[None]:
     """Lock the run folder against other runs, and log to its file."""
-    folder, config = settings.folder, job.config
+    folder = settings.folder
+    config = job.config
     with folder.claimed(config.run.restart_behavior, Path(config.location.train_dir)):
         if folder.has_checkpoints and not any(policy.start.checkpoint for policy in job.policies):
             raise FolderInUse(f"Another trainer has just saved an agent in {folder.path}. Choose another --experiment.")
@@ -193,7 +199,7 @@ def _train(
     """
     rank = job.rank
     with ExitStack() as stack:
-        stack.callback(gc.collect)  # event loops and workers refer to each other, and hold the shared memory
+        stack.callback(gc.collect)  # Event loops and workers refer to each other, and hold the shared memory.
         if not stack.enter_context(claiming(cpu for share in job.layout.worker_cpus or () for cpu in share)):
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
@@ -202,14 +208,14 @@ def _train(
             warn_of_unused_flags(job, settings)
         summaries = _open_run_folder(job, settings, progress, stack) if rank.is_main else []
         remote = _open_wandb(job, settings, outer) if summaries and job.config.wandb.with_wandb else []
-        writers = [[own, *remote[policy : policy + 1]] for policy, own in enumerate(summaries)]
+        writers = [[each, *remote[policy : policy + 1]] for policy, each in enumerate(summaries)]
         runner = Runner(job, progress, writers or [[]], code.callback)
         keepers = [ConfigKeeper(settings, outer)] if rank.is_main else []
         try:
             with nullcontext() if rank.is_main else only_warnings(f"On rank {rank.index}: "):
                 while not _run_processes(job, features, keepers, runner, progress, signals):
                     job, lost = _rewind(job, progress, summaries)
-                    frames = " / ".join(f"{own.env_steps:,}" for own in progress)
+                    frames = " / ".join(f"{each.env_steps:,}" for each in progress)
                     if signals.received or runner.stop_requested:
                         log.warning(f"The run was told to stop, so it ends at {frames} frames. {lost:,} were lost.")
                         break
@@ -217,9 +223,9 @@ def _train(
                         f"Full restart {job.full_restarts}: training goes on from {frames} frames. "
                         f"{lost:,} frames were lost."
                     )
-                    gc.collect()  # frees the old shared memory before the new is allocated
+                    gc.collect()  # This frees the old shared memory before the new is allocated.
         except RunError as error:
-            log.debug("%s", error)  # for sf_log.txt; the caller shows it
+            log.debug("%s", error)  # This is for sf_log.txt. The caller shows the error.
             raise
         finally:
             if runner.digest:
@@ -279,10 +285,13 @@ def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> t
         dataclasses.replace(policy, start=starting_point_for_restart(policy.folder, policy.start))
         for policy in job.policies
     ]
-    lost = sum(max(0, own.env_steps - policy.start.env_steps) for own, policy in zip(progress, policies, strict=True))
-    for policy, own, writer in zip(policies, progress, summaries, strict=True):
+    lost = sum(
+        max(0, of_policy.env_steps - policy.start.env_steps)
+        for of_policy, policy in zip(progress, policies, strict=True)
+    )
+    for policy, of_policy, writer in zip(policies, progress, summaries, strict=True):
         _set_aside_later_checkpoints(policy)
-        own.rewind(policy.start.env_steps)
+        of_policy.rewind(policy.start.env_steps)
         writer.discard_after(policy.start.env_steps)
     return dataclasses.replace(job, policies=policies, full_restarts=job.full_restarts + 1), lost
 
@@ -290,8 +299,8 @@ def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> t
 def _open_run_folder(job: Job, settings: Settings, progress: list[Progress], stack: ExitStack) -> list[Summaries]:
     """Bring the run folder to where training starts from, and open each policy's summaries."""
     settings.folder.write_config(settings.to_save())
-    for policy, own in zip(job.policies, progress, strict=True):
-        if not own.recent_episodes:
+    for policy, of_policy in zip(job.policies, progress, strict=True):
+        if not of_policy.recent_episodes:
             policy.folder.episodes.unlink(missing_ok=True)
     for policy in job.policies:
         _set_aside_later_checkpoints(policy)

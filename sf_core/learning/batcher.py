@@ -25,7 +25,7 @@ class Batch:
     final_obs: dict[str, Tensor]
     final_steps: Tensor  # [K]: the time step of each final observation
     final_columns: Tensor  # [K]: the trajectory of each final observation
-    uploaded: "Batch | None" = None  # a copy on the device, if one was made ahead
+    uploaded: "Batch | None" = None  # This is a copy on the device, if one was made ahead.
     bonuses: Tensor | None = None  # [T, N]: intrinsic rewards, in the units of scaled ones
 
     def to(self, device: torch.device) -> "Batch":
@@ -47,8 +47,13 @@ class Batch:
 
     @classmethod
     def from_flat(cls, tensors: dict[str, Tensor]) -> "Batch":
-        finals = under_prefix(FINAL, tensors), tensors["final_steps"], tensors["final_columns"]
-        return cls(Trajectories.from_flat(tensors), *finals, bonuses=tensors.get("bonuses"))
+        return cls(
+            Trajectories.from_flat(tensors),
+            final_obs=under_prefix(FINAL, tensors),
+            final_steps=tensors["final_steps"],
+            final_columns=tensors["final_columns"],
+            bonuses=tensors.get("bonuses"),
+        )
 
     def padded(self, finals: int) -> "Batch":
         """Fix the shapes: add bonuses of zero, and final observations up to `finals`, which belong to step -1."""
@@ -57,13 +62,13 @@ class Batch:
             return torch.cat([tensor, tensor.new_full((finals - len(tensor), *tensor.shape[1:]), value)])
 
         final_obs = {key: pad(tensor) for key, tensor in self.final_obs.items()}
-        places = pad(self.final_steps, -1), pad(self.final_columns)
         bonuses = torch.zeros_like(self.trajectories.rewards) if self.bonuses is None else self.bonuses
-        return Batch(self.trajectories, final_obs, *places, bonuses=bonuses)
+        return Batch(self.trajectories, final_obs, pad(self.final_steps, -1), pad(self.final_columns), bonuses=bonuses)
 
 
-Taken = tuple[Batch | None, list[int]]  # a batch, if there was enough for one, and the buffers that are now free
-Finals = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]  # steps, columns and observations
+# This is a batch, if there was enough for one, and the buffers that are now free.
+Taken = tuple[Batch | None, list[int]]
+Finals = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]  # These are the steps, the columns and the observations.
 
 
 class Batcher:
@@ -75,12 +80,16 @@ class Batcher:
     def __init__(
         self, buffers: RolloutBuffers, trajectories: int, device: torch.device, overlap: bool = False, kind: int = 0
     ) -> None:
-        self._buffers, self._size, self._device, self._overlap = buffers, trajectories, device, overlap
+        self._buffers = buffers
+        self._size = trajectories
+        self._device = device
+        self._overlap = overlap
         self._stream = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
-        self.screen: Callable[[Batch], None] = lambda batch: None  # may change a batch, before any copy of it is made
+        # It may change a batch, before any copy of it is made.
+        self.screen: Callable[[Batch], None] = lambda batch: None
         self._ahead: Taken | None = None
         self._waiting: deque[int] = deque()
-        self._taken = 0  # trajectories of the first waiting buffer that are in an earlier batch
+        self._taken = 0  # An earlier batch has this many trajectories of the first waiting buffer.
         self._staging = {
             name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
             for name, array in buffers.seen_by(kind, 0).flat().items()
@@ -88,7 +97,8 @@ class Batcher:
 
     def empty_batch(self) -> Batch:
         """Return a batch with no truncations, in the memory that every batch will use."""
-        rows, nowhere = Trajectories.from_flat(self._staging), torch.zeros(0, dtype=torch.int64)
+        rows = Trajectories.from_flat(self._staging)
+        nowhere = torch.zeros(0, dtype=torch.int64)
         return Batch(rows, {key: obs[0, :0] for key, obs in rows.obs.items()}, nowhere, nowhere)
 
     def add(self, buffer: int) -> None:
@@ -108,7 +118,8 @@ class Batcher:
     def take(self) -> Taken:
         """Return the next batch and the buffers that it freed. The next call reuses the batch's memory."""
         if self._ahead is not None:
-            taken, self._ahead = self._ahead, None
+            taken = self._ahead
+            self._ahead = None
             return taken
         batch, freed = self._gather()
         if batch is not None:
@@ -116,11 +127,13 @@ class Batcher:
         if self._overlap and batch is not None:
             with torch.cuda.stream(self._stream):
                 batch = replace(batch, uploaded=batch.to(self._device))
-                wait_for(self._device)  # for this stream alone: the update under way goes on
+                wait_for(self._device)  # This waits for this stream alone, so the update under way goes on.
         return batch, freed
 
     def _gather(self) -> Taken:
-        freed, finals, filled = [], [], 0
+        freed = []
+        finals = []
+        filled = 0
         while filled < self._size:
             buffer = self._waiting[0]
             count = min(self._size - filled, self._buffers.width - self._taken)
@@ -160,8 +173,10 @@ class BufferTracker:
     """
 
     def __init__(self, buffers: RolloutBuffers, in_order: bool, seed: int, policy: int = 0) -> None:
-        self.buffers, self.in_order, self._policy = buffers, in_order, policy
-        self._received: dict[int, bool] = {}  # by buffer, in order of release
+        self.buffers = buffers
+        self.in_order = in_order
+        self._policy = policy
+        self._received: dict[int, bool] = {}  # The keys are buffers, in their order of release.
         self._seeds = random.Random(seed)
 
     def first_order(self) -> list[int]:
@@ -170,7 +185,7 @@ class BufferTracker:
 
     def versions_in_use(self, trajectories_per_batch: int) -> int:
         """Return the most weight versions that released buffers can need at once."""
-        if self.buffers.mixed:  # any buffer may complete a batch
+        if self.buffers.mixed:  # Any buffer may complete a batch.
             return len(self.buffers)
         return min(len(self.buffers), math.ceil(len(self.buffers) * self.buffers.width / trajectories_per_batch) + 1)
 

@@ -10,7 +10,7 @@ import torch
 from sf_core.learning.batcher import FINAL, Batch, Batcher, Taken
 from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, trajectory_shapes, under_prefix
 
-Columns = dict[str, np.ndarray]  # each [time, agents, ...]
+Columns = dict[str, np.ndarray]  # Each array is [time, agents, ...].
 
 
 class MultiAgentBatcher(Batcher):
@@ -23,7 +23,8 @@ class MultiAgentBatcher(Batcher):
         self, buffers: RolloutBuffers, trajectories: int, device: torch.device, overlap: bool, policy: int, kind: int
     ) -> None:
         super().__init__(buffers, trajectories, device, overlap, kind)
-        self._policy, self._kind = policy, kind
+        self._policy = policy
+        self._kind = kind
         self._read_buffers: list[int] = []
         self.discard_older_than(0)
 
@@ -49,7 +50,8 @@ class MultiAgentBatcher(Batcher):
         return batch, freed
 
     def _extract_steps(self, buffer: int) -> None:
-        buffers, group = self._buffers, self._buffers.group_of(buffer)
+        buffers = self._buffers
+        group = self._buffers.group_of(buffer)
         rows = buffers.seen_by(self._kind, buffer)
         assigned = rows.policy_ids == self._policy
         decided = assigned & ~rows.idle[:-1] & (rows.policy_versions >= self._oldest_version)
@@ -64,7 +66,8 @@ class MultiAgentBatcher(Batcher):
             self._count += count
 
     def _fill(self) -> Batch:
-        filled, finals = 0, []
+        filled = 0
+        finals = []
         while filled < self._size:
             complete = self._complete.pop(0)
             count = min(self._size - filled, complete["valid"].shape[1])
@@ -83,7 +86,8 @@ class AgentTrajectories:
     """Accumulates one policy's steps for each agent of an env group, until there are enough for a trajectory."""
 
     def __init__(self, buffers: RolloutBuffers, kind: int) -> None:
-        spec, self._rollout = buffers.spec.kinds[kind], buffers.rollout
+        spec = buffers.spec.kinds[kind]
+        self._rollout = buffers.rollout
         shapes = dict(trajectory_shapes(spec, buffers.state_size, 0, buffers.width))
         shapes |= {FINAL + key: shapes[f"obs/{key}"] for key in spec.inputs}
         length = 2 * buffers.rollout + 1
@@ -97,7 +101,7 @@ class AgentTrajectories:
 
         `assigned` and `decided` are [T, agents]: where the policy controlled the agent, and where it also acted.
         """
-        own = self._arrays
+        stored = self._arrays
         latest = self._lengths + decided.cumsum(0) - 1  # [T, agents]: the row of each agent's latest decision
         self._lengths = latest[-1] + 1
 
@@ -108,28 +112,29 @@ class AgentTrajectories:
         source, target = where(decided)
         for name, array in rows.flat().items():
             if name != "states":
-                own[name][target] = array[source]
+                stored[name][target] = array[source]
         # The state that follows a decision is the next one's, or else what a truncation bootstraps from.
-        own["states"][target[0] + 1, target[1]] = rows.states[1:][source]
+        stored["states"][target[0] + 1, target[1]] = rows.states[1:][source]
         source, target = where(decided & (latest == 0))
-        own["states"][target] = rows.states[source]
+        stored["states"][target] = rows.states[source]
 
         meanwhile = assigned & ~decided & (latest >= 0) & ~rows.episode_starts[:-1]
         source, target = where(meanwhile)
-        np.add.at(own["rewards"], target, rows.rewards[source])
+        np.add.at(stored["rewards"], target, rows.rewards[source])
         for name in ("terminated", "truncated"):
-            own[name][where(meanwhile & getattr(rows, name))[1]] = True
-        own["valid"][where(meanwhile & ~rows.valid)[1]] = False
+            stored[name][where(meanwhile & getattr(rows, name))[1]] = True
+        stored["valid"][where(meanwhile & ~rows.valid)[1]] = False
         source, target = where((decided | meanwhile) & rows.truncated)
         for key, array in final_obs.items():
-            own[FINAL + key][target] = array[source]
+            stored[FINAL + key][target] = array[source]
 
     def take_complete(self) -> Columns:
         """Remove and return the complete trajectories, each [T + 1, N, ...].
 
         Row T is the step to bootstrap from, which also begins the agent's next trajectory.
         """
-        steps, (agents,) = self._rollout, (self._lengths > self._rollout).nonzero()
+        steps = self._rollout
+        (agents,) = (self._lengths > self._rollout).nonzero()
         complete = {}
         for name, array in self._arrays.items():
             complete[name] = array[: steps + 1, agents]

@@ -20,7 +20,7 @@ Section = TypeVar("Section")
 
 LAMB_WEIGHT_DECAY = 1e-4
 LEAST_TRUST = 0.01
-LARGEST_NORM = 10.0  # a larger tensor takes no larger steps
+LARGEST_NORM = 10.0  # A larger tensor takes no larger steps.
 
 ADAPTATION_FACTOR = 1.5
 
@@ -55,7 +55,8 @@ class Adam:
     """
 
     def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig) -> None:
-        self.parameters, self._config = list(parameters), config
+        self.parameters = list(parameters)
+        self._config = config
         self._device = self.parameters[0].device if self.parameters else torch.device("cpu")
         self.lr = torch.full((), config.learning_rate, dtype=torch.float64, device=self._device)
         self.settings = TensorConfig[OptimizerConfig](config, self._device)
@@ -79,9 +80,8 @@ class Adam:
         Parameters that are `held`, or that the loss does not depend on, keep their moments too. Returns the gradient's
         unclipped norm.
         """
-        if not (
-            gradients := self._gradients(loss, ranks, held)
-        ):  # a custom model's value may have no weight of its own
+        gradients = self._gradients(loss, ranks, held)
+        if not gradients:  # A custom model's value may have no weight of its own.
             return torch.zeros_like(loss)
         with torch.no_grad():
             ranks.add_up([*gradients.values(), total := loss.clone()])
@@ -113,8 +113,9 @@ class Adam:
     def load_moments(self, state: dict[int, dict[str, Any]]) -> None:
         """Load the moments and step counts from the "state" entry of a state dict."""
         for index, saved in state.items():
-            for name, tensor in self._state_of(index).items() if self.parameters[index].requires_grad else ():
-                tensor.copy_(torch.as_tensor(saved[name]).reshape(tensor.shape))
+            if self.parameters[index].requires_grad:
+                for name, tensor in self._state_of(index).items():
+                    tensor.copy_(torch.as_tensor(saved[name]).reshape(tensor.shape))
 
     def _state_of(self, index: int) -> dict[str, Tensor]:
         mean, square = self._moments[index]
@@ -123,10 +124,10 @@ class Adam:
     def _gradients(self, loss: Tensor, ranks: Ranks, held: Sequence[Tensor]) -> dict[int, Tensor]:
         """Return the gradients by their parameters' indices."""
         indices = [index for index in self._moments if not any(self.parameters[index] is each for each in held)]
-        wanted = [self.parameters[index] for index in indices]
-        found = torch.autograd.grad(loss, wanted, allow_unused=True) if wanted and loss.requires_grad else ()
-        if ranks.size > 1:  # ranks add up the same tensors in place, even if one of them has no use for a parameter
-            pairs = zip(wanted, found, strict=True)
+        trained = [self.parameters[index] for index in indices]
+        found = torch.autograd.grad(loss, trained, allow_unused=True) if trained and loss.requires_grad else ()
+        if ranks.size > 1:  # Ranks add up the same tensors in place, even if one of them has no use for a parameter.
+            pairs = zip(trained, found, strict=True)
             found = tuple(torch.zeros_like(each) if gradient is None else gradient.clone() for each, gradient in pairs)
         return {index: gradient for index, gradient in zip(indices, found, strict=False) if gradient is not None}
 
@@ -134,11 +135,14 @@ class Adam:
         """Update the moments and the parameters. A step that is not `taken` is weighted by zero throughout."""
         config = self.settings.section
         self._steps += taken * _indicator(tuple(gradients), len(self._steps), self._device)
-        steps, lr = self._steps.clamp(min=1), taken * self.lr.float()
-        mean_rate, square_rate = taken * (1 - config.adam_beta1), taken * (1 - config.adam_beta2)
+        steps = self._steps.clamp(min=1)
+        lr = taken * self.lr.float()
+        mean_rate = taken * (1 - config.adam_beta1)
+        square_rate = taken * (1 - config.adam_beta2)
         # Both bias corrections are folded into these scalars, which spares passes over the tensors.
         root = (1 - config.adam_beta2**steps).sqrt()
-        gains, epsilons = (root / (1 - config.adam_beta1**steps)).unbind(), (config.adam_eps * root).unbind()
+        gains = (root / (1 - config.adam_beta1**steps)).unbind()
+        epsilons = (config.adam_eps * root).unbind()
         for index, gradient in gradients.items():
             mean, square = self._moments[index]
             scratch = (gradient * scale).nan_to_num_(0.0, 0.0, 0.0)
@@ -156,7 +160,8 @@ class Lamb(Adam):
 
     def _move(self, weights: Tensor, direction: Tensor, gain: Tensor, lr: Tensor) -> None:
         direction = gain * direction + LAMB_WEIGHT_DECAY * weights
-        size, length = weights.norm().clamp(max=LARGEST_NORM), direction.norm()
+        size = weights.norm().clamp(max=LARGEST_NORM)
+        length = direction.norm()
         trust = torch.where((size > 0) & (length > 0), size / length, 1.0).clamp(min=LEAST_TRUST)
         super()._move(weights, direction, trust, lr)
 

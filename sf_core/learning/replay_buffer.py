@@ -24,10 +24,10 @@ def transition_dtype(spec: EnvSpec) -> np.dtype:
 
     `continues` is 1 if the next record is the next step of the same episode.
     """
-    obs = np.float32, (sum(field.shape[0] for field in spec.observations.fields),)
-    action = np.float32, (spec.actions.columns,)
-    ends = [(name, np.float32) for name in ("reward", "terminated", "truncated", "continues")]
-    return np.dtype([("obs", *obs), ("action", *action), ("next_obs", *obs), *ends])
+    inputs = sum(field.shape[0] for field in spec.observations.fields)
+    shapes = {"obs": (inputs,), "action": (spec.actions.columns,), "next_obs": (inputs,)}
+    scalars = [(name, np.float32) for name in ("reward", "terminated", "truncated", "continues")]
+    return np.dtype([*((name, np.float32, shape) for name, shape in shapes.items()), *scalars])
 
 
 def columns_of_fields(spec: EnvSpec) -> dict[str, slice]:
@@ -40,10 +40,15 @@ def columns_of_fields(spec: EnvSpec) -> dict[str, slice]:
 def transitions_of_batch(batch: Batch, spec: EnvSpec) -> np.ndarray:
     """Return a batch's valid steps, env by env. One that a time limit cut short leads to the final observation."""
     rows = batch.trajectories
-    obs, steps = _joined(rows.obs, spec), np.empty(tuple(rows.valid.shape), transition_dtype(spec))
-    steps["obs"], steps["action"], steps["next_obs"] = obs[:-1], rows.actions, obs[1:]
+    obs = _joined(rows.obs, spec)
+    steps = np.empty(tuple(rows.valid.shape), transition_dtype(spec))
+    steps["obs"] = obs[:-1]
+    steps["action"] = rows.actions
+    steps["next_obs"] = obs[1:]
     steps["next_obs"][batch.final_steps.numpy(), batch.final_columns.numpy()] = _joined(batch.final_obs, spec)
-    steps["reward"], steps["terminated"], steps["truncated"] = rows.rewards, rows.terminated, rows.truncated
+    steps["reward"] = rows.rewards
+    steps["terminated"] = rows.terminated
+    steps["truncated"] = rows.truncated
     steps["continues"] = rows.valid.roll(-1, 0) & ~(rows.terminated | rows.truncated)
     steps["continues"][-1] = 0
     return steps.T[rows.valid.numpy().T]
@@ -51,8 +56,11 @@ def transitions_of_batch(batch: Batch, spec: EnvSpec) -> np.ndarray:
 
 def transitions_of_demonstration(episode: Demonstration, spec: EnvSpec) -> np.ndarray:
     """Return an episode's steps. Without a final observation, the last one is of use only if it ends the task."""
-    obs, steps = _joined(episode.obs, spec), np.zeros(len(episode), transition_dtype(spec))
-    steps["obs"], steps["action"], steps["reward"] = obs[: len(steps)], episode.actions, episode.rewards
+    obs = _joined(episode.obs, spec)
+    steps = np.zeros(len(episode), transition_dtype(spec))
+    steps["obs"] = obs[: len(steps)]
+    steps["action"] = episode.actions
+    steps["reward"] = episode.rewards
     steps["next_obs"][: len(obs) - 1] = obs[1:]
     steps["terminated"][-1] = episode.terminated
     steps = steps if episode.terminated else steps[: len(obs) - 1]
@@ -77,7 +85,8 @@ class ReplayBuffer:
     """The latest `capacity` steps, in one array that is allocated once."""
 
     def __init__(self, dtype: np.dtype, capacity: int) -> None:
-        self._steps, self._added = np.empty(capacity, dtype), 0
+        self._steps = np.empty(capacity, dtype)
+        self._added = 0
 
     def __len__(self) -> int:
         return min(self._added, len(self._steps))
@@ -87,7 +96,8 @@ class ReplayBuffer:
         steps = steps[-len(self._steps) :]
         start = self._added % len(self._steps)
         fitting = min(len(steps), len(self._steps) - start)
-        self._steps[start : start + fitting], self._steps[: len(steps) - fitting] = steps[:fitting], steps[fitting:]
+        self._steps[start : start + fitting] = steps[:fitting]
+        self._steps[: len(steps) - fitting] = steps[fitting:]
         self._added += len(steps)
 
     def draw(self, random: np.random.Generator, shape: tuple[int, ...], recency: float) -> np.ndarray:
@@ -97,13 +107,16 @@ class ReplayBuffer:
 
     def stretches(self, indices: np.ndarray, length: int) -> Stretches:
         """Follow each index for `length` steps, or until its episode or rollout ends."""
-        rewards, counts = np.zeros((length, *indices.shape), np.float32), np.zeros(indices.shape, np.float32)
-        last, goes_on = indices, np.ones(indices.shape, bool)
+        rewards = np.zeros((length, *indices.shape), np.float32)
+        counts = np.zeros(indices.shape, np.float32)
+        last = indices
+        goes_on = np.ones(indices.shape, bool)
         for step in range(length):
             if step:
                 goes_on &= self._steps["continues"][last] == 1
                 last = (last + goes_on) % len(self)
-            rewards[step], counts = self._steps["reward"][last] * goes_on, counts + goes_on
+            rewards[step] = self._steps["reward"][last] * goes_on
+            counts = counts + goes_on
         return Stretches(self._steps.take(indices), self._steps.take(last), rewards, counts)
 
     def save(self, folder: Path) -> None:
@@ -126,11 +139,11 @@ class ReplayBuffer:
                 raise ValueError("its steps do not fit this env")
             if not np.isfinite([(numbers := steps.view(np.float32)).min(), numbers.max()]).all():
                 raise ValueError("it holds numbers that are not finite")
-        except OSError as error:  # the file may be sound, so the run must not go on without it
+        except OSError as error:  # The file may be sound, so the run must not go on without it.
             raise RunError(
                 f"Cannot read {path}: {describe_os_error(error, 'Put that right, or delete the file.')}"
             ) from None
-        except Exception as error:  # damage can surface as nearly any error
+        except Exception as error:  # Damage can surface as nearly any error.
             log.warning("%s cannot be loaded (%s). It is kept as %s.", path, error, f"{path.stem}.damaged")
             path.replace(path.with_suffix(".damaged"))
             return False

@@ -30,12 +30,13 @@ class SharedWeights:
         self._views: dict[int, list[Tensor]] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_views": {}}  # a pickled view would be a private copy
+        return {**vars(self), "_views": {}}  # A pickled view would be a private copy.
 
     @torch.no_grad()
     def publish(self, model: nn.Module, version: int, copy: int | None = None) -> None:
         """Write the model's weights as `version`, over `copy` or else the oldest, unless that version is there."""
-        stamps, tensors = self._arrays["stamps"], _tensors(model)
+        stamps = self._arrays["stamps"]
+        tensors = _tensors(model)
         if version in stamps.tolist():
             return
         older = int(stamps.argmin()) if copy is None else copy
@@ -43,7 +44,7 @@ class SharedWeights:
         _fence()
         if tensors[0].is_cpu:
             torch._foreach_copy_(self._views_of(older, tensors), tensors)
-        else:  # in one transfer
+        else:  # This takes one transfer.
             shared = torch.from_numpy(self._arrays["copies"][older])
             flat = torch.empty_like(shared, device=tensors[0].device)
             torch._foreach_copy_(_laid_out(flat, tensors), tensors)
@@ -131,5 +132,6 @@ def _tensors(model: nn.Module) -> list[Tensor]:
     """List the parameters and buffers. Only their places are remembered, since a module may replace a buffer."""
     if (places := _PLACES.get(model)) is None:
         holders = [holder for module in model.modules() for holder in (module._parameters, module._buffers)]
-        places = _PLACES[model] = [(own, name) for own in holders for name in own if own[name] is not None]
+        places = [(table, name) for table in holders for name in table if table[name] is not None]
+        _PLACES[model] = places
     return [holder[name] for holder, name in places]

@@ -28,7 +28,7 @@ class ModelOutput(NamedTuple):
     """A forward pass's result: actions and values for [T, N] steps, the last RNN state, and the policy's features."""
 
     actions: ActionDistribution
-    values: Tensor  # in the units of `returns_normalizer`
+    values: Tensor  # These are in the units of `returns_normalizer`.
     state: Tensor
     features: Tensor
 
@@ -37,8 +37,8 @@ class Decision(NamedTuple):
     """What a policy chose for N agents, and why. Each tensor is [N, ...]."""
 
     actions: Tensor
-    parameters: Tensor  # of the distribution that they came from
-    values: Tensor  # in the units of `returns_normalizer`
+    parameters: Tensor  # These describe the distribution that the actions came from.
+    values: Tensor  # These are in the units of `returns_normalizer`.
     state: Tensor
 
 
@@ -53,13 +53,16 @@ class ActorCritic(nn.Module):
         custom: CustomParts = NO_CUSTOM_PARTS,
     ) -> None:
         super().__init__()
-        self.spec, self.precision, self.custom_parts = spec, precision, custom.names
-        self._parts, self.config = spec.actions.parts, config
+        self.spec = spec
+        self.precision = precision
+        self.custom_parts = custom.names
+        self._parts = spec.actions.parts
+        self.config = config
         self.normalizers: dict[str, Normalizer] = {}
         for field in spec.observations.fields:
             offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
             self.normalizers[field.key] = Normalizer(field.shape, config.normalizes(field.key), offset, divisor)
-        self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # a key need not be a valid module name
+        self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # A key need not be a valid module name.
         self.returns_normalizer = Normalizer((1,), config.normalize_returns)
         self.network = _build_network(spec, config, precision, custom)
         self.extra_head = ExtraHead(custom.extra_head, self.network.feature_size) if custom.extra_head else None
@@ -101,7 +104,8 @@ class ActorCritic(nn.Module):
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         device = trained[0].device
         obs = {key: torch.from_numpy(array).to(device) for key, array in self.spec.allocate(2).items()}
-        state, starts = torch.zeros(2, self.state_size, device=device), torch.zeros(2, dtype=torch.bool, device=device)
+        state = torch.zeros(2, self.state_size, device=device)
+        starts = torch.zeros(2, dtype=torch.bool, device=device)
         with self.evaluating(), torch.enable_grad():
             outputs = self.step(obs, state, starts).actions.parameters
             gradients = torch.autograd.grad(outputs.sum(), trained, allow_unused=True)
@@ -124,7 +128,8 @@ class ActorCritic(nn.Module):
 
     def draw_noise(self, rows: int, generator: torch.Generator | None = None) -> Tensor:
         """Draw the noise that `act` takes."""
-        actions, device = self.spec.actions, self.returns_normalizer.scale.device
+        actions = self.spec.actions
+        device = self.returns_normalizer.scale.device
         return draw_noise([rows], actions.reals, sum(actions.choices), generator, device)
 
     def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
@@ -176,7 +181,8 @@ def _our_modules(root: nn.Module) -> Iterator[nn.Module]:
 
 def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> list[str]:
     """Return a line for each observation field, one for the actions and one for the network."""
-    network, fields = model.network, spec.observations.fields
+    network = model.network
+    fields = spec.observations.fields
     encoder = network.first_trunk.encoder if isinstance(network, StandardNetwork) else None
     readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else {}
     if isinstance(network, StandardNetwork) and (critic := network.privileged_critic):

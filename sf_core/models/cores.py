@@ -19,7 +19,8 @@ class Core(nn.Module):
 
     def __init__(self, out_size: int, state_size: int = 0) -> None:
         super().__init__()
-        self.out_size, self.state_size = out_size, state_size
+        self.out_size = out_size
+        self.state_size = state_size
 
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
         """Map `inputs`, [T, N, features], and `state`, [N, state_size], to outputs, [T, N, out_size], and the last
@@ -162,9 +163,9 @@ class StackedCore(Core):
 
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
         states = []
-        for layer, own in zip(self.layers, state.chunk(len(self.layers), -1), strict=True):
-            inputs, own = layer(inputs, own, episode_starts)
-            states.append(own)
+        for layer, layer_state in zip(self.layers, state.chunk(len(self.layers), -1), strict=True):
+            inputs, layer_state = layer(inputs, layer_state, episode_starts)
+            states.append(layer_state)
         return inputs, concatenate(states, -1)
 
 
@@ -186,11 +187,13 @@ class AttentionCore(Core):
         self.mixing = Linear((1 + HEADS) * size, size)
 
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
-        steps, size = len(inputs), self.out_size
+        steps = len(inputs)
+        size = self.out_size
         stored, is_filled = state.unflatten(1, (self.window - 1, size + 1)).split([size, 1], -1)
         embedded = functional.layer_norm(self.embedding(inputs.transpose(0, 1)).float(), (size,))
         # A sequence gets a spare key, always masked, since window + T keys usually fill whole vectors of the CPU.
-        spare, kept = int(steps > 1), slice(steps, steps + self.window - 1)
+        spare = int(steps > 1)
+        kept = slice(steps, steps + self.window - 1)
         memory = torch.cat([stored, embedded, embedded[:, :spare]], 1)  # [N, keys, size]
 
         # Episodes are numbered from the one that the state belongs to. An empty slot belongs to none.

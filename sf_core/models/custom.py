@@ -62,10 +62,10 @@ class CustomParts:
 class Samples(NamedTuple):
     """A minibatch as an extra head sees it. Every tensor has one row for each sample."""
 
-    obs: Mapping[str, Tensor]  # normalised, as an encoder gets them
-    next_obs: Mapping[str, Tensor]  # where `done`, the first of the next episode
-    actions: Tensor  # a column for each choice, counted from zero, and for each real number, before rescaling
-    rewards: Tensor  # as the env gave them
+    obs: Mapping[str, Tensor]  # These are normalised, as an encoder gets them.
+    next_obs: Mapping[str, Tensor]  # Where `done` is true, these begin the next episode.
+    actions: Tensor  # There is a column for each choice, counted from zero, and for each real number, before rescaling.
+    rewards: Tensor  # These are as the env gave them.
     done: Tensor
 
 
@@ -91,7 +91,8 @@ class Custom(nn.Module):
     def forward(self, *arguments: Any) -> Any:
         if not TRACER.get():
             return self.module(*arguments)
-        before, result = self._python_state(), self.module(*arguments)
+        before = self._python_state()
+        result = self.module(*arguments)
         if self._python_state() != before:
             raise CompileError(f"{type(self.module).__name__} changes its attributes, or draws numbers, in Python")
         return result
@@ -148,7 +149,8 @@ class CustomEncoder(Encoder):
 
     def __init__(self, make: Factory, shapes: Shapes) -> None:
         super().__init__()
-        self.custom, self._keys = Custom("encoder", make, shapes), list(shapes)
+        self.custom = Custom("encoder", make, shapes)
+        self._keys = list(shapes)
         (self.out_size,) = self.custom.try_out("features, batch x size", [None], _zero_inputs(shapes))
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -160,7 +162,8 @@ class CustomCore(Core):
 
     def __init__(self, make: Factory, in_size: int) -> None:
         custom = Custom("core", make, in_size)
-        size, contract = custom.state_size, "(outputs, batch x any size; state, batch x its state_size)"
+        size = custom.state_size
+        contract = "(outputs, batch x any size; state, batch x its state_size)"
         arguments = torch.zeros(TRIAL_BATCH, in_size), torch.zeros(TRIAL_BATCH, size)
         super().__init__(custom.try_out(contract, [None, size], *arguments)[0], size)
         self.custom = custom
@@ -205,8 +208,8 @@ class ExtraHead(nn.Module):
     def forward(self, features: Tensor, samples: Samples) -> dict[str, Tensor]:
         """Return named losses, each [samples]. They are not averaged, so that invalid samples can be left out."""
         losses = self.custom(features, samples)
-        wanted = (len(features),)
-        if not isinstance(losses, dict) or any(getattr(loss, "shape", None) != wanted for loss in losses.values()):
+        expected = (len(features),)
+        if not isinstance(losses, dict) or any(getattr(loss, "shape", None) != expected for loss in losses.values()):
             raise UsageError(
                 f"{type(self.custom.module).__name__} must return a dict of named losses, each of shape (batch,). "
                 "Do not average over the batch."

@@ -15,34 +15,34 @@ CPU = torch.device("cpu")
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
-def usable_gpus(wanted: str, count: int) -> list[torch.device]:
+def usable_gpus(name: str, count: int) -> list[torch.device]:
     """Return the GPUs that `--device=wanted` allows, on a machine that has `count`."""
-    if wanted == "cpu" or (wanted == "auto" and not count):
+    if name == "cpu" or (name == "auto" and not count):
         return []
     if not count:
         raise UsageError(
-            f"--device={wanted}, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build."
+            f"--device={name}, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build."
         )
-    named = wanted.partition(":")[2]
+    named = name.partition(":")[2]
     if named and int(named) >= count:
-        raise UsageError(f"--device={wanted}, but the last GPU that PyTorch finds is cuda:{count - 1}. Choose another.")
+        raise UsageError(f"--device={name}, but the last GPU that PyTorch finds is cuda:{count - 1}. Choose another.")
     return [torch.device("cuda", index) for index in ([int(named)] if named else range(count))]
 
 
-def count_gpus(wanted: str) -> int:
+def count_gpus(name: str) -> int:
     """Count the visible GPUs. With --device=cpu, return 0 without loading the CUDA driver."""
-    return torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    return torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
 
 
-def choose_device(wanted: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     """Choose one device for playing a trained agent: the first usable GPU, or else the CPU."""
-    return next(iter(usable_gpus(wanted, count_gpus(wanted))), CPU)
+    return next(iter(usable_gpus(name, count_gpus(name))), CPU)
 
 
 def cpu_has_native_bfloat16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         in_hardware = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-    else:  # older releases of PyTorch
+    else:  # Older releases of PyTorch need this.
         in_hardware = any(getattr(torch.cpu, f"_is_{name}_supported")() for name in ("avx512_bf16", "amx_tile"))
     # oneDNN does the arithmetic, and can be absent or held to older instructions.
     return bool(in_hardware and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -53,17 +53,17 @@ def _gpu_has_native_bfloat16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def choose_precision(wanted: str, device: torch.device, has_images: bool) -> torch.dtype:
+def choose_precision(chosen: str, device: torch.device, has_images: bool) -> torch.dtype:
     """Resolve --precision. "auto" means bfloat16 only for image models on a CPU that supports it natively."""
     on_cpu = device.type == "cpu"
-    if wanted == "bfloat16" and on_cpu and not cpu_has_native_bfloat16():
+    if chosen == "bfloat16" and on_cpu and not cpu_has_native_bfloat16():
         raise UsageError("This CPU only emulates bfloat16, about 50 times slower than float32. Use --precision=auto.")
-    if wanted == "bfloat16" and not on_cpu and not _gpu_has_native_bfloat16(device):
+    if chosen == "bfloat16" and not on_cpu and not _gpu_has_native_bfloat16(device):
         name = torch.cuda.get_device_name(device)
         raise UsageError(f"This GPU ({name}) only emulates bfloat16, more slowly than float32. Use --precision=auto.")
     # A small vector model spends more on conversions than it saves.
     pays_off = on_cpu and has_images and cpu_has_native_bfloat16()
-    return torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and pays_off) else torch.float32
+    return torch.bfloat16 if chosen == "bfloat16" or (chosen == "auto" and pays_off) else torch.float32
 
 
 def dtype_of_products(operand: Tensor) -> torch.dtype:

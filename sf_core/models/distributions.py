@@ -16,7 +16,7 @@ from sf_core.envs.actions import ActionPart
 from sf_core.models.layers import concatenate
 from sf_core.models.ranks import ALONE, Ranks
 
-MASKED_LOGIT = -1e9  # gives a probability of exactly zero, and nothing becomes NaN
+MASKED_LOGIT = -1e9  # This gives a probability of exactly zero, and nothing becomes NaN.
 LOG_STDDEV_LIMIT = math.log(1e4)
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
@@ -49,7 +49,8 @@ class Choices:
     """Independent categorical distributions of equal size. `logits` and `allowed` are [..., choices, options]."""
 
     def __init__(self, logits: Tensor, allowed: Tensor | None) -> None:
-        self.columns, self.noise_size = logits.shape[-2], logits.shape[-2] * logits.shape[-1]
+        self.columns = logits.shape[-2]
+        self.noise_size = logits.shape[-2] * logits.shape[-1]
         self._allowed = allowed
         self._logits = logits if allowed is None else torch.where(allowed, logits, MASKED_LOGIT)
         self._log_probs = self._logits.log_softmax(-1)
@@ -86,8 +87,10 @@ class Gaussian:
     """A diagonal Gaussian. `means` and `log_stddevs` are [..., columns]."""
 
     def __init__(self, means: Tensor, log_stddevs: Tensor) -> None:
-        self.columns = self.noise_size = means.shape[-1]
-        self._means, self._log_stddevs = means, log_stddevs.clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT)
+        self.columns = means.shape[-1]
+        self.noise_size = self.columns
+        self._means = means
+        self._log_stddevs = log_stddevs.clamp(-LOG_STDDEV_LIMIT, LOG_STDDEV_LIMIT)
         self._stddevs = self._log_stddevs.exp()
 
     def sample(self, noise: Tensor) -> Tensor:
@@ -131,17 +134,21 @@ class ActionDistribution:
         runs = _runs(tuple(parts))
         widths = [part.size * (2 if part.continuous else count) for part, count in runs]
         options = 0
-        for (part, count), own in zip(runs, _split(parameters, widths), strict=True):
+        for (part, count), part_parameters in zip(runs, _split(parameters, widths), strict=True):
             if part.continuous:
-                self._factors.append(Gaussian(*own.chunk(2, -1)))
+                self._factors.append(Gaussian(*part_parameters.chunk(2, -1)))
                 continue
-            mask = None if allowed is None else allowed.narrow(-1, options, own.shape[-1]).unflatten(-1, (count, -1))
-            self._factors.append(Choices(own.unflatten(-1, (count, -1)), mask))
-            options += own.shape[-1]
+            mask = (
+                None
+                if allowed is None
+                else allowed.narrow(-1, options, part_parameters.shape[-1]).unflatten(-1, (count, -1))
+            )
+            self._factors.append(Choices(part_parameters.unflatten(-1, (count, -1)), mask))
+            options += part_parameters.shape[-1]
 
     def sample(self, noise: Tensor) -> Tensor:
         """Turn the result of `draw_noise` into actions. It may have spare columns between its two kinds."""
-        return concatenate([factor.sample(own) for factor, own in self._with_noise(noise)], -1)
+        return concatenate([factor.sample(part) for factor, part in self._with_noise(noise)], -1)
 
     def squashed_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Sample Gaussians and squash them by tanh, as SAC does. Returns the actions and their log-probabilities.
@@ -151,23 +158,23 @@ class ActionDistribution:
         drawn = self.sample(noise)
         # This is log(1 - tanh^2), which would round to -inf if it were written so.
         log_slopes = 2 * (math.log(2) - drawn - torch.nn.functional.softplus(-2 * drawn))
-        log_probs = _total(factor.log_prob_of_noise(own) for factor, own in self._with_noise(noise))
+        log_probs = _total(factor.log_prob_of_noise(part) for factor, part in self._with_noise(noise))
         return drawn.tanh(), log_probs - log_slopes.sum(-1)
 
     def mode(self) -> Tensor:
         return concatenate([factor.mode() for factor in self._factors], -1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        own = _split(actions, [factor.columns for factor in self._factors])
-        return _total(factor.log_prob(part) for factor, part in zip(self._factors, own, strict=True))
+        parts = _split(actions, [factor.columns for factor in self._factors])
+        return _total(factor.log_prob(part) for factor, part in zip(self._factors, parts, strict=True))
 
     def clipped_log_prob(self, actions: Tensor, sides: Tensor) -> Tensor:
         """Compute the log-probability of clipped actions.
 
         `sides` is -1 or 1 where a number is on its lower or upper bound, and so stands for every sample beyond it.
         """
-        own = (_split(each, [factor.columns for factor in self._factors]) for each in (actions, sides))
-        return _total(factor.clipped_log_prob(*parts) for factor, *parts in zip(self._factors, *own, strict=True))
+        pairs = (_split(each, [factor.columns for factor in self._factors]) for each in (actions, sides))
+        return _total(factor.clipped_log_prob(*parts) for factor, *parts in zip(self._factors, *pairs, strict=True))
 
     def shortfall(self, stddev: float) -> Tensor | float:
         """Add up how far the Gaussians' log standard deviations are below that of `stddev`."""

@@ -14,10 +14,10 @@ PLAIN_CONVNETS = {  # (channels, kernel, stride, padding) of each layer
     "convnet_simple": ((32, 8, 4, 0), (64, 4, 2, 0), (128, 3, 2, 0)),
     "convnet_impala": ((16, 8, 4, 0), (32, 4, 2, 0)),
     "convnet_atari": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),
-    "convnet_tiny": ((16, 4, 4, 0), (32, 2, 2, 0)),  # it reads every pixel if the sides are multiples of 8
+    "convnet_tiny": ((16, 4, 4, 0), (32, 2, 2, 0)),  # It reads every pixel if the sides are multiples of 8.
 }
 RESNET_CHANNELS = (16, 32, 32)
-SMALL_SIDE = 8  # the small convnet halves an image only while it is larger than this
+SMALL_SIDE = 8  # The small convnet halves an image only while it is larger than this.
 
 MEASUREMENTS_KEY = "measurements"
 
@@ -77,7 +77,9 @@ def _resnet(shape: tuple[int, ...], nonlinearity: str) -> tuple[nn.Sequential, i
     for out_channels in RESNET_CHANNELS:
         layers.extend([nn.Conv2d(channels, out_channels, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)])
         layers.extend(ResidualBlock(out_channels, nonlinearity) for _ in range(2))
-        height, width, channels = (height + 1) // 2, (width + 1) // 2, out_channels
+        height = (height + 1) // 2
+        width = (width + 1) // 2
+        channels = out_channels
     return layers.append(Activation(nonlinearity)), height * width * channels
 
 

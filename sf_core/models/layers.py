@@ -60,7 +60,8 @@ class Activation(nn.Module):
 
     def __init__(self, name: str, in_place: bool = False) -> None:
         super().__init__()
-        self.name, self.in_place = name, in_place
+        self.name = name
+        self.in_place = in_place
 
     def forward(self, x: Tensor) -> Tensor:
         if self.in_place and self.name == "elu" and x.dtype is torch.bfloat16 and x.is_cpu:

@@ -22,7 +22,7 @@ class NetworkOutput(NamedTuple):
     parameters: Tensor
     values: Tensor
     state: Tensor
-    features: Tensor  # what the policy head read
+    features: Tensor  # The policy head read these.
 
 
 class Network(nn.Module):
@@ -37,7 +37,9 @@ class Trunk(nn.Module):
 
     def __init__(self, encoder: Encoder, core: Core, skip: bool) -> None:
         super().__init__()
-        self.encoder, self.core, self.skips = encoder, core, skip and core.state_size > 0
+        self.encoder = encoder
+        self.core = core
+        self.skips = skip and core.state_size > 0
         self.out_size = core.out_size + encoder.out_size * self.skips
 
     def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +56,8 @@ class PrivilegedCritic(nn.Module):
 
     def __init__(self, fields: list[ObservationField], in_size: int, config: ModelConfig) -> None:
         super().__init__()
-        self.keys, self.encoder = [field.key for field in fields], JoinedEncoder(fields, config)
+        self.keys = [field.key for field in fields]
+        self.encoder = JoinedEncoder(fields, config)
         width = config.encoder_mlp_layers[-1:] or (in_size,)
         self.layers, self.out_size = mlp(in_size + self.encoder.out_size, width, config.nonlinearity)
 
@@ -76,7 +79,8 @@ class PolicyHead(nn.Module):
 
     def __init__(self, in_size: int, actions: ActionLayout, config: ModelConfig) -> None:
         super().__init__()
-        self._parts, self._config = actions.parts, config
+        self._parts = actions.parts
+        self._config = config
         self._reals = [part.size for part in actions.parts if part.continuous]
         learned = 0 if config.adaptive_stddev else sum(self._reals)
         self.register_parameter("learned_stddev", nn.Parameter(torch.zeros(learned)) if learned else None)
@@ -89,9 +93,10 @@ class PolicyHead(nn.Module):
         stddevs = self.learned_stddev.expand(*outputs.shape[:-1], -1)
         if len(self._parts) == 1:
             return torch.cat([self._squashed(outputs), stddevs], -1)
-        pieces, own_stddevs = [], iter(stddevs.split(self._reals, -1))
-        for part, own in zip(self._parts, outputs.split([part.size for part in self._parts], -1), strict=True):
-            pieces += [self._squashed(own), next(own_stddevs)] if part.continuous else [own]
+        pieces = []
+        own_stddevs = iter(stddevs.split(self._reals, -1))
+        for part, part_outputs in zip(self._parts, outputs.split([part.size for part in self._parts], -1), strict=True):
+            pieces += [self._squashed(part_outputs), next(own_stddevs)] if part.continuous else [part_outputs]
         return torch.cat(pieces, -1)
 
     def _squashed(self, means: Tensor) -> Tensor:
@@ -101,7 +106,8 @@ class PolicyHead(nn.Module):
     def finish_initializing(self) -> None:
         """Scale the initial weights by `policy_head_gain`, and set the initial standard deviation."""
         self.linear.weight.mul_(self._config.policy_head_gain)
-        log_stddev, end = math.log(self._config.initial_stddev), 0
+        log_stddev = math.log(self._config.initial_stddev)
+        end = 0
         if self.learned_stddev is not None:
             self.learned_stddev.fill_(log_stddev)
             return
@@ -127,15 +133,16 @@ class StandardNetwork(Network):
         precision: torch.dtype,
     ) -> None:
         super().__init__()
-        self._precision, self._value_gain = precision, config.value_head_gain
+        self._precision = precision
+        self._value_gain = config.value_head_gain
         decoders = [mlp(trunk.out_size, config.decoder_mlp_layers, config.nonlinearity) for trunk in trunks]
-        self.state_size, self.feature_size = sum(trunk.core.state_size for trunk in trunks), decoders[0][1]
+        self.state_size = sum(trunk.core.state_size for trunk in trunks)
+        self.feature_size = decoders[0][1]
         # A checkpoint's optimiser state is indexed by the order of these.
         self.trunks = nn.ModuleList(trunks)
         self.decoders = nn.ModuleList(layers for layers, _ in decoders)
-        self.privileged_critic = critic = (
-            PrivilegedCritic(privileged, self.feature_size, config) if privileged else None
-        )
+        critic = PrivilegedCritic(privileged, self.feature_size, config) if privileged else None
+        self.privileged_critic = critic
         self.value_head = nn.Linear(critic.out_size if critic else self.feature_size, 1)
         self.policy_head = PolicyHead(self.feature_size, actions, config)
 
@@ -149,12 +156,15 @@ class StandardNetwork(Network):
         self.policy_head.finish_initializing()
 
     def forward(self, inputs: Inputs, state: Tensor, episode_starts: Tensor) -> NetworkOutput:
-        features, states = [], []
-        for trunk, decoder, own in zip(self.trunks, self.decoders, state.chunk(len(self.trunks), -1), strict=True):
+        features = []
+        states = []
+        for trunk, decoder, trunk_state in zip(
+            self.trunks, self.decoders, state.chunk(len(self.trunks), -1), strict=True
+        ):
             with self._in_precision(state.device):
-                output, own = trunk(inputs, own, episode_starts)
+                output, trunk_state = trunk(inputs, trunk_state, episode_starts)
             features.append(decoder(output.float()))
-            states.append(own)
+            states.append(trunk_state)
         state = concatenate(states, -1) if self.state_size else state
         critics = self.privileged_critic(features[-1], inputs) if self.privileged_critic else features[-1]
         values = self.value_head(critics).squeeze(-1)

@@ -11,9 +11,9 @@ from sf_core.models.ranks import ALONE, Moments, Ranks
 
 CLIP = 5.0  # standard deviations
 EPSILON = 1e-5
-FIXED_COUNT = 1e15  # samples; no run has enough to move statistics with this weight
+FIXED_COUNT = 1e15  # No run has enough samples to move statistics with this weight.
 PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last-level cache, yet enough to spread the cost of each call
-THREADS_PER_PIECE = 4  # more than these get a larger piece
+THREADS_PER_PIECE = 4  # More threads than this get a larger piece.
 
 
 def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
@@ -38,7 +38,9 @@ class Normalizer(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], running: bool, offset: float = 0.0, divisor: float = 1.0) -> None:
         super().__init__()
-        self.running, self.offset, self.divisor = running, offset, divisor
+        self.running = running
+        self.offset = offset
+        self.divisor = divisor
         self.register_buffer("running_mean", torch.zeros(shape, dtype=torch.float64), persistent=running)
         self.register_buffer("running_var", torch.ones(shape, dtype=torch.float64), persistent=running)
         self.register_buffer("count", torch.ones(1, dtype=torch.float64), persistent=running)
@@ -67,16 +69,18 @@ class Normalizer(nn.Module):
         if not self.running or not len(batch):
             return
         size = torch.full_like(self.count, len(batch))
-        if valid is not None:  # the others become the centre below, so they add nothing to the sums
-            batch, size = torch.where(valid, batch, batch[0]), valid.sum().view(1).double()
+        if valid is not None:  # The others become the centre below, so they add nothing to the sums.
+            batch = torch.where(valid, batch, batch[0])
+            size = valid.sum().view(1).double()
         # Sums are taken around a sample, so that float32 loses nothing to a large mean.
         centre = batch[0]
-        total, squares = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_mean)
+        total = torch.zeros_like(self.running_mean)
+        squares = torch.zeros_like(self.running_mean)
         for piece in cache_sized_pieces(batch):
             deviations = piece.to(torch.float32, copy=True).sub_(centre.float())
             total += deviations.sum(0)
             squares += deviations.mul_(deviations).sum(0)
-        some = size.clamp(min=1)  # a rank may have no valid sample
+        some = size.clamp(min=1)  # A rank may have no valid sample.
         size, mean, squares = ranks.merge(Moments(size, centre + total / some, squares - total.square() / some))
         mean = (mean - self.offset) / self.divisor
         variance = squares.clamp_(min=0) / ((size - 1).clamp(min=1) * self.divisor**2)
@@ -84,7 +88,7 @@ class Normalizer(nn.Module):
         count = self.count + size
         delta = mean - self.running_mean
         spread = self.running_var * self.count + variance * size + delta.square() * self.count * size / count
-        finite = spread.sum().isfinite()  # a batch that overflows is left out
+        finite = spread.sum().isfinite()  # A batch that overflows is left out.
         self.running_var.copy_(torch.where(finite, spread / count, self.running_var))
         self.running_mean += torch.where(finite, delta * size / count, 0.0)
         self.count.copy_(torch.where(finite, count, self.count))
@@ -104,7 +108,8 @@ class Inputs(Mapping[str, Tensor]):
     """Normalised float32 observations by key: vectors, [batch, size], and images, [batch, channels, height, width]."""
 
     def __init__(self, raw: Mapping[str, Tensor], normalizers: Mapping[str, Normalizer]) -> None:
-        self._raw, self._normalizers = raw, normalizers
+        self._raw = raw
+        self._normalizers = normalizers
         self._whole: dict[str, Tensor] = {}
 
     def __getitem__(self, key: str) -> Tensor:
@@ -125,7 +130,7 @@ class Inputs(Mapping[str, Tensor]):
 
     def _normalized(self, key: str, raw: Tensor, dtype: torch.dtype) -> Tensor:
         values = self._normalizers[key](raw, dtype)
-        return values.permute(0, 3, 1, 2) if values.dim() == 4 else values  # the memory stays channels last
+        return values.permute(0, 3, 1, 2) if values.dim() == 4 else values  # The memory stays channels last.
 
 
 def input_shapes(fields: list[ObservationField]) -> dict[str, tuple[int, ...]]:

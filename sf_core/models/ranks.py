@@ -12,7 +12,7 @@ class Moments(NamedTuple):
 
     samples: Tensor
     mean: Tensor
-    squares: Tensor  # the sum of squared deviations from the mean
+    squares: Tensor  # This is the sum of squared deviations from the mean.
 
 
 class Ranks:
@@ -21,7 +21,8 @@ class Ranks:
     All ranks must make the same calls in the same order.
     """
 
-    index, size = 0, 1
+    index = 0
+    size = 1
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """All-reduce: replace each tensor with its sum over the ranks. They must share a dtype and a device."""
@@ -39,16 +40,17 @@ class Ranks:
         self.add_up([rows])
         return rows.tolist()
 
-    def merge(self, own: Moments) -> Moments:
+    def merge(self, moments: Moments) -> Moments:
         """Combine each rank's moments into those of the whole batch."""
         if self.size == 1:
-            return own
-        count, mean, squares = (each.to(torch.float64, copy=True) for each in own)
-        sums, squares = count * mean, squares + count * mean.square()
+            return moments
+        count, mean, squares = (each.to(torch.float64, copy=True) for each in moments)
+        sums = count * mean
+        squares = squares + count * mean.square()
         self.add_up([count, sums, squares])
         mean = sums / count.clamp(min=1)
         merged = count, mean, (squares - sums * mean).clamp(min=0)
-        return Moments(*(new.to(old.dtype) for new, old in zip(merged, own, strict=True)))
+        return Moments(*(new.to(old.dtype) for new, old in zip(merged, moments, strict=True)))
 
 
 ALONE = Ranks()

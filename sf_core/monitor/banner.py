@@ -25,7 +25,10 @@ ORIGINS = {
 
 
 def log_banner(job: Job, settings: Settings) -> None:
-    config, layout, spec, first = job.config, job.layout, job.spec, job.policies[0]
+    config = job.config
+    layout = job.layout
+    spec = job.spec
+    first = job.policies[0]
     if (rank := job.rank).size > 1:
         where = f", on CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
         envs = _count(layout.num_envs, "env")
@@ -54,7 +57,7 @@ def log_banner(job: Job, settings: Settings) -> None:
         threads += f" (up to {layout.most_learner_threads} while sampling is paused)"
     places = " and ".join(dict.fromkeys(_place(policy.learner_model) for policy in job.policies))
     log.info(
-        f"Learner{'s' * (len(job.policies) > 1)}: {places}, {threads}, {mode}"
+        f"Learner{'s' if len(job.policies) > 1 else ''}: {places}, {threads}, {mode}"
         + (", everything in one process" if config.layout.serial_mode else "")
     )
     if job.cannot_repeat:
@@ -97,13 +100,18 @@ def _log_origins(resolved: Resolved) -> None:
 def _describe_policies(job: Job) -> Iterator[str]:
     mapping = job.mapping
     for index, policy in enumerate(job.policies):
-        rivals, factory = mapping.rivals(index), policy.learner_model
+        rivals = mapping.rivals(index)
+        factory = policy.learner_model
         if index == rivals[0] and (job.spec.agents or mapping.policies > 1):
             names = [
-                agent.name for agent, own in zip(job.spec.agents, mapping.candidates, strict=False) if index in own
+                agent.name
+                for agent, candidates in zip(job.spec.agents, mapping.candidates, strict=False)
+                if index in candidates
             ]
             who = f"Policy {index} plays" if len(rivals) == 1 else f"Policies {', '.join(map(str, rivals))} play"
-            agents = f"agent{'s' * (len(names) > 1)} {textwrap.shorten(', '.join(names), 80, placeholder=' ...')}"
+            agents = (
+                f"agent{'s' if len(names) > 1 else ''} {textwrap.shorten(', '.join(names), 80, placeholder=' ...')}"
+            )
             yield f"{who} {agents if names else 'a share of the envs each'}"
         if index == mapping.kinds.index(mapping.kinds[index]):
             yield from describe_model(factory.template, factory.spec, job.config.model)

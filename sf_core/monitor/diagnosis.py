@@ -16,13 +16,17 @@ from sf_core.workers.messages import Updated
 log = logging.getLogger(__name__)
 
 # No verdict comes before half the budget, within these frames.
-LEAST_FRAMES, MOST_PATIENCE = 20_000, 1_000_000
+LEAST_FRAMES = 20_000
+MOST_PATIENCE = 1_000_000
 UPDATES_PER_CHECK = 10
-FEWEST_EPISODES, MOST_EPISODES = 10, 100  # at either end of the run, for the comparison of their scores
+FEWEST_EPISODES = 10
+MOST_EPISODES = 100  # The scores of this many episodes are compared, from either end of the run.
 SIGNIFICANT = 2.0  # standard errors
-LONG_EPISODE, LONG_EPISODE_AT_THE_END = 5000, 500  # steps of each env
+LONG_EPISODE = 5000
+LONG_EPISODE_AT_THE_END = 500  # Both count the steps of each env.
 LARGE_KL = 0.15
-LOW_ENTROPY_SHARE, LOW_ENTROPY_DROP = 0.1, math.log(10)  # of the first entropy of choices; for each real number
+LOW_ENTROPY_SHARE = 0.1
+LOW_ENTROPY_DROP = math.log(10)  # The share is of the first entropy of choices, and the drop is for each real number.
 LOW_EXPLAINED_VARIANCE = 0.1
 
 
@@ -30,10 +34,10 @@ LOW_EXPLAINED_VARIANCE = 0.1
 class Task:
     """What a diagnosis needs to know of the run."""
 
-    frames_per_step: int  # of all envs together
-    real_actions: int  # the numbers in an action that are drawn from a Gaussian
-    is_new: bool  # a trained policy may have nothing left to gain, so its score need not rise
-    has_rivals: bool  # nor need that of one whose opponents learn too
+    frames_per_step: int  # This counts all envs together.
+    real_actions: int  # This many numbers in an action are drawn from a Gaussian.
+    is_new: bool  # A trained policy may have nothing left to gain, so its score need not rise.
+    has_rivals: bool  # The score need not rise if the opponents learn too.
     how_to_explore: str
 
 
@@ -41,8 +45,12 @@ class Symptoms:
     """Gathers one policy's statistics and scores since this start, and tells what they point to."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self.updates = task, 0
-        self._lowest, self._highest, self._episode_ends, self._kl_sum = math.inf, -math.inf, 0.0, 0.0
+        self._task = task
+        self.updates = 0
+        self._lowest = math.inf
+        self._highest = -math.inf
+        self._episode_ends = 0.0
+        self._kl_sum = 0.0
         self._recent: deque[UpdateStats] = deque(maxlen=UPDATES_PER_CHECK)
         self._first_entropy = 0.0
         self._first_scores: list[float] = []
@@ -53,10 +61,8 @@ class Symptoms:
         self._first_entropy = self._first_entropy if self.updates else stats.entropy
         self.updates += 1
         self._recent.append(stats)
-        self._lowest, self._highest = (
-            min(self._lowest, stats.batch.lowest_reward),
-            max(self._highest, stats.batch.highest_reward),
-        )
+        self._lowest = min(self._lowest, stats.batch.lowest_reward)
+        self._highest = max(self._highest, stats.batch.highest_reward)
         self._episode_ends += stats.batch.episode_ends
         self._kl_sum += stats.kl_divergence or 0.0
         room = MOST_EPISODES - len(self._first_scores)
@@ -65,7 +71,9 @@ class Symptoms:
 
     def findings(self, frames: int, at_the_end: bool) -> dict[str, str]:
         """Return the message of each fault by its name, after `frames` frames."""
-        steps, task, found = frames // self._task.frames_per_step, self._task, {}
+        steps = frames // self._task.frames_per_step
+        task = self._task
+        found = {}
         if not self._episode_ends and steps >= (LONG_EPISODE_AT_THE_END if at_the_end else LONG_EPISODE):
             found["endless"] = (
                 f"No episode has ended in {steps:,} steps of each env, so there is no score, and an agent that is "
@@ -91,7 +99,9 @@ class Symptoms:
             return {}
         entropy = median(each.entropy for each in self._recent)
         explained = median(each.explained_variance or 0.0 for each in self._recent)
-        reals, first, found = self._task.real_actions, self._first_entropy, {}
+        reals = self._task.real_actions
+        first = self._first_entropy
+        found = {}
         if (divergence := self._kl_sum / self.updates) > LARGE_KL:
             found["large updates"] = (
                 f"the updates are too large: their mean KL divergence is {divergence:.2g}, where 0.01 is usual. "
@@ -115,7 +125,8 @@ def _has_stalled(scores: Sequence[float]) -> bool:
     """Return whether the later half of the scores is not clearly above the earlier half. Too few tell nothing."""
     if (half := len(scores) // 2) < FEWEST_EPISODES:
         return False
-    first, last = scores[:half], scores[-half:]
+    first = scores[:half]
+    last = scores[-half:]
     return fmean(last) - fmean(first) <= SIGNIFICANT * math.sqrt((variance(first) + variance(last)) / half)
 
 
@@ -124,7 +135,9 @@ class Diagnosis(RunnerListener):
 
     def __init__(self, job: Job, progress: Sequence[Progress]) -> None:
         frames_per_step = job.all_agents * job.frames_per_step
-        self._progress, self._starts, self._symptoms = progress, [own.env_steps for own in progress], []
+        self._progress = progress
+        self._starts = [each.env_steps for each in progress]
+        self._symptoms = []
         for policy in job.policies:
             reals = sum(part.size for part in policy.learner_model.spec.actions.parts if part.continuous)
             is_new = not (policy.start.checkpoint or policy.start.warm_start)
@@ -134,7 +147,8 @@ class Diagnosis(RunnerListener):
         self._reported: set[tuple[int, str]] = set()
 
     def on_update(self, report: Updated) -> None:
-        policy, symptoms = report.policy, self._symptoms[report.policy]
+        policy = report.policy
+        symptoms = self._symptoms[report.policy]
         symptoms.record(report.stats, [episode["reward"] for episode in self._progress[policy].new_episodes])
         if symptoms.updates % UPDATES_PER_CHECK == 0:
             for name, message in self._findings(policy, self._patience, at_the_end=False):
@@ -143,13 +157,16 @@ class Diagnosis(RunnerListener):
                     log.warning(message)
 
     def on_end(self, error: BaseException | None) -> None:
-        for policy in range(len(self._progress)) if error is None else ():
+        if error is not None:
+            return
+        for policy in range(len(self._progress)):
             for _, message in self._findings(policy, LEAST_FRAMES, at_the_end=True):
                 log.warning("At the end of the run: %s", message)
 
     def _findings(self, policy: int, least_frames: int, at_the_end: bool) -> list[tuple[str, str]]:
-        frames, symptoms = self._progress[policy].env_steps - self._starts[policy], self._symptoms[policy]
+        frames = self._progress[policy].env_steps - self._starts[policy]
+        symptoms = self._symptoms[policy]
         if frames < least_frames or symptoms.updates < UPDATES_PER_CHECK:
             return []
-        whose = f"For policy {policy}: " * (len(self._progress) > 1)
+        whose = f"For policy {policy}: " if len(self._progress) > 1 else ""
         return [(name, whose + message) for name, message in symptoms.findings(frames, at_the_end).items()]

@@ -25,16 +25,17 @@ log = logging.getLogger(__name__)
 REDRAW_SECONDS = 0.5
 LOG_LINE_SECONDS = 5.0
 
-BAR_WIDTH, LINE_WIDTH = 20, 79
+BAR_WIDTH = 20
+LINE_WIDTH = 79
 
 
 class Display(RunnerListener):
     """Shows how far start-up has come, and then the run's frames, speed and scores."""
 
     def __init__(self, progress: Sequence[Progress], may_draw: bool = True) -> None:
-        self._starting: dict[ProcessId, str] = {}  # the processes that are still starting, and how far they are
+        self._starting: dict[ProcessId, str] = {}  # It says how far each process has come that is still starting.
         self._progress = progress
-        console = Console(soft_wrap=True)  # so that a long path can be copied whole
+        console = Console(soft_wrap=True)  # Soft wrapping lets a long path be copied whole.
         # Live also takes over sys.stdout, so log lines scroll above the panel.
         self._live = Live(console=console, auto_refresh=False) if may_draw and console.is_interactive else None
         self._timers = Timer(REDRAW_SECONDS, self._redraw), Timer(LOG_LINE_SECONDS, self._log_line)
@@ -65,7 +66,7 @@ class Display(RunnerListener):
 
     def _redraw(self) -> None:
         if self._live:
-            done = fmean(own.share_done() for own in self._progress)
+            done = fmean(progress.share_done() for progress in self._progress)
             table = Table.grid(padding=(0, 2))
             table.add_column(style="dim", no_wrap=True)
             table.add_column(overflow="fold")
@@ -81,22 +82,23 @@ class Display(RunnerListener):
 
     def _readings(self) -> dict[str, str]:
         """Return each label's text. Frames and scores are per policy, and speed and lag are of all together."""
-        policies, updates = self._progress, [each.last_update.batch for each in self._progress if each.last_update]
+        policies = self._progress
+        updates = [each.last_update.batch for each in self._progress if each.last_update]
         if self._starting and not updates:
             name, state = next(iter(self._starting.items()))
             others = f" (and {len(self._starting) - 1} more)" if len(self._starting) > 1 else ""
             return {"starting": f"{name}: {state}{others}"}
 
-        speeds = " / ".join(f"{sum(own.fps(window) for own in policies):,.0f}" for window in SPEED_WINDOWS)
-        budget = f" of {policies[0].step_budget:,}" * (policies[0].step_budget != NO_BUDGET)
-        counts = [own.episode_count for own in policies]
+        speeds = " / ".join(f"{sum(progress.fps(window) for progress in policies):,.0f}" for window in SPEED_WINDOWS)
+        budget = f" of {policies[0].step_budget:,}" if policies[0].step_budget != NO_BUDGET else ""
+        counts = [progress.episode_count for progress in policies]
         readings = {
-            "frames": _each([own.env_steps for own in policies], ",") + budget,
+            "frames": _each([progress.env_steps for progress in policies], ",") + budget,
             "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
-            "reward": _each([own.mean("reward") for own in policies], ".2f"),
-            "true_objective": _each([own.mean("true_objective") for own in policies], ".2f"),
-            "success": _each([own.mean(SUCCESS) for own in policies], ".0%"),
-            "over the last": f"{_each(counts, ',')} episodes" * any(counts),
+            "reward": _each([progress.mean("reward") for progress in policies], ".2f"),
+            "true_objective": _each([progress.mean("true_objective") for progress in policies], ".2f"),
+            "success": _each([progress.mean(SUCCESS) for progress in policies], ".0%"),
+            "over the last": f"{_each(counts, ',')} episodes" if any(counts) else "",
         }
         for tag in dict.fromkeys(tag for each in policies for tag in each.feature_scalars):
             readings[tag.rpartition("/")[2]] = _each([each.feature_scalars.get(tag) for each in policies], ".0f")
@@ -109,7 +111,7 @@ class Display(RunnerListener):
             readings["restarts"] = str(policies[0].restarts)
         if not policies[0].has_an_end:
             readings["ends"] = "on Ctrl-C, which saves"
-        elif left := [seconds for own in policies if (seconds := own.seconds_left()) is not None]:
+        elif left := [seconds for progress in policies if (seconds := progress.seconds_left()) is not None]:
             readings["time left"] = str(timedelta(seconds=round(max(left))))
         return {label: text for label, text in readings.items() if text}
 
@@ -123,7 +125,8 @@ class ProgressBar(RunnerListener):
     """Draws the share of the budget that is spent, with policy 0's frames and reward, on standard error."""
 
     def __init__(self, progress: Sequence[Progress]) -> None:
-        self._progress, self._timer = progress, Timer(REDRAW_SECONDS, self._draw)
+        self._progress = progress
+        self._timer = Timer(REDRAW_SECONDS, self._draw)
 
     def on_tick(self) -> None:
         self._timer.tick()
@@ -132,11 +135,12 @@ class ProgressBar(RunnerListener):
         self._draw(end="\n")
 
     def _draw(self, end: str = "") -> None:
-        first, done = self._progress[0], fmean(own.share_done() for own in self._progress)
+        first = self._progress[0]
+        done = fmean(progress.share_done() for progress in self._progress)
         parts = [f"{first.env_steps:,} frames"]
         if (reward := first.mean("reward")) is not None:
             parts.append(f"reward {reward:.2f}")
         if first.has_an_end and (left := first.seconds_left()):
             parts.append(f"{timedelta(seconds=round(left))} left")
-        bar = f"{done:4.0%} [{'#' * int(done * BAR_WIDTH):.<{BAR_WIDTH}}] " * first.has_an_end
+        bar = f"{done:4.0%} [{'#' * int(done * BAR_WIDTH):.<{BAR_WIDTH}}] " if first.has_an_end else ""
         print(f"\r{bar + ', '.join(parts):<{LINE_WIDTH}}", end=end, file=sys.stderr, flush=True)

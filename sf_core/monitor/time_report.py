@@ -16,23 +16,26 @@ from sf_core.training.runner import RunnerListener
 log = logging.getLogger(__name__)
 
 
-Times = Mapping[str, Mapping[str, float]]  # seconds, by process and activity
+Times = Mapping[str, Mapping[str, float]]  # These are seconds, by process and activity.
 
 WAITED_FOR = {WAITING: "the hand-overs between processes", SYNCING: "a slower rank"}
-BUSY = 0.3  # a stage that fills less of its processes' time than this is not what they wait for
+BUSY = 0.3  # A stage that fills less of its processes' time than this is not what they wait for.
 
-WIDE_GROUP = 64  # agents, beyond which a wider group spreads the cost of a pass no further
+WIDE_GROUP = 64  # Beyond this many agents, a wider group spreads the cost of a pass no further.
 
 
 class TimeReport(RunnerListener):
     """Logs the report at the end of a run, and whenever a signal asks. `advice` has a sentence for each stage."""
 
     def __init__(self, advice: Mapping[str, str], signals: StopSignals) -> None:
-        self._advice, self._signals = advice, signals
+        self._advice = advice
+        self._signals = signals
         self._times: dict[ProcessId, dict[str, float]] = {}
 
     def on_start(self, processes: Sequence[ProcessId]) -> None:
-        self._processes, self._began, self._cpu_before = processes, time.monotonic(), time.process_time()
+        self._processes = processes
+        self._began = time.monotonic()
+        self._cpu_before = time.process_time()
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
         match report:
@@ -50,7 +53,7 @@ class TimeReport(RunnerListener):
 
     def _log(self) -> None:
         times = {str(process): self._times[process] for process in self._processes if process in self._times}
-        if len(self._processes) > 1:  # otherwise this process does all the work, and has reported it
+        if len(self._processes) > 1:  # Otherwise this process does all the work, and has reported it.
             busy = time.process_time() - self._cpu_before
             times["runner"] = {"supervising": busy, WAITING: time.monotonic() - self._began - busy}
         log.info(describe_times(times, self._advice))
@@ -78,10 +81,10 @@ def busiest_stage(times: Times) -> str | None:
     """Return the stage that holds the run back: WAITING if none is busy, and None until each has run."""
     # A worker that lends its CPU is no freer to step its envs than if it were busy.
     shares = [_shares({**seconds, YIELDING: 0.0}) for seconds in times.values()]
-    stages = {stage: [own[stage] for own in shares if stage in own] for stage in (STEPPING, ACTING, LEARNING)}
+    stages = {stage: [share[stage] for share in shares if stage in share] for stage in (STEPPING, ACTING, LEARNING)}
     if not all(stages.values()):
         return None
-    if any(own[SYNCING] > max(BUSY, own[LEARNING]) for own in shares):
+    if any(share[SYNCING] > max(BUSY, share[LEARNING]) for share in shares):
         return SYNCING
     stage = max(stages, key=lambda stage: fmean(stages[stage]))
     return stage if fmean(stages[stage]) >= BUSY else WAITING
@@ -96,7 +99,7 @@ def bottleneck_advice(job: Job) -> dict[str, str]:
         ACTING: _for_acting(job),
         LEARNING: [*job.algorithm.ways_to_learn_faster(job.config), _smaller_model(job)],
     }
-    texts = {stage: ", or ".join(own) for stage, own in options.items()}
+    texts = {stage: ", or ".join(remedies) for stage, remedies in options.items()}
     return {stage: text[0].upper() + text[1:] for stage, text in texts.items()}
 
 
@@ -126,5 +129,7 @@ def _smaller_model(job: Job) -> str:
     if job.policies[0].learner_model.custom.value.for_acting().names:
         return "make your model smaller"
     images = job.spec.has_images
-    flags = ["encoder_conv_architecture" if images else "encoder_mlp_layers", *["rnn_size"] * job.config.model.use_rnn]
+    flags = ["encoder_conv_architecture" if images else "encoder_mlp_layers"]
+    if job.config.model.use_rnn:
+        flags.append("rnn_size")
     return f"start a smaller model with {' and '.join(f'--{name}' for name in flags)}"

@@ -43,10 +43,10 @@ class Transitions:
     obs: Any
     actions: Any
     rewards: np.ndarray
-    next_obs: Any  # at an episode's end, its final observation
+    next_obs: Any  # At an episode's end, this is its final observation.
     terminated: np.ndarray
     truncated: np.ndarray
-    log_probs: np.ndarray  # of the policy's own draw, before a Box action is rescaled and clipped
+    log_probs: np.ndarray  # These are of the policy's own draw, before a Box action is rescaled and clipped.
     values: np.ndarray  # NaN if the env lacks a key that the critic alone sees
 
 
@@ -64,48 +64,50 @@ class _Recorded(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         taken = copy.deepcopy(to_numpy(action))
-        observation, reward, terminated, truncated, _ = result = self.env.step(action)
-        acted_on, self._latest = self._latest, copy.deepcopy(to_numpy(observation))
+        result = self.env.step(action)
+        observation, reward, terminated, truncated, _ = result
+        acted_on = self._latest
+        self._latest = copy.deepcopy(to_numpy(observation))
         self._steps.append((acted_on, taken, as_reward(reward), self._latest, bool(terminated), bool(truncated)))
         return result
 
 
 def open_collection(
-    settings: Settings, wanted: CollectConfig, env: Env, custom: CustomParts
+    settings: Settings, config: CollectConfig, env: Env, custom: CustomParts
 ) -> tuple[EnvSpec, Generator[Transitions, None, None]]:
     """Load the policy, and return the env's spec and a generator of batches.
 
     This function is not a generator itself, so that bad input raises at once and not at the first batch.
     """
     checkpoint = open_checkpoint(chosen_agent(settings.config.location))
-    device = str(choose_device(wanted.device))
+    device = str(choose_device(config.device))
     model, spec, options = agent_for_env(settings, checkpoint, env, custom, device)
     if spec.num_agents > 1 or spec.agents or options != for_one_env(options):
         raise UsageError("collect takes a single env of one agent. Pass env= a function that makes one.")
     make_env = settings.env_factory(env, options)
-    return spec, _batches(model.to(device), spec, make_env, wanted, device)
+    return spec, _batches(model.to(device), spec, make_env, config, device)
 
 
 def _batches(
-    model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, wanted: CollectConfig, device: str
+    model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, config: CollectConfig, device: str
 ) -> Generator[Transitions, None, None]:
-    first = seed_or_random(wanted.seed)
-    seed, *seeds = derive_seeds(first, 0, "collection", wanted.num_envs + 1)
+    first = seed_or_random(config.seed)
+    seed, *seeds = derive_seeds(first, 0, "collection", config.num_envs + 1)
     steps: list[tuple[Any, ...]] = []
-    with contextlib.closing(EnvBatch(spec, wanted.num_envs)) as envs:
-        for index, own in enumerate(seeds):
-            with own_randomness(own):
-                envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, own, device=device))
-        playing = Evaluation(envs, [model], [math.inf] * envs.width, wanted.eval_deterministic, seed)
-        for _ in range(0, wanted.steps or sys.maxsize, wanted.rollout * envs.width):
+    with contextlib.closing(EnvBatch(spec, config.num_envs)) as envs:
+        for index, env_seed in enumerate(seeds):
+            with own_randomness(env_seed):
+                envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, env_seed, device=device))
+        playing = Evaluation(envs, [model], [math.inf] * envs.width, config.eval_deterministic, seed)
+        for _ in range(0, config.steps or sys.maxsize, config.rollout * envs.width):
             predictions = []
             with own_randomness(seed := seed + 1):
-                for _ in range(wanted.rollout):
+                for _ in range(config.rollout):
                     playing.step()
                     predictions.append(playing.log_probs_and_values())
             kinds = spec.observation_space, spec.action_space, None, spec.observation_space, None, None
             columns = zip(kinds, zip(*steps, strict=True), strict=True)
-            as_array = functools.partial(_as_array, (wanted.rollout, envs.width))
+            as_array = functools.partial(_as_array, (config.rollout, envs.width))
             arrays = [stacked(space, values, as_array) for space, values in columns]
             steps.clear()
             yield Transitions(*arrays, *np.stack(predictions, 1))

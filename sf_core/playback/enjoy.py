@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 LONG_EPISODE_SECONDS = 15.0
 
 DEFAULT_EPISODES = 10
-DEFAULT_FPS = 30  # for an env that states none
+DEFAULT_FPS = 30  # This applies to an env that states none.
 
 
 class Screen(Protocol):
@@ -55,7 +55,8 @@ class _StepCounter:
 
     def __init__(self, layer: Any) -> None:
         self.steps = 0
-        self._step, layer.step = layer.step, self.step
+        self._step = layer.step
+        layer.step = self.step
 
     def step(self, action: Any) -> Any:
         self.steps += 1
@@ -69,7 +70,8 @@ class Shown:
     """
 
     def __init__(self, env: Any, screen: Screen) -> None:
-        self.env, self._screen = env, screen
+        self.env = env
+        self._screen = screen
         self._ticks = _StepCounter(chain[-1]) if len(chain := chain_of(env)) > 1 else None
 
     def __getattr__(self, name: str) -> Any:
@@ -99,7 +101,8 @@ def play_episodes(
     """
     quotas = share_out(count, envs.spec.games) if count else [math.inf] * envs.spec.games
     models = [player.model if player else None for player in players.loaded]
-    evaluation, frames = Evaluation(envs, models, quotas, deterministic, seed, players.assignment), 0
+    evaluation = Evaluation(envs, models, quotas, deterministic, seed, players.assignment)
+    frames = 0
     logged_at = time.monotonic()
     while not evaluation.done and not stop(frames):
         if episodes := [episode for _, episode in evaluation.step()]:
@@ -125,7 +128,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
     """Play episodes and log their scores, showing, recording or publishing them as `playback` asks."""
     publication = None
     if playback.push_to_hub:
-        from sf_core.playback.publication import Publication  # slow to import, and most runs do not need it
+        from sf_core.playback.publication import Publication  # This is slow to import, and most runs do not need it.
 
         publication = Publication(settings, playback)
 
@@ -140,9 +143,9 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
         players = load_players(settings, playback, spec, custom, publication.checkpoint if publication else None)
         first = None if playback.players else players.loaded[0]
         label = label_of_agent(first.weights, settings.config) if video and first else ""
-        make_env, playback = (
-            functools.partial(settings.env_factory, env, options),
-            dataclasses.replace(playback, seed=seed, eval_deterministic=settings.config.evaluation.eval_deterministic),
+        make_env = functools.partial(settings.env_factory, env, options)
+        playback = dataclasses.replace(
+            playback, seed=seed, eval_deterministic=settings.config.evaluation.eval_deterministic
         )
         episodes = _play(settings.config.run.env, playback, make_env, spec, players, video, label, signals)
     log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
@@ -157,7 +160,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
 def _play(
     name: str,
     playback: EnjoyConfig,
-    factory_for: Callable[[str | None], EnvFactory],  # takes a render mode
+    factory_for: Callable[[str | None], EnvFactory],  # It takes a render mode.
     spec: EnvSpec,
     players: Players,
     video: Path | None,

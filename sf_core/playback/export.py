@@ -36,8 +36,9 @@ from sf_core.storage.checkpoints import open_checkpoint
 log = logging.getLogger(__name__)
 
 
-STATE, ACTIONS = "rnn_states", "output_actions"  # the names that Sample Factory's export has
-EXAMPLE_BATCH = 2  # a tracer would take 1 for a constant
+STATE = "rnn_states"
+ACTIONS = "output_actions"  # Sample Factory's export has these two names.
+EXAMPLE_BATCH = 2  # A tracer would take 1 for a constant.
 
 OLDEST_TRACED = 18
 # Their later versions only take more types, or optional inputs that the checker would refuse.
@@ -63,7 +64,9 @@ class ExportedPolicy(nn.Module):
 
     def __init__(self, model: ActorCritic, spec: EnvSpec, deterministic: bool) -> None:
         super().__init__()
-        self.model, self._spec, self._deterministic = model, spec, deterministic
+        self.model = model
+        self._spec = spec
+        self._deterministic = deterministic
         self._actions = list(leaves(spec.action_space))
         for space in (*(field.space for field in spec.observations.fields), *(leaf for _, leaf in self._actions)):
             if isinstance(space, spaces.Text | spaces.OneOf):
@@ -77,7 +80,8 @@ class ExportedPolicy(nn.Module):
             self.output_names.append(f"output_{STATE}")
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        given, batch = dict(zip(self.examples, tensors, strict=True)), tensors[0].shape[0]
+        given = dict(zip(self.examples, tensors, strict=True))
+        batch = tensors[0].shape[0]
         obs = {field.key: _arranged(field, given[field.key]) for field in self._spec.observations.fields}
         if self._spec.masks:
             obs[MASK_KEY] = given[MASK_KEY]
@@ -87,7 +91,7 @@ class ExportedPolicy(nn.Module):
         widths = [sum(part.columns for part in action_parts(leaf)) for _, leaf in self._actions]
         pairs = zip(self._actions, rows.split(widths, 1), strict=True)
         actions = [_decoded(leaf, columns, self._spec) for (_, leaf), columns in pairs]
-        return actions + [state] * bool(self.model.state_size)
+        return [*actions, state] if self.model.state_size else actions
 
 
 def _blank(shape: tuple[int, ...], dtype: Any) -> Tensor:
@@ -109,7 +113,8 @@ def _arranged(field: ObservationField, value: Tensor) -> Tensor:
 
 def _decoded(space: Any, columns: Tensor, spec: EnvSpec) -> Tensor:
     """Convert the model's action columns for one leaf space to the env's actions, [batch, *space.shape]."""
-    values, dtype = columns.reshape(-1, *space.shape), _blank((), space.dtype).dtype
+    values = columns.reshape(-1, *space.shape)
+    dtype = _blank((), space.dtype).dtype
     if not isinstance(space, spaces.Box):
         return (values.long() + torch.tensor(np.asarray(getattr(space, "start", 0)).tolist())).to(dtype)
     *numbers, is_whole = box_mapping(space, spec.rescale_actions)
@@ -119,10 +124,10 @@ def _decoded(space: Any, columns: Tensor, spec: EnvSpec) -> Tensor:
     return (values.round() if is_whole else values).to(dtype)
 
 
-def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: CustomParts) -> None:
+def run_export(settings: Settings, options: ExportConfig, env: Env, custom: CustomParts) -> None:
     """Write the policy as ONNX, and log its inputs and outputs. An env is built only if the spaces are not stored."""
     require_extra("onnx", "onnxscript", "export")
-    path = Path(wanted.output).expanduser() if wanted.output else settings.folder.path / "policy.onnx"
+    path = Path(options.output).expanduser() if options.output else settings.folder.path / "policy.onnx"
     if path.suffix != ".onnx":
         raise UsageError(f"--output must end in .onnx, so that no other kind of file is written over, not {path}.")
     checkpoint = open_checkpoint(chosen_agent(settings.config.location))
@@ -137,12 +142,12 @@ def run_export(settings: Settings, wanted: ExportConfig, env: Env, custom: Custo
     spec = spec.without_keys(settings.config.model.critic_obs_keys)
     deterministic = settings.config.evaluation.eval_deterministic
 
-    exported = _trace(ExportedPolicy(model, spec, deterministic).eval(), max(wanted.opset, OLDEST_TRACED))
+    exported = _trace(ExportedPolicy(model, spec, deterministic).eval(), max(options.opset, OLDEST_TRACED))
     proto = exported.model_proto
-    if wanted.opset < OLDEST_TRACED:
-        lower_opset(proto, wanted.opset)
+    if options.opset < OLDEST_TRACED:
+        lower_opset(proto, options.opset)
     with writing(path, "Choose another --output.") as temporary:
-        temporary.write_bytes(_serialized(proto, wanted.opset))
+        temporary.write_bytes(_serialized(proto, options.opset))
     log.info("Saved %s. It %s.", path, "takes the most likely action" if deterministic else "samples its actions")
     for role, values in (("Input", exported.model.graph.inputs), ("Output", exported.model.graph.outputs)):
         for value in values:
@@ -170,7 +175,7 @@ def _trace(policy: ExportedPolicy, opset: int) -> Any:
                 output_names=policy.output_names,
                 dynamic_shapes=([batch] * len(policy.examples),),
                 opset_version=opset,
-                dynamo=True,  # the default only from PyTorch 2.9
+                dynamo=True,  # This is the default only from PyTorch 2.9.
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -211,12 +216,13 @@ def lower_opset(model: onnx.ModelProto, opset: int) -> None:
 
 
 def _lowered(node: onnx.NodeProto, opset: int, constants: dict[str, onnx.TensorProto]) -> Iterator[onnx.NodeProto]:
-    kind, attributes = node.op_type, {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    kind = node.op_type
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     if node.domain or kind in UNCHANGED or onnx.defs.get_schema(kind, OLDEST_TRACED).since_version <= opset:
         yield node
-    elif kind == "Split":  # without sizes, the older one makes equal parts too
+    elif kind == "Split":  # Without sizes, the older operator makes equal parts too.
         yield helper.make_node(kind, node.input, node.output, axis=attributes.get("axis", 0))
-    elif kind.startswith("Reduce") and all(name in constants for name in node.input[1:]):  # its axes were an attribute
+    elif kind.startswith("Reduce") and all(name in constants for name in node.input[1:]):  # Its axes were an attribute.
         axes = numpy_helper.to_array(constants[node.input[1]]).tolist() if node.input[1:] else None
         yield helper.make_node(
             kind, node.input[:1], node.output, axes=axes or None, keepdims=attributes.get("keepdims", 1)
@@ -228,7 +234,8 @@ def _lowered(node: onnx.NodeProto, opset: int, constants: dict[str, onnx.TensorP
 
 
 def _layer_norm(node: onnx.NodeProto, axes: list[int], epsilon: float) -> Iterator[onnx.NodeProto]:
-    (values, scale, *bias), output = node.input, node.output[0]
+    (values, scale, *bias) = node.input
+    output = node.output[0]
     mean, centred, square, variance, small, padded, deviation, standard, scaled = (
         f"{output}/step{n}" for n in range(9)
     )

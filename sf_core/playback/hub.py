@@ -29,13 +29,14 @@ from sf_core.storage.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-Files = dict[str, bytes]  # by path in the repository. The client would read a file twice, and a live run changes some
+# The keys are paths in the repository. The client would read a file twice, and a live run changes some.
+Files = dict[str, bytes]
 Result = TypeVar("Result")
 
-RETRY_SECONDS = (1, 4)  # the client retries transfers and listings, but not a look-up, creation or commit
-RATE_LIMIT_SECONDS = 300  # the Hub counts requests over a window this long
+RETRY_SECONDS = (1, 4)  # The client retries transfers and listings, but not a look-up, creation or commit.
+RATE_LIMIT_SECONDS = 300  # The Hub counts requests over a window this long.
 ANSWER_SECONDS = 20.0
-SLOWEST_UPLOAD = 20_000  # bytes a second
+SLOWEST_UPLOAD = 20_000  # This is in bytes a second.
 LONGEST_NAME = 96
 RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
 HOW_TO_LOG_IN = (
@@ -45,7 +46,7 @@ HOW_TO_LOG_IN = (
 # The file names are untrusted, so only those that a run is known to have are downloaded.
 AGENT = re.compile(r"(config|cfg)\.json|checkpoint_p\d+/\w[\w.+-]*\.pth")
 EXTRAS = re.compile(r"README\.md|replay\.mp4|learning_curve\.png|\.summary/\d+/events\.out\.tfevents\.[\w.-]+")
-SAFE_TORCH = "2.10"  # before it, a crafted checkpoint can run code despite weights_only=True
+SAFE_TORCH = "2.10"  # In earlier versions, a crafted checkpoint can run code despite weights_only=True.
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,9 @@ def download(repository: str, choose: Callable[[list[str]], Collection[str]]) ->
 
     Return their paths in the client's cache, keyed by their paths in the repository.
     """
-    api, action, advice = HfApi(), f"Downloading {repository}", "Run `hf auth login` with a token that may read it."
+    api = HfApi()
+    action = f"Downloading {repository}"
+    advice = "Run `hf auth login` with a token that may read it."
 
     @_explaining_absence(repository)
     def list_files() -> tuple[str | None, list[str]]:
@@ -182,7 +185,7 @@ def download(repository: str, choose: Callable[[list[str]], Collection[str]]) ->
 
     commit, names = _attempt(action, list_files, advice=advice)
     chosen = choose(names)
-    return _attempt(action, fetch, math.inf, advice)  # the client times out a transfer by itself
+    return _attempt(action, fetch, math.inf, advice)  # The client times out a transfer by itself.
 
 
 @contextlib.contextmanager
@@ -191,7 +194,7 @@ def _explaining_absence(repository: str) -> Iterator[None]:
         yield
     except GatedRepoError:
         raise UsageError(f"{repository} is gated. Ask for access on its page, and run `hf auth login`.") from None
-    except RepositoryNotFoundError:  # the Hub does not tell a private one from a missing one
+    except RepositoryNotFoundError:  # The Hub does not tell a private one from a missing one.
         raise UsageError(
             f"There is no {repository} on the Hub, or it is private. Check the name, or run `hf auth login`."
         ) from None
@@ -212,10 +215,11 @@ def _attempt(
         return _within(seconds or ANSWER_SECONDS, action, call)
     except (RunError, UsageError):
         raise
-    except Exception as error:  # the client raises its own errors, its HTTP library's and built-in ones
-        replies = (getattr(each, "response", None) for each in (error, error.__cause__))  # a download wraps it
+    except Exception as error:  # The client raises its own errors, its HTTP library's and built-in ones.
+        replies = (getattr(each, "response", None) for each in (error, error.__cause__))  # A download wraps the error.
         response = next((reply for reply in replies if reply is not None), None)
-        status, headers = getattr(response, "status_code", None), getattr(response, "headers", {})
+        status = getattr(response, "status_code", None)
+        headers = getattr(response, "headers", {})
         detail = " ".join(str(getattr(error, "server_message", None) or error).split())
         if status in (401, 403):
             raise UsageError(f"{action} was refused by the Hub ({detail}). {advice}") from error
@@ -275,7 +279,8 @@ def pull(repository: str, location: LocationConfig, trust_author: bool) -> None:
             raise UsageError(f"{repository} has no checkpoint_p0/*.pth, so it is not an agent of ours. Check the name.")
         return [name for name in names if AGENT.fullmatch(name) or EXTRAS.fullmatch(name)]
 
-    folder, files = RunFolder.at(location), download(repository, choose)
+    folder = RunFolder.at(location)
+    files = download(repository, choose)
     if all(_same(folder.path / name, file) for name, file in files.items() if AGENT.fullmatch(name)):
         log.info("%s already holds %s.", folder.path, repository)
         return

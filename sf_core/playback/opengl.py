@@ -21,7 +21,8 @@ def choose_backend() -> None:
     """
     if "MUJOCO_GL" in os.environ or sys.platform != "linux":
         return
-    for backend in ["glfw"] * ("DISPLAY" in os.environ) + ["egl", "osmesa"]:
+    backends = ["glfw", "egl", "osmesa"] if "DISPLAY" in os.environ else ["egl", "osmesa"]
+    for backend in backends:
         trial = subprocess.run(
             [sys.executable, "-P", "-c", TRIAL], env=os.environ | {"MUJOCO_GL": backend}, capture_output=True
         )

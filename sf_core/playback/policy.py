@@ -40,8 +40,10 @@ class Policy:
     """
 
     def __init__(self, model: ActorCritic, critic_keys: Collection[str], device: torch.device, seed: int) -> None:
-        self.observation_space, self.action_space = model.spec.observation_space, model.spec.action_space
-        self._model, self._device = model.to(device), device
+        self.observation_space = model.spec.observation_space
+        self.action_space = model.spec.action_space
+        self._model = model.to(device)
+        self._device = device
         self._actor_spec = model.spec.without_keys(critic_keys)
         self._critic_keys = [key for key in critic_keys if key in parts_by_key(self.observation_space)]
         self._generator = torch.Generator(device).manual_seed(seed)
@@ -75,9 +77,9 @@ class Policy:
         `state` is the one that `act` would be given with the same observation.
         """
         obs = _gathered(self._model.spec, obs)
-        for key in (key for key in self._critic_keys if isinstance(obs, Mapping) and key not in obs):
+        if isinstance(obs, Mapping) and (missing := [key for key in self._critic_keys if key not in obs]):
             raise UsageError(
-                f"A value needs the observation's key {key!r}, which the critic sees. Only act can do without."
+                f"A value needs the observation's key {missing[0]!r}, which the critic sees. Only act can do without."
             )
         output, is_batch = self._evaluate(self._model.spec, obs, state, {}, acts=False, samples=False)
         values = self._model.returns_normalizer.invert(output.values)
@@ -101,7 +103,8 @@ class Policy:
             raise UsageError("The batch is empty. Pass at least one observation.")
         inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
         starts = torch.zeros(count, dtype=torch.bool, device=self._device)
-        state, noise = self._checked(state, count), self._model.draw_noise(count, self._generator) if samples else None
+        state = self._checked(state, count)
+        noise = self._model.draw_noise(count, self._generator) if samples else None
         return self._model.act(inputs, state, starts, noise), bool(leading)
 
     def _checked(self, state: Any, count: int) -> Tensor:
@@ -141,7 +144,8 @@ def open_policy(
 ) -> Policy:
     """Load a run's policy without building its env. This implements `sf_core.load_policy`."""
     location = build_section(LocationConfig, flags | location_of(Path(run_dir)))
-    folder, playing = RunFolder.at(location), build_section(PlayingConfig, flags)
+    folder = RunFolder.at(location)
+    playing = build_section(PlayingConfig, flags)
     if not folder.is_run:
         raise UsageError(folder.describe_absence(prefix=""))
     config, encoder_names = saved_model(folder)

@@ -45,7 +45,7 @@ from sf_core.storage.summaries import CurveReader, Point, scalar_event, serializ
 log = logging.getLogger(__name__)
 
 
-VIDEO_NAME = "replay.mp4"  # the name that the Hub shows as a preview
+VIDEO_NAME = "replay.mp4"  # The Hub shows a video of this name as a preview.
 CURVE_NAME = "learning_curve.png"
 OWN_CODE = """
 The env or the model is its author's own code, which is not stored here. In place of `sample-forge`, run a script that
@@ -61,7 +61,8 @@ Sample Factory cannot play this agent, whatever the Hub's own snippet says.
 REPLACED = re.compile(rf"checkpoint_p\d+/.*|\.summary/0/.*|{re.escape(CURVE_NAME)}|{re.escape(VIDEO_NAME)}")
 SHARED_OF_A_CHECKPOINT = (
     *("model", "spaces", "model_flags", "custom_parts", "format_version", "env_steps", "train_step"),
-    *("optimizer", "curr_lr", "algorithm", "best_performance", "tuning", "rating"),  # to train it further
+    # These let others train it further.
+    *("optimizer", "curr_lr", "algorithm", "best_performance", "tuning", "rating"),
 )
 SHARED_CURVES = re.compile(
     r"(reward/reward|len/len|(eval|score)/(reward|len))(_min|_max)?|\w+/(avg_)?(is_success|true_objective)"
@@ -78,14 +79,15 @@ class CardFacts:
     env_steps: int = 0
     deterministic: bool = False
     needs_code: bool = False
-    env_settings: Mapping[str, Any] = field(default_factory=dict)  # as they are published
+    env_settings: Mapping[str, Any] = field(default_factory=dict)  # These are as they are published.
     withheld: Sequence[str] = ()
     plays_in_sample_factory: bool = True
 
 
 def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
     """Return whether an agent has none of the features that Sample Factory lacks. docs/migration.md lists them."""
-    model, spec = config.model, EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
+    model = config.model
+    spec = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else None
     ours_alone = [
         config.section(AlgorithmConfig).algo != sample_factory.DEFAULTS["algo"],
         checkpoint.get("custom_parts") or is_label(config.run.env) or ":" in config.run.env,
@@ -107,11 +109,12 @@ def model_card(
     repository: str,
     facts: CardFacts,
     episodes: Sequence[Episode],
-    files: Collection[str],  # the others in the repository
-    wanted: PushConfig,
+    files: Collection[str],  # These are the repository's other files.
+    options: PushConfig,
 ) -> str:
     """Compose the repository's README.md: the Hub's metadata, the scores, and the commands that use the agent."""
-    env, env_steps = facts.env, facts.env_steps
+    env = facts.env
+    env_steps = facts.env_steps
     tags = ["deep-reinforcement-learning", "reinforcement-learning", "sample-factory", "sample-forge"]
     tags += [] if is_label(env) else [_dataset(env)]
     results = [_leaderboard_entry(env, episodes)] if episodes else None
@@ -121,18 +124,18 @@ def model_card(
 
     named = [f"--env={env}"] if env.isprintable() and not is_label(env) else []
     run = shlex.join([f"--experiment={repository.rpartition('/')[2]}", *named])
-    enjoy = f"python -m {wanted.enjoy_script}" if wanted.enjoy_script else "sample-forge enjoy"
-    train = f"python -m {wanted.train_script}" if wanted.train_script else "sample-forge train"
+    enjoy = f"python -m {options.enjoy_script}" if options.enjoy_script else "sample-forge enjoy"
+    train = f"python -m {options.train_script}" if options.train_script else "sample-forge train"
     video = f" [Watch it play.]({VIDEO_NAME})" if VIDEO_NAME in files else ""
     curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if CURVE_NAME in files else ""
     title = _inline(env)
-    caveat = OWN_CODE if facts.needs_code and not wanted.enjoy_script else ""
+    caveat = OWN_CODE if facts.needs_code and not options.enjoy_script else ""
     caveat += "" if facts.plays_in_sample_factory else NOT_IN_SAMPLE_FACTORY
     acting = "takes the most likely action" if facts.deterministic else "samples its actions"
     arguments = "".join(
         f" Its {name} are `{_inline(json.dumps(value))}`." for name, value in facts.env_settings.items()
     )
-    withheld = " Give your own values for those that are withheld." * bool(facts.withheld)
+    withheld = " Give your own values for those that are withheld." if facts.withheld else ""
     trained = (
         f"Trained with {facts.algorithm.title} for {env_steps:,} frames" if env_steps else "Cloned from demonstrations"
     )
@@ -215,10 +218,12 @@ class Publication:
     It is created before any episode is played, so that a mistake is reported early.
     """
 
-    def __init__(self, settings: Settings, wanted: PushConfig) -> None:
-        self._settings, self._wanted = settings, wanted
+    def __init__(self, settings: Settings, options: PushConfig) -> None:
+        self._settings = settings
+        self._options = options
         _check_flags_are_the_runs(settings)
-        config, chosen = settings.config, settings.config.location.policy_index
+        config = settings.config
+        chosen = settings.config.location.policy_index
         folders = [settings.folder.of_policy(policy) for policy in range(config.policies.num_policies or 1)]
         paths = {
             folder.policy: find_agent(folder, config.location.load_checkpoint_kind).path
@@ -237,14 +242,16 @@ class Publication:
             f"checkpoint_p{place}/{paths[policy].name}": _shared_part(opened[policy]) for place, policy in sent.items()
         }
 
-        self._shared = shared_settings(settings, wanted.share)
+        self._shared = shared_settings(settings, options.share)
         self._config = self._shared.values | _what_tells_the_env(settings)
         self._config |= {} if is_team else {"num_policies": 1, "with_pbt": False}
         self._config |= {"recurrence": settings.saved["recurrence"]} if "recurrence" in settings.saved else {}
         env = _env_of(self._config) if is_label(config.run.env) else config.run.env
-        self._to = hub.check_destination(wanted.hf_repository, env, wanted.hf_private)
+        self._to = hub.check_destination(options.hf_repository, env, options.hf_private)
         self._check_replaces_no_other_agent()
-        log.info("Will publish %s to %s%s", paths[chosen], self._to.repository, ", privately" * self._to.private)
+        log.info(
+            "Will publish %s to %s%s", paths[chosen], self._to.repository, ", privately" if self._to.private else ""
+        )
 
     def check_env(self, probe: Callable[[], EnvSpec]) -> None:
         """Refuse to score the agent in an env that the user's code now makes differently. `probe` builds training's."""
@@ -255,13 +262,14 @@ class Publication:
 
     def upload(self, video: Path | None, episodes: Sequence[Episode]) -> None:
         """Upload the config, checkpoints, curves, video and a model card with the scores of `episodes`."""
-        config, checkpoint = self._settings.config, self.checkpoint
+        config = self._settings.config
+        checkpoint = self.checkpoint
         text = (json.dumps(self._config, indent=2) + "\n").encode()
         files: hub.Files = {
             "config.json": text,
             "cfg.json": text,
             **self._files,
-        }  # the Hub counts downloads by cfg.json
+        }  # The Hub counts downloads by cfg.json.
         if video:
             files[VIDEO_NAME] = video.read_bytes()
         files |= self._curves()
@@ -278,10 +286,10 @@ class Publication:
             withheld=self._shared.withheld,
             plays_in_sample_factory=sample_factory_can_play(config, checkpoint),
         )
-        files["README.md"] = model_card(self._to.repository, facts, episodes, files, self._wanted).encode()
+        files["README.md"] = model_card(self._to.repository, facts, episodes, files, self._options).encode()
 
         lines = [f"  {name} ({len(data) / 1000:,.0f} kB)" for name, data in files.items()]
-        hint = " --share NAME publishes such a value too." * bool(self._shared.withheld)
+        hint = " --share NAME publishes such a value too." if self._shared.withheld else ""
         log.info(
             "\n".join(["Uploading these files, and no others:", *lines, f"The config holds {self._shared}.{hint}"])
         )
@@ -309,10 +317,12 @@ class Publication:
             )
 
 
-def push(settings: Settings, wanted: PushConfig) -> None:
+def push(settings: Settings, options: PushConfig) -> None:
     """Run the `push` command: publish the agent, and its video if it has one, without building an env."""
-    folder, publication = settings.folder, Publication(settings, wanted)
-    video, label = folder.path / VIDEO_NAME, label_of_agent(publication.checkpoint["model"], settings.config)
+    folder = settings.folder
+    publication = Publication(settings, options)
+    video = folder.path / VIDEO_NAME
+    label = label_of_agent(publication.checkpoint["model"], settings.config)
     has_video = video.is_file() and folder.contains(video)
     shows_the_agent = has_video and label.encode() in video.read_bytes()
     if has_video and not shows_the_agent:
@@ -339,7 +349,8 @@ def _shared_part(checkpoint: Checkpoint) -> bytes:
 
 def _what_tells_the_env(settings: Settings) -> dict[str, Any]:
     """Return the env's id or class, and a fingerprint of its arguments that only this user can compare."""
-    config, identity = settings.config, saved_identity(settings.saved)
+    config = settings.config
+    identity = saved_identity(settings.saved)
     arguments = identity.get("env"), config.flat().get("env_kwargs"), config.wrappers.env_wrappers
     fingerprint = [keyed_hash(""), keyed_hash(json.dumps(arguments, sort_keys=True))]
     return {"env_kind": kind_of_env(config.run.env, identity), FINGERPRINT_KEY: fingerprint}

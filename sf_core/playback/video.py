@@ -21,10 +21,10 @@ from sf_core.files import replacing, writing_errors
 from sf_core.learning.weights import bits_of
 from sf_core.settings.trust import keyed_hash
 
-CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
+CHANNELS = (1, 3, 4)  # These stand for grey, RGB and RGBA.
 
-SHORTEST_SIDE = 360  # smaller frames are enlarged by a whole factor
-LONGEST_SIDE = 1920  # but not beyond this
+SHORTEST_SIDE = 360  # Smaller frames are enlarged by a whole factor.
+LONGEST_SIDE = 1920  # No frame is enlarged beyond this.
 ADVICE = "Choose another --video_name."
 
 
@@ -39,7 +39,8 @@ def as_rgb(drawn: Any) -> np.ndarray:
         raise UsageError(f"The env's render gives {found}. Return one picture, as uint8 of height x width x 3.")
     frame = np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3))
     if frame.dtype != np.uint8:
-        lowest, highest = frame.min(), frame.max()
+        lowest = frame.min()
+        highest = frame.max()
         is_share = frame.dtype.kind in "bf" and highest < 1.01
         if not (lowest > -0.01 and highest < 256):
             raise UsageError(f"The env's render gives values from {lowest:g} to {highest:g}. Scale them to 0 to 255.")
@@ -62,8 +63,11 @@ class Video:
     """
 
     def __init__(self, path: Path, fps: float, most_frames: float, label: str = "") -> None:
-        self.frames, self.most_frames = 0, most_frames
-        self._path, self._fps, self._label = path, fps, label
+        self.frames = 0
+        self.most_frames = most_frames
+        self._path = path
+        self._fps = fps
+        self._label = label
         self._encoder: subprocess.Popen[bytes] | None = None
 
     def show(self, frame: np.ndarray) -> None:
@@ -71,7 +75,8 @@ class Video:
         if self.frames >= self.most_frames:
             return
         if self._encoder is None:
-            self._size, self._encoder = frame.shape[:2], self._start_encoder(*frame.shape[:2])
+            self._size = frame.shape[:2]
+            self._encoder = self._start_encoder(*frame.shape[:2])
         if frame.shape[:2] != self._size:
             frame = frame[
                 np.ix_(*(np.arange(new) * old // new for old, new in zip(frame.shape, self._size, strict=False)))
@@ -85,7 +90,8 @@ class Video:
 
     def finish(self) -> None:
         """Wait for ffmpeg to complete the file, and raise RunError if it failed."""
-        encoder, self._encoder = self._encoder, None
+        encoder = self._encoder
+        self._encoder = None
         if encoder:
             errors = encoder.communicate()[1].decode(errors="replace").strip()
             if encoder.returncode:
@@ -119,7 +125,7 @@ class Video:
 def recording(path: Path, fps: float, most_frames: float, label: str = "") -> Iterator[Video]:
     """Yield a Video, which replaces any file at `path` only once it is complete."""
     with contextlib.ExitStack() as finishing:
-        with writing_errors(path, ADVICE):  # around our own steps alone, since the env may raise an OSError too
+        with writing_errors(path, ADVICE):  # This covers our own steps alone, since the env may raise an OSError too.
             video = Video(finishing.enter_context(replacing(path)), fps, most_frames, label)
         finishing.callback(video.abandon)
         yield video

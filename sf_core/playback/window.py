@@ -8,15 +8,15 @@ import numpy as np
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 import pygame
 
-SHORTEST_SIDE = 600  # smaller frames are enlarged by a whole factor
-CATCH_UP_SECONDS = 0.25  # a short delay is made up, a long stall is not
-INVISIBLE_DRIVERS = ("offscreen", "dummy")  # what SDL falls back to
+SHORTEST_SIDE = 600  # Smaller frames are enlarged by a whole factor.
+CATCH_UP_SECONDS = 0.25  # A short delay is made up, but a long stall is not.
+INVISIBLE_DRIVERS = ("offscreen", "dummy")  # SDL falls back to these.
 
 
 def display_available() -> bool:
     """Return whether a visible window can be opened."""
     if os.name == "posix" and os.uname().sysname == "Linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
-        return False  # asking SDL would print its failed attempts
+        return False  # Asking SDL would print its failed attempts.
     try:
         pygame.display.init()
         return pygame.display.get_driver() not in INVISIBLE_DRIVERS
@@ -31,7 +31,8 @@ class Window:
 
     def __init__(self, title: str, fps: float) -> None:
         self.dismissed = False
-        self._title, self._period = title, 1 / fps
+        self._title = title
+        self._period = 1 / fps
         self._surface: pygame.Surface | None = None
         self._due = 0.0
 

@@ -86,14 +86,15 @@ class SetHyperparameters(ForLearner):
     """Train with these hyperparameters from now on."""
 
     hyperparameters: Hyperparameters
-    imports_weights: bool  # first take the checkpoint that was exported for this policy
+    imports_weights: bool  # If so, it first takes the checkpoint that was exported for this policy.
 
 
 class PbtLearner(LearnerListener):
     """Carries out PBT's commands."""
 
     def __init__(self, learner: LearnerWorker) -> None:
-        self._learner, self._checkpointer = learner, learner.checkpointer
+        self._learner = learner
+        self._checkpointer = learner.checkpointer
 
     def on_restore(self) -> None:
         self._learner.algorithm.set_hyperparameters(self._checkpointer.feature_state[TUNING_KEY])
@@ -111,12 +112,15 @@ class PbtLearner(LearnerListener):
                 self._checkpointer.mark_unsaved(self._learner.algorithm)
 
     def _export_weights(self, recipient: int) -> None:
-        folder, checkpoint = self._checkpointer.folder, self._checkpointer.pack(self._learner.algorithm)
+        folder = self._checkpointer.folder
+        checkpoint = self._checkpointer.pack(self._learner.algorithm)
         CheckpointStore(folder.checkpoints).write(checkpoint, folder.of_policy(recipient).exported_weights)
 
     def _import_weights(self) -> None:
         """Load the donor's weights and optimiser as the next version, and drop the samples of the old ones."""
-        learner, algorithm, path = self._learner, self._learner.algorithm, self._checkpointer.folder.exported_weights
+        learner = self._learner
+        algorithm = self._learner.algorithm
+        path = self._checkpointer.folder.exported_weights
         with learner.changing_weights():
             checkpoint = open_checkpoint(path)
             path.unlink()
@@ -137,18 +141,23 @@ class PBT(RunnerListener):
 
     def __init__(self, job: Job, progress: Sequence[Progress], ratings: Ratings, send: Send) -> None:
         self._ratings = ratings
-        config, run = job.config.pbt, job.config.run
-        self._config, self._mapping, self._progress, self._send = config, job.mapping, progress, send
+        config = job.config.pbt
+        run = job.config.run
+        self._config = config
+        self._mapping = job.mapping
+        self._progress = progress
+        self._send = send
         self._first = initial_hyperparameters(job.config, job.spec.reward_shaping)
         self._hyperparameters = {
             index: policy.start.feature_state[TUNING_KEY] for index, policy in enumerate(job.policies)
         }
-        self._seed, self._period = job.seed, run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
+        self._seed = job.seed
+        self._period = run.period(config.pbt_period_env_steps, LONGEST_PERIOD)
         start = 2 * self._period if config.pbt_start_mutation is None else config.pbt_start_mutation
         # After a restart, the wait is not begun anew, or frequent faults would prevent every review.
-        waited = [own.env_steps % self._period if job.full_restarts else 0 for own in progress]
+        waited = [each.env_steps % self._period if job.full_restarts else 0 for each in progress]
         self._due = [
-            max(start, own.env_steps + self._period - done) for own, done in zip(progress, waited, strict=True)
+            max(start, each.env_steps + self._period - done) for each, done in zip(progress, waited, strict=True)
         ]
         # By recipient, while its donor exports: the donor, the recipient's next hyperparameters and the reason.
         self._pending: dict[int, tuple[int, Hyperparameters, str]] = {}
@@ -159,7 +168,7 @@ class PBT(RunnerListener):
     def on_start(self, processes: Sequence[ProcessId]) -> None:
         for policy, hyperparameters in self._hyperparameters.items():
             self._apply(policy, hyperparameters, self._first)
-            if self._restarted and SHAPING in hyperparameters:  # the runner has repeated a later one, which is lost
+            if self._restarted and SHAPING in hyperparameters:  # The runner has repeated a later one, which is lost.
                 self._send(ShapeRewards(policy, hyperparameters[SHAPING]))
 
     def on_report(self, process: ProcessId, report: Report) -> bool:
@@ -168,7 +177,8 @@ class PBT(RunnerListener):
         return False
 
     def on_update(self, report: Updated) -> None:
-        policy, progress = report.policy, self._progress[report.policy]
+        policy = report.policy
+        progress = self._progress[report.policy]
         if not self._config.with_pbt or progress.env_steps < self._due[policy] or progress.budget_spent:
             return
         scores = {each: score for each in self._mapping.rivals(policy) if (score := self._score(each)) is not None}
@@ -199,7 +209,8 @@ class PBT(RunnerListener):
         return "reward" if name == "true_objective" and name not in self._progress[policy].statistics else name
 
     def _score(self, policy: int) -> float | None:
-        name, known = self._objective(policy), self._progress[policy].statistics
+        name = self._objective(policy)
+        known = self._progress[policy].statistics
         if name not in known and name != SUCCESS and self._progress[policy].settled_mean("reward") is not None:
             raise UsageError(
                 f"--pbt_target_objective={name} is not reported by the env. Choose from: {' '.join(known)}."
@@ -208,21 +219,24 @@ class PBT(RunnerListener):
 
     def _set_hyperparameters(self, policy: int, hyperparameters: Hyperparameters, imports_weights: bool) -> None:
         before = self._hyperparameters[policy]
-        self._hyperparameters[policy] = hyperparameters = before | hyperparameters
+        hyperparameters = before | hyperparameters
+        self._hyperparameters[policy] = hyperparameters
         if imports_weights or hyperparameters != before:
             self._send(SetHyperparameters(policy, hyperparameters, imports_weights))
         self._apply(policy, hyperparameters, before)
 
     def _apply(self, policy: int, hyperparameters: Hyperparameters, before: Hyperparameters) -> None:
         """Log the new values, and send a changed reward shaping to the envs."""
-        progress, old, new = self._progress[policy], numbers_in(before), numbers_in(hyperparameters)
+        progress = self._progress[policy]
+        old = numbers_in(before)
+        new = numbers_in(hyperparameters)
         progress.points += [(f"zz_pbt/{name}", value, progress.env_steps) for name, value in new.items()]
         changed = {name: value for name, value in new.items() if value != old.get(name)}
         told = [
             f"{name.removeprefix('cfg_')} {value:.3g}" for name, value in changed.items() if name.startswith("cfg_")
         ]
         if weights := len(changed) - len(told):
-            told.append(f"{weights} other reward weight{'s' * (weights > 1)}")
+            told.append(f"{weights} other reward weight{'s' if weights > 1 else ''}")
             self._send(ShapeRewards(policy, hyperparameters[SHAPING]))
         if told:
             log.info("Policy %d now has %s", policy, ", ".join(told))

@@ -11,12 +11,12 @@ from sf_core.config.sections import Config, PbtConfig
 from sf_core.errors import UsageError
 from sf_core.settings.algorithms import algorithm_in, training_flags
 
-RESET_CHANCE = 0.01  # the chance that a mutation restores the initial value
-GAMMA_FACTORS = (1.01, 1.2)  # the range of factors by which a mutation scales 1 - gamma
+RESET_CHANCE = 0.01  # A mutation restores the initial value with this chance.
+GAMMA_FACTORS = (1.01, 1.2)  # A mutation scales 1 - gamma by a factor in this range.
 RATING_STEP = 4.0
 RATING_SCALE = 400.0
 
-Hyperparameters = dict[str, Any]  # values by flag name, and optionally the nested "reward_shaping"
+Hyperparameters = dict[str, Any]  # These are values by flag name, and optionally the nested "reward_shaping".
 
 SHAPING = "reward_shaping"
 
@@ -52,7 +52,8 @@ def review(
     The best policies stay unchanged and the others mutate. The worst first copy one of the best, if they lag far
     enough. Policy 0 never mutates, so that the population keeps one member that was not just perturbed.
     """
-    draw, ranking = random.Random(seed), sorted(scores, key=lambda each: (-scores[each], each))
+    draw = random.Random(seed)
+    ranking = sorted(scores, key=lambda each: (-scores[each], each))
     count = math.ceil(round(rule.replace_fraction * len(ranking), 9))
     if policy in ranking[:count]:
         return PbtDecision(hyperparameters_of[policy])

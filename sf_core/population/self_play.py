@@ -32,7 +32,8 @@ class OpponentPool(LearnerListener):
     """Freezes a learner's weights from time to time. It keeps the pool alike in memory, on disk and in the ratings."""
 
     def __init__(self, learner: LearnerWorker, pool: Snapshots) -> None:
-        self._learner, self._pool = learner, pool
+        self._learner = learner
+        self._pool = pool
 
     @property
     def _store(self) -> CheckpointStore:
@@ -41,7 +42,9 @@ class OpponentPool(LearnerListener):
 
     def on_restore(self) -> None:
         """Load the pool of a resumed run, or start one with the current weights."""
-        checkpointer, weights, spare = self._learner.checkpointer, self._pool.weights, self._learner.setup.model.build()
+        checkpointer = self._learner.checkpointer
+        weights = self._pool.weights
+        spare = self._learner.setup.model.build()
         files = {file.env_steps: file for file in self._store.files()} if checkpointer.start.checkpoint else {}
         for env_steps in thinned(files, len(weights.versions())):
             checkpoint = open_checkpoint(files[env_steps].path)
@@ -57,7 +60,9 @@ class OpponentPool(LearnerListener):
                 self._freeze()
 
     def _freeze(self) -> None:
-        algorithm, checkpointer, weights = self._learner.algorithm, self._learner.checkpointer, self._pool.weights
+        algorithm = self._learner.algorithm
+        checkpointer = self._learner.checkpointer
+        weights = self._pool.weights
         held = weights.versions()
         kept = thinned([algorithm.env_steps, *(version for version in held if version >= 0)], len(held))
         self._report(algorithm.env_steps, float(checkpointer.feature_state[RATING_KEY]))

@@ -35,19 +35,23 @@ from sf_core.sampling.rollout_buffers import Trajectories
 log = logging.getLogger(__name__)
 
 
-WEIGHT_PER_NAT = 0.3  # that the entropy is below its floor, for each column of the action
+# The weight grows by this for each nat that the entropy is below its floor, per column of the action.
+WEIGHT_PER_NAT = 0.3
 PATIENCE_BUDGET_SHARE = 0.2
-SHORT_PATIENCE, LONGEST_PATIENCE = 4096, 200_000  # frames
+SHORT_PATIENCE = 4096
+LONGEST_PATIENCE = 200_000  # Both are in frames.
 ENOUGH_REWARDS = 20
-USUAL_HORIZON = 100  # steps, over which a reward for every step adds up
+USUAL_HORIZON = 100  # A reward for every step adds up over this many steps.
 NEGLIGIBLE_RETURN = 0.1
 
-RUN_FEATURES, EPISODE_FEATURES = 256, 64
-EPISODE_PRIOR = 0.3  # the visits that every observation starts an episode with
+RUN_FEATURES = 256
+EPISODE_FEATURES = 64
+EPISODE_PRIOR = 0.3  # Every observation starts an episode with this many visits.
 # An image is read as the mean colours of its cells, since a fine texture would stay new for ever. An episode's cells
 # are whole rows, so that turning on the spot is not as new as entering a room.
-RUN_CELLS, EPISODE_CELLS = (4, 4), (4, 1)
-SAMPLED_SIDE = 32  # the most pixels along its shorter side that are read
+RUN_CELLS = (4, 4)
+EPISODE_CELLS = (4, 1)
+SAMPLED_SIDE = 32  # At most this many pixels are read along an image's shorter side.
 
 
 def entropy_floor(actions: ActionLayout, share: float, initial_stddev: float, allowed: np.ndarray | None) -> float:
@@ -66,8 +70,10 @@ class EntropyFloor:
     """Adds to the weight of the exploration loss in proportion to how far the entropy is below a falling floor."""
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig) -> None:
-        self.entropy = math.inf  # of the last update
-        self._actions, self._stddev, self._share = model.spec.actions, model.config.initial_stddev, config.entropy_floor
+        self.entropy = math.inf  # This is the last update's.
+        self._actions = model.spec.actions
+        self._stddev = model.config.initial_stddev
+        self._share = config.entropy_floor
         self._env_steps = config.entropy_floor_env_steps or 1
 
     def added_weight(self, rows: Trajectories[Tensor], env_steps: int) -> float:
@@ -75,7 +81,7 @@ class EntropyFloor:
         if not (share := faded(self._share, env_steps / self._env_steps)):
             return 0.0
         allowed = rows.obs[MASK_KEY].numpy()[:-1][rows.valid.numpy()] if MASK_KEY in rows.obs else None
-        if allowed is not None and not len(allowed):  # only other ranks have samples
+        if allowed is not None and not len(allowed):  # Only other ranks have samples.
             return 0.0
         floor = entropy_floor(self._actions, share, self._stddev, allowed)
         return WEIGHT_PER_NAT * max(0.0, floor - self.entropy) / self._actions.columns
@@ -91,10 +97,13 @@ class IntrinsicReward:
     """
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int, seed: int) -> None:
-        self._fields, self._config, self._seed = model.spec.observations.fields, config, seed
+        self._fields = model.spec.observations.fields
+        self._config = config
+        self._seed = seed
         self._patience = min(PATIENCE_BUDGET_SHARE * env_step_budget, LONGEST_PATIENCE)
         self._usual: float | None = None
-        self._found = self._last_found_at = 0
+        self._found = 0
+        self._last_found_at = 0
         self._novelty: Novelty | None = None
 
     @property
@@ -107,7 +116,8 @@ class IntrinsicReward:
     def for_batch(self, rows: Trajectories[Tensor], config: RewardConfig, env_steps: int) -> Tensor | None:
         """Take note of a batch in host memory, and return its intrinsic rewards, [T, N], or None if there are none."""
         if self.weight and rows.valid.any() and (found := self._count_rewards(rows, config)):
-            self._found, self._last_found_at = self._found + found, env_steps
+            self._found = self._found + found
+            self._last_found_at = env_steps
         patience = min(self._patience, SHORT_PATIENCE) if self._steps_pay and not self._found else self._patience
         is_due = self._config.intrinsic_reward == "on" or env_steps - self._last_found_at >= patience
         if not self.weight:
@@ -124,7 +134,9 @@ class IntrinsicReward:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._usual = None if state["usual_reward"] is None else float(state["usual_reward"])
-        self._found, self._last_found_at, self._novelty = int(state["rewards_found"]), int(state["last_found_at"]), None
+        self._found = int(state["rewards_found"])
+        self._last_found_at = int(state["last_found_at"])
+        self._novelty = None
         if state["novelty"]:
             self._novelty = Novelty(self._fields, self._seed)
             self._novelty.load_state_dict(state["novelty"])
@@ -152,7 +164,8 @@ class RandomFeatures(nn.Module):
 
     def __init__(self, fields: Sequence[ObservationField], cells: tuple[int, int], count: int, seed: int) -> None:
         super().__init__()
-        self._fields, self._cells = fields, cells
+        self._fields = fields
+        self._cells = cells
         size = self._flattened({field.key: torch.zeros(1, *field.shape) for field in fields}).shape[1]
         generator = torch.Generator().manual_seed(seed)
         self.normalizer = Normalizer((size,), True)
@@ -199,7 +212,8 @@ class EpisodeBonus(nn.Module):
         super().__init__()
         self.features = RandomFeatures(fields, EPISODE_CELLS, EPISODE_FEATURES, seed)
         self._prior = EPISODE_PRIOR * torch.eye(EPISODE_FEATURES, dtype=torch.float64)
-        self._covariances: dict[int, Tensor] = {}  # by agent; not saved, since a resume starts new episodes
+        # The keys are agents. These are not saved, since a resume starts new episodes.
+        self._covariances: dict[int, Tensor] = {}
 
     def forward(self, obs: Mapping[str, Tensor], valid: Tensor, starts: Tensor, agents: Sequence[int]) -> Tensor:
         """Count the `valid` observations and return their bonuses. All are [T, N], and an agent's are in order."""
@@ -209,12 +223,14 @@ class EpisodeBonus(nn.Module):
         return torch.stack(list(columns), 1)
 
     def _for_trajectory(self, features: Tensor, starts: Tensor, agent: int) -> Tensor:
-        bonuses, covariance = [], self._covariances.get(agent, self._prior)
+        bonuses = []
+        covariance = self._covariances.get(agent, self._prior)
         for episode in features.tensor_split(starts.nonzero()[:, 0]):
             # The Cholesky factor's diagonal conditions each step on the earlier ones, with no loop over steps.
             gram = episode @ torch.linalg.solve(covariance, episode.T) + torch.eye(len(episode))
             bonuses.append(1 - torch.linalg.cholesky(gram).diagonal() ** -2)
-            self._covariances[agent], covariance = covariance.addmm(episode.T, episode), self._prior
+            self._covariances[agent] = covariance.addmm(episode.T, episode)
+            covariance = self._prior
         return torch.cat(bonuses)
 
 
@@ -227,7 +243,8 @@ class Novelty(nn.Module):
 
     def __init__(self, fields: Sequence[ObservationField], seed: int) -> None:
         super().__init__()
-        self.in_run, self.in_episode = RunBonus(fields, seed), EpisodeBonus(fields, seed)
+        self.in_run = RunBonus(fields, seed)
+        self.in_episode = EpisodeBonus(fields, seed)
         self.returns_normalizer = Normalizer((1,), True)
 
     def forward(self, rows: Trajectories[Tensor], gamma: float) -> Tensor:
@@ -236,8 +253,10 @@ class Novelty(nn.Module):
         The rewards have a mean of zero, so neither a long episode nor a short one gains by itself, and their return
         has a deviation of about 1. The step that ends an episode earns nothing, since it leads to a reset.
         """
-        obs, starts = {key: values[1:] for key, values in rows.obs.items()}, rows.episode_starts[1:]
-        earns, rewards = rows.valid & ~starts, torch.zeros(rows.valid.shape)
+        obs = {key: values[1:] for key, values in rows.obs.items()}
+        starts = rows.episode_starts[1:]
+        earns = rows.valid & ~starts
+        rewards = torch.zeros(rows.valid.shape)
         in_episode = self.in_episode(obs, rows.valid, starts, rows.agent_ids[0].tolist())
         if not earns.any():
             return rewards

@@ -15,16 +15,16 @@ from torch import Tensor
 from sf_core.models.ranks import ALONE, Moments, Ranks
 from sf_core.ppo.flags import LossConfig
 
-RATIO_LIMIT = 20.0  # the clipped objective is unbounded where the ratio is large and the advantage negative
+RATIO_LIMIT = 20.0  # The clipped objective is unbounded where the ratio is large and the advantage negative.
 
 
 class Loss(NamedTuple):
     """A minibatch's loss, and the parts that its statistics are made from."""
 
-    total: Tensor  # a scalar
+    total: Tensor  # This is a scalar.
     names: list[str]
     terms: Tensor  # [len(names)]: the weighted means, which add up to `total`
-    ratio: Tensor  # of each sample
+    ratio: Tensor  # Each sample has one.
 
 
 def ppo_loss(
@@ -89,7 +89,9 @@ class ValidSamples:
         mean = torch.where(valid, advantages, 0.0).sum() / count.clamp(min=1)
         centred = torch.where(valid, advantages - mean, 0.0)
         count, mean, self._squares = ranks.merge(Moments(count, mean, centred.square().sum()))
-        self._valid, self._count, self._ranks = valid, count.clamp(min=1), ranks
+        self._valid = valid
+        self._count = count.clamp(min=1)
+        self._ranks = ranks
         self._centred = centred if ranks.size == 1 else torch.where(valid, advantages - mean, 0.0)
 
     def mean(self, values: Tensor) -> Tensor:
@@ -137,7 +139,8 @@ def vtrace(
 
 def explained_variance(errors: Tensor, returns: Tensor, valid: Tensor, ranks: Ranks = ALONE) -> Tensor:
     """Compute 1 - Var(errors) / Var(returns) over the valid samples, but at least -1. Errors are returns - values."""
-    both, count = torch.where(valid, torch.stack([errors, returns]), 0.0), valid.sum(dtype=torch.float32)
+    both = torch.where(valid, torch.stack([errors, returns]), 0.0)
+    count = valid.sum(dtype=torch.float32)
     sums = both.sum((1, 2))
     mean = sums / count.clamp(min=1)
     left, total = ranks.merge(Moments(count, mean, both.square().sum((1, 2)) - sums * mean))[2].unbind()

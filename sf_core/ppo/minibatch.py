@@ -17,16 +17,16 @@ from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.loss import ValidSamples, generalized_advantages, ppo_loss, probability_ratio, vtrace
 from sf_core.sampling.rollout_buffers import Trajectories
 
-SYMMETRIC_KL_LIMIT = 30.0  # the divergence grows without bound as an action dies out
+SYMMETRIC_KL_LIMIT = 30.0  # The divergence grows without bound as an action dies out.
 
 
 class Targets(NamedTuple):
     """What the PPO loss needs besides the batch. Each tensor is [T, N]."""
 
     advantages: Tensor
-    returns: Tensor  # this and `values` are in the units of the value head
-    values: Tensor  # what the advantages were measured from
-    log_probs: Tensor  # of each action, under the policy that took it
+    returns: Tensor  # This and `values` are in the units of the value head.
+    values: Tensor  # The advantages were measured from these.
+    log_probs: Tensor  # These are of each action, under the policy that took it.
 
 
 @torch.no_grad()
@@ -45,7 +45,8 @@ def compute_targets(
     which case the returns normaliser is updated. `recompute` takes values from the current model; V-trace requires it
     because it corrects towards the current policy.
     """
-    rows, normalizer = batch.trajectories, model.returns_normalizer
+    rows = batch.trajectories
+    normalizer = model.returns_normalizer
     acted_on = {key: obs[:-1] for key, obs in rows.obs.items()}
 
     def log_probs_under(parameters: Tensor) -> Tensor:
@@ -57,10 +58,11 @@ def compute_targets(
     else:
         last_obs = {key: obs[-1] for key, obs in rows.obs.items()}
         every_value = torch.cat([rows.values, model.step(last_obs, rows.states[-1], rows.episode_starts[-1]).values])
-    next_values = every_value.clone()  # row 0 follows no step, so it takes the padding's values and is dropped
+    next_values = every_value.clone()  # Row 0 follows no step, so it takes the padding's values and is dropped.
     if len(batch.final_steps) and reward_config.value_bootstrap:
         # Bootstrap a truncated episode from its true final observation and its own RNN state.
-        steps, columns = batch.final_steps + 1, batch.final_columns
+        steps = batch.final_steps + 1
+        columns = batch.final_columns
         no_restart = torch.zeros_like(steps, dtype=torch.bool)
         next_values[steps, columns] = model.step(batch.final_obs, rows.states[steps, columns], no_restart).values[0]
 
@@ -105,8 +107,12 @@ class MinibatchLoss:
         ranks: Ranks,
         terms: Collection[str],
     ) -> None:
-        self.targets, self._model, self._rows, self._config = targets, model, rows, config
-        self._shape, self._numbers = samples.shape, samples.view(-1)
+        self.targets = targets
+        self._model = model
+        self._rows = rows
+        self._config = config
+        self._shape = samples.shape
+        self._numbers = samples.view(-1)
         self._valid = ValidSamples(self._pick(rows.valid), self._pick(targets.advantages), ranks)
         self._old_values = self._pick(targets.values)
         self._obs = {key: self._pick(values) for key, values in rows.obs.items()}
@@ -176,6 +182,6 @@ class MinibatchLoss:
         return Samples(self._model.inputs(self._obs), self._model.inputs(next_obs), *flat)
 
     def _pick(self, tensor: Tensor) -> Tensor:
-        if self._shape == self._rows.valid.shape:  # the whole batch, which is never shuffled, need not be copied
+        if self._shape == self._rows.valid.shape:  # The whole batch, which is never shuffled, need not be copied.
             return tensor[: self._shape[0]]
         return tensor.flatten(0, 1).index_select(0, self._numbers).view(self._shape + tensor.shape[2:])

@@ -22,7 +22,7 @@ from sf_core.processes.messages import Failed, Logged, Report, describe_failure
 from sf_core.processes.sockets import Channel, Endpoint
 from sf_core.stopping import STOP_SIGNALS, handle_in_this_process
 
-ORPHAN_SECONDS = 6  # after the runner's death, for a process to save and close
+ORPHAN_SECONDS = 6  # A process has this long to save and close after the runner's death.
 _GUARD = f"trap '' HUP INT TERM; read line; command -p sleep {ORPHAN_SECONDS}; kill -KILL 0"
 
 
@@ -31,15 +31,18 @@ class _Reporter(logging.Handler):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._channel, self._sending, self._warned = channel, threading.Lock(), set[str]()
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._warned: set[str] = set()
 
     def send(self, report: Report) -> None:
         with self._sending:
             self._channel.send(report)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (text := record.getMessage()) not in self._warned:  # the runner would show it once anyway
-            self._warned.update([text] * (record.levelno >= logging.WARNING))
+        if (text := record.getMessage()) not in self._warned:  # The runner would show it once anyway.
+            if record.levelno >= logging.WARNING:
+                self._warned.add(text)
             self.send(Logged(record.levelno, text))
 
 
@@ -50,7 +53,7 @@ def serve(link: socket.socket, event_loop: EventLoop, endpoint: Endpoint, end: i
     """
     signals = _detach(event_loop, stacks, link)
     send_script_code_by_value()
-    for library in ("OMP", "OPENBLAS", "MKL"):  # for what an env loads or starts later
+    for library in ("OMP", "OPENBLAS", "MKL"):  # These limit what an env loads or starts later.
         os.environ.setdefault(f"{library}_NUM_THREADS", str(event_loop.threads))
     allow_most_descriptors()
     runner = Channel(socket.socket(fileno=end), blocking=True)
@@ -65,7 +68,7 @@ def serve(link: socket.socket, event_loop: EventLoop, endpoint: Endpoint, end: i
             with ignoring_console_errors(), limited_to(event_loop.threads), contextlib.closing(event_loop):
                 try:
                     work()
-                except BaseException as error:  # reported before closing, which may hang or fail in its turn
+                except BaseException as error:  # It is reported before closing, which may hang or fail in its turn.
                     reporter.send(describe_failure(error))
                 event_loop.save_work()
                 if signals:
@@ -76,7 +79,7 @@ def serve(link: socket.socket, event_loop: EventLoop, endpoint: Endpoint, end: i
             sys.stdout.flush()
         if runner.ended:
             kill_with_descendants(os.getpid())
-        os._exit(0)  # a thread that an env left running must not hold the process
+        os._exit(0)  # A thread that an env left running must not hold the process.
 
     def while_blocked() -> None:
         """Stand in for a main thread that a dead or frozen peer has blocked, so that a learner can still save."""
@@ -112,8 +115,8 @@ def _detach(event_loop: EventLoop, stacks: int, link: socket.socket) -> list[sig
         received.append(signal.Signals(number))
         event_loop.stop()
 
-    handle_in_this_process(STOP_SIGNALS, note)  # a scheduler signals every process, and the learner must still save
-    os.set_blocking(stacks, False)  # what does not fit is lost
+    handle_in_this_process(STOP_SIGNALS, note)  # A scheduler signals every process, and the learner must still save.
+    os.set_blocking(stacks, False)  # What does not fit is lost.
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)  # This is how the runner asks a silent process for its stack.
     os.setsid()

@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which a traceback needs
+        if isinstance(value, types.CodeType):  # Cloudpickle drops the file's name, which a traceback needs.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
@@ -48,7 +48,8 @@ class CloudpickleWrapper(Generic[Value]):
     """
 
     def __init__(self, value: Value, what: str) -> None:
-        self.value, self._what = value, what
+        self.value = value
+        self._what = what
 
     @functools.cached_property
     def value(self) -> Value:
@@ -58,7 +59,7 @@ class CloudpickleWrapper(Generic[Value]):
     def _pickled(self) -> bytes:
         try:
             _Pickler(pickled := io.BytesIO()).dump(self.value)
-        except Exception as error:  # a __reduce__ may raise anything
+        except Exception as error:  # A __reduce__ may raise anything.
             raise UsageError(
                 f"{self._what} cannot be sent to another process ({error}). Create open files, locks and "
                 "simulators inside it, not outside; or use serial_mode=True."
@@ -100,7 +101,7 @@ class SentRegistry:
     def __getstate__(self) -> dict[str, Any]:
         sendable = []
         for spec in self._registered:
-            with contextlib.suppress(UsageError):  # most likely an id that this run never uses
+            with contextlib.suppress(UsageError):  # This is most likely an id that the run never uses.
                 spec.__getstate__()
                 sendable.append(spec)
         return {**vars(self), "_registered": sendable}
@@ -120,14 +121,15 @@ class CloudpickledEnvFactory:
     """An env factory that can be sent to another process, with the ids that it may need."""
 
     def __init__(self, make_env: Callable[[], Any]) -> None:
-        self._make_env, self._registry = CloudpickleWrapper(make_env, "The env"), SentRegistry()
+        self._make_env = CloudpickleWrapper(make_env, "The env")
+        self._registry = SentRegistry()
         self._last_made: list[object] = []
 
     def __call__(self) -> Any:
         self._registry.register()
         env = self._make_env.value()
         made = getattr(env, "unwrapped", env)
-        if any(made is last for last in self._last_made):  # the batch would step one env as if it were several
+        if any(made is last for last in self._last_made):  # The batch would step one env as if it were several.
             raise UsageError(
                 "The env's factory returned the same env twice. Build a new one inside it: `lambda: MyEnv()`, "
                 "not `lambda: env`."

@@ -17,14 +17,18 @@ from sf_core.processes.sockets import Channel, Endpoint
 from sf_core.sampling.shared_arrays import SharedArrays
 
 # The activities that the search for a bottleneck knows. Workers time others too.
-STARTING, WAITING, YIELDING = "starting", "waiting", "lending its CPU to the learner"
-STEPPING, ACTING, LEARNING = "stepping envs", "choosing actions", "learning"
+STARTING = "starting"
+WAITING = "waiting"
+YIELDING = "lending its CPU to the learner"
+STEPPING = "stepping envs"
+ACTING = "choosing actions"
+LEARNING = "learning"
 SYNCING = "waiting for the other ranks"
 
 HEARTBEAT_SECONDS = 0.5
 IDLE_SECONDS = 0.05
-TURN_SECONDS = 0.001  # looking for signals is a system call, which would slow the steps of a fast env
-FINISHING_SECONDS = 2.0  # that long work may go on for after a stop
+TURN_SECONDS = 0.001  # Looking for signals is a system call, which would slow the steps of a fast env.
+FINISHING_SECONDS = 2.0  # Long work may go on for this long after a stop.
 
 
 class Stopwatch:
@@ -50,7 +54,9 @@ class Timer:
     """Calls `action` from `tick`, once every `interval` seconds. With an interval of 0 or less, it never does."""
 
     def __init__(self, interval: float, action: Callable[[], None]) -> None:
-        self._interval, self._action, self._fired_at = interval, action, time.monotonic()
+        self._interval = interval
+        self._action = action
+        self._fired_at = time.monotonic()
 
     def tick(self) -> None:
         if 0 < self._interval <= (now := time.monotonic()) - self._fired_at:
@@ -66,17 +72,21 @@ class EventLoop:
     """
 
     def __init__(self, id: ProcessId, threads: int = 1, cpus: tuple[int, ...] | None = None, niceness: int = 0) -> None:
-        self.id, self.name = id, str(id)
-        self.threads, self.cpus, self.niceness = threads, cpus, niceness
+        self.id = id
+        self.name = str(id)
+        self.threads = threads
+        self.cpus = cpus
+        self.niceness = niceness
         self.workers: list[Worker] = []
-        self.peers: set[str] = set()  # the other loops that it exchanges signals with
-        self.restarts = 0  # workers vary their seeds by it, so that a replacement does not replay a fault
+        self.peers: set[str] = set()  # It exchanges signals with these other loops.
+        self.restarts = 0  # Workers vary their seeds by this, so that a replacement does not replay a fault.
         self.timed = Stopwatch()
         self._shared = SharedArrays({"busy_env": ((1,), np.int64)})
         self._handlers: list[Callable[..., None]] = []
         self._commands: deque[Command] = deque()
         self._has_work = False
-        self._next_heartbeat, self._stopped_at = 0.0, math.inf
+        self._next_heartbeat = 0.0
+        self._stopped_at = math.inf
 
     @property
     def busy_env(self) -> np.ndarray:
@@ -98,7 +108,9 @@ class EventLoop:
 
     def attach(self, report: Reporter, endpoint: Endpoint, runner: Channel | None = None) -> None:
         """Give it its connections, in the process where it will run. `report` sends a message to the runner."""
-        self.report, self._endpoint, self._runner = report, endpoint, runner
+        self.report = report
+        self._endpoint = endpoint
+        self._runner = runner
 
     def run(self) -> Generator[None, None, None]:
         """Start the workers and run them, yielding between turns for as long as the caller goes on."""
@@ -152,7 +164,8 @@ class EventLoop:
         """Whether long work must end, because of a stop. Such work calls this often, which keeps up the heartbeat."""
         if self.beat_if_due() and self.has_own_process:
             self._endpoint.flush()
-            self.read_commands()  # and no signals, since a queue that blocked in mid-update would cost the last save
+            # Signals are not read, since a queue that blocked in mid-update would cost the last save.
+            self.read_commands()
         return time.monotonic() - self._stopped_at > FINISHING_SECONDS
 
     def stop(self) -> None:
@@ -168,11 +181,11 @@ class EventLoop:
                 worker.save_work()
         except (RunError, UsageError):
             raise
-        except Exception as error:  # unlike other faults while stopping, this one loses work
+        except Exception as error:  # Unlike other faults while stopping, this one loses work.
             raise RunError(f"The last save failed:\n{''.join(traceback.format_exception(error)).rstrip()}") from error
 
     def close(self) -> None:
-        with ExitStack() as closing:  # one worker's failure must not keep another's simulators running
+        with ExitStack() as closing:  # One worker's failure must not keep another's simulators running.
             closing.callback(self._endpoint.close)
             closing.callback(self.report, Finished(dict(self.timed.seconds)))
             for worker in self.workers:
@@ -180,7 +193,7 @@ class EventLoop:
 
     def _work(self) -> None:
         """Let the workers work in turn, until they have nothing to do or it is time to look for signals."""
-        until = time.monotonic() + TURN_SECONDS if self.has_own_process else -math.inf  # serial runs must repeat
+        until = time.monotonic() + TURN_SECONDS if self.has_own_process else -math.inf  # Serial runs must repeat.
         while True:
             self._has_work = False
             for worker in self.workers:
@@ -234,9 +247,11 @@ class Worker:
     """
 
     def __init__(self, event_loop: Loop) -> None:
-        self.event_loop, self.timed = event_loop, event_loop.timed
-        self.receivers: dict[str, tuple[str, int]] = {}  # by signal: the receiver's event loop, and its address there
-        self.cleanup = ExitStack()  # what `close` undoes
+        self.event_loop = event_loop
+        self.timed = event_loop.timed
+        # It maps a signal to the receiver's event loop, and its address there.
+        self.receivers: dict[str, tuple[str, int]] = {}
+        self.cleanup = ExitStack()  # `close` undoes whatever is put on this.
         event_loop.workers.append(self)
 
     def connect(self, signal: str, receiver: "Worker", handler: Callable[..., None]) -> None:

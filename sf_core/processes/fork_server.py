@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 NUMBER = struct.Struct("q")
-IMPORT_JAX = b"j"  # a request that forks nothing
+IMPORT_JAX = b"j"  # This request forks nothing.
 PRELOADED = ("sf_core.processes.child", "sf_core.workers.env_probe", "sf_core.training.wiring")
 
 
@@ -41,18 +41,18 @@ def main(control: socket.socket) -> NoReturn:
 
 
 def _preload(modules: Iterable[str]) -> None:
-    gc.disable()  # a collection would find nothing among the imports
+    gc.disable()  # A collection would find nothing among the imports.
     try:
         for module in modules:
             importlib.import_module(module)
     finally:
-        gc.freeze()  # a child's collections would write to these objects, and so copy the pages that hold them
+        gc.freeze()  # A child's collections would write to these objects, and so copy the pages that hold them.
         gc.enable()
 
 
 def _serve(control: socket.socket) -> socket.socket:
     """Fork a child for each request. It returns only in a child, with that child's socket."""
-    statuses: dict[int, int] = {}  # the pipe of each child
+    statuses: dict[int, int] = {}  # Each child has a pipe.
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -67,9 +67,9 @@ def _serve(control: socket.socket) -> socket.socket:
         if control.fileno() in ready:
             request, descriptors, *_ = socket.recv_fds(control, 1, 2)
             if not request:
-                os._exit(0)  # it has nothing to save, and unloading PyTorch takes time
+                os._exit(0)  # It has nothing to save, and unloading PyTorch takes time.
             if request == IMPORT_JAX:
-                with contextlib.suppress(Exception):  # a process that needs it will say what is wrong
+                with contextlib.suppress(Exception):  # A process that needs it will say what is wrong.
                     _preload(["jax"])
                 continue
             status, link = descriptors
@@ -97,7 +97,7 @@ def _work(link: socket.socket) -> NoReturn:
         function, arguments = _receive_work(link)
         function(link, *arguments)
         status = 0
-    except (EOFError, ConnectionError):  # the client is gone
+    except (EOFError, ConnectionError):  # The client is gone.
         pass
     except BaseException:
         traceback.print_exc()
@@ -110,7 +110,7 @@ def _receive_work(link: socket.socket) -> tuple[Callable[..., None], tuple[Any, 
     with Connection(os.dup(link.fileno())) as connection:
         folder, sys.path[:], sys.argv[:], environment, count, work = connection.recv()
         descriptors = [number for _ in range(count) for number in socket.recv_fds(link, 1, 1)[1]]
-        connection.send_bytes(b"")  # the client may close its copies now
+        connection.send_bytes(b"")  # The client may close its copies now.
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     os.chdir(folder)

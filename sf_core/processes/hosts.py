@@ -35,15 +35,15 @@ from sf_core.stopping import SecondInterrupt
 log = logging.getLogger(__name__)
 
 
-CLOSING_SECONDS = 1.0  # for a process that has reported its failure to close its envs
+CLOSING_SECONDS = 1.0  # A process that has reported its failure gets this long to close its envs.
 STACK_SECONDS = 0.3
-MOST_LAST_READS = 100  # what a dead process left unread fits in far fewer
+MOST_LAST_READS = 100  # What a dead process left unread fits in far fewer reads.
 
 POLL_SECONDS = 0.1
-SHORTEST_POLL_SECONDS = 0.02  # each wake-up takes a CPU from a worker, so reports are read several at a time
-LONGEST_POLL_SECONDS = 1.0  # after a longer gap the whole job may have been suspended, which is nobody's silence
+SHORTEST_POLL_SECONDS = 0.02  # Each wake-up takes a CPU from a worker, so reports are read several at a time.
+LONGEST_POLL_SECONDS = 1.0  # After a longer gap the whole job may have been suspended, which is nobody's silence.
 
-Reports = Iterator[tuple[ProcessId, Report]]  # with the sender of each
+Reports = Iterator[tuple[ProcessId, Report]]  # Each report comes with its sender.
 
 
 class ChildHandle:
@@ -51,15 +51,19 @@ class ChildHandle:
 
     def __init__(self, event_loop: EventLoop, endpoint: Endpoint) -> None:
         self.gone = False
-        self._event_loop, self._silent_for = event_loop, 0.0
-        self._failed = self._finished = False
-        event_loop.busy_env[0] = NO_ENV  # here, since the process may die before it could do so itself
+        self._event_loop = event_loop
+        self._silent_for = 0.0
+        self._failed = False
+        self._finished = False
+        event_loop.busy_env[0] = NO_ENV  # It is cleared here, since the process may die before it could do so itself.
         # A stack is written a word at a time, which would soon fill a socket and hold up a crashing process.
-        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), os.pipe()
+        (ours, theirs) = socket.socketpair()
+        (self._stacks, their_stacks) = os.pipe()
         self.channel = Channel(ours)
         try:
-            ends = Descriptor(theirs.fileno()), Descriptor(their_stacks)
-            self._process = start_process(event_loop.name, serve, event_loop, endpoint, *ends)
+            self._process = start_process(
+                event_loop.name, serve, event_loop, endpoint, Descriptor(theirs.fileno()), Descriptor(their_stacks)
+            )
         except BaseException:
             self._close_ends()
             raise
@@ -71,7 +75,8 @@ class ChildHandle:
 
     def poll(self, seconds_passed: float, silence_limit: float) -> list[Report]:
         """Return its new reports, with one `Failed` for whatever ends it, be that an error, a death or a silence."""
-        exited = self._process.poll() not in (None, UNKNOWN_STATUS)  # read first: all that it said has arrived
+        # This is read first, so that all that the process said has arrived.
+        exited = self._process.poll() not in (None, UNKNOWN_STATUS)
         self.channel.flush()
         reports = self.channel.receive()
         for _ in range(MOST_LAST_READS if exited else 0):
@@ -103,7 +108,7 @@ class ChildHandle:
     def discard(self) -> None:
         """Kill it and all that it started, and release its descriptors."""
         self._process.kill()
-        kill_with_descendants(self._pid)  # simulators outlive the process that started them
+        kill_with_descendants(self._pid)  # Simulators outlive the process that started them.
         self._process.poll(1.0)
         self._process.close()
         self._close_ends()
@@ -173,7 +178,8 @@ class ProcessHost(Host):
                 "This system cannot fork, or pass sockets between processes. Use WSL, or add --serial_mode=True."
             )
         self._event_loops = {event_loop.id: event_loop for event_loop in event_loops}
-        self.processes, self.transport = list(self._event_loops), transport or SocketTransport()
+        self.processes = list(self._event_loops)
+        self.transport = transport or SocketTransport()
         self._silence_limit = silence_limit
         self._children: dict[ProcessId, ChildHandle] = {}
         try:
@@ -187,7 +193,8 @@ class ProcessHost(Host):
     def poll(self) -> Reports:
         time.sleep(max(0.0, self._polled_at + SHORTEST_POLL_SECONDS - time.monotonic()))
         wait([child.channel.fileno() for child in self._children.values()], POLL_SECONDS)
-        before, self._polled_at = self._polled_at, time.monotonic()
+        before = self._polled_at
+        self._polled_at = time.monotonic()
         passed = min(self._polled_at - before, LONGEST_POLL_SECONDS)
         # A learner is read first and heard last, so that the reports of the rollouts that it learned from come before.
         polled = []
@@ -222,7 +229,8 @@ class ProcessHost(Host):
     def close(self) -> None:
         while self._children:
             self._children.popitem()[1].discard()
-        self._event_loops.clear()  # a traceback or a callback may keep this host, which must not keep the shared memory
+        # A traceback or a callback may keep this host, which must not keep the shared memory.
+        self._event_loops.clear()
         self.transport.close()
 
     def _start(self, event_loop: EventLoop) -> None:
@@ -279,7 +287,7 @@ class SerialHost(Host):
             action()
         except SecondInterrupt:
             raise
-        except BaseException as error:  # the user's code may call sys.exit
+        except BaseException as error:  # The user's code may call sys.exit.
             self._reports.append(describe_failure(error))
 
     def _take_reports(self) -> Reports:

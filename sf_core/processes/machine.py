@@ -16,11 +16,13 @@ import psutil
 from sf_core.errors import UsageError
 from sf_core.process_state import shared_between_threads
 
-CLAIM_NAME = "\0sample-forge/cpu"  # in Linux's abstract namespace, so a lock with no file. Nothing listens on it
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+CLAIM_NAME = "\0sample-forge/cpu"  # A name in Linux's abstract namespace is a lock with no file. Nothing listens on it.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3  # Both come from glibc's malloc.h.
 
-BASE_DESCRIPTORS, DESCRIPTORS_PER_PROCESS = 40, 8  # in the runner, which holds the most
-MOST_DESCRIPTORS = 65_536  # some programs loop over every possible one
+BASE_DESCRIPTORS = 40
+DESCRIPTORS_PER_PROCESS = 8  # Both count the runner's, since it holds the most.
+MOST_DESCRIPTORS = 65_536  # Some programs loop over every possible descriptor.
 
 LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -30,7 +32,7 @@ class Cpus:
     """The ids of the CPUs that a process may run on, and how many of them it can keep busy."""
 
     allowed: tuple[int, ...]
-    usable: int  # fewer than are allowed under a container's quota
+    usable: int  # A container's quota makes this fewer than are allowed.
 
     @classmethod
     def detect(cls) -> "Cpus":
@@ -60,7 +62,7 @@ def control_groups(membership: Path) -> set[Path]:
     groups = [Path()]
     with contextlib.suppress(OSError):
         groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()]
-    return {ancestor for own in groups for ancestor in (own, *own.parents)}
+    return {ancestor for group in groups for ancestor in (group, *group.parents)}
 
 
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
@@ -70,7 +72,7 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
         version_2 = [root / group / "cpu.max"]
         version_1 = [root / "cpu" / group / "cpu.cfs_quota_us", root / "cpu" / group / "cpu.cfs_period_us"]
         for files in (version_2, version_1):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            with contextlib.suppress(OSError, ValueError):  # The file may be missing, or say "max".
                 limit, period = map(int, " ".join(file.read_text() for file in files).split())
                 quota = min(quota, limit / period if limit > 0 else math.inf)
     return quota
@@ -119,7 +121,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # This is the most that it accepts.
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
@@ -130,11 +132,11 @@ def allow_most_descriptors() -> float:
     except ImportError:
         return math.inf
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
+    limit = MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MOST_DESCRIPTORS)
     if soft == resource.RLIM_INFINITY:
         return math.inf
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -148,13 +150,14 @@ def restoring_descriptor_limit() -> Iterator[None]:
     else:
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         yield
-        with contextlib.suppress(ValueError):  # the caller has lowered the hard limit meanwhile
+        with contextlib.suppress(ValueError):  # The caller has lowered the hard limit meanwhile.
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def require_descriptors(processes: int) -> None:
     """Raise the limit on open files, and raise UsageError if it is still too low for this many processes."""
-    needed, allowed = BASE_DESCRIPTORS + DESCRIPTORS_PER_PROCESS * processes, allow_most_descriptors()
+    needed = BASE_DESCRIPTORS + DESCRIPTORS_PER_PROCESS * processes
+    allowed = allow_most_descriptors()
     if needed > allowed:
         raise UsageError(
             f"This run needs at least {needed} open files, and the hard limit is {allowed}. "
@@ -199,9 +202,9 @@ class Rank:
 
     index: int = 0
     size: int = 1
-    local_index: int = 0  # among the ranks of this host
-    local_size: int = 1  # too low where the launcher does not say
-    address: tuple[str, int] = ("", 0)  # of the store where ranks meet
+    local_index: int = 0  # This counts among the ranks of this host.
+    local_size: int = 1  # It is too low where the launcher does not say.
+    address: tuple[str, int] = ("", 0)  # The ranks meet at the store with this address.
     hosts_store: bool = False
     may_restart: bool = False
 
@@ -215,7 +218,9 @@ class Rank:
         """Read the rank from torchrun's environment variables, if they are set."""
         if not all(name in os.environ for name in LAUNCH_VARIABLES):
             return cls()
-        index, size, local_index = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")
+        index = _number("RANK")
+        size = _number("WORLD_SIZE")
+        local_index = _number("LOCAL_RANK")
         local_size = _number("LOCAL_WORLD_SIZE", 1)
         if not 0 <= index < size:
             raise UsageError(f"RANK is {index} and WORLD_SIZE is {size}. Unset them, or start this with torchrun.")

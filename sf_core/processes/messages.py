@@ -18,7 +18,7 @@ class Role(enum.StrEnum):
     INFERENCE = "inference worker"
     EVALUATOR = "evaluator"
     ENV_PROBE = "env probe"
-    TRAINER = "trainer"  # every worker, in serial mode
+    TRAINER = "trainer"  # In serial mode, this is every worker.
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ Reporter = Callable[[Report], None]
 class Heartbeat(Report):
     """The process is alive."""
 
-    starting: str | None = None  # how far start-up has come; None once it is over
-    seconds: dict[str, float] = field(default_factory=dict)  # where the process's time has gone
+    starting: str | None = None  # It says how far start-up has come, and is None once that is over.
+    seconds: dict[str, float] = field(default_factory=dict)  # It says where the process's time has gone.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Connected(Report):
 class Finished(Report):
     """The process has stopped in good order."""
 
-    seconds: dict[str, float]  # where its time went
+    seconds: dict[str, float]  # It says where the process's time went.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Failed(Report):
     - rank_lost: another rank is gone, which is to be expected while all are stopping.
     """
 
-    cause: str  # follows "The NAME "
+    cause: str  # It follows "The NAME ".
     kind: Literal["recovered", "crash", "signal", "error", "usage", "final", "rank_lost"] = "crash"
     exception: SentException = field(default=SentException(None), compare=False)
 

@@ -20,9 +20,9 @@ from sf_core.errors import RunError
 from sf_core.processes.sockets import Channel, Endpoint, Receiver, Transport
 from sf_core.sampling.shared_arrays import SharedArrays
 
-SIGNAL_BYTES = 128  # one takes under 100
-QUEUE_STATE_BYTES = 4096  # for a queue's lock, conditions and counters, which take a few hundred
-BLOCKED_SECONDS = 0.25  # no queue call is asked to wait this long
+SIGNAL_BYTES = 128  # A signal takes under 100 bytes.
+QUEUE_STATE_BYTES = 4096  # A queue's lock, conditions and counters take a few hundred bytes.
+BLOCKED_SECONDS = 0.25  # No queue call is asked to wait this long.
 
 
 class SignalSlotTransport(Transport):
@@ -40,7 +40,7 @@ class SignalSlotTransport(Transport):
         return SignalSlotEndpoint(name, {each: self._queues[each] for each in (name, *peers)})
 
     def connect(self, one: str, to_one: Channel, other: str, to_other: Channel) -> None:
-        pass  # each has had the other's queue from its start
+        pass  # Each process has had the other's queue from its start.
 
     def close(self) -> None:
         self._queues.clear()
@@ -50,16 +50,19 @@ class SignalSlotEndpoint(Endpoint):
     """Emits signals into its peers' queues, and reads its own. `queues` has all of them, by name."""
 
     def __init__(self, name: str, queues: Mapping[str, "SharedQueue"]) -> None:
-        self._name, self._queues = name, queues
+        self._name = name
+        self._queues = queues
 
     def open(self, receiver: Receiver, runner: Channel, while_blocked: Callable[[], None]) -> None:
         # signal-slot-mp connects objects within one process, so each process has a stand-in for each of its peers.
         objects = {name: _ProcessObject(name, queue) for name, queue in self._queues.items()}
-        self._receiver, self._own = receiver, objects.pop(self._name)
+        self._receiver = receiver
+        self._own = objects.pop(self._name)
         for name, peer in objects.items():
-            self._own.connect(name, peer.on_signal)  # a signal is named after its receiver
+            self._own.connect(name, peer.on_signal)  # A signal is named after its receiver.
             peer.connect(self._name, self._own.on_signal)
-        self._call_began, self._lock = math.inf, threading.Lock()
+        self._call_began = math.inf
+        self._lock = threading.Lock()
         threading.Thread(target=self._watch, args=(while_blocked,), daemon=True).start()
 
     def send(self, peer: str, address: int, arguments: tuple[int, ...]) -> None:
@@ -67,10 +70,11 @@ class SignalSlotEndpoint(Endpoint):
 
     def poll(self, seconds: float) -> None:
         loop = self._own.event_loop
-        loop.default_timer.set_interval(seconds)  # the loop waits for signals until its next timer is due
+        loop.default_timer.set_interval(seconds)  # The loop waits for signals until its next timer is due.
         loop.default_timer.start()
         self._use_queue(loop.process_events)
-        signals, self._own.received = self._own.received, []
+        signals = self._own.received
+        self._own.received = []
         for address, arguments in signals:
             self._receiver.on_signal(address, arguments)
         self._receiver.read_commands()
@@ -80,7 +84,7 @@ class SignalSlotEndpoint(Endpoint):
         try:
             call(*arguments)
         finally:
-            with self._lock:  # so that this thread never runs beside `while_blocked`
+            with self._lock:  # The lock keeps this thread from running beside `while_blocked`.
                 self._call_began = math.inf
 
     def _watch(self, while_blocked: Callable[[], None]) -> None:
@@ -95,7 +99,8 @@ class _ProcessObject(signal_slot.EventLoopObject):
     """A process as signal-slot-mp sees it: one object, on an event loop that reads the process's queue."""
 
     def __init__(self, name: str, queue: "SharedQueue") -> None:
-        loop = signal_slot.EventLoop(f"{name}'s loop", serial_mode=True)  # so that it makes no shared queue itself
+        # In serial mode it makes no shared queue itself.
+        loop = signal_slot.EventLoop(f"{name}'s loop", serial_mode=True)
         loop.signal_queue = queue
         super().__init__(loop, name)
         self.received: list[tuple[int, tuple[int, ...]]] = []
@@ -130,5 +135,5 @@ class SharedQueue(faster_fifo.Queue):
     def put_many(self, messages: Sequence[object], *arguments: Any, **options: Any) -> None:
         try:
             super().put_many(messages, *arguments, **options)
-        except Full as error:  # signal-slot-mp would drop the signal, and the run would hang
+        except Full as error:  # The library would drop the signal, and the run would hang.
             raise RunError("A queue of signals is full. Use --transport=sockets.") from error

@@ -19,21 +19,22 @@ from typing import Any, Protocol
 
 from sf_core.processes.messages import Connect
 
-KEEPS_ATTACHMENTS = sys.platform == "darwin"  # where one that its sender closes too soon is lost
+KEEPS_ATTACHMENTS = sys.platform == "darwin"  # There, an attachment is lost if its sender closes it too soon.
 _LENGTH = struct.Struct("I")
 _READ_BYTES = 1 << 16
-_DESCRIPTOR_BYTES = 128  # room for the few that one read can bring
+_DESCRIPTOR_BYTES = 128  # This is room for the few descriptors that one read can bring.
 
 
 class Channel:
     """One end of such a socket. Receiving never waits, and sending waits for room only if `blocking`."""
 
     def __init__(self, end: socket.socket, blocking: bool = False) -> None:
-        end.setblocking(False)  # macOS ignores MSG_DONTWAIT when it sends
+        end.setblocking(False)  # On macOS, a send ignores MSG_DONTWAIT.
         end.set_inheritable(False)
-        self.ended = False  # whether the other process has gone, and all that it sent has been read
-        self.attachments: deque[socket.socket] = deque()  # in the order of their messages
-        self._socket, self._blocking = end, blocking
+        self.ended = False  # It is true once the other process has gone, and all that it sent has been read.
+        self.attachments: deque[socket.socket] = deque()  # These are in the order of their messages.
+        self._socket = end
+        self._blocking = blocking
         self._received = bytearray()
         self._on_their_way: deque[socket.socket] = deque()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
@@ -89,13 +90,15 @@ class Channel:
         except BlockingIOError:
             return []
         except ConnectionError:
-            data, rights = b"", []
+            data = b""
+            rights = []
         self.ended = not data
         self._received += data
         for *_, descriptors in rights:
             self.attachments += (socket.socket(fileno=number) for number in array.array("i", descriptors))
 
-        messages, start = [], 0
+        messages = []
+        start = 0
         while (body := start + _LENGTH.size) <= len(self._received):
             end = body + _LENGTH.unpack_from(self._received, start)[0]
             if end > len(self._received):
@@ -151,7 +154,7 @@ class Endpoint:
 class Transport(ABC):
     """The runner's end of a transport. It makes each process's endpoint, and connects them. Peers go by name."""
 
-    can_reconnect: bool  # whether one process can be replaced while its peers go on
+    can_reconnect: bool  # If so, one process can be replaced while its peers go on.
 
     @abstractmethod
     def endpoint(self, name: str, peers: Collection[str]) -> Endpoint:
@@ -180,21 +183,22 @@ class SocketTransport(Transport):
         to_other.send(Connect(one), others_end)
 
     def close(self) -> None:
-        pass  # the runner keeps no end of its processes' sockets
+        pass  # The runner keeps no end of its processes' sockets.
 
 
 class SocketEndpoint(Endpoint):
     """Waits on the sockets to all its peers and to the runner at once."""
 
     def open(self, receiver: Receiver, runner: Channel, while_blocked: Callable[[], None]) -> None:
-        self._receiver, self._runner = receiver, runner
+        self._receiver = receiver
+        self._runner = runner
         self._channels: dict[str, Channel] = {}
-        self._congested: set[Channel] = set()  # those that may hold signals for which there was no room
+        self._congested: set[Channel] = set()  # These channels may hold signals for which there was no room.
         self._selector = selectors.DefaultSelector()
         self._selector.register(runner, selectors.EVENT_READ, runner)
 
     def send(self, peer: str, address: int, arguments: tuple[int, ...]) -> None:
-        if channel := self._channels.get(peer):  # otherwise the sender repeats it once they are connected
+        if channel := self._channels.get(peer):  # Otherwise the sender repeats it once they are connected.
             channel.send((address, arguments))
             self._congested.add(channel)
 
@@ -219,7 +223,8 @@ class SocketEndpoint(Endpoint):
             if not old.ended:
                 self._selector.unregister(old)
             old.close()
-        channel = self._channels[peer] = Channel(self._runner.attachments.popleft())
+        channel = Channel(self._runner.attachments.popleft())
+        self._channels[peer] = channel
         self._selector.register(channel, selectors.EVENT_READ, channel)
 
     def close(self) -> None:

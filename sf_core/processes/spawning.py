@@ -29,7 +29,7 @@ from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import STOP_SIGNALS, blocking
 
 HAS_FORK_SERVER = hasattr(os, "fork") and hasattr(socket, "SCM_RIGHTS")
-UNKNOWN_STATUS = 255  # what every child seems to have exited with, once the fork server is gone
+UNKNOWN_STATUS = 255  # Every child seems to have exited with this, once the fork server is gone.
 # A heap in huge pages spares address translations, which cost most in virtual machines. glibc reads this at launch.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _PROGRAM = """
@@ -44,7 +44,8 @@ class Process:
     """A handle on a child of the fork server. When `link` closes, the child knows that this process is gone."""
 
     def __init__(self, link: socket.socket, status: int) -> None:
-        self.link, self._status = link, status
+        self.link = link
+        self._status = status
         self._exit_status: int | None = None
         self.pid = self._read_number() or 0
 
@@ -92,11 +93,12 @@ class _ForkServer:
             self._control.send(IMPORT_JAX)
 
     def _ask_for_a_process(self) -> Process | None:
-        self._program.send_signal(signal.SIGCONT)  # a stopped one would never answer
-        (link, their_link), (status, their_status) = _socket_pair(), os.pipe()
+        self._program.send_signal(signal.SIGCONT)  # A stopped server would never answer.
+        (link, their_link) = _socket_pair()
+        (status, their_status) = os.pipe()
         with their_link, os.fdopen(their_status, "wb"), contextlib.suppress(ConnectionError):
             socket.send_fds(self._control, [b"?"], [their_status, their_link.fileno()])
-            self._control.recv(1)  # macOS loses a descriptor that its sender closes before it is received
+            self._control.recv(1)  # On macOS, a descriptor is lost if its sender closes it before it is received.
         if (process := Process(link, status)).pid:
             return process
         process.close()
@@ -193,14 +195,14 @@ def _folder_for_children() -> Path:
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for end in pair:
-        end.setblocking(True)  # whatever default time-out the caller has set
+        end.setblocking(True)  # The caller may have set a default time-out.
     return pair
 
 
 def _launch(end: socket.socket) -> "subprocess.Popen[bytes]":
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = [sys.executable, *options, "-c", _PROGRAM, str(end.fileno()), *map(str, sys.path)]
-    with blocking(*STOP_SIGNALS):  # it reports the children's exits, so it must outlive a signal to our whole group
+    with blocking(*STOP_SIGNALS):  # It reports the children's exits, so it must outlive a signal to our whole group.
         return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,

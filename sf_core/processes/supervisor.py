@@ -13,7 +13,7 @@ from sf_core.stopping import SecondInterrupt, StopSignals
 log = logging.getLogger(__name__)
 
 
-WORKER_STOP_SECONDS = 4.0  # the learner is waited for as long as its heartbeat goes on
+WORKER_STOP_SECONDS = 4.0  # The learner is waited for as long as its heartbeat goes on.
 
 
 class TooManyFaults(RunError):
@@ -28,7 +28,9 @@ class Restarts:
     """Counts faults, and allows `most` of them within any `window` seconds."""
 
     def __init__(self, most: int, window: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._most, self._window, self._clock = most, window, clock
+        self._most = most
+        self._window = window
+        self._clock = clock
         self._recent: deque[tuple[float, str]] = deque()
 
     def spend(self, fault: str) -> None:
@@ -82,7 +84,7 @@ def supervise(
                     handle(process, report)
             except SecondInterrupt:
                 raise
-            except BaseException as error:  # a callback's, perhaps while the others are stopping
+            except BaseException as error:  # It may be a callback's, raised while the others are stopping.
                 errors.append(_own(error))
 
     def note_failure(process: ProcessId, failure: Failed) -> None:
@@ -94,7 +96,7 @@ def supervise(
                 errors.append(_caused(RunError(str(end)), failure.exception.received()))
         elif _ends_the_run(process, failure, restarting=any(isinstance(each, RestartRun) for each in errors)):
             errors.append(_as_error(process, failure))
-        else:  # nothing is lost, and a signal to the whole job kills simulators too
+        else:  # Nothing is lost, and a signal to the whole job kills simulators too.
             quiet = errors or signals.received or failure.kind == "signal"
             log.log(logging.DEBUG if quiet else logging.WARNING, "While stopping, the %s %s", process, failure.cause)
 
@@ -106,7 +108,7 @@ def supervise(
                     break
             if signals.received is not None:
                 log.info("Stopping on %s. Ctrl-C now exits without saving.", signals.received.name)
-        except Exception as error:  # the learner can still save
+        except Exception as error:  # The learner can still save.
             errors.append(_own(error))
         stop_began = time.monotonic()
         deadline = stop_began + WORKER_STOP_SECONDS
@@ -138,6 +140,6 @@ def _caused(error: RunError, cause: BaseException | None) -> RunError:
 
 def _own(error: BaseException) -> BaseException:
     """Return what to raise for an exception in the runner's own process."""
-    if isinstance(error, RestartRun) or not isinstance(error, Exception):  # such as a callback's sys.exit
+    if isinstance(error, RestartRun) or not isinstance(error, Exception):  # A callback may call sys.exit, for example.
         return error
     return _as_error("runner", describe_failure(error), error)

@@ -18,7 +18,8 @@ class Critics(nn.Module):
 
     def __init__(self, in_size: int, sizes: Sequence[int]) -> None:
         super().__init__()
-        self.in_size, self.networks = in_size, nn.ModuleList()
+        self.in_size = in_size
+        self.networks = nn.ModuleList()
         for _ in range(2):
             layers = nn.Sequential()
             for inputs, outputs in itertools.pairwise((in_size, *sizes)):

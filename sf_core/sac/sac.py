@@ -320,12 +320,14 @@ class SAC(Algorithm):
         values = values.detach() * reward_unit
         normalizer.update(values[:, None])
         self.optimizer.step((estimates - normalizer(values)).square().mean(), held=self._policy_parameters)
-        entropy, temperature = -log_probs.detach().mean(), self.log_temperature.detach().exp()
+        entropy = -log_probs.detach().mean()
+        temperature = self.log_temperature.detach().exp()
         return {"value": values.mean(), "entropy": entropy, "temperature": temperature}
 
     def _criticise_policy(self, critics: Critics, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Sample the policy. Returns the lower Q values, the log-probabilities and the value head's outputs."""
-        inputs, starts = self._inputs(obs), torch.zeros(1, len(obs), dtype=torch.bool, device=self._device)
+        inputs = self._inputs(obs)
+        starts = torch.zeros(1, len(obs), dtype=torch.bool, device=self._device)
         output = self.model.network(inputs, obs.new_zeros(len(obs), 0), starts)
         actions, log_probs = self.model.distribution(output.parameters[0], {}).squashed_sample(noise)
         return critics(_flat(inputs), actions).amin(0), log_probs, output.values[0]

@@ -41,9 +41,14 @@ class Actor:
         compiler: Compiler = EAGER,
     ) -> None:
         self.model = model.to(device).for_acting()
-        self.version = -1  # of the model's weights: how many optimiser steps produced them
-        self._buffers, self._device, self._player, self._kind, self._compiler = buffers, device, player, kind, compiler
-        self._arrays_of, self._staging_of = functools.cache(self._list_arrays), functools.cache(self._make_staging)
+        self.version = -1  # This counts the optimiser steps that produced the model's weights.
+        self._buffers = buffers
+        self._device = device
+        self._player = player
+        self._kind = kind
+        self._compiler = compiler
+        self._arrays_of = functools.cache(self._list_arrays)
+        self._staging_of = functools.cache(self._make_staging)
         self._pass_of = functools.cache(self._make_pass)
         self._takes_one_group = device.type == "cpu" and not compiler.is_eager
         if self._takes_one_group:
@@ -51,15 +56,20 @@ class Actor:
 
     def act(self, positions: Sequence[Position]) -> None:
         """Choose this player's actions at each position, and store them with the values and next RNN states."""
-        buffers, waiting, end = self._buffers, [], 0
+        buffers = self._buffers
+        waiting = []
+        end = 0
         if self._takes_one_group and len(positions) > 1:
             for position in positions:
                 self.act([position])
             return
         for buffer, step in positions:
-            own: Any = buffers.decisions_of(self._player, buffer, step) if buffers.mixed else None
-            start, end = end, end + (buffers.width if own is None else int(np.count_nonzero(own)))
-            waiting.append((self._arrays_of(buffer), step if own is None else (step, own), slice(start, end)))
+            decisions: Any = buffers.decisions_of(self._player, buffer, step) if buffers.mixed else None
+            start = end
+            end = end + (buffers.width if decisions is None else int(np.count_nonzero(decisions)))
+            waiting.append(
+                (self._arrays_of(buffer), step if decisions is None else (step, decisions), slice(start, end))
+            )
 
         rows = buffers.width if self._takes_one_group else end if self._compiler.is_eager else _power_of_two(end)
         run, staged_inputs, staged_outputs = self._pass_of(rows)
@@ -81,7 +91,7 @@ class Actor:
 
     def _list_arrays(self, buffer: int) -> tuple[Numbered, Numbered, np.ndarray]:
         """Number the inputs and outputs that are not empty, and add the versions."""
-        inputs, outputs = ([pair for pair in enumerate(own) if pair[1].size] for own in self._all_arrays(buffer))
+        inputs, outputs = ([pair for pair in enumerate(arrays) if pair[1].size] for arrays in self._all_arrays(buffer))
         return inputs, outputs, self._buffers[buffer].policy_versions
 
     def _make_staging(self, rows: int) -> tuple[list[Tensor], Tensor]:
@@ -93,7 +103,8 @@ class Actor:
     def _make_pass(self, rows: int) -> Pass:
         # An eager pass can have any size, so passes of similar sizes share their memory.
         inputs, output = self._staging_of(_power_of_two(rows) if self._compiler.is_eager else rows)
-        inputs, output = [each[:rows] for each in inputs], output[:rows]
+        inputs = [each[:rows] for each in inputs]
+        output = output[:rows]
         on_cpu = self._device.type == "cpu"
         decide = self._decide if on_cpu else self._compiler(self._decide)
 
@@ -102,8 +113,8 @@ class Actor:
             wait_for(self._device)
 
         outputs = output.split([each.shape[2] for each in self._all_arrays(0)[1]], 1)
-        arrays = ([each.numpy() for each in own] for own in (inputs, outputs))
-        return Pass(self._compiler.bind(run) if on_cpu else run, *arrays)  # a CPU has no transfer to leave out
+        arrays = ([each.numpy() for each in tensors] for tensors in (inputs, outputs))
+        return Pass(self._compiler.bind(run) if on_cpu else run, *arrays)  # A CPU has no transfer to leave out.
 
     @torch.no_grad()
     def _decide(self, *inputs: Tensor) -> Tensor:
@@ -111,7 +122,9 @@ class Actor:
         *obs, states, starts, noise = inputs
         by_key = dict(zip(self._buffers.seen_by(self._kind, 0).obs, obs, strict=True))
         actions, parameters, values, states = self.model.act(by_key, states, starts, noise)
-        return torch.cat([actions, parameters, *[values[:, None]] * self._buffers.has_values, states], 1)
+        if self._buffers.has_values:
+            return torch.cat([actions, parameters, values[:, None], states], 1)
+        return torch.cat([actions, parameters, states], 1)
 
 
 def _power_of_two(rows: int) -> int:

@@ -15,13 +15,14 @@ import numpy as np
 from sf_core.envs.infos import Episode
 from sf_core.sampling.rollout_buffers import Trajectories
 
-MOST_HELD = 2000  # episodes. Beyond that, those that hold them back may never end, and are no longer waited for
+# Beyond this many held episodes, those that hold them back may never end, and are no longer waited for.
+MOST_HELD = 2000
 
 
 class EndedEpisode(NamedTuple):
     """An episode that ended in a rollout."""
 
-    age: int  # the steps from its start to the end of that rollout
+    age: int  # This counts the steps from its start to the end of that rollout.
     column: int
     episode: Episode
 
@@ -51,7 +52,8 @@ class EpisodeAges:
         self, rows: Trajectories[np.ndarray], ended: Iterable[tuple[int, int, int, Episode]], players: int
     ) -> list[RolloutEpisodes]:
         """Take the (player, step, column, episode) of each end, and return a report for each of the first `players`."""
-        steps, starts = len(rows.valid), rows.episode_starts
+        steps = len(rows.valid)
+        starts = rows.episode_starts
         acts = starts[:-1] & rows.valid & ~rows.idle[:-1]
         is_followed = np.ones(starts.shape, bool)
         is_followed[:-1] = ~acts | (acts.cumsum().reshape(acts.shape) <= self._most)
@@ -61,7 +63,8 @@ class EpisodeAges:
         marks = np.where(starts, 2 * times + is_followed, 0)
         marks[0] = np.where(starts[0], marks[0], self._carried)
         marks = np.maximum.accumulate(marks)
-        self._carried, self._clock = marks[-1], self._clock + steps
+        self._carried = marks[-1]
+        self._clock = self._clock + steps
 
         oldest_age = self._clock - int(marks[-1].min(initial=2 * self._clock, where=marks[-1] % 2 == 1)) // 2
         reports = [RolloutEpisodes([], oldest_age, []) for _ in range(players)]
@@ -81,11 +84,14 @@ class EpisodeOrder:
     """
 
     def __init__(self, groups: int, buffers_per_group: int, rollout: int) -> None:
-        self._groups, self._buffers_per_group, self._rollout = groups, buffers_per_group, rollout
-        self._reported: dict[int, deque[RolloutEpisodes]] = defaultdict(deque)  # by buffer
-        self._taken: deque[int] = deque()  # buffers whose reports are still on their way
-        self._rollouts, self._serials = 0, itertools.count()
-        self._oldest: dict[int, int] = {}  # by group: when the oldest episode that goes on began
+        self._groups = groups
+        self._buffers_per_group = buffers_per_group
+        self._rollout = rollout
+        self._reported: dict[int, deque[RolloutEpisodes]] = defaultdict(deque)  # The keys are buffers.
+        self._taken: deque[int] = deque()  # The reports of these buffers are still on their way.
+        self._rollouts = 0
+        self._serials = itertools.count()
+        self._oldest: dict[int, int] = {}  # It says, for each group, when the oldest episode that goes on began.
         self._given_up_before = 0
         self._held: list[tuple[int, int, int, int, Episode]] = []
 
@@ -104,8 +110,9 @@ class EpisodeOrder:
         counted: list[Episode] = []
         while self._taken and self._reported[self._taken[0]]:
             buffer = self._taken.popleft()
-            report, group = self._reported[buffer].popleft(), buffer // self._buffers_per_group
-            now = (self._rollouts // self._groups + 1) * self._rollout  # the steps of an average group
+            report = self._reported[buffer].popleft()
+            group = buffer // self._buffers_per_group
+            now = (self._rollouts // self._groups + 1) * self._rollout  # An average group has taken this many steps.
             self._rollouts += 1
             self._oldest[group] = now - report.oldest_age
             for age, column, episode in report.ended:

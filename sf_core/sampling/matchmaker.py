@@ -24,11 +24,11 @@ class PolicyMapping:
     A player is a live policy or a past version of one. The policies come first, then each policy's opponent pool.
     """
 
-    candidates: tuple[tuple[int, ...], ...] = ((0,),)  # by agent index: the policies that may play it
-    kinds: tuple[int, ...] = (0,)  # by policy: the kind of agent that it plays
-    mixes: bool = False  # whether policies are drawn anew for each game, rather than fixed
-    pool: int = 0  # the size of each policy's opponent pool
-    past_share: float = 0.0  # the share of games played against past versions
+    candidates: tuple[tuple[int, ...], ...] = ((0,),)  # Each agent index has the policies that may play it.
+    kinds: tuple[int, ...] = (0,)  # Each policy has the kind of agent that it plays.
+    mixes: bool = False  # If so, policies are drawn anew for each game.
+    pool: int = 0  # This is the size of each policy's opponent pool.
+    past_share: float = 0.0  # This share of the games is played against past versions.
 
     @property
     def policies(self) -> int:
@@ -50,13 +50,16 @@ class PolicyMapping:
     def rivals(self, policy: int) -> list[int]:
         """Return the policies that play the same agents as `policy`, itself included."""
         return [
-            each for each in range(self.policies) if all((each in own) == (policy in own) for own in self.candidates)
+            each
+            for each in range(self.policies)
+            if all((each in choices) == (policy in choices) for choices in self.candidates)
         ]
 
 
 def make_policy_mapping(config: PoliciesConfig, spec: EnvSpec) -> PolicyMapping:
     """Build the mapping from the flags, and check that it fits the env's agents."""
-    agent_kinds, count = spec.agent_kinds, config.num_policies
+    agent_kinds = spec.agent_kinds
+    count = config.num_policies
     if config.policy_mapping:
         candidates = _mapped(config.policy_mapping, [agent.name for agent in spec.agents])
         needed = 1 + max(map(max, candidates))
@@ -74,7 +77,9 @@ def make_policy_mapping(config: PoliciesConfig, spec: EnvSpec) -> PolicyMapping:
 
     kinds: list[int] = []
     for policy in range(count):
-        played = {agent_kinds[agent_index]: agent_index for agent_index, own in enumerate(candidates) if policy in own}
+        played = {
+            agent_kinds[agent_index]: agent_index for agent_index, choices in enumerate(candidates) if policy in choices
+        }
         if not played:
             raise UsageError(f"--policy_mapping gives policy {policy} no agent. Give it one, or lower --num_policies.")
         if len(played) > 1:
@@ -100,7 +105,7 @@ def _mapped(mapping: dict[str, Any], agents: list[str]) -> list[tuple[int, ...]]
         named = [pattern] if pattern in agents else fnmatch.filter(agents, pattern)
         if not named:
             raise UsageError(f"--policy_mapping's {pattern!r} names no agent. Choose from: {' '.join(agents)}.")
-        found = dict.fromkeys(named, tuple(sorted(set(policies)))) | found  # the first that matches wins
+        found = dict.fromkeys(named, tuple(sorted(set(policies)))) | found  # The first that matches wins.
     if missing := [agent for agent in agents if agent not in found]:
         raise UsageError(f"--policy_mapping leaves out {' '.join(missing)}. Give each a policy, or end with '*=0'.")
     return [found[agent] for agent in agents]
@@ -110,7 +115,7 @@ class Scoreboard:
     """Holds each agent's finished episodes until its game ends."""
 
     def __init__(self) -> None:
-        self._episodes: dict[int, list[Episode]] = defaultdict(list)  # by batch index
+        self._episodes: dict[int, list[Episode]] = defaultdict(list)  # The keys are batch indices.
 
     def note(self, finished: FinishedEpisodes) -> None:
         """Store the episodes that ended in a step."""
@@ -129,7 +134,7 @@ class PlayerResult(NamedTuple):
     """One player's score in a finished game."""
 
     policy: int
-    frozen_at: int | None  # the env steps at which a past version was saved; None for the live policy
+    frozen_at: int | None  # A past version was saved at this frame. It is None for the live policy.
     objective: float
 
 
@@ -148,14 +153,18 @@ class Matchmaker:
         seed: int = 0,
         pool_of: Callable[[int], Sequence[int]] = lambda policy: (),
     ) -> None:
-        self.players = [0] * envs.width  # by batch index
-        self.results: list[list[PlayerResult]] = []  # of games between different players, until they are taken
-        self._envs, self._mapping, self._pool_of = envs, mapping, pool_of
+        self.players = [0] * envs.width  # Each batch index has a player.
+        # The results of games between different players wait here until they are taken.
+        self.results: list[list[PlayerResult]] = []
+        self._envs = envs
+        self._mapping = mapping
+        self._pool_of = pool_of
         self._num_agents = len(mapping.candidates)
         self._first_game = group * envs.width // self._num_agents
-        self._random, self._scoreboard = random.Random(seed), Scoreboard()
-        self._frozen_at: dict[int, int] = {}  # by batch index, for agents played by a past version
-        self._shaping: dict[int, Any] = {}  # by policy
+        self._random = random.Random(seed)
+        self._scoreboard = Scoreboard()
+        self._frozen_at: dict[int, int] = {}  # The keys are the batch indices of agents that a past version plays.
+        self._shaping: dict[int, Any] = {}  # The keys are policies.
         self._opponent_draw = 0.0
         for first in range(0, envs.width, self._num_agents):
             self._assign_players(first)
@@ -193,11 +202,15 @@ class Matchmaker:
         return bool(ended)
 
     def _assign_players(self, first: int) -> None:
-        mapping, draw, game = self._mapping, self._random, self._first_game + first // self._num_agents
-        assigned = [draw.choice(own) if mapping.mixes else own[game % len(own)] for own in mapping.candidates]
+        mapping = self._mapping
+        draw = self._random
+        game = self._first_game + first // self._num_agents
+        assigned = [
+            draw.choice(choices) if mapping.mixes else choices[game % len(choices)] for choices in mapping.candidates
+        ]
         frozen: list[int] = []
         if mapping.pool and draw.random() < mapping.past_share:
-            learning = draw.randrange(self._num_agents)  # with its team, if there are teams
+            learning = draw.randrange(self._num_agents)  # This agent's team learns too, if there are teams.
             team = [agent_index for agent_index, policy in enumerate(assigned) if policy == assigned[learning]]
             frozen = [
                 agent_index
@@ -220,13 +233,15 @@ class Matchmaker:
             policy, pool_index = self._mapping.origin(player)
             frozen_at = self._frozen_at.get(self.players.index(player, agents.start))
             if pool_index is not None and self._pool_of(policy)[pool_index] != frozen_at:
-                return  # a newer version replaced it during the game
+                return  # A newer version replaced it during the game.
             results.append(PlayerResult(policy, frozen_at, objective_of(episode)))
         if len(results) > 1:
             self.results.append(results)
 
     def _apply_shaping(self, indices: Sequence[int]) -> None:
-        for index in indices if self._shaping else ():
+        if not self._shaping:
+            return
+        for index in indices:
             policy, _ = self._mapping.origin(self.players[index])
             if (scheme := self._shaping.get(policy, self._envs.spec.reward_shaping)) is not None:
                 self._envs.shape_rewards(index, scheme)

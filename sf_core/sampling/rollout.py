@@ -32,7 +32,8 @@ class ActionNoise:
     """
 
     def __init__(self, spec: EnvSpec, config: NoiseConfig, seed: int) -> None:
-        self._config, self._generator = config, torch.Generator().manual_seed(seed)
+        self._config = config
+        self._generator = torch.Generator().manual_seed(seed)
         self._reals, self._options = noise_sizes(spec)
         self.is_correlated = bool(self._reals and config.noise_correlation)
 
@@ -72,9 +73,11 @@ class RolloutGroup:
         matchmaker: Matchmaker | None = None,
         noise: ActionNoise | None = None,
     ) -> None:
-        self.envs, self.matchmaker = envs, matchmaker or Matchmaker(envs)
+        self.envs = envs
+        self.matchmaker = matchmaker or Matchmaker(envs)
         self.position: Position | None = None  # None while it waits for a free buffer
-        self._buffers, self._noise = buffers, noise or ActionNoise(envs.spec, NoiseConfig(), 0)
+        self._buffers = buffers
+        self._noise = noise or ActionNoise(envs.spec, NoiseConfig(), 0)
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
         self._carried_obs = envs.first.obs
@@ -99,7 +102,8 @@ class RolloutGroup:
             array[0] = self._carried_obs[key]
         trajectories.states[0] = self._carried_state
         trajectories.episode_starts[0] = self._carried_starts
-        trajectories.idle[0], trajectories.policy_ids[:] = self._carried_idle, self.matchmaker.players
+        trajectories.idle[0] = self._carried_idle
+        trajectories.policy_ids[:] = self.matchmaker.players
         self._noise.draw(self._buffers.noise(self.position.buffer))
         self.matchmaker.change_opponent()
         return True
@@ -111,9 +115,10 @@ class RolloutGroup:
         trajectories = self._buffers[buffer]
         out = self._outputs_at(buffer, step)
         finished = self.envs.step(trajectories.actions[step], out)
-        starts, players = trajectories.episode_starts[step + 1], self.matchmaker.players
+        starts = trajectories.episode_starts[step + 1]
+        players = self.matchmaker.players
         np.logical_or(out.terminated, out.truncated, starts)
-        if self.envs.spec.agents:  # an idle agent keeps its RNN state until its next turn
+        if self.envs.spec.agents:  # An idle agent keeps its RNN state until its next turn.
             idle = trajectories.idle[step]
             starts |= trajectories.episode_starts[step] & idle
             trajectories.states[step + 1, idle] = trajectories.states[step, idle]
@@ -131,16 +136,18 @@ class RolloutGroup:
             self.position = None
             self._carried_obs = {key: array.copy() for key, array in out.obs.items()}
             self._carried_state = trajectories.states[-1].copy()
-            self._carried_starts, self._carried_idle = starts.copy(), out.idle.copy()
+            self._carried_starts = starts.copy()
+            self._carried_idle = out.idle.copy()
         return episodes
 
     @staticmethod
     def _discard_episode(trajectories: Trajectories[np.ndarray], step: int, column: int) -> None:
         """Mark as invalid the steps of an agent's current episode that are in this rollout."""
         steps = slice(trajectories.episode_starts[: step + 1, column].nonzero()[0].max(initial=0), step + 1)
-        trajectories.valid[steps, column], trajectories.rewards[steps, column] = False, 0
+        trajectories.valid[steps, column] = False
+        trajectories.rewards[steps, column] = 0
         for array in trajectories.obs.values():
-            if array.dtype.kind == "f":  # the normalisers see every sample, and these may have been diverging
+            if array.dtype.kind == "f":  # The normalisers see every sample, and these may have been diverging.
                 array[steps, column] = array[step + 1, column]
 
     def _make_outputs(self, buffer: int, step: int) -> StepOutputs:

@@ -10,7 +10,7 @@ from sf_core.sampling.shared_arrays import Shapes, SharedArrays
 
 Array = TypeVar("Array")
 
-NOT_YET = -1  # in place of a version that is still being learned
+NOT_YET = -1  # This stands for a version that is still being learned.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Trajectories(Generic[Array]):
     terminated: Array
     truncated: Array
     valid: Array
-    agent_ids: Array  # which of the sampler's agents it is, so that its trajectories can be joined up
+    agent_ids: Array  # These say which of the sampler's agents it is, so that its trajectories can be joined up.
 
     @classmethod
     def from_flat(cls, arrays: dict[str, Any]) -> "Trajectories[Any]":
@@ -48,7 +48,8 @@ class Trajectories(Generic[Array]):
 
 def trajectory_shapes(spec: EnvSpec, state_size: int, rollout: int, count: int) -> Shapes:
     """Return the shape and dtype of each array of `Trajectories.flat`, for T = `rollout` and N = `count`."""
-    inputs, steps = (rollout + 1, count), (rollout, count)
+    inputs = (rollout + 1, count)
+    steps = (rollout, count)
     return {
         **{f"obs/{key}": ((*inputs, *shape), dtype) for key, (shape, dtype) in spec.inputs.items()},
         "states": ((*inputs, state_size), np.float32),
@@ -89,8 +90,13 @@ class RolloutBuffers:
         policies: int = 1,
         has_values: bool = True,
     ) -> None:
-        self.rollout, self.width, self.groups, self.per_group = rollout, width, groups, per_group
-        self.spec, self.state_size, self.policies = spec, state_size, policies
+        self.rollout = rollout
+        self.width = width
+        self.groups = groups
+        self.per_group = per_group
+        self.spec = spec
+        self.state_size = state_size
+        self.policies = policies
         self.has_values = has_values
         self.mixed = are_mixed(policies, bool(spec.agents))
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
@@ -111,12 +117,13 @@ class RolloutBuffers:
         return self._views[buffer]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_views": {}}  # a pickled view would be a private copy
+        return {**vars(self), "_views": {}}  # A pickled view would be a private copy.
 
     def seen_by(self, kind: int, buffer: int) -> Trajectories[np.ndarray]:
         """Return a view of a buffer with only the inputs and action columns of one kind of agent."""
         if (kind, buffer) not in self._views:
-            rows, actions = self[buffer], self.spec.kinds[kind].actions
+            rows = self[buffer]
+            actions = self.spec.kinds[kind].actions
             self._views[kind, buffer] = replace(
                 rows,
                 obs=self.spec.inputs_of(kind, rows.obs),

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-ALIGNMENT = 64  # a cache line
+ALIGNMENT = 64  # This is a cache line.
 MFD_CLOEXEC = 1
 
 Shapes = Mapping[str, tuple[tuple[int, ...], npt.DTypeLike]]
@@ -38,7 +38,8 @@ class SharedArrays(dict[str, np.ndarray]):
     """
 
     def __init__(self, shapes: Shapes, descriptor: int | None = None) -> None:
-        offsets, size = {}, 0
+        offsets = {}
+        size = 0
         for name, (shape, dtype) in shapes.items():
             offsets[name] = size
             size += math.ceil(size_of({name: (shape, dtype)}) / ALIGNMENT) * ALIGNMENT

@@ -82,12 +82,14 @@ def write_config_file(path: Path, flags: Mapping[str, Any], comment: str) -> Non
 
 def location_of(path: Path) -> Flags:
     """Return the flags that name a run's folder, or one checkpoint in a run."""
-    path, checkpoint = Path(os.path.normpath(path.expanduser().absolute())), Flags()
+    path = Path(os.path.normpath(path.expanduser().absolute()))
+    checkpoint = Flags()
     if path.is_file():
         if not (path.suffix == ".pth" and (run := RunFolder.holding(path))):
             raise UsageError(f"{path} is not a checkpoint in a run. Give a run's folder, or a .pth file inside one.")
         policy = re.match(r"checkpoint_p(\d+)/", path.relative_to(run.path).as_posix())
-        path, checkpoint = run.path, {"checkpoint": str(path), "policy_index": int(policy[1]) if policy else 0}
+        checkpoint = {"checkpoint": str(path), "policy_index": int(policy[1]) if policy else 0}
+        path = run.path
     return {"train_dir": str(path.parent), "experiment": path.name, **checkpoint}
 
 
@@ -108,17 +110,17 @@ def _parse(text: str) -> Flags:
     """Parse TOML, and also an env's arguments that it holds as JSON, so that the files of their arrays are found."""
     values = upgraded_flags(parse_toml(text))
     for name in ("env_kwargs", "eval_env_kwargs"):
-        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # the flag reads any other form
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # The flag reads any other form.
             values[name] = dict(json.loads(values[name]).items())
     return values
 
 
-def _read(path: Path, own: dict[str, Flag]) -> Flags:
-    """Check every key and value of a config file, and return those of the command's `own` flags."""
+def _read(path: Path, of_the_command: dict[str, Flag]) -> Flags:
+    """Check every key and value of a config file, and return those of the command's `of_the_command` flags."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Name a TOML file of flags, or give them as --name=value.")
     written = read_settings_file(path, _parse)
-    known = flags_of(*OTHER_SECTIONS, *training_sections(), SourcesConfig) | own
+    known = flags_of(*OTHER_SECTIONS, *training_sections(), SourcesConfig) | of_the_command
     for name, value in written.items():
         if name == "config":
             raise UsageError(f"In {path}, config names another file, which is not supported. Copy its flags in.")
@@ -133,4 +135,4 @@ def _read(path: Path, own: dict[str, Flag]) -> Flags:
         except UsageError as error:
             raise UsageError(f"In {path}, {str(error).removeprefix('--')}") from None
     location = _with_location(written)
-    return {name: value for name, value in location.items() if name in own or name not in known}
+    return {name: value for name, value in location.items() if name in of_the_command or name not in known}

@@ -109,12 +109,14 @@ def choose_experiment(typed: Mapping[str, Any], has_code: bool, identify: Callab
     `identify` returns the command's identity, given a free name. It builds the env, so it is called only if the
     command `has_code`, or a run had.
     """
-    location, run = build_section(LocationConfig, typed), build_section(RunConfig, typed)
+    location = build_section(LocationConfig, typed)
+    run = build_section(RunConfig, typed)
     if "experiment" in typed or not (run.env or run.warm_start):
         return latest_experiment(typed)
-    names = (DEFAULT_EXPERIMENT + f"_{number}" * (number > 1) for number in itertools.count(1))
+    names = (f"{DEFAULT_EXPERIMENT}_{number}" if number > 1 else DEFAULT_EXPERIMENT for number in itertools.count(1))
     free = next(name for name in names if not _is_taken(RunFolder(Path(location.train_dir, name))))
-    resumes, runs = run.restart_behavior == "resume", dict[str, Mapping[str, Any]]()
+    resumes = run.restart_behavior == "resume"
+    runs: dict[str, Mapping[str, Any]] = {}
     for folder in filter(_is_taken, _unnamed_runs(location)):
         # One without a config is still being made, or holds bare weights, which any command may train on.
         if (saved := read_saved(folder)) or (resumes and folder.has_checkpoints):
@@ -175,7 +177,8 @@ def _has_the_flags(typed: Mapping[str, Any], saved: Mapping[str, Any], strict: b
 
     Unless `strict`, a command that raises the run's budget may leave out its seed and its other settings.
     """
-    family, run = family_of(str(saved.get("env"))), build_section(RunConfig, typed)
+    family = family_of(str(saved.get("env")))
+    run = build_section(RunConfig, typed)
     flags = defining_flags(family.options)
     earlier = {name: flag.default for name, flag in flags.items()} | inherited(saved, flags)
     now = {name: flags[name].parse(value) for name, value in typed.items() if name in flags}
@@ -185,7 +188,7 @@ def _has_the_flags(typed: Mapping[str, Any], saved: Mapping[str, Any], strict: b
     now = {name: value for name, value in now.items() if value not in (None, -1) or earlier[name] == value}
     if any(value != earlier[name] for name, value in now.items()) or not is_same_origin(run.warm_start, saved):
         return False
-    if run.warm_start:  # the run also lists the flags of the one that it began from
+    if run.warm_start:  # The run also lists the flags of the one that it began from.
         return True
 
     left_out = flags.keys() & saved.get(TYPED_KEY, {}).keys() - now.keys()
@@ -226,9 +229,13 @@ def check_code(settings: Settings, changed: Collection[str]) -> set[str]:
     """Return which of the user's code a resume changes, and refuse another env or other demonstrations."""
     if not (settings.is_resume and settings.saved):
         return set()
-    run, saved, place = settings.config.run, settings.saved, settings.folder.path
-    parts, earlier = changed_parts(settings.identity, saved), saved_identity(saved)
-    then, now = kind_of_saved_env(saved), kind_of_env(run.env, settings.identity)
+    run = settings.config.run
+    saved = settings.saved
+    place = settings.folder.path
+    parts = changed_parts(settings.identity, saved)
+    earlier = saved_identity(saved)
+    then = kind_of_saved_env(saved)
+    now = kind_of_env(run.env, settings.identity)
     if ("env" in changed or "env" in parts) and then != now and not then.startswith("<"):
         raise UsageError(
             f"{place} holds an agent for {then}, not {now}. {START_AFRESH} "
@@ -272,7 +279,8 @@ def close_stage(settings: Settings, changed: Collection[str], policies: int) -> 
     The best checkpoint moves there. If the env changes, so do the replay buffer and the checkpoints that are kept for
     good, which would otherwise be played in an env that they never met.
     """
-    folder, saved = settings.folder, settings.saved
+    folder = settings.folder
+    saved = settings.saved
     if not (settings.is_resume and saved):
         return
     has_other_env = changes_the_env(settings, changed)
@@ -287,7 +295,8 @@ def close_stage(settings: Settings, changed: Collection[str], policies: int) -> 
     config = {name: value for name, value in saved.items() if name != TRUSTED_KEY}
     stage.write_config(config | {SIGNATURES_KEY: signatures_of(config, saved[TRUSTED_KEY], stage)})
     for policy in range(policies):
-        source, destination = folder.of_policy(policy).checkpoints, stage.of_policy(policy).checkpoints
+        source = folder.of_policy(policy).checkpoints
+        destination = stage.of_policy(policy).checkpoints
         _keep(CheckpointStore(source), destination, has_other_env)
     log.info("A new stage begins. The last one's agent and best checkpoint are kept in %s", stage.path)
 
@@ -299,6 +308,7 @@ def _keep(store: CheckpointStore, destination: Path, has_other_env: bool) -> Non
         shutil.copyfile(file.path, destination / file.path.name)
     for file in (file for file in files if file.is_best):
         file.path.rename(destination / file.path.name)
-    for pattern in OF_THE_ENV if has_other_env else ():
-        for path in store.directory.glob(pattern):
-            path.rename(destination / path.name)
+    if has_other_env:
+        for pattern in OF_THE_ENV:
+            for path in store.directory.glob(pattern):
+                path.rename(destination / path.name)

@@ -13,7 +13,7 @@ from sf_core.settings.trust import WITHHELD, may_hold_a_path, may_name_a_file
 from sf_core.settings.upgrade import CONFIG_VERSION, VERSION_KEY
 
 NOT_FOR_PLAYING = ("eval_env", "eval_env_kwargs")
-OF_GYMNASIUMS_MAKE = ("max_episode_steps",)  # an argument of every registered env
+OF_GYMNASIUMS_MAKE = ("max_episode_steps",)  # Every registered env takes this argument.
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def shared_settings(settings: Settings, also: Collection[str] = ()) -> SharedSet
         elif name in values and not _is_number_or_choice(flag):
             is_default = value == settings.resolved.default(name)
             values[name] = shown(name, value, is_default)
-            if is_default and value and not isinstance(value, int | float):  # the family supplies it again
+            if is_default and value and not isinstance(value, int | float):  # The family supplies it again.
                 del values[name]
 
     wrappers = []

@@ -22,7 +22,7 @@ from sf_core.errors import UsageError
 from sf_core.storage.folder import RunFolder
 
 SIGNATURES_KEY = "signatures"
-WITHHELD = "<withheld>"  # in place of a value that was not published
+WITHHELD = "<withheld>"  # This stands for a value that was not published.
 _PLAIN_TEXT = re.compile(r"[\w -]*")
 
 
@@ -63,7 +63,8 @@ def check_wrappers_were_typed(wrappers: Sequence[str]) -> None:
 
 
 def may_name_a_file(wrapper: NamedWrapper) -> bool:
-    return may_hold_a_path([wrapper.arguments, wrapper.keywords]) or wrapper.name == "RecordVideo"  # takes a folder
+    # RecordVideo takes a folder.
+    return may_hold_a_path([wrapper.arguments, wrapper.keywords]) or wrapper.name == "RecordVideo"
 
 
 def may_hold_a_path(value: Any) -> bool:
@@ -84,7 +85,7 @@ def signatures_of(config: Mapping[str, Any], names: Iterable[str], folder: RunFo
 def signed_names(config: Mapping[str, Any], folder: RunFolder) -> list[str]:
     """List the values of a folder's config that this user has signed there."""
     claimed = config[SIGNATURES_KEY] if isinstance(config.get(SIGNATURES_KEY), dict) else {}
-    return [name for name, own in signatures_of(config, claimed, folder).items() if claimed[name] == own]
+    return [name for name, signature in signatures_of(config, claimed, folder).items() if claimed[name] == signature]
 
 
 def keyed_hash(text: str) -> str:
@@ -101,7 +102,7 @@ def _user_key() -> bytes:
             with tempfile.NamedTemporaryFile(dir=path.parent) as file, contextlib.suppress(FileExistsError):
                 file.write(secrets.token_bytes(32))
                 file.flush()
-                os.link(file.name, path)  # of two first runs, one wins
+                os.link(file.name, path)  # Of two first runs, one wins.
         return path.read_bytes() or secrets.token_bytes(32)
     except (OSError, RuntimeError):
         return secrets.token_bytes(32)

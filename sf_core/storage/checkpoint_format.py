@@ -72,7 +72,8 @@ class CheckpointFormat:
 
     def pack(self, model: ActorCritic, optimizer: Adam, train_step: int, env_steps: int, best: float) -> Checkpoint:
         """Build a checkpoint of plain values and dense CPU tensors, which loads anywhere with `weights_only=True`."""
-        weights, on_disk = {}, self._names_on_disk(model)
+        weights = {}
+        on_disk = self._names_on_disk(model)
         for name, tensor in model.state_dict().items():
             weights[on_disk[name]] = _dense(tensor.permute(2, 0, 1) if _is_image(name, tensor) else tensor)
         optimizer_state = optimizer.state_dict()
@@ -97,15 +98,18 @@ class CheckpointFormat:
     def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
         """Load the checkpoint's weights into `model`, or raise a UsageError that says what does not fit."""
         self._check_same_kind(checkpoint, model)
-        stored, weights, mismatches, names = dict(checkpoint["model"]), {}, [], self._names_on_disk(model)
+        stored = dict(checkpoint["model"])
+        weights = {}
+        mismatches = []
+        names = self._names_on_disk(model)
         for name, ours in model.state_dict().items():
             on_disk = names[name]
-            wanted = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
+            expected = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
             tensor = stored.pop(on_disk, None)
             if tensor is None:
                 mismatches.append(f"{on_disk} is missing")
-            elif tensor.shape != wanted:
-                mismatches.append(f"{on_disk} is {list(tensor.shape)}, not {list(wanted)}")
+            elif tensor.shape != expected:
+                mismatches.append(f"{on_disk} is {list(tensor.shape)}, not {list(expected)}")
             else:
                 weights[name] = tensor.permute(1, 2, 0) if _is_image(name, ours) else tensor
         mismatches += [f"{name} has no place" for name in stored]
@@ -122,10 +126,8 @@ class CheckpointFormat:
 
         The moments are numbered in the order of the stored weights, which a user's module may since have changed.
         """
-        on_disk, numbers = (
-            self._names_on_disk(model),
-            {id(each): index for index, each in enumerate(model.parameters())},
-        )
+        on_disk = self._names_on_disk(model)
+        numbers = {id(each): index for index, each in enumerate(model.parameters())}
         number_of = {on_disk[name]: numbers[id(each)] for name, each in model.named_parameters(remove_duplicate=False)}
         order = list(dict.fromkeys(number_of[name] for name in checkpoint["model"] if name in number_of))
         try:
@@ -143,9 +145,9 @@ class CheckpointFormat:
         check_meanings(trained_on, self.spec)
         stored = checkpoint.get("custom_parts", model.custom_parts)  # Sample Factory's do not say
         if stored != model.custom_parts:
-            wanted = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"
+            parts = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"
             raise UsageError(
-                f"The checkpoint was trained with {wanted}, and code is never stored in a run. "
+                f"The checkpoint was trained with {parts}, and code is never stored in a run. "
                 "Pass the same parts to train, load_policy or main."
             )
 

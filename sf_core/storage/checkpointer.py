@@ -68,13 +68,19 @@ class Checkpointer:
         writes: bool,
         run_id: str,
     ) -> None:
-        self._first_folder, self.format, self.start = folder, format, start
+        self._first_folder = folder
+        self.format = format
+        self.start = start
         self.feature_state = dict(start.feature_state)  # Listeners change it, and every checkpoint stores it.
         self._env_calls = dict(start.env_calls)
-        self._saving, self._writes, self._run_id = saving, writes, run_id
+        self._saving = saving
+        self._writes = writes
+        self._run_id = run_id
         self._stores: dict[Path, CheckpointStore] = {}
         self._best = NO_BEST
-        self._first_step = self._saved_step = self._saved_env_steps = 0
+        self._first_step = 0
+        self._saved_step = 0
+        self._saved_env_steps = 0
 
     @property
     def folder(self) -> RunFolder:
@@ -98,14 +104,17 @@ class Checkpointer:
         elif self.start.warm_start:
             self.format.restore_model(open_checkpoint(self.start.warm_start), algorithm.model)
             self._saved_step = -1
-            self.save_latest(algorithm)  # so that a resume, however soon, does not begin with random weights
+            self.save_latest(algorithm)  # Otherwise a very early resume would begin with random weights.
 
     def resume(self, algorithm: Algorithm, checkpoint: Checkpoint) -> None:
         """Load the weights, the optimiser's state and the counters."""
         self.format.restore_model(checkpoint, algorithm.model)
         self.format.restore_optimizer(checkpoint, algorithm.model, algorithm.optimizer)
-        algorithm.train_step = self._first_step = self._saved_step = checkpoint["train_step"]
-        algorithm.env_steps = self._saved_env_steps = checkpoint["env_steps"]
+        algorithm.train_step = checkpoint["train_step"]
+        algorithm.env_steps = checkpoint["env_steps"]
+        self._first_step = algorithm.train_step
+        self._saved_step = algorithm.train_step
+        self._saved_env_steps = algorithm.env_steps
         try:
             if "algorithm" in checkpoint:
                 algorithm.load_state_dict(checkpoint["algorithm"])
@@ -119,12 +128,14 @@ class Checkpointer:
     def save_latest(self, algorithm: Algorithm) -> None:
         """Save the weights, and then any experience, which is larger and matters less."""
         is_new = algorithm.train_step > self._saved_step or algorithm.env_steps > self._saved_env_steps
-        if self._writes and (is_new or (algorithm.env_steps and not self._store.files())):  # they may have been deleted
+        # The files may have been deleted.
+        if self._writes and (is_new or (algorithm.env_steps and not self._store.files())):
             store = self._store
             path = store.save_latest(self.pack(algorithm), self._saving.keep_checkpoints)
             remove_partial_files(store.directory, ".npy")
             algorithm.save_experience(store.directory)
-            self._saved_step, self._saved_env_steps = algorithm.train_step, algorithm.env_steps
+            self._saved_step = algorithm.train_step
+            self._saved_env_steps = algorithm.env_steps
             log.info("Saved %s", path)
 
     def save_milestone(self, algorithm: Algorithm) -> None:

@@ -80,11 +80,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
         check_size("its tensors take", sum(tensor.nbytes for tensor in tensors), MOST_CHECKPOINT_BYTES)
     except LimitExceeded as limit:
         raise UnreadableCheckpoint(str(limit)) from None
-    except PermissionError as error:  # it may be sound, so an older one must not take its place
+    except PermissionError as error:  # It may be sound, so an older one must not take its place.
         raise UsageError(f"{path} cannot be read: {describe_os_error(error, '')}") from None
     except pickle.UnpicklingError:
         raise UnreadableCheckpoint("it holds objects other than tensors and plain values") from None
-    except Exception as error:  # damage can surface as nearly any error
+    except Exception as error:  # Damage can surface as nearly any error.
         if is_out_of_memory(error):
             raise
         raise UnreadableCheckpoint("it is damaged, or not a PyTorch file") from error
@@ -93,7 +93,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _check_archive(path: Path) -> None:
-    if not path.is_file():  # opening a named pipe would wait for ever
+    if not path.is_file():  # Opening a named pipe would wait for ever.
         raise FileNotFoundError(path)
     check_size("it takes", path.stat().st_size, MOST_CHECKPOINT_BYTES)
     with zipfile.ZipFile(path) as archive:
@@ -153,7 +153,8 @@ class CheckpointStore:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._seen: dict[tuple[Path, int, int], CheckpointFile | str] = {}  # cached: a read checks every byte
+        # The results are cached, because a read checks every byte.
+        self._seen: dict[tuple[Path, int, int], CheckpointFile | str] = {}
 
     def find(self, kind: str) -> CheckpointFile | None:
         """Return the "latest" or "best" checkpoint, or None if there are no files at all."""
@@ -236,7 +237,8 @@ class CheckpointStore:
 
     def _scan(self) -> tuple[list[CheckpointFile], dict[Path, str]]:
         """Return the readable files, oldest first, and the reason why each other file cannot be read."""
-        paths = sorted(self.directory.iterdir()) if self.directory.is_dir() else []  # glob hides a denied permission
+        # A glob would hide a denied permission.
+        paths = sorted(self.directory.iterdir()) if self.directory.is_dir() else []
         found = {path: self._look_at(path) for path in paths if path.suffix == ".pth"}
         self._seen = {key: value for key, value in self._seen.items() if key[0] in found}
         files = [file for file in found.values() if isinstance(file, CheckpointFile)]
@@ -264,7 +266,7 @@ class CheckpointStore:
 def _delete(path: Path) -> None:
     try:
         path.unlink(missing_ok=True)
-    except OSError as error:  # the new checkpoint is safe, which is what matters
+    except OSError as error:  # The new checkpoint is safe, which is what matters.
         log.warning("Cannot delete the older %s: %s. Delete it yourself.", path, error.strerror)
 
 

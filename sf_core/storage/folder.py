@@ -49,7 +49,8 @@ class RunFolder:
     """The paths in a run's folder. `summaries` and `checkpoints` are those of one policy."""
 
     def __init__(self, path: Path, policy: int = 0) -> None:
-        self.path, self.policy = path.expanduser().absolute(), policy
+        self.path = path.expanduser().absolute()
+        self.policy = policy
         if "\0" in str(self.path) or max(map(len, os.fsencode(self.path).split(b"/"))) > LONGEST_NAME:
             raise UsageError(f"{str(path)!r:.100} cannot be a folder. Give each name at most {LONGEST_NAME} bytes.")
         self.log = self.path / "sf_log.txt"
@@ -73,7 +74,8 @@ class RunFolder:
     @property
     def config(self) -> Path:
         """The path of config.json, or of cfg.json in a run from Sample Factory before 2.0.2."""
-        new, old = self.path / "config.json", self.path / "cfg.json"
+        new = self.path / "config.json"
+        old = self.path / "cfg.json"
         return old if old.is_file() and not new.is_file() else new
 
     @property

@@ -20,9 +20,10 @@ _LOGGER = logging.getLogger("sf_core")
 @dataclass(frozen=True)
 class _Destination:
     file: logging.Handler | None = None
-    prefix: str = ""  # with one, only warnings are shown
-    quiet: bool = False  # the same, without a prefix
-    warnings: dict[str, logging.LogRecord] = field(default_factory=dict)  # so far, by their text
+    prefix: str = ""  # With a prefix, only warnings are shown.
+    quiet: bool = False  # This does the same without a prefix.
+    # These are the warnings so far, by their text.
+    warnings: dict[str, logging.LogRecord] = field(default_factory=dict)
 
 
 _destination: ContextVar[_Destination | None] = ContextVar("log_destination", default=None)
@@ -32,10 +33,11 @@ class _Router(logging.Handler):
     """Sends each record to the current thread's destination, dropping repeated warnings."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        destination, text = _destination.get() or _Destination(), record.getMessage()
+        destination = _destination.get() or _Destination()
+        text = record.getMessage()
         is_warning = record.levelno >= logging.WARNING
         if is_warning and destination.warnings.setdefault(text, record) is not record:
-            return  # every worker may log the same warning
+            return  # Every worker may log the same warning.
         if destination.file:
             destination.file.handle(record)
         if is_warning:
@@ -78,7 +80,7 @@ def silenced(quiet: bool = True) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     """Also write the log to `path`, starting with the warnings from before the run had a folder."""
-    if path.is_symlink() or path.is_fifo():  # a run from elsewhere must not make us write outside it, or wait
+    if path.is_symlink() or path.is_fifo():  # A run from elsewhere must not make us write outside it, or wait.
         path.unlink()
     with contextlib.closing(_File(path, encoding="utf-8", errors="backslashreplace")) as file, _sending(file=file):
         file.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
@@ -98,7 +100,9 @@ def _sending(**changes: Any) -> Iterator[None]:
 
 @shared_between_threads
 def _routed() -> Iterator[None]:
-    level, propagates, router = _LOGGER.level, _LOGGER.propagate, _Router()
+    level = _LOGGER.level
+    propagates = _LOGGER.propagate
+    router = _Router()
     _LOGGER.setLevel(logging.DEBUG)
     _LOGGER.propagate = False
     _LOGGER.addHandler(router)

@@ -23,9 +23,11 @@ from sf_core.storage.folder import find_runs
 log = logging.getLogger(__name__)
 
 
-SECONDS_TAG, EPISODES_TAG, AGE_TAG = "perf/seconds", "reward/episodes", "reward/age"
-SCORE_PREFIX = "score/"  # of the statistics of the saved agent, which is played at the end of a run
-SUCCESS_TAGS = {  # and their rewards
+SECONDS_TAG = "perf/seconds"
+EPISODES_TAG = "reward/episodes"
+AGE_TAG = "reward/age"
+SCORE_PREFIX = "score/"  # This marks the statistics of the saved agent, which is played at the end of a run.
+SUCCESS_TAGS = {  # Each tag of a success rate has the tag of its reward.
     "policy_stats/avg_is_success": "reward/reward",
     "eval/is_success": "eval/reward",
     "score/is_success": "score/reward",
@@ -40,7 +42,7 @@ class Point(NamedTuple):
     wall_time: float
 
 
-Curves = Mapping[str, list[Point]]  # by tag
+Curves = Mapping[str, list[Point]]  # The keys are tags.
 
 
 class SummaryWriter(Protocol):
@@ -77,7 +79,8 @@ class Summaries:
         self._add([scalar_event((point[:2] for point in group), step, time.time()) for step, group in by_step])
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file:
             with contextlib.suppress(OSError):
                 file.close()
@@ -91,7 +94,7 @@ class Summaries:
             self._file.write(serialized(events))
             self._file.flush()
         except OSError as error:
-            self.close()  # nothing after half a record could be read, so the next points go to a new file
+            self.close()  # Nothing after half a record could be read, so the next points go to a new file.
             if not self._warned:
                 self._warned = True
                 log.warning("Cannot write to %s: %s. Curves will have a gap.", self._directory, error.strerror)
@@ -129,7 +132,8 @@ class CurveReader:
     """Reads a folder of event files, less the points of work that was lost. Each call reads only what is new."""
 
     def __init__(self, directory: Path) -> None:
-        self._directory, self._events = directory, EventAccumulator(str(directory), size_guidance={SCALARS: 0})
+        self._directory = directory
+        self._events = EventAccumulator(str(directory), size_guidance={SCALARS: 0})
 
     def read(self) -> dict[str, list[Point]]:
         """Return every curve so far, by its tag."""
@@ -137,7 +141,7 @@ class CurveReader:
             return {}
 
         def is_news(record: logging.LogRecord) -> bool:
-            return "Purging" not in record.getMessage()  # it warns of the points that `discard_after` asked it to drop
+            return "Purging" not in record.getMessage()  # It warns of the points that `discard_after` asked it to drop.
 
         logging.getLogger("tensorboard").addFilter(is_news)
         try:
@@ -166,11 +170,11 @@ def tag_of(statistic: str) -> str:
 
 def curve_or_failures(curves: Curves, tag: str) -> list[Point]:
     """Return a curve. A success rate is 0 wherever it has no point, since an env may report only its successes."""
-    own = curves.get(tag, [])
+    points = curves.get(tag, [])
     if not (rewards := SUCCESS_TAGS.get(tag)):
-        return own
+        return points
     by_frames = {point.env_steps: point._replace(value=0.0) for point in curves.get(rewards, ())}
-    return sorted((by_frames | {point.env_steps: point for point in own}).values())
+    return sorted((by_frames | {point.env_steps: point for point in points}).values())
 
 
 def saved_score(curves: Curves, statistic: str) -> Point | None:
@@ -188,7 +192,8 @@ def _as_written(value: float) -> float:
 def curve_rows(places: Sequence[Path], tags: Collection[str]) -> list[dict[str, Any]]:
     """Return a row for each point of the curves with these tags or statistics' names, or of all if there are none."""
     rows: list[dict[str, Any]] = []
-    wanted, found = {tag for name in tags for tag in (name, tag_of(name))}, set[str]()
+    selected = {tag for name in tags for tag in (name, tag_of(name))}
+    found: set[str] = set()
     for run in find_runs(places):
         about = {"run": str(run.path), "seed": run.read_config().get("seed")}
         policies = sorted(int(path.name) for path in run.summaries.parent.glob("*") if path.name.isdecimal())
@@ -198,9 +203,9 @@ def curve_rows(places: Sequence[Path], tags: Collection[str]) -> list[dict[str, 
             rows += (
                 {**about, "policy": policy, "tag": tag, **point._asdict()}
                 for tag, points in curves.items()
-                if tag in wanted or not wanted
+                if tag in selected or not selected
                 for point in points
             )
-    for name in (name for name in tags if not found & {name, tag_of(name)}):
+    if name := next((each for each in tags if not found & {each, tag_of(each)}), None):
         raise UsageError(f"No run has a curve {name}. {did_you_mean(name, found, 'Leave out tags= to read them all.')}")
     return rows

@@ -17,7 +17,7 @@ from sf_core.storage.folder import RunFolder
 log = logging.getLogger(__name__)
 
 STEP = "global_step"
-FINISHING_SECONDS = 30.0  # left alone, the client waits for a lost network for ever
+FINISHING_SECONDS = 30.0  # Left alone, the client waits for a lost network for ever.
 # By itself, the client would send the command line, the console, paths, the git remote, the packages and the host.
 NOTHING_UNASKED: dict[str, Any] = {
     **dict.fromkeys(("disable_git", "disable_code", "disable_job_creation", "sagemaker_disable"), True),
@@ -32,18 +32,21 @@ class WandbWriter:
     """Writes one policy's summaries to a W&B run, with `prefix` before each name."""
 
     def __init__(self, run: Any, prefix: str) -> None:
-        self._run, self._prefix, self._defined = run, prefix, set[str]()
+        self._run = run
+        self._prefix = prefix
+        self._defined: set[str] = set()
 
     def write(self, points: Iterable[tuple[str, float, int]]) -> None:
         """Log points of (tag, value, step). A failure loses the points, and does not raise."""
         for step, group in itertools.groupby(points, lambda point: point[2]):
             values = {self._prefix + tag: value for tag, value, _ in group}
             try:
-                for name in values.keys() - self._defined:  # one by one, since "*" would match other policies' too
+                # They are defined one by one, since "*" would match other policies' too.
+                for name in values.keys() - self._defined:
                     self._run.define_metric(name, step_metric=self._prefix + STEP)
                     self._defined.add(name)
                 self._run.log(values | {self._prefix + STEP: step})
-            except Exception as error:  # its helper process may have died, which must not end the training
+            except Exception as error:  # Its helper process may have died, which must not end the training.
                 log.debug("Weights & Biases lost points: %s", error)
 
 
@@ -65,7 +68,7 @@ def wandb_summaries(
             name=name,
             id=_run_id(folder),
             resume="allow",
-            reinit="create_new",  # a script's own run is left alone
+            reinit="create_new",  # A script's own run is left alone.
             config=dict(settings),
             settings=wandb.Settings(**NOTHING_UNASKED, quiet=True, finish_timeout=FINISHING_SECONDS),
         )

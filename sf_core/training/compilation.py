@@ -12,10 +12,11 @@ from sf_core.compiling.xla import Xla
 from sf_core.errors import UsageError
 from sf_core.models.actor_critic import ActorCritic
 
-ACTING, LEARNING = "acting", "learning"
-FEWEST_STEPS = 1000  # of the optimiser; fewer take less time eagerly than JAX does to start
-RECURRENT_COST = 4  # an eager step with a recurrent core takes at least this many times as long
-MOST_PARAMETERS = 1_000_000  # beyond it the arithmetic outweighs PyTorch's cost for each operator, and threads pay
+ACTING = "acting"
+LEARNING = "learning"
+FEWEST_STEPS = 1000  # Fewer optimiser steps than this take less time eagerly than JAX does to start.
+RECURRENT_COST = 4  # An eager step with a recurrent core takes at least this many times as long.
+MOST_PARAMETERS = 1_000_000  # With more, the arithmetic outweighs PyTorch's cost for each operator, and threads pay.
 
 
 class Work(NamedTuple):
@@ -23,8 +24,8 @@ class Work(NamedTuple):
 
     models: list[ActorCritic]
     on_cpu: bool
-    rehearse: Callable[[Compiler], object]  # builds whatever does the work, with this compiler
-    obstacle: str = ""  # why it cannot be compiled, if that is known already
+    rehearse: Callable[[Compiler], object]  # It builds whatever does the work, with this compiler.
+    obstacle: str = ""  # It says why the work cannot be compiled, if that is known already.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,21 +50,21 @@ NOT_COMPILED = Compilation(dict.fromkeys((ACTING, LEARNING), "--compile is off")
 
 
 def compile_work(
-    wanted: str,
+    mode: str,
     works: Mapping[str, Work],
     optimizer_steps: float,
     while_waiting: Callable[[], object] = bool,
     on_start: Callable[[], object] = bool,
 ) -> Compilation:
-    """Compile what `--compile=wanted` asks for. The choice depends on neither the cache nor the clock.
+    """Compile what `--compile=mode` asks for. The choice depends on neither the cache nor the clock.
 
     `on_start` is called first if there is anything to compile, and `while_waiting` often until that is done.
     """
     reasons = {
-        name: next((why for applies, why in _against(wanted, work, optimizer_steps) if applies), "")
+        name: next((why for applies, why in _against(mode, work, optimizer_steps) if applies), "")
         for name, work in works.items()
     }
-    xla = Xla(is_required=wanted == "on")
+    xla = Xla(is_required=mode == "on")
     if not (xla.is_required and any(reasons.values())):
         chosen = {name: work for name, work in works.items() if not reasons[name]}
         if chosen:
@@ -81,7 +82,8 @@ class _Rehearsal(Compiler):
     is_eager = False
 
     def __init__(self, twice: bool) -> None:
-        self.programs, self._twice = list[str](), twice
+        self.programs: list[str] = []
+        self._twice = twice
 
     def bind(self, function: Callable[[], Output]) -> Callable[[], Output]:
         traces = [trace(function) for _ in range(1 + self._twice)]
@@ -96,7 +98,8 @@ class _Rehearsal(Compiler):
 
 def _compile_ahead(xla: Xla, works: Mapping[str, Work]) -> dict[str, str]:
     """Give `xla` the executables for each kind of work. Return why that failed, for those where it did."""
-    names, failures = dict[str, str](), {}  # the work of each program
+    names: dict[str, str] = {}
+    failures = {}
     for name, work in works.items():
         try:
             work.rehearse(rehearsal := _Rehearsal(twice=any(model.custom_parts for model in work.models)))
@@ -105,19 +108,19 @@ def _compile_ahead(xla: Xla, works: Mapping[str, Work]) -> dict[str, str]:
             failures[name] = str(error)
         except UsageError:
             raise
-        except Exception as error:  # if it is the model's own fault, the eager run reports it in full
+        except Exception as error:  # If it is the model's own fault, the eager run reports it in full.
             failures[name] = f"tracing it raised {type(error).__name__}"
     results = zip(names.values(), xla.compile(names), strict=True)
     return failures | {name: str(result) for name, result in results if isinstance(result, CompileError)}
 
 
-def _against(wanted: str, work: Work, optimizer_steps: float) -> Iterator[tuple[bool, str]]:
-    yield wanted == "off", "--compile is off"
+def _against(mode: str, work: Work, optimizer_steps: float) -> Iterator[tuple[bool, str]]:
+    yield mode == "off", "--compile is off"
     yield not work.on_cpu, "it runs on a GPU"
     yield any(model.spec.has_images for model in work.models), "the model reads images"
     yield any(model.precision is not torch.float32 for model in work.models), "--precision is bfloat16"
     yield bool(work.obstacle), work.obstacle
-    if wanted == "auto":
+    if mode == "auto":
         size = max(sum(map(torch.numel, model.parameters())) for model in work.models)
         yield size > MOST_PARAMETERS, f"the model has over {MOST_PARAMETERS:,} parameters"
         cost = RECURRENT_COST if work.models[0].state_size else 1

@@ -30,23 +30,28 @@ class Progress:
         episode_window: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.env_steps, self.step_budget = env_steps, step_budget
+        self.env_steps = env_steps
+        self.step_budget = step_budget
         self.last_update: UpdateStats | None = None
         self.feature_scalars: dict[str, float] = {}  # Optional features keep the latest points of their curves here.
         self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
         self.stop_requested = False
         self.restarts = 0
-        self._first_env_steps, self._time_budget, self._clock = env_steps, time_budget, clock
+        self._first_env_steps = env_steps
+        self._time_budget = time_budget
+        self._clock = clock
         self._started_at: float | None = None
         self._history: deque[tuple[float, int]] = deque()  # (time, frames) after each update
-        self.sampled = 0  # steps, since this start
-        self.evaluation: dict[str, float] = {}  # the latest one's metrics
-        self.new_episodes: list[Episode] = []  # that ended since the last update
-        self.recent_episodes: deque[Episode] = deque(maxlen=min(episode_window, MOST_SAVED_EPISODES))  # as counted
-        self.longest_episode = 0.0  # in frames
+        self.sampled = 0  # This counts the steps since this start.
+        self.evaluation: dict[str, float] = {}  # These are the latest evaluation's metrics.
+        self.new_episodes: list[Episode] = []  # These ended since the last update.
+        # These are in the order in which they were counted.
+        self.recent_episodes: deque[Episode] = deque(maxlen=min(episode_window, MOST_SAVED_EPISODES))
+        self.longest_episode = 0.0  # This is in frames.
         self._episodes: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=episode_window))
-        self._successes: deque[float] = deque(maxlen=episode_window)  # of every episode: one that reports none failed
-        self._ended_at: deque[int] = deque(maxlen=episode_window)  # the frames at the end of each
+        # Every episode is here, and one that reports no success has failed.
+        self._successes: deque[float] = deque(maxlen=episode_window)
+        self._ended_at: deque[int] = deque(maxlen=episode_window)  # These are the frames at which the episodes ended.
 
     def start_clock(self) -> None:
         if self._started_at is None:
@@ -72,7 +77,8 @@ class Progress:
 
     def record_update(self, report: Updated) -> None:
         self.start_clock()
-        self.env_steps, self.last_update = report.env_steps, report.stats
+        self.env_steps = report.env_steps
+        self.last_update = report.stats
         now = self._clock()
         self._history.append((now, self.env_steps))
         while len(self._history) > 2 and self._history[1][0] < now - max(SPEED_WINDOWS):
@@ -84,7 +90,7 @@ class Progress:
 
     def rewind(self, env_steps: int) -> None:
         """Go back to the checkpoint that a restart resumes from. The clock runs on."""
-        if env_steps < self.env_steps:  # the scores were those of weights that are lost
+        if env_steps < self.env_steps:  # The scores were those of weights that are lost.
             self.forget_episodes()
         self.env_steps = env_steps
         self.feature_scalars.clear()
@@ -122,7 +128,7 @@ class Progress:
         if len(self._history) < 2:
             return 0.0
         end, last = self._history[-1]
-        if self._clock() - end > max(window, 2 * (end - self._history[-2][0])):  # it has stalled
+        if self._clock() - end > max(window, 2 * (end - self._history[-2][0])):  # The run has stalled.
             return 0.0
         start, first = next((point for point in reversed(self._history) if point[0] <= end - window), self._history[0])
         return (last - first) / max(end - start, 1e-9)
@@ -185,8 +191,9 @@ class TrainingRun:
     """A view of the run, passed to the callback after every update, in the process that called `train`."""
 
     def __init__(self, progress: Progress, broadcast: Callable[[CallEnvs | ShapeRewards], None], policy: int) -> None:
-        self.policy_index = policy  # the one that was just updated, whose metrics these are
-        self._progress, self._broadcast = progress, broadcast
+        self.policy_index = policy  # This policy was just updated, and the metrics are its own.
+        self._progress = progress
+        self._broadcast = broadcast
 
     @property
     def env_steps(self) -> int:

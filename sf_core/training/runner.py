@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 Send = Callable[[ForLearner | CallEnvs | ShapeRewards], None]  # `Runner.send`
 
-POINTS = 100  # that a curve has by default
+POINTS = 100  # A curve has this many points by default.
 MOST_BATCHES_PER_POINT = 10
 
 
@@ -84,24 +84,27 @@ class Records:
     def __init__(
         self,
         job: Job,
-        progress: Sequence[Progress],  # this and `writers` have an item for each policy
+        progress: Sequence[Progress],  # This and `writers` have an item for each policy.
         writers: Sequence[Sequence[SummaryWriter]],
         send: Callable[[Save | SaveIfBest], None],
     ) -> None:
-        self._progress, self._writers, self._send = progress, writers, send
+        self._progress = progress
+        self._writers = writers
+        self._send = send
         self._folder_of = job.folder_of
-        self._period, self._best_metric = summary_period(job), job.config.saving.save_best_metric
+        self._period = summary_period(job)
+        self._best_metric = job.config.saving.save_best_metric
         self._evaluation_chooses_best = job.config.evaluation.eval_every_env_steps > 0
         self._warned_of_metric = False
 
     def start(self) -> None:
         """Note the frames that training starts from, or starts again from, which need no summary."""
-        self._summarized_at = [own.env_steps for own in self._progress]
+        self._summarized_at = [progress.env_steps for progress in self._progress]
 
     def after_update(self, policy: int) -> None:
         """Write a policy's metrics at the multiple of the period that it has just passed, if any."""
         progress = self._progress[policy]
-        if self._period and not progress.step_budget_spent:  # the last point waits for the last episodes
+        if self._period and not progress.step_budget_spent:  # The last point waits for the last episodes.
             self._write_metrics(policy, progress.env_steps // self._period * self._period)
 
     def summarize(self) -> None:
@@ -113,13 +116,16 @@ class Records:
     def write_pending(self) -> None:
         """Write the points that wait in each policy's `Progress`."""
         for progress, writers in zip(self._progress, self._writers, strict=True):
-            points, progress.points = progress.points, []
-            for writer in writers if points else ():
-                writer.write(points)
+            points = progress.points
+            progress.points = []
+            if points:
+                for writer in writers:
+                    writer.write(points)
 
     def _write_metrics(self, policy: int, env_steps: int) -> None:
         if env_steps > self._summarized_at[policy] and self._writers[policy]:
-            self._summarized_at[policy], progress = env_steps, self._progress[policy]
+            self._summarized_at[policy] = env_steps
+            progress = self._progress[policy]
             progress.points += [(tag, value, env_steps) for tag, value in progress.scalars().items()]
             self.write_pending()
 
@@ -130,8 +136,11 @@ class Records:
 
     def offer_scores(self) -> None:
         """Send each learner its training score, so that it can save a best checkpoint, unless evaluation decides."""
-        for policy, progress in enumerate(() if self._evaluation_chooses_best else self._progress):
-            metric, known = self._best_metric, progress.statistics
+        if self._evaluation_chooses_best:
+            return
+        for policy, progress in enumerate(self._progress):
+            metric = self._best_metric
+            known = progress.statistics
             if (score := progress.settled_mean(metric)) is not None:
                 self._send(SaveIfBest(policy, score))
             elif known and metric not in known and not self._warned_of_metric:
@@ -173,15 +182,19 @@ class Runner:
         writers: Sequence[Sequence[SummaryWriter]],
         callback: Callable[[TrainingRun], object] | None,
     ) -> None:
-        self.digest: str | None = None  # of the final weights, if the learner reports one
-        config, saving = job.config, job.config.saving
-        self._progress, self._callback = progress, callback
-        self._callback_views = [TrainingRun(own, self.send, policy) for policy, own in enumerate(progress)]
+        self.digest: str | None = None  # This hashes the final weights, if the learner reports it.
+        config = job.config
+        saving = job.config.saving
+        self._progress = progress
+        self._callback = callback
+        self._callback_views = [TrainingRun(each, self.send, policy) for policy, each in enumerate(progress)]
         self._records = Records(job, progress, writers, self.send)
         self._restarts = Restarts(config.recovery.max_restarts, config.recovery.restart_window_sec)
-        self._may_restart_run = job.rank.size == 1  # several ranks can start only together, which is up to torchrun
-        self._job, self._unrepeated = job, set(job.unsaved_env_calls)
-        self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}  # the latest of each, for a worker's replacement
+        self._may_restart_run = job.rank.size == 1  # Several ranks can start only together, which is up to torchrun.
+        self._job = job
+        self._unrepeated = set(job.unsaved_env_calls)
+        # The latest call of each kind is kept for a worker's replacement.
+        self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}
         self._calls_spoil_repeats = job.deterministic and not config.layout.serial_mode
         self._timers = [
             Timer(saving.experiment_summaries_interval or 0, self._records.summarize),
@@ -196,7 +209,9 @@ class Runner:
         If it raises `RestartRun`, call it again with a new host and new listeners.
         """
         release_freed_memory()
-        self._host, self._listeners, self._starting = host, listeners, set(host.processes)
+        self._host = host
+        self._listeners = listeners
+        self._starting = set(host.processes)
         self._records.start()
         job = self._job
         self._orders = [
@@ -238,8 +253,9 @@ class Runner:
         match report:
             case Heartbeat(None):
                 self._starting.discard(process)
-                for own in () if self._starting else self._progress:
-                    own.start_clock()
+                if not self._starting:
+                    for progress in self._progress:
+                        progress.start_clock()
             case Filled(policy, buffer, steps, episodes):
                 self._orders[policy].add(buffer, episodes)
                 self._handle(process, Sampled(steps, [], policy))
@@ -259,7 +275,8 @@ class Runner:
         for listener in self._listeners:
             listener.on_update(report)
         if self._callback and not self.stop_requested:
-            callback, self._callback = self._callback, None  # one that raises is not called again
+            callback = self._callback
+            self._callback = None  # A callback that raises is not called again.
             callback(self._callback_views[report.policy])
             self._callback = callback
         if self._unrepeated:
@@ -272,7 +289,7 @@ class Runner:
 
     @property
     def stop_requested(self) -> bool:
-        return any(own.stop_requested for own in self._progress)
+        return any(progress.stop_requested for progress in self._progress)
 
     def _tick(self) -> bool:
         """Do the periodic work, and return whether the run is over."""
@@ -281,14 +298,15 @@ class Runner:
         for timer in self._timers:
             timer.tick()
         self._records.write_pending()
-        wants_to_stop = self.stop_requested or all(own.budget_spent for own in self._progress)
+        wants_to_stop = self.stop_requested or all(progress.budget_spent for progress in self._progress)
         if done := wants_to_stop and all(listener.can_stop() for listener in self._listeners):
             self._records.offer_scores()
         return done
 
     def _recover(self, process: ProcessId, failure: Failed) -> bool:
         """Recover from a fault by the smallest means that will do, and return whether there is any."""
-        host, is_learner = self._host, process.role is Role.LEARNER
+        host = self._host
+        is_learner = process.role is Role.LEARNER
         if failure.kind == "recovered":
             self._count_fault(process, failure)
             return True
@@ -303,8 +321,9 @@ class Runner:
             raise RestartRun
         self._count_fault(process, failure)
         host.replace(process)
-        for order in self._orders if process.role is Role.ROLLOUT else ():
-            order.forget_reports()
+        if process.role is Role.ROLLOUT:
+            for order in self._orders:
+                order.forget_reports()
         self._repeat_env_calls(process)
         for listener in self._listeners:
             listener.on_replaced(process)
@@ -312,8 +331,8 @@ class Runner:
 
     def _count_fault(self, process: ProcessId, failure: Failed) -> None:
         self._restarts.spend(f"The {process} {failure.cause}")
-        for own in self._progress:
-            own.record_restart()
+        for progress in self._progress:
+            progress.record_restart()
 
     def _repeat_env_calls(self, process: ProcessId) -> None:
         for call in self._env_calls.values():

@@ -56,12 +56,14 @@ class LocalBackend(Backend):
     """Gives each lane its share of the CPUs, and a GPU. There are `most` lanes, but no more than there are `runs`."""
 
     def __init__(self, most: int | None, runs: int, uses_gpus: bool) -> None:
-        cpus, self._gpus = Cpus.detect(), visible_gpus() if uses_gpus else []
+        cpus = Cpus.detect()
+        self._gpus = visible_gpus() if uses_gpus else []
         self.lanes = min(runs, most or len(self._gpus) or cpus.usable)
         self._cpus = Cpus(
             cpus.allowed[: cpus.usable], cpus.usable
-        )  # each run sizes itself by the CPUs that it is given
-        self._waiting, self._running = deque[Trial](), dict[int, _Running]()
+        )  # Each run sizes itself by the CPUs that it is given.
+        self._waiting: deque[Trial] = deque()
+        self._running: dict[int, _Running] = {}
         log.info("Running %d at a time", self.lanes)
 
     @property
@@ -114,7 +116,8 @@ def visible_gpus() -> list[str]:
     """List the usable GPUs, as CUDA_VISIBLE_DEVICES would name them."""
     import torch
 
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else list(map(str, range(count)))
 
 

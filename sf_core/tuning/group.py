@@ -26,8 +26,10 @@ class RunGroup:
     def __init__(
         self, command: str, sections: Sequence[type], typed: Mapping[str, Any], code: Mapping[str, Any]
     ) -> None:
-        self._command, self._code = command, code
-        self._backend, self._slurm = build_section(BackendConfig, typed), build_section(SlurmConfig, typed)
+        self._command = command
+        self._code = code
+        self._backend = build_section(BackendConfig, typed)
+        self._slurm = build_section(SlurmConfig, typed)
         self.script = self._backend.train_script
         unused = {"progress_bar": f"a {command} prints a line for each run"}
         if self._backend.backend == "slurm":
@@ -38,8 +40,8 @@ class RunGroup:
             raise UsageError("--train_script brings its own code. Leave out one or the other.")
 
         self.flags = training_flags(*installed_options())
-        own = {"quiet", *flags_of(*sections)}
-        given = {name: value for name, value in without_unused(typed, unused).items() if name not in own}
+        of_the_command = {"quiet", *flags_of(*sections)}
+        given = {name: value for name, value in without_unused(typed, unused).items() if name not in of_the_command}
         given = without_unused_flags(given, self.flags)
         check_known_flags(given, self.flags)
         self.shared = {name: self.flags[name].parse(value) for name, value in given.items()}
@@ -55,11 +57,11 @@ class RunGroup:
             )
         self._packed = b"" if self.script else packed(code)
 
-    def trial(self, name: str, own: Mapping[str, Any]) -> Trial:
-        """Make the run in the subfolder `name`, with its `own` flags over the shared ones."""
+    def trial(self, name: str, varied: Mapping[str, Any]) -> Trial:
+        """Make the run in the subfolder `name`, with its `varied` flags over the shared ones."""
         place = {"train_dir": str(Path(self._location.train_dir).expanduser().absolute())}
         place["experiment"] = f"{self._location.experiment.rstrip('/')}/{name}"
-        return Trial(name, self.as_json(self.shared | dict(own) | place), self.script, self._packed)
+        return Trial(name, self.as_json(self.shared | dict(varied) | place), self.script, self._packed)
 
     def as_json(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return flags as JSON holds them, less any None that a command line would read as text."""

@@ -39,7 +39,7 @@ IGNORED_FLAGS = {"seed", "restart_behavior", "next_stage", "score_episodes", *_B
 }
 LONGEST_VALUE = 200  # characters
 
-MOST_DRAWN = 10  # there are no more colours
+MOST_DRAWN = 10  # There are no more colours.
 
 SeedCurves = Sequence[Sequence[Point]]
 
@@ -64,7 +64,8 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
     tag = next((each for each in (metric, tag_of(metric)) if any(each in curves for curves in runs.values())), "")
     by_title: dict[str, list[Run]] = defaultdict(list)
     for folder, curves in runs.items():
-        curve, score = curve_or_failures(curves, tag), saved_score(curves, metric)
+        curve = curve_or_failures(curves, tag)
+        score = saved_score(curves, metric)
         if not (curve or score):
             log.warning("%s has no curve %s, and is left out.", folder.path, metric)
             continue
@@ -76,11 +77,11 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
     if not by_title:
         raise UsageError(f"No run has a curve {metric}. Give --metric a tag that TensorBoard shows for them.")
 
-    panels = {title: _ranked_settings(own) for title, own in sorted(by_title.items())}
+    panels = {title: _ranked_settings(group) for title, group in sorted(by_title.items())}
     for title, settings in panels.items():
         log.info("\n".join([f"\n{title}:", *_table(settings)]))
     drawn = {
-        title: {label: [run.curve for run in own] for label, own in settings.items()}
+        title: {label: [run.curve for run in group] for label, group in settings.items()}
         for title, settings in panels.items()
     }
     draw_settings(drawn, tag or metric, picture)
@@ -90,7 +91,8 @@ def report(places: Sequence[Path], metric: str, picture: Path) -> None:
 def _describe(folder: RunFolder, curve: list[Point], score: Point) -> Run:
     """Read what distinguishes a run. Flags that are sized for a machine count only if they were typed."""
     saved = read_saved(folder)
-    env, typed = str(saved.get("env", "An unknown env")), set(saved.get(TYPED_KEY, saved))
+    env = str(saved.get("env", "An unknown env"))
+    typed = set(saved.get(TYPED_KEY, saved))
     flags = [spec for spec in training_flags(family_of(env).options).values() if spec.is_inherited]
     values = {spec.name: saved.get(spec.name, spec.default) for spec in flags}
     values |= {name: saved[name] for name in typed & saved.keys()}
@@ -118,8 +120,9 @@ def _ranked_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
     varied = sorted(name for name in {name for run in runs for name in run.values} if len(groups([name])) > 1)
     names = [name for name in varied if any(name in run.typed for run in runs)]
-    for name in varied:  # most of the others merely follow from those
-        names += [name] * (len(groups([*names, name])) > len(groups(names)))
+    for name in varied:  # Most of the others merely follow from those.
+        if len(groups([*names, name])) > len(groups(names)):
+            names.append(name)
     return dict(sorted(groups(names).items(), key=lambda item: -fmean(_scores(item[1]) or [-math.inf])))
 
 
@@ -139,7 +142,8 @@ def _table(settings: dict[str, list[Run]]) -> Iterator[str]:
         ["Rank", "Mean", "Deviation", "Lowest", "Highest", "Runs", "Frames", f"{CONFIDENCE:.0%} interval", "Setting"]
     ]
     for rank, (label, runs) in enumerate(settings.items(), 1):
-        scores, frames = _scores(runs), min(run.score.env_steps for run in runs)
+        scores = _scores(runs)
+        frames = min(run.score.env_steps for run in runs)
         spread = f"{stdev(scores):.2f}" if len(scores) > 1 else "-"
         metrics = (
             [f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"] if scores else ["nan", *"---"]
@@ -162,7 +166,7 @@ def draw_settings(panels: Mapping[str, Mapping[str, SeedCurves]], metric: str, p
         bands = []
         for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
             frames, values = aligned(curves)
-            values[~np.isfinite(values)] = np.nan  # which is drawn as a gap
+            values[~np.isfinite(values)] = np.nan  # Matplotlib draws NaN as a gap.
             (line,) = axes.plot(
                 frames,
                 values.mean(0),
@@ -173,10 +177,11 @@ def draw_settings(panels: Mapping[str, Mapping[str, SeedCurves]], metric: str, p
             if len(values) > 1 and np.isfinite(values).all():
                 bands.append((frames, values.mean(0), margin(values), line.get_color()))
                 axes.update_datalim([(frames[0], values.min()), (frames[0], values.max())])
-        axes.set_ylim(axes.get_ylim())  # to the runs themselves, since the band of two seeds can be far wider
+        # The axis fits the runs themselves, since the band of two seeds can be far wider.
+        axes.set_ylim(axes.get_ylim())
         for frames, mean, half, colour in bands:
             axes.fill_between(frames, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
-        title = env + f", the best {MOST_DRAWN} of {len(settings)}" * (len(settings) > MOST_DRAWN)
+        title = f"{env}, the best {MOST_DRAWN} of {len(settings)}" if len(settings) > MOST_DRAWN else env
         axes.set(title=plain(title), xlabel="Frames", ylabel=plain(metric), xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)

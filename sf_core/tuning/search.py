@@ -42,22 +42,25 @@ from sf_core.workers.env_probe import EnvProbe
 log = logging.getLogger(__name__)
 
 
-DEFAULT_FRAMES = 100_000  # of a trial, for an env with no budget of its own
-WARM_UP_POINTS = POINTS // 4  # before a trial may be pruned
-SEEDS_PER_SEARCH = 1_000_000  # so that none is among the small ones that a user goes on to choose
-SLURM_LANES = 8  # more would leave the sampler few results to learn from
-MAY_CHANGE = flags_of(LocationConfig, RecoveryConfig, WandbConfig).keys()  # when a search is resumed
+DEFAULT_FRAMES = 100_000  # A trial has this budget if the env has none of its own.
+WARM_UP_POINTS = POINTS // 4  # No trial is pruned before this many points.
+SEEDS_PER_SEARCH = 1_000_000  # So no trial's seed is among the small ones that a user goes on to choose.
+SLURM_LANES = 8  # More would leave the sampler few results to learn from.
+# A search may be resumed with other values of these.
+MAY_CHANGE = flags_of(LocationConfig, RecoveryConfig, WandbConfig).keys()
 STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 SMALL_ENV = EnvSpec(spaces.Box(-1, 1), spaces.Discrete(2))
 
 COLUMNS = 3
 
-Marks = list[tuple[list[tuple[FrozenTrial, float]], dict[str, Any]]]  # trials with their heights, and their style
+# Each item is some trials with their heights, and their style.
+Marks = list[tuple[list[tuple[FrozenTrial, float]], dict[str, Any]]]
 
 
 def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResult | signal.Signals:
     """Run or resume the search that the typed flags describe. Return its result, or the signal that stopped it."""
-    group, config = RunGroup("search", SEARCH_SECTIONS, typed, code), build_section(SearchConfig, typed)
+    group = RunGroup("search", SEARCH_SECTIONS, typed, code)
+    config = build_section(SearchConfig, typed)
     seed = group.shared.pop("seed", None) or 0
     space = parse_space(config.search_space, group.flags, group.shared)
     untuned = _checked_settings(group, space)
@@ -68,7 +71,8 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
     # The env is not tried here, so these are the defaults of one that observes a short vector.
     defaults = untuned.for_env(SMALL_ENV).config.flat() if untuned and not config.search_space else {}
     space = including(space, defaults)
-    goal, first_seed = Goal.of(config, group.shared), (1 + seed) * SEEDS_PER_SEARCH
+    goal = Goal.of(config, group.shared)
+    first_seed = (1 + seed) * SEEDS_PER_SEARCH
     warm_up = WARM_UP_POINTS * goal.flags["summary_every_env_steps"]
 
     with group.locked(), StopSignals() as signals, open_study(group.folder / "study.db", space, seed, warm_up) as study:
@@ -120,7 +124,8 @@ def _describe_code(code: Mapping[str, Any], settings: Settings | None, signals: 
     """Name the user's code, so that no search of another env or model is taken for this one."""
     terms = {f"your {name}": name_of(each) for name, each in code.items() if callable(each)}
     if settings and "your env" in terms:
-        config, make_env = settings.config, CloudpickledEnvFactory(settings.env_factory(code["env"]))
+        config = settings.config
+        make_env = CloudpickledEnvFactory(settings.env_factory(code["env"]))
         probe = EnvProbe(config.model, False, config.recovery.heartbeat_reporting_interval, signals, "cpu")
         with fork_server():
             terms["your env"] = probe.spec_of(make_env).signature
@@ -129,7 +134,8 @@ def _describe_code(code: Mapping[str, Any], settings: Settings | None, signals: 
 
 def _why_no_trial_counts(context: SearchContext) -> str:
     """Say why no trial is complete, and what would help."""
-    goal, trials = context.goal, context.study.tried
+    goal = context.goal
+    trials = context.study.tried
     if context.seconds_left <= 0 and (not trials or any(each.state is TrialState.RUNNING for each in trials)):
         return (
             f"The {context.config.search_seconds:g} s of --search_seconds were up before any trial had a result. "
@@ -161,10 +167,14 @@ def _check_winner(winner: Finalist, goal: Goal) -> None:
 
 
 def _conclude(context: SearchContext, finalists: list[Finalist]) -> SearchResult:
-    group, goal, study = context.group, context.goal, context.study
+    group = context.group
+    goal = context.goal
+    study = context.study
     if not finalists:
         raise RunError(_why_no_trial_counts(context))
-    winner, file, plot = finalists[0], group.folder / "best.toml", group.folder / "search.png"
+    winner = finalists[0]
+    file = group.folder / "best.toml"
+    plot = group.folder / "search.png"
     if winner.runs:
         log_finalists(finalists, goal)
         _check_winner(winner, goal)
@@ -194,7 +204,8 @@ def _conclude(context: SearchContext, finalists: list[Finalist]) -> SearchResult
             "note": each.user_attrs.get("note"),
         }
         trials.append(about | study.settings_of(each))
-    scores, run_dirs = list(winner.outcomes.values()), list(winner.outcomes)
+    scores = list(winner.outcomes.values())
+    run_dirs = list(winner.outcomes)
     return SearchResult(winner.settings, file, winner.mean, winner.interval, scores, run_dirs, plot, trials)
 
 

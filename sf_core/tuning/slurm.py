@@ -19,11 +19,12 @@ from sf_core.tuning.trial import Trial
 
 log = logging.getLogger(__name__)
 
-MOST_REQUEUES = 1000  # for running out of time. A sweep's runs have a budget, so they end anyway
-SAVING_SECONDS = 60  # before a job's time is up
+MOST_REQUEUES = 1000  # A job is requeued when it runs out of time. A sweep's runs have a budget, so they end anyway.
+SAVING_SECONDS = 60  # A job saves this long before its time is up.
 LINGERING_SECONDS = 60
 USERS_OWN_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SBATCH_")
-POLL_SECONDS, LONGEST_POLL_SECONDS = 0.1, 30.0  # of this process, and between questions to the controller
+POLL_SECONDS = 0.1
+LONGEST_POLL_SECONDS = 30.0  # This is the longest time between two questions to the controller.
 
 
 class Job:
@@ -40,7 +41,7 @@ class Job:
             self._process = self._trial.start()
         if (status := self._wait()) == 128 + signal.SIGTERM:
             time.sleep(LINGERING_SECONDS)  # Slurm sent that, and does not requeue a job that has ended by itself
-        if status:  # or Slurm would record the job as completed
+        if status:  # Otherwise Slurm would record the job as completed.
             raise RunError(f"The run ended with status {status}. See {self._trial.output}.")
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
@@ -65,9 +66,12 @@ class SlurmBackend(Backend):
     """Submits each group of trials as a job array. A trial has ended once it has left the queue."""
 
     def __init__(self, lanes: int, config: SlurmConfig, folder: Path) -> None:
-        self.lanes, self._config, self._folder = lanes, config, folder / "slurm"
-        self._queued: dict[str, Trial] = {}  # by job id
-        self._submitted_at = self._asked_at = time.monotonic()
+        self.lanes = lanes
+        self._config = config
+        self._folder = folder / "slurm"
+        self._queued: dict[str, Trial] = {}  # The keys are job ids.
+        self._submitted_at = time.monotonic()
+        self._asked_at = self._submitted_at
 
     @property
     def pending(self) -> int:
@@ -76,7 +80,8 @@ class SlurmBackend(Backend):
     def submit(self, trials: Sequence[Trial]) -> None:
         jobs = _submit(trials, self.lanes, self._config, self._folder)
         self._queued |= zip(jobs, trials, strict=True)
-        self._submitted_at = self._asked_at = time.monotonic()
+        self._submitted_at = time.monotonic()
+        self._asked_at = self._submitted_at
         log.info("Submitted Slurm job %s, whose own logs are in %s", jobs[0].partition("_")[0], self._folder)
 
     def poll(self) -> list[Trial]:
@@ -85,7 +90,8 @@ class SlurmBackend(Backend):
             LONGEST_POLL_SECONDS, 1 + (self._asked_at - self._submitted_at) / 30
         ):
             return []
-        self._asked_at, present = time.monotonic(), _in_queue(self._arrays())
+        self._asked_at = time.monotonic()
+        present = _in_queue(self._arrays())
         return [self._queued.pop(job) for job in list(self._queued) if present is not None and job not in present]
 
     def cancel(self, trial: Trial) -> None:
@@ -111,7 +117,7 @@ def _submit(trials: Sequence[Trial], most: int, config: SlurmConfig, folder: Pat
         job_name="sample-forge",
         partition=config.slurm_partition,
         cpus_per_task=config.slurm_cpus_per_job,
-        srun_args=[f"--cpus-per-task={config.slurm_cpus_per_job}"],  # since 22.05, srun does not inherit it
+        srun_args=[f"--cpus-per-task={config.slurm_cpus_per_job}"],  # Since 22.05, srun does not inherit it.
         gpus_per_node=config.slurm_gpus_per_job or None,
         time=config.slurm_timeout,
         signal_delay_s=SAVING_SECONDS,
@@ -120,7 +126,7 @@ def _submit(trials: Sequence[Trial], most: int, config: SlurmConfig, folder: Pat
     )
     chosen = {name: value for name, value in os.environ.items() if name.startswith(USERS_OWN_VARIABLES)}
     try:
-        with submitit.helpers.clean_env():  # of a job that this command runs in, whose resources ours must not claim
+        with submitit.helpers.clean_env():  # This command may run in a job, whose resources ours must not claim.
             os.environ.update(chosen)
             return [job.job_id for job in executor.submit_array([Job(trial) for trial in trials])]
     except submitit.core.utils.FailedJobError as error:

@@ -37,18 +37,19 @@ from sf_core.tuning.trial import Trial
 log = logging.getLogger(__name__)
 
 
-POINTS = 20  # of a trial's curve, at each of which it may be pruned
+POINTS = 20  # A trial's curve has this many points, and it may be pruned at each.
 PERIOD_WITHOUT_BUDGET = 10_000  # frames
-EPISODES = 20  # in a trial's mean, and in its evaluation. A longer window would trail a short run too far
+EPISODES = 20  # A trial's mean and its evaluation have this many. A longer window would trail a short run too far.
 
 DEFAULT_TRIALS = 40
-MOST_FAILURES_IN_A_ROW = 10  # then the fault is not in the settings
-SLOWER_THAN_FINALISTS = 1.5  # a trial that takes this much longer than the slowest of them is pruned
-LAST_PRUNING_SHARE = 0.8  # of the frames. Later, little would be saved and a score would be lost
-FINALISTS_MARGIN = 1.25  # on the time that they should need, since a run that the limit cuts short is wasted
+MOST_FAILURES_IN_A_ROW = 10  # After this many, the fault is not in the settings.
+SLOWER_THAN_FINALISTS = 1.5  # A trial that takes this much longer than the slowest of them is pruned.
+LAST_PRUNING_SHARE = 0.8  # After this share of the frames, pruning would save little and lose a score.
+# The finalists get more time than they should need, since a run that the limit cuts short is wasted.
+FINALISTS_MARGIN = 1.25
 BELOW_MEDIAN = "it was below the median"
 
-FIRST_SEED = 500_000  # counted from that of the first trial
+FIRST_SEED = 500_000  # This counts from the seed of the first trial.
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,12 @@ class Goal:
     training_tag: str
     final_tag: str
     target: float | None
-    flags: dict[str, Any]  # that make every trial draw those curves, at the same frames
+    flags: dict[str, Any]  # These make every trial draw those curves, at the same frames.
 
     @classmethod
     def of(cls, search: SearchConfig, shared: Mapping[str, Any]) -> "Goal":
-        budget, statistic = shared.get("train_for_env_steps", NO_BUDGET), search.metric.removeprefix("eval/")
+        budget = shared.get("train_for_env_steps", NO_BUDGET)
+        statistic = search.metric.removeprefix("eval/")
         period = PERIOD_WITHOUT_BUDGET if budget == NO_BUDGET else max(1, budget // POINTS)
         flags = {"summary_every_env_steps": shared.get("summary_every_env_steps") or period}
         flags["stats_avg"] = shared.get("stats_avg", EPISODES)
@@ -114,9 +116,11 @@ class Goal:
 
 def seconds_of(curves: Curves, env_steps: float = math.inf) -> float:
     """Return the seconds that a run has trained for, up to `env_steps`. Its clock starts again when it is resumed."""
-    earlier = latest = 0.0
+    earlier = 0.0
+    latest = 0.0
     for point in (point for point in curves.get(SECONDS_TAG, ()) if point.env_steps <= env_steps):
-        earlier, latest = earlier + latest * (point.value < latest), point.value
+        earlier = earlier + latest * (point.value < latest)
+        latest = point.value
     return earlier + latest
 
 
@@ -139,8 +143,8 @@ class SearchContext:
 
     def run_of(self, trial: optuna.Trial | FrozenTrial) -> Trial:
         """Return the training run of one of the study's trials."""
-        own = self.goal.flags | self.study.settings_of(trial) | {"seed": self.first_seed + trial.number}
-        return self.group.trial(f"trials/{trial.number:04d}", own)
+        flags = self.goal.flags | self.study.settings_of(trial) | {"seed": self.first_seed + trial.number}
+        return self.group.trial(f"trials/{trial.number:04d}", flags)
 
 
 @dataclass
@@ -148,7 +152,7 @@ class _Running:
     drawn: optuna.Trial
     run: Trial
     reader: CurveReader
-    reported: set[int]  # the frames of the points that the pruner has
+    reported: set[int]  # The pruner has the points of these frames.
     began: float = field(default_factory=time.monotonic)
     stopped_because: str | None = None
 
@@ -157,15 +161,21 @@ class TrialStage:
     """Keeps every lane of the back end busy with a trial, until the budget of trials or of time is spent."""
 
     def __init__(self, context: SearchContext) -> None:
-        self._context, self._study, self._goal, self._config = context, context.study, context.goal, context.config
+        self._context = context
+        self._study = context.study
+        self._goal = context.goal
+        self._config = context.config
         self._most = self._config.trials or (math.inf if self._config.search_seconds else DEFAULT_TRIALS)
         self._running: dict[str, _Running] = {}
-        self._interrupted, self._failures = self._study.interrupted(), 0
+        self._interrupted = self._study.interrupted()
+        self._failures = 0
         self._take_stock()
 
     def run(self) -> None:
         """Run trials until the budget is spent or a signal comes. Interrupted ones resume from their checkpoints."""
-        backend, signals, interrupted = self._context.backend, self._context.signals, self._interrupted
+        backend = self._context.backend
+        signals = self._context.signals
+        interrupted = self._interrupted
         self._judge_interrupted()
         while not signals.received:
             if self._is_out_of_time():
@@ -177,8 +187,9 @@ class TrialStage:
                 self._start(interrupted.pop(interrupted.index(free[0])) if free else self._study.ask())
             elif backend.pending or interrupted:
                 ended = backend.poll()
-                for trial in () if signals.received else ended:
-                    self._finish(self._running.pop(trial.name))
+                if not signals.received:
+                    for trial in ended:
+                        self._finish(self._running.pop(trial.name))
                 for running in self._running.values():
                     self._stop_if_decided(running)
             else:
@@ -188,7 +199,8 @@ class TrialStage:
         """Finish the interrupted trials that need no more training. Under a new target, every trial is interrupted."""
         for drawn in list(self._interrupted):
             running = self._follow(drawn)
-            if (note := drawn.user_attrs.get("note", "")).startswith(BELOW_MEDIAN):  # whatever the target is
+            # This holds whatever the target is.
+            if (note := drawn.user_attrs.get("note", "")).startswith(BELOW_MEDIAN):
                 running.stopped_because = note
             if self._is_decided(running) and not RunFolder(running.run.folder).is_in_use:
                 self._interrupted.remove(drawn)
@@ -244,7 +256,9 @@ class TrialStage:
             self._context.backend.cancel(running.run)
 
     def _reason_to_stop(self, running: _Running, curves: Curves) -> str | None:
-        goal, leaders, env_steps = self._goal, self._leaders, self._report(running, curves)
+        goal = self._goal
+        leaders = self._leaders
+        env_steps = self._report(running, curves)
         if goal.is_reached(curves):
             return "it reached the target"
         budget = running.run.flags.get("train_for_env_steps", math.inf)
@@ -265,13 +279,15 @@ class TrialStage:
         return latest
 
     def _finish(self, running: _Running) -> None:
-        goal, run, curves = self._goal, running.run, running.reader.read()
+        goal = self._goal
+        run = running.run
+        curves = running.reader.read()
         self._report(running, curves)
         if (outcome := goal.outcome(curves)) is not None and (run.finished or goal.is_reached(curves)):
             self._tell(running, TrialState.COMPLETE, outcome, "")
         elif running.stopped_because:
             self._tell(running, TrialState.PRUNED, None, running.stopped_because)
-        elif not run.finished and RunFolder(run.folder).is_in_use:  # a killed search's job has left the queue first
+        elif not run.finished and RunFolder(run.folder).is_in_use:  # A killed search's job has left the queue first.
             self._interrupted.append(running.drawn)
         elif not run.finished:
             self._tell(running, TrialState.FAIL, None, f"{run.last_words} (see {run.output})")
@@ -301,7 +317,8 @@ class TrialStage:
         self._study.tell(drawn, state, None if outcome is None else self._goal.sign * outcome, note)
         self._take_stock()
         if outcome is not None:
-            unit, best = " s" * (self._goal.sign < 0), self._goal.sign * self._leaders[0].values[0]
+            unit = " s" if self._goal.sign < 0 else ""
+            best = self._goal.sign * self._leaders[0].values[0]
             log.info(f"Trial {drawn.number}: {outcome:.2f}{unit}. The best so far is {best:.2f}{unit}.")
         else:
             log.info(
@@ -320,8 +337,8 @@ class Finalist:
     first_outcome: float
     settings: dict[str, Any]
     runs: list[Trial]
-    outcomes: dict[Path, float] = field(default_factory=dict)  # by the run's folder
-    lost_seconds: float = 0.0  # of the runs that did not reach the target
+    outcomes: dict[Path, float] = field(default_factory=dict)  # The keys are the runs' folders.
+    lost_seconds: float = 0.0  # The runs that did not reach the target took this long.
 
     @property
     def costs(self) -> list[float]:
@@ -342,20 +359,22 @@ def run_finalists(context: SearchContext) -> list[Finalist]:
 
     If the time runs out, only the seeds that all have ended count. Without one, the best trial is the only finalist.
     """
-    study, goal, config = context.study, context.goal, context.config
+    study = context.study
+    goal = context.goal
+    config = context.config
     seeds = [context.first_seed + FIRST_SEED + index for index in range(config.num_seeds)]
     finalists = []
     for leader in study.leaders(config.finalists):
-        own = goal.flags | (settings := study.settings_of(leader))
+        flags = goal.flags | (settings := study.settings_of(leader))
         runs = [
-            context.group.trial(f"finalists/{leader.number:04d}/seed={seed}", own | {"seed": seed}) for seed in seeds
+            context.group.trial(f"finalists/{leader.number:04d}/seed={seed}", flags | {"seed": seed}) for seed in seeds
         ]
         finalists.append(Finalist(leader.number, goal.sign * leader.values[0], settings, runs))
     log.info(
         "Running trials %s again, on %d new seeds each", ", ".join(str(each.number) for each in finalists), len(seeds)
     )
 
-    rounds = list(zip(*(each.runs for each in finalists), strict=True))  # the runs of each seed
+    rounds = list(zip(*(each.runs for each in finalists), strict=True))  # Each round has the runs of one seed.
     readers = {run.name: CurveReader(RunFolder(run.folder).summaries) for runs in rounds for run in runs}
     cut_short = _train([run for runs in rounds for run in runs], readers, context)
     rounds = [runs for runs in rounds if not any(run.name in cut_short for run in runs)]
@@ -386,7 +405,8 @@ def _judge(finalist: Finalist, run: Trial, curves: Curves, goal: Goal) -> None:
 
 def _train(runs: list[Trial], readers: dict[str, CurveReader], context: SearchContext) -> set[str]:
     """Train the runs that have no outcome yet. Return the names of those that the time or a signal cut short."""
-    backend, goal = context.backend, context.goal
+    backend = context.backend
+    goal = context.goal
 
     def is_decided(run: Trial) -> bool:
         return run.finished or goal.is_reached(readers[run.name].read())
@@ -398,8 +418,8 @@ def _train(runs: list[Trial], readers: dict[str, CurveReader], context: SearchCo
         for run in backend.poll():
             if not context.signals.received:
                 undecided.pop(run.name, None)
-        for name in list(undecided) if goal.target is not None else ():
-            if goal.is_reached(readers[name].read()):
+        for name in list(undecided):
+            if goal.target is not None and goal.is_reached(readers[name].read()):
                 backend.cancel(undecided.pop(name))
     backend.close()
     return {name for name, run in undecided.items() if not is_decided(run)}

@@ -29,10 +29,11 @@ from sf_core.tuning.trial import BUDGETS
 SET_BY_THE_SEARCH = {"env", "experiment", "train_dir", "restart_behavior", "seed", "summary_every_env_steps", *BUDGETS}
 LOG_SCALE_RATIO = 10
 
-LOAD_SECONDS, SAVE_SECONDS = 10.0, 1.0  # the longest waits for another program's lock
+LOAD_SECONDS = 10.0
+SAVE_SECONDS = 1.0  # Both are the longest waits for another program's lock.
 
 NAME = "search"
-RANDOM_TRIALS = 8  # before the sampler models the scores
+RANDOM_TRIALS = 8  # The sampler models the scores only after this many.
 UNPRUNED_TRIALS = 5
 TARGET = "--target_score"
 
@@ -105,9 +106,9 @@ def parse_space(written: Mapping[str, Any] | None, flags: Mapping[str, Flag], fi
     if not written:
         raise UsageError("Every flag that is tuned by default is given a value. Leave some out, or add --search_space.")
     check_known_flags(written, flags)
-    for name in written.keys() & SET_BY_THE_SEARCH:
+    if name := min(written.keys() & SET_BY_THE_SEARCH, default=None):
         raise UsageError(f"--search_space cannot vary {name}, or the trials could not be compared. Leave it out.")
-    for name in written.keys() & fixed.keys():
+    if name := min(written.keys() & fixed.keys(), default=None):
         raise UsageError(f"--{name} is given one value and is also in --search_space. Leave out one of them.")
     return {name: _dimension(flags[name], values) for name, values in sorted(written.items())}
 
@@ -115,10 +116,10 @@ def parse_space(written: Mapping[str, Any] | None, flags: Mapping[str, Flag], fi
 def including(space: Space, values: Mapping[str, Any]) -> Space:
     """Return the space with each of the flags' `values` among its choices."""
     return {
-        name: Choices([*own.values, values[name]])
-        if isinstance(own, Choices) and name in values and values[name] not in own.values
-        else own
-        for name, own in space.items()
+        name: Choices([*dimension.values, values[name]])
+        if isinstance(dimension, Choices) and name in values and values[name] not in dimension.values
+        else dimension
+        for name, dimension in space.items()
     }
 
 
@@ -136,7 +137,8 @@ class StudyFile:
     """An Optuna storage that is read from `path`, if that exists, and written to it whole by `save`."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._memory = path, sqlite3.connect(":memory:")
+        self._path = path
+        self._memory = sqlite3.connect(":memory:")
         try:
             if path.exists():
                 with contextlib.closing(sqlite3.connect(path, LOAD_SECONDS)) as disk:
@@ -180,7 +182,10 @@ class Study:
     """Proposes settings by TPE, and prunes by the median rule. Its values are such that higher is better."""
 
     def __init__(self, file: StudyFile, space: Space, seed: int, warm_up: int) -> None:
-        self.space, self._file, self._storage, self._seed = space, file, file.storage, seed
+        self.space = space
+        self._file = file
+        self._storage = file.storage
+        self._seed = seed
         self._pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, warm_up, n_min_trials=3)
         self._study = self._load_or_create()
         self._first_params: dict[str, Any] = {}
@@ -211,7 +216,8 @@ class Study:
         Another target is accepted, since the trials' curves say when they reached it.
         """
         stored = self._study.user_attrs
-        before, tag_before = upgraded_flags(stored.get("terms", terms), "--"), stored.get("score_tag", score_tag)
+        before = upgraded_flags(stored.get("terms", terms), "--")
+        tag_before = stored.get("score_tag", score_tag)
         changes = {
             name: (before.get(name), terms.get(name))
             for name in sorted(before.keys() | terms.keys())
@@ -253,13 +259,14 @@ class Study:
         """
         earlier = [copy.copy(each) for each in self.tried]
         for failed in (each for each in earlier if each.state is TrialState.FAIL):
-            failed.state, failed.intermediate_values = TrialState.PRUNED, {}
+            failed.state = TrialState.PRUNED
+            failed.intermediate_values = {}
         with warnings.catch_warnings(action="ignore"):  # Optuna 4 calls these options experimental
             sampler = optuna.samplers.TPESampler(
                 n_startup_trials=RANDOM_TRIALS,
                 seed=(self._seed * 1_000_003 + len(earlier)) % 2**32,
                 multivariate=True,
-                constant_liar=True,  # keeps trials that run side by side apart
+                constant_liar=True,  # This keeps trials apart that run side by side.
             )
         scratch = optuna.create_study(direction="maximize", sampler=sampler)
         scratch.add_trials(earlier)
@@ -303,10 +310,13 @@ class Study:
 
         Optuna never changes a finished trial, so the study is built anew.
         """
-        trials, attributes = self._study.get_trials(), self._study.user_attrs
+        trials = self._study.get_trials()
+        attributes = self._study.user_attrs
         for trial in trials:
             if trial.state in (TrialState.COMPLETE, TrialState.PRUNED):
-                trial.state, trial.values, trial.datetime_complete = TrialState.RUNNING, None, None
+                trial.state = TrialState.RUNNING
+                trial.values = None
+                trial.datetime_complete = None
         optuna.delete_study(study_name=NAME, storage=self._storage)
         self._study = self._load_or_create()
         self._study.add_trials(trials)

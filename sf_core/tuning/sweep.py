@@ -31,7 +31,8 @@ MAY_CHANGE = BUDGETS | {"experiment_summaries_interval"}
 
 def run_sweep(typed: Mapping[str, Any], code: Mapping[str, Any]) -> signal.Signals | None:
     """Run the sweep that the typed flags describe. Return the signal that stopped it early, if any."""
-    group, ranking = RunGroup("sweep", SWEEP_SECTIONS, typed, code), build_section(RankingConfig, typed)
+    group = RunGroup("sweep", SWEEP_SECTIONS, typed, code)
+    ranking = build_section(RankingConfig, typed)
     trials = plan_trials(group, build_section(SweepConfig, typed))
 
     with group.locked(), StopSignals() as signals:
@@ -69,7 +70,7 @@ def plan_trials(group: RunGroup, sweep: SweepConfig) -> list[Trial]:
     seeds = grid.pop("seed", None) or [(1 if first_seed is None else first_seed) + n for n in range(sweep.num_seeds)]
 
     trials = []
-    for seed, values in itertools.product(seeds, itertools.product(*grid.values())):  # every setting gets a seed first
+    for seed, values in itertools.product(seeds, itertools.product(*grid.values())):  # Every setting gets a seed first.
         varied = dict(zip(grid, values, strict=True))
         name = "/".join(filter(None, [_folder_name(varied), f"seed={seed}"]))
         trials.append(trial := group.trial(name, varied | {"seed": seed}))
@@ -89,9 +90,9 @@ def parse_choices(flag: Flag, values: object, source: str) -> list[Any]:
 
 
 def _validate_sweep(shared: Mapping[str, Any], grid: Mapping[str, list[Any]], sweep: SweepConfig) -> None:
-    for name in grid.keys() & {"experiment", "train_dir", "restart_behavior"}:
+    if name := min(grid.keys() & {"experiment", "train_dir", "restart_behavior"}, default=None):
         raise UsageError(f"--grid cannot vary {name}: the sweep names its own folders. Leave it out.")
-    for name in grid.keys() & shared.keys():
+    if name := min(grid.keys() & shared.keys(), default=None):
         raise UsageError(f"--{name} is given one value and is also in the grid. Leave out one of them.")
     if "seed" in grid and (sweep.num_seeds > 1 or None in grid["seed"]):
         raise UsageError("--grid lists seeds, so give it numbers alone, and leave out --num_seeds.")

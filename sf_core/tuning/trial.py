@@ -28,7 +28,7 @@ sys.exit(sf_core.main(**code.value))
 """
 
 BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
-LONGEST_ARGUMENT = 30_000  # the system limits them, so longer ones follow the code on standard input
+LONGEST_ARGUMENT = 30_000  # The system limits arguments, so longer ones follow the code on standard input.
 
 
 def packed(code: Mapping[str, Any]) -> bytes:
@@ -41,9 +41,9 @@ class Trial:
     """One training run. `script` is the module that trains it, or None for `sample-forge train` with `code`."""
 
     name: str
-    flags: dict[str, Any]  # as JSON holds them
+    flags: dict[str, Any]  # These are as JSON holds them.
     script: str | None
-    code: bytes = field(repr=False)  # from `sent_code.packed`
+    code: bytes = field(repr=False)  # This comes from `packed`.
 
     @property
     def folder(self) -> Path:
@@ -96,7 +96,7 @@ class Trial:
 
     def _arguments(self) -> Iterator[str]:
         for name, value in self.flags.items():
-            if name in ("env", "eval_env") and is_label(value):  # it comes as code
+            if name in ("env", "eval_env") and is_label(value):  # It comes as code.
                 continue
             if isinstance(value, list):
                 yield from (f"--{name}", *map(str, value))

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from sf_core.sampling.shared_arrays import SharedArrays
 
-SHORTEST_SHARED_STEP = 0.01  # seconds; below it an optimiser step is mostly overhead, which threads do not divide
+SHORTEST_SHARED_STEP = 0.01  # An optimiser step of fewer seconds is mostly overhead, which threads do not divide.
 NOBODY = -1
-CROWDED_SHARE, WINDOW_SECONDS = 0.75, 0.25  # a thread that runs for less of a window than this is sharing its CPU
-CROWDED_SECONDS = 3.0  # for which that is then taken to last
+CROWDED_SHARE = 0.75
+WINDOW_SECONDS = 0.25  # A thread that runs for less than that share of a window is sharing its CPU.
+CROWDED_SECONDS = 3.0  # The sharing is then taken to last this long.
 
 
 class Crowding:
@@ -27,7 +28,9 @@ class Crowding:
     """
 
     def __init__(self) -> None:
-        self._passed = self._ran = self._until = 0.0
+        self._passed = 0.0
+        self._ran = 0.0
+        self._until = 0.0
 
     def resume(self) -> None:
         """Start measuring again, leaving out the time since `is_crowded` was last called."""
@@ -37,11 +40,13 @@ class Crowding:
         before = self._asked_at
         self.resume()
         now, ran = self._asked_at
-        self._passed, self._ran = self._passed + now - before[0], self._ran + ran - before[1]
+        self._passed = self._passed + now - before[0]
+        self._ran = self._ran + ran - before[1]
         if self._passed > WINDOW_SECONDS:
             if self._ran < CROWDED_SHARE * self._passed:
                 self._until = now + CROWDED_SECONDS
-            self._passed = self._ran = 0.0
+            self._passed = 0.0
+            self._ran = 0.0
         return now < self._until
 
 
@@ -51,9 +56,12 @@ class CpuBalance:
     def __init__(self, workers: int, fewest_threads: int, most_threads: int, may_grow: bool = True) -> None:
         self._flags = SharedArrays({"has_work": ((workers,), np.bool_), "yielding": ((1,), np.int64)})
         self._flags["yielding"][0] = NOBODY
-        self._workers, self._fewest, self._most = workers, fewest_threads, most_threads
-        self._may_grow = may_grow  # the number of threads changes how sums are rounded
-        self._updates, self._crowding = 0, Crowding()
+        self._workers = workers
+        self._fewest = fewest_threads
+        self._most = most_threads
+        self._may_grow = may_grow  # The number of threads changes how sums are rounded.
+        self._updates = 0
+        self._crowding = Crowding()
 
     def note(self, worker: int, has_work: bool) -> None:
         self._flags["has_work"][worker] = has_work
@@ -68,7 +76,8 @@ class CpuBalance:
             yield
             return
         self._updates += 1
-        self._flags["yielding"][0] = self._updates % self._workers  # in turn, so that all envs give as many samples
+        # The workers yield in turn, so that all envs give as many samples.
+        self._flags["yielding"][0] = self._updates % self._workers
         self._crowding.resume()
         try:
             # Autograd calls these at each tensor that it stores or fetches: all through both passes, in any model.

@@ -39,7 +39,7 @@ class ProbeWorker(Worker):
 
     def start(self) -> Iterator[str]:
         yield "trying the env"
-        seed_global_generators(0)  # so that its signature is the same in every run
+        seed_global_generators(0)  # This makes its signature the same in every run.
         self.event_loop.report(Probed(self._probe(), "jax" in sys.modules))
 
 

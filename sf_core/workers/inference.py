@@ -26,14 +26,17 @@ class InferenceWorker(Worker):
         event_loop: Loop,
         buffers: RolloutBuffers,
         mapping: PolicyMapping,
-        factories: Sequence[ModelFactory],  # these three have an item for each policy
+        factories: Sequence[ModelFactory],  # These three have an item for each policy.
         weights: Sequence[SharedWeights],
         pools: Sequence[SharedWeights],
         compiler: Compiler,
     ) -> None:
         super().__init__(event_loop)
-        self._buffers, self._mapping, self._factories = buffers, mapping, factories
-        self._weights, self._pools = weights, pools
+        self._buffers = buffers
+        self._mapping = mapping
+        self._factories = factories
+        self._weights = weights
+        self._pools = pools
         self._compiler = compiler
         self._waiting: list[Position] = []
 
@@ -59,7 +62,7 @@ class InferenceWorker(Worker):
                     self._act(player, positions)
             except (RunError, UsageError):
                 raise
-            except Exception as error:  # a new process would run the same model, so it is no cause for a restart
+            except Exception as error:  # A new process would run the same model, so it is no cause for a restart.
                 raise RunError(f"The model failed to choose actions:\n{traceback.format_exc().rstrip()}") from error
             for position in ready:
                 self.emit(self._reply_to(position), position.buffer)
@@ -69,7 +72,8 @@ class InferenceWorker(Worker):
         """Do nothing: any signal is followed by `work`, which looks at the requests again."""
 
     def _take_ready(self) -> list[Position]:
-        ready, self._waiting = self._waiting, []
+        ready = self._waiting
+        self._waiting = []
         return ready
 
     def _act(self, player: int, positions: list[Position]) -> None:
@@ -86,7 +90,8 @@ class InferenceWorker(Worker):
 
     def _new_actor(self, player: int) -> Actor:
         policy, _ = self._mapping.origin(player)
-        factory, kind = self._factories[policy], self._mapping.kinds[policy]
+        factory = self._factories[policy]
+        kind = self._mapping.kinds[policy]
         compiler = self._compiler.calling(self.event_loop.is_out_of_time)
         return Actor(factory.build(), self._buffers, factory.device, player, kind, compiler)
 
@@ -100,13 +105,15 @@ class DeterministicInferenceWorker(InferenceWorker):
     deterministic = True
 
     def start(self) -> Iterator[str]:
-        self._playing: dict[int, dict[int, int]] = defaultdict(dict)  # each policy's version in each group
-        self._next: dict[tuple[int, int], tuple[int, Actor]] = {}  # by player and buffer: the step, and its actor
-        self._middle = (self._buffers.rollout + 1) // 2  # the step at which a buffer's weights may change
+        self._playing: dict[int, dict[int, int]] = defaultdict(dict)  # It has each policy's version in each group.
+        # It maps a player and a buffer to the step, and its actor.
+        self._next: dict[tuple[int, int], tuple[int, Actor]] = {}
+        self._middle = (self._buffers.rollout + 1) // 2  # A buffer's weights may change at this step.
         yield from super().start()
 
     def _take_ready(self) -> list[Position]:
-        ready, self._waiting = self._waiting, []
+        ready = self._waiting
+        self._waiting = []
         for position in [each for each in ready if each.step == self._middle]:
             if self._buffers.version_of(position.buffer, 0, position.step) == NOT_YET:
                 ready.remove(position)
@@ -126,8 +133,10 @@ class DeterministicInferenceWorker(InferenceWorker):
 
     def _actor_for(self, policy: int, buffer: int, step: int) -> Actor:
         """Return an actor with this step's version. Each version in play keeps one, to spare a load at each step."""
-        actors, playing = self._actors[policy], self._playing[policy]
-        version = playing[self._buffers.group_of(buffer)] = self._buffers.version_of(buffer, policy, step)
+        actors = self._actors[policy]
+        playing = self._playing[policy]
+        version = self._buffers.version_of(buffer, policy, step)
+        playing[self._buffers.group_of(buffer)] = version
         for actor in actors:
             if actor.version == version:
                 return actor

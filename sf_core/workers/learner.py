@@ -111,14 +111,18 @@ class LearnerWorker(Worker):
         balance: CpuBalance,
     ) -> None:
         super().__init__(event_loop)
-        self.setup, self.checkpointer = setup, checkpointer
+        self.setup = setup
+        self.checkpointer = checkpointer
         self.listeners: list[LearnerListener] = []
-        self.ranks: Ranks = ALONE  # a listener may replace it in `on_start`
-        self._tracker, self._weights, self._balance = tracker, weights, balance
-        self._may_save = False  # true once the algorithm is built, but for while its weights change
+        self.ranks: Ranks = ALONE  # A listener may replace it in `on_start`.
+        self._tracker = tracker
+        self._weights = weights
+        self._balance = balance
+        self._may_save = False  # It is true once the algorithm is built, except while its weights change.
         self._seconds_per_step = 0.0
-        self._batches = self._skipped = 0
-        self._taken: list[int] = []  # buffers, since the last report
+        self._batches = 0
+        self._skipped = 0
+        self._taken: list[int] = []  # It has taken these buffers since the last report.
 
     def start(self) -> Iterator[str]:
         for listener in self.listeners:
@@ -162,7 +166,8 @@ class LearnerWorker(Worker):
     def work(self) -> bool:
         """Learn from the next batch, if there is one."""
         finished = self.algorithm.env_steps >= self.setup.env_step_budget
-        if not self.batcher.ready or (finished and self._tracker.buffers.policies == 1):  # others need the buffers
+        # Other policies need the buffers back even after this one has finished.
+        if not self.batcher.ready or (finished and self._tracker.buffers.policies == 1):
             return False
         with self.timed("batching"):
             batch, freed = self.batcher.take()
@@ -223,7 +228,7 @@ class LearnerWorker(Worker):
         self._may_save = False
         try:
             yield
-        except RankLost:  # comes between two optimiser steps
+        except RankLost:  # This comes between two optimiser steps.
             self._may_save = True
             raise
         self._may_save = True
@@ -239,7 +244,8 @@ class LearnerWorker(Worker):
         return stats
 
     def _learn(self, batch: Batch) -> UpdateStats | None:
-        version_before, began = self.algorithm.train_step, time.thread_time()
+        version_before = self.algorithm.train_step
+        began = time.thread_time()
         try:
             with self.timed(LEARNING), self._balance.updating(self._seconds_per_step):
                 stats = self.algorithm.learn(batch, self.batcher.prepare_next, self.event_loop.is_out_of_time)
@@ -269,7 +275,7 @@ class LearnerWorker(Worker):
 
     def _warn_of_skip(self) -> None:
         self._skipped += 1
-        if self._skipped.bit_count() == 1:  # ever more rarely
+        if self._skipped.bit_count() == 1:  # The warning comes ever more rarely.
             log.warning(
                 "Batches skipped so far, because every sample was too old or from a broken episode: %d. "
                 "Raise --max_policy_lag, or use --async_rl=False.",

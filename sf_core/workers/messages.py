@@ -30,7 +30,7 @@ from sf_core.sampling.matchmaker import PlayerResult
 from sf_core.settings.trust import may_hold_a_path
 
 SHAPING = "set_reward_shaping for the policy"
-MOST_BYTES = MOST_PICKLE_BYTES // 8  # of one call
+MOST_BYTES = MOST_PICKLE_BYTES // 8  # This limits one call.
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Updated(Report):
     env_steps: int
     stats: UpdateStats
     policy: int = 0
-    buffers: tuple[int, ...] = ()  # that it has taken since its last report, in order
+    buffers: tuple[int, ...] = ()  # It has taken these since its last report, in order.
 
 
 @dataclass(frozen=True)

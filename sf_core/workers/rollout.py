@@ -24,7 +24,7 @@ from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.messages import CallEnvs, Filled, GameResults, ShapeRewards
 
 YIELDING_POLL_SECONDS = 0.004
-FEWEST_FOLLOWED = 100  # episodes that begin in a rollout
+FEWEST_FOLLOWED = 100  # At least this many of the episodes that begin in a rollout are followed.
 
 
 class EnvStart(NamedTuple):
@@ -44,7 +44,7 @@ class RolloutWorker(Worker):
         make_env: CloudpickledEnvFactory,
         spec: EnvSpec,
         buffers: RolloutBuffers,
-        starts: dict[int, list[EnvStart]],  # the envs of each group
+        starts: dict[int, list[EnvStart]],  # Each group has its envs.
         balance: CpuBalance,
         episode_window: int,
         reports_all_episodes: bool,
@@ -52,20 +52,27 @@ class RolloutWorker(Worker):
         mapping: PolicyMapping,
         pools: Sequence[SharedWeights],
         noise: NoiseConfig,
-        first_calls: Sequence[CallEnvs | ShapeRewards] = (),  # those of the run that is resumed
+        first_calls: Sequence[CallEnvs | ShapeRewards] = (),  # The run that is resumed had made these.
     ) -> None:
         super().__init__(event_loop)
-        self._mapping, self._pools, self._noise = mapping, pools, noise
-        self._releases: Counter[int] = Counter()  # how many learners are done with each buffer
-        self._reseeds = deterministic and len(starts) > 1  # groups share the global generators, in no fixed order
-        self._worker, self._balance = worker, balance
-        self._make_env, self._spec, self._buffers, self._starts = make_env, spec, buffers, starts
+        self._mapping = mapping
+        self._pools = pools
+        self._noise = noise
+        self._releases: Counter[int] = Counter()  # This counts the learners that are done with each buffer.
+        self._reseeds = deterministic and len(starts) > 1  # Groups share the global generators, in no fixed order.
+        self._worker = worker
+        self._balance = balance
+        self._make_env = make_env
+        self._spec = spec
+        self._buffers = buffers
+        self._starts = starts
         self._groups: dict[int, RolloutGroup] = {}
         self._ready: deque[int] = deque()
         self._freed: deque[int] = deque()
         followed = max(episode_window, FEWEST_FOLLOWED) * mapping.policies
         self._ages = {group: EpisodeAges(followed, reports_all_episodes) for group in starts}
-        self._ended: dict[int, list[tuple[int, int, int, Episode]]] = {group: [] for group in starts}  # in this rollout
+        # These episodes ended in this rollout.
+        self._ended: dict[int, list[tuple[int, int, int, Episode]]] = {group: [] for group in starts}
         self._first_calls = [call for call in first_calls if isinstance(call, CallEnvs)]
         # These are held until every env exists.
         self._calls = deque(call for call in first_calls if call not in self._first_calls)
@@ -73,7 +80,7 @@ class RolloutWorker(Worker):
     def start(self) -> Iterator[str]:
         for group, starts in self._starts.items():
             batch = EnvBatch(self._spec, len(starts), self._report_rebuild, self.event_loop.busy_env)
-            for call in self._first_calls:  # so that they hold from the first reset
+            for call in self._first_calls:  # They must hold from the first reset.
                 batch.call(call.method, call.arguments.value)
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "matchmaking", 1)
             matchmaker = Matchmaker(batch, self._mapping, group, seed, lambda policy: self._pools[policy].versions())

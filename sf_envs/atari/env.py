@@ -11,7 +11,7 @@ from gymnasium import spaces
 from sf_envs.atari.games import frame_limit
 from sf_envs.atari.settings import AtariOptions
 
-cv2.setNumThreads(0)  # a frame is too small to gain from threads, and every core has its own work
+cv2.setNumThreads(0)  # A frame is too small to gain from threads, and every core has its own work.
 
 SIDE = 84
 MOST_NOOPS = 30
@@ -34,7 +34,7 @@ class AtariEnv(gym.Env):
         self.ale = ALEInterface()
         self.ale.setFloat("repeat_action_probability", 0.0)
         self.ale.setInt("max_num_frames_per_episode", frame_limit(rom))
-        self.ale.setInt("random_seed", 0)  # its default is the clock; the no-ops make the games differ
+        self.ale.setInt("random_seed", 0)  # The default seed is the clock. The no-ops make the games differ.
         self.ale.loadROM(str(roms.get_rom_path(rom)))
         self._first_state = self.ale.cloneState(include_rng=True)
         self._actions = self.ale.getMinimalActionSet()
@@ -56,16 +56,19 @@ class AtariEnv(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         lives = self.ale.lives()
-        reward, self._reset_reward = self._reset_reward + self._hold(self._actions[action], self._frameskip), 0
+        reward = self._reset_reward + self._hold(self._actions[action], self._frameskip)
+        self._reset_reward = 0
         life_lost = 0 < self.ale.lives() < lives and not self.ale.game_over()
         if life_lost:
             reward += self._start_life()
-        terminated, truncated = self.ale.game_over(with_truncation=False), self.ale.game_truncated()
+        terminated = self.ale.game_over(with_truncation=False)
+        truncated = self.ale.game_truncated()
         return self._observe(afresh=life_lost), float(reward), terminated, truncated, {"life_lost": life_lost}
 
     def render(self) -> Any:
         """Return the frames since the last call."""
-        frames, self._frames = self._frames, []
+        frames = self._frames
+        self._frames = []
         return frames
 
     def _start_life(self) -> int:

@@ -30,7 +30,7 @@ DEFAULTS = {
     "exploration_loss_coeff": 0.01,
     "max_grad_norm": 0.5,
     "adam_eps": 1e-5,
-    "stats_avg": 20,  # a game lasts thousands of steps
+    "stats_avg": 20,  # A game lasts thousands of steps.
 }
 
 # docs/mujoco-and-atari.md gives the reasons.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def make_doom_env(name: str, options: DoomOptions, render_mode: str | None = None) -> "gym.Env":
     """Make a scenario's env: a DoomEnv for one agent, or a DoomMatch for several."""
-    from sf_envs.doom.env import DoomEnv  # every command loads the family; only Doom runs pay for the engine
+    from sf_envs.doom.env import DoomEnv  # Every command loads the family, but only Doom runs pay for the engine.
     from sf_envs.doom.match import DoomMatch
 
     scenario = SCENARIOS[name]

@@ -15,7 +15,7 @@ class Mouse:
     degrees: float
 
 
-Control = tuple[str, ...] | Mouse  # a group of buttons offers none of them, or one
+Control = tuple[str, ...] | Mouse  # A group of buttons offers none of them, or one.
 
 
 class Controls:

@@ -12,8 +12,10 @@ class Demos:
     """Moves the recordings of finished episodes from the engine's working directory, `scratch`, into `folder`."""
 
     def __init__(self, folder: str, scratch: Path) -> None:
-        self._folder, self._scratch = Path(folder).expanduser().absolute(), scratch
-        self._current, self._finished = "", ""
+        self._folder = Path(folder).expanduser().absolute()
+        self._scratch = scratch
+        self._current = ""
+        self._finished = ""
 
     def begin(self) -> str:
         """Return a new file name for the engine to record an episode to."""
@@ -29,7 +31,8 @@ class Demos:
 
         Call it after the engine starts another episode or closes, which is when it writes the file.
         """
-        finished, self._finished = self._finished, ""
+        finished = self._finished
+        self._finished = ""
         if not finished:
             return
         recording = (self._scratch / finished).read_bytes()

@@ -23,7 +23,7 @@ from sf_envs.doom.settings import DoomOptions
 from sf_envs.doom.wads import find_wad
 
 PACKAGE = Path(vizdoom.__file__).parent
-ENGINE_SHARED_BYTES = 2 << 20  # room for any engine; a small view takes far less
+ENGINE_SHARED_BYTES = 2 << 20  # This is room for any engine. A small view takes far less.
 MATCH_MINUTES = 4.0
 MATCH_RULES = (
     "forcerespawn",
@@ -72,7 +72,8 @@ def configure_engine(
 
     game.set_window_visible(False)
     game.set_screen_resolution(resolution)
-    game.set_screen_format(vizdoom.ScreenFormat.RGB24)  # channels last already, and the cheapest to produce
+    # This has its channels last already, and is the cheapest to produce.
+    game.set_screen_format(vizdoom.ScreenFormat.RGB24)
     game.set_render_hud("hud" in scenario.shown)
     game.set_render_weapon("weapon" in scenario.shown)
     game.set_render_crosshair("crosshair" in scenario.shown)
@@ -98,7 +99,7 @@ class Launcher:
     def __init__(self) -> None:
         # An engine makes a folder in its working directory, and those of two processes would race to make it.
         self.scratch = Path(tempfile.mkdtemp(prefix="doom-")).resolve()
-        (self.scratch / "_vizdoom").mkdir()  # so would those of one match
+        (self.scratch / "_vizdoom").mkdir()  # The engines of one match would race for it too.
         with blocking(*STOP_SIGNALS):
             command = [sys.executable, "-I", "-S", sweeper.__file__, str(self.scratch), *map(os.path.abspath, sys.path)]
             process = subprocess.Popen(

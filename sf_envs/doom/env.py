@@ -36,7 +36,8 @@ class DoomEnv(gym.Env):
     def __init__(self, scenario: Scenario, options: DoomOptions, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
         self.metadata = {**self.metadata, "frameskip": options.env_frameskip}
-        self._scenario, self._options = scenario, options
+        self._scenario = scenario
+        self._options = options
         self._sense = SENSES[scenario.sense] if scenario.sense else None
 
         screen = spaces.Box(0, 255, (3, options.res_h, options.res_w), np.uint8)
@@ -59,7 +60,8 @@ class DoomEnv(gym.Env):
         self._demos: Demos | None = None
         self._frames: list[np.ndarray] = []
         self._variables: dict[str, float] = {}
-        self._health = self._true_objective = 0.0
+        self._health = 0.0
+        self._true_objective = 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -69,7 +71,7 @@ class DoomEnv(gym.Env):
             self._demos = self._demos or Demos(self._options.record_to, self._launcher.scratch)
         for game in filter(None, (self.game, self.spectator)):
             if not game.is_running():
-                game.set_seed(episode_seed)  # which bots join depends on how the engine started
+                game.set_seed(episode_seed)  # Which bots join depends on how the engine started.
                 self._launcher.start(game)
             game.set_seed(episode_seed)
             game.new_episode(self._demos.begin() if self._demos and game is self.game else "")
@@ -88,7 +90,8 @@ class DoomEnv(gym.Env):
         """Reset the reward bookkeeping once the engine has a new episode, and return the first observation."""
         if self._shaper:
             self._shaper.reset()
-        self._health, self._true_objective = math.inf, 0.0  # as in Sample Factory, the first step earns no bonus
+        self._health = math.inf
+        self._true_objective = 0.0  # As in Sample Factory, the first step earns no bonus.
         return self._observe()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -112,7 +115,8 @@ class DoomEnv(gym.Env):
         if self._shaper:
             reward += self._shaper.reward(self._variables)
         if self._scenario.rewards_healing:
-            previous, self._health = self._health, self._read_health()
+            previous = self._health
+            self._health = self._read_health()
             reward += self._health > previous
         return observation, reward
 
@@ -126,7 +130,8 @@ class DoomEnv(gym.Env):
 
     def render(self) -> Any:
         """Return the frames since the last call."""
-        frames, self._frames = self._frames, []
+        frames = self._frames
+        self._frames = []
         return frames
 
     def close(self) -> None:
@@ -134,7 +139,8 @@ class DoomEnv(gym.Env):
             game.close()
         if self._demos:
             self._demos.collect()
-        self._launcher = self._demos = None
+        self._launcher = None
+        self._demos = None
 
     def add_bots(self, game: vizdoom.DoomGame) -> None:
         """Replace the game's bots with new ones, if the scenario is a deathmatch."""

@@ -16,8 +16,9 @@ from sf_envs.doom.scenarios import Scenario
 from sf_envs.doom.settings import DoomOptions
 from sf_envs.doom.shaping import Scheme
 
-START_ATTEMPTS = 3  # some other program may take the port first
-VIEWS_ACROSS, VIDEO_WIDTH = 2, 960
+START_ATTEMPTS = 3  # Some other program may take the port first.
+VIEWS_ACROSS = 2
+VIDEO_WIDTH = 960
 ENGINE_ERRORS = (vizdoom.ViZDoomUnexpectedExitException, vizdoom.ViZDoomErrorException)
 
 Variable = vizdoom.GameVariable
@@ -34,10 +35,14 @@ class DoomMatch(gym.Env):
     def __init__(self, scenario: Scenario, options: DoomOptions, agents: int, render_mode: str | None = None) -> None:
         if options.record_to:
             raise UsageError("--record_to cannot record a match between agents. Use --save_video.")
-        self.num_agents, self.render_mode, self._scenario, self._options = agents, render_mode, scenario, options
+        self.num_agents = agents
+        self.render_mode = render_mode
+        self._scenario = scenario
+        self._options = options
         self.players = [DoomEnv(scenario, options) for _ in range(agents)]
         first = self.players[0]
-        self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.observation_space = first.observation_space
+        self.action_space = first.action_space
         self.metadata = first.metadata
         self._network: Network | None = None
         self._frames: list[np.ndarray] = []
@@ -55,16 +60,17 @@ class DoomMatch(gym.Env):
     def step(self, action: Sequence[Any]) -> Any:
         assert self._network is not None
         games = self._games
-        for player, own in zip(self.players, action, strict=True):
-            player.game.set_action(player.controls.press(own))
-        for left in reversed(range(self._options.env_frameskip)):  # no engine can run more than a frame ahead
+        for player, player_action in zip(self.players, action, strict=True):
+            player.game.set_action(player.controls.press(player_action))
+        for left in reversed(range(self._options.env_frameskip)):  # No engine can run more than a frame ahead.
             draws = left == 0 or self.render_mode is not None
             self._network.call(operator.methodcaller("advance_action", 1, draws), games)
             if over := any(game.is_episode_finished() for game in games):
                 break
             if self.render_mode:
                 self._frames.append(_side_by_side([game.get_state().screen_buffer for game in games]))
-        ends, cuts = [over] * self.num_agents, [False] * self.num_agents
+        ends = [over] * self.num_agents
+        cuts = [False] * self.num_agents
         if over:
             infos = [_final_info(game) for game in games]
             return self.reset()[0], [0.0] * self.num_agents, ends, cuts, infos
@@ -79,7 +85,8 @@ class DoomMatch(gym.Env):
 
     def render(self) -> Any:
         """Return the frames since the last call."""
-        frames, self._frames = self._frames, []
+        frames = self._frames
+        self._frames = []
         return frames
 
     def close(self) -> None:
@@ -123,9 +130,9 @@ def _final_info(game: vizdoom.DoomGame) -> dict[str, Any]:
     """
     read = game.get_game_variable
     frags = [read(getattr(Variable, f"PLAYER{n}_FRAGCOUNT")) for n in range(1, int(read(Variable.PLAYER_COUNT)) + 1)]
-    own = read(Variable.FRAGCOUNT)
-    stats = {"frags": own, "deaths": read(Variable.DEATHCOUNT)}
-    return {"true_objective": float(sum(each >= own for each in frags) == 1), "episode_extra_stats": stats}
+    own_frags = read(Variable.FRAGCOUNT)
+    stats = {"frags": own_frags, "deaths": read(Variable.DEATHCOUNT)}
+    return {"true_objective": float(sum(each >= own_frags for each in frags) == 1), "episode_extra_stats": stats}
 
 
 def _side_by_side(views: list[np.ndarray]) -> np.ndarray:

@@ -25,11 +25,12 @@ class Network:
     """Starts and steps a match's engines together. A watchdog kills them all once a call to them cannot return."""
 
     def __init__(self, players: int, scratch: Path) -> None:
-        self._players, self._scratch = players, scratch
+        self._players = players
+        self._scratch = scratch
         self._reservation = _reserve_port()
         self._port = self._reservation.getsockname()[1]
         self._threads = ThreadPoolExecutor(players)
-        self._call: object = None  # the one under way
+        self._call: object = None  # This is the call under way.
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -50,7 +51,7 @@ class Network:
             for game in games:
                 starts.append(start := Future[None]())
                 threading.Thread(target=_fulfil, args=(start, game.init), daemon=True).start()
-                deadline = time.monotonic() + LAUNCH_SECONDS  # launches are kept apart, lest they race
+                deadline = time.monotonic() + LAUNCH_SECONDS  # Launches are kept apart, lest they race.
                 while len(self._engines()) < len(starts) and not start.done() and time.monotonic() < deadline:
                     time.sleep(0.01)
         done, waiting = wait(starts, STALL_SECONDS + LAUNCH_SECONDS, FIRST_EXCEPTION)
@@ -82,7 +83,8 @@ class Network:
 
         Time is counted in polls, so that suspending the whole job does not look like a stall.
         """
-        call, seconds = None, 0.0
+        call = None
+        seconds = 0.0
         while not self._closed.wait(POLL_SECONDS):
             seconds = seconds + POLL_SECONDS if self._call is not None and self._call is call else 0.0
             call = self._call

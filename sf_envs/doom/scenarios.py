@@ -19,19 +19,19 @@ class Scenario:
     wad: str | None  # None plays the base game's own map
     controls: tuple[Control, ...]
     shown: tuple[Shown, ...] = ()
-    living_reward: float = 0.0  # per frame
+    living_reward: float = 0.0  # This is paid for each frame.
     death_penalty: float = 0.0
     exit_reward: float = 0.0
     reward_scale: float = 1.0
-    has_rare_reward: bool = False  # random play seldom finds any
-    needs_long_horizon: bool = True  # it chooses between two sets of learning settings
+    has_rare_reward: bool = False  # If so, random play seldom finds any.
+    needs_long_horizon: bool = True  # It chooses between two sets of learning settings.
     rewards_healing: bool = False  # +1 on a step where health rose; true_objective leaves it out
-    timeout: int = 2100  # frames; 0 is none
+    timeout: int = 2100  # This is in frames, and 0 is none.
     start_time: int = 1
     skill: int = 3
-    sense: Literal["sound", "message", "measurements"] | None = None  # observed beside the screen
-    variables: tuple[str, ...] = ()  # what measurements and shaping can see; with any, rewards are shaped
-    bots: int | None = None  # with a number, it is a deathmatch; the true objective of a lone agent is its frags
+    sense: Literal["sound", "message", "measurements"] | None = None  # This is observed beside the screen.
+    variables: tuple[str, ...] = ()  # Measurements and shaping can see these. With any, rewards are shaped.
+    bots: int | None = None  # With a number, it is a deathmatch, and the true objective of a lone agent is its frags.
     agents: int = 1
     respawn_seconds: int = 0
     game: str = "freedoom2.wad"

@@ -28,7 +28,7 @@ class Sense:
 
 
 def _enable_sound(game: vizdoom.DoomGame, frames: int) -> None:
-    if not ctypes.util.find_library("openal"):  # the engine would run, and hear nothing
+    if not ctypes.util.find_library("openal"):  # The engine would run, and hear nothing.
         raise UsageError("This scenario is played by ear, which needs OpenAL. Install it: apt install libopenal1")
     game.add_game_args("+snd_efx 0")  # OpenAL 1.19, which Debian and Ubuntu ship, aborts on the reverb effects
     game.set_audio_buffer_enabled(True)

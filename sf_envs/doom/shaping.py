@@ -7,7 +7,7 @@ from typing import Any
 Scheme = dict[str, dict[str, Any]]
 
 HELD_STEPS = 5
-MOST_RISE = {"HITCOUNT": 5, "DAMAGECOUNT": 200}  # one lucky rocket should not outweigh a frag
+MOST_RISE = {"HITCOUNT": 5, "DAMAGECOUNT": 200}  # One lucky rocket should not outweigh a frag.
 WEAPON_WORTH = (1, 1, 1, 5, 5, 5, 10, 10)
 
 
@@ -25,7 +25,7 @@ def fighting_scheme(between_agents: bool = False) -> Scheme:
         "HEALTH": (0.005, -0.003),
         "ARMOR": (0.005, -0.001),
     }
-    if between_agents:  # what one gains, the other loses
+    if between_agents:  # What one gains, the other loses.
         delta |= {"FRAGCOUNT": (1.0, -0.001), "DEATHCOUNT": (-1.0, 1.0), "HITCOUNT": (0.0, 0.0)}
         delta |= dict.fromkeys(("DAMAGECOUNT", "HEALTH"), (0.01, -0.01))
     for slot, worth in enumerate(WEAPON_WORTH):
@@ -46,11 +46,12 @@ class Shaper:
 
     def reward(self, now: Mapping[str, float]) -> float:
         """Return one step's shaping reward, given the game variables after it."""
-        now = {**now, "HEALTH": max(0, now.get("HEALTH", 0))}  # a death costs the same, however violent
-        before, self._before = self._before, now
+        now = {**now, "HEALTH": max(0, now.get("HEALTH", 0))}  # A death costs the same, however violent.
+        before = self._before
+        self._before = now
         weapon = int(max(0, now.get("SELECTED_WEAPON", 0)))
         self._held.append(weapon)
-        if before is None or (before.get("DEAD") and not now.get("DEAD")):  # a new life's health is not earned
+        if before is None or (before.get("DEAD") and not now.get("DEAD")):  # A new life's health is not earned.
             return 0.0
         total = 0.0
         for name, (for_rise, for_fall) in self.scheme["delta"].items():

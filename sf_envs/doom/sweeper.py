@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SHARED_MEMORY = Path("/dev/shm")
-ID_LENGTH = 10  # an engine's random id ends the name of each of its files
-STARTING = "starting"  # a file that exists while an engine starts, and lists the shared files from before
+ID_LENGTH = 10  # An engine's random id ends the name of each of its files.
+STARTING = "starting"  # This file exists while an engine starts, and lists the shared files from before.
 
 
 def shared_files() -> set[Path]:
@@ -34,7 +34,7 @@ def sweep(scratch: Path) -> None:
         time.sleep(0.02)
     if (scratch / STARTING).exists():
         new = shared_files() - set(map(Path, (scratch / STARTING).read_text().split()))
-        time.sleep(0.1)  # another process's new files are mapped by now, and ours no longer are
+        time.sleep(0.1)  # Another process's new files are mapped by now, and ours no longer are.
         mapped = "".join(_memory_maps())
         for file in new:
             with contextlib.suppress(OSError):
@@ -45,7 +45,7 @@ def sweep(scratch: Path) -> None:
 
 def working_in(folder: Path) -> dict[int, list[str]]:
     """Return the command line of each process whose working directory is `folder`, by process id."""
-    import psutil  # only now, since a sweeper waits for as long as the run lasts
+    import psutil  # It is imported only now, since a sweeper waits for as long as the run lasts.
 
     found = {}
     for pid in psutil.pids():
@@ -62,6 +62,6 @@ def _memory_maps() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()  # until the parent closes it, or dies
+    sys.stdin.read()  # This returns when the parent closes it, or dies.
     sys.path[:] = sys.argv[2:]
     sweep(Path(sys.argv[1]))

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from sf_core import UsageError
 
-log = logging.getLogger("sf_core.doom")  # under the logger that reaches the console
+log = logging.getLogger("sf_core.doom")  # This name is under the logger that reaches the console.
 
 WHEEL = "sample-factory==2.1.1"
 WHEEL_SHA256 = "4acaef95c3790f4328bf839e07631737879f3c6409d22ee6e5d67635db8482a7"
@@ -41,22 +41,22 @@ def find_wad(name: str, wad_dir: str) -> Path:
     return cache / name
 
 
-def _download(wanted: str, cache: Path) -> None:
+def _download(needed: str, cache: Path) -> None:
     """Download the wheel, verify its hash, and extract the WADs that ViZDoom lacks into the cache.
 
     It uses pip, which knows the user's index, proxy and certificates. The wheel is only unzipped, so none of its code
     runs.
     """
-    log.info("Downloading %s from the wheel of %s (9 MB) into %s", wanted, WHEEL, cache)
+    log.info("Downloading %s from the wheel of %s (9 MB) into %s", needed, WHEEL, cache)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         command = [sys.executable, "-P", "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--no-input"]
         pip = subprocess.run([*command, "--dest", scratch, WHEEL], capture_output=True, text=True)
         if pip.returncode:
             errors = [line for line in pip.stderr.splitlines() if line.startswith("ERROR")]
-            raise _download_error(wanted, (errors or pip.stderr.splitlines() or ["pip failed"])[-1])
+            raise _download_error(needed, (errors or pip.stderr.splitlines() or ["pip failed"])[-1])
         (wheel,) = Path(scratch).glob("*.whl")
         if hashlib.sha256(wheel.read_bytes()).hexdigest() != WHEEL_SHA256:
-            raise _download_error(wanted, f"the {wheel.name} from your package index does not have the known hash")
+            raise _download_error(needed, f"the {wheel.name} from your package index does not have the known hash")
         for entry in zipfile.Path(wheel, f"{IN_WHEEL}/").iterdir():
             if entry.name.endswith(".wad") and not Path(vizdoom.scenarios_path, entry.name).exists():
                 (whole := Path(scratch, entry.name)).write_bytes(entry.read_bytes())

@@ -20,7 +20,7 @@ IDS = {
     "mujoco_hopper": "Hopper-v4",
     "mujoco_humanoid": "Humanoid-v4",
     "mujoco_pendulum": "InvertedPendulum-v4",
-    "mujoco_pusher": "Pusher-v5",  # version 4 does not run on MuJoCo 3 or later
+    "mujoco_pusher": "Pusher-v5",  # Version 4 does not run on MuJoCo 3 or later.
     "mujoco_reacher": "Reacher-v4",
     "mujoco_standup": "HumanoidStandup-v4",
     "mujoco_swimmer": "Swimmer-v4",
@@ -48,7 +48,7 @@ def _warn_once(message: str) -> None:
 
     Its own handler repeats them for every env, and writes MUJOCO_LOG.TXT into the working directory.
     """
-    if "deprecated" not in message:  # those are about Gymnasium's model files, which the user cannot change
+    if "deprecated" not in message:  # Those are about Gymnasium's model files, which the user cannot change.
         warnings.warn(f"MuJoCo: {message}", stacklevel=1)
 
 
