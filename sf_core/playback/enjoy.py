@@ -18,6 +18,7 @@ from sf_core.config.commands import EnjoyConfig
 from sf_core.envs.batch import EnvBatch, EnvFactory
 from sf_core.envs.family import EnvContext, building
 from sf_core.envs.infos import Episode
+from sf_core.envs.opengl import choose_backend
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
@@ -29,7 +30,6 @@ from sf_core.evaluation.players import Players, load_players, probe_one
 from sf_core.evaluation.scores import IF_ENDLESS, average_line, player_lines
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device, limited_to
-from sf_core.playback.opengl import choose_backend
 from sf_core.playback.video import Video, as_rgb, label_of_agent, recording
 from sf_core.playback.window import Window, display_available
 from sf_core.settings.loading import Settings

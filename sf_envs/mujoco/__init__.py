@@ -8,8 +8,8 @@ import gymnasium as gym
 
 from sf_core import EnvFamily
 from sf_core.envs.gymnasium_envs import make_registered
+from sf_core.envs.opengl import choose_backend
 from sf_core.errors import require_extra
-from sf_core.playback.opengl import choose_backend
 from sf_envs.mujoco.settings import DEFAULTS, MujocoOptions, sample_factory_defaults
 
 # Version 4 is what Sample Factory's agents were trained on.

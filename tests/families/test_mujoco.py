@@ -10,7 +10,6 @@ from running import RUN, Program, checkpoints, run_command, run_program, wait_un
 
 from sf_core import UsageError
 from sf_core.envs.probe import probe_env
-from sf_core.playback import opengl
 from sf_envs.mujoco import IDS, MujocoOptions, make_mujoco_env
 
 pytest.importorskip("mujoco")

@@ -88,11 +88,11 @@ def test_typing_the_values_that_flags_have_anyway_changes_nothing(seed):
 def test_workers_get_the_same_batch_whether_the_layout_or_the_user_chose_them(monkeypatch):
     def config_of(cpus, **flags):
         def stop(job):
-            raise InterruptedError(job.layout.num_envs, job.config.batch, job.trajectories_per_batch)
+            raise LookupError(job.layout.num_envs, job.config.batch, job.trajectories_per_batch)
 
         monkeypatch.setattr(Cpus, "detect", lambda: Cpus(tuple(range(cpus)), cpus))
         monkeypatch.setattr("sf_core.launch.preparation._check_resources", stop)
-        with pytest.raises(InterruptedError) as stopped:
+        with pytest.raises(LookupError) as stopped:
             sf_core.train("CartPole-v1", **flags)
         return stopped.value.args
 
