@@ -9,6 +9,7 @@ import pytest
 from running import RUN, Program, checkpoints, run_command, run_program, wait_until
 
 from sf_core import UsageError
+from sf_core.envs import opengl
 from sf_core.envs.probe import probe_env
 from sf_envs.mujoco import IDS, MujocoOptions, make_mujoco_env
 
