@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from sf_core.envs.registry import is_label
-from sf_core.errors import RunError, UsageError, describe_os_error
+from sf_core.errors import UsageError
+from sf_core.files import writing_errors
 from sf_core.processes.cloudpickled import CloudpickleWrapper, SentRegistry
 from sf_core.storage.folder import read_settings_file, write_settings_file
 
@@ -89,7 +90,11 @@ class Trial:
         command += [each for each in arguments if each not in too_long]
         if self.output.is_symlink():
             self.output.unlink()
-        with self._writing(), self.output.open("ab") as file, tempfile.TemporaryFile() as code:
+        with (
+            writing_errors(self.folder, "Choose another --train_dir."),
+            self.output.open("ab") as file,
+            tempfile.TemporaryFile() as code,
+        ):
             code.write(self.code + pickle.dumps(too_long))
             code.seek(0)
             return subprocess.Popen(command, stdin=code, stdout=file, stderr=file, env=environment)
@@ -102,12 +107,3 @@ class Trial:
                 yield from (f"--{name}", *map(str, value))
             else:
                 yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot write to {self.folder}: {describe_os_error(error, 'Choose another --train_dir.')}"
-            ) from None
