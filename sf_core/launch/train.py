@@ -25,7 +25,7 @@ from sf_core.monitor.diagnosis import Diagnosis
 from sf_core.monitor.display import Display, ProgressBar
 from sf_core.monitor.time_report import TimeReport, bottleneck_advice
 from sf_core.processes.event_loop import Timer
-from sf_core.processes.hosts import open_host
+from sf_core.processes.hosts import Host, open_host
 from sf_core.processes.machine import claiming
 from sf_core.processes.supervisor import RestartRun
 from sf_core.results import TrainResult
@@ -40,7 +40,7 @@ from sf_core.storage.summaries import CurveReader, Summaries, SummaryWriter
 from sf_core.storage.wandb import wandb_summaries
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.progress import Progress
-from sf_core.training.runner import Runner, RunnerListener, saved_episodes
+from sf_core.training.runner import Runner, RunnerListener, Send, saved_episodes
 from sf_core.training.wiring import Feature, Wiring, make_transport
 from sf_core.workers.messages import Sampled
 
@@ -242,25 +242,35 @@ def _run_processes(
     signals: StopSignals,
 ) -> bool:
     """Start the job's processes and supervise them. Returns false if they stopped in order to be restarted."""
-    config = job.config
-    wiring = Wiring(job)
-    listeners = []
-    for feature in features:
-        feature.attach(wiring)
-        listeners += feature.listeners(job, progress, runner.send)
-    listeners += [*_monitors(job, progress, signals), *keepers]
-    host = open_host(
-        list(wiring.event_loops.values()),
-        config.layout.serial_mode,
-        config.recovery.heartbeat_reporting_interval,
-        make_transport(job),
-    )
+    host, listeners = _start_processes(job, features, progress, runner.send)
     with closing(host):
+        listeners += [*_monitors(job, progress, signals), *keepers]
         try:
             runner.run(host, listeners, signals)
         except RestartRun:
             return False
     return True
+
+
+def _start_processes(
+    job: Job, features: Sequence[Feature], progress: list[Progress], send: Send
+) -> tuple[Host, list[RunnerListener]]:
+    """Wire the job and its features, and return the host of their processes with the features' listeners.
+
+    The wiring stays in this function, so that the traceback of a failed run does not keep the shared memory.
+    """
+    wiring = Wiring(job)
+    listeners = []
+    for feature in features:
+        feature.attach(wiring)
+        listeners += feature.listeners(job, progress, send)
+    host = open_host(
+        list(wiring.event_loops.values()),
+        serial=job.config.layout.serial_mode,
+        silence_limit=job.config.recovery.heartbeat_reporting_interval,
+        transport=make_transport(job),
+    )
+    return host, listeners
 
 
 def _monitors(job: Job, progress: list[Progress], signals: StopSignals) -> Iterator[RunnerListener]:

@@ -47,6 +47,7 @@ def test_training_needs_no_compiler_and_no_other_program(flags):
 
 WITHOUT_POSIX = """
 import ctypes, multiprocessing, signal, socket, subprocess, multiprocessing.popen_spawn_posix
+import psutil  # It has a module for each system, and chooses by the real one.
 multiprocessing.get_all_start_methods = lambda: ["spawn"]
 ctypes.CDLL.memfd_create = None
 sys.modules.update(dict.fromkeys(["pwd", "grp", "fcntl", "resource", "termios", "multiprocessing.forkserver"]))

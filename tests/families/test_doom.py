@@ -154,8 +154,10 @@ def test_the_fast_preset_rewards_novelty_where_the_reward_is_rare(env, explores,
     ],
 )
 def test_a_scenario_has_the_horizon_that_suits_it(env, preset, gamma, balance):
-    loss = load_settings({"env": env, "preset": preset}).config.loss
-    assert (loss.gamma, loss.balance_loss_coeff, loss.final_gamma) == (gamma, balance, 0.99 if balance else None)
+    flags = load_settings({"env": env, "preset": preset}).config.flat()
+    assert flags["gamma"] == gamma
+    assert flags["balance_loss_coeff"] == balance
+    assert flags["final_gamma"] == (0.99 if balance else None)
 
 
 def test_the_default_model_is_the_reference_model_under_sample_factorys_names(capsys):

@@ -58,7 +58,7 @@ def test_a_code_becomes_three_bits_and_what_is_left(dtype, code, rest):
         ({"side": 17}, {"grid_keys": "obs"}, ["obs"]),
         ({}, {"grid_keys": []}, []),
         ({}, {"preset": "basic"}, []),
-        ({}, {"encoder_conv_mlp_layers": 8}, []),
+        ({}, {"encoder_conv_mlp_layers": 8, "grid_keys": []}, []),
         ({}, {"encoder": Flat}, []),
     ],
 )

@@ -115,7 +115,7 @@ def test_one_huge_observation_does_not_spoil_the_statistics(usual, rare, limited
 
 def test_act_refuses_what_it_would_answer_with_nonsense():
     space = spaces.Dict(image=spaces.Box(0, 255, (2,), np.uint8), speed=LEVEL)
-    train_quickly(lambda: Strict(space, BIT), 1, use_rnn=True, rnn_size=4)
+    train_quickly(lambda: Strict(space, BIT), 1, use_rnn=True, rnn_type="gru", rnn_size=8)
     policy, good = sf_core.load_policy(RUN), {"image": np.array([3, 200], np.uint8), "speed": [0.5]}
     action, state = policy.act(good, deterministic=True)
     assert_close(policy.act(good | {"image": [3.0, 200.0]}, state.numpy())[1], policy.act(good, state)[1])

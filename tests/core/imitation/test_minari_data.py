@@ -26,7 +26,7 @@ import numpy as np
 from gymnasium import spaces
 from sf_core.envs.demonstrations import RecordedEpisode, Recording
 from sf_core.errors import RunError
-from sf_core.imitation.minari_data import write_minari
+from sf_core.imitation.data import write_minari
 episodes = [RecordedEpisode(np.zeros((21, 4)), np.zeros(20, int), np.ones(20), True)] * 100
 recording = Recording(episodes, (spaces.Box(0, 1, (4,)), spaces.Discrete(2)))
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)

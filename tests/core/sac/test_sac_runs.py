@@ -57,7 +57,7 @@ def aims_well(run=RUN):
 def test_more_actions_get_a_longer_random_start(actions, typed, frames):
     spec = EnvSpec(BOX, spaces.Box(-1, 1, (actions,)))
     config = load_settings({"env": "Pendulum-v1", "algo": "SAC", **typed}).for_env(spec).config
-    assert config.algorithm.critic_warmup_env_steps == frames
+    assert config.optimizer.critic_warmup_env_steps == frames
 
 
 @pytest.fixture(scope="module")
@@ -255,16 +255,15 @@ def test_several_ranks_are_refused(start_rank):
 
 
 @pytest.mark.parametrize("label", ["APPO", "ppo"])
-def test_ppo_has_two_names(label, capsys):
-    train_quickly(Aim, 1, algo=label, updates_per_step=2)
-    warnings = capsys.readouterr().err
-    assert "--updates_per_step has no effect" in warnings and not BUFFER.exists()
+def test_ppo_has_two_names(label):
+    with pytest.raises(sf_core.UsageError, match="--updates_per_step would have no effect, because it belongs to SAC"):
+        train_quickly(Aim, 1, algo=label, updates_per_step=2)
 
 
 def test_a_stored_run_whose_label_was_sac_stays_ppo():
     train_quickly(Aim, 1)
     saved = json.loads((RUN / "config.json").read_text())
-    del saved["updates_per_step"]
+    del saved["updates_per_step"], saved["config_version"]
     (RUN / "config.json").write_text(json.dumps(saved | {"algo": "SAC"}))
     train_quickly(Aim, 512)
     assert checkpoints()[-1]["env_steps"] == 512 and not BUFFER.exists()

@@ -310,4 +310,4 @@ def test_a_larger_budget_alone_carries_on_with_the_saved_settings():
     ("typed", "final"), [({}, 0.99), ({"gamma": 0.999}, None), ({"gamma": 0.9, "final_gamma": 0.95}, 0.95)]
 )
 def test_a_typed_discount_follows_no_default_schedule(typed, final):
-    assert load_settings({"env": "doom_basic", **typed}).config.loss.final_gamma == final
+    assert load_settings({"env": "doom_basic", **typed}).config.rewards.final_gamma == final

@@ -40,10 +40,9 @@ def test_learns_to_remember(rnn_type, inference, device_flag, capsys):
 
 
 def test_the_gpu_optimisations_learn_or_say_that_there_is_no_gpu(device_flag, capsys):
-    flags = {"fused_optimizer": True, "overlap_copies": True, "cuda_graphs": True, "inference_gpus": 0}
-    flags["cuda_graph_updates"] = True
+    flags = {"overlap_copies": True, "cuda_graphs": True, "cuda_graph_updates": True, "inference_gpus": 0}
     assert run_command("train", **RECALL, **flags, inference="worker", device=device_flag) == 0
-    assert capsys.readouterr().err.count("this run uses no GPU") == (5 if device_flag == "cpu" else 0)
+    assert capsys.readouterr().err.count("this run uses no GPU") == (4 if device_flag == "cpu" else 0)
     assert curve("reward/reward")[-1] > 0.9
 
 

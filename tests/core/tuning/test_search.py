@@ -15,14 +15,13 @@ import optuna
 import pytest
 import stand_in_slurm
 from filelock import FileLock
-from running import PROMISED_SECONDS, Program, run_program, wait_until
+from running import PROMISED_SECONDS, Program, run_program, spec_like, wait_until
 from toy_envs import Strict
 
 import sf_core
-from sf_core.config.flags import build_section
-from sf_core.config.sections import BatchConfig
 from sf_core.ppo.flags import PPO_SPEC
 from sf_core.settings.algorithms import training_flags
+from sf_core.settings.loading import load_settings
 from sf_core.storage.summaries import Point
 from sf_core.tuning.stages import seconds_of
 from sf_core.tuning.study import parse_space
@@ -305,8 +304,10 @@ def test_only_the_values_that_trials_use_must_be_valid():
 def test_every_built_in_setting_is_valid_and_given_flags_are_left_alone():
     space = parse_space(None, training_flags(), {"gamma": 0.5})
     assert space.keys() == PPO_SPEC.search_space.keys() - {"gamma"} and space["learning_rate"].is_logarithmic
+    spec = spec_like(has_images=False)
     for rollout, size in itertools.product(space["rollout"].values, space["batch_size"].values):
-        assert build_section(BatchConfig, {"rollout": rollout, "recurrence": rollout, "batch_size": size}).trajectories
+        config = load_settings({"env": "CartPole-v1", "rollout": rollout, "batch_size": size}).for_env(spec).config
+        assert (config.batch.rollout, config.batch.batch_size) == (rollout, size)
 
 
 @pytest.mark.parametrize(("low", "high"), [(1e-5, 1e-2), (0.99, 0.9999), (-5.0, 5.0), (1000.0, 1001.0)])

@@ -240,7 +240,7 @@ def test_a_report_tells_runs_apart_by_their_code(capsys):
         config.write_text(
             json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "code" not in k and k != "identity"})
         )
-    assert ranked(capsys, *map(str, Path("train_dir").glob("run*"))) == {"<lambda>": [2, 4]}
+    assert ranked(capsys, *map(str, Path("train_dir").glob("run*"))) == {"<lambda>": [6]}
 
 
 def test_a_flag_that_an_older_run_lacks_does_not_set_it_apart(capsys):
