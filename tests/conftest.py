@@ -43,6 +43,13 @@ def one_fork_server():
 
 
 @pytest.fixture(autouse=True)
+def quick_collections():
+    """Each run ends with a full garbage collection, which need not search what pytest and earlier imports hold."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def gpus_only_if_marked(request, monkeypatch):
     """Otherwise --device=auto would make every test a GPU run, with another layout."""
     if not request.node.get_closest_marker("cuda"):

@@ -6,7 +6,6 @@ An experiment is its defining flags, and its *identity*: hashes of the user's en
 import itertools
 import logging
 import re
-import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,6 @@ from sf_core.errors import UsageError
 from sf_core.settings.algorithms import DEFAULT_ALGORITHM, algorithm_in, training_flags
 from sf_core.settings.loading import TRUSTED_KEY, Settings, inherited, read_saved
 from sf_core.settings.trust import SIGNATURES_KEY, signatures_of
-from sf_core.storage.checkpoints import CheckpointStore
 from sf_core.storage.folder import IDENTITY_KEY, START_AFRESH, TYPED_KEY, RunFolder
 
 log = logging.getLogger(__name__)
@@ -47,7 +45,6 @@ NOT_DEFINING = {*_OF_THE_RUNNING, "train_for_env_steps", "eval_env_kwargs"} - {"
 # These stand among the names of the flags that a resume changes.
 ENV_CODE = "the env's code"
 MODEL_CODE = "the model's code"
-OF_THE_ENV = ("*.npy", "milestones", "superseded")  # These are in a policy's folder.
 OF_THE_BEST = {"save_best_metric", "eval_env", "eval_env_kwargs"}
 
 
@@ -274,11 +271,7 @@ def changes_the_env(settings: Settings, changed: Collection[str]) -> bool:
 
 
 def close_stage(settings: Settings, changed: Collection[str], policies: int) -> None:
-    """If scores now mean something else, keep the agent so far as a run of its own in the folder `stages`.
-
-    The best checkpoint moves there. If the env changes, so do the replay buffer and the checkpoints that are kept for
-    good, which would otherwise be played in an env that they never met.
-    """
+    """If scores now mean something else, keep the agent so far as a run of its own in the folder `stages`."""
     folder = settings.folder
     saved = settings.saved
     if not (settings.is_resume and saved):
@@ -290,25 +283,13 @@ def close_stage(settings: Settings, changed: Collection[str], policies: int) -> 
     if not (has_other_env or (has_other_score and any(folder.path.glob("checkpoint_p*/best*.pth")))):
         return
 
+    from sf_core.storage.checkpoints import CheckpointStore  # The command line starts without PyTorch.
+
     stage = RunFolder(next(path for n in itertools.count(1) if not (path := folder.stages / str(n)).exists()))
     stage.path.mkdir(parents=True)
     config = {name: value for name, value in saved.items() if name != TRUSTED_KEY}
     stage.write_config(config | {SIGNATURES_KEY: signatures_of(config, saved[TRUSTED_KEY], stage)})
     for policy in range(policies):
-        source = folder.of_policy(policy).checkpoints
-        destination = stage.of_policy(policy).checkpoints
-        _keep(CheckpointStore(source), destination, has_other_env)
+        store = CheckpointStore(folder.of_policy(policy).checkpoints)
+        store.keep_stage(stage.of_policy(policy).checkpoints, has_other_env)
     log.info("A new stage begins. The last one's agent and best checkpoint are kept in %s", stage.path)
-
-
-def _keep(store: CheckpointStore, destination: Path, has_other_env: bool) -> None:
-    destination.mkdir()
-    files = store.files()
-    for file in [file for file in files if not file.is_best][-1:]:
-        shutil.copyfile(file.path, destination / file.path.name)
-    for file in (file for file in files if file.is_best):
-        file.path.rename(destination / file.path.name)
-    if has_other_env:
-        for pattern in OF_THE_ENV:
-            for path in store.directory.glob(pattern):
-                path.rename(destination / path.name)

@@ -5,6 +5,7 @@ import logging
 import math
 import pickle
 import re
+import shutil
 import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -190,6 +191,23 @@ class CheckpointStore:
                 destination.parent.mkdir(exist_ok=True)
                 log.info("Moved %s to %s", file.path.name, file.path.replace(destination).parent)
 
+    def keep_stage(self, destination: Path, has_other_env: bool) -> None:
+        """Copy the latest checkpoint into a new folder, and move the best one there.
+
+        If the env changes, the replay buffer moves too. So do the checkpoints that are kept for good, which would
+        otherwise be played in an env that they never met.
+        """
+        destination.mkdir()
+        files = self.files()
+        if regular := [file for file in files if not file.is_best]:
+            shutil.copyfile(regular[-1].path, destination / regular[-1].path.name)
+        moving = [file.path for file in files if file.is_best]
+        if has_other_env:
+            for pattern in ("*.npy", "milestones", "superseded"):
+                moving += self.directory.glob(pattern)
+        for path in moving:
+            path.rename(destination / path.name)
+
     def save_latest(self, checkpoint: Checkpoint, keep: int) -> Path:
         """Save a regular checkpoint, and delete all but the newest `keep`."""
         path = self._write(checkpoint, self.directory, "checkpoint")
@@ -230,7 +248,7 @@ class CheckpointStore:
                 path.rename(path.with_suffix(".damaged"))
             with replacing(path) as temporary, temporary.open("wb") as file:
                 torch.save(checkpoint, file)
-        except (OSError, RuntimeError) as error:  # PyTorch raises its own on top of the system's
+        except (OSError, RuntimeError) as error:  # PyTorch raises its own on top of the system's.
             cause = next((each for each in (error, error.__context__) if isinstance(each, OSError)), OSError(error))
             raise RunError(f"Cannot write {path}: {describe_os_error(cause, 'Check that disk.')}") from error
         return path

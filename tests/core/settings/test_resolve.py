@@ -146,3 +146,9 @@ def test_a_plain_run_imports_no_optional_feature_and_no_other_algorithm():
     optional = ("population", "distributed", "evaluation.periodic", "imitation", "playback", "tuning", "sac.sac")
     assert "sf_core.ppo.ppo" in modules
     assert [name for name in modules if name.startswith(tuple(f"sf_core.{each}" for each in optional))] == []
+
+
+def test_flags_are_checked_before_pytorch_is_imported():
+    commands = [["train", "--env=CartPole-v1", "--rollout=7"], ["train", "--env=Misspelt-v1"], ["enjoy"]]
+    program = f"import sys, sf_core; print([sf_core.main(each) for each in {commands}], 'torch' in sys.modules)"
+    assert run_python("-c", program).stdout == "[2, 2, 2] False\n"
