@@ -49,7 +49,7 @@ SMALL_MLP: Values = {
     "gae_lambda": 0.9,
 }
 ATTENTION: Values = {"rnn_type": "attention", "rnn_size": 64, "actor_critic_share_weights": True}
-LONG_ROLLOUTS: Values = {"rollout": 128, "num_batches_per_epoch": 8}
+LARGE_BATCHES: Values = {"rollout": 128, "num_batches_per_epoch": 8}
 
 SMALL_MLP_WEIGHTS = 20_000
 # Above this budget, a small MLP's rate falls and its minibatch grows in proportion. A long run has no need to rush.
@@ -60,7 +60,7 @@ SMALLEST_MINIBATCH = 256
 LARGEST_MINIBATCH = 1024
 RECURRENT_MINIBATCH = 512
 USUAL_ROLLOUT = 32
-MOST_AGENTS_FOR_LONG_ROLLOUTS = 64
+MOST_AGENTS_FOR_LARGE_BATCHES = 64
 
 # After cloning, the critic learns alone for the longer of these two.
 WARMUP_BATCHES = 10
@@ -77,7 +77,7 @@ DOCUMENTED: dict[str, Values] = {
         "learning_rate": f"{LOWEST_RATE} to {HIGHEST_RATE} by the budget",
         "batch_size": f"{SMALLEST_MINIBATCH} to {LARGEST_MINIBATCH} by the budget",
     },
-    "vectors without memory": LONG_ROLLOUTS,
+    "vectors without memory": LARGE_BATCHES,
     "vectors with memory": {**ATTENTION, "batch_size": RECURRENT_MINIBATCH},
     "images": {**EXPLORATION, **IMAGES},
 }
@@ -108,21 +108,26 @@ def _with_memory(values: Values, env: EnvTraits) -> Iterator[Values]:
 
 
 def _without_memory(values: Values, env: EnvTraits) -> Iterator[Values]:
-    batch_size = values["batch_size"]
-    has_long_rollouts = env.num_agents * env.num_envs <= MOST_AGENTS_FOR_LONG_ROLLOUTS
-    if has_long_rollouts:
-        yield LONG_ROLLOUTS
-
+    budget = values["train_for_env_steps"]
+    length = max(1.0, budget / SHORT_BUDGET)
     widths = [env.input_size, *values["encoder_mlp_layers"], *values["decoder_mlp_layers"]]
-    if sum(inputs * outputs for inputs, outputs in pairwise(widths)) <= SMALL_MLP_WEIGHTS:
-        budget = values["train_for_env_steps"]
-        length = max(1.0, budget / SHORT_BUDGET)
+    is_small = sum(inputs * outputs for inputs, outputs in pairwise(widths)) <= SMALL_MLP_WEIGHTS
+    if is_small:
         yield SMALL_MLP
         yield {"learning_rate": max(HIGHEST_RATE / length, LOWEST_RATE)}
-        # A run without a budget may yet be a short one.
-        if has_long_rollouts and budget != NO_BUDGET:
-            batch_size = min(SMALLEST_MINIBATCH * int(length), LARGEST_MINIBATCH)
 
+    batch_size = SMALLEST_MINIBATCH
+    agents = env.num_agents * env.num_envs
+    if agents <= MOST_AGENTS_FOR_LARGE_BATCHES:
+        # A run without a budget may yet be a short one.
+        if is_small and budget != NO_BUDGET:
+            batch_size = min(SMALLEST_MINIBATCH * int(length), LARGEST_MINIBATCH)
+        # More envs take shorter rollouts, because a larger batch would leave a run fewer updates.
+        samples = batch_size * LARGE_BATCHES["num_batches_per_epoch"]
+        rollout = LARGE_BATCHES["rollout"]
+        while agents * rollout >= 2 * samples:
+            rollout //= 2
+        yield {**LARGE_BATCHES, "rollout": rollout}
     yield _fitting_batch(batch_size, values, env.num_agents, env.num_envs)
 
 

@@ -119,7 +119,7 @@ def test_a_callback_that_exits_leaves_a_checkpoint(serial_mode, ending):
         raise ending
 
     with pytest.raises(type(ending)) as raised:
-        sf_core.train(Steady, callback=callback, **SMALL, serial_mode=serial_mode)
+        sf_core.train(Steady, callback=callback, **SMALL, serial_mode=serial_mode, compile="off")
     assert raised.value is ending and checkpoints()
 
 
