@@ -57,7 +57,7 @@ def test_a_workers_failure_is_an_exception_with_its_traceback():
             return super().step(action)
 
     with pytest.raises(sf_core.RunError, match=r"(?s)rollout worker \d failed.*test_api.py.*KeyError: 'my own words'"):
-        sf_core.train(Broken)
+        sf_core.train(Broken, compile="off")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_bad_arguments_raise_before_anything_is_created(arguments, message):
 
 def test_ctrl_c_saves_and_then_interrupts_the_caller():
     with pytest.raises(KeyboardInterrupt):
-        sf_core.train(Steady, callback=lambda run: os.kill(os.getpid(), signal.SIGINT), serial_mode=True)
+        sf_core.train(Steady, callback=lambda run: os.kill(os.getpid(), signal.SIGINT), serial_mode=True, compile="off")
     assert checkpoints()[-1]["env_steps"] >= 1024
 
 

@@ -119,7 +119,7 @@ def test_sockets_that_are_kept_until_they_arrive_as_on_macos_are_then_closed(mon
 
     monkeypatch.setattr(sockets, "KEEPS_ATTACHMENTS", True)
     held = []
-    sf_core.train(bandit, num_workers=1, callback=lambda run: run.env_steps > 4000 and note(run))
+    sf_core.train(bandit, num_workers=1, compile="off", callback=lambda run: run.env_steps > 4000 and note(run))
     assert held == [0]
 
 

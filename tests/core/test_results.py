@@ -61,9 +61,8 @@ def test_record_video_returns_the_file(recall_run, capsys):
 def test_curves_are_a_tidy_table_whose_seeds_line_up(vector):
     """A vector env's reset steps are not counted, so its updates end at other frames for each seed."""
     for seed in (1, 2):
-        train_quickly(
-            "CartPole-v1", 5120, seed=seed, experiment=f"many/{seed}", env_agents=vector, num_envs_per_worker=2
-        )
+        flags = {"env_agents": vector, "num_envs_per_worker": 2, "score_episodes": 2}
+        train_quickly("CartPole-v1", 5120, seed=seed, experiment=f"many/{seed}", **flags)
     rows = sf_core.load_curves("train_dir/many")
     assert rows == sf_core.load_curves([Path("train_dir/many/1"), "train_dir/many/2"])
     assert {tuple(row) for row in rows} == {("run", "seed", "policy", "tag", "env_steps", "value", "wall_time")}

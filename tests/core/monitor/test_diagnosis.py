@@ -68,7 +68,7 @@ def warnings_of(env, capsys, **flags):
     ids=["endless", "zero", "constant", "large", "deterministic", "noise"],
 )
 def test_a_fault_is_named_once_during_the_run_and_again_at_its_end(env, flags, message, remedy, capsys):
-    assert warnings_of(env, capsys, **flags) == [(message, False), (message, True)]
+    assert warnings_of(env, capsys, compile="off", score_episodes=0, **flags) == [(message, False), (message, True)]
     assert re.search(f"{message}.*{remedy}", (RUN / "sf_log.txt").read_text())
 
 

@@ -135,7 +135,7 @@ def test_an_env_that_exits_leaves_a_checkpoint_and_a_failure(serial_mode, ending
                 raise ending
             return super().step(action)
 
-    arguments = as_arguments(SMALL | {"serial_mode": serial_mode, "max_restarts": 0})
+    arguments = as_arguments(SMALL | {"serial_mode": serial_mode, "max_restarts": 0, "compile": "off"})
     assert sf_core.main(["train", *arguments], env=Quitter) == 1 and checkpoints()
     if ending is SystemExit:
         assert sf_core.main(["enjoy", "--max_num_episodes=1000"], env=Quitter) == 1

@@ -36,7 +36,7 @@ def test_a_full_disk_fails_the_run_and_loses_no_checkpoint(recall_run, capsys):
         with capsys.disabled(), pytest.MonkeyPatch.context() as patch:  # captured output is a file too
             said = []
             patch.setattr("builtins.print", lambda text, **_: said.append(text))
-            arguments = ["train", f"--env={RECALL['env']}", "--train_for_env_steps=1e9", *saving]
+            arguments = ["train", f"--env={RECALL['env']}", "--train_for_env_steps=1e9", "--compile=off", *saving]
             status = sf_core.main(arguments, callback=fill_the_disk)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited))

@@ -129,7 +129,7 @@ def test_a_run_neither_reads_nor_writes_the_run_that_took_its_name(loses_its_lea
                 os.kill(learner, signal.SIGKILL)
 
     capsys.readouterr()
-    flags = {"serial_mode": False, "num_workers": 1, "callback": swap}
+    flags = {"serial_mode": False, "num_workers": 1, "callback": swap, "compile": "off"}
     if loses_its_learner:
         with pytest.raises(RunError, match="another run has taken its folder"):
             train_quickly(lambda: Wage(1.0), 10**9, **flags)
