@@ -240,6 +240,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "max": _extreme(jnp.max, jnp.argmax),
     "min": _extreme(jnp.min, jnp.argmin),
     "cumsum": jnp.cumsum,
+    "sort": lambda x, dim=-1, descending=False: [
+        function(x, dim, descending=descending) for function in (jnp.sort, jnp.argsort)
+    ],
     # Moving elements.
     "t": jnp.transpose,
     "transpose": jnp.swapaxes,

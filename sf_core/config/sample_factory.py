@@ -7,7 +7,7 @@ from sf_core.errors import UsageError
 
 PRESET = "sample_factory"
 
-# Its defaults for every flag that a run inherits, and for W&B. The last four flags are ours, set to what it does.
+# Its defaults for every flag that a run inherits, and for W&B. The last two rows are ours, set to what it does.
 DEFAULTS: dict[str, object] = {
     **{"env": "", "seed": None, "train_for_env_steps": 10**10, "async_rl": True, "num_batches_to_accumulate": 2},
     **{"algo": "APPO", "eval_deterministic": False},
@@ -34,6 +34,7 @@ DEFAULTS: dict[str, object] = {
     **{"pbt_mutation_rate": 0.15, "pbt_perturb_min": 1.1, "pbt_perturb_max": 1.5, "num_policies": 1},
     **{"wandb_project": "sample_factory", "wandb_job_type": "SF"},
     **{"policy_head_gain": 1.0, "value_head_gain": 1.0, "rescale_actions": False, "recompute_values": False},
+    **{"normalization": "clipped"},
 }
 
 _REASONS = {

@@ -282,6 +282,16 @@ class ModelConfig:
     normalize_input: bool = flag(True, "Standardise each observed value by its running statistics.", inherit=FIXED)
     normalize_input_keys: tuple[str, ...] | None = flag(None, "Standardise only these. Default: all.", inherit=FIXED)
     normalize_returns: bool = flag(True, "Train the critic on standardised returns.", inherit=FIXED)
+    normalization: Literal["relative", "clipped"] = flag(
+        "relative",
+        "relative: the units of observations and rewards make no difference, and outliers are squashed. "
+        "clipped: Sample Factory's, which clips at 5 deviations and suits numbers near 1.",
+        inherit=FIXED,
+    )
+
+    @property
+    def is_relative(self) -> bool:
+        return self.normalization == "relative"
 
     def normalizes(self, key: str) -> bool:
         return self.normalize_input and (self.normalize_input_keys is None or key in self.normalize_input_keys)
@@ -309,7 +319,9 @@ class RewardConfig:
     )
     reward_sign: bool = flag(False, "Learn from each reward's sign alone. Scores are shown whole.")
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
-    reward_clip: float = flag(1000.0, "Limit on the size of a scaled reward.", above=0, at_most=LARGEST_FLOAT)
+    reward_clip: float | None = flag(
+        None, "Limit on the size of a scaled reward. Default: none.", above=0, at_most=LARGEST_FLOAT
+    )
     value_bootstrap: bool = flag(
         True, "A truncated episode is worth its final observation's value. False treats it as terminated."
     )
@@ -396,7 +408,7 @@ class PbtConfig:
     )
     pbt_replace_fraction: float = flag(0.3, "The share that counts as strong, and as weak.", above=0, at_most=0.5)
     pbt_replace_reward_gap: float = flag(0.1, "Least lead of the strong policy, as a share of its score.", at_least=0)
-    pbt_replace_reward_gap_absolute: float = flag(1e-6, "Its least lead, in points.", at_least=0)
+    pbt_replace_reward_gap_absolute: float = flag(0.0, "Its least lead, in points.", at_least=0)
     pbt_mutation_rate: float = flag(0.5, "The chance that each value changes at a review.", at_least=0, at_most=1)
     pbt_perturb_min: float = flag(1.2, "The smallest factor that it is multiplied or divided by.", at_least=1)
     pbt_perturb_max: float = flag(2.0, "The largest.", at_least=1)

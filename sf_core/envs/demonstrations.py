@@ -112,4 +112,4 @@ def _same(one: spaces.Space, other: spaces.Space) -> bool:
 def _same_leaf(one: spaces.Space, other: spaces.Space) -> bool:
     if not (isinstance(one, spaces.Box) and isinstance(other, spaces.Box)):
         return bool(one == other)
-    return one.shape == other.shape and np.allclose([one.low, one.high], [other.low, other.high])
+    return one.shape == other.shape and np.allclose([one.low, one.high], [other.low, other.high], atol=0)

@@ -210,7 +210,7 @@ def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
 def _mean_the_same(then: spaces.Space, here: spaces.Space) -> bool:
     """Compare two spaces, but for the precision of their floats."""
     if isinstance(then, spaces.Box) and isinstance(here, spaces.Box) and then.low.dtype.kind == here.low.dtype.kind:
-        return then.shape == here.shape and np.allclose(then.low, here.low) and np.allclose(then.high, here.high)
+        return then.shape == here.shape and np.allclose([then.low, then.high], [here.low, here.high], atol=0)
     return then == here
 
 

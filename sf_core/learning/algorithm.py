@@ -1,6 +1,5 @@
 """The base class of a learning algorithm, which is all that the runner and the learner know of one."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,29 +8,23 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sf_core.compiling.compiler import EAGER, Compiler
 from sf_core.config.algorithm import Unused
-from sf_core.config.sections import Config, RewardConfig
+from sf_core.config.sections import LARGEST_FLOAT, Config
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError
 from sf_core.learning.batcher import Batch
 from sf_core.learning.optimizers import Adam, scheduled_lr
+from sf_core.learning.rewards import RewardStatistics
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU
 from sf_core.models.ranks import ALONE, Ranks
 
-log = logging.getLogger(__name__)
-
-
 # One compiled call takes this many parameters times samples, which is about a second on a CPU.
 WORK_PER_CALL = 10_000_000_000
-# An observed value is an outlier at this multiple of its usual size, or of 1 if that is more.
-OUTLIER_FACTOR = 1000.0
-USUAL_QUANTILE = 0.9
-USUAL_SAMPLES = 64
 
 
 class NonFiniteUpdate(FloatingPointError):
@@ -109,6 +102,7 @@ class Algorithm(ABC):
         self.context = context
         self.train_step = 0  # This counts the optimiser's steps, and is also the policy's version.
         self.env_steps = 0  # This counts the frames that were learned from.
+        self.reward_statistics = RewardStatistics()
 
     @classmethod
     @abstractmethod
@@ -193,6 +187,11 @@ class Algorithm(ABC):
         """Whether the policy is held still, so that the critic alone learns."""
         return self.env_steps < self.config.optimizer.critic_warmup_env_steps
 
+    @property
+    def reward_limit(self) -> float:
+        """The size beyond which a scaled reward is squashed."""
+        return self.reward_statistics.limit if self.config.model.is_relative else LARGEST_FLOAT
+
     def set_lr(self, lr: float) -> None:
         """Set the learning rate that an adaptive schedule goes on from."""
         for optimizer in self.optimizers:
@@ -209,25 +208,6 @@ class Algorithm(ABC):
         self.config = self.config.with_values(values)
         for optimizer in self.optimizers:
             optimizer.configure(self.config.optimizer)
-
-    def screen(self, batch: Batch) -> None:
-        """Warn of rewards that will be clipped, and limit outliers in normalised observations, in host memory."""
-        rows = batch.trajectories
-        config = self.config.rewards
-        if not config.reward_sign and _largest(rows.rewards.numpy()) * config.reward_scale > config.reward_clip:
-            log.warning(
-                "Some rewards are larger than --reward_clip (%g), so the agent learns as if they were all that large. "
-                "Unless you want that, lower --reward_scale or raise --reward_clip.",
-                config.reward_clip,
-            )
-        for key, normalizer in self.model.normalizers.items():
-            if normalizer.running and rows.obs[key].is_floating_point() and _limit_outliers(rows.obs[key].numpy()):
-                log.warning(
-                    "Observation %r has rare values over %g times its usual size. They are limited to that size for "
-                    "learning, since they would spoil its running statistics for good. Check the env, or rescale it.",
-                    key,
-                    OUTLIER_FACTOR,
-                )
 
     def sample_stats(self, batch: Batch) -> SampleStats:
         """Describe the valid samples of a batch in host memory. Every rank must call this."""
@@ -263,27 +243,3 @@ class Algorithm(ABC):
                 if not tensor.isfinite().all():
                     return RunError(f"The model's {name} is not finite, so these weights are discarded.")
         return NonFiniteUpdate(f"{cause} was not finite. Lower --learning_rate, or check the model's arithmetic.")
-
-
-def scaled_rewards(rewards: Tensor, config: RewardConfig) -> Tensor:
-    """Convert the env's rewards to those that are learned from."""
-    if config.reward_sign:
-        rewards = rewards.sign()
-    return (rewards * config.reward_scale).clamp(-config.reward_clip, config.reward_clip)
-
-
-def _largest(values: np.ndarray) -> float:
-    return float(max(values.max(), -values.min()))
-
-
-def _limit_outliers(observations: np.ndarray) -> bool:
-    """Limit outliers in `observations`, [T + 1, N, ...], in place. Returns whether there were any."""
-    if _largest(observations) <= OUTLIER_FACTOR:
-        return False
-    samples = observations.reshape(-1, *observations.shape[2:])
-    some = samples[np.random.default_rng(0).integers(len(samples), size=USUAL_SAMPLES)]
-    usual = np.maximum(np.quantile(np.abs(some), USUAL_QUANTILE, axis=0), 1)
-    outliers = np.abs(observations) / OUTLIER_FACTOR > usual
-    if found := bool(outliers.any()):
-        np.copyto(observations, np.sign(observations) * usual, where=outliers)
-    return found

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,8 +85,6 @@ class Batcher:
         self._device = device
         self._overlap = overlap
         self._stream = torch.cuda.Stream(device) if overlap and device.type == "cuda" else None
-        # It may change a batch, before any copy of it is made.
-        self.screen: Callable[[Batch], None] = lambda batch: None
         self._ahead: Taken | None = None
         self._waiting: deque[int] = deque()
         self._taken = 0  # An earlier batch has this many trajectories of the first waiting buffer.
@@ -122,8 +120,6 @@ class Batcher:
             self._ahead = None
             return taken
         batch, freed = self._gather()
-        if batch is not None:
-            self.screen(batch)
         if self._overlap and batch is not None:
             with torch.cuda.stream(self._stream):
                 batch = replace(batch, uploaded=batch.to(self._device))

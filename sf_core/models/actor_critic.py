@@ -18,7 +18,7 @@ from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwo
 from sf_core.models.distributions import ActionDistribution, draw_noise
 from sf_core.models.encoders import JoinedEncoder
 from sf_core.models.network import Network, StandardNetwork, Trunk
-from sf_core.models.normalizers import Inputs, Normalizer, input_shapes
+from sf_core.models.normalizers import Inputs, Normalizer, ReturnsNormalizer, input_shapes
 
 NO_CUSTOM_PARTS = CustomParts()
 INITIALIZERS = {"orthogonal": nn.init.orthogonal_, "xavier_uniform": nn.init.xavier_uniform_}
@@ -61,9 +61,10 @@ class ActorCritic(nn.Module):
         self.normalizers: dict[str, Normalizer] = {}
         for field in spec.observations.fields:
             offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
-            self.normalizers[field.key] = Normalizer(field.shape, config.normalizes(field.key), offset, divisor)
+            running = config.normalizes(field.key)
+            self.normalizers[field.key] = Normalizer(field.shape, running, config.is_relative, offset, divisor)
         self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # A key need not be a valid module name.
-        self.returns_normalizer = Normalizer((1,), config.normalize_returns)
+        self.returns_normalizer = ReturnsNormalizer(config.normalize_returns, config.is_relative)
         self.network = _build_network(spec, config, precision, custom)
         self.extra_head = ExtraHead(custom.extra_head, self.network.feature_size) if custom.extra_head else None
         self.state_size = self.network.state_size

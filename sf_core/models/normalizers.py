@@ -1,5 +1,6 @@
 """Running normalisation of observations and returns, and inputs that are normalised as they are read."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -9,8 +10,12 @@ from sf_core.envs.observations import ObservationField
 from sf_core.models.devices import dtype_of_products
 from sf_core.models.ranks import ALONE, Moments, Ranks
 
-CLIP = 5.0  # standard deviations
-EPSILON = 1e-5
+LIMIT = 5.0  # Beyond this many standard deviations, an input is squashed or clipped.
+EPSILON = 1e-5  # Clipped normalisation adds this to the variance.
+OUTLIER_FACTOR = 1000.0  # A value is an outlier at this multiple of the usual spread.
+USUAL_SAMPLES = 64  # The usual spread is read from about this many samples of a batch.
+LARGEST = torch.finfo(torch.float32).max
+SMALLEST = torch.finfo(torch.float32).tiny
 FIXED_COUNT = 1e15  # No run has enough samples to move statistics with this weight.
 PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last-level cache, yet enough to spread the cost of each call
 THREADS_PER_PIECE = 4  # More threads than this get a larger piece.
@@ -27,8 +32,22 @@ def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
     return batch.split(max(1, values // batch.shape[1:].numel()))
 
 
+def squashed(x: Tensor, limit: float | Tensor) -> Tensor:
+    """Leave x as it is up to a size of `limit`, and beyond that map it to limit (1 + log(1 + log(|x| / limit))).
+
+    Unlike a clip, this keeps different values apart. Yet no float32 comes out at more than 5.5 times the limit.
+    """
+    factor = x.abs().div_(limit).clamp_(1.0, LARGEST).log_().add_(1.0).log_().add_(1.0)
+    return x.clamp(-limit, limit).mul_(factor)
+
+
 class Normalizer(nn.Module):
-    """Maps x to (x - offset) / divisor, then, if `running`, standardises by running statistics and clips."""
+    """Maps x to (x - offset) / divisor, then, if `running`, standardises each element by its running statistics.
+
+    With `relative`, nothing is in the units of x. The statistics are the samples' own, an element that has not yet
+    varied comes out as zero, and large results are squashed. Otherwise it computes what Sample Factory does: the
+    statistics begin with one imagined sample, the variance has an epsilon, and large results are clipped.
+    """
 
     running_mean: Tensor
     running_var: Tensor
@@ -36,29 +55,34 @@ class Normalizer(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, shape: tuple[int, ...], running: bool, offset: float = 0.0, divisor: float = 1.0) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], running: bool, relative: bool, offset: float = 0.0, divisor: float = 1.0
+    ) -> None:
         super().__init__()
         self.running = running
+        self.relative = running and relative
         self.offset = offset
         self.divisor = divisor
-        self.register_buffer("running_mean", torch.zeros(shape, dtype=torch.float64), persistent=running)
-        self.register_buffer("running_var", torch.ones(shape, dtype=torch.float64), persistent=running)
-        self.register_buffer("count", torch.ones(1, dtype=torch.float64), persistent=running)
+        self.register_buffer("running_mean", torch.empty(shape, dtype=torch.float64), persistent=running)
+        self.register_buffer("running_var", torch.empty(shape, dtype=torch.float64), persistent=running)
+        self.register_buffer("count", torch.empty(1, dtype=torch.float64), persistent=running)
         # Both steps folded into one multiply and one add.
         self.register_buffer("scale", torch.empty(shape), persistent=False)
         self.register_buffer("shift", torch.empty(shape), persistent=False)
-        self._fold()
+        self.reset()
         self.register_load_state_dict_post_hook(lambda module, _: module._fold())
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         # A GPU converts bytes as it subtracts, which is slow on a CPU.
         centred = x - self.shift if x.is_cuda or x.dtype is torch.float32 else x.float().sub_(self.shift)
-        scaled = centred.mul_(self.scale)
-        return (scaled.clamp_(-CLIP, CLIP) if self.running else scaled).to(dtype)
+        return self._limited(centred.mul_(self.scale)).to(dtype)
 
-    def invert(self, x: Tensor) -> Tensor:
-        """Map normalised values back to their original units."""
-        return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
+    def reset(self) -> None:
+        """Forget every sample."""
+        self.running_mean.zero_()
+        self.running_var.fill_(0.0 if self.relative else 1.0)
+        self.count.fill_(0.0 if self.relative else 1.0)
+        self._fold()
 
     @torch.no_grad()
     def update(self, batch: Tensor, valid: Tensor | None = None, ranks: Ranks = ALONE) -> None:
@@ -68,40 +92,92 @@ class Normalizer(nn.Module):
         """
         if not self.running or not len(batch):
             return
-        size = torch.full_like(self.count, len(batch))
-        if valid is not None:  # The others become the centre below, so they add nothing to the sums.
-            batch = torch.where(valid, batch, batch[0])
-            size = valid.sum().view(1).double()
-        # Sums are taken around a sample, so that float32 loses nothing to a large mean.
-        centre = batch[0]
-        total = torch.zeros_like(self.running_mean)
-        squares = torch.zeros_like(self.running_mean)
-        for piece in cache_sized_pieces(batch):
-            deviations = piece.to(torch.float32, copy=True).sub_(centre.float())
-            total += deviations.sum(0)
-            squares += deviations.mul_(deviations).sum(0)
-        some = size.clamp(min=1)  # A rank may have no valid sample.
-        size, mean, squares = ranks.merge(Moments(size, centre + total / some, squares - total.square() / some))
+        size, mean, squares = ranks.merge(self._moments(batch, valid))
         mean = (mean - self.offset) / self.divisor
         variance = squares.clamp_(min=0) / ((size - 1).clamp(min=1) * self.divisor**2)
 
-        count = self.count + size
+        weight = size / (self.count + size).clamp(min=1)
+        # Fixed statistics say nothing of an element that never varied, so it takes those of the batch.
+        weight = torch.where((self.count >= FIXED_COUNT) & (self.running_var == 0), 1.0, weight)
         delta = mean - self.running_mean
-        spread = self.running_var * self.count + variance * size + delta.square() * self.count * size / count
-        finite = spread.sum().isfinite()  # A batch that overflows is left out.
-        self.running_var.copy_(torch.where(finite, spread / count, self.running_var))
-        self.running_mean += torch.where(finite, delta * size / count, 0.0)
-        self.count.copy_(torch.where(finite, count, self.count))
+        variance = (1 - weight) * self.running_var + weight * variance + weight * (1 - weight) * delta.square()
+        finite = variance.sum().isfinite()  # The returns of a batch may overflow, and it is then left out.
+        self.running_var.copy_(torch.where(finite, variance, self.running_var))
+        self.running_mean += torch.where(finite, weight * delta, 0.0)
+        self.count += torch.where(finite, size, 0.0)
         self._fold()
 
     def fix(self) -> None:
         """Keep the statistics as they are, also in every run that starts from them."""
         self.count.fill_(FIXED_COUNT)
 
+    def _limited(self, standardized: Tensor) -> Tensor:
+        if self.relative:
+            return squashed(standardized, LIMIT)
+        return standardized.clamp(-LIMIT, LIMIT) if self.running else standardized
+
+    def _moments(self, batch: Tensor, valid: Tensor | None) -> Moments:
+        size = torch.full_like(self.count, len(batch))
+        if valid is not None:  # The others become the centre below, so they add nothing to the sums.
+            size = valid.sum().view(1).double()
+        centre, reach = self._usual_range(batch)
+        total = torch.zeros_like(self.running_mean)
+        squares = torch.zeros_like(self.running_mean)
+        for piece in cache_sized_pieces(batch if valid is None else torch.where(valid, batch, centre)):
+            deviations = piece.to(centre.dtype, copy=True).sub_(centre)
+            if reach is not None:
+                deviations.masked_fill_(deviations.abs() > reach, 0.0)
+            total += deviations.sum(0)
+            squares += deviations.mul_(deviations).sum(0)
+        some = size.clamp(min=1)  # A rank may have no valid sample.
+        return Moments(size, centre + total / some, squares - total.square() / some)
+
+    def _usual_range(self, batch: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return a usual value of each element, and how far from it an outlier is, or None if none can be one.
+
+        Sums are taken around that value, so that nothing is lost to a large mean, and it stands in for each outlier,
+        which would spoil the statistics for good. Its dtype is one in which the squares cannot overflow.
+        """
+        if not batch.is_floating_point():
+            return batch[0].float(), None
+        # An odd stride does not keep meeting the same few envs.
+        ordered = batch[:: len(batch) // USUAL_SAMPLES | 1].double().sort(0).values
+        tenth = (len(ordered) + 7) // 10
+        usual = ordered[tenth : len(ordered) - tenth]
+        # One value may stand for infinity however often it comes, so the centre and the spread avoid the extreme.
+        centre = torch.where(usual[0].abs() < usual[-1].abs(), usual[0], usual[-1])
+        distances = (usual - centre).abs()
+        furthest = distances.amax(0)
+        spread = distances.masked_fill(distances == furthest, 0.0).amax(0)
+
+        deviation = self.divisor * self.running_var.sqrt()
+        is_extreme = (spread == 0) & (deviation > 0) & ((centre - self.shift).abs() > OUTLIER_FACTOR * deviation)
+        spread = torch.maximum(spread, deviation)
+        spread = torch.where(spread > 0, spread, furthest)
+        return torch.where(is_extreme, self.shift, centre), torch.where(spread > 0, OUTLIER_FACTOR * spread, math.inf)
+
     def _fold(self) -> None:
-        deviation = (self.running_var + (EPSILON if self.running else 0.0)).sqrt()
-        self.scale.copy_(1 / (self.divisor * deviation))
+        has_epsilon = self.running and not self.relative
+        deviation = self.divisor * (self.running_var + EPSILON * has_epsilon).sqrt()
+        self.scale.copy_(torch.where(deviation > 0, (1 / deviation).clamp(SMALLEST, LARGEST), 0.0))
         self.shift.copy_(self.offset + self.divisor * self.running_mean)
+
+
+class ReturnsNormalizer(Normalizer):
+    """Standardises returns. If `relative`, they are not squashed, since a value is their mean, rare ones included."""
+
+    def __init__(self, running: bool, relative: bool) -> None:
+        super().__init__((1,), running, relative)
+
+    def invert(self, x: Tensor) -> Tensor:
+        """Map standardised values back to the units of rewards."""
+        return torch.where(self.scale > 0, self._limited(x) / self.scale, 0.0) + self.shift
+
+    def _limited(self, standardized: Tensor) -> Tensor:
+        return standardized if self.relative else super()._limited(standardized)
+
+    def _usual_range(self, batch: Tensor) -> tuple[Tensor, None]:
+        return batch[0].double(), None  # Outliers were squashed among the rewards.
 
 
 class Inputs(Mapping[str, Tensor]):

@@ -23,11 +23,11 @@ from sf_core.config.sections import RewardConfig
 from sf_core.envs.actions import ActionLayout
 from sf_core.envs.observations import ObservationField
 from sf_core.envs.spaces import MASK_KEY
-from sf_core.learning.algorithm import scaled_rewards
 from sf_core.learning.optimizers import faded
+from sf_core.learning.rewards import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.distributions import gaussian_entropy
-from sf_core.models.normalizers import Normalizer
+from sf_core.models.normalizers import Normalizer, ReturnsNormalizer
 from sf_core.ppo.flags import ExplorationConfig
 from sf_core.ppo.loss import discounted_sums
 from sf_core.sampling.rollout_buffers import Trajectories
@@ -42,7 +42,7 @@ SHORT_PATIENCE = 4096
 LONGEST_PATIENCE = 200_000  # Both are in frames.
 ENOUGH_REWARDS = 20
 USUAL_HORIZON = 100  # A reward for every step adds up over this many steps.
-NEGLIGIBLE_RETURN = 0.1
+NEGLIGIBLE_RETURN = 0.1  # This is a share of a usual reward.
 
 RUN_FEATURES = 256
 EPISODE_FEATURES = 64
@@ -98,23 +98,33 @@ class IntrinsicReward:
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int, seed: int) -> None:
         self._fields = model.spec.observations.fields
+        self._relative = model.config.is_relative
         self._config = config
         self._seed = seed
         self._patience = min(PATIENCE_BUDGET_SHARE * env_step_budget, LONGEST_PATIENCE)
+        self._unit = 1.0
         self._usual: float | None = None
         self._found = 0
         self._last_found_at = 0
         self._novelty: Novelty | None = None
 
     @property
+    def is_on(self) -> bool:
+        return self._novelty is not None
+
+    @property
     def weight(self) -> float:
         """The deviation that the intrinsic return is given once it is on, in the units of scaled rewards."""
         config = self._config
         share = {"off": 0.0, "auto": faded(1.0, self._found / ENOUGH_REWARDS), "on": 1.0}[config.intrinsic_reward]
-        return share * config.intrinsic_reward_coeff * max(1.0, self._usual_return)
+        return share * config.intrinsic_reward_coeff * max(self._unit, self._usual_return)
 
-    def for_batch(self, rows: Trajectories[Tensor], config: RewardConfig, env_steps: int) -> Tensor | None:
-        """Take note of a batch in host memory, and return its intrinsic rewards, [T, N], or None if there are none."""
+    def for_batch(self, rows: Trajectories[Tensor], config: RewardConfig, unit: float, env_steps: int) -> Tensor | None:
+        """Take note of a batch in host memory, and return its intrinsic rewards, [T, N], or None if there are none.
+
+        `unit` is the size of the scaled rewards so far.
+        """
+        self._unit = unit
         if self.weight and rows.valid.any() and (found := self._count_rewards(rows, config)):
             self._found = self._found + found
             self._last_found_at = env_steps
@@ -124,7 +134,7 @@ class IntrinsicReward:
             self._novelty = None
         elif is_due and self._novelty is None:
             log.info("The agent is now rewarded for novelty too. Scores leave that intrinsic reward out.")
-            self._novelty = Novelty(self._fields, self._seed)
+            self._novelty = Novelty(self._fields, self._relative, self._seed)
         return None if self._novelty is None else self.weight * self._novelty(rows, config.gamma)
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,7 +148,7 @@ class IntrinsicReward:
         self._last_found_at = int(state["last_found_at"])
         self._novelty = None
         if state["novelty"]:
-            self._novelty = Novelty(self._fields, self._seed)
+            self._novelty = Novelty(self._fields, self._relative, self._seed)
             self._novelty.load_state_dict(state["novelty"])
 
     def _count_rewards(self, rows: Trajectories[Tensor], config: RewardConfig) -> int:
@@ -149,7 +159,7 @@ class IntrinsicReward:
 
     @property
     def _steps_pay(self) -> bool:
-        return self._usual_return > NEGLIGIBLE_RETURN
+        return self._usual_return > NEGLIGIBLE_RETURN * self._unit
 
     @property
     def _usual_return(self) -> float:
@@ -162,13 +172,15 @@ class RandomFeatures(nn.Module):
     projection: Tensor
     biases: Tensor
 
-    def __init__(self, fields: Sequence[ObservationField], cells: tuple[int, int], count: int, seed: int) -> None:
+    def __init__(
+        self, fields: Sequence[ObservationField], cells: tuple[int, int], count: int, relative: bool, seed: int
+    ) -> None:
         super().__init__()
         self._fields = fields
         self._cells = cells
         size = self._flattened({field.key: torch.zeros(1, *field.shape) for field in fields}).shape[1]
         generator = torch.Generator().manual_seed(seed)
-        self.normalizer = Normalizer((size,), True)
+        self.normalizer = Normalizer((size,), True, relative)
         self.register_buffer("projection", torch.randn(size, count, generator=generator) / math.sqrt(size))
         self.register_buffer("biases", 2 * torch.rand(count, generator=generator) - 1)
 
@@ -192,9 +204,9 @@ class RunBonus(nn.Module):
 
     covariance: Tensor
 
-    def __init__(self, fields: Sequence[ObservationField], seed: int) -> None:
+    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
         super().__init__()
-        self.features = RandomFeatures(fields, RUN_CELLS, RUN_FEATURES, seed)
+        self.features = RandomFeatures(fields, RUN_CELLS, RUN_FEATURES, relative, seed)
         self.register_buffer("covariance", torch.eye(RUN_FEATURES, dtype=torch.float64))
 
     def forward(self, obs: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
@@ -208,9 +220,9 @@ class RunBonus(nn.Module):
 class EpisodeBonus(nn.Module):
     """1 / visits within the episode. It keeps an agent moving on through a maze that it has seen before."""
 
-    def __init__(self, fields: Sequence[ObservationField], seed: int) -> None:
+    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
         super().__init__()
-        self.features = RandomFeatures(fields, EPISODE_CELLS, EPISODE_FEATURES, seed)
+        self.features = RandomFeatures(fields, EPISODE_CELLS, EPISODE_FEATURES, relative, seed)
         self._prior = EPISODE_PRIOR * torch.eye(EPISODE_FEATURES, dtype=torch.float64)
         # The keys are agents. These are not saved, since a resume starts new episodes.
         self._covariances: dict[int, Tensor] = {}
@@ -241,11 +253,11 @@ class Novelty(nn.Module):
     elliptical too.
     """
 
-    def __init__(self, fields: Sequence[ObservationField], seed: int) -> None:
+    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
         super().__init__()
-        self.in_run = RunBonus(fields, seed)
-        self.in_episode = EpisodeBonus(fields, seed)
-        self.returns_normalizer = Normalizer((1,), True)
+        self.in_run = RunBonus(fields, relative, seed)
+        self.in_episode = EpisodeBonus(fields, relative, seed)
+        self.returns_normalizer = ReturnsNormalizer(True, relative)
 
     def forward(self, rows: Trajectories[Tensor], gamma: float) -> Tensor:
         """Count the observations that the steps led to, and return their rewards, [T, N].

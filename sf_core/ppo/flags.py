@@ -54,7 +54,8 @@ class LossConfig:
     vtrace_c: float = flag(1.0, "Its limit on the ratio that passes later errors back.", above=0, at_most=LARGEST_FLOAT)
     advantage_floor: float = flag(
         1e-7,
-        "Least deviation that advantages are divided by, so that noise between rare rewards is not magnified.",
+        "Least deviation that advantages are divided by, as a share of a usual reward. "
+        "It keeps the noise between rare rewards from being magnified.",
         above=0,
         at_most=LARGEST_FLOAT,
     )
@@ -95,7 +96,9 @@ class ExplorationConfig:
     intrinsic_reward: Literal["off", "auto", "on"] = flag(
         "off", "Reward novel observations. auto: only if the env's own rewards are not being found."
     )
-    intrinsic_reward_coeff: float = flag(0.1, "Deviation of that reward's return.", above=0, at_most=LARGEST_FLOAT)
+    intrinsic_reward_coeff: float = flag(
+        0.1, "Deviation of that reward's return, as a share of a usual reward.", above=0, at_most=LARGEST_FLOAT
+    )
 
 
 def samples_per_batch(config: Config) -> int:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from sf_core.config.sections import RewardConfig
-from sf_core.learning.algorithm import scaled_rewards
 from sf_core.learning.batcher import Batch
+from sf_core.learning.rewards import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import Samples
+from sf_core.models.normalizers import squashed
 from sf_core.models.ranks import ALONE, Ranks
 from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.loss import ValidSamples, generalized_advantages, ppo_loss, probability_ratio, vtrace
@@ -20,10 +21,17 @@ from sf_core.sampling.rollout_buffers import Trajectories
 SYMMETRIC_KL_LIMIT = 30.0  # The divergence grows without bound as an action dies out.
 
 
+class RewardSizes(NamedTuple):
+    """Two scalars that measure the scaled rewards."""
+
+    unit: Tensor  # This is a usual reward.
+    limit: Tensor  # A larger reward is squashed.
+
+
 class Targets(NamedTuple):
     """What the PPO loss needs besides the batch. Each tensor is [T, N]."""
 
-    advantages: Tensor
+    advantages: Tensor  # These are in units of a usual reward.
     returns: Tensor  # This and `values` are in the units of the value head.
     values: Tensor  # The advantages were measured from these.
     log_probs: Tensor  # These are of each action, under the policy that took it.
@@ -35,6 +43,7 @@ def compute_targets(
     batch: Batch,
     config: LossConfig,
     reward_config: RewardConfig,
+    sizes: RewardSizes,
     recompute: bool,
     earlier: Targets | None,
     ranks: Ranks = ALONE,
@@ -70,7 +79,7 @@ def compute_targets(
     values = normalizer.invert(every_value[:-1])
     no_bootstrap = rows.terminated if reward_config.value_bootstrap else ended
     next_values = normalizer.invert(next_values[1:]).masked_fill(no_bootstrap, 0.0)
-    rewards = scaled_rewards(rows.rewards, reward_config)
+    rewards = squashed(scaled_rewards(rows.rewards, reward_config), sizes.limit)
     if batch.bonuses is not None:
         rewards = rewards + batch.bonuses
     continues = ~ended & rows.valid.roll(-1, 0)
@@ -86,7 +95,7 @@ def compute_targets(
     returns = values + torch.where(rows.valid, gains, 0.0)
     if earlier is None:
         normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1), ranks)
-    return Targets(advantages, normalizer(returns), every_value[:-1], log_probs)
+    return Targets(advantages / sizes.unit, normalizer(returns), every_value[:-1], log_probs)
 
 
 class MinibatchLoss:

@@ -19,11 +19,13 @@ from sf_core.errors import UsageError
 from sf_core.learning.algorithm import WORK_PER_CALL, Algorithm, AlgorithmContext, UpdateStats
 from sf_core.learning.batcher import Batch
 from sf_core.learning.optimizers import Adam, Lamb, TensorConfig, faded, kl_adapted_lr, scheduled_discount
+from sf_core.learning.rewards import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.ppo.exploration import EntropyFloor, IntrinsicReward
 from sf_core.ppo.flags import ExplorationConfig, LossConfig, UpdateConfig, samples_per_batch
 from sf_core.ppo.loss import explained_variance
-from sf_core.ppo.minibatch import MinibatchLoss, Targets, compute_targets
+from sf_core.ppo.minibatch import MinibatchLoss, RewardSizes, Targets, compute_targets
+from sf_core.sampling.rollout_buffers import Trajectories
 
 MOST_EPOCHS_PER_CALL = 64
 # A compiled update has room for this many times fewer truncations than steps, until it needs more.
@@ -54,6 +56,7 @@ class PPO(Algorithm):
         self._intrinsic = IntrinsicReward(model, self._exploration, config.run.train_for_env_steps, context.seed)
         self._loss = TensorConfig[LossConfig](config.section(LossConfig), context.device)
         self._rewards = TensorConfig[RewardConfig](config.rewards, context.device)
+        self._reward_sizes = torch.ones(len(RewardSizes._fields), device=context.device)
         self._recomputes = not self.reads_values(config)
         self._policy_parameters = model.policy_parameters if config.optimizer.critic_warmup_env_steps else []
         optimizer = Lamb if self._updating.optimizer == "lamb" else Adam
@@ -129,11 +132,14 @@ class PPO(Algorithm):
                 self._compiled_epochs.prepare(tensors, order, earlier, Stage(self._terms(), holds_policy))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"entropy": self._floor.entropy, **self._intrinsic.state_dict()}
+        rewards = self.reward_statistics.state_dict()
+        return {"entropy": self._floor.entropy, "rewards": rewards, **self._intrinsic.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._floor.entropy = float(state["entropy"])
         self._intrinsic.load_state_dict(state)
+        if "rewards" in state:
+            self.reward_statistics.load_state_dict(state["rewards"])
 
     def learn(
         self,
@@ -152,7 +158,8 @@ class PPO(Algorithm):
 
         self.follow_lr_schedule()
         self._added_weight = self._floor.added_weight(rows, self.env_steps)
-        bonuses = self._intrinsic.for_batch(rows, self.config.rewards, self.env_steps)
+        self._measure_rewards(rows)
+        bonuses = self._intrinsic.for_batch(rows, self.config.rewards, self._reward_unit, self.env_steps)
         on_device = self.update(replace(batch, bonuses=bonuses).to(self.context.device), out_of_time)
         meanwhile()
 
@@ -199,6 +206,19 @@ class PPO(Algorithm):
                 break
         return stats | {"grad_norm": sum(faults, stats["grad_norm"])}
 
+    @property
+    def _reward_unit(self) -> float:
+        """A usual reward, which floors and bonuses are measured in. While every reward is zero, any unit will do."""
+        return (self.config.model.is_relative and self.reward_statistics.size) or 1.0
+
+    def _measure_rewards(self, rows: Trajectories[Tensor]) -> None:
+        statistics = self.reward_statistics
+        had_no_unit = self.config.model.is_relative and not statistics.size
+        statistics.update(scaled_rewards(rows.rewards[rows.valid], self.config.rewards), self._ranks)
+        # Returns of novelty alone were in a unit that has nothing to do with the first real reward.
+        if had_no_unit and statistics.size and [True] in self._ranks.table([self._intrinsic.is_on]):
+            self.model.returns_normalizer.reset()
+
     def _count_steps(self, steps: int, out_of_time: Callable[[], bool]) -> bool:
         self.train_step += steps
         return out_of_time()
@@ -236,7 +256,7 @@ class PPO(Algorithm):
             targets = Targets(*(each.clone() for each in targets))
             faults = 0 * loop(earlier_epoch, order[:-1])[0].sum()
         stats = self._run_epoch(batch, targets, order[-1], stage)
-        errors = targets.advantages * self.model.returns_normalizer.scale
+        errors = targets.advantages * (RewardSizes(*self._reward_sizes).unit * self.model.returns_normalizer.scale)
         explained = explained_variance(errors, targets.returns, batch.trajectories.valid, self._ranks)
         stats |= {"grad_norm": stats["grad_norm"] + faults, "explained_variance": explained}
         return stats | {"lr": self.optimizer.lr.float()}, targets
@@ -250,6 +270,7 @@ class PPO(Algorithm):
                 batch,
                 config=self._loss.section,
                 reward_config=self._rewards.section,
+                sizes=RewardSizes(*self._reward_sizes),
                 recompute=self._recomputes,
                 earlier=earlier,
                 ranks=self._ranks,
@@ -301,6 +322,7 @@ class PPO(Algorithm):
         }
         self._loss.update(vars(loss) | scheduled)
         self._rewards.update(vars(rewards) | scheduled)
+        self._reward_sizes.copy_(torch.tensor([self._reward_unit, self.reward_limit]), non_blocking=True)
 
     def _adapt_lr(self, divergence: Tensor) -> None:
         config = self.optimizer.settings.section

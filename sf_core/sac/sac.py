@@ -14,19 +14,13 @@ from torch import Tensor
 
 from sf_core.compiling.tracing import loop
 from sf_core.config.algorithm import Unused
-from sf_core.config.sections import Config, OptimizerConfig
+from sf_core.config.sections import LARGEST_FLOAT, Config, OptimizerConfig
 from sf_core.envs.actions import LARGEST_BOUND
 from sf_core.envs.demonstrations import Demonstration
 from sf_core.envs.spaces import leaves, map_leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
-from sf_core.learning.algorithm import (
-    WORK_PER_CALL,
-    Algorithm,
-    AlgorithmContext,
-    UpdateStats,
-    scaled_rewards,
-)
+from sf_core.learning.algorithm import WORK_PER_CALL, Algorithm, AlgorithmContext, UpdateStats
 from sf_core.learning.batcher import Batch
 from sf_core.learning.optimizers import Adam
 from sf_core.learning.replay_buffer import (
@@ -36,9 +30,10 @@ from sf_core.learning.replay_buffer import (
     transitions_of_batch,
     transitions_of_demonstration,
 )
+from sf_core.learning.rewards import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.layers import concatenate
-from sf_core.models.normalizers import Inputs
+from sf_core.models.normalizers import Inputs, squashed
 from sf_core.processes.machine import free_memory
 from sf_core.sac.critics import Critics
 from sf_core.sac.flags import SacConfig
@@ -92,8 +87,6 @@ class SAC(Algorithm):
         self._temperature_optimizer = Adam([self.log_temperature], TEMPERATURE_OPTIMIZER)
         self._policy_parameters = model.policy_parameters
 
-        self._reward_squares = 0.0
-        self._reward_count = 0.0
         self._updates_owed = 0.0
         self._last_statistics = torch.zeros(1, 2, device=device)  # A batch that pays for no update reports these.
         self._compiled_update = context.compiler(self._run_rounds)
@@ -178,7 +171,8 @@ class SAC(Algorithm):
             "log_temperature": self.log_temperature.item(),
             "critic_moments": _on_cpu(self._critic_optimizer.state_dict()["state"]),
             "temperature_moments": _on_cpu(self._temperature_optimizer.state_dict()["state"]),
-            "counts": [self._reward_squares, self._reward_count, self._updates_owed],
+            "rewards": self.reward_statistics.state_dict(),
+            "updates_owed": self._updates_owed,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -187,10 +181,14 @@ class SAC(Algorithm):
         self.log_temperature.data.fill_(float(state["log_temperature"]))
         self._critic_optimizer.load_moments(state["critic_moments"])
         self._temperature_optimizer.load_moments(state["temperature_moments"])
-        counts = list(map(float, state["counts"]))
-        if not all(0 <= count < math.inf for count in counts):
-            raise ValueError(counts)
-        self._reward_squares, self._reward_count, self._updates_owed = counts
+        if "counts" in state:  # This is how the first SAC checkpoints hold the same numbers.
+            squares, steps, owed = state["counts"]
+            rewards = {"steps": steps, "paying_steps": steps, "squares": squares, "largest": LARGEST_FLOAT}
+            state = {"rewards": rewards, "updates_owed": owed}
+        self.reward_statistics.load_state_dict(state["rewards"])
+        self._updates_owed = float(state["updates_owed"])
+        if not 0 <= self._updates_owed < math.inf:
+            raise ValueError("updates_owed")
 
     def save_experience(self, folder: Path) -> None:
         if len(self.buffer):
@@ -268,13 +266,12 @@ class SAC(Algorithm):
         self.buffer.add(steps)
         for key, columns in self._columns.items():
             self.model.normalizers[key].update(self._tensor(steps["obs"][:, columns]))
-        rewards = scaled_rewards(torch.from_numpy(steps["reward"].copy()), self.config.rewards)
-        self._reward_squares += rewards.double().square().sum().item()
-        self._reward_count += len(steps)
+        self.reward_statistics.update(scaled_rewards(torch.from_numpy(steps["reward"].copy()), self.config.rewards))
 
     @property
     def _reward_unit(self) -> float:
-        return USUAL_REWARDS_PER_UNIT * (math.sqrt(self._reward_squares / max(self._reward_count, 1)) or 1.0)
+        """The unit of a Q value. It is zero while every reward has been."""
+        return USUAL_REWARDS_PER_UNIT * self.reward_statistics.size_per_step
 
     def _sample(self, updates: int) -> Minibatches:
         """Draw minibatches of n-step transitions. They add up rewards alone, not the entropy of the steps between."""
@@ -282,8 +279,9 @@ class SAC(Algorithm):
         config = self.config.rewards
         indices = self.buffer.draw(self._random, (updates, self.config.batch.batch_size), sac.replay_recency)
         first, last, each_reward, lengths = self.buffer.stretches(indices, sac.n_step)
-        weights = config.gamma ** np.arange(sac.n_step, dtype=np.float32) / self._reward_unit
-        rewards = np.einsum("s,sub->ub", weights, scaled_rewards(torch.from_numpy(each_reward), config).numpy())
+        weights = config.gamma ** np.arange(sac.n_step, dtype=np.float32) / (self._reward_unit or 1.0)
+        learned = squashed(scaled_rewards(torch.from_numpy(each_reward), config), self.reward_limit)
+        rewards = np.einsum("s,sub->ub", weights, learned.numpy())
         ended = last["terminated"] if config.value_bootstrap else last["terminated"] + last["truncated"]
         discounts = config.gamma**lengths * (1 - ended)
         noise = self._random.standard_normal((2, *first["action"].shape), np.float32)

@@ -38,6 +38,8 @@ ABSENT_FROM_VERSION_1 = {
     "summary_every_env_steps": 0,
     "eval_deterministic": False,
 }
+# Version 2 had none of these flags of the model, and neither had a checkpoint of its time.
+ABSENT_FROM_VERSION_2 = {"normalization": "clipped"}
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +54,11 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-UPGRADES = (_from_version_1,)
+def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
+    return {"reward_clip": 1000.0} | saved | ABSENT_FROM_VERSION_2
+
+
+UPGRADES = (_from_version_1, _from_version_2)
 CONFIG_VERSION = len(UPGRADES) + 1
 
 
@@ -95,9 +101,15 @@ def upgraded_flags(stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any
 
 
 def flags_of_bare_weights(path: Path) -> dict[str, Any]:
-    """Return what a checkpoint that has been parted from its config says of its model. An early one says nothing."""
-    from sf_core.storage.checkpoint_format import CHOSEN_MODEL_FLAGS
+    """Return what a checkpoint that has been parted from its config says of its model."""
     from sf_core.storage.checkpoints import open_checkpoint
 
-    stored = open_checkpoint(path).get("model_flags", {})
-    return {name: stored[name] for name in CHOSEN_MODEL_FLAGS if name in stored}
+    return model_flags_of(open_checkpoint(path))
+
+
+def model_flags_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags of the model that a checkpoint stores, and those that its age implies."""
+    from sf_core.storage.checkpoint_format import CHOSEN_MODEL_FLAGS
+
+    stored = checkpoint.get("model_flags", {})
+    return ABSENT_FROM_VERSION_2 | {name: stored[name] for name in CHOSEN_MODEL_FLAGS if name in stored}

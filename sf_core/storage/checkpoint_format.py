@@ -1,6 +1,7 @@
 """The contents of a checkpoint: Sample Factory's dict, names and layouts, plus a version and the spaces."""
 
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from sf_core.models.encoders import ResidualBlock
 from sf_core.models.network import StandardNetwork
 
 FORMAT_VERSION = 1
-NO_BEST = -1e9
+NO_BEST = -sys.float_info.max
 # The weights depend on these flags, which the defaults may choose. They are stored in case the config is lost.
 CHOSEN_MODEL_FLAGS = (
     "nonlinearity",
@@ -28,6 +29,7 @@ CHOSEN_MODEL_FLAGS = (
     "adaptive_stddev",
     "squash_actions",
     "critic_obs_keys",
+    "normalization",
 )
 # Every checkpoint has these entries, which only a population changes: PBT's hyperparameters and the Elo rating.
 FIRST_FEATURE_STATE: dict[str, Any] = {"tuning": {}, "rating": 1000.0}

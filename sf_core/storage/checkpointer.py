@@ -18,8 +18,6 @@ from sf_core.storage.folder import RUN_ID_KEY, START_AFRESH, RunFolder
 
 log = logging.getLogger(__name__)
 
-BEST_MARGIN = 0.001  # A smaller gain is not worth a write.
-
 
 @dataclass(frozen=True)
 class StartingPoint:
@@ -145,7 +143,7 @@ class Checkpointer:
     def save_if_best(self, algorithm: Algorithm, score: float) -> None:
         """Save the current state as the best, if this mean of training episodes is."""
         due = algorithm.train_step > self._first_step and algorithm.env_steps >= self._saving.save_best_after
-        if self._writes and due and score > self._best + BEST_MARGIN:
+        if self._writes and due and score > self._best:
             self._save_best(algorithm, self.pack(algorithm), score)
 
     def save_snapshot_if_best(self, algorithm: Algorithm, snapshot: Checkpoint, score: float) -> None:

@@ -148,7 +148,6 @@ class LearnerWorker(Worker):
             if buffers.mixed
             else Batcher(buffers, setup.trajectories_per_batch, device, overlaps)
         )
-        self.batcher.screen = self.algorithm.screen
         self.algorithm.prepare(self.batcher.empty_batch())
         self.publish_weights()
         self._may_save = True

@@ -19,6 +19,7 @@ DEFAULTS = {
     "encoder_conv_architecture": "convnet_atari",
     "nonlinearity": "relu",
     "obs_scale": 255.0,
+    "normalization": "clipped",
     "reward_sign": True,
     "batch_size": 256,
     "num_batches_per_epoch": 4,

@@ -30,6 +30,7 @@ DEFAULTS = {
     "use_rnn": True,
     "measurement_mlp_layers": MEASUREMENT_LAYERS,
     "obs_scale": 255.0,
+    "normalization": "clipped",
     "value_head_gain": 0.1,
     "rollout": 16,
     "batch_size": 512,
