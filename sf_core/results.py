@@ -1,9 +1,18 @@
-"""What `train`, `clone` and `search` return."""
+"""What `train`, `clone` and `search` return, and how a score is written."""
 
+import math
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+MOST_DECIMALS = 15
+
+
+def score_text(score: float, decimals: int = 2) -> str:
+    """Write a score without an exponent. One below 0.1 gets more decimals, so that it keeps as many digits."""
+    zeros = -math.floor(math.log10(abs(score))) - 1 if 0 < abs(score) < 0.1 else 0
+    return f"{score:.{min(decimals + zeros, MOST_DECIMALS)}f}"
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ DEFAULTS: dict[str, object] = {
     **{"pbt_mutation_rate": 0.15, "pbt_perturb_min": 1.1, "pbt_perturb_max": 1.5, "num_policies": 1},
     **{"wandb_project": "sample_factory", "wandb_job_type": "SF"},
     **{"policy_head_gain": 1.0, "value_head_gain": 1.0, "rescale_actions": False, "recompute_values": False},
-    **{"normalization": "clipped"},
+    **{"normalization": "clipped", "encoder_per_key": True, "use_last_action": False, "use_last_reward": False},
 }
 
 _REASONS = {

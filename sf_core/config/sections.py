@@ -225,6 +225,11 @@ class ModelConfig:
     )
     encoder_conv_mlp_layers: tuple[int, ...] = flag((512,), "Layers after the convolutions.", **_SIZE)
     encoder_mlp_layers: tuple[int, ...] = flag((64, 64), "Layers for vector observations.", **_SIZE)
+    encoder_per_key: bool = flag(
+        False,
+        "Give each vector of a Dict its own layers, as Sample Factory does. Otherwise they are read as one.",
+        inherit=FIXED,
+    )
     measurement_mlp_layers: tuple[int, ...] = flag(
         (), "If given, layers for the observation 'measurements' alone, whose features then come last.", **_SIZE
     )
@@ -241,7 +246,17 @@ class ModelConfig:
         "Pass the encoder's features on beside the core's outputs, not only through it.",
         inherit=FIXED,
     )
-    decoder_mlp_layers: tuple[int, ...] = flag((), "Layers between the core and the heads.", **_SIZE)
+    use_last_action: bool = flag(
+        False, "Show a model with memory its last action. Default: yes, unless it sees images.", inherit=FIXED
+    )
+    use_last_reward: bool = flag(
+        False, "Show a model with memory its last reward. policy.act then needs reward=.", inherit=FIXED
+    )
+    decoder_mlp_layers: tuple[int, ...] = flag(
+        (),
+        "Layers between the core and the heads. Default: one of 256 if an image joins other keys without a core.",
+        **_SIZE,
+    )
     actor_critic_share_weights: bool = flag(
         False, "False gives the critic its own encoder, core and decoder.", inherit=FIXED
     )
@@ -319,8 +334,11 @@ class RewardConfig:
     )
     reward_sign: bool = flag(False, "Learn from each reward's sign alone. Scores are shown whole.")
     reward_scale: float = flag(1.0, "Multiplies rewards for learning. Scores are shown unscaled.", above=0)
-    reward_clip: float | None = flag(
-        None, "Limit on the size of a scaled reward. Default: none.", above=0, at_most=LARGEST_FLOAT
+    reward_clip: float = flag(
+        LARGEST_FLOAT,
+        "Limit on the size of a scaled reward. The default limits nothing.",
+        above=0,
+        at_most=LARGEST_FLOAT,
     )
     value_bootstrap: bool = flag(
         True, "A truncated episode is worth its final observation's value. False treats it as terminated."

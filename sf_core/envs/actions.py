@@ -29,6 +29,26 @@ class ActionPart(NamedTuple):
         return self.size if self.continuous else 1
 
 
+class ActionInput(NamedTuple):
+    """Turns rows of actions into a model's input: each choice one-hot, and each real number clipped as the env gets it.
+
+    Each array has an element for each number of that input. They may be NumPy's or PyTorch's.
+    """
+
+    columns: Any  # The number is read from this column of a row.
+    options: Any  # It is 1 if the column holds this option.
+    low: Any  # Both bounds are zero for a choice.
+    high: Any
+
+    @property
+    def size(self) -> int:
+        return len(self.columns)
+
+    def __call__(self, rows: Any) -> Any:
+        values = rows[:, self.columns]
+        return values.clip(self.low, self.high) + (values == self.options)
+
+
 class ActionLayout:
     """How an action space maps to a flat row: its parts in the space's order, with choices counted from zero.
 
@@ -95,6 +115,16 @@ class ActionLayout:
                 pair = ((np.stack([low, high]) - centre) / np.where(radius, radius, 1)).reshape(2, -1)
             pairs.append(pair)
         return np.concatenate(pairs, 1)
+
+    @functools.cached_property
+    def as_input(self) -> ActionInput:
+        """The function from rows, [agents, columns], to the form in which a model reads its last action."""
+        widths = [1 if part.continuous else part.size for part in self.parts for _ in range(part.columns)]
+        columns = np.repeat(np.arange(self.columns), widths)
+        is_real = self.is_real[columns]
+        options = np.where(is_real, np.inf, np.concatenate([np.arange(width) for width in widths]))
+        low, high = np.where(is_real, self.bounds()[:, columns], 0).clip(-LARGEST_BOUND, LARGEST_BOUND)
+        return ActionInput(columns, *(each.astype(np.float32) for each in (options, low, high)))
 
     def sample(self, random: np.random.Generator, allowed: np.ndarray | None, count: int) -> np.ndarray:
         """Draw uniformly random actions, [count, columns]. `allowed` is an optional action mask."""

@@ -12,6 +12,7 @@ import numpy as np
 from sf_core.envs.adapters import Adapter, FinishedEpisodes, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
 from sf_core.envs.family import EnvContext, building
 from sf_core.envs.games import MultiAgentAdapter, as_game
+from sf_core.envs.last_step import LastStep
 from sf_core.envs.seeds import seed_after, seed_spaces
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
@@ -59,6 +60,7 @@ class EnvBatch:
         self._on_fault = on_fault
         self._busy = (np.zeros(1, np.int64) if busy is None else busy).data
         self._float_keys = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
+        self._last_step = LastStep(spec, self.first)
         self._members: list[_Member] = []
         self._calls: dict[str, tuple[Any, ...]] = {}
 
@@ -71,9 +73,37 @@ class EnvBatch:
         """Reset every env with its first seed."""
         for member in self._members:
             member.reset(self.first)
+        self._last_step = LastStep(self.spec, self.first)
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
         """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended."""
+        finished = self._step_envs(actions, out)
+        if self.spec.last_step_fields:
+            self._last_step.write(actions, out)
+        return finished
+
+    def ended_games(self) -> list[int]:
+        """Return the first batch index of each multi-agent env whose game ended in the last step."""
+        return [member.first_index for member in self._members if member.adapter.game_over]
+
+    def shape_rewards(self, index: int, scheme: Any) -> None:
+        """Set the reward shaping of the agent at batch index `index`."""
+        member = self._members[index // self.spec.num_agents]
+        member.adapter.call("set_reward_shaping", (copy.deepcopy(scheme), index - member.first_index))
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> None:
+        """Call a method of every env. The latest call of each method is repeated on any env that is built later."""
+        self._calls.pop(method, None)
+        self._calls[method] = arguments
+        for member in self._members:
+            member.adapter.call(method, arguments)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for member in self._members:
+                closing.callback(member.close)
+
+    def _step_envs(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
         out.terminated.fill(False)
         out.truncated.fill(False)
         out.valid.fill(True)
@@ -102,27 +132,6 @@ class EnvBatch:
         for first_index, fault in faults.items():
             self._rebuild(self._members[first_index // self.spec.num_agents], *fault, out)
         return [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
-
-    def ended_games(self) -> list[int]:
-        """Return the first batch index of each multi-agent env whose game ended in the last step."""
-        return [member.first_index for member in self._members if member.adapter.game_over]
-
-    def shape_rewards(self, index: int, scheme: Any) -> None:
-        """Set the reward shaping of the agent at batch index `index`."""
-        member = self._members[index // self.spec.num_agents]
-        member.adapter.call("set_reward_shaping", (copy.deepcopy(scheme), index - member.first_index))
-
-    def call(self, method: str, arguments: tuple[Any, ...]) -> None:
-        """Call a method of every env. The latest call of each method is repeated on any env that is built later."""
-        self._calls.pop(method, None)
-        self._calls[method] = arguments
-        for member in self._members:
-            member.adapter.call(method, arguments)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as closing:
-            for member in self._members:
-                closing.callback(member.close)
 
     def _build(self, member: _Member, into: StepOutputs, random_steps: int = 0) -> None:
         context = member.context

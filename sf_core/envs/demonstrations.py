@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from sf_core.envs.observations import Arrays
 from sf_core.envs.spaces import MASK_KEY, ObservationKeys, leaves, parts_by_key
-from sf_core.envs.spec import EnvSpec
+from sf_core.envs.spec import LAST_ACTION, LAST_REWARD, EnvSpec
 from sf_core.errors import EnvFault, UsageError
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ def demonstrations_for(spec: EnvSpec, keys: ObservationKeys, recording: Recordin
             continue
         try:
             actions, beyond = spec.actions.encode(episode.actions, steps)
-            obs = _inputs(spec, episode.obs, steps)
             rewards = np.asarray(episode.rewards, np.float32).reshape(steps)
+            obs = _inputs(spec, episode.obs, actions, rewards)
             if not all(np.isfinite(each).all() for each in (actions, rewards, *obs.values())):
                 raise ValueError("it has numbers that are not finite")
             if beyond and not recording.spaces:  # `collect` keeps within the bounds, so these are another env's
@@ -91,14 +91,19 @@ def _read_part(recorded: Space, spec: EnvSpec) -> Space:
     return spaces.Dict(parts) if parts else recorded
 
 
-def _inputs(spec: EnvSpec, obs: Any, steps: int) -> Arrays:
+def _inputs(spec: EnvSpec, obs: Any, actions: np.ndarray, rewards: np.ndarray) -> Arrays:
     """Read an episode's observations. A mask that the env gives in its info is not recorded, so it allows all."""
+    steps = len(actions)
     count = len(spec.observations.fields[0].find(obs))
     if count not in (steps, steps + 1):
         raise ValueError(f"it has {count} observations for {steps} actions")
     arrays = spec.allocate(count)
     for key, values in spec.read(obs, {MASK_KEY: None}, (count,), acts=False).items():
         arrays[key][:] = values
+    if spec.reads_last_action:
+        arrays[LAST_ACTION][1:] = spec.actions.as_input(actions[: count - 1])
+    if spec.reads_last_reward:
+        arrays[LAST_REWARD][1:, 0] = rewards[: count - 1]
     return arrays
 
 

@@ -11,12 +11,16 @@ from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionLayout, MaskReader
-from sf_core.envs.observations import Arrays, ObservationLayout
+from sf_core.envs.observations import Arrays, ObservationField, ObservationLayout
 from sf_core.envs.spaces import MASK_KEY, Path, from_plain, leaves, parts_by_key, to_plain
 from sf_core.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+
+# These are the keys of a model's two inputs that the env does not give.
+LAST_ACTION = "last action"
+LAST_REWARD = "last reward"
 
 Value = TypeVar("Value")
 
@@ -52,9 +56,13 @@ class EnvSpec:
     uses_mujoco: bool = False
     unlike_single: bool = False  # It is true if this batched env fills the single env's spaces with other values.
     has_one_copy: bool = False  # It is true if a second env cannot be built beside the first.
+    reads_last_action: bool = False
+    reads_last_reward: bool = False
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # This refuses an unsupported space at once.
+        if len({field.key for field in self.fields}) < len(self.fields):
+            raise UsageError(f"The keys {LAST_ACTION!r} and {LAST_REWARD!r} are the model's own. Rename the env's.")
 
     @cached_property
     def observations(self) -> ObservationLayout:
@@ -63,6 +71,18 @@ class EnvSpec:
     @cached_property
     def actions(self) -> ActionLayout:
         return ActionLayout(self.action_space, self.rescale_actions, self.squash_actions)
+
+    @cached_property
+    def last_step_fields(self) -> list[ObservationField]:
+        """The agent's last action and reward, if the model reads them."""
+        sizes = {LAST_ACTION: self.actions.as_input.size} if self.reads_last_action else {}
+        sizes |= {LAST_REWARD: 1} if self.reads_last_reward else {}
+        return [ObservationField((key,), spaces.Box(-np.inf, np.inf, (size,))) for key, size in sizes.items()]
+
+    @property
+    def fields(self) -> list[ObservationField]:
+        """All that the model reads: the observation's fields, then those of the last step."""
+        return [*self.observations.fields, *self.last_step_fields]
 
     @cached_property
     def masks(self) -> MaskReader | None:
@@ -99,11 +119,11 @@ class EnvSpec:
 
     @cached_property
     def inputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of each policy input: the observation's fields, and any action mask.
+        """The shape and dtype of each policy input: the fields, and any action mask.
 
         Each further kind of agent adds its own keys, which agents of other kinds leave unused.
         """
-        inputs = {field.key: (field.shape, field.dtype) for field in self.observations.fields}
+        inputs = {field.key: (field.shape, field.dtype) for field in self.fields}
         for kind, other in enumerate(self.other_kinds, 1):
             inputs |= {_key_of(kind, key): form for key, form in other.inputs.items()}
         return inputs | ({MASK_KEY: ((self.masks.size,), np.dtype(bool))} if self.masks else {})
@@ -161,7 +181,13 @@ class EnvSpec:
         """Return the spec with observations read, and actions decoded, as this model's flags say."""
         others = tuple(kind.for_model(config) for kind in self.other_kinds)
         spec = replace(self, rescale_actions=config.rescale_actions, squash_actions=config.squash_actions)
-        return replace(spec, grid_keys=config.grid_keys, other_kinds=others)
+        spec = replace(spec, grid_keys=config.grid_keys, other_kinds=others)
+        return spec.with_last_step(config.use_last_action, config.use_last_reward)
+
+    def with_last_step(self, action: bool, reward: bool) -> "EnvSpec":
+        """Return the spec in which every kind of agent reads its last action, its last reward, both or neither."""
+        others = tuple(kind.with_last_step(action, reward) for kind in self.other_kinds)
+        return replace(self, reads_last_action=action, reads_last_reward=reward, other_kinds=others)
 
     def without_keys(self, keys: Collection[str]) -> "EnvSpec":
         """Return the spec of an env that does not observe these keys."""

@@ -108,7 +108,7 @@ def play(
             weights[-1].publish(player.model, 0)
         custom = CloudpickleWrapper(player.custom if player else CustomParts(), "The custom model")
         factories.append(ModelFactory(player.spec, player.config, custom, device) if player else None)
-    setup = dataclasses.replace(setup, models=factories, assignment=players.assignment)
+    setup = dataclasses.replace(setup, spec=players.spec, models=factories, assignment=players.assignment)
     workers = 1 if serial else min(work.workers, math.ceil(work.episodes / setup.spec.games))
     require_descriptors(workers)
     event_loops = wire_evaluation(setup, weights, work.episodes, workers, work.envs_per_worker, work.seed)

@@ -21,6 +21,7 @@ from sf_core.learning.algorithm import UpdateStats
 from sf_core.learning.weights import SharedWeights
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.messages import ProcessId, Report, Role
+from sf_core.results import score_text
 from sf_core.settings.loading import Settings
 from sf_core.storage.checkpoint_format import Checkpoint
 from sf_core.storage.summaries import read_curve
@@ -266,7 +267,7 @@ class EvaluationScores:
         means = {name: scalars[f"eval/{name}"] for name in statistics}
         self._progress.evaluation = scalars
         self._progress.points += [(tag, value, report.env_steps) for tag, value in scalars.items()]
-        score = f"reward {means['reward']:.2f}" + (
+        score = f"reward {score_text(means['reward'])}" + (
             f" and success rate {means[SUCCESS]:.0%}" if SUCCESS in means else ""
         )
         log.info(f"Evaluation{self._whose} at {report.env_steps:,} frames: {score} over {len(self._episodes)} episodes")

@@ -1,7 +1,7 @@
 """Loading trained models for acting, which is always in float32, and assigning one to each agent."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 from sf_core.sampling.matchmaker import make_policy_mapping
 from sf_core.settings.loading import Settings, inherited, read_saved
+from sf_core.settings.upgrade import ABSENT_FROM_VERSION_2, model_flags_of
 from sf_core.storage.checkpoint_format import Checkpoint, CheckpointFormat
 from sf_core.storage.checkpoints import find_agent, open_checkpoint
 from sf_core.storage.folder import RunFolder
@@ -64,7 +65,14 @@ def agent_for_env(
 ) -> tuple[ActorCritic, EnvSpec, Any]:
     """Probe the env and load the checkpoint's model for it. Return the model, the spec and the env's options."""
     spec, options = probe_one(settings, env, device)
-    return agent_for_spec(settings, checkpoint, spec.kinds[0], custom), spec, options
+    model = agent_for_spec(settings, checkpoint, spec.kinds[0], custom)
+    return model, _spec_for([model], spec), options
+
+
+def _spec_for(models: Sequence[ActorCritic], spec: EnvSpec) -> EnvSpec:
+    """Return the env's spec with the last action and reward among its inputs, if any of these models reads them."""
+    action = any(model.spec.reads_last_action for model in models)
+    return spec.with_last_step(action, any(model.spec.reads_last_reward for model in models))
 
 
 def agent_for_spec(settings: Settings, checkpoint: Checkpoint, spec: EnvSpec, custom: CustomParts) -> ActorCritic:
@@ -88,8 +96,12 @@ def load_agent(
 ) -> ActorCritic:
     """Build a model for acting and load the checkpoint's weights into it, leaving out any extra head.
 
-    The env may lack the critic's own keys. The model's spec has them all the same.
+    The env may lack the critic's own keys. The model's spec has them all the same. The checkpoint itself says how its
+    model reads its inputs, since it may be older or newer than the run that it plays in.
     """
+    of_checkpoint = model_flags_of(checkpoint)
+    config = build_section(ModelConfig, vars(config) | {name: of_checkpoint[name] for name in ABSENT_FROM_VERSION_2})
+    spec = spec.with_last_step(config.use_last_action, config.use_last_reward)
     if config.critic_obs_keys and "spaces" in checkpoint:
         spec = spec.with_keys_of(EnvSpec.from_plain(checkpoint["spaces"]), config.critic_obs_keys)
     with restoring_torch_generator():
@@ -118,6 +130,7 @@ class Players:
     names: list[str]
     loaded: list[Player | None]  # None plays at random
     assignment: PlayerAssignment
+    spec: EnvSpec  # This is the env's, with every input that a player reads.
 
 
 def load_players(
@@ -152,7 +165,8 @@ def load_players(
             raise UsageError(f"--players gives {name} agents with unlike spaces. Name a player for each of: {agents}.")
         opened = opened_checkpoint if name == first else None
         loaded.append(None if name == RANDOM else _load_player(name, opened, settings, spec, kind, custom))
-    return Players(names, loaded, PlayerAssignment(tuple(map(names.index, assigned)), swaps))
+    assignment = PlayerAssignment(tuple(map(names.index, assigned)), swaps)
+    return Players(names, loaded, assignment, _spec_for([player.model for player in loaded if player], spec))
 
 
 def _own_players(settings: Settings, spec: EnvSpec) -> list[str]:
@@ -197,4 +211,4 @@ def _load_player(
         if getattr(config, flag) != getattr(of_the_run, flag) and spec.kinds[kind].has_box_actions:
             raise UsageError(f"{name} was trained with another --{flag}, so it cannot join this run's env.")
     model = load_agent(checkpoint, spec.kinds[kind], config, encoder_names, custom)
-    return Player(model, model.spec, config, custom.for_acting(), checkpoint["env_steps"], checkpoint["model"])
+    return Player(model, model.spec, model.config, custom.for_acting(), checkpoint["env_steps"], checkpoint["model"])

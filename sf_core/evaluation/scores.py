@@ -11,6 +11,7 @@ import numpy as np
 
 from sf_core.envs.infos import SUCCESS, Episode, mean_episode, objective_of
 from sf_core.files import writing
+from sf_core.results import score_text
 
 IF_ENDLESS = "If the env has no time limit, give it one, as --env_kwargs max_episode_steps=N does for a Gymnasium id."
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")  # A spreadsheet reads text that starts with these as a formula.
@@ -43,7 +44,7 @@ def average_line(episodes: Sequence[Episode]) -> str:
         return "No episode finished, so there is no score."
     reward = fmean(episode["reward"] for episode in episodes)
     objective = fmean(map(objective_of, episodes))
-    line = f"Avg episode reward: {reward:.3f}, avg true_objective: {objective:.3f}"
+    line = f"Avg episode reward: {score_text(reward, 3)}, avg true_objective: {score_text(objective, 3)}"
     rate = mean_episode(episodes).get(SUCCESS)
     return line if rate is None else f"Success rate: {rate:.1%}\n{line}"
 
@@ -57,7 +58,7 @@ def player_lines(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]
     for number, name in enumerate(names if len(names) > 1 and episodes else (), 1):
         reward, wins = (sum(episode[f"{key}_{number}"] for episode in episodes) for key in ("reward", "wins"))
         who = f"Policy {name}" if name.isdecimal() else name
-        lines.append(f"{who}: reward {reward / len(episodes):.3f}, won {wins:.0f} of {len(episodes)} games")
+        lines.append(f"{who}: reward {score_text(reward / len(episodes), 3)}, won {wins:.0f} of {len(episodes)} games")
     return lines
 
 
@@ -67,8 +68,8 @@ def interval_line(score: Score) -> str:
         return "A confidence interval needs two episodes or more."
     low, high = score.confidence_interval
     return (
-        f"{CONFIDENCE:.0%} confidence interval: {low:.3f} to {high:.3f} "
-        f"({len(score.episodes)} episodes, standard deviation {score.std:.3f})"
+        f"{CONFIDENCE:.0%} confidence interval: {score_text(low, 3)} to {score_text(high, 3)} "
+        f"({len(score.episodes)} episodes, standard deviation {score_text(score.std, 3)})"
     )
 
 
@@ -92,7 +93,7 @@ def confidence_interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def describe_interval(values: Sequence[float]) -> str:
-    return "{:.2f} to {:.2f}".format(*confidence_interval(values)) if len(values) > 1 else "-"
+    return " to ".join(map(score_text, confidence_interval(values))) if len(values) > 1 else "-"
 
 
 def margin(samples: np.ndarray) -> np.ndarray:

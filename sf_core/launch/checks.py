@@ -143,11 +143,13 @@ def _of_the_run(job: Job) -> Iterator[Unused]:
 def _of_the_model(job: Job) -> Iterator[Unused]:
     config = job.config.model
     policy = job.policies[0]
-    images = [each.is_image for kind in job.spec.kinds for each in kind.observations.fields]
+    images = [each.is_image for kind in job.spec.kinds for each in kind.fields]
     if not any(images):
         yield Unused(IMAGE_FLAGS, "no observation is an image")
     if all(images):
         yield Unused("encoder_mlp_layers", "every observation is an image. See --encoder_conv_mlp_layers")
+    if all(sum(not each.is_image for each in kind.fields) < 2 for kind in job.spec.kinds):
+        yield Unused("encoder_per_key", "the model reads fewer than two vectors")
     if config.rnn_type == "attention":
         yield Unused("fused_rnn", "the attention core has no cell")
     else:
@@ -171,7 +173,7 @@ def _of_the_model(job: Job) -> Iterator[Unused]:
 
     custom = policy.learner_model.custom.value
     if custom.encoder or custom.model:
-        yield Unused(f"{IMAGE_FLAGS} encoder_mlp_layers", "the encoder is your own")
+        yield Unused(f"{IMAGE_FLAGS} encoder_mlp_layers encoder_per_key", "the encoder is your own")
     if custom.core or custom.model:
         yield Unused(f"use_rnn {RNN_FLAGS}", "the core is your own")
     if custom.model:

@@ -20,7 +20,7 @@ from sf_core.evaluation.worker import EvaluationSetup
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, limited_to
 from sf_core.processes.machine import Cpus
-from sf_core.results import TrainResult
+from sf_core.results import TrainResult, score_text
 from sf_core.settings.loading import load_settings
 from sf_core.stopping import StopSignals
 from sf_core.storage.checkpoints import CheckpointStore
@@ -134,7 +134,8 @@ def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) 
         if (reward := of_policy.mean("reward")) is not None:
             success = "" if (rate := of_policy.mean(SUCCESS)) is None else f" and success rate {rate:.0%}"
             log.info(
-                f"Training reward{whose} {reward:.2f}{success}, over the last {of_policy.episode_count} episodes. "
+                f"Training reward{whose} {score_text(reward)}{success}, "
+                f"over the last {of_policy.episode_count} episodes. "
                 f"The oldest of them ended {scalars[AGE_TAG]:,.0f} frames ago."
             )
         _log_best(job, job.folder_of(index), of_policy, whose, typed)
@@ -152,7 +153,7 @@ def _log_best(job: Job, folder: RunFolder, progress: Progress, whose: str, typed
             source = "in evaluation" if evaluates else "over the training episodes before it"
             log.info(
                 f"The best checkpoint{whose} is from {best.env_steps:,} frames. "
-                f"Its {saving.save_best_metric} was {best.best_performance:.2f} {source}."
+                f"Its {saving.save_best_metric} was {score_text(best.best_performance)} {source}."
             )
     elif any(name.startswith("save_best") for name in typed):
         if progress.env_steps < saving.save_best_after:
@@ -174,7 +175,8 @@ def log_scores(folder: RunFolder, curves_of: Sequence[Curves], advises: bool) ->
             whose = f" of policy {policy}" if len(curves_of) > 1 else ""
             success = f", with a success rate of {rate.value:.0%}," if rate and SCORE_PREFIX + SUCCESS in curves else ""
             log.info(
-                f"The saved agent{whose} scores {reward.value:.2f}{success} over {episodes.value:.0f} new episodes."
+                f"The saved agent{whose} scores {score_text(reward.value)}{success} "
+                f"over {episodes.value:.0f} new episodes."
             )
     if advises:
         log.info(f"To score it over more episodes, run: sample-forge eval {shlex.quote(str(folder.path))}")

@@ -16,7 +16,7 @@ GROWTH = 2.0  # One reward raises that largest by at most this factor.
 def scaled_rewards(rewards: Tensor, config: RewardConfig) -> Tensor:
     """Apply the flags' sign, scale and clip to the env's rewards."""
     rewards = (rewards.sign() if config.reward_sign else rewards) * config.reward_scale
-    return rewards if config.reward_clip is None else rewards.clamp(-config.reward_clip, config.reward_clip)
+    return rewards.clamp(-config.reward_clip, config.reward_clip)
 
 
 class RewardStatistics:

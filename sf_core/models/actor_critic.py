@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.observations import PLAIN_KEY
+from sf_core.envs.observations import PLAIN_KEY, ObservationField
 from sf_core.envs.spaces import MASK_KEY
-from sf_core.envs.spec import EnvSpec
+from sf_core.envs.spec import LAST_REWARD, EnvSpec
 from sf_core.errors import UsageError
 from sf_core.models.cores import AttentionCore, Core, GruCore, LstmCore, StackedCore
 from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwork, CustomParts, ExtraHead
@@ -58,11 +58,7 @@ class ActorCritic(nn.Module):
         self.custom_parts = custom.names
         self._parts = spec.actions.parts
         self.config = config
-        self.normalizers: dict[str, Normalizer] = {}
-        for field in spec.observations.fields:
-            offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
-            running = config.normalizes(field.key)
-            self.normalizers[field.key] = Normalizer(field.shape, running, config.is_relative, offset, divisor)
+        self.normalizers = {field.key: _build_normalizer(field, spec, config) for field in spec.fields}
         self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # A key need not be a valid module name.
         self.returns_normalizer = ReturnsNormalizer(config.normalize_returns, config.is_relative)
         self.network = _build_network(spec, config, precision, custom)
@@ -142,6 +138,13 @@ class ActorCritic(nn.Module):
         return ActionDistribution(parameters, self._parts, obs.get(MASK_KEY))
 
 
+def _build_normalizer(field: ObservationField, spec: EnvSpec, config: ModelConfig) -> Normalizer:
+    if field in spec.last_step_fields:  # An action is in the model's own units already.
+        return Normalizer(field.shape, running=field.key == LAST_REWARD, relative=True)
+    offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
+    return Normalizer(field.shape, config.normalizes(field.key), config.is_relative, offset, divisor)
+
+
 def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, custom: CustomParts) -> Network:
     privileged = [field for field in spec.observations.fields if set(field.path[:1]) & set(config.critic_obs_keys)]
     fields = [field for field in spec.observations.fields if field not in privileged]
@@ -152,6 +155,7 @@ def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, c
             "--critic_obs_keys needs the built-in critic. Pass encoder= and core= in place of model=, or "
             "critic_obs_keys=[] if your model keeps those keys from its actor."
         )
+    fields += spec.last_step_fields
     if custom.model:
         return CustomNetwork(custom.model, input_shapes(fields), spec.actions.parameters)
     trunks = []
@@ -183,7 +187,7 @@ def _our_modules(root: nn.Module) -> Iterator[nn.Module]:
 def describe_model(model: ActorCritic, spec: EnvSpec, config: ModelConfig) -> list[str]:
     """Return a line for each observation field, one for the actions and one for the network."""
     network = model.network
-    fields = spec.observations.fields
+    fields = model.spec.fields
     encoder = network.first_trunk.encoder if isinstance(network, StandardNetwork) else None
     readers = encoder.descriptions if isinstance(encoder, JoinedEncoder) else {}
     if isinstance(network, StandardNetwork) and (critic := network.privileged_critic):

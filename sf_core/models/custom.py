@@ -47,7 +47,7 @@ class CustomParts:
     def has_memory(self, spec: EnvSpec) -> bool | None:
         """Return whether the custom parts make the model recurrent, or None if the flags decide."""
         if self.model:
-            shapes = input_shapes(spec.observations.fields)
+            shapes = input_shapes(spec.fields)
             return Custom("model", self.model, shapes, spec.actions.parameters).state_size > 0
         return True if self.core else None
 

@@ -1,4 +1,4 @@
-"""Encoders, which map a batch of observations to features. Each observation field gets its own."""
+"""Encoders, which map a batch of observations to features."""
 
 from typing import NamedTuple
 
@@ -91,17 +91,18 @@ class Encoder(nn.Module):
 
 
 class VectorEncoder(Encoder):
-    """An MLP over one vector field."""
+    """An MLP over some vector fields, side by side."""
 
-    def __init__(self, field: ObservationField, config: ModelConfig) -> None:
+    def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
         super().__init__()
-        self.key = field.key
-        sizes = _own_layers(field, config) or config.encoder_mlp_layers
-        self.layers, self.out_size = mlp(field.shape[0], sizes, config.nonlinearity)
-        self.description = f"MLP {list(sizes)}"
+        self._keys = [field.key for field in fields]
+        self.key = "+".join(self._keys)
+        sizes = _own_layers(fields[0], config) or config.encoder_mlp_layers
+        self.layers, self.out_size = mlp(sum(field.shape[0] for field in fields), sizes, config.nonlinearity)
+        self.description = f"{'shared ' if len(fields) > 1 else ''}MLP {list(sizes)}"
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self.layers(inputs[self.key])
+        return self.layers(concatenate([inputs[key] for key in self._keys], -1))
 
 
 class ImageEncoder(Encoder):
@@ -134,15 +135,26 @@ def _own_layers(field: ObservationField, config: ModelConfig) -> tuple[int, ...]
     return config.measurement_mlp_layers if field.key == MEASUREMENTS_KEY else ()
 
 
+def encoder_groups(fields: list[ObservationField], config: ModelConfig) -> list[list[ObservationField]]:
+    """Group the fields that one encoder reads. Measurements with layers of their own come last."""
+    groups: dict[str | None, list[ObservationField]] = {}
+    for field in sorted(fields, key=lambda field: bool(_own_layers(field, config))):
+        is_alone = field.is_image or config.encoder_per_key or _own_layers(field, config)
+        groups.setdefault(field.key if is_alone else None, []).append(field)
+    return list(groups.values())
+
+
 class JoinedEncoder(Encoder):
-    """Encodes each observation field and concatenates the features."""
+    """Encodes each image, and the vectors together, and concatenates the features."""
 
     def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
         super().__init__()
-        fields = sorted(fields, key=lambda field: bool(_own_layers(field, config)))
-        parts = [(ImageEncoder if field.is_image else VectorEncoder)(field, config) for field in fields]
+        groups = encoder_groups(fields, config)
+        parts = [ImageEncoder(each[0], config) if each[0].is_image else VectorEncoder(each, config) for each in groups]
         self.fields = nn.ModuleList(parts)
-        self.descriptions = {field.key: part.description for field, part in zip(fields, parts, strict=True)}
+        self.descriptions = {
+            field.key: part.description for group, part in zip(groups, parts, strict=True) for field in group
+        }
         self.out_size = sum(part.out_size for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:

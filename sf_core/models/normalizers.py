@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +33,11 @@ def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
     return batch.split(max(1, values // batch.shape[1:].numel()))
 
 
-def squashed(x: Tensor, limit: float | Tensor) -> Tensor:
+def squashed(x: Tensor, limit: Any) -> Tensor:
     """Leave x as it is up to a size of `limit`, and beyond that map it to limit (1 + log(1 + log(|x| / limit))).
 
-    Unlike a clip, this keeps different values apart. Yet no float32 comes out at more than 5.5 times the limit.
+    Unlike a clip, this keeps different values apart. Yet no float32 comes out at more than 5.5 times the limit, which
+    is a float or a scalar tensor.
     """
     factor = x.abs().div_(limit).clamp_(1.0, LARGEST).log_().add_(1.0).log_().add_(1.0)
     return x.clamp(-limit, limit).mul_(factor)

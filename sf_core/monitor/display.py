@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from statistics import fmean
 
@@ -16,6 +16,7 @@ from sf_core.config.sections import NO_BUDGET
 from sf_core.envs.infos import SUCCESS
 from sf_core.processes.event_loop import Timer
 from sf_core.processes.messages import Heartbeat, ProcessId, Report
+from sf_core.results import score_text
 from sf_core.training.progress import SPEED_WINDOWS, Progress
 from sf_core.training.runner import RunnerListener
 
@@ -95,13 +96,15 @@ class Display(RunnerListener):
         readings = {
             "frames": _each([progress.env_steps for progress in policies], ",") + budget,
             "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
-            "reward": _each([progress.mean("reward") for progress in policies], ".2f"),
-            "true_objective": _each([progress.mean("true_objective") for progress in policies], ".2f"),
-            "success": _each([progress.mean(SUCCESS) for progress in policies], ".0%"),
-            "over the last": f"{_each(counts, ',')} episodes" if any(counts) else "",
+            "reward": _each([progress.mean("reward") for progress in policies], score_text),
+            "true_objective": _each([progress.mean("true_objective") for progress in policies], score_text),
+            "success": _each([progress.mean(SUCCESS) for progress in policies], "{:.0%}".format),
+            "over the last": f"{_each(counts, '{:,}'.format)} episodes" if any(counts) else "",
         }
         for tag in dict.fromkeys(tag for each in policies for tag in each.feature_scalars):
-            readings[tag.rpartition("/")[2]] = _each([each.feature_scalars.get(tag) for each in policies], ".0f")
+            readings[tag.rpartition("/")[2]] = _each(
+                [each.feature_scalars.get(tag) for each in policies], "{:.0f}".format
+            )
         if updates:
             mean = fmean(batch.mean_lag for batch in updates)
             least = min(batch.least_lag for batch in updates)
@@ -116,9 +119,9 @@ class Display(RunnerListener):
         return {label: text for label, text in readings.items() if text}
 
 
-def _each(values: Sequence[float | None], form: str) -> str:
+def _each(values: Sequence[float | None], write: Callable[[float], str]) -> str:
     known = any(value is not None for value in values)
-    return " / ".join("-" if value is None else format(value, form) for value in values) if known else ""
+    return " / ".join("-" if value is None else write(value) for value in values) if known else ""
 
 
 class ProgressBar(RunnerListener):
@@ -139,7 +142,7 @@ class ProgressBar(RunnerListener):
         done = fmean(progress.share_done() for progress in self._progress)
         parts = [f"{first.env_steps:,} frames"]
         if (reward := first.mean("reward")) is not None:
-            parts.append(f"reward {reward:.2f}")
+            parts.append(f"reward {score_text(reward)}")
         if first.has_an_end and (left := first.seconds_left()):
             parts.append(f"{timedelta(seconds=round(left))} left")
         bar = f"{done:4.0%} [{'#' * int(done * BAR_WIDTH):.<{BAR_WIDTH}}] " if first.has_an_end else ""

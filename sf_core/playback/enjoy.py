@@ -22,7 +22,6 @@ from sf_core.envs.opengl import choose_backend
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
-from sf_core.envs.spec import EnvSpec
 from sf_core.envs.wrappers import chain_of
 from sf_core.errors import RunError, UsageError
 from sf_core.evaluation.episodes import Evaluation, share_out
@@ -32,6 +31,7 @@ from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device, limited_to
 from sf_core.playback.video import Video, as_rgb, label_of_agent, recording
 from sf_core.playback.window import Window, display_available
+from sf_core.results import score_text
 from sf_core.settings.loading import Settings
 from sf_core.stopping import StopSignals
 
@@ -147,7 +147,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
         playback = dataclasses.replace(
             playback, seed=seed, eval_deterministic=settings.config.evaluation.eval_deterministic
         )
-        episodes = _play(settings.config.run.env, playback, make_env, spec, players, video, label, signals)
+        episodes = _play(settings.config.run.env, playback, make_env, players, video, label, signals)
     log.info("\n".join([*player_lines(episodes, players.names), average_line(episodes)]))
 
     if publication and signals.received is None:
@@ -161,12 +161,12 @@ def _play(
     name: str,
     playback: EnjoyConfig,
     factory_for: Callable[[str | None], EnvFactory],  # It takes a render mode.
-    spec: EnvSpec,
     players: Players,
     video: Path | None,
     label: str,
     signals: StopSignals,
 ) -> list[Episode]:
+    spec = players.spec
     device = choose_device(playback.device)
     for player in filter(None, players.loaded):
         player.model.to(device)
@@ -193,7 +193,7 @@ def _play(
 
         for episode in play_episodes(envs, players, count, bool(playback.eval_deterministic), context.seed, stop):
             episodes.append(episode)
-            scores = ", ".join(f"{name} {value:.2f}" for name, value in episode.items() if name != "len")
+            scores = ", ".join(f"{name} {score_text(value)}" for name, value in episode.items() if name != "len")
             log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
             if isinstance(screen, Video) and playback.video_frames < 0:
                 screen.most_frames = screen.frames

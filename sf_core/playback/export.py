@@ -30,6 +30,7 @@ from sf_core.evaluation.players import agent_for_env, agent_for_spec, chosen_age
 from sf_core.files import writing
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
+from sf_core.playback.state import act_from_state, state_size
 from sf_core.settings.loading import Settings, require_trust
 from sf_core.storage.checkpoints import open_checkpoint
 
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 STATE = "rnn_states"
 ACTIONS = "output_actions"  # Sample Factory's export has these two names.
+REWARD = "last_reward"
 EXAMPLE_BATCH = 2  # A tracer would take 1 for a constant.
 
 OLDEST_TRACED = 18
@@ -76,8 +78,12 @@ class ExportedPolicy(nn.Module):
         if spec.masks:
             self.examples[MASK_KEY] = _blank((spec.masks.size,), bool)
         if model.state_size:
-            self.examples[STATE] = _blank((model.state_size,), np.float32)
+            self.examples[STATE] = _blank((state_size(model),), np.float32)
             self.output_names.append(f"output_{STATE}")
+        if model.spec.reads_last_reward:
+            if REWARD in self.examples:
+                raise UsageError(f"The observation has a key {REWARD!r}, as the reward's input would. Use load_policy.")
+            self.examples[REWARD] = _blank((), np.float32)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         given = dict(zip(self.examples, tensors, strict=True))
@@ -87,7 +93,7 @@ class ExportedPolicy(nn.Module):
             obs[MASK_KEY] = given[MASK_KEY]
         state = given[STATE] if self.model.state_size else torch.zeros(batch, 0)
         noise = None if self._deterministic else self.model.draw_noise(batch)
-        rows, _, _, state = self.model.act(obs, state, torch.zeros(batch, dtype=torch.bool), noise)
+        rows, _, _, state = act_from_state(self.model, obs, state, given.get(REWARD), noise)
         widths = [sum(part.columns for part in action_parts(leaf)) for _, leaf in self._actions]
         pairs = zip(self._actions, rows.split(widths, 1), strict=True)
         actions = [_decoded(leaf, columns, self._spec) for (_, leaf), columns in pairs]

@@ -25,6 +25,7 @@ from sf_core.evaluation.players import chosen_agent, load_agent, saved_model
 from sf_core.models.actor_critic import ActorCritic, Decision
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
+from sf_core.playback.state import act_from_state, state_size
 from sf_core.settings.config_file import location_of
 from sf_core.storage.checkpoints import open_checkpoint
 from sf_core.storage.folder import RunFolder
@@ -49,14 +50,21 @@ class Policy:
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def act(
-        self, obs: Any, state: Tensor | None = None, deterministic: bool = False, *, action_mask: Any = None
+        self,
+        obs: Any,
+        state: Tensor | None = None,
+        deterministic: bool = False,
+        *,
+        action_mask: Any = None,
+        reward: Any = None,
     ) -> tuple[Any, Tensor]:
         """Choose an action for `obs`. Return it, ready for `env.step`, and the state to pass with the next observation.
 
-        A batch of N observations gives a batch of actions. `state` is the recurrent state, [N or 1, state size]. Pass
-        None at the start, and zero an env's row when its episode ends. `deterministic` takes the most likely action
-        instead of sampling one. `action_mask` is for an env that gives its mask in the info. A mask in the observation
-        is applied automatically.
+        A batch of N observations gives a batch of actions. `state`, [N or 1, state size], holds the recurrent state
+        and any last action. Pass None at the start, and zero an env's row when its episode ends. `deterministic` takes
+        the most likely action instead of sampling one. `action_mask` is for an env that gives its mask in the info. A
+        mask in the observation is applied automatically. `reward` is the one that came with `obs`. A policy that was
+        trained with `use_last_reward` needs it, and any other ignores it.
         """
         spec = self._actor_spec
         if spec.mask_in_info and action_mask is None:
@@ -67,27 +75,27 @@ class Policy:
         if action_mask is not None and not spec.mask_in_info:
             raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
         info = {MASK_KEY: action_mask}
-        output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, info, True, not deterministic)
+        output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, reward, info, True, not deterministic)
         rows = output.actions.cpu().numpy()
         return spec.actions.decode(rows) if is_batch else next(iter(spec.actions.decode_each(rows))), output.state
 
-    def value(self, obs: Any, state: Tensor | None = None) -> Any:
+    def value(self, obs: Any, state: Tensor | None = None, *, reward: Any = None) -> Any:
         """Estimate the discounted return from `obs`, in rewards scaled by `reward_scale`: a float, or an array [N].
 
-        `state` is the one that `act` would be given with the same observation.
+        `state` and `reward` are those that `act` would be given with the same observation.
         """
         obs = _gathered(self._model.spec, obs)
         if isinstance(obs, Mapping) and (missing := [key for key in self._critic_keys if key not in obs]):
             raise UsageError(
                 f"A value needs the observation's key {missing[0]!r}, which the critic sees. Only act can do without."
             )
-        output, is_batch = self._evaluate(self._model.spec, obs, state, {}, acts=False, samples=False)
+        output, is_batch = self._evaluate(self._model.spec, obs, state, reward, {}, acts=False, samples=False)
         values = self._model.returns_normalizer.invert(output.values)
         return values.cpu().numpy() if is_batch else values.item()
 
     @torch.no_grad()
     def _evaluate(
-        self, spec: EnvSpec, obs: Any, state: Tensor | None, info: dict[str, Any], acts: bool, samples: bool
+        self, spec: EnvSpec, obs: Any, state: Any, reward: Any, info: dict[str, Any], acts: bool, samples: bool
     ) -> tuple[Decision, bool]:
         """Run the model on the observations that `spec` has. Also return whether they are a batch."""
         try:
@@ -102,13 +110,24 @@ class Policy:
         if not count:
             raise UsageError("The batch is empty. Pass at least one observation.")
         inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
-        starts = torch.zeros(count, dtype=torch.bool, device=self._device)
         state = self._checked(state, count)
+        reward = self._checked_reward(reward, state) if spec.reads_last_reward else None
         noise = self._model.draw_noise(count, self._generator) if samples else None
-        return self._model.act(inputs, state, starts, noise), bool(leading)
+        return act_from_state(self._model, inputs, state, reward, noise), bool(leading)
+
+    def _checked_reward(self, reward: Any, state: Tensor) -> Tensor:
+        if reward is None and not state.any():
+            return state.new_zeros(len(state))
+        rewards = np.ravel(to_numpy(reward))
+        if rewards.dtype.kind not in "biuf" or len(rewards) != len(state) or not np.isfinite(rewards).all():
+            raise UsageError(
+                f"This policy was trained with use_last_reward, and reward is {reward!r:.60}. "
+                "Pass reward= as the env's step gave it with this observation."
+            )
+        return torch.from_numpy(rewards.astype(np.float32)).to(self._device)
 
     def _checked(self, state: Any, count: int) -> Tensor:
-        shape = (count, self._model.state_size)
+        shape = (count, state_size(self._model))
         if state is None:
             return torch.zeros(shape, device=self._device)
         is_array = isinstance(state, Tensor | np.ndarray)

@@ -30,9 +30,12 @@ from sf_core.envs.spaces import leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.evaluation.players import chosen_agent
+from sf_core.models.encoders import encoder_groups
+from sf_core.models.normalizers import EPSILON
 from sf_core.playback import hub
 from sf_core.playback.hub import plain_name
 from sf_core.playback.video import label_of_agent
+from sf_core.results import score_text
 from sf_core.settings.algorithms import DEFAULT_ALGORITHM, AlgorithmConfig
 from sf_core.settings.identity import is_made_as_saved, kind_of_env, saved_identity
 from sf_core.settings.loading import Settings
@@ -93,6 +96,8 @@ def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
         checkpoint.get("custom_parts") or is_label(config.run.env) or ":" in config.run.env,
         model.encoder_conv_architecture == "convnet_tiny" or model.rnn_skip or config.flat().get("smooth_resize"),
         model.use_rnn and model.rnn_type == "attention",
+        model.use_last_action or model.use_last_reward,
+        model.is_relative and any(map(_needs_no_epsilon, checkpoint["model"].items())),
         model.obs_keys or model.critic_obs_keys or model.grid_keys,
         config.wrappers.env_wrappers or config.flat().get("env_kwargs"),
     ]
@@ -100,9 +105,17 @@ def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
         boxes = (leaf for _, leaf in leaves(spec.action_space) if isinstance(leaf, spaces.Box))
         ours_alone += [
             model.rescale_actions and any((box.low != -1).any() or (box.high != 1).any() for box in boxes),
+            any(len(group) > 1 for group in encoder_groups(spec.fields, model)),
             spec.masks or not all(isinstance(field.space, spaces.Box) for field in spec.observations.fields),
         ]
     return not any(ours_alone)
+
+
+def _needs_no_epsilon(weight: tuple[str, Any]) -> bool:
+    """Return whether this is a variance of observations that Sample Factory's epsilon would change by a tenth."""
+    name, values = weight
+    is_variance = name.startswith("obs_normalizer.") and name.endswith(".running_var")
+    return is_variance and bool(((values > 0) & (values < 10 * EPSILON)).any())
 
 
 def model_card(
@@ -209,7 +222,7 @@ def draw_curve(points: Sequence[Point]) -> bytes:
 
 def _mean_and_spread(episodes: Sequence[Episode], statistic: str) -> str:
     values = [episode.get(statistic, episode["reward"]) for episode in episodes]
-    return f"{fmean(values):.2f} +/- {pstdev(values):.2f}"
+    return f"{score_text(fmean(values))} +/- {score_text(pstdev(values))}"
 
 
 class Publication:

@@ -127,6 +127,7 @@ class Settings:
             spec,
             has_custom_parts=bool(custom.names),
             acts_with_custom_parts=bool(custom.for_acting().names),
+            has_custom_encoder=bool(custom.encoder or custom.model),
             has_memory=custom.has_memory(spec.with_grids(self.config.model.grid_keys).kinds[0]),
             num_envs=num_envs,
         )

@@ -16,6 +16,8 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.settings.algorithms import ALGORITHM_SECTIONS, algorithm_in, training_flags
 
+JOINING_LAYERS = (256,)
+
 
 class Layer(enum.IntEnum):
     """Where a value comes from. A higher layer wins over a lower one."""
@@ -35,6 +37,7 @@ class ProbedEnv:
     spec: EnvSpec
     has_custom_parts: bool = False
     acts_with_custom_parts: bool = False
+    has_custom_encoder: bool = False  # A custom model has one too.
     has_memory: bool | None = None  # A custom core or model decides this. Otherwise --use_rnn does.
     num_envs: int = 1  # These are the envs that each policy learns from.
 
@@ -131,9 +134,7 @@ def resolve(sources: Sources) -> Resolved:
         for name, value in parsed(chosen).items():
             layers[Layer.RECIPE].setdefault(name, value)
 
-    has_memory = sources.probed.has_memory if sources.probed else None
-    if has_memory is None:
-        has_memory = values["use_rnn"]
+    has_memory = _has_memory(sources, values)
     final = {**values, **algorithm.derived(values), "algo": algorithm.name}
     if final["recurrence"] == -1:
         final["recurrence"] = final["rollout"] if has_memory else 1
@@ -141,7 +142,16 @@ def resolve(sources: Sources) -> Resolved:
     algorithm.check(config)
     if has_memory and config.batch.recurrence == 1:
         raise UsageError("An RNN cannot learn to remember with a recurrence of 1. Raise --recurrence and --rollout.")
+    for name in ("use_last_action", "use_last_reward"):
+        # A custom core or model is known to have memory only once it has been tried.
+        if final[name] and not has_memory and sources.probed and sources.stored is None:
+            raise UsageError(f"--{name} is for a model with memory. Add --use_rnn, or leave it out.")
     return Resolved(config, algorithm, flags, layers)
+
+
+def _has_memory(sources: Sources, values: Values) -> bool:
+    of_custom_parts = sources.probed.has_memory if sources.probed else None
+    return bool(values["use_rnn"] if of_custom_parts is None else of_custom_parts)
 
 
 def _family_defaults(sources: Sources, explicit: Values) -> Values:
@@ -180,6 +190,10 @@ def _recipe(sources: Sources, algorithm: AlgorithmSpec, tuned: Values, values: V
         yield left_open({"grid_keys": spec.likely_grid_keys})
     if sources.stored is None:
         yield {"critic_obs_keys": privileged_keys(spec.observation_space)}
+    spec = spec.with_grids(values["grid_keys"])
+    if sources.stored is None and not probed.has_custom_encoder:
+        of_actors = [kind.without_keys(values["critic_obs_keys"]) for kind in spec.kinds]
+        yield _model_layout(of_actors, _has_memory(sources, values))
     if spec.has_one_copy:
         yield {"num_workers": 1, "num_envs_per_worker": 1}
     # The scores of evaluation do not trail the policy, so early ones are sound.
@@ -189,7 +203,6 @@ def _recipe(sources: Sources, algorithm: AlgorithmSpec, tuned: Values, values: V
     if not any(kind.actions.choices for kind in spec.kinds):
         yield {"eval_deterministic": True}
 
-    spec = spec.with_grids(values["grid_keys"])
     traits = EnvTraits(
         has_images=spec.has_images,
         num_agents=spec.num_agents,
@@ -201,3 +214,13 @@ def _recipe(sources: Sources, algorithm: AlgorithmSpec, tuned: Values, values: V
         is_untuned=is_untuned,
     )
     yield from algorithm.recipe(values, traits)
+
+
+def _model_layout(kinds: list[EnvSpec], has_memory: bool) -> Values:
+    """Return the choices that let the built-in model relate all that its actor sees, and all that it did."""
+    with_images = [kind for kind in kinds if kind.has_images]
+    if has_memory:
+        return {"use_last_action": not with_images}
+    # A linear head could only add up what each encoder says, and so could not compare an image with a goal.
+    is_joined = any(len(kind.observations.fields) > 1 for kind in with_images)
+    return {"decoder_mlp_layers": JOINING_LAYERS} if is_joined else {}

@@ -39,7 +39,12 @@ ABSENT_FROM_VERSION_1 = {
     "eval_deterministic": False,
 }
 # Version 2 had none of these flags of the model, and neither had a checkpoint of its time.
-ABSENT_FROM_VERSION_2 = {"normalization": "clipped"}
+ABSENT_FROM_VERSION_2 = {
+    "normalization": "clipped",
+    "encoder_per_key": True,
+    "use_last_action": False,
+    "use_last_reward": False,
+}
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:

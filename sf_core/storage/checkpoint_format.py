@@ -30,6 +30,10 @@ CHOSEN_MODEL_FLAGS = (
     "squash_actions",
     "critic_obs_keys",
     "normalization",
+    "encoder_per_key",
+    "decoder_mlp_layers",
+    "use_last_action",
+    "use_last_reward",
 )
 # Every checkpoint has these entries, which only a population changes: PBT's hyperparameters and the Elo rating.
 FIRST_FEATURE_STATE: dict[str, Any] = {"tuning": {}, "rating": 1000.0}
@@ -161,7 +165,7 @@ class CheckpointFormat:
         for name in model.state_dict():
             tried = ((re.fullmatch(rf"{ours}\.(?P<rest>.+)", name), theirs) for ours, theirs in NAMES_ON_DISK.items())
             found, template = next((match.groupdict(), template) for match, template in tried if match)
-            field = self.spec.observations.fields[int(found.get("field", 0))]
+            field = model.spec.fields[int(found.get("field", 0))]
             key = str(model.get_submodule(found["owner"]).key) if "owner" in found else field.key
             role = ("actor_", "critic_")[int(found.get("trunk", 0))] if separate else ""
             encoder = self.encoder_names.get(key, f"encoders.{key}")

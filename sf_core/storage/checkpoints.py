@@ -26,6 +26,7 @@ from sf_core.files import (
     remove_partial_files,
     replacing,
 )
+from sf_core.results import score_text
 from sf_core.storage.checkpoint_format import FORMAT_VERSION, NO_BEST, Checkpoint
 from sf_core.storage.folder import RUN_ID_KEY, RunFolder
 
@@ -226,7 +227,9 @@ class CheckpointStore:
     def save_best(self, checkpoint: Checkpoint, metric: str) -> Path:
         """Save a checkpoint as the best, with `metric` and its score in the name, and delete the previous best."""
         label = re.sub(r"\W", "_", metric)
-        path = self._write(checkpoint, self.directory, "best", f"_{label}_{checkpoint['best_performance']:.3f}")
+        path = self._write(
+            checkpoint, self.directory, "best", f"_{label}_{score_text(checkpoint['best_performance'], 3)}"
+        )
         for file in self._scan()[0]:
             if file.is_own("best", checkpoint.get(RUN_ID_KEY)) and file.path != path:
                 _delete(file.path)

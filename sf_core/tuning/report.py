@@ -23,6 +23,7 @@ from sf_core.envs.signature import short_hash
 from sf_core.errors import UsageError
 from sf_core.evaluation.scores import CONFIDENCE, describe_interval, margin
 from sf_core.files import writing
+from sf_core.results import score_text
 from sf_core.settings.algorithms import training_flags
 from sf_core.settings.identity import saved_identity
 from sf_core.settings.loading import OF_THE_ORIGIN, read_saved
@@ -144,9 +145,11 @@ def _table(settings: dict[str, list[Run]]) -> Iterator[str]:
     for rank, (label, runs) in enumerate(settings.items(), 1):
         scores = _scores(runs)
         frames = min(run.score.env_steps for run in runs)
-        spread = f"{stdev(scores):.2f}" if len(scores) > 1 else "-"
+        spread = score_text(stdev(scores)) if len(scores) > 1 else "-"
         metrics = (
-            [f"{fmean(scores):.2f}", spread, f"{min(scores):.2f}", f"{max(scores):.2f}"] if scores else ["nan", *"---"]
+            [score_text(fmean(scores)), spread, score_text(min(scores)), score_text(max(scores))]
+            if scores
+            else ["nan", *"---"]
         )
         interval = describe_interval(scores)
         rows.append([str(rank), *metrics, str(len(runs)), f"{frames:,}", interval, label])

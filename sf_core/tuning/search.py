@@ -26,7 +26,7 @@ from sf_core.errors import RunError, UsageError
 from sf_core.files import writing
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.spawning import fork_server
-from sf_core.results import SearchResult
+from sf_core.results import SearchResult, score_text
 from sf_core.settings.config_file import write_config_file
 from sf_core.settings.loading import Settings
 from sf_core.stopping import Interrupted, StopSignals
@@ -145,7 +145,7 @@ def _why_no_trial_counts(context: SearchContext) -> str:
         return f"No trial has a score. The last one failed: {trials[-1].user_attrs.get('note')}"
     readers = (CurveReader(RunFolder(context.run_of(each).folder).summaries) for each in trials)
     if scores := [point.value for reader in readers for point in goal.settled_curve(reader.read())]:
-        return f"No trial reached {goal.target:g}. The best was {max(scores):.2f}. Lower --target_score."
+        return f"No trial reached {goal.target:g}. The best was {score_text(max(scores))}. Lower --target_score."
     return (
         f"No trial ended the {goal.flags['stats_avg']} episodes whose mean must reach the target. "
         "Give the trials a larger budget under another --experiment."
@@ -178,10 +178,10 @@ def _conclude(context: SearchContext, finalists: list[Finalist]) -> SearchResult
     if winner.runs:
         log_finalists(finalists, goal)
         _check_winner(winner, goal)
-        evidence = f"Over {len(winner.runs)} new seeds, the mean of {goal} was {winner.mean:.2f}."
+        evidence = f"Over {len(winner.runs)} new seeds, the mean of {goal} was {score_text(winner.mean)}."
     else:
         winner.outcomes = {context.run_of(study.trials[winner.number]).folder: winner.first_outcome}
-        evidence = f"There was no time for a new seed. On its own, {goal} was {winner.mean:.2f}."
+        evidence = f"There was no time for a new seed. On its own, {goal} was {score_text(winner.mean)}."
         log.info("Trial %d is the best. %s Raise --search_seconds to check it.", winner.number, evidence)
 
     left_out = {

@@ -16,6 +16,7 @@ from sf_core.config.commands import SearchConfig
 from sf_core.config.sections import NO_BUDGET
 from sf_core.errors import RunError, UsageError
 from sf_core.evaluation.scores import CONFIDENCE, confidence_interval, describe_interval
+from sf_core.results import score_text
 from sf_core.stopping import StopSignals
 from sf_core.storage.folder import RunFolder
 from sf_core.storage.summaries import (
@@ -319,7 +320,7 @@ class TrialStage:
         if outcome is not None:
             unit = " s" if self._goal.sign < 0 else ""
             best = self._goal.sign * self._leaders[0].values[0]
-            log.info(f"Trial {drawn.number}: {outcome:.2f}{unit}. The best so far is {best:.2f}{unit}.")
+            log.info(f"Trial {drawn.number}: {score_text(outcome)}{unit}. The best so far is {score_text(best)}{unit}.")
         else:
             log.info(
                 f"Trial {drawn.number} " + (f"failed: {note}" if state is TrialState.FAIL else f"was pruned: {note}.")
@@ -428,8 +429,10 @@ def _train(runs: list[Trial], readers: dict[str, CurveReader], context: SearchCo
 def log_finalists(finalists: list[Finalist], goal: Goal) -> None:
     rows = [["Trial", "At first", "Mean", f"{CONFIDENCE:.0%} interval", "Runs", "Setting"]]
     for each in finalists:
-        mean = f"{each.mean:.2f}" if each.outcomes else "-"
+        mean = score_text(each.mean) if each.outcomes else "-"
         runs = f"{len(each.outcomes)} of {len(each.runs)}"
         setting = " ".join(f"{name}={value}" for name, value in each.settings.items())
-        rows.append([str(each.number), f"{each.first_outcome:.2f}", mean, describe_interval(each.costs), runs, setting])
+        rows.append(
+            [str(each.number), score_text(each.first_outcome), mean, describe_interval(each.costs), runs, setting]
+        )
     log.info("\n".join([f"\nThe finalists on new seeds, by {goal}:", *aligned_rows(rows)]))
