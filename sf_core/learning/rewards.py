@@ -9,7 +9,7 @@ from sf_core.config.sections import RewardConfig
 from sf_core.models.normalizers import LARGEST
 from sf_core.models.ranks import ALONE, Ranks
 
-LIMIT_FACTOR = 100.0  # A reward is an outlier at this multiple of the largest that has recurred.
+LIMIT_FACTOR = 10.0  # A reward is an outlier at this multiple of the largest that has recurred.
 GROWTH = 2.0  # One reward raises that largest by at most this factor.
 
 

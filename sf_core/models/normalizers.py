@@ -11,7 +11,8 @@ from sf_core.envs.observations import ObservationField
 from sf_core.models.devices import dtype_of_products
 from sf_core.models.ranks import ALONE, Moments, Ranks
 
-LIMIT = 5.0  # Beyond this many standard deviations, an input is squashed or clipped.
+CLIP = 5.0  # standard deviations
+SQUASH_LIMIT = 10.0  # Beyond this many standard deviations, an input is squashed.
 EPSILON = 1e-5  # Clipped normalisation adds this to the variance.
 OUTLIER_FACTOR = 1000.0  # A value is an outlier at this multiple of the usual spread.
 USUAL_SAMPLES = 64  # The usual spread is read from about this many samples of a batch.
@@ -115,8 +116,8 @@ class Normalizer(nn.Module):
 
     def _limited(self, standardized: Tensor) -> Tensor:
         if self.relative:
-            return squashed(standardized, LIMIT)
-        return standardized.clamp(-LIMIT, LIMIT) if self.running else standardized
+            return squashed(standardized, SQUASH_LIMIT)
+        return standardized.clamp(-CLIP, CLIP) if self.running else standardized
 
     def _moments(self, batch: Tensor, valid: Tensor | None) -> Moments:
         size = torch.full_like(self.count, len(batch))

@@ -94,7 +94,7 @@ class Display(RunnerListener):
         budget = f" of {policies[0].step_budget:,}" if policies[0].step_budget != NO_BUDGET else ""
         counts = [progress.episode_count for progress in policies]
         readings = {
-            "frames": _each([progress.env_steps for progress in policies], ",") + budget,
+            "frames": _each([progress.env_steps for progress in policies], "{:,}".format) + budget,
             "frames/s": f"{speeds} over {' / '.join(map(str, SPEED_WINDOWS))} s",
             "reward": _each([progress.mean("reward") for progress in policies], score_text),
             "true_objective": _each([progress.mean("true_objective") for progress in policies], score_text),

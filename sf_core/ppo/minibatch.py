@@ -12,7 +12,7 @@ from sf_core.learning.batcher import Batch
 from sf_core.learning.rewards import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import Samples
-from sf_core.models.normalizers import squashed
+from sf_core.models.normalizers import CLIP, squashed
 from sf_core.models.ranks import ALONE, Ranks
 from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.loss import ValidSamples, generalized_advantages, ppo_loss, probability_ratio, vtrace
@@ -95,7 +95,12 @@ def compute_targets(
     returns = values + torch.where(rows.valid, gains, 0.0)
     if earlier is None:
         normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1), ranks)
-    return Targets(advantages / sizes.unit, normalizer(returns), every_value[:-1], log_probs)
+    returns = normalizer(returns)
+    if earlier is not None and normalizer.running:
+        # The statistics stand still between epochs, while bootstrapped returns can drift ever further from them. The
+        # next update would then scale that distance up again, so an extreme target does not grow within a batch.
+        returns = returns.maximum(earlier.returns.clamp(max=-CLIP)).minimum(earlier.returns.clamp(min=CLIP))
+    return Targets(advantages / sizes.unit, returns, every_value[:-1], log_probs)
 
 
 class MinibatchLoss:

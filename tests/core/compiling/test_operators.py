@@ -29,6 +29,7 @@ CASES = {
         for count in (2, 12)  # a short axis is written out
     },
     "whole reductions": lambda x, y: torch.stack([x[:2].sum(), x[:2].mean(), x[:2].max(), x[:2].min(), x.max()]),
+    "sort": lambda x, y: (_finite(x).sort(0).values, *_finite(y)[:2].sort(descending=True)),
     "max and min": lambda x, y: (*x.max(1), *x.min(0)),
     "any and all": lambda x, y: ((x > 0).any(1), (x > -3).all(0), (x > 0).sum(), (x > 0).sum(1, dtype=torch.float32)),
     "norms": lambda x, y: (x.norm(dim=1), x.norm(1, dim=1)),

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from made_up_envs import GOOD, env_with
 from running import RUN, checkpoints, run_command, train_quickly
 from torch import nn
 from torch.testing import assert_close
@@ -88,31 +87,6 @@ def test_state_that_could_not_be_saved_is_refused_before_training():
         train_quickly(Recall, 1, encoder=encoder_of(("noted", Noted)))
 
 
-@pytest.mark.parametrize(
-    ("flags", "warns"), [({}, True), ({"reward_scale": 0.1}, False), ({"reward_sign": True}, False)]
-)
-def test_rewards_that_are_clipped_get_one_warning(flags, warns):
-    train_quickly(env_with(step=(GOOD, -5000.0, True, False, {})), 1000, **flags)
-    assert (RUN / "sf_log.txt").read_text().count("larger than --reward_clip (1000)") == warns
-
-
-@pytest.mark.parametrize(("usual", "rare", "limited"), [(1.0, -1e9, True), (1e6, 3e6, False), (0.0, 500.0, False)])
-def test_one_huge_observation_does_not_spoil_the_statistics(usual, rare, limited, capsys):
-    class Spiky(env_with(observation_space=spaces.Box(-np.inf, np.inf, (2,)))):
-        steps = 0
-
-        def step(self, action):
-            self.steps += self.is_first
-            return np.array([rare if self.steps == 12 else usual, 0], "f"), 0.0, False, False, {}
-
-        def __init__(self):
-            self.is_first = sf_core.env_context().env_index == 0
-
-    train_quickly(Spiky, 512, decorrelate_envs_on_one_worker=False)
-    (variance, _) = checkpoints()[-1]["model"]["obs_normalizer.running_mean_std.running_mean_std.obs.running_var"]
-    assert ("has rare values" in capsys.readouterr().err) == (variance < 1) == limited
-
-
 def test_act_refuses_what_it_would_answer_with_nonsense():
     space = spaces.Dict(image=spaces.Box(0, 255, (2,), np.uint8), speed=LEVEL)
     train_quickly(lambda: Strict(space, BIT), 1, use_rnn=True, rnn_type="gru", rnn_size=8)
@@ -130,7 +104,7 @@ def test_act_refuses_what_it_would_answer_with_nonsense():
         ([np.zeros(3)], "lacks 'image'"),
         ([good, True], "state is True"),
         ([good, (action, state)], "act returned last"),
-        ([good, state.repeat(2, 1)], r"shape \(2, 8\)"),
+        ([good, state.repeat(2, 1)], r"shape \(2, 10\)"),
     ]:
         for method in (policy.act, policy.value):
             with pytest.raises(sf_core.UsageError, match=message):

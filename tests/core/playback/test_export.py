@@ -31,7 +31,8 @@ CASES = {
     "nested": (
         lambda: Strict(NESTED_OBSERVATION, NESTED_ACTION),
         {"use_rnn": True, "rnn_type": "lstm", "rnn_num_layers": 2, "rnn_skip": True}
-        | {"encoder_conv_architecture": "resnet_impala", "actor_critic_share_weights": False},
+        | {"encoder_conv_architecture": "resnet_impala", "actor_critic_share_weights": False}
+        | {"use_last_action": True, "use_last_reward": True},
     ),
     "attention over a grid": (
         lambda: Strict(spaces.Box(-20, 40, (2, 3), np.int16), spaces.Discrete(3)),
@@ -74,9 +75,9 @@ def test_onnxruntime_acts_as_the_policy_does_for_100_steps(case, opset):
     }
     env.observation_space.seed(0)
     (obs, info), state, seen = env.reset(seed=0), None, set()
-    for _ in range(100):
-        action, state = policy.act(obs, state, deterministic=True, **info)
-        outputs = session.run(None, feed(session, env, obs, info) | memory)
+    for reward in np.random.default_rng(0).normal(size=100).astype("f"):
+        action, state = policy.act(obs, state, deterministic=True, reward=reward, **info)
+        outputs = session.run(None, feed(session, env, obs, info | {"last_reward": reward}) | memory)
         for (path, space), output in zip(leaves(env.action_space), outputs, strict=False):
             assert output[0] in space and output.dtype == space.dtype
             np.testing.assert_allclose(output[0], at(action, path), atol=1e-4)

@@ -93,7 +93,7 @@ def rows_for(spec, seed=0):
 
 @pytest.mark.parametrize("spec", [VECTORS, PIXELS], ids=["vectors", "pixels"])
 def test_a_rare_observation_earns_most_until_it_is_common_and_a_reset_earns_nothing(spec):
-    novelty, rows = Novelty(spec.observations.fields, 0), rows_for(spec)
+    novelty, rows = Novelty(spec.observations.fields, True, 0), rows_for(spec)
     obs = rows.obs["obs"]
     places = torch.randint(200, (4, *obs.shape[2:]), generator=torch.Generator().manual_seed(0)).to(obs.dtype)
     obs[:] = places[torch.arange(32) % 2]
@@ -110,14 +110,18 @@ def test_a_rare_observation_earns_most_until_it_is_common_and_a_reset_earns_noth
 
 def test_the_runs_bonus_is_one_over_the_root_of_the_visits():
     obs = {"obs": torch.eye(3)[[0] * 25 + [1] * 6 + [2]].expand(16, 32, 3)}
-    bonuses = RunBonus(VECTORS.observations.fields, 0)(obs, torch.ones(16, 32, dtype=torch.bool))
+    bonuses = RunBonus(VECTORS.observations.fields, True, 0)(obs, torch.ones(16, 32, dtype=torch.bool))
     visits = 16 * torch.tensor([25.0] * 25 + [6.0] * 6 + [1.0], dtype=torch.float64)
     torch.testing.assert_close(bonuses[:32], visits**-0.5, rtol=0.02, atol=0)
 
 
 def test_the_episodes_bonus_is_one_over_the_visits_of_that_agent_in_that_episode():
     """An agent's trajectories come in any column, and several may share a batch."""
-    random, bonus, visits = np.random.default_rng(0), EpisodeBonus(VECTORS.observations.fields, 0), np.zeros((3, 3))
+    random, bonus, visits = (
+        np.random.default_rng(0),
+        EpisodeBonus(VECTORS.observations.fields, True, 0),
+        np.zeros((3, 3)),
+    )
     bonus.features.forward = lambda obs, chosen: torch.eye(64, dtype=torch.float64)[obs["obs"][chosen]]
     for _ in range(20):
         places, agents = random.integers(3, size=(6, 4)), random.integers(3, size=4).tolist()
@@ -141,7 +145,7 @@ def test_a_new_room_earns_the_episodes_bonus_and_turning_on_the_spot_does_not():
     grey, red = (torch.randint(100, (48, 64, 3), generator=random) + torch.tensor([hue, 0, 0]) for hue in (0, 150))
     views = torch.stack([*(grey.roll(2 * turn, 1) for turn in range(9)), red]).to(torch.uint8)[:, None]
     valid = torch.ones(10, 1, dtype=torch.bool)
-    bonuses = EpisodeBonus(PIXELS.observations.fields, 0)({"obs": views}, valid, ~valid, [0])[:, 0]
+    bonuses = EpisodeBonus(PIXELS.observations.fields, True, 0)({"obs": views}, valid, ~valid, [0])[:, 0]
     torch.testing.assert_close(bonuses[:9], 1 / (1.3 + torch.arange(9.0, dtype=torch.float64)), atol=1e-4, rtol=0)
     assert bonuses[9] > 0.6
 
@@ -149,11 +153,11 @@ def test_a_new_room_earns_the_episodes_bonus_and_turning_on_the_spot_does_not():
 @pytest.mark.parametrize("spec", [VECTORS, PIXELS], ids=["vectors", "pixels"])
 def test_a_rank_with_no_valid_step_earns_nothing(spec):
     (rows := rows_for(spec)).valid[:] = False
-    assert not Novelty(spec.observations.fields, 0)(rows, 0.9).any()
+    assert not Novelty(spec.observations.fields, True, 0)(rows, 0.9).any()
 
 
 def test_the_intrinsic_return_has_a_deviation_of_one():
-    rewards = Novelty(VECTORS.observations.fields, 0)(rows_for(VECTORS), 0.0)
+    rewards = Novelty(VECTORS.observations.fields, True, 0)(rows_for(VECTORS), 0.0)
     assert float(rewards.std()) == pytest.approx(1, abs=0.03)  # with no discount, the return is the reward
 
 
@@ -181,13 +185,15 @@ def test_the_weight_falls_as_rewards_are_found(mode, usual, others, ends, weight
     rows.rewards[:] = usual
     rows.rewards.view(-1)[:others], rows.terminated.view(-1)[:ends] = 3.0, True
     intrinsic = intrinsic_reward(mode)
-    bonuses = intrinsic.for_batch(rows, RewardConfig(), 0)
+    bonuses = intrinsic.for_batch(rows, RewardConfig(), 1.0, 0)
     assert intrinsic.weight == pytest.approx(weight) and (bonuses is not None) == (mode == "on")
 
 
 def test_it_begins_a_fifth_of_the_budget_after_the_last_reward_and_ends_with_the_twentieth():
     intrinsic, rewards_at = intrinsic_reward("auto"), {0: 0, 100: 1, 299: 0, 300: 0, 310: 18, 320: 1, 900: 0}
-    is_on = [intrinsic.for_batch(paying(count), RewardConfig(), at) is not None for at, count in rewards_at.items()]
+    is_on = [
+        intrinsic.for_batch(paying(count), RewardConfig(), 1.0, at) is not None for at, count in rewards_at.items()
+    ]
     assert is_on == [False, False, False, True, True, False, False]
 
 
@@ -198,16 +204,20 @@ def test_it_hardly_waits_for_the_first_reward_if_every_step_pays(usual, begins):
     )
     rows = dataclasses.replace(rows_for(VECTORS), rewards=torch.full((16, 32), usual))
     rows.terminated[:] = False
-    assert [intrinsic.for_batch(rows, RewardConfig(), at) is not None for at in (0, begins - 1, begins)] == [0, 0, 1]
+    assert [intrinsic.for_batch(rows, RewardConfig(), 1.0, at) is not None for at in (0, begins - 1, begins)] == [
+        0,
+        0,
+        1,
+    ]
 
 
 def test_a_restored_intrinsic_reward_goes_on_as_the_first_does():
     first, restored = intrinsic_reward("auto"), intrinsic_reward("auto", seed=1)
-    first.for_batch(paying(3), RewardConfig(), 0)
-    first.for_batch(paying(0), RewardConfig(), 200)
+    first.for_batch(paying(3), RewardConfig(), 1.0, 0)
+    first.for_batch(paying(0), RewardConfig(), 1.0, 200)
     restored.load_state_dict(first.state_dict())
     (rows := paying(1, seed=1)).episode_starts[1] = True  # a resume begins new episodes
-    expected, actual = (each.for_batch(rows, RewardConfig(), 210) for each in (first, restored))
+    expected, actual = (each.for_batch(rows, RewardConfig(), 1.0, 210) for each in (first, restored))
     assert torch.equal(actual, expected) and expected.any()
 
 

@@ -15,7 +15,7 @@ from sf_core.envs.spec import EnvSpec
 from sf_core.learning.optimizers import Adam, Lamb
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.ppo.flags import LossConfig
-from sf_core.ppo.minibatch import compute_targets
+from sf_core.ppo.minibatch import RewardSizes, compute_targets
 
 
 def merged_into_fresh_statistics(samples):
@@ -238,7 +238,13 @@ def test_vtrace_weighs_each_error_by_how_much_likelier_its_action_has_become():
     now, then = (Categorical(logits=each).log_prob(rows.actions[..., 0]) for each in (logits, rows.action_parameters))
     errors = (now - then).exp().clamp(max=1.1) * (rows.rewards - values)
     targets = compute_targets(
-        model, batch, LossConfig(with_vtrace=True, vtrace_rho=1.1), RewardConfig(gamma=0), True, None
+        model,
+        batch,
+        LossConfig(with_vtrace=True, vtrace_rho=1.1),
+        RewardConfig(gamma=0),
+        RewardSizes(1.0, 1e9),
+        True,
+        None,
     )
     assert_close((targets.advantages, targets.returns), (errors, values + errors))
 

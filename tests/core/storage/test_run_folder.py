@@ -82,7 +82,7 @@ def test_a_warm_start_takes_the_weights_and_nothing_that_counts(recall_run, whol
     assert sf_core.train(**flags).mean_reward > 0.9
     first, last = checkpoints(run=new)
     assert all(torch.equal(tensor, source["model"][name]) for name, tensor in first["model"].items())
-    assert (first["env_steps"], first["best_performance"], last["optimizer"]["state"][0]["step"]) == (0, -1e9, 2)
+    assert (first["env_steps"], first["best_performance"], last["optimizer"]["state"][0]["step"]) == (0, NO_BEST, 2)
     assert sf_core.train(**flags | {"train_for_env_steps": 768}).env_steps == 768  # the same command resumes
     assert checkpoints(run=new)[-1]["optimizer"]["state"][0]["step"] == 3 and contents(RUN) == before
 
