@@ -19,7 +19,11 @@ def plain_model(weights, config, images, state, starts):
 
     x = (images.flatten(0, 1).permute(0, 3, 1, 2).contiguous().float() - config.obs_subtract_mean) / config.obs_scale
     mean, variance = weights[f"{STATISTICS}.running_mean"].float(), weights[f"{STATISTICS}.running_var"].float()
-    x = ((x - mean) / (variance + 1e-5).sqrt()).clamp(-5, 5)
+    if config.normalization == "clipped":
+        x = ((x - mean) / (variance + 1e-5).sqrt()).clamp(-5, 5)
+    else:
+        x = torch.where(variance > 0, (x - mean) / variance.sqrt(), 0.0)
+        x = torch.where(x.abs() > 10, x.sign() * 10 * (1 + (x.abs() / 10).log().log1p()), x)
     for index, stride in ((0, 4), (2, 2), (4, 2)):
         x = activation(functional.conv2d(x, *layer(f"encoder.encoders.obs.enc.conv_head.{index}"), stride))
     x = activation(functional.linear(x.flatten(1), *layer("encoder.encoders.obs.enc.mlp_layers.0")))

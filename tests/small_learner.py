@@ -20,7 +20,12 @@ STEPS, WIDTH = 4, 6
 SPEC = EnvSpec(spaces.Box(0, 255, (3, 36, 44), np.uint8), spaces.Discrete(3))
 FORMAT = CheckpointFormat(SPEC, {})
 MODEL = ModelConfig(
-    encoder_conv_mlp_layers=(16,), use_rnn=True, rnn_size=8, obs_scale=255.0, actor_critic_share_weights=True
+    encoder_conv_mlp_layers=(16,),
+    use_rnn=True,
+    rnn_size=8,
+    obs_scale=255.0,
+    normalization="clipped",
+    actor_critic_share_weights=True,
 )
 FLAGS = {
     "train_for_env_steps": 10**6,

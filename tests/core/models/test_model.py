@@ -178,7 +178,7 @@ def test_with_a_skip_the_heads_read_the_encoder_and_the_core():
 
 def test_statistics_leave_out_invalid_samples():
     values, valid = torch.tensor([[50.0], [1], [2], [-9], [6]]), torch.tensor([0, 1, 1, 0, 1]).bool()[:, None]
-    masked, plain = Normalizer((1,), running=True), Normalizer((1,), running=True)
+    masked, plain = (Normalizer((1,), running=True, relative=True) for _ in range(2))
     masked.update(values, valid)
     plain.update(torch.tensor([[1.0], [2], [6]]))
     assert_close(masked.state_dict(), plain.state_dict())
@@ -188,7 +188,7 @@ def test_statistics_leave_out_invalid_samples():
 def test_running_statistics_match_numpy(device, seed, mean):
     random = np.random.default_rng(seed)
     batches = [random.normal(mean, [1, 30], (size, 2)).astype(np.float32) for size in (20_000, 500, 9_000)]
-    normalizer = Normalizer((2,), running=True, offset=mean, divisor=0.5).to(device)
+    normalizer = Normalizer((2,), running=True, relative=False, offset=mean, divisor=0.5).to(device)
     for batch in batches:
         normalizer.update(torch.from_numpy(batch).to(device))
 

@@ -24,34 +24,38 @@ def merged_into_fresh_statistics(samples):
     return mean * n / (n + 1), (1 + samples.var(0) * n + mean**2 * n / (n + 1)) / (n + 1)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_an_update_matches_plain_ppo(device, recompute):
-    learner = make_learner(device, recompute_values=recompute)
+@pytest.mark.parametrize(("recompute", "normalization"), [(False, "clipped"), (True, "clipped"), (True, "relative")])
+def test_an_update_matches_plain_ppo(device, recompute, normalization):
+    learner = make_learner(device, recompute_values=recompute, normalization=normalization)
+    config, is_clipped = learner.model.config, normalization == "clipped"
+    statistics_of = merged_into_fresh_statistics if is_clipped else lambda samples: (samples.mean(0), samples.var(0))
     batch = random_batch()
     rows, weights = batch.trajectories, packed(learner)["model"]
     images = rows.obs["obs"]
-    statistics = merged_into_fresh_statistics(images[:-1].flatten(0, 1).permute(0, 3, 1, 2).double() / 255)
+    statistics = statistics_of(images[:-1].flatten(0, 1).permute(0, 3, 1, 2).double() / 255)
     for name, value in zip(("running_mean", "running_var"), statistics, strict=True):
         weights[f"obs_normalizer.running_mean_std.running_mean_std.obs.{name}"] = value
 
-    last = plain_model(weights, MODEL, images[-1:], rows.states[-1], rows.episode_starts[-1:])[1]
+    last = plain_model(weights, config, images[-1:], rows.states[-1], rows.episode_starts[-1:])[1]
     if recompute:
-        sampled, last = plain_model(weights, MODEL, images, rows.states[0], rows.episode_starts)[1].split(STEPS)
+        sampled, last = plain_model(weights, config, images, rows.states[0], rows.episode_starts)[1].split(STEPS)
         rows = dataclasses.replace(rows, values=sampled)
-    final = plain_model(weights, MODEL, batch.final_obs["obs"][None], rows.states[2, 2:3], torch.tensor([[False]]))[1]
+    final = plain_model(weights, config, batch.final_obs["obs"][None], rows.states[2, 2:3], torch.tensor([[False]]))[1]
     next_values = torch.cat([rows.values[1:], last]) * ~rows.terminated
     next_values[1, 2] = final.item()
     rewards = (2 * rows.rewards).clamp(-2.5, 2.5)
-    advantages = plain_advantages(rewards, rows.values, next_values, ~rows.episode_starts[1:], 0.9, 0.8)
-    returns = advantages + rows.values
+    # Relative statistics that have seen no return yet make every value zero.
+    old_values, next_values = rows.values * is_clipped, next_values * is_clipped
+    advantages = plain_advantages(rewards, old_values, next_values, ~rows.episode_starts[1:], 0.9, 0.8)
+    returns = advantages + old_values
     explained = (1 - advantages.var() / returns.var()).clamp(min=-1).item()
-    mean, variance = merged_into_fresh_statistics(returns.flatten())
+    mean, variance = statistics_of(returns.flatten())
     returns = (returns - mean) / variance.sqrt()
     advantages = (advantages - advantages.mean()) / advantages.std()
 
     parameters = {name: tensor.requires_grad_() for name, tensor in weights.items() if "normalizer" not in name}
     optimizer = torch.optim.Adam(parameters.values(), lr=0.01, eps=1e-3)
-    logits, values = plain_model(weights, MODEL, images[:-1], rows.states[0], rows.episode_starts[:-1])
+    logits, values = plain_model(weights, config, images[:-1], rows.states[0], rows.episode_starts[:-1])
     policy = Categorical(logits=logits)
     acted = Categorical(logits=rows.action_parameters)
     ratio = (policy.log_prob(rows.actions[..., 0]) - acted.log_prob(rows.actions[..., 0])).exp()

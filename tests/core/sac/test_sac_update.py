@@ -217,10 +217,9 @@ def test_steps_that_come_one_at_a_time_are_standardised():
 
 
 def test_a_batch_with_one_valid_sample_counts_it():
-    normalizer = Normalizer((1,), running=True)
+    normalizer = Normalizer((1,), running=True, relative=True)
     normalizer.update(torch.tensor([[50.0], [8.0]]), torch.tensor([[False], [True]]))
-    # The statistics begin as one sample at 0.
-    assert (normalizer.count.item(), normalizer.running_mean.item()) == (2, 4)
+    assert (normalizer.count.item(), normalizer.running_mean.item()) == (1, 8)
 
 
 def test_a_buffer_that_may_not_be_read_is_not_taken_for_damaged(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from running import RECALL, RUN, checkpoints, curve, pid_of, run_command
 
 import sf_core
+from sf_core.storage.checkpoint_format import NO_BEST
 
 SHORT = RECALL | {"train_for_env_steps": 1024, "serial_mode": True}
 MORE = SHORT | {"train_for_env_steps": 26_000}
