@@ -23,7 +23,7 @@ def plain_model(weights, config, images, state, starts):
         x = ((x - mean) / (variance + 1e-5).sqrt()).clamp(-5, 5)
     else:
         x = torch.where(variance > 0, (x - mean) / variance.sqrt(), 0.0)
-        x = torch.where(x.abs() > 10, x.sign() * 10 * (1 + (x.abs() / 10).log().log1p()), x)
+        x = torch.where(x.abs() > 10, x.sign() * (10 + (x.abs() - 10) * (10 * variance.sqrt()).clamp(max=1)), x)
     for index, stride in ((0, 4), (2, 2), (4, 2)):
         x = activation(functional.conv2d(x, *layer(f"encoder.encoders.obs.enc.conv_head.{index}"), stride))
     x = activation(functional.linear(x.flatten(1), *layer("encoder.encoders.obs.enc.mlp_layers.0")))

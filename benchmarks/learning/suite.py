@@ -2,10 +2,10 @@
 
     python -m benchmarks suite --baselines PYTHON
 
-It needs gymnasium[box2d], minigrid, mujoco and popgym. PYTHON is that of a virtual environment with those and
-stable-baselines3. Keep the machine otherwise idle. Each result is kept in --train_dir, so the script can be stopped
-and started again, or run on a few --envs at a time. A cell with no result there stays as it is, if it is from the
-same kind of machine.
+It needs gymnasium[box2d], gymnasium-robotics, minigrid, mujoco and popgym. PYTHON is that of a virtual environment
+with those and stable-baselines3. Keep the machine otherwise idle. Each result is kept in --train_dir, so the script
+can be stopped and started again, or run on a few --envs at a time. A cell with no result there stays as it is, if it
+is from the same kind of machine.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from benchmarks.reporting import (
     train_afresh,
     update_table,
 )
+from sf_core.results import score_text
 
 
 class Task(NamedTuple):
@@ -53,6 +54,9 @@ SUITE = [
     Task("minigrid:MiniGrid-MemoryS7-v0", 1_000_000, 0.9, MEMORY),
     Task("Taxi-v4", 1_000_000, 7),
     Task("popgym:popgym-RepeatPreviousEasy-v0", 2_000_000, 0.95, MEMORY),
+    Task("gymnasium_robotics:PointMaze_UMaze-v3", 300_000, 200),
+    Task("benchmarks.learning.other_units:TinyRewardPendulum-v1", 100_000, -175e-6),
+    Task("benchmarks.learning.other_units:HugeObservationCartPole-v1", 50_000, 495),
 ]
 # No setting was chosen on these. Keep it so.
 HELD_OUT = [
@@ -84,7 +88,7 @@ def cell(task: Task, folder: Path) -> str:
     passed = [result for result in results if result["score"] >= task.solved]
     warned = sum(bool(result.get("diagnoses")) for result in passed)
     score, seconds = (median(result[name] for result in results) for name in ("score", "seconds"))
-    figures = f"{round(score, 2 if abs(task.solved) < 10 else None)} in {seconds:.0f} s"
+    figures = f"{score_text(score, 2 if abs(task.solved) < 10 else 0)} in {seconds:.0f} s"
     return f"{len(passed)} of {len(results)}: {figures}" + f", {warned} warned" * bool(warned)
 
 

@@ -2,12 +2,14 @@
 
     python baselines_defaults.py ENV STEPS SEED EPISODES
 
-It has no memory and no action masks. MiniGrid's image is flattened for it, since its convnet needs a larger one.
+It has no memory and no action masks. A Dict is flattened for it. So is MiniGrid's image, which is too small for its
+convnet.
 """
 
 import json
 import sys
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import psutil
@@ -15,11 +17,14 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
+sys.path.append(str(Path(__file__).parents[2]))  # Some of the envs are the benchmarks' own.
+
 
 def make_env(name: str) -> gym.Env:
     env = gym.make(name)
-    is_minigrid = name.startswith("minigrid:")
-    return gym.wrappers.FlattenObservation(gym.wrappers.FilterObservation(env, ["image"])) if is_minigrid else env
+    if name.startswith("minigrid:"):
+        env = gym.wrappers.FilterObservation(env, ["image"])
+    return gym.wrappers.FlattenObservation(env) if isinstance(env.observation_space, gym.spaces.Dict) else env
 
 
 def main(name: str, steps: int, seed: int, episodes: int) -> None:

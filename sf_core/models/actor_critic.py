@@ -18,7 +18,7 @@ from sf_core.models.custom import Custom, CustomCore, CustomEncoder, CustomNetwo
 from sf_core.models.distributions import ActionDistribution, draw_noise
 from sf_core.models.encoders import JoinedEncoder
 from sf_core.models.network import Network, StandardNetwork, Trunk
-from sf_core.models.normalizers import Inputs, Normalizer, ReturnsNormalizer, input_shapes
+from sf_core.models.normalizers import Inputs, Normalizer, PixelNormalizer, ReturnsNormalizer, input_shapes
 
 NO_CUSTOM_PARTS = CustomParts()
 INITIALIZERS = {"orthogonal": nn.init.orthogonal_, "xavier_uniform": nn.init.xavier_uniform_}
@@ -142,7 +142,8 @@ def _build_normalizer(field: ObservationField, spec: EnvSpec, config: ModelConfi
     if field in spec.last_step_fields:  # An action is in the model's own units already.
         return Normalizer(field.shape, running=field.key == LAST_REWARD, relative=True)
     offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
-    return Normalizer(field.shape, config.normalizes(field.key), config.is_relative, offset, divisor)
+    kind = PixelNormalizer if field.is_image and field.dtype == "uint8" else Normalizer
+    return kind(field.shape, config.normalizes(field.key), config.is_relative, offset, divisor)
 
 
 def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, custom: CustomParts) -> Network:

@@ -100,10 +100,10 @@ class Normalizer(nn.Module):
         variance = squares.clamp_(min=0) / ((size - 1).clamp(min=1) * self.divisor**2)
 
         weight = size / (self.count + size).clamp(min=1)
-        # Fixed statistics say nothing of an element that never varied, so it takes those of the batch.
-        weight = torch.where((self.count >= FIXED_COUNT) & (self.running_var == 0), 1.0, weight)
+        if self.relative:  # Fixed statistics say nothing of an element that never varied, so it takes the batch's.
+            weight = torch.where((self.count >= FIXED_COUNT) & (self.running_var == 0), 1.0, weight)
         delta = mean - self.running_mean
-        variance = (1 - weight) * self.running_var + weight * variance + weight * (1 - weight) * delta.square()
+        variance = (1 - weight) * (self.running_var + weight * delta.square()) + weight * variance
         finite = variance.sum().isfinite()  # The returns of a batch may overflow, and it is then left out.
         self.running_var.copy_(torch.where(finite, variance, self.running_var))
         self.running_mean += torch.where(finite, weight * delta, 0.0)
@@ -117,7 +117,7 @@ class Normalizer(nn.Module):
     def _limited(self, standardized: Tensor) -> Tensor:
         if self.relative:
             return squashed(standardized, SQUASH_LIMIT)
-        return standardized.clamp(-CLIP, CLIP) if self.running else standardized
+        return standardized.clamp_(-CLIP, CLIP) if self.running else standardized
 
     def _moments(self, batch: Tensor, valid: Tensor | None) -> Moments:
         size = torch.full_like(self.count, len(batch))
@@ -161,9 +161,24 @@ class Normalizer(nn.Module):
 
     def _fold(self) -> None:
         has_epsilon = self.running and not self.relative
-        deviation = self.divisor * (self.running_var + EPSILON * has_epsilon).sqrt()
-        self.scale.copy_(torch.where(deviation > 0, (1 / deviation).clamp(SMALLEST, LARGEST), 0.0))
+        scale = 1 / (self.divisor * (self.running_var + EPSILON * has_epsilon).sqrt())
+        if self.relative:
+            scale = torch.where(self.running_var > 0, scale.clamp(SMALLEST, LARGEST), 0.0)
+        self.scale.copy_(scale)
         self.shift.copy_(self.offset + self.divisor * self.running_mean)
+
+
+class PixelNormalizer(Normalizer):
+    """Standardises images of bytes, for which logarithms are too slow.
+
+    A byte has no outliers, so beyond the limit a straight line is enough. Over all 255 steps it rises by one limit.
+    """
+
+    def _limited(self, standardized: Tensor) -> Tensor:
+        if not self.relative:
+            return super()._limited(standardized)
+        slope = (SQUASH_LIMIT / (255 * self.scale)).clamp_(max=1.0)
+        return standardized.clamp(-SQUASH_LIMIT, SQUASH_LIMIT).lerp_(standardized, slope)
 
 
 class ReturnsNormalizer(Normalizer):
@@ -174,13 +189,16 @@ class ReturnsNormalizer(Normalizer):
 
     def invert(self, x: Tensor) -> Tensor:
         """Map standardised values back to the units of rewards."""
-        return torch.where(self.scale > 0, self._limited(x) / self.scale, 0.0) + self.shift
+        if self.relative:  # While all returns have been the same, that is every value.
+            return torch.where(self.scale > 0, x / self.scale, 0.0) + self.shift
+        return (x.clamp(-CLIP, CLIP) if self.running else x) / self.scale + self.shift
 
     def _limited(self, standardized: Tensor) -> Tensor:
         return standardized if self.relative else super()._limited(standardized)
 
     def _usual_range(self, batch: Tensor) -> tuple[Tensor, None]:
-        return batch[0].double(), None  # Outliers were squashed among the rewards.
+        """Outliers were squashed among the rewards. In any units, only float64 holds the squares."""
+        return batch[0].double() if self.relative else batch[0], None
 
 
 class Inputs(Mapping[str, Tensor]):

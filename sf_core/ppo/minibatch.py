@@ -79,7 +79,9 @@ def compute_targets(
     values = normalizer.invert(every_value[:-1])
     no_bootstrap = rows.terminated if reward_config.value_bootstrap else ended
     next_values = normalizer.invert(next_values[1:]).masked_fill(no_bootstrap, 0.0)
-    rewards = squashed(scaled_rewards(rows.rewards, reward_config), sizes.limit)
+    rewards = scaled_rewards(rows.rewards, reward_config)
+    if model.config.is_relative:
+        rewards = squashed(rewards, sizes.limit)
     if batch.bonuses is not None:
         rewards = rewards + batch.bonuses
     continues = ~ended & rows.valid.roll(-1, 0)
@@ -96,7 +98,7 @@ def compute_targets(
     if earlier is None:
         normalizer.update(returns.reshape(-1, 1), rows.valid.reshape(-1, 1), ranks)
     returns = normalizer(returns)
-    if earlier is not None and normalizer.running:
+    if earlier is not None and normalizer.relative:
         # The statistics stand still between epochs, while bootstrapped returns can drift ever further from them. The
         # next update would then scale that distance up again, so an extreme target does not grow within a batch.
         returns = returns.maximum(earlier.returns.clamp(max=-CLIP)).minimum(earlier.returns.clamp(min=CLIP))

@@ -39,7 +39,6 @@ VECTORS: Values = {
 }
 # A small MLP's updates are cheap enough to learn much more from each sample.
 SMALL_MLP: Values = {
-    "policy_init_gain": 1.4,
     "num_epochs": 10,
     "recompute_values": True,
     "kl_loss_coeff": 0.5,

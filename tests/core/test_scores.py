@@ -71,9 +71,9 @@ def clipped():
 
 
 def test_the_result_and_the_ranking_are_the_saved_agents(capsys):
-    result = train_quickly(Improving, 16_000, stats_avg=10_000)
+    result = train_quickly(Improving, 16_000, stats_avg=10_000, learning_rate=1e-4)
     assert result.training_reward < 6.5 < result.mean_reward and result.mean_reward_episodes == 100
-    assert train_quickly(Improving, 16_000, stats_avg=10_000).mean_reward == result.mean_reward
+    assert train_quickly(Improving, 16_000, stats_avg=10_000, learning_rate=1e-4).mean_reward == result.mean_reward
     capsys.readouterr()
     assert sf_core.main(["report", "train_dir"]) == 0
     assert re.search(rf"each saved agent:\n.*\n +1 +{result.mean_reward:.2f} ", capsys.readouterr().out)

@@ -111,7 +111,7 @@ def test_privileged_keys_are_kept_from_the_actor(key, algo):
     space = spaces.Dict({"policy": spaces.Box(-1, 1, (2,)), key: spaces.Box(-1, 1, (3,))})
     policy = sf_core.load_policy(
         sf_core.train(
-            lambda: Strict(space, spaces.Box(-1, 1, (1,))),
+            lambda: Strict(space, spaces.Box(-1, 1, (1,)), score=sum),
             algo=algo,
             train_for_env_steps=64,
             serial_mode=True,

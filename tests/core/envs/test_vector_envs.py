@@ -53,7 +53,7 @@ def test_lengths_and_returns_are_exact_and_the_reset_step_is_not_learned_from(mo
     for tag in ("reward/reward", "len/len", "policy_stats/avg_steps"):
         assert set(curve(f"{tag}_min")) == set(curve(f"{tag}_max")) == {3}
     assert set(curve("train/valids_fraction")) == {0.75 if mode is AutoresetMode.NEXT_STEP else 1}
-    assert checkpoints()[-1]["model"]["returns_normalizer.count"] == result.env_steps + 1
+    assert checkpoints()[-1]["model"]["returns_normalizer.count"] == result.env_steps
 
 
 @MODES

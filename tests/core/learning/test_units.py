@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import sf_core
 from sf_core.learning.rewards import RewardStatistics
-from sf_core.models.normalizers import Normalizer, ReturnsNormalizer, squashed
+from sf_core.models.normalizers import Normalizer, PixelNormalizer, ReturnsNormalizer, squashed
 from sf_core.results import score_text
 
 QUICK = {"serial_mode": True, "compile": "off", "quiet": True, "seed": 1}
@@ -156,6 +156,14 @@ def test_a_value_that_has_never_varied_is_read_as_zero():
     normalizer = Normalizer((2,), running=True, relative=True)
     normalizer.update(torch.tensor([[7.0, 1], [7, 2], [7, 3]]))
     assert normalizer(torch.tensor([[1e9, 4]])).tolist() == [[0, 2]]
+
+
+def test_the_colours_of_a_rare_pixel_stay_apart():
+    normalizer, images = PixelNormalizer((1, 1, 1), running=True, relative=True), torch.zeros(10_000, 1, 1, 1).byte()
+    images[5] = 100  # So the deviation is 1.
+    normalizer.update(images)
+    colours = torch.tensor([5, 10, 61, 214]).byte().view(4, 1, 1, 1)
+    assert normalizer(colours).flatten().tolist() == pytest.approx([5, 10, 12, 18], abs=0.02)
 
 
 def test_a_rare_large_return_is_learned_whole():

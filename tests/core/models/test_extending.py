@@ -82,8 +82,8 @@ def test_an_extra_head_sees_matching_samples_and_shapes_the_encoder():
             assert torch.equal(samples.done, steps == 2) and torch.equal(samples.rewards, samples.actions[:, 0] - 1)
             return {"size": 100 * features.square().mean(-1)}
 
-    flags = {"normalize_input": False, "use_rnn": True, "rnn_size": 8, "experiment_summaries_interval": 0.001}
-    train_quickly(Counter, 2048, extra_head=Checker, **flags)
+    flags = {"normalize_input": False, "use_rnn": True, "rnn_type": "gru", "rnn_size": 8}
+    train_quickly(Counter, 2048, extra_head=Checker, experiment_summaries_interval=0.001, **flags)
     assert curve("train/extra/size")[-1] < curve("train/extra/size")[0] / 4
 
 

@@ -157,6 +157,7 @@ def test_a_gaussian_starts_at_its_deviation_which_follows_the_state_only_if_adap
         EnvSpec(spaces.Box(-1, 1, (3,)), actions), ModelConfig(adaptive_stddev=adaptive, initial_stddev=3)
     )
     model.initialize()
+    model.normalizers["obs"].update(torch.randn(100, 3))
     output = model.step({"obs": torch.randn(4000, 3)}, torch.zeros(4000, 0), torch.zeros(4000, dtype=torch.bool))
     assert output.actions.sample(model.draw_noise(output.values.shape[1]))[0].std(0).tolist() == pytest.approx(
         [3, 3, (2 / 3) ** 0.5, 3], rel=0.05

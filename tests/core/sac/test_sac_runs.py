@@ -74,7 +74,7 @@ def aim_run(aim_run_original):
 def test_it_finds_the_best_action_between_bounds_of_10_and_20(aim_run):
     assert aims_well() and np.abs(np.load(BUFFER)["action"]).max() <= 1
     last = checkpoints()[-1]
-    assert last["model"]["obs_normalizer.running_mean_std.running_mean_std.obs.count"] == 1 + last["env_steps"]
+    assert last["model"]["obs_normalizer.running_mean_std.running_mean_std.obs.count"] == last["env_steps"]
 
 
 class SteadyBox(Steady):
@@ -181,7 +181,7 @@ def test_ctrl_c_cuts_a_long_update_short_and_saves_the_buffer():
         wait_until(lambda: not program.processes(), 5)
     (last,) = checkpoints()
     assert len(np.load(BUFFER)) == last["env_steps"] == 16 and 0 < last["train_step"] < 16_000
-    assert last["train_step"] + last["algorithm"]["counts"][-1] == 16_000  # the rest is owed
+    assert last["train_step"] + last["algorithm"]["updates_owed"] == 16_000  # the rest is owed
 
 
 def test_it_is_evaluated_exported_and_published_without_its_buffer(aim_run, hub):

@@ -27,9 +27,9 @@ def sizes_of(config):
     return config.batch.rollout, samples_per_batch(config), config.section(UpdateConfig).num_epochs
 
 
-def has_basic_learning(config):
+def has_basic_learning(config, **rewards):
     sections = config.section(LossConfig), config.section(ExplorationConfig), config.rewards, config.noise
-    return sections == (LossConfig(), ExplorationConfig(), RewardConfig(), NoiseConfig())
+    return sections == (LossConfig(), ExplorationConfig(), RewardConfig(**rewards), NoiseConfig())
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,8 @@ def test_a_stored_run_gets_none_of_it_even_for_the_keys_that_it_lacks():
     (RUN / "config.json").write_text(json.dumps({"env": "CartPole-v1", "use_rnn": True, "versions": {}}))
     config = config_for(dataclasses.replace(VECTOR, likely_grid_keys=("obs",)))
     assert (config.model.rnn_type, config.model.grid_keys, config.batch.rollout) == ("gru", (), 32)
-    assert has_basic_learning(config)
+    assert (config.model.normalization, config.model.encoder_per_key) == ("clipped", True)
+    assert has_basic_learning(config, reward_clip=1000) and not config.model.use_last_action
 
 
 @pytest.mark.parametrize("flags", [{}, {"use_rnn": True}])
@@ -121,5 +122,6 @@ def test_a_checkpoint_without_its_config_gets_the_model_that_it_was_trained_with
     shutil.copy(path, "bare.pth")
     for source in ({}, {"experiment": "warm", "warm_start": "bare.pth"}):
         model = config_for(VECTOR, **flags, **source).model
-        assert (model.nonlinearity, model.rnn_type) == (trained.nonlinearity, trained.rnn_type)
-        assert (model.nonlinearity, model.rnn_type) != ("tanh", "gru") or preset
+        assert (model.rnn_type, model.use_last_action) == (trained.rnn_type, trained.use_last_action)
+        assert model.is_relative and model.use_last_action == bool(flags)
+        assert (model.rnn_type == "attention") == bool(flags and not preset)

@@ -121,11 +121,11 @@ def test_a_familys_discount_has_its_schedule_and_any_other_stays_constant(gamma,
 def test_a_stored_label_becomes_the_algorithm_that_was_trained(stored, algo):
     store(**stored, fused_optimizer=True, cli_args={"fused_optimizer": True})
     saved = load_settings({}).to_save()
-    assert (saved["algo"], saved["config_version"], saved["cli_args"]) == (algo, 2, {})
+    assert (saved["algo"], saved["config_version"], saved["cli_args"]) == (algo, 3, {})
     assert "fused_optimizer" not in saved
 
 
-@pytest.mark.parametrize("version", [3, 0, "2", None])
+@pytest.mark.parametrize("version", [4, 0, "2", None])
 def test_a_config_of_an_unknown_version_is_refused_and_kept(version, capsys):
     store(config_version=version)
     before = (RUN / "config.json").read_text()

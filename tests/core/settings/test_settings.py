@@ -86,7 +86,7 @@ def test_defaults_follow_the_env_but_lose_to_its_family_and_to_typed_flags():
         config = load_settings(typed).for_env(spec_like(has_images, slots)).config
         return config.model.nonlinearity, samples_per_batch(config)
 
-    assert chosen({"env": "CartPole-v1"}, False, 1) == ("relu", 2048)
+    assert chosen({"env": "CartPole-v1"}, False, 1) == ("tanh", 2048)
     assert chosen({"env": "CartPole-v1"}, True, 1000) == ("elu", 32 * 1000)
     assert chosen({"env": "CartPole-v1", "nonlinearity": "relu", "batch_size": 64}, True, 1000) == ("relu", 256)
     assert chosen({"env": "atari_pong"}, True, 1)[0] == "relu"

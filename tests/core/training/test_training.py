@@ -126,7 +126,7 @@ def test_resuming_carries_on_and_typed_flags_win(recall_run, capsys):
     after = checkpoints()[-1]
     assert (after["train_step"], after["env_steps"], after["curr_lr"]) == (102, 102 * 256, 1e-5)
     assert after["optimizer"]["state"][0]["step"] == 102
-    assert after["model"]["returns_normalizer.count"] == 102 * 256 + 1
+    assert after["model"]["returns_normalizer.count"] == 102 * 256
     assert after["best_performance"] >= before["best_performance"] > 0.9
     saved = json.loads((RUN / "config.json").read_text())
     assert (saved["rnn_size"], saved["num_workers"], saved["versions"]["torch"]) == (32, 2, metadata.version("torch"))
