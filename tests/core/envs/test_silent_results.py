@@ -92,7 +92,8 @@ def test_act_refuses_what_it_would_answer_with_nonsense():
     train_quickly(lambda: Strict(space, BIT), 1, use_rnn=True, rnn_type="gru", rnn_size=8)
     policy, good = sf_core.load_policy(RUN), {"image": np.array([3, 200], np.uint8), "speed": [0.5]}
     action, state = policy.act(good, deterministic=True)
-    assert_close(policy.act(good | {"image": [3.0, 200.0]}, state.numpy())[1], policy.act(good, state)[1])
+    _, from_floats = policy.act(good | {"image": [3.0, 200.0]}, state.numpy(), deterministic=True)
+    assert_close(from_floats, policy.act(good, state, deterministic=True)[1])
     for arguments, message in [
         ([(good, {})], "obs, info = env.reset"),
         ([(good, 0.0, False, False, {})], "all that reset or step returned"),
