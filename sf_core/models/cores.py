@@ -8,7 +8,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from sf_core.compiling.tracing import scan
-from sf_core.models.layers import Linear, concatenate, linear
+from sf_core.models.layers import Linear, concatenate
+from sf_core.models.products import linear
 
 HEADS = 4
 MASKED_SCORE = -1e9
@@ -47,7 +48,7 @@ class _BiasOfEachStep(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, each_step: Tensor) -> tuple[Tensor | None, ...]:
         gradients = each_step.flatten(0, 1)
-        return gradients.T @ ctx.hiddens[0].flatten(0, 1), gradients.sum(0), None, None
+        return linear(gradients.T, ctx.hiddens[0].flatten(0, 1).T), gradients.sum(0), None, None
 
 
 class RecurrentCore(Core):
@@ -69,11 +70,12 @@ class RecurrentCore(Core):
     def forward(self, inputs: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
         # One large product for all steps. Gates and state stay float32 whatever the products' precision.
         input_gates = linear(inputs, self.weight_ih, self.bias_ih)
-        weight = self.weight_hh.detach().to(input_gates.dtype)
+        weight = self.weight_hh.to(input_gates.dtype)
         biases = self.bias_hh.expand(len(inputs), -1)
         hiddens: list[Tensor] = []
         if torch.is_grad_enabled():
             biases = _BiasOfEachStep.apply(self.weight_hh, self.bias_hh, hiddens, input_gates.detach())
+            weight = weight.detach()
         continues = (~episode_starts).unsqueeze(-1).float()
         cell = self.fused_cell if self.fused and inputs.is_cuda else self.cell
 

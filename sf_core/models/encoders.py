@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.observations import ObservationField
-from sf_core.models.layers import Activation, FirstConv2d, concatenate, mlp
+from sf_core.models.layers import Activation, Conv2d, concatenate, mlp
 from sf_core.models.normalizers import Inputs
 
 PLAIN_CONVNETS = {  # (channels, kernel, stride, padding) of each layer
@@ -63,8 +63,8 @@ def _plain(plan: tuple[tuple[int, ...], ...], shape: tuple[int, ...], nonlineari
     height, width, channels = shape
     layers = nn.Sequential()
     for out_channels, kernel, stride, padding in plan:
-        kind = nn.Conv2d if layers else FirstConv2d
-        layers.extend([kind(channels, out_channels, kernel, stride, padding), Activation(nonlinearity, in_place=True)])
+        layers.append(Conv2d(channels, out_channels, kernel, stride, padding))
+        layers.append(Activation(nonlinearity, in_place=True))
         height, width = (max(0, (side + 2 * padding - kernel) // stride + 1) for side in (height, width))
         channels = out_channels
     return layers, height * width * channels
@@ -116,12 +116,25 @@ class ImageEncoder(Encoder):
         )
         self.head, self.out_size = mlp(size, config.encoder_conv_mlp_layers, config.nonlinearity)
         self.description = f"{name}, MLP {list(config.encoder_conv_mlp_layers)}"
+        self._window = [_pixels_read(self.convolutions, side) for side in field.shape[:2]]
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, inputs: Inputs) -> Tensor:
         # Each piece of the batch goes through every convolution while it is still in the CPU cache.
-        features = [_flattened(self.convolutions(images)) for images in inputs.in_pieces(self.key)]
+        features = [_flattened(self.convolutions(images)) for images in inputs.in_pieces(self.key, *self._window)]
         return self.head(concatenate(features))
+
+
+def _pixels_read(layers: nn.Sequential, side: int) -> int:
+    """Count the first pixels along a side that reach the output. A stride that does not fit leaves out the last."""
+    convolutions = [layer for layer in layers if isinstance(layer, nn.Conv2d)]
+    if any(any(layer.padding) for layer in convolutions):
+        return side
+    for layer in convolutions:
+        side = (side - layer.kernel_size[0]) // layer.stride[0] + 1
+    for layer in reversed(convolutions):
+        side = (side - 1) * layer.stride[0] + layer.kernel_size[0]
+    return side
 
 
 def _flattened(maps: Tensor) -> Tensor:

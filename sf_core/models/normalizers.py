@@ -19,19 +19,20 @@ USUAL_SAMPLES = 64  # The usual spread is read from about this many samples of a
 LARGEST = torch.finfo(torch.float32).max
 SMALLEST = torch.finfo(torch.float32).tiny
 FIXED_COUNT = 1e15  # No run has enough samples to move statistics with this weight.
-PIECE_VALUES = 3_600_000  # 14 MB as float32: within the last-level cache, yet enough to spread the cost of each call
+
+PIECE_VALUES = 1_800_000  # 7 MB as float32: within the last-level cache, yet enough to spread the cost of each call
 THREADS_PER_PIECE = 4  # More threads than this get a larger piece.
 
 
 def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
-    """Split a batch along its first axis into pieces that fit the CPU cache.
+    """Split a batch along its first axis into even pieces that fit the CPU cache.
 
     It stays whole on a GPU, which is faster that way, and during export, so that the model takes any batch size.
     """
     if batch.device.type != "cpu" or torch.compiler.is_exporting():
         return (batch,)
     values = PIECE_VALUES * max(1, torch.get_num_threads() // THREADS_PER_PIECE)
-    return batch.split(max(1, values // batch.shape[1:].numel()))
+    return batch.tensor_split(max(1, min(len(batch), round(batch.numel() / values))))
 
 
 def squashed(x: Tensor, limit: Any) -> Tensor:
@@ -75,10 +76,10 @@ class Normalizer(nn.Module):
         self.reset()
         self.register_load_state_dict_post_hook(lambda module, _: module._fold())
 
-    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         # A GPU converts bytes as it subtracts, which is slow on a CPU.
         centred = x - self.shift if x.is_cuda or x.dtype is torch.float32 else x.float().sub_(self.shift)
-        return self._limited(centred.mul_(self.scale)).to(dtype)
+        return self._limited(centred.mul_(self.scale))
 
     def reset(self) -> None:
         """Forget every sample."""
@@ -211,7 +212,7 @@ class Inputs(Mapping[str, Tensor]):
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self._whole:
-            self._whole[key] = self._normalized(key, self._raw[key], torch.float32)
+            self._whole[key] = self._normalized(key, self._raw[key])
         return self._whole[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -220,13 +221,14 @@ class Inputs(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._raw)
 
-    def in_pieces(self, key: str) -> Iterator[Tensor]:
-        """Yield a few samples at a time, so that they stay in the CPU cache, in the dtype of matrix products."""
+    def in_pieces(self, key: str, height: int, width: int) -> Iterator[Tensor]:
+        """Yield the top left of a few images at a time, to stay in the CPU cache, in the dtype of matrix products."""
         for piece in cache_sized_pieces(self._raw[key]):
-            yield self._normalized(key, piece, dtype_of_products(piece))
+            images = self._normalized(key, piece)[..., :height, :width]
+            yield images.to(dtype_of_products(piece)).contiguous(memory_format=torch.channels_last)
 
-    def _normalized(self, key: str, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        values = self._normalizers[key](raw, dtype)
+    def _normalized(self, key: str, raw: Tensor) -> Tensor:
+        values = self._normalizers[key](raw)
         return values.permute(0, 3, 1, 2) if values.dim() == 4 else values  # The memory stays channels last.
 
 

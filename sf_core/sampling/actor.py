@@ -11,6 +11,7 @@ from torch import Tensor
 from sf_core.compiling.compiler import EAGER, Compiler
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import staging_buffer, wait_for
+from sf_core.models.products import keep_packed
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
@@ -41,6 +42,7 @@ class Actor:
         compiler: Compiler = EAGER,
     ) -> None:
         self.model = model.to(device).for_acting()
+        keep_packed(self.model.parameters())
         self.version = -1  # This counts the optimiser steps that produced the model's weights.
         self._buffers = buffers
         self._device = device

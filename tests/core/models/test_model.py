@@ -222,6 +222,13 @@ def test_emulated_bfloat16_is_refused(monkeypatch):
         devices.choose_precision("bfloat16", torch.device("cpu"), True)
 
 
+def test_the_quick_elu_is_pytorchs_in_float32():
+    x = torch.cat([torch.linspace(-30, 30, 10_001), torch.logspace(-9, 38, 200), -torch.logspace(-9, 38, 200)])
+    ours, plain = Activation("elu", in_place=True)(x.requires_grad_().clone()), functional.elu(x.double())
+    assert_close(ours, plain.float(), atol=2e-7, rtol=0)
+    assert_close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(plain.sum(), x), atol=2e-7, rtol=0)
+
+
 def test_the_tabulated_elu_is_pytorchs_for_every_bfloat16():
     every = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).view(4, 16, 32, 32).permute(0, 3, 1, 2)
     results = []
