@@ -18,7 +18,10 @@ CASES = {
     "all valid": ({}, 1.0),
     "fewer valid": ({}, 0.4),
     "none valid": ({}, 0.0),
-    "losses of a mean": ({"exploration_loss": "symmetric_kl", "balance_loss_coeff": 2.0}, 0.4),
+    "losses of a mean": (
+        {"exploration_loss": "symmetric_kl", "balance_loss_coeff": 2.0, "balance_information": 0.5},
+        0.4,
+    ),
     "adaptive rate": ({"lr_schedule": "kl_adaptive_minibatch", "learning_rate": 1e-3}, 0.4),
     "V-trace and LAMB": ({"with_vtrace": True, "optimizer": "lamb"}, 0.4),
     "not finite on one rank": ({}, 1.0),

@@ -76,7 +76,16 @@ class LossConfig:
         "Weight of the entropy of a minibatch's mean policy, which keeps any one action from taking over.",
         at_least=0,
     )
-    balance_env_steps: int = flag(160_000, "Frames over which that weight falls to zero.", at_least=1)
+    balance_information: float = flag(
+        0.0,
+        "That weight falls to zero as the mutual information of states and actions rises to this many nats, and "
+        "returns if it drops. 0: it plays no part.",
+        at_least=0,
+        at_most=LARGEST_FLOAT,
+    )
+    balance_env_steps: int | None = flag(
+        160_000, "Frames over which that weight falls to zero in any case. None: it does not fade.", at_least=1
+    )
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,17 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip
     return torch.maximum((values - targets).square(), (held - targets).square())
 
 
+def balance_loss(entropy_of_mean: Tensor, mean_entropy: Tensor, config: LossConfig) -> Tensor:
+    """Reward the entropy of a minibatch's mean policy, for as long as the policy ignores its state.
+
+    That entropy less the mean of the samples' own is the mutual information of states and actions. It is zero for a
+    policy that is the same everywhere, whether uniform or collapsed onto one action. The weight has no gradient.
+    """
+    information = entropy_of_mean.detach() - mean_entropy
+    reached = (information / config.balance_information).nan_to_num(0.0, 0.0, 0.0)  # A goal of zero is never reached.
+    return config.balance_loss_coeff * (reached - 1).clamp(max=0) * entropy_of_mean
+
+
 class ValidSamples:
     """Statistics over the valid entries of a minibatch, on all ranks together."""
 

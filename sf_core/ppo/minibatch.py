@@ -15,7 +15,7 @@ from sf_core.models.custom import Samples
 from sf_core.models.normalizers import CLIP, squashed
 from sf_core.models.ranks import ALONE, Ranks
 from sf_core.ppo.flags import LossConfig
-from sf_core.ppo.loss import ValidSamples, generalized_advantages, ppo_loss, probability_ratio, vtrace
+from sf_core.ppo.loss import ValidSamples, balance_loss, generalized_advantages, ppo_loss, probability_ratio, vtrace
 from sf_core.sampling.rollout_buffers import Trajectories
 
 SYMMETRIC_KL_LIMIT = 30.0  # The divergence grows without bound as an action dies out.
@@ -176,7 +176,8 @@ class MinibatchLoss:
             yield "exploration_loss", (config.exploration_loss_coeff * mean).expand(self._shape)
         if "balance" in terms:
             entropy = self._policy.entropy_of_mean(self._valid.weights(), ranks)
-            yield "balance_loss", (-config.balance_loss_coeff * entropy).expand(self._shape)
+            loss = balance_loss(entropy, self._valid.mean(self._entropies.detach()), config)
+            yield "balance_loss", loss.expand(self._shape)
         if "kl" in terms:
             yield "kl_loss", config.kl_loss_coeff * self._divergences
         if self._model.extra_head:

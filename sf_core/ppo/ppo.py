@@ -103,7 +103,9 @@ class PPO(Algorithm):
         if exploration.intrinsic_reward == "off":
             yield Unused("intrinsic_reward_coeff", "--intrinsic_reward is off", switch="intrinsic_reward")
         if not loss.balance_loss_coeff:
-            yield Unused("balance_env_steps", "--balance_loss_coeff is 0", switch="balance_loss_coeff")
+            yield Unused(
+                "balance_information balance_env_steps", "--balance_loss_coeff is 0", switch="balance_loss_coeff"
+            )
         if loss.with_vtrace:
             yield Unused("gae_lambda recompute_values", "--with_vtrace takes its place", switch="with_vtrace")
         else:
@@ -318,7 +320,7 @@ class PPO(Algorithm):
         scheduled = {
             "gamma": scheduled_discount(rewards.gamma, rewards.final_gamma, self.progress),
             "exploration_loss_coeff": loss.exploration_loss_coeff + self._added_weight,
-            "balance_loss_coeff": faded(loss.balance_loss_coeff, self.env_steps / loss.balance_env_steps),
+            "balance_loss_coeff": faded(loss.balance_loss_coeff, self.env_steps / (loss.balance_env_steps or math.inf)),
         }
         self._loss.update(vars(loss) | scheduled)
         self._rewards.update(vars(rewards) | scheduled)

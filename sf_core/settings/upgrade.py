@@ -63,7 +63,11 @@ def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
     return {"reward_clip": 1000.0} | saved | ABSENT_FROM_VERSION_2
 
 
-UPGRADES = (_from_version_1, _from_version_2)
+def _from_version_3(saved: dict[str, Any]) -> dict[str, Any]:
+    return {"balance_information": 0.0} | saved
+
+
+UPGRADES = (_from_version_1, _from_version_2, _from_version_3)
 CONFIG_VERSION = len(UPGRADES) + 1
 
 

@@ -36,7 +36,7 @@ DEFAULTS = {
     "batch_size": 512,
     "num_batches_per_epoch": 1,
     "num_epochs": 1,
-    "learning_rate": 3e-4,
+    "learning_rate": 7e-4,
     "lr_schedule": "linear_decay",
     "adam_beta2": 0.99,
     "max_grad_norm": 1.0,
@@ -46,9 +46,10 @@ DEFAULTS = {
     "advantage_floor": 0.03,
     "ppo_clip_ratio": 0.2,
     "ppo_clip_value": 10.0,
-    "exploration_loss_coeff": 0.003,
+    "exploration_loss_coeff": 0.01,
     "balance_loss_coeff": 0.3,
-    "balance_env_steps": 1_500_000,
+    "balance_information": 0.5,
+    "balance_env_steps": None,
 }
 
 # For the scenarios that DEFAULTS are not known to suit. With those, the deadly corridor reaches a third of the score.
@@ -88,7 +89,8 @@ FAST = {
     "rnn_skip": True,
     "num_epochs": 2,
     "learning_rate": 2e-3,
-    "balance_env_steps": 160_000,
+    "exploration_loss_coeff": 0.015,
+    "balance_information": 0.3,
 }
 FAST_EXPLORATION = {"intrinsic_reward": "on", "entropy_floor": 0.7, "value_head_gain": 0.01, "advantage_floor": 0.01}
 

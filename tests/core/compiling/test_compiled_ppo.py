@@ -84,7 +84,7 @@ CASES = [
     {},
     {"optimizer": "lamb", "with_vtrace": True},
     {"entropy_floor": 1.0, "entropy_floor_env_steps": 10**6, "intrinsic_reward": "on", "intrinsic_reward_coeff": 2.0},
-    {"exploration_loss": "symmetric_kl", "balance_loss_coeff": 0.3},
+    {"exploration_loss": "symmetric_kl", "balance_loss_coeff": 0.3, "balance_information": 0.5},
     {"core": "gru", **SEQUENCES},
     {"core": "lstm", "with_vtrace": True, **SEQUENCES, "num_epochs": 1},
     {"core": "attention", **SEQUENCES, "num_epochs": 1},

@@ -8,11 +8,12 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 from sf_core.envs.actions import ActionPart
-from sf_core.learning.optimizers import kl_adapted_lr, scheduled_discount, scheduled_lr
+from sf_core.learning.optimizers import TensorConfig, kl_adapted_lr, scheduled_discount, scheduled_lr
 from sf_core.models.distributions import ActionDistribution, draw_noise
 from sf_core.ppo.flags import LossConfig
 from sf_core.ppo.loss import (
     ValidSamples,
+    balance_loss,
     clipped_policy_loss,
     clipped_value_loss,
     generalized_advantages,
@@ -20,6 +21,26 @@ from sf_core.ppo.loss import (
     probability_ratio,
     vtrace,
 )
+
+
+@pytest.mark.parametrize(
+    ("policies", "enough", "weight"),
+    [
+        ([[0.5, 0.5], [0.5, 0.5]], 0.5, 0.3),
+        ([[0.99, 0.01], [0.99, 0.01]], 0.5, 0.3),
+        ([[0.9, 0.1], [0.1, 0.9]], 0.5, 0.3 * (1 - (0.6931 - 0.3251) / 0.5)),
+        ([[0.99, 0.01], [0.01, 0.99]], 0.5, 0),
+        ([[0.99, 0.01], [0.01, 0.99]], 0, 0.3),
+        ([[0.5, 0.5], [0.5, 0.5]], 0, 0.3),
+    ],
+)
+def test_the_balance_loss_lasts_while_the_policy_ignores_its_state(policies, enough, weight):
+    config = LossConfig(balance_loss_coeff=0.3, balance_information=enough)
+    of_mean = Categorical(tensor(policies).mean(0)).entropy().requires_grad_()
+    own = Categorical(tensor(policies)).entropy().mean()
+    loss = balance_loss(of_mean, own, TensorConfig(config, torch.device("cpu")).section)
+    assert loss.item() == pytest.approx(-weight * of_mean.item(), abs=1e-4)
+    assert torch.autograd.grad(loss, of_mean)[0].item() == pytest.approx(-weight, abs=1e-4)
 
 
 def test_advantages_by_hand():

@@ -207,6 +207,29 @@ def test_scheduled_losses_follow_the_frames_learned_from():
     assert fading["balance_loss"] == pytest.approx(-0.75 * np.log(3), rel=0.002)
 
 
+def test_the_balance_loss_brings_back_a_policy_that_has_collapsed():
+    def share_after_learning(**changes):
+        learner = make_learner(exploration_loss_coeff=0, kl_loss_coeff=0, adam_eps=1e-6, **changes)
+        learner.env_steps = 900_000
+        learner.model.initialize()
+        with torch.no_grad():
+            learner.model.network.policy_head.linear.bias[0] = 7  # a probability of 99.8%
+        shares = []
+        for seed in range(100):
+            rows = (batch := random_batch(seed)).trajectories
+            with torch.no_grad():
+                policy, values, *_ = learner.model(rows.obs, rows.states[0], rows.episode_starts)
+            rows.actions.copy_(policy.sample(learner.model.draw_noise(WIDTH))[:-1])
+            rows.action_parameters.copy_(policy.parameters[:-1])
+            rows.values.copy_(values[:-1])
+            shares.append(policy.parameters.softmax(-1)[..., 0].mean().item())
+            learner.learn(batch)
+        return np.mean(shares[50:])
+
+    assert share_after_learning(balance_loss_coeff=0.3, balance_information=0.5, balance_env_steps=None) < 0.8
+    assert share_after_learning(balance_loss_coeff=0.3) > 0.99  # It has faded long ago.
+
+
 def test_adam_follows_pytorchs_and_hands_its_state_over(device):
     ours, theirs = (torch.linspace(-1, 1, 5, device=device).requires_grad_() for _ in range(2))
     unused = torch.ones(2, device=device, requires_grad=True)

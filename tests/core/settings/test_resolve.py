@@ -121,16 +121,24 @@ def test_a_familys_discount_has_its_schedule_and_any_other_stays_constant(gamma,
 def test_a_stored_label_becomes_the_algorithm_that_was_trained(stored, algo):
     store(**stored, fused_optimizer=True, cli_args={"fused_optimizer": True})
     saved = load_settings({}).to_save()
-    assert (saved["algo"], saved["config_version"], saved["cli_args"]) == (algo, 3, {})
+    assert (saved["algo"], saved["config_version"], saved["cli_args"]) == (algo, 4, {})
     assert "fused_optimizer" not in saved
 
 
-@pytest.mark.parametrize("version", [4, 0, "2", None])
+@pytest.mark.parametrize("version", [5, 0, "2", None])
 def test_a_config_of_an_unknown_version_is_refused_and_kept(version, capsys):
     store(config_version=version)
     before = (RUN / "config.json").read_text()
     assert run_command("train") == 2
     assert "Upgrade sample-forge" in capsys.readouterr().err and (RUN / "config.json").read_text() == before
+
+
+def test_a_stored_doom_run_keeps_its_fading_balance_loss():
+    store(env="doom_basic", algo="APPO", balance_loss_coeff=0.3, balance_env_steps=160_000)
+    flags = load_settings({}).config.flat()
+    assert (flags["balance_information"], flags["balance_env_steps"]) == (0, 160_000)
+    flags = load_settings({"env": "doom_basic", "experiment": "new"}).config.flat()
+    assert (flags["balance_information"], flags["balance_env_steps"]) == (0.5, None)
 
 
 def test_a_warm_start_with_another_algorithm_gets_that_ones_defaults():
