@@ -115,7 +115,7 @@ def draw_curves(file_name: str, panels: Mapping[str, Mapping[str, Sequence[Point
         axes.set(title=title, xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    axes.legend(loc="lower right", ncols=math.ceil(len(curves) / 5))
     figure.supxlabel(x, size="medium")
     figure.supylabel("Mean reward in training", size="medium")
     figure.savefig(PICTURES / file_name)

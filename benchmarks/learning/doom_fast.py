@@ -38,8 +38,10 @@ LONG_SECONDS = 600
 SHARED_FRAMES = 800_000
 OURS_ALONE = (
     *("smooth_resize", "rnn_skip", "value_head_gain", "final_gamma", "balance_loss_coeff", "advantage_floor"),
+    *("balance_information", "balance_env_steps", "normalization"),
     "measurement_mlp_layers",  # the maze has no measurements
 )
+AS_THE_PEER: Flags = {"value_head_gain": 1, "final_gamma": None, "balance_loss_coeff": 0, "advantage_floor": 1e-7}
 
 
 def peers_speed() -> float:
@@ -109,7 +111,8 @@ def share_the_recipe(scratch: Path) -> None:
     flags["lr_schedule"] = "constant"  # its command line refuses linear_decay
     rows = []
     for seed, tool in itertools.product(SEEDS[:3], (SAMPLE_FACTORY, OURS)):
-        done = run(tool, flags | {"seed": seed}, scratch / f"{tool} {seed}", "sf_examples.vizdoom.train_vizdoom")
+        own = flags | {"seed": seed} | (AS_THE_PEER if tool == OURS else {})
+        done = run(tool, own, scratch / f"{tool} {seed}", "sf_examples.vizdoom.train_vizdoom")
         last = done.curve("reward/reward")[-1]
         rows.append([seed, tool, f"{done.speed():,.0f}", shown(when_reached(done, GOOD)[0]), f"{last.value:.1f}"])
     header = ["Seed", "Tool", "Frames/s", f"Seconds to a reward of {GOOD}", f"Reward at {SHARED_FRAMES:,} frames"]

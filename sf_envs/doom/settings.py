@@ -92,7 +92,15 @@ FAST = {
     "exploration_loss_coeff": 0.015,
     "balance_information": 0.3,
 }
-FAST_EXPLORATION = {"intrinsic_reward": "on", "entropy_floor": 0.7, "value_head_gain": 0.01, "advantage_floor": 0.01}
+FAST_EXPLORATION = {
+    "intrinsic_reward": "on",
+    "entropy_floor": 0.7,
+    "value_head_gain": 0.01,
+    "advantage_floor": 0.01,
+    "exploration_loss_coeff": 0.003,
+    "balance_information": 0.0,
+    "balance_env_steps": 160_000,
+}
 
 
 def fast_defaults(name: str, options: DoomOptions) -> dict[str, object]:
