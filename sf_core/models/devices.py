@@ -4,14 +4,17 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from sf_core.errors import UsageError
 from sf_core.process_state import environment_variable, shared_between_threads
 
 CPU = torch.device("cpu")
+LARGE_TEMPORARY = 500_000  # values
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -70,6 +73,22 @@ def dtype_of_products(operand: Tensor) -> torch.dtype:
     """Return the dtype of matrix products on the operand's device: autocast's if it is on, else float32."""
     kind = "cuda" if operand.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+
+
+def runs_on_cpu(x: Tensor) -> bool:
+    """Return whether operators on `x` simply run on the CPU, and are not being traced, exported or counted."""
+    return x.is_cpu and not is_in_torch_dispatch_mode() and not torch.compiler.is_compiling()
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copy `x` in another dtype, for use as a large temporary.
+
+    glibc cannot reuse the hole that an aligned block leaves for another of the same size, and PyTorch aligns every
+    block. So NumPy allocates this one, or the pieces of a batch would each leave a hole.
+    """
+    if not runs_on_cpu(x) or x.numel() < LARGE_TEMPORARY:
+        return x.to(dtype, copy=True)
+    return torch.from_numpy(np.empty(x.numel() * dtype.itemsize, np.uint8)).view(dtype).view(x.shape).copy_(x)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sf_core.models.products import conv2d, linear, runs_on_cpu
+from sf_core.models.devices import converted, runs_on_cpu
+from sf_core.models.products import conv2d, linear
 
 ACTIVATIONS = {"relu": torch.relu, "elu": functional.elu, "tanh": torch.tanh}
 IN_PLACE = {"relu": torch.relu_, "elu": functional.elu_, "tanh": torch.tanh_}
@@ -55,7 +56,7 @@ class _QuickElu(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor) -> Tensor:
         if x.dtype is torch.bfloat16:
             bits = x.as_strided((x.numel(),), (1,)).view(torch.int16)
-            torch.index_select(_elu_of_every_bfloat16(), 0, bits.view(torch.uint16).int(), out=bits)
+            torch.index_select(_elu_of_every_bfloat16(), 0, converted(bits.view(torch.uint16), torch.int32), out=bits)
         else:
             x.clamp_(min=x.clamp(max=0).mul_(1 / math.log(2)).exp2_().sub_(1))
         ctx.mark_dirty(x)

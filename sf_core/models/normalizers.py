@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sf_core.envs.observations import ObservationField
-from sf_core.models.devices import dtype_of_products
+from sf_core.models.devices import converted, dtype_of_products
 from sf_core.models.ranks import ALONE, Moments, Ranks
 
 CLIP = 5.0  # standard deviations
@@ -78,7 +78,9 @@ class Normalizer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # A GPU converts bytes as it subtracts, which is slow on a CPU.
-        centred = x - self.shift if x.is_cuda or x.dtype is torch.float32 else x.float().sub_(self.shift)
+        centred = (
+            x - self.shift if x.is_cuda or x.dtype is torch.float32 else converted(x, torch.float32).sub_(self.shift)
+        )
         return self._limited(centred.mul_(self.scale))
 
     def reset(self) -> None:
@@ -128,7 +130,7 @@ class Normalizer(nn.Module):
         total = torch.zeros_like(self.running_mean)
         squares = torch.zeros_like(self.running_mean)
         for piece in cache_sized_pieces(batch if valid is None else torch.where(valid, batch, centre)):
-            deviations = piece.to(centre.dtype, copy=True).sub_(centre)
+            deviations = converted(piece, centre.dtype).sub_(centre)
             if reach is not None:
                 deviations.masked_fill_(deviations.abs() > reach, 0.0)
             total += deviations.sum(0)

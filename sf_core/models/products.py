@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sf_core.models.devices import dtype_of_products
+from sf_core.models.devices import dtype_of_products, runs_on_cpu
 
 # Both come with PyTorch on x86. For a float32 product it calls MKL, which on AMD's CPUs has half of oneDNN's speed.
 HAS_BOTH_LIBRARIES = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
@@ -64,11 +63,6 @@ def conv2d(images: Tensor, weight: Tensor, bias: Tensor, stride: tuple[int, ...]
     reorder = torch.ops.mkldnn._reorder_convolution_weight
     packed = _packed(weight, lambda: reorder(_folded(weight, pixels), *geometry, images.shape))
     return torch.ops.mkldnn._convolution_pointwise(images, packed, bias, *geometry, *NO_ACTIVATION)
-
-
-def runs_on_cpu(x: Tensor) -> bool:
-    """Return whether operators on `x` simply run on the CPU, and are not being traced, exported or counted."""
-    return x.is_cpu and not is_in_torch_dispatch_mode() and not torch.compiler.is_compiling()
 
 
 def _may_call_onednn(x: Tensor) -> bool:
