@@ -29,6 +29,7 @@ PACKAGES = {
     BASELINES: [
         *("stable-baselines3", "sb3-contrib", "tensorboard"),
         *("vizdoom", "gymnasium[mujoco]", "ale-py", "opencv-python-headless"),
+        *("psutil", "threadpoolctl"),  # it imports our envs
     ],
     SBX: ["sbx-rl==0.28.0", "tensorboard", "gymnasium[mujoco]"],
     REJAX: ["rejax==0.1.3", "tensorboardX"],

@@ -18,6 +18,7 @@ from sf_core.envs.registry import env_factory
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import CPU, choose_precision
+from sf_core.models.products import linear
 from sf_core.processes.machine import Cpus, pin_to
 from sf_core.settings.loading import load_settings
 
@@ -71,7 +72,7 @@ def main(flags: dict) -> None:
     spec = probe_env(make_env)
     config = settings.for_env(spec).config
     square = torch.randn(1024, 1024).to(choose_precision(config.layout.precision, CPU, spec.observations.has_images))
-    rate = 2 * 1024**3 / seconds_per_call(lambda: square @ square)
+    rate = 2 * 1024**3 / seconds_per_call(lambda: linear(square, square))
     work = operations(ActorCritic(spec, config.model), spec, config.batch.recurrence, config.flat()["num_epochs"])
     simulation = simulation_seconds(make_env, spec, flags.get("num_envs_per_worker", 16))
     print(json.dumps({"simulation": simulation / spec.frameskip, "arithmetic": work / rate / spec.frameskip}))

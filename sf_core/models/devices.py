@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from sf_core.errors import UsageError
 from sf_core.process_state import environment_variable, shared_between_threads
@@ -77,7 +76,7 @@ def dtype_of_products(operand: Tensor) -> torch.dtype:
 
 def runs_on_cpu(x: Tensor) -> bool:
     """Return whether operators on `x` simply run on the CPU, and are not being traced, exported or counted."""
-    return x.is_cpu and not is_in_torch_dispatch_mode() and not torch.compiler.is_compiling()
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack()
 
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:

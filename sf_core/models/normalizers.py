@@ -19,7 +19,6 @@ USUAL_SAMPLES = 64  # The usual spread is read from about this many samples of a
 LARGEST = torch.finfo(torch.float32).max
 SMALLEST = torch.finfo(torch.float32).tiny
 FIXED_COUNT = 1e15  # No run has enough samples to move statistics with this weight.
-
 PIECE_VALUES = 1_800_000  # 7 MB as float32: within the last-level cache, yet enough to spread the cost of each call
 THREADS_PER_PIECE = 4  # More threads than this get a larger piece.
 
@@ -77,10 +76,10 @@ class Normalizer(nn.Module):
         self.register_load_state_dict_post_hook(lambda module, _: module._fold())
 
     def forward(self, x: Tensor) -> Tensor:
-        # A GPU converts bytes as it subtracts, which is slow on a CPU.
-        centred = (
-            x - self.shift if x.is_cuda or x.dtype is torch.float32 else converted(x, torch.float32).sub_(self.shift)
-        )
+        if x.is_cuda or x.dtype is torch.float32:  # A GPU converts bytes as it subtracts, which is slow on a CPU.
+            centred = x - self.shift
+        else:
+            centred = converted(x, torch.float32).sub_(self.shift)
         return self._limited(centred.mul_(self.scale))
 
     def reset(self) -> None:

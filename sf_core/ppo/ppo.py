@@ -103,9 +103,8 @@ class PPO(Algorithm):
         if exploration.intrinsic_reward == "off":
             yield Unused("intrinsic_reward_coeff", "--intrinsic_reward is off", switch="intrinsic_reward")
         if not loss.balance_loss_coeff:
-            yield Unused(
-                "balance_information balance_env_steps", "--balance_loss_coeff is 0", switch="balance_loss_coeff"
-            )
+            names = "balance_information balance_env_steps"
+            yield Unused(names, "--balance_loss_coeff is 0", switch="balance_loss_coeff")
         if loss.with_vtrace:
             yield Unused("gae_lambda recompute_values", "--with_vtrace takes its place", switch="with_vtrace")
         else:
