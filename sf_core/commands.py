@@ -18,7 +18,7 @@ from sf_core.config.commands import (
     PushConfig,
     TrustConfig,
 )
-from sf_core.config.flags import build_section, flags_of
+from sf_core.config.flags import build_section, evaluation_flags, flags_of
 from sf_core.config.sections import (
     ConsoleConfig,
     LocationConfig,
@@ -80,7 +80,8 @@ def for_playback(flags: Flags, code: Code, section: type) -> tuple[Flags, Code]:
     """Do the same for a command that uses a trained agent, and whose own flags are in `section`."""
     typed, code = with_env_names(flags, {**code, "eval_env": None})
     given = expanded(typed, section, LocationConfig, ModelConfig, WrappersConfig, *installed_options())
-    return {name: value for name, value in given.items() if name != "eval_env_kwargs" or name in typed}, code
+    of_training = evaluation_flags(*installed_options()).keys() - typed.keys()
+    return {name: value for name, value in given.items() if name not in of_training}, code
 
 
 def train_with(flags: TrainingFlags, code: Code) -> TrainResult:
@@ -208,6 +209,8 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
     if options.hf_repository and not options.push_to_hub and "experiment" not in flags:
         flags["experiment"] = flags.pop("hf_repository")  # USER/NAME, so that no run of the user's own is in the way
         pull_with(options.hf_repository, flags)
+    if str(flags.get("num_workers")) == "1":  # Commands for Sample Factory ask for this, and it is how `enjoy` plays.
+        del flags["num_workers"]
     settings = _playback_settings(flags, EnjoyConfig, options.unused_flags())
 
     from sf_core.playback.enjoy import run_playback

@@ -1,6 +1,8 @@
 """Using files safely: atomic writes, locks, and limits on what is read from an untrusted source."""
 
 import contextlib
+import io
+import json
 import os
 import secrets
 import threading
@@ -127,6 +129,12 @@ def check_size(what: str, size: int, most: int) -> None:
     """Raise LimitExceeded if `size` exceeds `most`, both in bytes. `what` begins the message."""
     if size > most:
         raise LimitExceeded(f"{what} {size / 2**20:,.1f} MiB, and the limit is {most >> 20:,} MiB")
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
+    """Read a file of settings. A byte-order mark and UTF-16 are accepted, because editors on Windows write them."""
+    data = path.read_bytes()
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
 
 
 def leaves_of(tree: object) -> Iterator[object]:

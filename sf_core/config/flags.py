@@ -33,6 +33,7 @@ class Inherit(enum.Enum):
     """Whether a saved run's value applies when the flag is not typed again."""
 
     ALWAYS = enum.auto()
+    SAME_ENV = enum.auto()  # As ALWAYS, but a warm start in another env leaves it behind.
     IF_TYPED = enum.auto()  # Otherwise the value was sized for the machine that ran it, and is sized afresh.
     NEVER = enum.auto()  # A run folder may come from a stranger.
     FIXED = enum.auto()  # The value always applies and cannot change, because the saved weights depend on it.
@@ -52,11 +53,13 @@ class Flag:
     above: float | None
     at_most: float | None
     short: str | None
+    shared: bool  # A family's flag may say that its text is never private, and so may be published.
+    replaces: str  # In evaluation during training, a family's flag may stand in for the one of this name.
 
     @property
     def is_inherited(self) -> bool:
         """Whether it describes the experiment, wherever that is run."""
-        return self.inherit in (Inherit.ALWAYS, Inherit.FIXED)
+        return self.inherit in (Inherit.ALWAYS, Inherit.SAME_ENV, Inherit.FIXED)
 
     def parse(self, value: object) -> Any:
         """Convert text from a command line, or a value from JSON or Python, and check it."""
@@ -91,10 +94,13 @@ def flag(
     above: float | None = None,
     at_most: float | None = None,
     short: str | None = None,
+    shared: bool = False,
+    replaces: str = "",
 ) -> Any:
     """Declare a field of a frozen dataclass as a flag of the same name."""
     limits = {"at_least": at_least, "above": above, "at_most": at_most}
     metadata = {"help": help, "inherit": inherit, "before": before, "short": short, **limits}
+    metadata |= {"shared": shared, "replaces": replaces}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -109,6 +115,11 @@ def _declared_in(section: type) -> list[Flag]:
     return [
         Flag(field.name, hints[field.name], field.default, **field.metadata) for field in dataclasses.fields(section)
     ]
+
+
+def evaluation_flags(*sections: type) -> dict[str, str]:
+    """Map each flag that applies only to evaluation during training to the flag that it replaces there."""
+    return {name: each.replaces for name, each in flags_of(*sections).items() if each.replaces}
 
 
 def build_section(section: type[Section], values: Mapping[str, object]) -> Section:

@@ -66,6 +66,7 @@ _NOT_PASSED_ON = """experiment train_dir restart_behavior device serial_mode def
     max_num_frames max_num_episodes push_to_hub hf_repository policy_index eval_deterministic train_script enjoy_script
     sample_env_episodes csv_folder_name num_bots timelimit res_w res_h wide_aspect_ratio record_to
     with_wandb wandb_user wandb_group wandb_tags wandb_dir"""
+FLAG_NAMES = (*DEFAULTS, *NO_EFFECT, *_NOT_PASSED_ON.split())
 
 
 def expand_prefix(prefix: str) -> str:
@@ -73,7 +74,7 @@ def expand_prefix(prefix: str) -> str:
 
     Only its fixed list is searched, so a flag that we add later cannot make a prefix ambiguous.
     """
-    matches = [name for name in (*DEFAULTS, *NO_EFFECT, *_NOT_PASSED_ON.split()) if name.startswith(prefix)]
+    matches = [name for name in FLAG_NAMES if name.startswith(prefix)]
     return matches[0] if len(matches) == 1 else prefix
 
 

@@ -57,7 +57,7 @@ class LocationConfig:
 class RunConfig:
     """Run"""
 
-    env: str = flag("", "One of our env names, a Gymnasium id, module:Id, or module:function.")
+    env: str = flag("", "One of our env names, a Gymnasium id, module:Id, module:function, or a Doom .cfg file.")
     preset: str = flag(
         "",
         "Other defaults: basic for less work per step, sample_factory for that tool's own, fast for Doom and Atari.",
@@ -79,7 +79,9 @@ class RunConfig:
         "", "A Minari data set, by its folder or id, that a new replay buffer begins with.", inherit=NEVER
     )
     next_stage: bool = flag(
-        False, "Resume although the env's code now makes it with other arguments or wrappers.", inherit=NEVER
+        False,
+        "Resume although the env's files have changed, or its code gives it other arguments or wrappers.",
+        inherit=NEVER,
     )
 
     def period(self, chosen: int | None, longest: int) -> int:

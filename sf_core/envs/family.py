@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sf_core.config import sample_factory
@@ -16,6 +17,10 @@ BASIC_PRESET = "basic"
 @dataclass(frozen=True)
 class NoOptions:
     """Envs without flags"""
+
+
+def _file_alone(path: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes()}
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,15 @@ class EnvFamily:
     # By name: values, or a function of (name, options) that gives them. Each overrides `defaults`, except
     # "sample_factory", which every family has, and which starts from Sample Factory's defaults instead.
     presets: Mapping[str, Values | Callable[[str, Any], Values]] = field(default_factory=dict)
-    # By an env's name: values that override `defaults` for that env, unless one of `presets` is chosen.
+    # By an env's name, or by `suffix`: values that override `defaults` there, unless one of `presets` is chosen.
     env_defaults: Mapping[str, Values] = field(default_factory=dict)
+    # A name with this ending, such as ".cfg", is the path of a file that describes one of the family's envs.
+    suffix: str = ""
+    # Given such a path, it returns the contents of that file and of those that it needs, by name. A run keeps them.
+    files: Callable[[Path], Mapping[str, bytes]] = _file_alone
+
+    def is_file(self, name: str) -> bool:
+        return bool(self.suffix) and name.lower().endswith(self.suffix)
 
     @property
     def preset_names(self) -> list[str]:
@@ -49,7 +61,8 @@ class EnvFamily:
             raise UsageError(f"This env's family has no --preset={preset}. It has: {', '.join(self.preset_names)}.")
         is_theirs = preset == sample_factory.PRESET
         base = sample_factory.DEFAULTS if is_theirs else self.defaults
-        overrides = self.presets.get(preset, {} if is_theirs else self.env_defaults.get(name, {}))
+        of_the_env = self.env_defaults.get(self.suffix if self.is_file(name) else name, {})
+        overrides = self.presets.get(preset, {} if is_theirs else of_the_env)
         return {**base, **(overrides(name, options) if callable(overrides) else overrides)}
 
 
@@ -63,6 +76,7 @@ class EnvContext:
     seed: int = 0  # Its first reset is given this seed.
     training: bool = False  # It is false in the start-up check, evaluation and playback.
     device: str = "cpu"  # An env that lives on a GPU should use this one, such as "cuda:1".
+    probing: bool = False  # It is true in the start-up check, which plays at random.
 
 
 _current = ContextVar("env_context", default=EnvContext())  # noqa: B039

@@ -47,7 +47,7 @@ class VectorOptions:
 
 
 class Pool(VectorEnv):
-    """An EnvPool pool as a Gymnasium vector env. It is seeded when it is built, not by `reset`."""
+    """An EnvPool pool as a Gymnasium vector env. A pool is seeded when it is built, so another seed builds another."""
 
     def __init__(self, env_id: str, options: VectorOptions, arguments: dict[str, Any]) -> None:
         require_extra("envpool", "envpool", "--envpool")
@@ -60,23 +60,25 @@ class Pool(VectorEnv):
             has_option = hasattr(envpool.make_spec(env_id).config, "post_constraint")
             arguments = {"post_constraint": True} | arguments if has_option else arguments
         self.num_envs = options.env_agents or DEFAULT_SIZE
-        self._pool = envpool.make_gymnasium(
+        self._make = functools.partial(
+            envpool.make_gymnasium,
             env_id,
             num_envs=self.num_envs,
             num_threads=options.envpool_num_threads
             or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0),
             thread_affinity_offset=options.envpool_thread_affinity_offset,
-            seed=env_context().seed % (2**31 - self.num_envs),  # Its envs use consecutive seeds from this one.
             **arguments,
         )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's own bounds, which users cannot change
-            self.single_observation_space = self._pool.observation_space
-            self.single_action_space = self._pool.action_space
+        self._unused_seed: int | None = None
+        self._build(env_context().seed)
         lacks_contacts = bool(observes_contacts and not arguments.get("post_constraint"))
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, UNLIKE_SINGLE: lacks_contacts}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed not in (None, self._unused_seed):
+            self._pool.close()
+            self._build(seed)
+        self._unused_seed = None
         observation, info = self._pool.reset()
         self._lives = info.get("lives")
         return observation, {}
@@ -91,6 +93,14 @@ class Pool(VectorEnv):
         if hasattr(self, "_pool"):  # Gymnasium 1.1 closes even an env whose constructor raised
             self._pool.close()
 
+    def _build(self, seed: Any) -> None:
+        self._pool = self._make(seed=seed % (2**31 - self.num_envs))  # Its envs use consecutive seeds from this one.
+        self._unused_seed = seed
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's own bounds, which users cannot change
+            self.single_observation_space = self._pool.observation_space
+            self.single_action_space = self._pool.action_space
+
 
 @dataclass(frozen=True)
 class GymnasiumOptions(VectorOptions):
@@ -98,7 +108,9 @@ class GymnasiumOptions(VectorOptions):
 
     env_kwargs: Keywords | None = flag(None, "Arguments of the env's constructor: NAME=VALUE ..., or JSON.")
     eval_env_kwargs: Keywords | None = flag(
-        None, "The same for evaluation during training. Default: --env_kwargs, unless --eval_env is given."
+        None,
+        "The same for evaluation during training. Default: --env_kwargs, unless --eval_env is given.",
+        replaces="env_kwargs",
     )
 
 

@@ -48,7 +48,8 @@ def probe_env(
     With `counts_copies`, it also finds out whether a second env can exist beside the first.
     """
     keys = ObservationKeys.of(model)
-    with building(EnvContext(device=device)):
+    context = EnvContext(device=device, probing=True)
+    with building(context):
         env = make_env()
     if isinstance(env, type):
         raise UsageError(f"The env's factory returned the class {env.__name__}, not an env. Call it: {env.__name__}().")
@@ -58,11 +59,12 @@ def probe_env(
         while type(bare) in ADDED_BY_MAKE:
             bare = bare.env
         _require_methods(bare)
-        with building(EnvContext(device=device)):  # Some envs start their simulator only at the first reset.
+        with building(context):  # Some envs start their simulator only at the first reset.
             spec = _try_a_turn(as_game(bare), keys) if is_game(bare) else _try_a_step(bare, _read_spaces(bare, keys))
             spec = dataclasses.replace(
                 _with_mask(spec, spec.mask_in_info or _gives_a_mask_later(env, spec)),
                 reward_shaping=_default_shaping(env),
+                action_names=_action_names(env, spec),
                 signature=signature,
                 uses_mujoco=_uses_mujoco(env),
                 code_hash=hash_of_code(*map(type, layers_of(env))),
@@ -84,7 +86,7 @@ def _gives_a_mask_later(env: Any, spec: EnvSpec) -> bool:
     random = np.random.default_rng(0)
     deadline = time.monotonic() + MASK_SEARCH_SECONDS
     try:
-        batch.add(lambda: env, EnvContext(device=env_context().device))
+        batch.add(lambda: env, env_context())
         for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, range(MASK_SEARCH_STEPS)):
             batch.step(spec.random_actions(random, batch.first.obs), batch.first)
     except (Exception, SystemExit) as error:  # Training recovers from any other fault, or reports it.
@@ -139,7 +141,7 @@ def _with_second_copy_tried(make_env: EnvFactory, spec: EnvSpec, device: str) ->
 
     with contextlib.closing(EnvBatch(spec, 1)) as batch:
         try:
-            batch.add(make_second, EnvContext(slot_index=1, env_index=1, device=device))
+            batch.add(make_second, EnvContext(slot_index=1, env_index=1, device=device, probing=True))
         except UsageError:
             raise
         except Exception as error:
@@ -198,6 +200,13 @@ def _default_shaping(env: Any) -> Any:
     # The env may have none, or none that JSON holds.
     with contextlib.suppress(AttributeError, NotImplementedError, TypeError):
         return json.loads(json.dumps(env.get_default_reward_shaping()))
+
+
+def _action_names(env: Any, spec: EnvSpec) -> tuple[str, ...]:
+    """Return what `get_action_meanings`, the convention of ALE, says of each option, unless it does not fit them."""
+    names: Any = getattr(holder_of("get_action_meanings", env), "get_action_meanings", tuple)()
+    fits = isinstance(names, list | tuple) and len(names) == sum(spec.actions.choices)
+    return tuple(map(str, names)) if fits else ()
 
 
 def _try_a_turn(game: Game, keys: ObservationKeys) -> EnvSpec:

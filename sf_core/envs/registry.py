@@ -57,7 +57,8 @@ def installed_options() -> list[type]:
 
 def family_of(name: str) -> EnvFamily:
     """Return the family that makes `name`, without importing any module that the name mentions."""
-    return next((family for family in (*_temporary_families, *installed_families()) if name in family.names), GYMNASIUM)
+    families = (*_temporary_families, *installed_families())
+    return next((family for family in families if name in family.names or family.is_file(name)), GYMNASIUM)
 
 
 def name_of(env: Any) -> str:

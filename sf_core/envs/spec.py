@@ -58,6 +58,7 @@ class EnvSpec:
     has_one_copy: bool = False  # It is true if a second env cannot be built beside the first.
     reads_last_action: bool = False
     reads_last_reward: bool = False
+    action_names: tuple[str, ...] = ()  # The env may name each option of each choice.
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # This refuses an unsupported space at once.
@@ -166,12 +167,16 @@ class EnvSpec:
         observation = from_plain(plain["observation"])
         action = from_plain(plain["action"])
         grid_keys = tuple(plain.get("grid_keys", ()))
-        return cls(observation, action, plain["frameskip"], plain["mask_in_info"], grid_keys=grid_keys)
+        names = tuple(map(str, plain.get("action_names", ())))
+        return cls(
+            observation, action, plain["frameskip"], plain["mask_in_info"], grid_keys=grid_keys, action_names=names
+        )
 
     def to_plain(self) -> dict[str, Any]:
         """Describe the spaces and frameskip as plain values, for a checkpoint."""
         both = {"observation": to_plain(self.observation_space), "action": to_plain(self.action_space)}
-        return both | {"frameskip": self.frameskip, "mask_in_info": self.mask_in_info, "grid_keys": self.grid_keys}
+        plain = both | {"frameskip": self.frameskip, "mask_in_info": self.mask_in_info, "grid_keys": self.grid_keys}
+        return plain | ({"action_names": self.action_names} if self.action_names else {})
 
     def with_grids(self, keys: tuple[str, ...]) -> "EnvSpec":
         """Return the spec with these fields read as codes, by every kind of agent."""
@@ -207,6 +212,10 @@ class EnvSpec:
         mine, theirs = ([(field.key, field.shape) for field in spec.observations.fields] for spec in (self, other))
         return mine == theirs and self.actions.parts == other.actions.parts
 
+    def names_actions_alike(self, other: "EnvSpec") -> bool:
+        """Return whether two envs give their actions the same names, as far as both name them."""
+        return not (self.action_names and other.action_names) or self.action_names == other.action_names
+
     def __str__(self) -> str:
         return " ".join(f"observations {self.observation_space}, actions {self.action_space}".split())
 
@@ -225,7 +234,7 @@ def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
                 f"The agent learned a Dict's keys in the order {', '.join(before)}, and this env has "
                 f"{', '.join(after)}. Give gymnasium.spaces.Dict a list of (key, space) pairs in the agent's order."
             )
-    for role in ("observation_space", "action_space"):
+    for role in ("observation_space", "action_space", *([] if trained.names_actions_alike(now) else ["action_names"])):
         if not _mean_the_same(then := getattr(trained, role), here := getattr(now, role)):
             log.warning(
                 "The agent was trained with the %s %s, and this env has %s, so the same numbers may mean other things.",

@@ -193,7 +193,7 @@ def _open(name: str, settings: Settings) -> tuple[Checkpoint, RunFolder | None]:
     else:
         raise UsageError(f"--players has {name!r}. Give a policy's index, a checkpoint, a run folder or {RANDOM}.")
     checkpoint = open_checkpoint(path)
-    log.info(f"Playing {path} ({checkpoint['env_steps']:,} frames of training) on {settings.config.run.env}")
+    log.info(f"Playing {path} ({checkpoint['env_steps']:,} frames of training) on {settings.env_title}")
     return checkpoint, run
 
 

@@ -224,7 +224,7 @@ def run_cloning(settings: Settings, options: CloneConfig, code: UserCode) -> Clo
             for line in describe_model(model, spec, config.model):
                 log.info(line)
             log.info(compilation)
-            folder.write_config(settings.to_save())
+            settings.save()
             cloning = make_cloning(compiler=compilation.compiler_for(LEARNING, threads))
             cloning.prepare(data[0])
             checkpoint, loss, held_out_loss = _train(cloning, settings, options, data, signals)
@@ -242,7 +242,7 @@ def probed(settings: Settings, code: UserCode) -> tuple[Settings, EnvSpec]:
     if spec.agents:
         raise UsageError("clone learns from an env with one agent, and this has several. Wrap it as such an env.")
     check_text_is_constant(spec)
-    identity = identity_of(settings.config.run.env, code.env, spec, code.model_parts)
+    identity = identity_of(settings, code.env, spec, code.model_parts)
     return dataclasses.replace(settings, identity=identity), spec
 
 

@@ -26,6 +26,7 @@ from sf_core.errors import UsageError, describe_os_error, require_extra
 from sf_core.files import check_size, writing_errors
 from sf_core.models.custom import CustomParts
 from sf_core.playback.collection import Transitions, open_collection
+from sf_core.settings.env_files import public_name
 from sf_core.settings.loading import Settings
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,9 @@ def record_data_set(settings: Settings, options: CollectConfig, env: Env, custom
     check_spaces(spec.observation_space, spec.action_space)
     batches = list(playing)
     episodes = list(recording_of_batches(batches).episodes)
-    write_minari(path, Recording(episodes, (spec.observation_space, spec.action_space)), settings.config.run.env)
+    write_minari(
+        path, Recording(episodes, (spec.observation_space, spec.action_space)), public_name(settings.config.run.env)
+    )
     log.info(f"Saved {sum(len(each.rewards) for each in episodes):,} steps in {len(episodes):,} episodes as {path}")
     return batches
 

@@ -197,7 +197,7 @@ def probe_identity(settings: Settings, code: UserCode, signals: StopSignals) -> 
     with restoring_torch_generator(), limited_to(1):
         gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
         spec = _env_probe(config, gpus, signals).spec_of(CloudpickledEnvFactory(settings.env_factory(code.env)))
-    return identity_of(config.run.env, code.env, spec, code.model_parts)
+    return identity_of(settings, code.env, spec, code.model_parts)
 
 
 def _env_probe(config: Config, gpus: list[torch.device], signals: StopSignals) -> EnvProbe:
@@ -239,7 +239,7 @@ def _load_demonstrations(code: UserCode, config: Config, spec: EnvSpec) -> Seque
 def _with_identity(
     settings: Settings, code: UserCode, spec: EnvSpec, demonstrations: Sequence[Demonstration]
 ) -> Settings:
-    identity = identity_of(settings.config.run.env, code.env, spec, code.model_parts)
+    identity = identity_of(settings, code.env, spec, code.model_parts)
     if demonstrations:
         steps = b"".join(each.actions.tobytes() + each.rewards.tobytes() for each in demonstrations)
         identity["demonstrations"] = hashlib.sha256(steps).hexdigest()[:12]

@@ -83,7 +83,7 @@ class ConfigKeeper(RunnerListener):
             return
         with contextlib.suppress(FolderInUse):  # This run still holds the lock if the config alone was deleted.
             self._locks.enter_context(locked(self._folder.lock, "trainer"))
-        self._folder.write_config(dataclasses.replace(settings, folder=self._folder).to_save())
+        dataclasses.replace(settings, folder=self._folder).save()
         log.warning(
             "%s was deleted or moved during the run. Its config.json and checkpoints are now written to %s, but the "
             "log and the curves are not.",
@@ -308,7 +308,7 @@ def _rewind(job: Job, progress: list[Progress], summaries: list[Summaries]) -> t
 
 def _open_run_folder(job: Job, settings: Settings, progress: list[Progress], stack: ExitStack) -> list[Summaries]:
     """Bring the run folder to where training starts from, and open each policy's summaries."""
-    settings.folder.write_config(settings.to_save())
+    settings.save()
     for policy, of_policy in zip(job.policies, progress, strict=True):
         if not of_policy.recent_episodes:
             policy.folder.episodes.unlink(missing_ok=True)

@@ -25,7 +25,7 @@ from sf_core.config.commands import PushConfig
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import Config, WrappersConfig
 from sf_core.envs.infos import Episode
-from sf_core.envs.registry import is_label
+from sf_core.envs.registry import family_of, is_label
 from sf_core.envs.spaces import leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
@@ -37,6 +37,7 @@ from sf_core.playback.hub import plain_name
 from sf_core.playback.video import label_of_agent
 from sf_core.results import score_text
 from sf_core.settings.algorithms import DEFAULT_ALGORITHM, AlgorithmConfig
+from sf_core.settings.env_files import public_name
 from sf_core.settings.identity import is_made_as_saved, kind_of_env, saved_identity
 from sf_core.settings.loading import Settings
 from sf_core.settings.sharing import shared_settings
@@ -54,8 +55,9 @@ OWN_CODE = """
 The env or the model is its author's own code, which is not stored here. In place of `sample-forge`, run a script that
 passes that code to `sf_core.main`.
 """
-
-
+OWN_FILES = """
+The env is described by its author's own files, which are not stored here. Give their path as `--env`.
+"""
 NOT_IN_SAMPLE_FACTORY = """
 Sample Factory cannot play this agent, whatever the Hub's own snippet says.
 """
@@ -82,6 +84,7 @@ class CardFacts:
     env_steps: int = 0
     deterministic: bool = False
     needs_code: bool = False
+    needs_files: bool = False
     env_settings: Mapping[str, Any] = field(default_factory=dict)  # These are as they are published.
     withheld: Sequence[str] = ()
     plays_in_sample_factory: bool = True
@@ -100,6 +103,8 @@ def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
         model.is_relative and any(map(_needs_no_epsilon, checkpoint["model"].items())),
         model.obs_keys or model.critic_obs_keys or model.grid_keys,
         config.wrappers.env_wrappers or config.flat().get("env_kwargs"),
+        family_of(config.run.env).is_file(config.run.env),
+        set(_flags_of_the_task(config)).difference(sample_factory.FLAG_NAMES),
     ]
     if spec is not None:
         boxes = (leaf for _, leaf in leaves(spec.action_space) if isinstance(leaf, spaces.Box))
@@ -109,6 +114,13 @@ def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
             spec.masks or not all(isinstance(field.space, spaces.Box) for field in spec.observations.fields),
         ]
     return not any(ours_alone)
+
+
+def _flags_of_the_task(config: Config) -> list[str]:
+    """List the changed flags of the env that a reader of the score should know of, such as an easier level."""
+    flags = flags_of(type(config.env_options))
+    values = config.flat()
+    return [name for name, each in flags.items() if each.shared and not each.replaces and values[name] != each.default]
 
 
 def _needs_no_epsilon(weight: tuple[str, Any]) -> bool:
@@ -143,10 +155,12 @@ def model_card(
     curve = f"![Mean episode reward against frames]({CURVE_NAME})\n\n" if CURVE_NAME in files else ""
     title = _inline(env)
     caveat = OWN_CODE if facts.needs_code and not options.enjoy_script else ""
+    caveat += OWN_FILES if facts.needs_files else ""
     caveat += "" if facts.plays_in_sample_factory else NOT_IN_SAMPLE_FACTORY
     acting = "takes the most likely action" if facts.deterministic else "samples its actions"
     arguments = "".join(
-        f" Its {name} are `{_inline(json.dumps(value))}`." for name, value in facts.env_settings.items()
+        f" Its {name} {'are' if name.endswith('s') else 'is'} `{_inline(json.dumps(value))}`."
+        for name, value in facts.env_settings.items()
     )
     withheld = " Give your own values for those that are withheld." if facts.withheld else ""
     trained = (
@@ -259,7 +273,7 @@ class Publication:
         self._config = self._shared.values | _what_tells_the_env(settings)
         self._config |= {} if is_team else {"num_policies": 1, "with_pbt": False}
         self._config |= {"recurrence": settings.saved["recurrence"]} if "recurrence" in settings.saved else {}
-        env = _env_of(self._config) if is_label(config.run.env) else config.run.env
+        env = _env_of(self._config) if is_label(config.run.env) else self._config["env"]
         self._to = hub.check_destination(options.hf_repository, env, options.hf_private)
         self._check_replaces_no_other_agent()
         log.info(
@@ -268,7 +282,7 @@ class Publication:
 
     def check_env(self, probe: Callable[[], EnvSpec]) -> None:
         """Refuse to score the agent in an env that the user's code now makes differently. `probe` builds training's."""
-        if not is_made_as_saved(self._settings.saved, probe):
+        if not is_made_as_saved(self._settings, probe):
             raise UsageError(
                 "A card's score must be earned in the env of training, and this one differs. Pass that env."
             )
@@ -286,16 +300,16 @@ class Publication:
         if video:
             files[VIDEO_NAME] = video.read_bytes()
         files |= self._curves()
+        told = ("env_kwargs", "env_wrappers", *_flags_of_the_task(config))
         facts = CardFacts(
-            env=config.run.env,
+            env=self._config["env"],
             algorithm=self._settings.resolved.algorithm,
             env_steps=checkpoint["env_steps"],
             deterministic=config.evaluation.eval_deterministic,
             needs_code=is_label(config.run.env)
             or any(part != "extra_head" for part in checkpoint.get("custom_parts", ())),
-            env_settings={
-                name: self._config[name] for name in ("env_kwargs", "env_wrappers") if self._config.get(name)
-            },
+            needs_files=self._settings.family.is_file(config.run.env),
+            env_settings={name: self._config[name] for name in told if self._config.get(name)},
             withheld=self._shared.withheld,
             plays_in_sample_factory=sample_factory_can_play(config, checkpoint),
         )
@@ -348,7 +362,8 @@ def _check_flags_are_the_runs(settings: Settings) -> None:
     """Refuse a typed flag that would score the agent in another env than that of its training."""
     of_the_env = {"env", *flags_of(WrappersConfig, settings.family.options)}
     for name, (_, old, new) in settings.resolved.changes().items():
-        is_only_named = name == "env" and (is_label(old) or is_label(new))  # `check_env` compares those
+        # `check_env` compares code and files.
+        is_only_named = name == "env" and (is_label(old) or is_label(new) or public_name(old) == public_name(new))
         if name in of_the_env and not is_only_named and WITHHELD not in str(old):
             raise UsageError(
                 f"A card's score must be earned in the env of training. Leave out --{name}, or --push_to_hub."

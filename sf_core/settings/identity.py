@@ -6,11 +6,12 @@ An experiment is its defining flags, and its *identity*: hashes of the user's en
 import itertools
 import logging
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sf_core.config.flags import Flag, Inherit, build_section, flags_of
+from sf_core.config.flags import Flag, Inherit, build_section, evaluation_flags, flags_of
 from sf_core.config.sections import (
     DEFAULT_EXPERIMENT,
     NO_BUDGET,
@@ -23,7 +24,7 @@ from sf_core.config.sections import (
 )
 from sf_core.envs.gymnasium_envs import VectorOptions
 from sf_core.envs.registry import GYMNASIUM, Env, family_of, is_label, source_of
-from sf_core.envs.signature import hash_of_code
+from sf_core.envs.signature import hash_of_code, short_hash
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.settings.algorithms import DEFAULT_ALGORITHM, algorithm_in, training_flags
@@ -40,22 +41,25 @@ VARIES = "varies"  # This stands for the hash of an env's arguments, if two copi
 
 # These say how long and where an experiment runs, and what is recorded of it.
 _OF_THE_RUNNING = flags_of(RecoveryConfig, LayoutConfig, SavingConfig, PeriodicEvaluationConfig)
-NOT_DEFINING = {*_OF_THE_RUNNING, "train_for_env_steps", "eval_env_kwargs"} - {"async_rl"}
+NOT_DEFINING = {*_OF_THE_RUNNING, "train_for_env_steps"} - {"async_rl"}
 
 # These stand among the names of the flags that a resume changes.
 ENV_CODE = "the env's code"
 MODEL_CODE = "the model's code"
-OF_THE_BEST = {"save_best_metric", "eval_env", "eval_env_kwargs"}
 
 
 def defining_flags(options: type) -> dict[str, Flag]:
     """Return the flags that make a run the experiment that it is. `options` is the section of its env's family."""
     flags = training_flags(options)
-    return {name: flag for name, flag in flags.items() if flag.is_inherited and name not in NOT_DEFINING}
+    left_out = {*NOT_DEFINING, *evaluation_flags(options)}
+    return {name: flag for name, flag in flags.items() if flag.is_inherited and name not in left_out}
 
 
-def identity_of(name: str, env: Env | None, spec: EnvSpec, model_parts: tuple[Any, ...]) -> dict[str, str]:
-    """Describe the env `name`, which is made by `env` if it is code, and the custom parts of the model."""
+def identity_of(settings: Settings, env: Env | None, spec: EnvSpec, model_parts: tuple[Any, ...]) -> dict[str, str]:
+    """Describe the run's env, which is made by `env` if it is code, and the custom parts of the model."""
+    if files := settings.env_files.get("env"):
+        return {"env": files.signature, "env_code": short_hash(files.digest), "model": hash_of_code(*model_parts)}
+    name = settings.config.run.env
     code = hash_of_code(source_of(env or name)) + spec.code_hash
     is_code = is_label(name) or (code and family_of(name) is GYMNASIUM)
     signature = f"{spec.signature.rpartition(' ')[0]} {VARIES}" if spec.copies_differ else spec.signature
@@ -89,15 +93,17 @@ def kind_of_saved_env(saved: Mapping[str, Any]) -> str:
     return kind_of_env(str(saved.get("env")), saved_identity(saved))
 
 
-def is_made_as_saved(saved: Mapping[str, Any], probe: Callable[[], EnvSpec]) -> bool:
-    """Return whether the env has the arguments and wrappers of a run's env. `probe` is called if it saved them."""
-    signature = saved_identity(saved).get("env", "")
-    return not re.search(r" [0-9a-f]{6}$", signature) or signature == probe().signature
+def is_made_as_saved(settings: Settings, probe: Callable[[], EnvSpec]) -> bool:
+    """Return whether the env has the files, or the arguments and wrappers, that the run saved. It may call `probe`."""
+    signature = saved_identity(settings.saved).get("env", "")
+    if not re.search(r" [0-9a-f]{6}$", signature):
+        return True
+    return signature == (settings.env_files.get("env") or probe()).signature
 
 
 def flags_of_the_env(options: type) -> set[str]:
     """Return the flags that say how the env of training is made, but for its name."""
-    return {"env_wrappers", *flags_of(options)} - {"eval_env_kwargs"}
+    return {"env_wrappers", *flags_of(options)} - evaluation_flags(options).keys()
 
 
 def choose_experiment(typed: Mapping[str, Any], has_code: bool, identify: Callable[[str], Identity]) -> str:
@@ -241,8 +247,9 @@ def check_code(settings: Settings, changed: Collection[str]) -> set[str]:
     is_comparable = earlier.get("env") and settings.identity["env"]
     is_asked_for = run.next_stage or not flags_of_the_env(settings.family.options).isdisjoint(changed)
     if "env" in parts and is_comparable and not is_asked_for:
+        difference = "other contents" if "env" in settings.env_files else "other arguments or wrappers"
         raise UsageError(
-            f"{place} holds an agent for {then} with other arguments or wrappers. {START_AFRESH} "
+            f"{place} holds an agent for {then} with {difference}. {START_AFRESH} "
             "To train this one on in the changed env, add --next_stage."
         )
     given = run.demonstrations
@@ -278,7 +285,8 @@ def close_stage(settings: Settings, changed: Collection[str], policies: int) -> 
         return
     has_other_env = changes_the_env(settings, changed)
     evaluates = settings.config.evaluation.eval_every_env_steps > 0
-    of_the_best = OF_THE_BEST | ({"eval_deterministic"} if evaluates else set())
+    of_the_best = {"save_best_metric", "eval_env", *evaluation_flags(settings.family.options)}
+    of_the_best |= {"eval_deterministic"} if evaluates else set()
     has_other_score = bool(saved.get("eval_every_env_steps")) != evaluates or not of_the_best.isdisjoint(changed)
     if not (has_other_env or (has_other_score and any(folder.path.glob("checkpoint_p*/best*.pth")))):
         return
@@ -289,6 +297,9 @@ def close_stage(settings: Settings, changed: Collection[str], policies: int) -> 
     stage.path.mkdir(parents=True)
     config = {name: value for name, value in saved.items() if name != TRUSTED_KEY}
     stage.write_config(config | {SIGNATURES_KEY: signatures_of(config, saved[TRUSTED_KEY], stage)})
+    for flag, copies in folder.env_files.items():
+        if copies.is_dir():
+            shutil.copytree(copies, stage.env_files[flag], symlinks=True)
     for policy in range(policies):
         store = CheckpointStore(folder.of_policy(policy).checkpoints)
         store.keep_stage(stage.of_policy(policy).checkpoints, has_other_env)

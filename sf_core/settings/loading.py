@@ -1,6 +1,6 @@
 """Gathering the layers of a run's settings from its flags and its folder, and what the run stores of the result.
 
-Nothing is written here.
+Nothing is written until `Settings.save` is called.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from sf_core.config import sample_factory
 from sf_core.config.commands import PLAYBACK_SECTIONS
-from sf_core.config.flags import Flag, Inherit, build_section, flags_of, without_unused
+from sf_core.config.flags import Flag, Inherit, build_section, evaluation_flags, flags_of, without_unused
 from sf_core.config.sections import (
     BatchConfig,
     Config,
@@ -33,11 +33,12 @@ from sf_core.config.sections import (
 )
 from sf_core.envs.family import EnvFamily
 from sf_core.envs.gymnasium_envs import for_one_env
-from sf_core.envs.registry import Env, env_factory, family_of, installed_families, is_label
+from sf_core.envs.registry import Env, env_factory, family_of, installed_families, installed_options, is_label
 from sf_core.envs.spec import EnvSpec
 from sf_core.envs.wrappers import NORMALIZERS
 from sf_core.errors import UsageError
 from sf_core.settings.algorithms import ALGORITHM_SECTIONS, algorithm_in, training_flags
+from sf_core.settings.env_files import EnvFiles, public_name
 from sf_core.settings.resolve import ProbedEnv, Resolved, Sources, resolve
 from sf_core.settings.trust import (
     SIGNATURES_KEY,
@@ -72,6 +73,7 @@ class Earlier(NamedTuple):
     saved: dict[str, Any]  # This is its config.json, or empty.
     env: str  # The env stays even where the other settings are set aside.
     bare_weights: dict[str, Any] | None  # These are the flags in a checkpoint that has no config.
+    path: str  # This is that run's folder.
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Settings:
         results: What the run has made of the flags that leave a choice to it, such as the seed and the layout.
         code_signatures: What tells the user's env and model from others in a report.
         identity: What tells them from others in a resume. See `identity.py`.
+        env_files: The files of the env and of the evaluation env, by their flags, if files describe them.
         is_own: Whether this user has made every checkpoint that the run may resume from.
     """
 
@@ -93,6 +96,7 @@ class Settings:
     results: Mapping[str, Any] = field(default_factory=dict)
     code_signatures: Mapping[str, str] = field(default_factory=dict)
     identity: Mapping[str, str] = field(default_factory=dict)
+    env_files: Mapping[str, EnvFiles] = field(default_factory=dict)
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))
     is_own: bool = True
 
@@ -103,6 +107,11 @@ class Settings:
     @property
     def family(self) -> EnvFamily:
         return self.sources.family
+
+    @property
+    def env_title(self) -> str:
+        """The env's name, or the path from which its file is read."""
+        return str(self.env_files["env"].path) if "env" in self.env_files else self.config.run.env
 
     @property
     def is_resume(self) -> bool:
@@ -137,8 +146,10 @@ class Settings:
         """Return a callable that makes `env` inside the run's wrappers. The env and options default to the run's."""
         config = self.config
         normalizers = [name for name in NORMALIZERS if getattr(config.model, name)]
+        env = env or config.run.env
+        paths = {config.flat()[flag]: str(files.path) for flag, files in self.env_files.items()}
         return env_factory(
-            env or config.run.env,
+            paths.get(env, env) if isinstance(env, str) else env,
             options or config.env_options,
             render_mode,
             config.wrappers.env_wrappers,
@@ -149,16 +160,20 @@ class Settings:
         """Build the options of the env that is used for evaluation during training."""
         values = self.config.flat()
         other = self.config.evaluation.eval_env
-        arguments = values.get("eval_env_kwargs") or (None if other else values.get("env_kwargs"))
         family = family_of(other) if other else self.family
-        options: Any = build_section(family.options, values | {"env_kwargs": arguments})
+        for name, replaced in evaluation_flags(family.options).items():
+            if values.get(name):
+                values[replaced] = values[name]
+            elif other:
+                values.pop(replaced, None)
+        options: Any = build_section(family.options, values)
         return for_one_env(options) if other else options
 
     def free_form(self) -> list[str]:
         """List the env's flags that may hold any text and are not at their defaults."""
         flags = flags_of(self.family.options)
         values = self.config.flat()
-        changed = [name for name in flags if values[name] != self.resolved.default(name)]
+        changed = [name for name in flags if values[name] != self.resolved.default(name) and not flags[name].shared]
         return [name for name in changed if isinstance(values[name], dict) or flags[name].type is Any]
 
     def values(self) -> dict[str, Any]:
@@ -168,6 +183,12 @@ class Settings:
     def inherited_flags(self) -> list[str]:
         """List the flags that describe the experiment itself, wherever it is run."""
         return [name for name, each in self.resolved.flags.items() if each.is_inherited]
+
+    def save(self) -> None:
+        """Write the config to the run's folder, and a copy of any files of its envs."""
+        for flag, files in self.env_files.items():
+            files.copy_to(self.folder.env_files[flag])
+        self.folder.write_config(self.to_save())
 
     def to_save(self) -> dict[str, Any]:
         """Return the contents of config.json: every flag, which of them were given, and the software's versions."""
@@ -199,7 +220,7 @@ def load_settings(flags: Mapping[str, Any], purpose: Purpose = "train", earlier:
     """
     folder = RunFolder.at(build_section(LocationConfig, flags))
     run = build_section(RunConfig, flags)
-    saved, earlier_env, bare_weights = earlier or find_earlier(flags)
+    saved, earlier_env, bare_weights, earlier_path = earlier or find_earlier(flags)
     env = run.env or earlier_env
     if not env:
         context = "" if folder.is_run else f"{folder.describe_absence()} "
@@ -229,9 +250,11 @@ def load_settings(flags: Mapping[str, Any], purpose: Purpose = "train", earlier:
         settings = dataclasses.replace(settings, is_own=RUN_ID_KEY in saved.get(TRUSTED_KEY, ()))
     if re.fullmatch(r"[0-9a-f]{12}", run_id := str(saved.get(RUN_ID_KEY))):
         settings = dataclasses.replace(settings, run_id=run_id)
-    if purpose != "read":
-        require_trust(settings, evaluates=purpose == "train" and config.evaluation.eval_every_env_steps > 0)
-    return settings
+    if purpose == "read":
+        return settings
+    evaluates = purpose == "train" and config.evaluation.eval_every_env_steps > 0
+    require_trust(settings, evaluates)
+    return dataclasses.replace(settings, env_files=_env_files(settings, RunFolder(Path(earlier_path)), evaluates))
 
 
 def load_playback_settings(
@@ -248,7 +271,7 @@ def load_playback_settings(
         raise UsageError(f"{folder.path} has no config.json to take the env from. Name it with --env.")
 
     reasons = dict.fromkeys(flags_of(*PLAYBACK_SECTIONS), "it belongs to another command")
-    reasons |= dict.fromkeys((*training_flags(), "eval_env_kwargs"), "it applies to training")
+    reasons |= dict.fromkeys((*training_flags(), *evaluation_flags(*installed_options())), "it applies to training")
     used = {"preset", *flags_of(LocationConfig, ModelConfig, WrappersConfig, section)}
     reasons = {name: reason for name, reason in reasons.items() if name not in used}
     flags = without_unused(flags, {**reasons, **unused})
@@ -272,8 +295,10 @@ def find_earlier(flags: Mapping[str, object]) -> Earlier:
     if (differs or ("env" in flags and RUN_ID_KEY in saved)) and not folder.has_checkpoints:
         saved = {}
 
+    origin: RunFolder | None = folder
     if run.warm_start and not (resumes and any(folder.checkpoints.glob("*.pth"))):
-        saved = _settings_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
+        origin = _run_to_start_from(Path(run.warm_start).expanduser(), folder, run.restart_behavior)
+        saved = _settings_to_start_from(origin, run.env) if origin else {}
         earlier = inherited(saved, flags_of(RunConfig))
         if run.preset and run.preset != earlier.get("preset"):
             saved = {}
@@ -281,7 +306,8 @@ def find_earlier(flags: Mapping[str, object]) -> Earlier:
             saved = {name: value for name, value in saved.items() if name not in OF_LEARNING}
 
     weights = None if saved else _first_weights(run, folder)
-    return Earlier(saved, earlier.get("env", ""), flags_of_bare_weights(weights) if weights else None)
+    bare_weights = flags_of_bare_weights(weights) if weights else None
+    return Earlier(saved, earlier.get("env", ""), bare_weights, str((origin or folder).path))
 
 
 def read_saved(folder: RunFolder) -> dict[str, Any]:
@@ -311,14 +337,26 @@ def require_trust(settings: Settings, evaluates: bool = False) -> None:
     Call it before an env is built. `evaluates` extends the check to the evaluation env.
     """
     values = settings.config.flat()
-    unused = set() if evaluates else {"eval_env", "eval_env_kwargs"}
+    unused = set() if evaluates else {"eval_env", *evaluation_flags(settings.family.options)}
     trusted = settings.trusted | unused
     for name in {"env", "eval_env"} - {*settings.resolved.given, *unused}:
-        if name not in trusted or is_label(values[name]):
+        is_file = family_of(values[name]).is_file(values[name])  # Its copy has a signature of its own.
+        if not is_file and (name not in trusted or is_label(values[name])):
             check_code_was_typed({name: values[name]})
     check_paths_were_typed({name: values[name] for name in settings.free_form() if name not in trusted})
     if "env_wrappers" not in trusted:
         check_wrappers_were_typed(values["env_wrappers"])
+
+
+def _env_files(settings: Settings, earlier: RunFolder, evaluates: bool) -> dict[str, EnvFiles]:
+    """Read the files that the env's flags name now, or else the earlier run's copies of them."""
+    values = settings.config.flat()
+    given = settings.resolved.given
+    return {
+        flag: EnvFiles.at(Path(name)) if flag in given else EnvFiles.kept_by(earlier, flag, name)
+        for flag in (("env", "eval_env") if evaluates else ("env",))
+        if family_of(name := values[flag]).is_file(name)
+    }
 
 
 def _stored_layer(saved: Mapping[str, Any], family: EnvFamily, given: Collection[str]) -> dict[str, Any]:
@@ -339,8 +377,8 @@ def _check_flags_are_the_familys(names: Collection[str], family: EnvFamily, env:
             )
 
 
-def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> dict[str, Any]:
-    """Read the settings of the run that holds the --warm_start weights, if there is one, less those of its start."""
+def _run_to_start_from(source: Path, folder: RunFolder, restart_behavior: str) -> RunFolder | None:
+    """Return the run that holds the --warm_start weights, if there is one."""
     if restart_behavior != "resume" and folder.contains(source):
         raise UsageError(
             f"--warm_start is in the run that would be cleared, {folder.path}. Choose another --experiment."
@@ -350,10 +388,18 @@ def _settings_to_start_from(source: Path, folder: RunFolder, restart_behavior: s
         raise UsageError(
             f"--warm_start needs a run or a checkpoint. {RunFolder(source).describe_absence(f'{source.parent}/')}"
         )
-    saved = read_saved(run) if run else {}
-    if not saved:
+    return run
+
+
+def _settings_to_start_from(run: RunFolder, env: str) -> dict[str, Any]:
+    """Read a run's settings, less those of its start, and those that would not apply if `env` names another env."""
+    if not (saved := read_saved(run)):
         return {}
-    return {name: value for name, value in saved.items() if name not in OF_THE_START} | NO_EARLY_EXPLORATION
+    left_out = set(OF_THE_START)
+    if env and public_name(env) != public_name(earlier_env := str(saved.get("env"))):
+        flags = flags_of(family_of(earlier_env).options)
+        left_out |= {name for name, each in flags.items() if each.inherit is Inherit.SAME_ENV}
+    return {name: value for name, value in saved.items() if name not in left_out} | NO_EARLY_EXPLORATION
 
 
 def _first_weights(run: RunConfig, folder: RunFolder) -> Path | None:

@@ -6,13 +6,13 @@ from typing import Any, Literal, get_args, get_origin
 
 import gymnasium as gym
 
-from sf_core.config.flags import Flag, flags_of
+from sf_core.config.flags import Flag, evaluation_flags, flags_of
 from sf_core.envs.wrappers import NamedWrapper
+from sf_core.settings.env_files import public_name
 from sf_core.settings.loading import RECORDED_LIBRARIES, Settings
 from sf_core.settings.trust import WITHHELD, may_hold_a_path, may_name_a_file
 from sf_core.settings.upgrade import CONFIG_VERSION, VERSION_KEY
 
-NOT_FOR_PLAYING = ("eval_env", "eval_env_kwargs")
 OF_GYMNASIUMS_MAKE = ("max_episode_steps",)  # Every registered env takes this argument.
 
 
@@ -37,11 +37,13 @@ def shared_settings(settings: Settings, also: Collection[str] = ()) -> SharedSet
     """Return the flags that another run would inherit.
 
     The user's own env, wrappers and family may take anything as an argument, so each of their values is withheld unless
-    it is a switch, is a declared number or choice, or is named in `also`.
+    it is a switch, is a declared number or choice, is declared `shared`, or is named in `also`.
     """
     withheld: list[str] = []
     every_value = settings.values()
-    values = {name: every_value[name] for name in settings.inherited_flags() if name not in NOT_FOR_PLAYING}
+    not_for_playing = ("eval_env", *evaluation_flags(settings.family.options))
+    values = {name: every_value[name] for name in settings.inherited_flags() if name not in not_for_playing}
+    values["env"] = public_name(values["env"])
 
     def shown(name: str, value: Any, is_allowed: bool) -> Any:
         if is_allowed or name in also or isinstance(value, bool | None):
@@ -57,7 +59,7 @@ def shared_settings(settings: Settings, also: Collection[str] = ()) -> SharedSet
                 key: shown(key, each, key in OF_GYMNASIUMS_MAKE or (is_gymnasiums and _is_plain(each)))
                 for key, each in value.items()
             }
-        elif name in values and not _is_number_or_choice(flag):
+        elif name in values and not (flag.shared or _is_number_or_choice(flag)):
             is_default = value == settings.resolved.default(name)
             values[name] = shown(name, value, is_default)
             if is_default and value and not isinstance(value, int | float):  # The family supplies it again.

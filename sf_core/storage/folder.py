@@ -3,7 +3,6 @@
 import base64
 import errno
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -27,6 +26,7 @@ from sf_core.files import (
     check_nesting,
     check_size,
     locked,
+    read_text,
     writing,
 )
 
@@ -58,6 +58,7 @@ class RunFolder:
         self.episodes = self.summaries / "episodes.json"
         self.checkpoints = self.path / f"checkpoint_p{policy}"
         self.stages = self.path / "stages"
+        self.env_files = {flag: self.path / f"{flag}_files" for flag in ("env", "eval_env")}
         self.pool = self.checkpoints / "pool"
         # Another policy's state passes through this file on its way to this one.
         self.exported_weights = self.checkpoints / "exported_weights.tmp"
@@ -145,6 +146,7 @@ class RunFolder:
             self.checkpoints,
             *subfolders,
             self.stages,
+            *self.env_files.values(),
             self.path / ARRAYS,
             self.lock,
         ):
@@ -217,14 +219,10 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_settings_file(path: Path, parse: Callable[[str], Any]) -> Any:
-    """Read a text file and `parse` it, within the limits. Any failure raises UsageError.
-
-    A byte-order mark and UTF-16 are accepted, because editors on Windows write them.
-    """
+    """Read a text file and `parse` it, within the limits. Any failure raises UsageError."""
     try:
         check_size("it takes", path.stat().st_size, MOST_CONFIG_BYTES)
-        data = path.read_bytes()
-        values = parse(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
+        values = parse(read_text(path))
         check_nesting(values)
         return _with_arrays_read(values, path.parent / ARRAYS)
     except UnicodeDecodeError as error:

@@ -50,7 +50,7 @@ def test_an_unfinished_episode_is_not_scored(recall_run, capsys):
 
 
 def test_idle_flags_say_so(recall_run, capsys):
-    assert run_command("enjoy", env=ENV, num_workers=1, hf_private=True) == 0
+    assert run_command("enjoy", env=ENV, num_workers=2, hf_private=True) == 0
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["--hf_private", "--num_workers"]
 
 
