@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from sf_core.config import sample_factory
 from sf_core.config.algorithm import AlgorithmSpec, Unused
-from sf_core.config.flags import flags_of, without_unused
+from sf_core.config.flags import evaluation_flags, flags_of, without_unused
 from sf_core.config.sections import Config, CudaConfig, ModelConfig, PbtConfig, WandbConfig
 from sf_core.envs.spaces import require_keys
 from sf_core.envs.spec import EnvSpec
@@ -137,7 +137,8 @@ def _of_the_run(job: Job) -> Iterator[Unused]:
     if config.evaluation.eval_every_env_steps:
         yield Unused("save_best_every_sec", "evaluation chooses the best checkpoint")
     else:
-        yield Unused("eval_episodes eval_env eval_env_kwargs", "--eval_every_env_steps is not set")
+        names = " ".join(["eval_episodes", "eval_env", *evaluation_flags(type(config.env_options))])
+        yield Unused(names, "--eval_every_env_steps is not set")
 
 
 def _of_the_model(job: Job) -> Iterator[Unused]:
@@ -168,7 +169,7 @@ def _of_the_model(job: Job) -> Iterator[Unused]:
         yield Unused("continuous_tanh_scale", "--adaptive_stddev is on", switch="adaptive_stddev")
     if not job.spec.has_box_actions:
         yield Unused(f"{GAUSSIAN_FLAGS} rescale_actions squash_actions", "no action is a Box")
-    if policy.start.warm_start:
+    if policy.start.warm_start and not policy.start.new_layers:
         yield Unused(INITIAL_FLAGS, "the weights come from a checkpoint")
 
     custom = policy.learner_model.custom.value

@@ -35,7 +35,7 @@ def log_banner(job: Job, settings: Settings) -> None:
         log.info(f"Rank {rank.index} of {rank.size}: {_place(first.learner_model)}, with {envs}{where}")
     if not rank.is_main:
         return
-    log.info("Training on %s, seed %s, in %s", config.run.env, job.seed, settings.folder.path)
+    log.info("Training on %s, seed %s, in %s", settings.env_title, job.seed, settings.folder.path)
     if (start := first.start).checkpoint:
         log.info(f"Resuming from {start.checkpoint.name} at {start.env_steps:,} frames")
         for name, (_, old, new) in settings.resolved.changes().items():
@@ -44,6 +44,8 @@ def log_banner(job: Job, settings: Settings) -> None:
             log.info("  The envs are set as they were: %s", ", ".join(dict.fromkeys(names)))
     elif start.warm_start:
         log.info("Starting at 0 frames, with the weights of %s", start.warm_start)
+        if start.new_layers:
+            log.info("  These layers do not fit this env, and begin anew: %s", ", ".join(start.new_layers))
     for line in (*_describe_policies(job), *job.algorithm.describe(config, spec)):
         log.info(line)
     if start.env_steps < (frames := config.optimizer.critic_warmup_env_steps):

@@ -62,6 +62,7 @@ NAMES_ON_DISK = {
     r"extra_head\.custom\.module": "extra_head.{rest}",
     r"returns_normalizer": "returns_normalizer.{rest}",
 }
+POLICY_HEAD = "network.policy_head."
 
 Checkpoint = dict[str, Any]
 
@@ -103,29 +104,44 @@ class CheckpointFormat:
 
     def restore_model(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
         """Load the checkpoint's weights into `model`, or raise a UsageError that says what does not fit."""
-        self._check_same_kind(checkpoint, model)
-        stored = dict(checkpoint["model"])
-        weights = {}
-        mismatches = []
-        names = self._names_on_disk(model)
-        for name, ours in model.state_dict().items():
-            on_disk = names[name]
-            expected = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
-            tensor = stored.pop(on_disk, None)
-            if tensor is None:
-                mismatches.append(f"{on_disk} is missing")
-            elif tensor.shape != expected:
-                mismatches.append(f"{on_disk} is {list(tensor.shape)}, not {list(expected)}")
-            else:
-                weights[name] = tensor.permute(1, 2, 0) if _is_image(name, ours) else tensor
-        mismatches += [f"{name} has no place" for name in stored]
-        if mismatches:
-            more = f"; and {len(mismatches) - 3} more" if len(mismatches) > 3 else ""
-            raise UsageError(
-                f"The checkpoint does not fit this env and model: {'; '.join(mismatches[:3])}{more}. "
-                "Use the env and model flags that it was trained with."
-            )
+        trained_on = self._spec_of(checkpoint)
+        if not trained_on.fits(self.spec):
+            raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")
+        check_meanings(trained_on, self.spec)
+        weights, mismatches = self._matched(checkpoint, model)
+        _require_none(list(mismatches.values()))
         model.load_state_dict(weights)
+
+    def carry_over(self, checkpoint: Checkpoint, model: ActorCritic) -> list[str]:
+        """Load the weights for a warm start, and return the names of the layers that keep their new weights instead.
+
+        The env may have other actions, and observe more or less, if it has some observation in common.
+        """
+        trained_on = self._spec_of(checkpoint)
+        weights, mismatches = self._matched(checkpoint, model)
+        on_disk = self._names_on_disk(model)
+        head = {name for name in on_disk if name.startswith(POLICY_HEAD)}
+        then, now = ({(each.key, each.shape) for each in spec.observations.fields} for spec in (trained_on, self.spec))
+        # Sample Factory's checkpoints have no spaces, so only the head's size tells.
+        has_other_actions = (
+            trained_on.actions.parts != self.spec.actions.parts or not trained_on.names_actions_alike(self.spec)
+            if "spaces" in checkpoint
+            else any(on_disk[name] in mismatches for name in head)
+        )
+        if not then & now or (then == now and not has_other_actions):
+            self.restore_model(checkpoint, model)
+            return []
+        new_layers = {
+            _layer_of(name) for name in on_disk if name not in weights or (has_other_actions and name in head)
+        }
+        kept = {name: tensor for name, tensor in weights.items() if _layer_of(name) not in new_layers}
+        if not any(name in kept for name, _ in model.network.named_parameters("network")):
+            _require_none(list(mismatches.values()))
+        model.load_state_dict(kept, strict=False)
+        replaced = (
+            "the policy head" if name in head else _layer_of(on_disk[name]) for name in on_disk if name not in kept
+        )
+        return list(dict.fromkeys(replaced))
 
     def restore_optimizer(self, checkpoint: Checkpoint, model: ActorCritic, optimizer: Adam) -> None:
         """Load the optimiser's moments. The learning rate and the other settings come from the config.
@@ -144,11 +160,29 @@ class CheckpointFormat:
                 "The checkpoint's optimiser state does not fit its model. Start a new run from it with --warm_start."
             ) from None
 
-    def _check_same_kind(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
-        trained_on = EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
-        if not trained_on.fits(self.spec):
-            raise UsageError(f"The checkpoint is an agent for {trained_on}, but this env has {self.spec}.")
-        check_meanings(trained_on, self.spec)
+    def _spec_of(self, checkpoint: Checkpoint) -> EnvSpec:
+        return EnvSpec.from_plain(checkpoint["spaces"]) if "spaces" in checkpoint else self.spec
+
+    def _matched(self, checkpoint: Checkpoint, model: ActorCritic) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Return the stored weights that fit, by our names, and what is wrong with each other, by its name on disk."""
+        self._check_same_parts(checkpoint, model)
+        stored = dict(checkpoint["model"])
+        weights = {}
+        mismatches = {}
+        names = self._names_on_disk(model)
+        for name, ours in model.state_dict().items():
+            on_disk = names[name]
+            expected = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
+            tensor = stored.pop(on_disk, None)
+            if tensor is None:
+                mismatches[on_disk] = f"{on_disk} is missing"
+            elif tensor.shape != expected:
+                mismatches[on_disk] = f"{on_disk} is {list(tensor.shape)}, not {list(expected)}"
+            else:
+                weights[name] = tensor.permute(1, 2, 0) if _is_image(name, ours) else tensor
+        return weights, mismatches | {name: f"{name} has no place" for name in stored}
+
+    def _check_same_parts(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
         stored = checkpoint.get("custom_parts", model.custom_parts)  # Sample Factory's do not say
         if stored != model.custom_parts:
             parts = f"a custom {' and '.join(map(str, stored))}" if stored else "no custom part"
@@ -172,6 +206,19 @@ class CheckpointFormat:
             mlp = "" if key in self.encoder_names else "mlp_head."
             names[name] = template.format(**found, key=key, encoder=encoder, role=role, enc=enc, mlp=mlp)
         return names
+
+
+def _layer_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
+
+
+def _require_none(mismatches: list[str]) -> None:
+    if mismatches:
+        more = f"; and {len(mismatches) - 3} more" if len(mismatches) > 3 else ""
+        raise UsageError(
+            f"The checkpoint does not fit this env and model: {'; '.join(mismatches[:3])}{more}. "
+            "Use the env and model flags that it was trained with."
+        )
 
 
 def _is_image(name: str, tensor: Tensor) -> bool:

@@ -1,8 +1,9 @@
 """Where a policy's training starts from, and saving and restoring its algorithm's state."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class StartingPoint:
     Attributes:
         checkpoint: The checkpoint to resume from.
         warm_start: Or else the one whose weights a new run begins with.
+        new_layers: The layers that a warm start cannot take from it.
         env_steps: The frames that have been learned from.
         feature_state: What optional features have stored in the checkpoint, by its keys.
         env_calls: What a callback has set on the envs, as `workers/messages.py` describes.
@@ -34,6 +36,7 @@ class StartingPoint:
 
     checkpoint: Path | None = None
     warm_start: Path | None = None
+    new_layers: Sequence[str] = ()
     env_steps: int = 0
     feature_state: Mapping[str, Any] = field(default_factory=FIRST_FEATURE_STATE.copy)
     env_calls: Mapping[str, Any] = field(default_factory=dict)
@@ -100,7 +103,7 @@ class Checkpointer:
             self._best = self._store.best_score()
             algorithm.load_experience(self.folder.checkpoints)
         elif self.start.warm_start:
-            self.format.restore_model(open_checkpoint(self.start.warm_start), algorithm.model)
+            self.format.carry_over(open_checkpoint(self.start.warm_start), algorithm.model)
             self._saved_step = -1
             self.save_latest(algorithm)  # Otherwise a very early resume would begin with random weights.
 
@@ -192,13 +195,16 @@ def find_starting_point(
     kind = config.location.load_checkpoint_kind
     folder.check_fit_for_training()
     if config.run.restart_behavior == "resume" and (found := CheckpointStore(folder.checkpoints).find(kind)):
-        checkpoint = _open_if_it_fits(found.path, format, build(), START_AFRESH)
+        checkpoint = open_checkpoint(found.path)
+        with _advising(START_AFRESH):
+            format.restore_model(checkpoint, build())
         keeps_lr = "learning_rate" not in changed and "lr_schedule" not in changed
         return StartingPoint.resuming(found.path, checkpoint, keeps_lr)
     if config.run.warm_start:
         path = _weights_at(Path(config.run.warm_start).expanduser().absolute(), folder.policy, kind)
-        _open_if_it_fits(path, format, build(), "Or leave out --warm_start.")
-        return StartingPoint(warm_start=path)
+        checkpoint = open_checkpoint(path)
+        with _advising("Or leave out --warm_start."):
+            return StartingPoint(warm_start=path, new_layers=format.carry_over(checkpoint, build()))
     return StartingPoint()
 
 
@@ -216,10 +222,9 @@ def _weights_at(path: Path, policy: int, kind: str) -> Path:
     return path if path.is_file() else find_agent(run, kind).path
 
 
-def _open_if_it_fits(path: Path, format: CheckpointFormat, model: ActorCritic, advice: str) -> Checkpoint:
-    checkpoint = open_checkpoint(path)
+@contextlib.contextmanager
+def _advising(advice: str) -> Iterator[None]:
     try:
-        format.restore_model(checkpoint, model)
+        yield
     except UsageError as error:
         raise UsageError(f"{error} {advice}") from None
-    return checkpoint

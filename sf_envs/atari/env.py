@@ -65,6 +65,9 @@ class AtariEnv(gym.Env):
         truncated = self.ale.game_truncated()
         return self._observe(afresh=life_lost), float(reward), terminated, truncated, {"life_lost": life_lost}
 
+    def get_action_meanings(self) -> list[str]:
+        return [action.name for action in self._actions]
+
     def render(self) -> Any:
         """Return the frames since the last call."""
         frames = self._frames
