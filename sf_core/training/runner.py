@@ -1,6 +1,8 @@
 """The runner: it keeps a run's metrics, replaces failed processes, and says when to save and when to stop."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import logging
 import math
@@ -24,13 +26,16 @@ from sf_core.workers.messages import (
     SHAPING,
     CallEnvs,
     Digested,
+    EnvCallMade,
     Filled,
     ForLearner,
     Sampled,
     Save,
     SaveIfBest,
     ShapeRewards,
+    StoreEnvCall,
     Updated,
+    stored_form,
 )
 
 log = logging.getLogger(__name__)
@@ -195,6 +200,9 @@ class Runner:
         self._unrepeated = set(job.unsaved_env_calls)
         # The latest call of each kind is kept for a worker's replacement.
         self._env_calls: dict[str | int, CallEnvs | ShapeRewards] = {}
+        # A checkpoint stores a call only once an env has accepted it, since a resume would repeat one that is refused.
+        self._unaccepted: list[CallEnvs | ShapeRewards] = []
+        self._call_numbers = itertools.count(1)
         self._calls_spoil_repeats = job.deterministic and not config.layout.serial_mode
         self._timers = [
             Timer(saving.experiment_summaries_interval or 0, self._records.summarize),
@@ -212,6 +220,7 @@ class Runner:
         self._host = host
         self._listeners = listeners
         self._starting = set(host.processes)
+        self._unaccepted = list(self._env_calls.values())  # The checkpoint of a full restart may be older.
         self._records.start()
         job = self._job
         self._orders = [
@@ -243,9 +252,10 @@ class Runner:
         self._unrepeated.discard(command.method if isinstance(command, CallEnvs) else SHAPING)
         key = command.method if isinstance(command, CallEnvs) else command.policy
         self._env_calls.pop(key, None)
-        self._env_calls[key] = command
+        self._env_calls[key] = call = dataclasses.replace(command, number=next(self._call_numbers))
+        self._unaccepted.append(call)
         for process in self._host.processes:
-            self._host.send(process, command)
+            self._host.send(process, call)
 
     def _handle(self, process: ProcessId, report: Report) -> None:
         if any(listener.on_report(process, report) for listener in self._listeners):
@@ -268,6 +278,13 @@ class Runner:
                 self._on_update(report)
             case Digested(digest):
                 self.digest = digest
+            case EnvCallMade(number):
+                while self._unaccepted and self._unaccepted[0].number <= number:
+                    self._store_env_call(self._unaccepted.pop(0))
+
+    def _store_env_call(self, call: CallEnvs | ShapeRewards) -> None:
+        for policy in [call.policy] if isinstance(call, ShapeRewards) else range(len(self._progress)):
+            self.send(StoreEnvCall(policy, *stored_form(call)))
 
     def _on_update(self, report: Updated) -> None:
         progress = self._progress[report.policy]
@@ -299,7 +316,7 @@ class Runner:
             timer.tick()
         self._records.write_pending()
         wants_to_stop = self.stop_requested or all(progress.budget_spent for progress in self._progress)
-        if done := wants_to_stop and all(listener.can_stop() for listener in self._listeners):
+        if done := wants_to_stop and not self._unaccepted and all(listener.can_stop() for listener in self._listeners):
             self._records.offer_scores()
         return done
 

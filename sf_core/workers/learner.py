@@ -23,15 +23,13 @@ from sf_core.sampling.rollout_buffers import NOT_YET
 from sf_core.storage.checkpointer import Checkpointer
 from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.messages import (
-    CallEnvs,
     Digested,
     ForLearner,
     ModelFactory,
     Save,
     SaveIfBest,
-    ShapeRewards,
+    StoreEnvCall,
     Updated,
-    stored_form,
 )
 
 log = logging.getLogger(__name__)
@@ -195,8 +193,8 @@ class LearnerWorker(Worker):
         return self.batcher.ready
 
     def handle_command(self, command: Command) -> None:
-        if isinstance(command, CallEnvs) or (isinstance(command, ShapeRewards) and command.policy == self.setup.policy):
-            self.checkpointer.note_env_call(*stored_form(command))
+        if isinstance(command, StoreEnvCall) and command.policy == self.setup.policy:
+            self.checkpointer.note_env_call(command.name, command.arguments)
         if not (self._may_save and isinstance(command, ForLearner) and command.policy == self.setup.policy):
             return
         with self.timed("saving"):

@@ -126,11 +126,20 @@ class SaveIfBest(ForLearner):
 
 
 @dataclass(frozen=True)
+class StoreEnvCall(ForLearner):
+    """Have later checkpoints store this call of the envs, in its `stored_form`."""
+
+    name: str
+    arguments: str | None
+
+
+@dataclass(frozen=True)
 class ShapeRewards(Command):
     """Set the reward shaping of every agent that a policy plays."""
 
     policy: int
     scheme: Any
+    number: int = 0  # The runner counts the calls that it sends.
 
 
 @dataclass(frozen=True)
@@ -139,9 +148,17 @@ class CallEnvs(Command):
 
     method: str
     arguments: CloudpickleWrapper[tuple[Any, ...]]
+    number: int = 0
 
 
 EnvCall = CallEnvs | ShapeRewards
+
+
+@dataclass(frozen=True)
+class EnvCallMade(Report):
+    """A rollout worker's envs have accepted the call of this number, so a checkpoint may store it."""
+
+    number: int
 
 
 def stored_form(call: EnvCall) -> tuple[str, str | None]:

@@ -21,7 +21,7 @@ from sf_core.sampling.matchmaker import Matchmaker, PolicyMapping
 from sf_core.sampling.rollout import ActionNoise, RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.workers.cpu_balance import CpuBalance
-from sf_core.workers.messages import CallEnvs, Filled, GameResults, ShapeRewards
+from sf_core.workers.messages import CallEnvs, EnvCallMade, Filled, GameResults, ShapeRewards
 
 YIELDING_POLL_SECONDS = 0.004
 FEWEST_FOLLOWED = 100  # At least this many of the episodes that begin in a rollout are followed.
@@ -120,6 +120,7 @@ class RolloutWorker(Worker):
                     group.envs.call(call.method, call.arguments.value)
                 else:
                     group.matchmaker.shape_rewards(call.policy, call.scheme)
+            self.event_loop.report(EnvCallMade(call.number))
         if self._balance.must_pause(self._worker):
             with self.timed(YIELDING):
                 time.sleep(YIELDING_POLL_SECONDS)
