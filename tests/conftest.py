@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -151,6 +152,19 @@ def recall_run(recall_run_original, tmp_path):
     """A trained agent for the memory task, moved to where a bare command looks."""
     shutil.copytree(recall_run_original, tmp_path / "train_dir")
     return tmp_path / "train_dir" / "default_experiment"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def has_network_namespaces(tmp_path_factory):
+    """Where the system forbids them, as Docker does, stand-ins for its tools let Doom's matches run all the same."""
+    if subprocess.run("unshare --map-root-user --net true", shell=True, capture_output=True).returncode == 0:
+        return True
+    folder = tmp_path_factory.mktemp("programs")
+    for name, script in (("unshare", "echo ready; cat"), ("nsenter", 'shift 4; exec "$@"')):
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o700)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    return False
 
 
 @pytest.fixture

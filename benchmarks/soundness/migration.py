@@ -119,31 +119,38 @@ def compare_frames(scratch: Path) -> None:
     for name in SCENARIOS.split():
         ask_them(scratch, "frames", f"doom_{name}", scratch / "frames.npz")
         theirs = dict(np.load(scratch / "frames.npz"))
-        pixels, numbers = replay(f"doom_{name}", theirs)
-        rows.append([f"`{name}`", len(theirs["done"]), f"{pixels:.3%}" if pixels else "none", f"{numbers:.6f}"])
+        steps, pixels, numbers = replay(f"doom_{name}", theirs)
+        rows.append([f"`{name}`", steps, f"{pixels:.3%}" if pixels else "none", f"{numbers:.6f}"])
         print(*rows[-1], flush=True)
     header = ["`doom_…`", "Steps", "Pixels that differ", "Largest difference in any number"]
     write_section("migration_frames", table(header, rows))
 
 
-def replay(name: str, theirs: dict[str, np.ndarray]) -> tuple[float, float]:
+def replay(name: str, theirs: dict[str, np.ndarray]) -> tuple[int, float, float]:
     pixels, numbers = [], [0.0]
     with make_doom_env(name, DoomOptions()) as env:
         for index, seed in enumerate(theirs["seed"]):
             step = {key: values[index] for key, values in theirs.items()}
             if index == 0 or theirs["done"][index - 1]:
-                env.np_random = mock.Mock(integers=lambda _, seed=seed: seed)  # which the engine's seed is drawn from
+                # The engine's seed is drawn from this, and so are the one map and the one skill.
+                env.np_random = mock.Mock(integers=lambda count, seed=seed: seed % count)
                 (obs, info), reward, done = env.reset(), 0.0, False
             else:
-                obs, reward, done, _, info = env.step(step["action"])
+                obs, reward, terminated, truncated, info = env.step(step["action"])
+                done = terminated or truncated
+            numbers.append(float(done != step["done"]))
+            if done:
+                numbers.append(np.nan_to_num(abs(info["true_objective"] - step["objective"])))
+                if name.endswith("_bots"):
+                    break
+                continue
             obs = obs if isinstance(obs, dict) else {"obs": obs}
             pixels.append((obs["obs"] != step["obs"]).any(0).mean())
-            numbers += [abs(reward - step["reward"]), float(done != step["done"])]
-            if done and not np.isnan(step["objective"]):
-                numbers.append(abs(info["true_objective"] - step["objective"]))
-            elif "measurements" in obs and not done:
+            if index > 1 and not theirs["done"][index - 2]:  # Sample Factory does not shape an episode's first step.
+                numbers.append(abs(reward - step["reward"]))
+            if "measurements" in obs:
                 numbers.append(np.abs(obs["measurements"] - step["measurements"]).max())
-    return fmean(pixels), max(numbers)
+    return len(pixels), fmean(pixels), max(numbers)
 
 
 def write_fixtures(scratch: Path) -> None:

@@ -1,6 +1,5 @@
 """The rules of population-based training (PBT, Jaderberg et al. 2017), of the opponent pool and of Elo ratings."""
 
-import json
 import math
 import random
 from collections.abc import Collection, Iterable, Mapping
@@ -136,8 +135,8 @@ def hyperparameters_at_start(
         kept = {name: flags[name].parse(stored[name]) for name in names}
     except UsageError as error:
         raise UsageError(f"In the checkpoint's tuning, {error} Type another value for that flag.") from None
-    fits = shaping and _outline(stored.get(SHAPING)) == _outline(shaping)
-    return first | kept | ({SHAPING: json.loads(json.dumps(stored[SHAPING]))} if fits else {})
+    has_shaping = shaping and SHAPING in stored and SHAPING not in changed
+    return first | kept | ({SHAPING: _with_stored_amounts(shaping, stored[SHAPING])} if has_shaping else {})
 
 
 def numbers_in(hyperparameters: Hyperparameters) -> dict[str, float]:
@@ -153,9 +152,10 @@ def numbers_in(hyperparameters: Hyperparameters) -> dict[str, float]:
     return walk("cfg", settings) | walk("rew", hyperparameters.get(SHAPING, {}))
 
 
-def _outline(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _outline(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [_outline(value) for value in tree]
-    return float if type(tree) in (int, float) else tree if isinstance(tree, str | bool | None) else object
+def _with_stored_amounts(shaping: Any, stored: Any) -> Any:
+    """Return the env's own shaping, with the stored number in each place that has one."""
+    if isinstance(shaping, dict) and isinstance(stored, dict):
+        return {key: _with_stored_amounts(value, stored.get(key)) for key, value in shaping.items()}
+    if isinstance(shaping, list) and isinstance(stored, list) and len(shaping) == len(stored):
+        return list(map(_with_stored_amounts, shaping, stored))
+    return stored if type(shaping) in (int, float) and type(stored) in (int, float) else shaping

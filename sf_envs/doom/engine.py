@@ -1,4 +1,4 @@
-"""Starting a ViZDoom engine, a child process, so that it leaves nothing behind."""
+"""Setting up a ViZDoom engine, a child process, and starting it so that it leaves nothing behind."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import IO, Any, ClassVar
 
 import vizdoom
 
@@ -18,13 +18,11 @@ from sf_core import UsageError
 from sf_core.stopping import STOP_SIGNALS, blocking
 from sf_envs.doom import sweeper
 from sf_envs.doom.controls import Controls
-from sf_envs.doom.scenarios import Scenario
-from sf_envs.doom.settings import DoomOptions
-from sf_envs.doom.wads import find_wad
+from sf_envs.doom.levels import Level
+from sf_envs.doom.scenarios import BUFFERS, Scenario
+from sf_envs.doom.variables import GAME_VARIABLES
 
-PACKAGE = Path(vizdoom.__file__).parent
 ENGINE_SHARED_BYTES = 2 << 20  # This is room for any engine. A small view takes far less.
-MATCH_MINUTES = 4.0
 MATCH_RULES = (
     "forcerespawn",
     "noautoaim",
@@ -35,52 +33,110 @@ MATCH_RULES = (
     "nofreelook",
     "noexit",
 )
+ALONE = "-host 1"  # Such a host opens no port.
 
-
-def configure_engine(
-    scenario: Scenario,
-    options: DoomOptions,
-    resolution: vizdoom.ScreenResolution,
-    agent_index: int = 0,
-    network: str = "-host 1",
-) -> vizdoom.DoomGame:
-    """Set up an engine for a scenario, without starting it. In a match, `network` holds its host or join arguments."""
-    game = vizdoom.DoomGame()
-    game.set_doom_game_path(str(PACKAGE / scenario.game))
-    if scenario.wad:
-        game.set_doom_scenario_path(str(find_wad(scenario.wad, options.wad_dir)))
-    game.set_doom_map(scenario.map)
-    game.set_doom_skill(scenario.skill)
-    game.set_doom_config_path(os.devnull)
-    game.add_game_args(scenario.engine_arguments)
-    if scenario.bots is not None:
-        minutes = options.timelimit or MATCH_MINUTES
-        game.add_game_args(f"{network} -deathmatch +timelimit {minutes}")
-        game.add_game_args(f"+name AI{agent_index}{'' if agent_index else '_host'} +colorset {agent_index}")
-        game.add_game_args(" ".join(f"+sv_{rule} 1" for rule in MATCH_RULES))
-        game.add_game_args(f"+viz_respawn_delay {scenario.respawn_seconds}")
-    elif options.timelimit or options.num_bots > 0 or options.num_agents > 1:
-        raise UsageError("--num_agents, --num_bots and --timelimit are for the matches. Leave them out.")
-    game.set_available_buttons([getattr(vizdoom.Button, name) for name in Controls(scenario.controls).buttons])
-    game.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in scenario.variables])
-
-    game.set_living_reward(scenario.living_reward)
-    game.set_death_penalty(scenario.death_penalty)
-    game.set_map_exit_reward(scenario.exit_reward)
-    game.set_episode_timeout(scenario.timeout)
-    game.set_episode_start_time(scenario.start_time)
-
-    game.set_window_visible(False)
-    game.set_screen_resolution(resolution)
+# A scenario's file may have been written for playing by hand, or for another program. These settings win over its own.
+FOR_TRAINING = {
+    "mode": vizdoom.Mode.PLAYER,
+    "window_visible": False,
+    "sound_enabled": False,
+    "console_enabled": False,
+    "render_all_frames": False,
+    "objects_info_enabled": False,
+    "sectors_info_enabled": False,
+    **{f"{buffer}_buffer_enabled": False for buffer in BUFFERS.values()},
     # This has its channels last already, and is the cheapest to produce.
-    game.set_screen_format(vizdoom.ScreenFormat.RGB24)
-    game.set_render_hud("hud" in scenario.shown)
-    game.set_render_weapon("weapon" in scenario.shown)
-    game.set_render_crosshair("crosshair" in scenario.shown)
-    game.set_render_decals(False)
-    game.set_render_particles(False)
-    game.set_render_screen_flashes(True)
-    return game
+    "screen_format": vizdoom.ScreenFormat.RGB24,
+    # The env keeps the time limit, because the engine gives no last frame when it ends an episode.
+    "episode_timeout": 0,
+}
+
+
+class Engine(vizdoom.DoomGame):
+    """A ViZDoom game that is set up for a scenario, whose WADs are given by their paths. It has not started yet.
+
+    In a match, `network` holds the arguments that host or join it.
+    """
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        level: Level,
+        resolution: vizdoom.ScreenResolution,
+        agent_index: int = 0,
+        network: str = ALONE,
+    ) -> None:
+        super().__init__()
+        self._scenario = scenario
+        self.level = level
+        self.set_config(scenario.engine_config)
+        self.set_config(FOR_TRAINING | {"screen_resolution": resolution})
+        self.set_vizdoom_path(vizdoom.exe_path)
+        self.set_doom_config_path(os.devnull)
+        self.set_doom_game_path(scenario.game)
+        self.set_doom_scenario_path(scenario.wad or "")
+        self.set_doom_map(level.map)
+        self.set_doom_skill(level.skill)
+        self.set_available_buttons([getattr(vizdoom.Button, name) for name in Controls(scenario.controls).buttons])
+        if scenario.is_match:
+            self.add_game_args(f"{network} -deathmatch +viz_respawn_delay {scenario.respawn_seconds}")
+            self.add_game_args(f"+name AI{agent_index}{'' if agent_index else '_host'} +colorset {agent_index}")
+            self.add_game_args(" ".join(f"+sv_{rule} 1" for rule in MATCH_RULES))
+
+    def set_doom_skill(self, skill: Any) -> None:
+        """Set the skill of the next episode. On a running engine, ViZDoom's own method always gives skill 1."""
+        self._skill = min(max(int(skill), 1), 5)
+        if self.is_running():
+            self.send_game_command(f"skill {self._skill - 1}")
+
+    def get_doom_skill(self) -> int:
+        return self._skill
+
+    def init(self) -> None:
+        super().set_doom_skill(self._skill)
+        super().init()
+
+    def read(self, variable: str) -> float:
+        return self.get_game_variable(GAME_VARIABLES[variable])
+
+    def begin_episode(self, launcher: "Launcher", level: Level, seed: int, repeats: bool, recording: str = "") -> None:
+        """Begin an episode of one agent, starting the engine if need be.
+
+        A match depends on those that its engine played before, so one that `repeats` with its seed gets a new engine.
+        """
+        if self._scenario.is_match and (repeats or level != self.level):
+            self.close()
+        # Only a change is passed on, so that what a wrapper has set on the engine holds.
+        if level.map != self.level.map:
+            self.set_doom_map(level.map)
+        if level.skill != self.level.skill:
+            self.set_doom_skill(level.skill)
+        self.level = level
+        if not self.is_running():
+            self.set_seed(seed)  # Which bots join depends on how the engine started.
+            launcher.start(self)
+        self.set_seed(seed)
+        self.new_episode(recording)
+        self.add_bots()
+
+    def add_bots(self) -> None:
+        """Replace the bots of a match with new ones."""
+        if self._scenario.bots is not None:
+            self.send_game_command("removebots")
+            for _ in range(self._scenario.bots):
+                self.send_game_command("addbot")
+
+
+@contextlib.contextmanager
+def output_to(file: IO[bytes]) -> Iterator[None]:
+    """Send what ViZDoom prints meanwhile to a file, and all that the engines that start meanwhile ever print."""
+    sys.stdout.flush()
+    with contextlib.ExitStack() as undo:
+        for stream in (1, 2):
+            undo.callback(os.close, kept := os.dup(stream))
+            undo.callback(os.dup2, kept, stream)
+            os.dup2(file.fileno(), stream)
+        yield
 
 
 class Launcher:

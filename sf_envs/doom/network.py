@@ -4,16 +4,16 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import vizdoom
 
 from sf_envs.doom import sweeper
+from sf_envs.doom.engine import output_to
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.25
@@ -47,7 +47,8 @@ class Network:
         An `init` whose engine has died may never return, so each runs in a daemon thread.
         """
         starts: list[Future[None]] = []
-        with _silenced():
+        # The engines would fill the terminal with their handshakes.
+        with Path(os.devnull).open("wb") as nowhere, output_to(nowhere):
             for game in games:
                 starts.append(start := Future[None]())
                 threading.Thread(target=_fulfil, args=(start, game.init), daemon=True).start()
@@ -108,19 +109,6 @@ def _fulfil(future: Future[None], function: Callable[[], None]) -> None:
         future.set_result(None)
     except Exception as error:
         future.set_exception(error)
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Discard stdout and stderr meanwhile, so that new engines do not fill the terminal with their handshakes."""
-    sys.stdout.flush()
-    with contextlib.ExitStack() as undo:
-        nowhere = undo.enter_context(Path(os.devnull).open("wb"))
-        for stream in (1, 2):
-            undo.callback(os.close, kept := os.dup(stream))
-            undo.callback(os.dup2, kept, stream)
-            os.dup2(nowhere.fileno(), stream)
-        yield
 
 
 def _reserve_port() -> socket.socket:

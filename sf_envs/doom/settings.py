@@ -1,9 +1,15 @@
 """Doom's own flags, and the model and learning settings tuned for it."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from sf_core import Inherit, flag
 from sf_envs.doom.scenarios import SCENARIOS
+
+Sense = Literal["depth", "labels", "automap", "sound", "words"]
+
+# These describe the task, so an agent that is carried over to another scenario leaves them behind.
+OF_THE_TASK: dict[str, Any] = {"inherit": Inherit.SAME_ENV, "shared": True}
 
 
 @dataclass(frozen=True)
@@ -15,9 +21,40 @@ class DoomOptions:
     res_h: int = flag(72, "Height of the agent's view.", at_least=1, at_most=2048)
     smooth_resize: bool = flag(False, "Interpolate the view, instead of taking the nearest pixel.", before=False)
     wide_aspect_ratio: bool = flag(False, "Render at 16:9, with a wider field of view, instead of 4:3.")
-    num_agents: int = flag(-1, "Agents in a match. -1: the scenario's own number.", at_least=-1, at_most=8)
-    num_bots: int = flag(-1, "Bots in a match. -1: the scenario's own number.", at_least=-1, at_most=7)
-    timelimit: float | None = flag(None, "Minutes that a match lasts. Default: 4.", above=0)
+    senses: tuple[Sense, ...] | None = flag(
+        None, "Buffers to observe beside the scenario's own: depth, labels, automap, sound or words.", shared=True
+    )
+    game_variables: tuple[str, ...] | None = flag(
+        None, "Game variables to observe beside the scenario's own, such as HEALTH.", shared=True
+    )
+    reward_shaping: dict[str, Any] | None = flag(
+        None, "VARIABLE=AMOUNT to pay for each unit that a game variable changes, or VARIABLE=RISE,FALL.", **OF_THE_TASK
+    )
+    doom_map: tuple[str, ...] | None = flag(
+        None, "The map, or several to draw from for each episode. Default: the scenario's own.", **OF_THE_TASK
+    )
+    doom_skill: tuple[int, ...] | None = flag(
+        None, "The skill, or several to draw from. Default: the scenario's own.", at_least=1, at_most=5, **OF_THE_TASK
+    )
+    eval_doom_map: tuple[str, ...] | None = flag(
+        None, "The same as --doom_map, for evaluation during training.", replaces="doom_map", **OF_THE_TASK
+    )
+    eval_doom_skill: tuple[int, ...] | None = flag(
+        None,
+        "The same as --doom_skill, for evaluation during training.",
+        at_least=1,
+        at_most=5,
+        replaces="doom_skill",
+        **OF_THE_TASK,
+    )
+    num_agents: int = flag(-1, "Agents in a match. -1: the scenario's own.", at_least=-1, at_most=8, **OF_THE_TASK)
+    num_bots: int = flag(-1, "Bots in a match. -1: the scenario's own.", at_least=-1, at_most=7, **OF_THE_TASK)
+    timelimit: float | None = flag(
+        None, "Minutes that an episode lasts. Default: the scenario's own, or 4 in a match.", above=0, **OF_THE_TASK
+    )
+    isolate_matches: bool = flag(
+        True, "Keep the ports of a match between agents in a network namespace of its own.", inherit=Inherit.NEVER
+    )
     record_to: str = flag("", "Folder for Doom's own recording of each episode.", inherit=Inherit.NEVER)
     wad_dir: str = flag("", "Folder of the WADs that ViZDoom lacks. Default: download them.", inherit=Inherit.NEVER)
 
@@ -105,4 +142,5 @@ FAST_EXPLORATION = {
 
 def fast_defaults(name: str, options: DoomOptions) -> dict[str, object]:
     """Return the values of --preset=fast, which explores more where the reward is rare."""
-    return {**FAST, **(FAST_EXPLORATION if SCENARIOS[name].has_rare_reward else {})}
+    explores = name in SCENARIOS and SCENARIOS[name].has_rare_reward
+    return {**FAST, **(FAST_EXPLORATION if explores else {})}

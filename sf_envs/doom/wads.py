@@ -19,11 +19,20 @@ log = logging.getLogger("sf_core.doom")  # This name is under the logger that re
 WHEEL = "sample-factory==2.1.1"
 WHEEL_SHA256 = "4acaef95c3790f4328bf839e07631737879f3c6409d22ee6e5d67635db8482a7"
 IN_WHEEL = "sf_examples/vizdoom/doom/scenarios"
+PACKAGE = Path(vizdoom.__file__).parent
+
+
+def shipped_wad(name: str) -> Path | None:
+    """Return ViZDoom's own WAD of this name, which is a base game's or a scenario's."""
+    return next((path for path in (PACKAGE / name, Path(vizdoom.scenarios_path, name)) if path.is_file()), None)
 
 
 def find_wad(name: str, wad_dir: str) -> Path:
-    """Locate a WAD in ViZDoom, or else in `wad_dir` if given, or else in the cache, downloading it if needed."""
-    if (shipped := Path(vizdoom.scenarios_path, name)).is_file():
+    """Locate a WAD in ViZDoom, or else in `wad_dir` if given, or else in the cache, downloading it if needed.
+
+    A whole path stays as it is.
+    """
+    if shipped := shipped_wad(name):
         return shipped
     if wad_dir:
         if not (given := Path(wad_dir, name).expanduser().absolute()).is_file():

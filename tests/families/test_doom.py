@@ -3,11 +3,13 @@ import functools
 from pathlib import Path
 
 import cv2
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 import vizdoom
 from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
 from running import average_reward, checkpoints, run_command
 
 from sf_core import UsageError
@@ -17,7 +19,7 @@ from sf_envs.doom.scenarios import SCENARIOS
 from sf_envs.doom.settings import DoomOptions
 
 MULTIPLAYER_WADS = {"cig.wad", "cig_with_unknown.wad", "multi_deathmatch.wad", "multi_duel.wad"}
-POSITION = (vizdoom.GameVariable.POSITION_X, vizdoom.GameVariable.POSITION_Y, vizdoom.GameVariable.ANGLE)
+POSITION = ("POSITION_X", "POSITION_Y", "ANGLE")
 NEEDS_OPENAL = pytest.mark.skipif(not ctypes.util.find_library("openal"), reason="OpenAL is not installed")
 
 make = functools.partial(make_doom_env, options=DoomOptions())
@@ -28,7 +30,7 @@ def play(env, choose, seed=0):
     steps, done = [], False
     while not done:
         steps.append(env.step(choose()))
-        done = steps[-1][2]
+        done = any(steps[-1][2:4])
     return steps
 
 
@@ -39,7 +41,7 @@ def test_every_single_player_wad_has_a_scenario():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[NEEDS_OPENAL] * (s.sense == "sound")) for n, s in SCENARIOS.items() if s.agents == 1],
+    [pytest.param(n, marks=[NEEDS_OPENAL] * ("sound" in s.senses)) for n, s in SCENARIOS.items() if s.agents == 1],
 )
 def test_a_scenario_runs_and_writes_nothing(name, stand_in_wads):
     with make(name) as env:
@@ -72,8 +74,21 @@ def test_basic_rewards_by_hand():
         steps = play(env, lambda: 0)
     # Standing still costs 1 a frame, scaled by 0.01, until the time-out at 300 frames.
     assert [step[1] for step in steps] == pytest.approx([-0.04] * 75)
-    obs, _, _, truncated, info = steps[-1]
-    assert info["true_objective"] == pytest.approx(-3) and not truncated and not obs.any()
+    _, _, terminated, truncated, info = steps[-1]
+    assert info["true_objective"] == pytest.approx(-3) and truncated and not terminated
+
+
+def test_a_time_out_gives_the_frame_that_a_longer_episode_has_there():
+    def turning(**options):
+        with make_doom_env("doom_health_gathering", DoomOptions(**options)) as env:
+            return play(env, lambda: 1)
+
+    # The limit is 42 frames, so the last step is cut to 2 of its 4.
+    cut = turning(timelimit=0.02)
+    whole = turning(env_frameskip=2)
+    assert [step[1] for step in cut] == pytest.approx([0.04] * 10 + [0.02])
+    assert cut[-1][2:4] == (False, True) and whole[-1][2:4] == (True, False)
+    assert (cut[-1][0] == whole[20][0]).all() and (cut[-1][0] != cut[-2][0]).any()
 
 
 def test_medkits_are_rewarded_but_left_out_of_the_true_objective():
@@ -109,11 +124,11 @@ def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
         for seed in (0, None):
             env.reset(seed=seed)
             assert len(env.render()) == 1
-            while not (step := env.step(env.action_space.sample()))[2]:
+            while not any((step := env.step(env.action_space.sample()))[2:4]):
                 frames, seen = env.render(), step[0].transpose(1, 2, 0)
                 assert [frame.shape for frame in frames] == [(384, 512, 3)] * 4
-                assert [*map(env.game.get_game_variable, POSITION)] == [*map(env.spectator.get_game_variable, POSITION)]
-            assert env.spectator.is_episode_finished()
+                assert [*map(env.game.read, POSITION)] == [*map(env.spectator.engine.read, POSITION)]
+            assert env.spectator.engine.is_episode_finished()
             assert (
                 np.abs(
                     cv2.resize(frames[-1], (16, 9), interpolation=cv2.INTER_AREA)
@@ -121,6 +136,37 @@ def test_the_video_shows_the_agents_own_episode_frame_by_frame(name):
                 ).mean()
                 < 8
             )
+
+
+def test_the_video_shows_the_agents_own_view_once_a_wrapper_has_changed_the_game(capsys):
+    def is_own_view(frame, env):
+        own = env.game.get_state().screen_buffer
+        return (frame == cv2.resize(own, (512, 384), interpolation=cv2.INTER_NEAREST)).all()
+
+    with make("doom_defend_the_center", render_mode="rgb_array_list") as env:
+        env.game.set_doom_skill(1)
+        env.reset(seed=0)
+        env.step((1, 0))
+        assert not is_own_view(env.render()[-1], env)
+        env.game.send_game_command("summon cacodemon")
+        for _ in range(3):
+            env.step((1, 0))
+        frames = env.render()
+        assert len(frames) == 12 and is_own_view(frames[-1], env)
+        env.reset()
+        env.step((1, 0))
+        assert not is_own_view(env.render()[-1], env)
+
+
+def test_gymnasium_makes_a_scenario_with_a_presets_view():
+    with gym.make("sf_envs.doom:doom_basic", preset="fast", senses=["depth"], render_mode="rgb_array") as env:
+        check_env(env.unwrapped, skip_render_check=True)
+        obs, _ = env.reset(seed=0)
+        assert obs["obs"].shape == (3, 48, 64) and env.render().shape == (384, 512, 3)
+    with gym.make("sf_envs.doom:doom", scenario=Path(vizdoom.scenarios_path, "take_cover.cfg")) as env:
+        assert env.unwrapped.get_action_meanings() == ["NOOP", "MOVE_LEFT", "MOVE_RIGHT"]
+    with pytest.raises(UsageError, match="Did you mean --res_w"):
+        gym.make("sf_envs.doom:doom_basic", resw=64)
 
 
 @pytest.mark.timeout(720)  # three times as long as any other test, and the limit is there to catch hangs alone

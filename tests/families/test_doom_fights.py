@@ -11,16 +11,18 @@ import vizdoom
 
 from sf_core import UsageError
 from sf_envs.doom import make_doom_env, wads
-from sf_envs.doom.engine import Launcher, configure_engine
-from sf_envs.doom.scenarios import SCENARIOS
+from sf_envs.doom.engine import Launcher
+from sf_envs.doom.scenarios import match_shaping
 from sf_envs.doom.settings import DoomOptions
-from sf_envs.doom.shaping import Shaper, fighting_scheme
+from sf_envs.doom.shaping import Shaper
 
 Variable = vizdoom.GameVariable
 
 
 def test_shaping_by_hand():
-    shaper, now = Shaper(fighting_scheme()), {"HEALTH": 100, "SELECTED_WEAPON": 2, "SELECTED_WEAPON_AMMO": 9}
+    now = {"HEALTH": 100, "SELECTED_WEAPON": 2, "SELECTED_WEAPON_AMMO": 9}
+    shaper = Shaper(match_shaping(1), lambda name: now.get(name, 0))
+    shaper.begin_episode()
     changes = [
         ({}, 0),
         ({"HEALTH": 90, "FRAGCOUNT": 1}, -0.03 + 1),
@@ -31,7 +33,8 @@ def test_shaping_by_hand():
         ({"HEALTH": 100, "DEAD": 0}, 0),
     ]
     for change, reward in changes:
-        assert shaper.reward(now := now | change) == pytest.approx(reward)
+        now |= change
+        assert shaper.reward() == pytest.approx(reward)
 
 
 def test_a_battle_measures_turns_and_takes_another_shaping(stand_in_wads):
@@ -56,14 +59,44 @@ def test_a_match_has_its_bots_and_its_length_and_the_video_follows_it(stand_in_w
         for seed in (0, None):
             env.reset(seed=seed)
             steps = []
-            while not (step := env.step(env.action_space.sample()))[2]:
+            while not (step := env.step(env.action_space.sample()))[3]:
                 steps.append(step[0]["measurements"])
                 for variable in (Variable.POSITION_X, Variable.HEALTH):
-                    assert env.game.get_game_variable(variable) == env.spectator.get_game_variable(variable)
+                    assert env.game.get_game_variable(variable) == env.spectator.engine.get_game_variable(variable)
             assert len(steps) == pytest.approx(6 * 35 / 4, abs=2) and steps[-1][6] == np.float32(4 / 5)
             assert step[4]["true_objective"] == env.game.get_game_variable(Variable.FRAGCOUNT)
+    with pytest.raises(UsageError, match="cannot record a match"):
+        make_doom_env("doom_deathmatch_bots", DoomOptions(record_to="demos"))
     with pytest.raises(UsageError, match="for the matches"):
         make_doom_env("doom_basic", DoomOptions(num_bots=3))
+
+
+def test_a_match_against_bots_repeats_with_its_seed_and_reports_what_the_scoreboard_shows(stand_in_wads):
+    with make_doom_env("doom_deathmatch_bots", DoomOptions(timelimit=0.5)) as env:
+        matches = []
+        for _ in range(2):
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            while not (step := env.step(env.action_space.sample()))[3]:
+                pass
+            matches.append(step[4]["episode_extra_stats"])
+        frags = [env.game.read(f"PLAYER{number}_FRAGCOUNT") for number in range(1, 9)]
+    results, again = matches
+    assert results == again
+    assert results["deaths"] >= results["kills"] - results["frags"] > 0  # Those are its suicides.
+    assert results["place"] == 1 + sorted(frags, reverse=True).index(frags[0])
+    assert results["frags"] == frags[0] <= results["kills"] and results["damage_taken"] >= 100 * results["deaths"]
+
+
+def test_a_bot_that_joins_on_the_players_spot_costs_it_nothing(stand_in_wads):
+    with make_doom_env("doom_deathmatch_bots", DoomOptions(timelimit=0.001)) as env:
+        killed = 0
+        for seed in range(8):
+            env.reset(seed=seed)
+            _, reward, _, _, info = env.step((0, 0, 0, 0, 0, 10))
+            killed += env.game.read("DEATHCOUNT")
+            assert reward == info["episode_extra_stats"]["deaths"] == 0
+    assert killed
 
 
 def test_finished_episodes_are_recorded_and_play_back():
@@ -72,7 +105,7 @@ def test_finished_episodes_are_recorded_and_play_back():
     with make_doom_env("doom_basic", DoomOptions(record_to="my demos")) as env:
         env.action_space.seed(0)
         env.reset(seed=0)
-        while not env.step(env.action_space.sample())[2]:
+        while not any(env.step(env.action_space.sample())[2:4]):
             pass
         score = env.game.get_total_reward()
         env.reset()
@@ -80,7 +113,8 @@ def test_finished_episodes_are_recorded_and_play_back():
     assert sorted(os.listdir("my demos")) == ["e000.lmp", "e001.lmp"]  # noqa: PTH208
     assert Path("my demos/e000.lmp").read_text() == "earlier"
 
-    game, launcher = configure_engine(SCENARIOS["doom_basic"], DoomOptions(), vizdoom.RES_160X120), Launcher.shared()
+    game, launcher = make_doom_env("doom_basic", DoomOptions()).game, Launcher.shared()
+    game.set_episode_timeout(300)
     launcher.start(game)
     game.replay_episode(str(Path("my demos/e001.lmp").rename("e.lmp").absolute()))
     while not game.is_episode_finished():

@@ -1,12 +1,14 @@
 """The real Hub client, against a stand-in. It reads its endpoint when imported, so each push is a new process."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import vizdoom
 from huggingface_hub import ModelCard
-from running import RECALL, RUN, TRUST, average_reward, run_command, run_program, run_python, train_quickly
+from running import RECALL, RUN, SMALL_DOOM, TRUST, average_reward, run_command, run_program, run_python, train_quickly
 from stand_in_hub import Repository
 from toy_envs import Recall
 
@@ -179,3 +181,27 @@ def test_a_pytorch_that_loads_unsafely_downloads_only_on_trust(monkeypatch, caps
     said = capsys.readouterr().err
     assert ("PyTorch 2.10 or newer, or add --trust_author" if refused else "The Hub was reached") in said
     assert said.count("\n") == 1
+
+
+def test_a_scenario_of_ones_own_is_published_without_its_files_or_its_folder(hub, tmp_path):
+    (folder := tmp_path / "secret plans").mkdir()
+    shutil.copy(Path(vizdoom.scenarios_path, "basic.wad"), folder / "hall.wad")
+    text = "doom_scenario_path = hall.wad\nepisode_timeout = 20\navailable_buttons = { ATTACK }\n"
+    (scenario := folder / "hall.cfg").write_text(text)
+    task = {"senses": "depth", "reward_shaping": "AMMO2=1", "doom_skill": 2, "doom_map": "map01"}
+    assert run_command("train", **SMALL_DOOM | task | {"env": scenario}, train_for_env_steps=1, serial_mode=True) == 0
+    scenario.write_text(text.replace("20", "40"))
+    status, output = run_program("sf_core", "enjoy", "--push_to_hub", env=scenario)
+    assert status == 2 and "this one differs" in output
+    status, output = run_program("sf_core", "enjoy", "--push_to_hub", max_num_episodes=1)
+    assert status == 0, output
+
+    ((name, repository),) = hub.repositories.items()
+    assert name == "tester/sample-forge-hall-cfg"
+    assert not any(b"secret plans" in data or b"PWAD" in data for data in repository.files.values())
+    card = repository.files["README.md"].decode()
+    assert "Its doom_skill is `[2]`" in card and "own files" in card and "Sample Factory cannot" in card
+    status, output = run_program("sf_core", "enjoy", name, *TRUST)
+    assert status == 2 and "the file hall.cfg, which it lacks. Give its path as --env" in output
+    status, output = run_program("sf_core", "enjoy", name, *TRUST, env=scenario, max_num_episodes=1)
+    assert status == 0, output

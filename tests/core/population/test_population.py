@@ -11,7 +11,8 @@ from running import ENDLESS, PROMISED_SECONDS, RUN, Program, checkpoints, curve,
 from toy_games import Listed, Unlike
 
 import sf_core
-from sf_core.population.rules import Rule, mutate, rating_change, review, thinned
+from sf_core.population.rules import Rule, hyperparameters_at_start, mutate, rating_change, review, thinned
+from sf_core.settings.loading import load_settings
 
 STILL, RESTLESS = Rule(0.25, 0.1, 1e-6, 0.0, (2, 2)), Rule(0.25, 0.1, 1e-6, 1.0, (2, 2))
 TUNINGS = {policy: {"rate": 10.0**policy} for policy in range(4)}
@@ -123,3 +124,12 @@ def test_a_population_survives_lost_workers_and_saves_every_policy_on_a_signal()
         assert program.process.wait(PROMISED_SECONDS) == 128 + signal.SIGTERM, program.output
         assert checkpoints(policy=0) and checkpoints(policy=1)
         wait_until(lambda: not program.processes(), PROMISED_SECONDS)
+
+
+def test_a_resume_keeps_the_stored_shaping_of_the_amounts_that_the_env_still_has():
+    config = load_settings({"env": "CartPole-v1", "with_pbt": True, "num_policies": 2}).config
+    own = {"delta": {"HEALTH": [0.5, -0.3], "ARMOR": [1.0, 0.0]}}
+    stored = {"reward_shaping": {"delta": {"HEALTH": [0.7, -0.1], "FRAGCOUNT": [2.0, 0.0]}}}
+    kept = hyperparameters_at_start(config, own, stored, changed=(), seed=None)["reward_shaping"]
+    assert kept == {"delta": {"HEALTH": [0.7, -0.1], "ARMOR": [1.0, 0.0]}}
+    assert hyperparameters_at_start(config, own, stored, ["reward_shaping"], None)["reward_shaping"] == own
