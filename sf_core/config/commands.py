@@ -121,6 +121,9 @@ class EnjoyConfig(TrustConfig, PushConfig, MatchConfig):
     no_render: bool = flag(False, "Open no window.")
     fps: float = flag(0.0, "Frames per second of the window and the video. 0: the env's own speed.", at_least=0)
     save_video: bool = flag(False, "Write a video into the run folder instead of opening a window.")
+    inspect: bool = flag(
+        False, "Show what the agent sees, its action probabilities, its value and its reward beside the game."
+    )
     video_name: str = flag("replay", "The video's file name.")
     video_frames: int = flag(10**9, "Frames to record at most. Negative: the first episode only.")
     push_to_hub: bool = flag(False, "Record a video, then publish the agent on the Hugging Face Hub.")
@@ -136,6 +139,8 @@ class EnjoyConfig(TrustConfig, PushConfig, MatchConfig):
             unused |= dict.fromkeys(PushConfig.__annotations__, "nothing is published without --push_to_hub")
         if self.push_to_hub or not self.hf_repository:
             unused["trust_author"] = "nothing is downloaded"
+        if self.no_render and not self.records:
+            unused["inspect"] = "nothing is shown. Add --save_video"
         if not self.records:
             unused |= dict.fromkeys(("video_name", "video_frames"), "nothing is recorded without --save_video")
         return unused

@@ -180,6 +180,7 @@ class Adapter(ABC):
     """Steps one env and writes its results to the batch indices `indices`."""
 
     game_over = False  # It is true if the last step ended a multi-agent game.
+    resets_itself = True  # If not, a single env waits for `reset` once its episode has ended.
 
     def __init__(self, env: Any, spec: EnvSpec, first_index: int) -> None:
         self.env = env
@@ -247,6 +248,8 @@ class SingleEnv(Adapter):
         if terminated or truncated:
             if self._scored:
                 finished.append((index, episode_record(self._score, self._steps * self._spec.frameskip, info)))
+            if not self.resets_itself:
+                return
             self._score = 0.0
             self._steps = 0
             self._scored = True

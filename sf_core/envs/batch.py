@@ -24,7 +24,7 @@ NO_ENV = -1
 
 
 @dataclasses.dataclass
-class _Member:
+class Member:
     """One env of a batch, with what is needed to rebuild it."""
 
     make_env: EnvFactory
@@ -33,9 +33,9 @@ class _Member:
     env: Any = None
     adapter: Adapter = dataclasses.field(init=False)
 
-    def reset(self, into: StepOutputs) -> None:
-        seed_spaces(self.env, self.context.seed)
-        self.adapter.reset(self.context.seed, into)
+    def reset(self, seed: int, into: StepOutputs) -> None:
+        seed_spaces(self.env, seed)
+        self.adapter.reset(seed, into)
 
     def close(self) -> None:
         env = self.env
@@ -61,18 +61,18 @@ class EnvBatch:
         self._busy = (np.zeros(1, np.int64) if busy is None else busy).data
         self._float_keys = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
         self._last_step = LastStep(spec, self.first)
-        self._members: list[_Member] = []
+        self._members: list[Member] = []
         self._calls: dict[str, tuple[Any, ...]] = {}
 
     def add(self, make_env: EnvFactory, context: EnvContext, random_steps: int = 0) -> None:
         """Build and reset one more env, then take `random_steps` random actions to decorrelate it from the others."""
-        self._members.append(member := _Member(make_env, context, len(self._members) * self.spec.num_agents))
+        self._members.append(member := Member(make_env, context, len(self._members) * self.spec.num_agents))
         self._build(member, self.first, random_steps)
 
     def restart(self) -> None:
         """Reset every env with its first seed."""
         for member in self._members:
-            member.reset(self.first)
+            self._reset_env(member, self.first)
         self._last_step = LastStep(self.spec, self.first)
 
     def step(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
@@ -103,6 +103,12 @@ class EnvBatch:
             for member in self._members:
                 closing.callback(member.close)
 
+    def _reset_env(self, member: Member, into: StepOutputs) -> None:
+        member.reset(member.context.seed, into)
+
+    def _step_env(self, member: Member, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
+        member.adapter.step(action, out, finished)
+
     def _step_envs(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
         out.terminated.fill(False)
         out.truncated.fill(False)
@@ -112,15 +118,9 @@ class EnvBatch:
         for member, action in zip(self._members, self._decode(actions), strict=True):
             self._busy[0] = member.context.env_index
             try:
-                member.adapter.step(action, out, finished)
+                self._step_env(member, action, out, finished)
             except (Exception, SystemExit) as error:
-                if self._on_fault is None and isinstance(error, SystemExit):  # Its exit code might be 0.
-                    raise EnvFault(
-                        f"Env {member.context.env_index} called sys.exit. Have it end its episode instead."
-                    ) from error
-                if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # A new env would do the same.
-                    raise
-                faults[member.first_index] = "raised:\n" + "".join(traceback.format_exception(error)).rstrip(), error
+                faults[member.first_index] = self._describe_fault(member, error), error
         self._busy[0] = NO_ENV
         for index, source in self._non_finite_outputs(out):
             faults.setdefault(index - index % self.spec.num_agents, (f"gave NaN or infinity as its {source}.", None))
@@ -133,7 +133,17 @@ class EnvBatch:
             self._rebuild(self._members[first_index // self.spec.num_agents], *fault, out)
         return [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
 
-    def _build(self, member: _Member, into: StepOutputs, random_steps: int = 0) -> None:
+    def _describe_fault(self, member: Member, error: BaseException) -> str:
+        """Describe what an env has raised, or raise it in turn if the env is not to be rebuilt."""
+        if self._on_fault is None and isinstance(error, SystemExit):  # Its exit code might be 0.
+            raise EnvFault(
+                f"Env {member.context.env_index} called sys.exit. Have it end its episode instead."
+            ) from error
+        if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # A new env would do the same.
+            raise error
+        return "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
+
+    def _build(self, member: Member, into: StepOutputs, random_steps: int = 0) -> None:
         context = member.context
         self._busy[0] = context.env_index
         with building(context):
@@ -154,14 +164,14 @@ class EnvBatch:
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
         with building(context):  # Some envs start their simulator only now.
-            member.reset(into)
+            self._reset_env(member, into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._float_keys:
             if not np.isfinite(into.obs[key][adapter.indices]).all():
                 raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
         self._busy[0] = NO_ENV
 
-    def _rebuild(self, member: _Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
+    def _rebuild(self, member: Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
         if self._on_fault is None:
             raise EnvFault(f"Env {member.context.env_index} {fault} Return finite numbers.")
         self._on_fault(f"env {member.context.env_index}, which {fault}", error)

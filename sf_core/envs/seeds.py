@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from sf_core.envs.wrappers import is_pettingzoo, layers_of
 from sf_core.process_state import restoring_python_generator, shared_between_threads
@@ -90,3 +91,26 @@ def own_randomness(seed: int) -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
+
+
+class GlobalGenerators:
+    """A seeded state of the global CPU generators. Each `with` block goes on from where the last one left it.
+
+    This is entered at every step of an env, so it leaves restoring the earlier state to a surrounding `own_randomness`.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._python = random.Random(seed).getstate()
+        self._numpy = np.random.MT19937(seed)
+        self._torch = torch.Generator().manual_seed(seed).get_state()
+
+    def __enter__(self) -> None:
+        self._usual_numpy = get_bit_generator()
+        random.setstate(self._python)
+        set_bit_generator(self._numpy)
+        torch.set_rng_state(self._torch)
+
+    def __exit__(self, *error: object) -> None:
+        self._python = random.getstate()
+        set_bit_generator(self._usual_numpy)
+        self._torch = torch.get_rng_state()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import signal
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 
 from sf_core.config.commands import EvalConfig
 from sf_core.envs.infos import Episode
+from sf_core.envs.numbered import rounds_needed
 from sf_core.envs.registry import GYMNASIUM
 from sf_core.envs.seeds import seed_or_random
 from sf_core.evaluation.players import Players, load_players
@@ -109,7 +109,7 @@ def play(
         custom = CloudpickleWrapper(player.custom if player else CustomParts(), "The custom model")
         factories.append(ModelFactory(player.spec, player.config, custom, device) if player else None)
     setup = dataclasses.replace(setup, spec=players.spec, models=factories, assignment=players.assignment)
-    workers = 1 if serial else min(work.workers, math.ceil(work.episodes / setup.spec.games))
+    workers = 1 if serial else min(work.workers, rounds_needed(work.episodes, setup.spec))
     require_descriptors(workers)
     event_loops = wire_evaluation(setup, weights, work.episodes, workers, work.envs_per_worker, work.seed)
     for event_loop in event_loops:
@@ -118,14 +118,14 @@ def play(
 
 
 def _collect(host: Host, count: int, signals: StopSignals) -> list[Episode]:
-    """Gather `count` episodes, in the order of the envs, not of their timing, so that a seed gives one result."""
-    played: list[tuple[tuple[int, int], Episode]] = []
+    """Gather `count` episodes, in the order of their numbers."""
+    played: dict[int, Episode] = {}
     counts: list[int] = []
     given_up: list[ProcessId] = []
 
     def handle(process: ProcessId, report: Report) -> None:
         if isinstance(report, Evaluated):
-            played.extend(((host.processes.index(process), index), episode) for index, episode in report.episodes)
+            played.update(report.episodes)
             given_up.extend([process] if report.complete and not report.episodes else [])
 
     def log_progress() -> None:
@@ -140,4 +140,4 @@ def _collect(host: Host, count: int, signals: StopSignals) -> list[Episode]:
         return len(played) == count or bool(given_up)
 
     supervise(host, signals, handle, tick)
-    return [episode for _, episode in sorted(played, key=lambda pair: pair[0])]
+    return [played[number] for number in sorted(played)]

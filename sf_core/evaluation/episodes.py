@@ -1,98 +1,125 @@
 """Evaluation: playing a batch of envs for their scores, without storing trajectories."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sf_core.envs.adapters import StepOutputs
-from sf_core.envs.batch import EnvBatch
 from sf_core.envs.infos import Episode, objective_of
-from sf_core.models.actor_critic import ActorCritic
+from sf_core.envs.numbered import NumberedEnvs, Round
+from sf_core.envs.spec import EnvSpec
+from sf_core.models.actor_critic import ActorCritic, Decision
+from sf_core.models.devices import CPU
+from sf_core.models.distributions import draw_noise
 from sf_core.sampling.matchmaker import Scoreboard
+from sf_core.sampling.rollout_buffers import noise_sizes
+
+NOISE_STEPS = 32  # An env's noise is drawn for this many steps at a time.
 
 
 class PlayerAssignment(NamedTuple):
     """Which player controls each agent of an env. A player is an index into the evaluation's models."""
 
     players: tuple[int, ...]  # Each agent index has a player. The reported scores are player 0's.
-    swaps: bool = False  # If so, the players rotate between the agents after each game.
+    swaps: bool = False  # If so, the players rotate between the agents from one episode's number to the next.
 
 
-def share_out(episodes: int, games: int) -> list[int]:
-    """Split `episodes` as evenly as possible between `games`."""
-    return [episodes // games + (game < episodes % games) for game in range(games)]
+class Choice(NamedTuple):
+    """What a model saw and decided for the agents at the batch indices `indices`."""
+
+    model: ActorCritic
+    indices: np.ndarray
+    obs: dict[str, Tensor]
+    decision: Decision
+
+
+class _Chance:
+    """The random numbers of the players in one round of one env. They depend on nothing but that round."""
+
+    def __init__(self, spec: EnvSpec, of_round: Round) -> None:
+        self.round = of_round
+        # Neither stream may be the one that the env makes from the same seed.
+        self.random = np.random.default_rng([of_round.seed, 1])
+        self.noise = self._noise(spec, torch.Generator().manual_seed(int(self.random.integers(2**32))))
+
+    @staticmethod
+    def _noise(spec: EnvSpec, generator: torch.Generator) -> Iterator[np.ndarray]:
+        while True:
+            yield from draw_noise((NOISE_STEPS, spec.num_agents), *noise_sizes(spec), generator, CPU).numpy()
 
 
 class Evaluation:
-    """Plays the envs' parallel games until each has finished its number of episodes in `quotas`.
-
-    Taking the first episodes to finish instead would favour short ones. A model that is None plays at random.
-    """
+    """Plays the envs' episodes with one model for each player. A model that is None plays at random."""
 
     def __init__(
         self,
-        envs: EnvBatch,
+        envs: NumberedEnvs,
         models: Sequence[ActorCritic | None],
-        quotas: Sequence[float],
         deterministic: bool,
-        seed: int,
         assignment: PlayerAssignment | None = None,
     ) -> None:
+        self.choices: dict[int, Choice] = {}  # These are of the models that acted in the last step, by player.
+        self.out = StepOutputs.allocate(envs.spec, envs.width)  # This holds the results of the last step.
         self._envs = envs
         self._models = models
         self._deterministic = deterministic
         self._assignment = assignment or PlayerAssignment((0,) * len(envs.spec.agent_kinds))
         self._num_agents = len(self._assignment.players)
-        self._remaining = np.array(quotas, float)
-        self._device = next((model.returns_normalizer.scale.device for model in models if model), torch.device("cpu"))
-        self._generator = torch.Generator(self._device).manual_seed(seed)
-        self._random = np.random.default_rng(seed)
-        self._out = StepOutputs.allocate(envs.spec, envs.width)
+        self._device = next((model.returns_normalizer.scale.device for model in models if model), CPU)
         self._next = envs.first
         self._states = [torch.zeros(envs.width, each.state_size if each else 0, device=self._device) for each in models]
         self._starts = np.ones(envs.width, bool)
         self._scoreboard = Scoreboard()
-        self._players = np.resize(self._assignment.players, envs.width)
-        if self._assignment.swaps:
-            self._players = (self._players + np.arange(envs.width) // self._num_agents) % len(models)
+        self._players = np.zeros(envs.width, int)
+        self._chances: dict[int, _Chance] = {}
 
     @property
     def done(self) -> bool:
-        return not self._remaining.any()
+        return self._envs.done
+
+    @property
+    def rounds_played(self) -> list[Round]:
+        """The round of each env that the last step belonged to."""
+        return [chance.round for chance in self._chances.values()]
 
     def step(self) -> list[tuple[int, Episode]]:
-        """Step every env once. Returns (game index, episode) for each episode that ended within its game's quota."""
+        """Step every env that has an episode to play. Returns (number, episode) for each that ended."""
+        envs = self._envs
+        self._follow_rounds()
         actions = self._choose_actions(self._starts)
         self._starts = self._starts & self._next.idle
-        finished = self._envs.step(actions, self._out)
-        self._next = self._out
-        self._starts |= self._out.terminated | self._out.truncated
-        if self._envs.spec.agents:
+        finished = envs.step(actions, self.out)
+        self._next = self.out
+        self._starts |= self.out.terminated | self.out.truncated
+        if envs.spec.agents:
             self._scoreboard.note(finished)
-            finished = [(first // self._num_agents, self._game_result(first)) for first in self._envs.ended_games()]
-        counted = []
-        for game, episode in finished:
-            if self._remaining[game]:
-                self._remaining[game] -= 1
-                counted.append((game, episode))
-        return counted
+            finished = [(first, self._game_result(first)) for first in envs.numbers]
+        return [(envs.numbers[index], episode) for index, episode in finished if index in envs.numbers]
 
     @torch.inference_mode()
     def log_probs_and_values(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the log-probabilities and values of the last step, each [agents]. It assumes one player."""
-        model, obs, (actions, parameters, values, _) = self._last
-        log_probs = model.distribution(parameters, obs).log_prob(actions)
-        return log_probs.cpu().numpy(), model.returns_normalizer.invert(values).cpu().numpy()
+        model, _, obs, decision = self.choices[0]
+        log_probs = model.distribution(decision.parameters, obs).log_prob(decision.actions)
+        return log_probs.cpu().numpy(), model.returns_normalizer.invert(decision.values).cpu().numpy()
+
+    def _follow_rounds(self) -> None:
+        """Give each env that has begun a round its players and their random numbers."""
+        spec = self._envs.spec
+        for env, current in enumerate(self._envs.rounds):
+            if env not in self._chances or self._chances[env].round is not current:
+                self._chances[env] = _Chance(spec, current)
+                rotation = current.number if self._assignment.swaps else 0
+                players = np.resize(self._assignment.players, spec.num_agents)
+                self._players.reshape(-1, spec.num_agents)[env] = (players + rotation) % len(self._models)
 
     def _game_result(self, first: int) -> Episode:
         """Return player 0's episode. With several players, add each one's reward and outright win, numbered from 1."""
-        agents = slice(first, first + self._num_agents)
-        played = self._scoreboard.close(range(first, agents.stop), self._players.tolist())
+        played = self._scoreboard.close(range(first, first + self._num_agents), self._players.tolist())
         episodes = [played.get(player, {"reward": 0.0, "len": 0.0}) for player in range(len(self._models))]
-        if self._assignment.swaps and self._starts[agents].all():
-            self._players[agents] = (self._players[agents] + 1) % len(self._models)
         result = dict(episodes[0])
         objectives = [objective_of(episode) for episode in episodes]
         for number, episode in enumerate(episodes if len(episodes) > 1 else (), 1):
@@ -105,16 +132,26 @@ class Evaluation:
         spec = self._envs.spec
         device = self._device
         rows = np.zeros((self._envs.width, spec.action_columns), np.float32)
+        noise = None if self._deterministic else np.concatenate([next(each.noise) for each in self._chances.values()])
+        self.choices = {}
         for player, (model, states) in enumerate(zip(self._models, self._states, strict=True)):
             (indices,) = ((self._players == player) & ~self._next.idle).nonzero()
             if model is None:
-                rows[indices] = spec.random_actions(self._random, self._next.obs)[indices]
+                rows[indices] = self._random_actions()[indices]
             elif len(indices):
                 inputs = spec.inputs_of(spec.agent_kinds[indices[0] % self._num_agents], self._next.obs)
                 obs = {key: torch.from_numpy(array[indices]).to(device) for key, array in inputs.items()}
-                noise = None if self._deterministic else model.draw_noise(len(indices), self._generator)
-                decision = model.act(obs, states[indices], torch.from_numpy(starts[indices]).to(device), noise)
+                own_noise = None if noise is None else torch.from_numpy(noise[indices]).to(device)
+                decision = model.act(obs, states[indices], torch.from_numpy(starts[indices]).to(device), own_noise)
                 rows[indices, : decision.actions.shape[-1]] = decision.actions.cpu().numpy()
                 states[indices] = decision.state
-                self._last = model, obs, decision
+                self.choices[player] = Choice(model, indices, obs, decision)
         return rows
+
+    def _random_actions(self) -> np.ndarray:
+        spec = self._envs.spec
+        rows = []
+        for env, chance in self._chances.items():
+            agents = slice(env * spec.num_agents, (env + 1) * spec.num_agents)
+            rows.append(spec.random_actions(chance.random, {key: each[agents] for key, each in self._next.obs.items()}))
+        return np.concatenate(rows)

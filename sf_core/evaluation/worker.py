@@ -1,17 +1,16 @@
 """The workers that score weights. They share no queue and no random numbers with training."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from sf_core.envs.batch import EnvBatch
 from sf_core.envs.family import EnvContext
 from sf_core.envs.infos import Episode
-from sf_core.envs.seeds import derive_seeds, own_randomness
+from sf_core.envs.numbered import NumberedEnvs, rounds_needed, share_of_rounds
+from sf_core.envs.seeds import own_randomness
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError
-from sf_core.evaluation.episodes import Evaluation, PlayerAssignment, share_out
+from sf_core.evaluation.episodes import Evaluation, PlayerAssignment
 from sf_core.learning.weights import SharedWeights
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.event_loop import EventLoop, Loop, Worker
@@ -42,7 +41,7 @@ class Evaluated(Report):
     """
 
     env_steps: int  # The weights were trained for this many frames.
-    episodes: list[tuple[int, Episode]]  # Each episode comes with its game's index.
+    episodes: list[tuple[int, Episode]]  # Each episode comes with its number.
     complete: bool
     policy: int = 0
 
@@ -55,18 +54,18 @@ class EvaluationWorker(Worker):
         event_loop: Loop,
         setup: EvaluationSetup,
         snapshots: Sequence[SharedWeights],  # There is one for each model that does not play at random.
-        envs: Sequence[EnvContext],
-        quotas: Sequence[int],  # Each game must play this many episodes.
+        episodes: int,  # All the evaluators play this many together.
+        envs: Mapping[EnvContext, range],  # Each env has its share of the rounds.
         seed: int,
         policy: int,
     ) -> None:
         super().__init__(event_loop)
         self._setup = setup
         self._snapshots = snapshots
-        self._contexts = envs
-        self._quotas = quotas
+        self._episodes = episodes
+        self._shares = envs
         self._seed = seed
-        self._envs: EnvBatch | None = None
+        self._envs: NumberedEnvs | None = None
         self._evaluation: Evaluation | None = None
         self._env_steps = -1
         self._policy = policy
@@ -75,14 +74,15 @@ class EvaluationWorker(Worker):
 
     def start(self) -> Iterator[str]:
         yield "building the model"
-        with own_randomness(self._seed):
+        with own_randomness(0):
             self._models = [each.build().to(each.device).for_acting() if each else None for each in self._setup.models]
         on_fault = self._count_fault if self._setup.most_faults else None
-        self._envs = EnvBatch(self._setup.spec, len(self._contexts), on_fault, self.event_loop.busy_env)
-        for number, context in enumerate(self._contexts, 1):
-            yield f"env {number} of {len(self._contexts)}"
-            with own_randomness(context.seed):
-                self._envs.add(self._setup.make_env, context)
+        shares = list(self._shares.values())
+        busy = self.event_loop.busy_env
+        self._envs = NumberedEnvs(self._setup.spec, self._episodes, shares, self._seed, on_fault, busy)
+        for number, context in enumerate(self._shares, 1):
+            yield f"env {number} of {len(shares)}"
+            self._envs.add(self._setup.make_env, context)
 
     def work(self) -> bool:
         if self._evaluation is None:
@@ -90,7 +90,7 @@ class EvaluationWorker(Worker):
         if self._evaluation is None:
             return False
         episodes = []
-        with self.timed("evaluating"), own_randomness(next(self._turn_seeds)):
+        with self.timed("evaluating"), own_randomness(0):
             for _ in range(STEPS_PER_TURN):
                 if not self._evaluation.done:
                     episodes += self._evaluation.step()
@@ -122,11 +122,10 @@ class EvaluationWorker(Worker):
         if self._env_steps == previous:
             return None
         self.event_loop.report(Evaluated(self._env_steps, [], False, self._policy))
-        self._turn_seeds = itertools.count(self._seed + 1)
-        with own_randomness(self._seed):
-            self._envs.restart()
-        setup = self._setup
-        return Evaluation(self._envs, self._models, self._quotas, setup.deterministic, self._seed, setup.assignment)
+        if previous >= 0:  # New envs stand at the start already.
+            with own_randomness(0):
+                self._envs.restart()
+        return Evaluation(self._envs, self._models, self._setup.deterministic, self._setup.assignment)
 
 
 def wire_evaluation(
@@ -145,21 +144,19 @@ def wire_evaluation(
 
     The indices of workers and envs start at `first_worker` and `first_env`, after those of training.
     """
+    spec = setup.spec
+    count = min(rounds_needed(episodes, spec), workers * math.ceil(most_envs / spec.games))
     event_loops = []
-    games = setup.spec.games
-    for worker, share in enumerate(share_out(episodes, workers)):
-        count = math.ceil(min(share, most_envs) / games)
-        own_seed, *seeds = derive_seeds(seed, 0, f"evaluator {worker}", count + 1)
-        envs = [
+    for worker in range(min(workers, count)):
+        envs = {
             EnvContext(
                 worker_index=first_worker + worker,
-                slot_index=index,
-                env_index=first_env + worker * most_envs + index,
-                seed=seeds[index],
+                slot_index=slot,
+                env_index=first_env + worker * most_envs + slot,
                 device=setup.env_device,
-            )
-            for index in range(count)
-        ]
+            ): share_of_rounds(episodes, spec, env, count)
+            for slot, env in enumerate(range(worker, count, workers))
+        }
         event_loops.append(home := event_loop(ProcessId(Role.EVALUATOR, policy + worker)))
-        EvaluationWorker(home, setup, snapshots, envs, share_out(share, count * games), own_seed, policy)
+        EvaluationWorker(home, setup, snapshots, episodes, envs, seed, policy)
     return event_loops

@@ -40,6 +40,7 @@ class Decision(NamedTuple):
     parameters: Tensor  # These describe the distribution that the actions came from.
     values: Tensor  # These are in the units of `returns_normalizer`.
     state: Tensor
+    features: Tensor  # The policy head read these.
 
 
 class ActorCritic(nn.Module):
@@ -119,9 +120,9 @@ class ActorCritic(nn.Module):
 
     def act(self, obs: Mapping[str, Tensor], state: Tensor, episode_starts: Tensor, noise: Tensor | None) -> Decision:
         """Choose actions for inputs [N, ...], by sampling with `noise`, or without it the most likely ones."""
-        policy, values, state, _ = self.step(obs, state, episode_starts)
+        policy, values, state, features = self.step(obs, state, episode_starts)
         actions = policy.mode() if noise is None else policy.sample(noise)
-        return Decision(actions[0], policy.parameters[0], values[0], state)
+        return Decision(actions[0], policy.parameters[0], values[0], state, features[0])
 
     def draw_noise(self, rows: int, generator: torch.Generator | None = None) -> Tensor:
         """Draw the noise that `act` takes."""

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,6 +45,13 @@ def draw_noise(
     return concatenate(parts, -1)
 
 
+class Normal(NamedTuple):
+    """The means and standard deviations of real-valued actions, as tensors or as arrays."""
+
+    mean: Any
+    stddev: Any
+
+
 class Choices:
     """Independent categorical distributions of equal size. `logits` and `allowed` are [..., choices, options]."""
 
@@ -61,6 +68,9 @@ class Choices:
 
     def mode(self) -> Tensor:
         return self._log_probs.argmax(-1).float()
+
+    def marginals(self) -> list[Tensor]:
+        return list(self._log_probs.exp().unbind(-2))
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return self._log_probs.gather(-1, actions.long().unsqueeze(-1)).sum((-2, -1))
@@ -98,6 +108,9 @@ class Gaussian:
 
     def mode(self) -> Tensor:
         return self._means
+
+    def marginals(self) -> list[Normal]:
+        return [Normal(self._means, self._stddevs)]
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return self.log_prob_of_noise((actions - self._means) / self._stddevs)
@@ -163,6 +176,10 @@ class ActionDistribution:
 
     def mode(self) -> Tensor:
         return concatenate([factor.mode() for factor in self._factors], -1)
+
+    def marginals(self) -> list[Tensor | Normal]:
+        """Describe each part of the action: a choice by its options' probabilities, and real numbers by a Normal."""
+        return [marginal for factor in self._factors for marginal in factor.marginals()]
 
     def log_prob(self, actions: Tensor) -> Tensor:
         parts = _split(actions, [factor.columns for factor in self._factors])

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import math
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -15,10 +14,11 @@ from gymnasium import spaces
 
 from sf_core.config.commands import CollectConfig
 from sf_core.envs.adapters import as_reward
-from sf_core.envs.batch import EnvBatch, EnvFactory
+from sf_core.envs.batch import EnvFactory
 from sf_core.envs.family import EnvContext
 from sf_core.envs.gymnasium_envs import for_one_env
 from sf_core.envs.infos import to_numpy
+from sf_core.envs.numbered import ENDLESS, NumberedEnvs, share_of_rounds
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random
 from sf_core.envs.spaces import stacked
@@ -91,17 +91,17 @@ def open_collection(
 def _batches(
     model: ActorCritic, spec: EnvSpec, make_env: EnvFactory, config: CollectConfig, device: str
 ) -> Generator[Transitions, None, None]:
-    first = seed_or_random(config.seed)
-    seed, *seeds = derive_seeds(first, 0, "collection", config.num_envs + 1)
+    seed = seed_or_random(config.seed)
+    (batch_seed,) = derive_seeds(seed, 0, "collection", 1)
     steps: list[tuple[Any, ...]] = []
-    with contextlib.closing(EnvBatch(spec, config.num_envs)) as envs:
-        for index, env_seed in enumerate(seeds):
-            with own_randomness(env_seed):
-                envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, env_seed, device=device))
-        playing = Evaluation(envs, [model], [math.inf] * envs.width, config.eval_deterministic, seed)
+    shares = [share_of_rounds(ENDLESS, spec, index, config.num_envs) for index in range(config.num_envs)]
+    with contextlib.closing(NumberedEnvs(spec, ENDLESS, shares, seed, share_generators=True)) as envs:
+        for index in range(config.num_envs):
+            envs.add(lambda: _Recorded(make_env(), steps), EnvContext(0, index, index, device=device))
+        playing = Evaluation(envs, [model], config.eval_deterministic)
         for _ in range(0, config.steps or sys.maxsize, config.rollout * envs.width):
             predictions = []
-            with own_randomness(seed := seed + 1):
+            with own_randomness(batch_seed := batch_seed + 1):
                 for _ in range(config.rollout):
                     playing.step()
                     predictions.append(playing.log_probs_and_values())

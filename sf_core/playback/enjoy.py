@@ -9,31 +9,34 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium as gym
-import numpy as np
 
 from sf_core.config.commands import EnjoyConfig
-from sf_core.envs.batch import EnvBatch, EnvFactory
+from sf_core.envs.batch import EnvFactory
 from sf_core.envs.family import EnvContext, building
 from sf_core.envs.infos import Episode
+from sf_core.envs.numbered import ENDLESS, NumberedEnvs, share_of_rounds
 from sf_core.envs.opengl import choose_backend
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
 from sf_core.envs.wrappers import chain_of
 from sf_core.errors import RunError, UsageError
-from sf_core.evaluation.episodes import Evaluation, share_out
+from sf_core.evaluation.episodes import Evaluation
 from sf_core.evaluation.players import Players, load_players, probe_one
 from sf_core.evaluation.scores import IF_ENDLESS, average_line, player_lines
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device, limited_to
-from sf_core.playback.video import Video, as_rgb, label_of_agent, recording
+from sf_core.playback.video import Screen, Video, as_rgb, label_of_agent, recording
 from sf_core.playback.window import Window, display_available
 from sf_core.results import score_text
 from sf_core.settings.loading import Settings
 from sf_core.stopping import StopSignals
+
+if TYPE_CHECKING:
+    from sf_core.playback.inspection import Inspector
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +45,6 @@ LONG_EPISODE_SECONDS = 15.0
 
 DEFAULT_EPISODES = 10
 DEFAULT_FPS = 30  # This applies to an env that states none.
-
-
-class Screen(Protocol):
-    """A destination for frames, uint8 [height, width, 3]: a window or a video."""
-
-    def show(self, frame: np.ndarray) -> None: ...
 
 
 class _StepCounter:
@@ -93,27 +90,31 @@ class Shown:
 
 
 def play_episodes(
-    envs: EnvBatch, players: Players, count: int | None, deterministic: bool, seed: int, stop: Callable[[int], bool]
+    evaluation: Evaluation,
+    frames_per_step: int,
+    stop: Callable[[int], bool],
+    inspector: "Inspector | None",
+    warns: bool,
 ) -> Iterator[Episode]:
-    """Yield `count` finished episodes, or endless ones if it is None.
+    """Yield the episodes as they end, until they are done or `stop`, given the frames played so far, returns True.
 
-    It ends early once `stop`, given the number of frames played so far, returns True.
+    With `warns`, a long episode is reported.
     """
-    quotas = share_out(count, envs.spec.games) if count else [math.inf] * envs.spec.games
-    models = [player.model if player else None for player in players.loaded]
-    evaluation = Evaluation(envs, models, quotas, deterministic, seed, players.assignment)
     frames = 0
     logged_at = time.monotonic()
     while not evaluation.done and not stop(frames):
-        if episodes := [episode for _, episode in evaluation.step()]:
-            yield from episodes
+        ended = evaluation.step()
+        if inspector:
+            inspector.finish_step(evaluation)
+        if ended:
+            yield from (episode for _, episode in ended)
             logged_at = time.monotonic()
-        elif count and time.monotonic() - logged_at > LONG_EPISODE_SECONDS:
+        elif warns and time.monotonic() - logged_at > LONG_EPISODE_SECONDS:
             logged_at = time.monotonic()
             log.info(
                 f"The episode goes on, after {frames:,} frames in all. {IF_ENDLESS} --max_num_frames stops sooner."
             )
-        frames += envs.spec.games * envs.spec.frameskip
+        frames += frames_per_step
 
 
 class Played(NamedTuple):
@@ -170,34 +171,48 @@ def _play(
     device = choose_device(playback.device)
     for player in filter(None, players.loaded):
         player.model.to(device)
-    if video and not spec.can_draw:
+    if video and not (spec.can_draw or playback.inspect):
         raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")
-    windowed = not (video or playback.no_render) and _window_possible(spec.can_draw)
-    count = playback.max_num_episodes or (None if windowed else DEFAULT_EPISODES)
+    windowed = not (video or playback.no_render) and _window_possible(spec.can_draw or playback.inspect)
+    count = playback.max_num_episodes or (ENDLESS if windowed else DEFAULT_EPISODES)
+    draws = spec.can_draw and bool(video or windowed)
+    if draws and spec.uses_mujoco:
+        choose_backend()
 
     episodes: list[Episode] = []
-    context = EnvContext(seed=playback.seed or 0, device=str(device))
-    if (video or windowed) and spec.uses_mujoco:
-        choose_backend()
+    envs = NumberedEnvs(spec, count, [share_of_rounds(count, spec, 0, 1)], playback.seed or 0)
+    context = EnvContext(seed=envs.rounds[0].seed, device=str(device))
     with building(context):
-        made = factory_for("rgb_array_list" if video or windowed else None)()
+        made = factory_for("rgb_array_list" if draws else None)()
     with (
         _screen(made, playback, video, label, name if windowed else None) as screen,
-        contextlib.closing(EnvBatch(spec, 1)) as envs,
+        contextlib.closing(envs),
     ):
-        envs.add(lambda: made if screen is None else Shown(made, screen), context)
+        inspector = _inspector(screen, players, draws) if screen and playback.inspect else None
+        shown_on = inspector or screen
+        envs.add(lambda: Shown(made, shown_on) if shown_on and draws else made, context)
+        models = [player.model if player else None for player in players.loaded]
+        evaluation = Evaluation(envs, models, bool(playback.eval_deterministic), players.assignment)
 
         def stop(frames: int) -> bool:
             dismissed = isinstance(screen, Window) and screen.dismissed
             return dismissed or signals.received is not None or frames >= (playback.max_num_frames or math.inf)
 
-        for episode in play_episodes(envs, players, count, bool(playback.eval_deterministic), context.seed, stop):
+        for episode in play_episodes(evaluation, spec.games * spec.frameskip, stop, inspector, count != ENDLESS):
             episodes.append(episode)
             scores = ", ".join(f"{name} {score_text(value)}" for name, value in episode.items() if name != "len")
             log.info("Episode %d: %s, %d frames", len(episodes), scores, episode["len"])
             if isinstance(screen, Video) and playback.video_frames < 0:
                 screen.most_frames = screen.frames
     return episodes
+
+
+def _inspector(screen: Screen, players: Players, has_frames: bool) -> "Inspector":
+    from sf_core.playback.inspection import Inspector  # Only this needs OpenCV.
+
+    if not any(players.loaded):
+        raise UsageError("--inspect shows what an agent thinks, and every player is random. Name one in --players.")
+    return Inspector(screen, next(index for index, player in enumerate(players.loaded) if player), has_frames)
 
 
 def _window_possible(can_draw: bool) -> bool:

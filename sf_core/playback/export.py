@@ -93,7 +93,7 @@ class ExportedPolicy(nn.Module):
             obs[MASK_KEY] = given[MASK_KEY]
         state = given[STATE] if self.model.state_size else torch.zeros(batch, 0)
         noise = None if self._deterministic else self.model.draw_noise(batch)
-        rows, _, _, state = act_from_state(self.model, obs, state, given.get(REWARD), noise)
+        rows, _, _, state, _ = act_from_state(self.model, obs, state, given.get(REWARD), noise)
         widths = [sum(part.columns for part in action_parts(leaf)) for _, leaf in self._actions]
         pairs = zip(self._actions, rows.split(widths, 1), strict=True)
         actions = [_decoded(leaf, columns, self._spec) for (_, leaf), columns in pairs]

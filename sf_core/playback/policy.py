@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from sf_core.evaluation.players import chosen_agent, load_agent, saved_model
 from sf_core.models.actor_critic import ActorCritic, Decision
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import choose_device
+from sf_core.models.distributions import Normal
 from sf_core.playback.state import act_from_state, state_size
 from sf_core.settings.config_file import location_of
 from sf_core.storage.checkpoints import open_checkpoint
@@ -33,16 +34,29 @@ from sf_core.storage.folder import RunFolder
 WHOLE_RESULT = "This is all that reset or step returned. Pass the observation alone: `obs, info = env.reset()`."
 
 
+class _Seen(NamedTuple):
+    """The model's inputs for a call of the policy, and its decision. One observation is a batch of one here."""
+
+    inputs: dict[str, Tensor]
+    decision: Decision
+    is_batch: bool
+
+    def as_array(self, rows: Tensor) -> np.ndarray:
+        return (rows if self.is_batch else rows[0]).cpu().numpy()
+
+
 class Policy:
     """A trained policy, as `load_policy` returns it.
 
     It takes one observation as a single env gives it, or a batch as a vector env does, and normalises it as in
-    training. `observation_space` and `action_space` are those of a single env.
+    training. `observation_space` and `action_space` are those of a single env. `action_names` names each option of
+    each choice, if the env did.
     """
 
     def __init__(self, model: ActorCritic, critic_keys: Collection[str], device: torch.device, seed: int) -> None:
         self.observation_space = model.spec.observation_space
         self.action_space = model.spec.action_space
+        self.action_names = model.spec.action_names
         self._model = model.to(device)
         self._device = device
         self._actor_spec = model.spec.without_keys(critic_keys)
@@ -67,17 +81,34 @@ class Policy:
         trained with `use_last_reward` needs it, and any other ignores it.
         """
         spec = self._actor_spec
-        if spec.mask_in_info and action_mask is None:
-            raise UsageError(
-                "This policy was trained with masks. Pass action_mask=info['action_mask'] or env.action_masks(), "
-                "or ones where the env gives none."
-            )
-        if action_mask is not None and not spec.mask_in_info:
-            raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
-        info = {MASK_KEY: action_mask}
-        output, is_batch = self._evaluate(spec, _gathered(spec, obs), state, reward, info, True, not deterministic)
-        rows = output.actions.cpu().numpy()
-        return spec.actions.decode(rows) if is_batch else next(iter(spec.actions.decode_each(rows))), output.state
+        seen = self._evaluate(
+            spec, _gathered(spec, obs), state, reward, self._info(action_mask), True, not deterministic
+        )
+        rows = seen.decision.actions.cpu().numpy()
+        action = spec.actions.decode(rows) if seen.is_batch else next(iter(spec.actions.decode_each(rows)))
+        return action, seen.decision.state
+
+    def action_probabilities(
+        self, obs: Any, state: Tensor | None = None, *, action_mask: Any = None, reward: Any = None
+    ) -> Any:
+        """Return the distribution that `act` would sample from, given the same arguments.
+
+        A discrete choice gives an array with each option's probability, [options] or [N, options]. A Box gives a pair
+        of arrays, `mean` and `stddev`, from before it is rescaled or squashed. An action of several parts gives a list.
+        """
+        spec = self._actor_spec
+        seen = self._evaluate(spec, _gathered(spec, obs), state, reward, self._info(action_mask), True, samples=False)
+        parts = [
+            Normal(*map(seen.as_array, part)) if isinstance(part, Normal) else seen.as_array(part)
+            for part in self._model.distribution(seen.decision.parameters, seen.inputs).marginals()
+        ]
+        return parts if len(parts) > 1 else parts[0]
+
+    def features(self, obs: Any, state: Tensor | None = None, *, reward: Any = None) -> np.ndarray:
+        """Return what the policy's last layer reads, after the encoder and any memory: [size], or [N, size]."""
+        spec = self._actor_spec
+        seen = self._evaluate(spec, _gathered(spec, obs), state, reward, {}, acts=False, samples=False)
+        return seen.as_array(seen.decision.features)
 
     def value(self, obs: Any, state: Tensor | None = None, *, reward: Any = None) -> Any:
         """Estimate the discounted return from `obs`, in rewards scaled by `reward_scale`: a float, or an array [N].
@@ -89,15 +120,26 @@ class Policy:
             raise UsageError(
                 f"A value needs the observation's key {missing[0]!r}, which the critic sees. Only act can do without."
             )
-        output, is_batch = self._evaluate(self._model.spec, obs, state, reward, {}, acts=False, samples=False)
-        values = self._model.returns_normalizer.invert(output.values)
-        return values.cpu().numpy() if is_batch else values.item()
+        seen = self._evaluate(self._model.spec, obs, state, reward, {}, acts=False, samples=False)
+        values = self._model.returns_normalizer.invert(seen.decision.values)
+        return values.cpu().numpy() if seen.is_batch else values.item()
+
+    def _info(self, action_mask: Any) -> dict[str, Any]:
+        """Return the info that an env would have given with this mask."""
+        if self._actor_spec.mask_in_info and action_mask is None:
+            raise UsageError(
+                "This policy was trained with masks. Pass action_mask=info['action_mask'] or env.action_masks(), "
+                "or ones where the env gives none."
+            )
+        if action_mask is not None and not self._actor_spec.mask_in_info:
+            raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
+        return {MASK_KEY: action_mask}
 
     @torch.no_grad()
     def _evaluate(
         self, spec: EnvSpec, obs: Any, state: Any, reward: Any, info: dict[str, Any], acts: bool, samples: bool
-    ) -> tuple[Decision, bool]:
-        """Run the model on the observations that `spec` has. Also return whether they are a batch."""
+    ) -> _Seen:
+        """Run the model on the observations that `spec` has."""
         try:
             leading = batch_shape_of(spec, obs)
             check_observation(spec, obs, leading, "given to the policy", strict=False)
@@ -113,7 +155,7 @@ class Policy:
         state = self._checked(state, count)
         reward = self._checked_reward(reward, state) if spec.reads_last_reward else None
         noise = self._model.draw_noise(count, self._generator) if samples else None
-        return act_from_state(self._model, inputs, state, reward, noise), bool(leading)
+        return _Seen(inputs, act_from_state(self._model, inputs, state, reward, noise), bool(leading))
 
     def _checked_reward(self, reward: Any, state: Tensor) -> Tensor:
         if reward is None and not state.any():
@@ -176,9 +218,10 @@ def open_policy(
         action_space = stored.action_space if action_space is None else action_space
     if observation_space is None or action_space is None:
         raise UsageError("This checkpoint does not store its spaces. Pass observation_space= and action_space=.")
+    names = stored.action_names if stored and action_space == stored.action_space else ()
     masked = stored is not None and stored.mask_in_info
     observation_space = ObservationKeys.of(config).select(observation_space)
-    spec = EnvSpec(observation_space, action_space, mask_in_info=masked).for_model(config)
+    spec = EnvSpec(observation_space, action_space, mask_in_info=masked, action_names=names).for_model(config)
     model = load_agent(checkpoint, spec, config, encoder_names, custom)
     seed = seed_or_random(playing.seed)
     return Policy(model, config.critic_obs_keys, choose_device(playing.device), seed)

@@ -8,12 +8,13 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import imageio_ffmpeg
 import numpy as np
 import torch
 
+from sf_core.config.flags import flags_of
 from sf_core.config.sections import Config
 from sf_core.envs.infos import to_numpy
 from sf_core.errors import RunError, UsageError
@@ -48,11 +49,23 @@ def as_rgb(drawn: Any) -> np.ndarray:
     return np.ascontiguousarray(frame, np.uint8)
 
 
+class Screen(Protocol):
+    """A destination for frames, uint8 [height, width, 3]: a window or a video."""
+
+    def show(self, frame: np.ndarray) -> None: ...
+
+
+def enlargement(height: int, width: int) -> int:
+    """Return the whole factor by which a small frame is enlarged."""
+    return max(1, min(math.ceil(SHORTEST_SIDE / min(height, width)), LONGEST_SIDE // max(height, width)))
+
+
 def label_of_agent(weights: Mapping[str, torch.Tensor], config: Config) -> str:
     """Return the comment that marks a video as one of these weights, acting in this way in this env."""
     digest = hashlib.sha256(b"".join(bits_of(weights[name]).numpy().tobytes() for name in sorted(weights)))
     values = config.flat()
     settings = [values.get(name) for name in ("env", "env_kwargs", "env_wrappers", "eval_deterministic")]
+    settings += [values[name] for name, each in flags_of(type(config.env_options)).items() if each.shared]
     return f"sample-forge agent {keyed_hash(json.dumps([digest.hexdigest(), settings]))}"
 
 
@@ -107,7 +120,7 @@ class Video:
             self._encoder.communicate()
 
     def _start_encoder(self, height: int, width: int) -> "subprocess.Popen[bytes]":
-        factor = max(1, min(math.ceil(SHORTEST_SIDE / min(height, width)), LONGEST_SIDE // max(height, width)))
+        factor = enlargement(height, width)
         size = ":".join(str(max(2, side * factor // 2 * 2)) for side in (width, height))  # H.264 needs even sides
         source = f"-y -xerror -v error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._fps} -i -"
         output = f"-vf scale={size}:flags=neighbor -c:v libx264 -pix_fmt yuv420p -preset veryfast -crf 27"

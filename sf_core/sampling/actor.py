@@ -123,7 +123,7 @@ class Actor:
         """Return the outputs side by side, so that they take one copy."""
         *obs, states, starts, noise = inputs
         by_key = dict(zip(self._buffers.seen_by(self._kind, 0).obs, obs, strict=True))
-        actions, parameters, values, states = self.model.act(by_key, states, starts, noise)
+        actions, parameters, values, states, _ = self.model.act(by_key, states, starts, noise)
         if self._buffers.has_values:
             return torch.cat([actions, parameters, values[:, None], states], 1)
         return torch.cat([actions, parameters, states], 1)
