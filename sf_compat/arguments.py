@@ -36,8 +36,9 @@ class OftenRead:
 class Cfg(argparse.Namespace):
     """Every flag as an attribute. One that the script sets after parsing counts as typed."""
 
-    __slots__ = ("as_parsed",)  # This keeps it out of vars(cfg).
+    __slots__ = ("added_by_script", "as_parsed")  # This keeps them out of vars(cfg).
     as_parsed: dict[str, Any]
+    added_by_script: set[str]
 
     def typed(self) -> dict[str, Any]:
         changed = {name: value for name, value in vars(self).items() if value != self.as_parsed.get(name, Cfg)}
@@ -52,7 +53,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, evaluation: bool) -> None:
         super().__init__(allow_abbrev=False, conflict_handler="resolve")  # A script's flag may have a name of ours.
         for name in sample_factory.NO_EFFECT:
-            self.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+            self.add_argument(f"--{name}", nargs="*", action=_Unused, help=argparse.SUPPRESS)
         self.add_flags((PLAYBACK if evaluation else {}) | TRAINING | flags_of(ForTheEnv, OftenRead))
         self.set_defaults(**stock_defaults())
 
@@ -66,6 +67,13 @@ class Parser(argparse.ArgumentParser):
             vars(self.add_argument(f"--{name}", **shape))["flag"] = spec
 
 
+class _Unused(argparse.Action):
+    """Accepts a flag that has no effect here."""
+
+    def __call__(self, parser: argparse.ArgumentParser, into: argparse.Namespace, text: Any, _: Any = None) -> None:
+        setattr(into, self.dest, text)
+
+
 class _Checked(argparse.Action):
     flag: Flag
 
@@ -74,6 +82,11 @@ class _Checked(argparse.Action):
             setattr(into, self.dest, as_scripts_have_it(self.flag.parse(text)))
         except UsageError as error:
             parser.error(str(error))
+
+
+def added_by_script(parser: argparse.ArgumentParser) -> set[str]:
+    """Return the flags that a script has declared itself. One may have a name of ours, and another meaning."""
+    return {action.dest for action in parser._actions if not isinstance(action, _Checked | _Unused)}
 
 
 def stock_defaults() -> dict[str, Any]:
@@ -99,4 +112,5 @@ def parse_full_cfg(parser: argparse.ArgumentParser, argv: Sequence[str] | None =
     again = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(vars(cfg), untyped)))
     cfg.cli_args = {name: getattr(cfg, name) for name, value in vars(again).items() if value is not untyped}
     cfg.as_parsed = {name: copy.copy(value) if isinstance(value, list) else value for name, value in vars(cfg).items()}
+    cfg.added_by_script = added_by_script(parser)
     return cfg

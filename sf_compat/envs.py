@@ -1,5 +1,6 @@
 """Registration of a script's own envs, and Sample Factory's two optional env interfaces."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +70,8 @@ class ScriptEnv:
 
 def make_script_env(make: EnvMaker, cfg: Cfg, name: str, options: Any, render_mode: str | None) -> ScriptEnv:
     """Call a registered env factory with Sample Factory's arguments, and wrap the env."""
+    cfg = copy.copy(cfg)
+    vars(cfg).update(vars(options))  # Evaluation during training may have options of its own.
     place = env_context()
     env_config = EnvConfig(worker_index=place.worker_index, vector_index=place.slot_index, env_id=place.env_index)
     return ScriptEnv(make(name, cfg, env_config, render_mode and "rgb_array"), cfg)

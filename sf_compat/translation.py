@@ -14,7 +14,7 @@ from sf_compat.envs import REGISTERED, make_script_env
 from sf_compat.models import global_model_factory, make_script_encoder
 from sf_core import EnvFamily, UsageError, flag
 from sf_core.config import sample_factory
-from sf_core.config.flags import Inherit, flags_of
+from sf_core.config.flags import flags_of
 from sf_core.config.sections import LocationConfig
 from sf_core.envs.registry import offering
 from sf_core.errors import did_you_mean
@@ -61,7 +61,15 @@ def translated(cfg: Cfg, trains: bool) -> Iterator[Translation]:
     elif make_encoder is not None:
         code["encoder"] = functools.partial(make_script_encoder, make_encoder, resolved)
     make = functools.partial(make_script_env, REGISTERED[cfg.env], resolved)
-    with offering(EnvFamily((cfg.env,), make, options, defaults, names, presets={sample_factory.PRESET: defaults})):
+    presets: dict[str, Any] = {sample_factory.PRESET: defaults}
+    if flags_of(doom.FAMILY.options).keys() <= vars(cfg).keys():  # The script has called `add_doom_env_args`.
+        presets["fast"] = doom.FAMILY.defaults_under("fast", cfg.env, None)
+    # Our preset starts from our own defaults, so only the script's own flags have theirs under it.
+    of_the_script = {name: value for name, value in defaults.items() if name in script_flags}
+    family = EnvFamily(
+        (cfg.env,), make, options, of_the_script, names, presets=presets, env_defaults={cfg.env: defaults}
+    )
+    with offering(family):
         config = load_settings({name: flags[name] for name in flags.keys() & training.keys()}, "read").config
         vars(resolved).update({name: as_scripts_have_it(value) for name, value in config.flat().items()})
         yield Translation(flags, code, resolved)
@@ -73,10 +81,20 @@ def _options_of(cfg: Cfg) -> type:
     A value that JSON cannot hold is left out: it reaches the env through `cfg`, and is not saved.
     """
     ours = {"cli_args", *TRAINING, *PLAYBACK, *sample_factory.NO_EFFECT} - flags_of(ForTheEnv).keys()
-    rules = {name: spec.inherit for name, spec in flags_of(doom.FAMILY.options).items()}
+    if isinstance(cfg.num_agents, int):  # The script or Doom has given it a meaning. Otherwise it is a list, or None.
+        ours.remove("num_agents")
     names = [name for name, value in vars(cfg).items() if name not in ours and _is_plain(value)]
-    fields = [(name, Any, flag(None, "", inherit=rules.get(name, Inherit.ALWAYS))) for name in names]
+    fields = [(name, Any, _declaration_of(name, cfg)) for name in names]
     return dataclasses.make_dataclass("ScriptOptions", fields, frozen=True)
+
+
+def _declaration_of(name: str, cfg: Cfg) -> Any:
+    """Declare a script's flag. One of Doom's keeps its rules, but only its inheritance if the script has its own."""
+    if not (of_doom := flags_of(doom.FAMILY.options).get(name)):
+        return flag(None, "")
+    if name in cfg.added_by_script:
+        return flag(None, "", inherit=of_doom.inherit)
+    return flag(of_doom.default, "", inherit=of_doom.inherit, shared=of_doom.shared, replaces=of_doom.replaces)
 
 
 def _is_plain(value: object) -> bool:

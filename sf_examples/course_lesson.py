@@ -3,7 +3,6 @@
 python -m sf_examples.course_lesson USER/REPOSITORY [training flags]
 """
 
-import functools
 import sys
 from typing import Any
 
@@ -11,30 +10,20 @@ import torch
 
 import sf_compat
 import sf_core
+from sf_examples.vizdoom.train_vizdoom import parse_vizdoom_cfg, register_vizdoom_components
 
 ENV = "doom_health_gathering_supreme"
 EPISODES = 10
 
 
-def register_doom() -> None:
-    """Register every Doom scenario and the Doom encoder."""
-    for spec in sf_compat.DOOM_ENVS:
-        sf_compat.register_env(spec.name, functools.partial(sf_compat.make_doom_env_from_spec, spec))
-    sf_compat.global_model_factory().register_encoder_factory(sf_compat.make_vizdoom_encoder)
-
-
 def configure(*flags: str, evaluation: bool = False) -> Any:
-    """Parse flags into a `cfg`, with Doom's own flags and defaults."""
-    argv = [f"--env={ENV}", *flags]
-    parser, _ = sf_compat.parse_sf_args(argv=argv, evaluation=evaluation)
-    sf_compat.add_doom_env_args(parser)
-    sf_compat.doom_override_defaults(parser)
-    return sf_compat.parse_full_cfg(parser, argv)
+    """Parse flags into a `cfg` for the lesson's env."""
+    return parse_vizdoom_cfg([f"--env={ENV}", *flags], evaluation)
 
 
 def main(repository: str, *training: str) -> None:
     """Train an agent, record it, publish it to `repository`, then download it and play it again."""
-    register_doom()
+    register_vizdoom_components()
     budget = ["--num_workers=8", "--num_envs_per_worker=4", "--train_for_env_steps=4000000"]
     if sf_compat.run_rl(configure(*budget, *training)):
         sys.exit(1)

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 from expected_outputs import difference_of
@@ -12,11 +14,15 @@ from toy_envs import Recall, Steady
 
 import sf_compat
 from sf_compat import envs, models
+from sf_compat.doom import _scenario_of
 from sf_core import UsageError
 from sf_core.evaluation.players import agent_for_env
 from sf_core.models.custom import CustomParts
 from sf_core.settings.loading import load_settings
 from sf_core.storage.checkpoints import find_agent, open_checkpoint
+from sf_envs.doom.scenarios import SCENARIOS
+from sf_envs.doom.settings import DEFAULTS, FAST, DoomOptions
+from sf_examples.vizdoom.train_vizdoom import parse_vizdoom_cfg, register_vizdoom_components
 
 QUICK = ["--serial_mode=True", "--batch_size=64", "--rollout=8", "--train_for_env_steps=512", "--rnn_size=8"]
 
@@ -57,6 +63,7 @@ def test_the_courses_lesson_runs_in_one_process(hub):
     assert (card.library_name, card.model_name) == ("sample-factory", "APPO")
     assert {"deep-reinforcement-learning", "reinforcement-learning", "sample-factory"} <= set(card.tags)
     assert (result.dataset_name, result.task_type) == ("doom_health_gathering_supreme", "reinforcement-learning")
+    assert b"Its num_" not in files["README.md"] and b"cannot play" not in files["README.md"]
     assert 2.8 < float(result.metric_value.split(" +/- ")[0]) < 21  # standing still lasts 284 frames
     assert files["replay.mp4"][4:8] == b"ftyp" and "The downloaded agent scores" in ran.stdout
     assert [saved()[name] for name in ("ppo_clip_ratio", "ppo_clip_value", "env_frameskip")] == [0.1, 0.2, 4]
@@ -164,3 +171,54 @@ def test_a_failure_is_a_status_and_a_mistake_an_exception():
     assert sf_compat.run_rl(configure(*QUICK)) == 1
     with pytest.raises(UsageError, match="not supported"):
         sf_compat.run_rl(configure(num_humans=1))
+
+
+def test_the_course_takes_the_fast_preset_and_its_number_of_agents_without_a_warning(capsys):
+    register_vizdoom_components()
+    named = ["--env=doom_multi_duel", "--num_workers=1"]
+    small = ["--num_envs_per_worker=1", "--batch_size=48", "--train_for_env_steps=1", "--score_episodes=0"]
+    assert (
+        sf_compat.run_rl(parse_vizdoom_cfg([*named, *small, "--preset=fast", "--num_agents=3", "--timelimit=0.02"]))
+        == 0
+    )
+    assert sf_compat.enjoy(parse_vizdoom_cfg([*named, "--no_render", "--max_num_episodes=1"], evaluation=True))[0] == 0
+    output = capsys.readouterr()
+    assert "env of 3 agents" in output.out and "Warning" not in output.out + output.err
+    ours = load_settings({"env": "doom_multi_duel", "preset": "fast", "experiment": "other"}).config.flat()
+    assert all(
+        saved()[name] == json.loads(json.dumps(ours[name])) for name in {*FAST, *DEFAULTS} - set(saved()["cli_args"])
+    )
+
+
+def test_a_doom_spec_shares_out_its_files_buttons_in_their_order():
+    Path("hall.cfg").write_text(
+        "doom_scenario_path = basic.wad\nliving_reward = -1\nepisode_timeout = 300\n"
+        "available_buttons = { MOVE_RIGHT ATTACK TURN_LEFT MOVE_LEFT }\navailable_game_variables = { HEALTH }"
+    )
+    cfg = parse_vizdoom_cfg(["--env=hall"])
+    wrappers = [(gym.wrappers.TransformReward, {"func": abs})]
+    spec = sf_compat.DoomSpec("hall", "hall.cfg", sf_compat.doom_action_space_basic(), 0.5, 8, extra_wrappers=wrappers)
+    with sf_compat.make_doom_env_from_spec(spec, "hall", cfg, None) as env:
+        assert env.reset(seed=0)[0].shape == (3, 72, 128)
+        assert [env.step((1, 1))[1:4] for _ in range(2)] == [(2, False, False), (2, False, True)]
+        game = env.unwrapped.game
+        pressed = zip(game.get_available_buttons(), game.get_last_action(), strict=True)
+        assert [button.name for button, down in pressed if down] == ["MOVE_RIGHT", "TURN_LEFT"]
+    spec.action_space = sf_compat.doom_action_space_extended()
+    with pytest.raises(UsageError, match="does not fit its buttons"):
+        sf_compat.make_doom_env_from_spec(spec, "hall", cfg, None)
+
+
+@pytest.mark.parametrize("name", ["doom_basic", "doom_defend_the_line", "doom_battle", "doom_duel_bots", "doom_dm"])
+def test_a_built_in_spec_is_the_built_in_scenario(name):
+    assert _scenario_of(sf_compat.doom_env_by_name(name), DoomOptions()) == SCENARIOS[name]
+
+
+def test_a_script_may_have_its_own_flag_under_the_name_of_one_of_our_doom_flags():
+    argv = ["--env=doom_basic", "--reward_shaping=generous"]
+    parser, _ = sf_compat.parse_sf_args(argv)
+    parser.add_argument("--reward_shaping")
+    sf_compat.add_doom_env_args(parser)
+    cfg = sf_compat.parse_full_cfg(parser, argv)
+    env = sf_compat.make_doom_env_from_spec(sf_compat.doom_env_by_name("doom_basic"), "doom_basic", cfg, None)
+    assert cfg.reward_shaping == "generous" and not any(env.get_default_reward_shaping().values())
