@@ -13,6 +13,7 @@ BENCHMARKS = {
     "cloning": ("learning.cloning", "A clone's scores"),
     "search": ("learning.search", "What a search gains"),
     "doom_fast": ("learning.doom_fast", "How soon --preset=fast learns on Doom"),
+    "doom_corridor": ("learning.doom_corridor", "What shaping and a curriculum gain in Doom's deadly corridor"),
     "atari_fast": ("learning.atari_fast", "How soon --preset=fast learns on Pong and Breakout"),
     "doom_scores": ("learning.doom_scores", "Doom's scores with the default settings"),
     "mujoco_scores": ("learning.mujoco_scores", "MuJoCo's scores with the default settings"),

@@ -18,7 +18,7 @@ import sf_core
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(sh|python|toml|ini)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 TINY = {"train_for_env_steps": 1, "batch_size": 32, "num_batches_per_epoch": 1, "rollout": 8, "num_epochs": 1}
 TINY |= {"num_workers": 1, "num_envs_per_worker": 2, "serial_mode": True, "learner_threads": 1}
 SHORT = {"train": [f"--{name}={value}" for name, value in TINY.items()], "eval": ["--max_num_episodes=1"]}
@@ -99,7 +99,7 @@ def test_the_samples_run(page, tiny_training, hub, offline_wandb, stand_in_wads,
     shutil.copytree(ROOT / "tests" / "sample_factory_runs" / "mujoco_reacher", "old_runs/my_run")
     blocks = [("sh", GIVEN.get(page, "")), *BLOCK.findall(PAGES[page].read_text())]
     for language, text in blocks:
-        if file := re.match(r"# (\w+\.(?:py|toml))\n", text):
+        if file := re.match(r"# (\w+\.(?:py|toml|cfg))\n", text):
             Path(file[1]).write_text(text)
         if language == "python":
             exec(text, {})
