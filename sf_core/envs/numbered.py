@@ -82,14 +82,17 @@ class NumberedEnvs(EnvBatch):
             number, seed, set(range(games)), nullcontext() if self._share_generators else GlobalGenerators(seed)
         )
 
+    def _round_of(self, member: Member) -> Round:
+        return self.rounds[member.first_index // self.spec.num_agents]
+
     def _reset_env(self, member: Member, into: StepOutputs) -> None:
         member.adapter.resets_itself = False
-        current = self.rounds[member.first_index // self.spec.num_agents]
+        current = self._round_of(member)
         with current.generators:
             member.reset(current.seed, into)
 
     def _step_env(self, member: Member, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
-        current = self.rounds[member.first_index // self.spec.num_agents]
+        current = self._round_of(member)
         if not current.unfinished:
             member.adapter.game_over = False
             return
@@ -98,7 +101,7 @@ class NumberedEnvs(EnvBatch):
 
     def _rebuild(self, member: Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
         # The same seed might bring the same fault.
-        current = self.rounds[member.first_index // self.spec.num_agents]
+        current = self._round_of(member)
         current.seed = seed_after(current.seed, 1)
         super()._rebuild(member, fault, error, out)
 
