@@ -225,7 +225,7 @@ def _key_of(kind: int, key: str) -> str:
 
 
 def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
-    """Raise if Dict keys have changed order since training, and warn of any other difference in the spaces."""
+    """Raise if Dict keys have changed order or actions their names since training. Warn of any other difference."""
     for then, here in zip(_positional_parts(trained), _positional_parts(now), strict=False):
         before = _names(then)
         after = _names(here)
@@ -234,7 +234,12 @@ def check_meanings(trained: EnvSpec, now: EnvSpec) -> None:
                 f"The agent learned a Dict's keys in the order {', '.join(before)}, and this env has "
                 f"{', '.join(after)}. Give gymnasium.spaces.Dict a list of (key, space) pairs in the agent's order."
             )
-    for role in ("observation_space", "action_space", *([] if trained.names_actions_alike(now) else ["action_names"])):
+    if not trained.names_actions_alike(now):
+        raise UsageError(
+            f"The agent learned the actions {' '.join(trained.action_names):.200}, and this env has "
+            f"{' '.join(now.action_names):.200}. Use its own env, or carry it over to this one with --warm_start."
+        )
+    for role in ("observation_space", "action_space"):
         if not _mean_the_same(then := getattr(trained, role), here := getattr(now, role)):
             log.warning(
                 "The agent was trained with the %s %s, and this env has %s, so the same numbers may mean other things.",

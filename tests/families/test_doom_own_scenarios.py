@@ -148,6 +148,15 @@ def test_an_edited_scenario_is_another_experiment_or_a_new_stage(hall, capsys):
         assert max(episode["len"] for episode in episodes) == frames
 
 
+def test_an_agent_is_not_played_or_resumed_with_as_many_other_buttons(hall, capsys):
+    assert run_command("train", env=hall, **TINY) == 0
+    hall.write_text(HALL.replace("ATTACK", "USE"))
+    further = TINY | {"experiment": RUN.name, "train_for_env_steps": 1024, "next_stage": True}
+    for command, flags in (("enjoy", {}), ("train", further)):
+        assert run_command(command, env=hall, **flags) == 2
+        assert "NOOP ATTACK, and this env has NOOP TURN_LEFT TURN_RIGHT NOOP USE" in capsys.readouterr().err
+
+
 def test_each_sense_shows_what_the_engine_has():
     flags = {"res_w": 160, "res_h": 120, "senses": ["depth", "labels", "automap"], "game_variables": ["position_y"]}
     with make("doom_basic", **flags) as env, make("doom_basic", res_w=160, res_h=120) as plain:
