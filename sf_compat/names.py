@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sf_core import UsageError
+from sf_core.envs.spaces import as_gymnasium
 
 Config = argparse.Namespace
 Env = gym.Env
@@ -46,19 +47,6 @@ def calc_num_elements(module: nn.Module, module_input_shape: tuple[int, ...]) ->
 
 def convert_space(space: Any) -> spaces.Space:
     """Convert a space of the old Gym to its Gymnasium equivalent."""
-    kinds = [kind.__name__ for kind in type(space).__mro__]
-    if isinstance(space, spaces.Space):
-        return space
-    if "Box" in kinds:
-        return spaces.Box(space.low, space.high, space.shape, space.dtype)
-    if "Discrete" in kinds:
-        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
-    if "MultiDiscrete" in kinds:
-        return spaces.MultiDiscrete(space.nvec)
-    if "MultiBinary" in kinds:
-        return spaces.MultiBinary(space.n)
-    if "Tuple" in kinds:
-        return spaces.Tuple(map(convert_space, space.spaces))
-    if "Dict" in kinds:
-        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
+    if (converted := as_gymnasium(space)) is not None:
+        return converted
     raise UsageError(f"{space!r:.100} has no equivalent here. Describe it with gymnasium.spaces.")

@@ -28,6 +28,7 @@ from sf_core.config.sections import (
     WrappersConfig,
 )
 from sf_core.envs.registry import installed_options, name_of
+from sf_core.envs.simulators import reusing_simulators
 from sf_core.errors import UsageError, explaining_system_errors, require_extra
 from sf_core.files import FolderInUse
 from sf_core.process_state import restoring_python_generator, searching_the_working_directory, working_directory
@@ -94,7 +95,7 @@ def train_with(flags: TrainingFlags, code: Code) -> TrainResult:
         )
     # Signals come first, because PyTorch's import does not take kindly to an interruption.
     with StopSignals() as signals, silenced(build_section(ConsoleConfig, flags).hides_log):
-        with contextlib.suppress(Interrupted), contextlib.ExitStack() as servers:
+        with contextlib.suppress(Interrupted), contextlib.ExitStack() as servers, reusing_simulators():
             if rank.size == 1:
                 return _train_in_own_folder(flags, code, signals, servers)
             from sf_core.distributed.rendezvous import Rendezvous
@@ -269,7 +270,7 @@ def user_code(code: Code) -> "UserCode":
 
     if not callable(code.get("callback", print)):
         raise UsageError("callback= takes a function of one argument, the run.")
-    custom = CustomParts(*(code.get(part) for part in ("encoder", "core", "model", "extra_head")))
+    custom = CustomParts.among(code)
     recording = None
     if code.get("demonstrations") is not None:
         from sf_core.imitation.data import recording_of_batches

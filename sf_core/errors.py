@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import errno
 import importlib.util
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,14 @@ REMEDIES = {
 OUT_OF_MEMORY = (
     "Memory ran out. Raise its limit (ulimit -v, or the container's), or lower --num_workers, --num_envs_per_worker "
     "or --batch_size."
+)
+OUT_OF_GPU_MEMORY = (
+    "The GPU's memory ran out. Lower --batch_size, --rollout or SAC's --replay_buffer_size, or give a simulator "
+    "fewer copies."
+)
+GPU_IS_BUSY = (
+    "The GPU is busy, or in exclusive-process mode, which admits one process. Add --inference=inline, so that only "
+    "the learner uses it, or choose another with --device."
 )
 
 
@@ -43,15 +52,33 @@ class RankLost(RunError):
     """Another rank has failed or exited. No exchange is half done, so the weights are those of the last full step."""
 
 
+class SimulatorLost(RuntimeError):
+    """An env that can be built only once in a process has failed, so only a new process can go on."""
+
+
 def describe_os_error(error: OSError, otherwise: str) -> str:
     """Format the system's reason with its remedy, or with `otherwise` if it has no usual one."""
     return f"{error.strerror or error}. {REMEDIES.get(error.errno or 0, otherwise)}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether Python, the system or PyTorch's allocator for the CPU has refused memory."""
-    from_pytorch = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or from_pytorch
+def describe_shortage(error: BaseException) -> str:
+    """Return the message for an error that means a lack of memory or of a free GPU, and nothing for any other."""
+    text = _library_message(error)
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or "DefaultCPUAllocator" in text:
+        return OUT_OF_MEMORY
+    if re.search(r"CUDA (error: )?out of memory|CU\w+_STATUS_ALLOC_FAILED", text):
+        return OUT_OF_GPU_MEMORY
+    return GPU_IS_BUSY if "busy or unavailable" in text else ""
+
+
+def is_cuda_error(error: BaseException) -> bool:
+    """Return whether CUDA has failed, which may leave the process unable to use its GPU again."""
+    return bool(re.search(r"CUDA error|cuDNN error|CU\w+_STATUS_", _library_message(error)))
+
+
+def _library_message(error: BaseException) -> str:
+    """PyTorch tells its errors apart only by their text. Ours may quote one."""
+    return str(error) if isinstance(error, RuntimeError) and not isinstance(error, RunError) else ""
 
 
 @contextlib.contextmanager
@@ -60,8 +87,8 @@ def explaining_system_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error) and not isinstance(error, RunError):
-            raise RunError(OUT_OF_MEMORY) from error
+        if shortage := describe_shortage(error):
+            raise RunError(shortage) from error
         if isinstance(error, OSError) and error.errno in REMEDIES:
             raise RunError(f"Cannot use {error.filename or 'a file'}: {describe_os_error(error, '')}") from error
         raise

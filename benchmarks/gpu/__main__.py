@@ -22,7 +22,7 @@ from benchmarks.reporting import describe_machine, table
 from sf_core import UsageError
 from sf_core.config.flags import build_section
 from sf_core.config.sections import LayoutConfig
-from sf_core.models.devices import choose_device, choose_precision, count_gpus
+from sf_core.models.devices import choose_device, choose_precision
 
 MOST_SECONDS = 510  # for all the rows
 GRAPHS = ["--cuda_graphs", "--cuda_graph_updates"]
@@ -43,7 +43,7 @@ def plan(runs: Runs, device: torch.device) -> Iterator[tuple[str, Callable[[], F
         return row()
 
     def on_another_gpu() -> Figures:
-        if (count := count_gpus(str(device))) < 2:
+        if (count := torch.cuda.device_count()) < 2 or device.type == "cpu":
             raise Skipped("there is no second GPU")
         return runs.speed(f"--inference_gpus={(device.index + 1) % count}")
 

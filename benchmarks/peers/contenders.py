@@ -91,7 +91,9 @@ def python_of(tool: str, device: str = "cpu") -> Path:
     folder = PEERS / f"{tool.lower().replace(' ', '-')}-{device}"
     if not (folder / "installed").exists():
         print(f"Installing {tool} into {folder}", flush=True)
-        runpy.run_path(str(ROOT / "quickstart.py"))["make_environment"](folder, *PACKAGES[tool], cuda=device == "gpu")
+        quickstart = runpy.run_path(str(ROOT / "quickstart.py"))
+        build = quickstart["torch_build"]() if device == "gpu" else "cpu"
+        quickstart["make_environment"](folder, *PACKAGES[tool], build=build)
         for package in OVERRIDES.get(tool, ()):
             subprocess.run([folder / "bin" / "pip", "install", "--quiet", "--no-deps", package], check=True)
         (folder / "installed").touch()

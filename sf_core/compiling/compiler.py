@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sf_core.errors import UsageError
+from sf_core.errors import UsageError, describe_shortage
 
 Output = TypeVar("Output")
 
@@ -112,6 +112,8 @@ class _Graph(Generic[Output]):
             with torch.cuda.graph(self._graph, stream=self._stream):
                 self._output = self._function()
         except RuntimeError as error:
+            if describe_shortage(error):
+                raise
             cause = str(error.__context__ or error).strip().partition("\n")[0]
             raise UsageError(
                 f"The model cannot be captured as a CUDA graph ({cause}). Leave out --{self._flag}, or keep your own "

@@ -112,7 +112,10 @@ class RecoveryConfig:
     )
     restart_window_sec: float = flag(3600.0, "Seconds for which a fault counts against --max_restarts.", above=0)
     heartbeat_reporting_interval: float = flag(
-        180.0, "A process that sends no heartbeat for this many seconds has hung.", inherit=NEVER, above=0
+        180.0,
+        "A process that sends no heartbeat for this many seconds has hung. Building an env may take ten times as long.",
+        inherit=NEVER,
+        above=0,
     )
     rank_timeout_sec: float = flag(
         300.0, "Under torchrun, a rank that keeps the others waiting this long is lost.", inherit=NEVER, above=0
@@ -130,7 +133,7 @@ class LayoutConfig:
     )
     precision: Literal["auto", "float32", "bfloat16"] = flag(
         "auto",
-        "Arithmetic of the encoder and core. auto: bfloat16 for images on a CPU that does it natively.",
+        "Arithmetic of training. auto: TF32 on a GPU that has it, and bfloat16 for images on a CPU that has that.",
         inherit=NEVER,
     )
     compile: Literal["auto", "on", "off"] = flag(

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sf_core.envs.arrays import Array, Constants, cast, library_of
 from sf_core.envs.spaces import check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
 LARGEST_BOUND = 1e9  # A larger bound stands for infinity, as float32's maximum often does.
 SQUASHED_LIMIT = 0.995  # A tanh reaches no bound, so an action on one is taken to be this near it.
 
-Decoder = Callable[[np.ndarray], Any]  # It turns rows into a batch of actions, as a vector env takes them.
+Decoder = Callable[[Array], Any]  # It turns rows into a batch of actions, as a vector env takes them.
 
 
 class ActionPart(NamedTuple):
@@ -70,10 +71,15 @@ class ActionLayout:
             raise UsageError("The action space is empty, so there is nothing to learn. Give the env an action.")
         self.is_real = np.repeat([part.continuous for part in self.parts], [part.columns for part in self.parts])
         decode = _decoder(space, rescale)
-        self.decode: Decoder = (lambda rows: decode(np.where(self.is_real, np.tanh(rows), rows))) if squash else decode
+        self._real_columns = Constants(self.is_real)
+        self.decode: Decoder = (lambda rows: decode(self._squashed(rows))) if squash else decode
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ActionLayout, (self.space, self._rescale, self._squash)
+
+    def _squashed(self, rows: Array) -> Array:
+        library = library_of(rows)
+        return library.where(*self._real_columns.like(rows), library.tanh(rows), rows)
 
     def decode_each(self, rows: np.ndarray) -> Iterable[Any]:
         """Convert rows, [agents, columns], to one action each, in the form that a single env takes."""
@@ -191,8 +197,9 @@ def _decoder(space: Any, rescale: bool, first: int = 0) -> Decoder:
             return _box_decoder(space, rescale, span)
     start = getattr(space, "start", 0)
     if not space.shape and not start:
-        return lambda rows: rows[:, first].astype(space.dtype)
-    return lambda rows: rows[:, span].astype(space.dtype).reshape(-1, *space.shape) + start
+        return lambda rows: cast(rows[:, first], space.dtype)
+    starts = Constants(start)
+    return lambda rows: cast(rows[:, span], space.dtype).reshape(-1, *space.shape) + starts.like(rows)[0]
 
 
 class BoxMapping(NamedTuple):
@@ -223,11 +230,14 @@ def box_mapping(space: spaces.Box, rescale: bool) -> BoxMapping:
 
 
 def _box_decoder(space: spaces.Box, rescale: bool, span: slice) -> Decoder:
-    centre, radius, low, high, is_whole = box_mapping(space, rescale)
+    *numbers, is_whole = box_mapping(space, rescale)
+    constants = Constants(*numbers)
 
-    def decode(rows: np.ndarray) -> np.ndarray:
-        values = np.minimum(np.maximum(centre + radius * rows[:, span].reshape(-1, *space.shape), low), high)
-        return (values.round() if is_whole else values).astype(space.dtype)
+    def decode(rows: Array) -> Array:
+        library = library_of(rows)
+        centre, radius, low, high = constants.like(rows)
+        values = library.minimum(library.maximum(centre + radius * rows[:, span].reshape(-1, *space.shape), low), high)
+        return cast(values.round() if is_whole else values, space.dtype)
 
     return decode
 

@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from sf_core.envs.adapters import Adapter, FinishedEpisodes, SingleEnv, StepOutputs, VectorEnvs, batch_size_of
+from sf_core.envs.adapters import Adapter, FinishedEpisodes, Outcome, SingleEnv, StepOutputs, batch_size_of
+from sf_core.envs.arrays import Array, Device, non_finite_rows, to_numpy
 from sf_core.envs.family import EnvContext, building
 from sf_core.envs.games import MultiAgentAdapter, as_game
+from sf_core.envs.infos import mean_episode
 from sf_core.envs.last_step import LastStep
 from sf_core.envs.seeds import seed_after, seed_spaces
+from sf_core.envs.simulators import build_env, close_env
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import EnvFault, UsageError
+from sf_core.envs.vector import Diverged, VectorEnvs
+from sf_core.errors import EnvFault, SimulatorLost, UsageError, describe_shortage, is_cuda_error
 
 EnvFactory = Callable[[], Any]
 OnFault = Callable[[str, BaseException | None], None]  # It is given a description, and what the env raised.
@@ -37,10 +41,11 @@ class Member:
         seed_spaces(self.env, seed)
         self.adapter.reset(seed, into)
 
-    def close(self) -> None:
+    def close(self, is_simulator: bool = False) -> None:
         env = self.env
         self.env = None
-        getattr(env, "close", lambda: None)()
+        if env is not None:
+            close_env(env, is_simulator)
 
 
 class EnvBatch:
@@ -48,19 +53,28 @@ class EnvBatch:
 
     Envs are added one by one, and `first` holds their initial observations. With `on_fault`, an env that raises or
     returns a non-finite number is reported to it and rebuilt. `busy[0]` holds the index of the env being called.
+
+    With a `device`, the batch is one simulator, and its arrays are tensors there.
     """
 
     def __init__(
-        self, spec: EnvSpec, count: int, on_fault: OnFault | None = None, busy: np.ndarray | None = None
+        self,
+        spec: EnvSpec,
+        count: int,
+        on_fault: OnFault | None = None,
+        busy: np.ndarray | None = None,
+        device: Device = None,
     ) -> None:
         self.spec = spec
         self.width = count * spec.num_agents
-        self.first = StepOutputs.allocate(spec, self.width)
+        self.device = device
+        self.first = StepOutputs.allocate(spec, self.width, device)
         self.rebuilt_indices: list[int] = []  # The last step rebuilt the envs of these batch indices.
+        self.lost_indices: list[int] = []  # It lost the episodes at those, and of any copies that diverged.
         self._on_fault = on_fault
         self._busy = (np.zeros(1, np.int64) if busy is None else busy).data
         self._float_keys = [key for key, (_, dtype) in spec.inputs.items() if dtype.kind == "f"]
-        self._last_step = LastStep(spec, self.first)
+        self._last_step = LastStep(spec, self.first, device)
         self._members: list[Member] = []
         self._calls: dict[str, tuple[Any, ...]] = {}
 
@@ -73,14 +87,36 @@ class EnvBatch:
         """Reset every env with its first seed."""
         for member in self._members:
             self._reset_env(member, self.first)
-        self._last_step = LastStep(self.spec, self.first)
+        self._last_step = LastStep(self.spec, self.first, self.device)
 
-    def step(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
-        """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended."""
+    def spread_time_limits(self) -> None:
+        """Have the copies of each simulator reach their first time limits at different steps."""
+        for member in self._members:
+            if isinstance(member.adapter, VectorEnvs):
+                member.adapter.spread_time_limits(np.random.default_rng([member.context.seed, 2]))
+
+    def step(self, actions: Array, out: StepOutputs) -> FinishedEpisodes:
+        """Apply `actions`, [width, action columns], write the results to `out`, and return the episodes that ended.
+
+        On a device, those come only from `catch_up`.
+        """
         finished = self._step_envs(actions, out)
         if self.spec.last_step_fields:
             self._last_step.write(actions, out)
         return finished
+
+    def catch_up(self) -> list[Outcome]:
+        """Return the outcome of each step on a device since the last call. The host waits for the device here."""
+        member = self._members[0]
+        try:
+            return list(member.adapter.catch_up())
+        except Diverged as error:
+            raise SimulatorLost(f"env {member.context.env_index}, which {error}") from None
+
+    def take_log(self) -> dict[str, float]:
+        """Return the means of what the envs have logged since the last call."""
+        logs = [log for member in self._members if (log := member.adapter.take_log())]
+        return mean_episode(logs)
 
     def ended_games(self) -> list[int]:
         """Return the first batch index of each multi-agent env whose game ended in the last step."""
@@ -101,7 +137,7 @@ class EnvBatch:
     def close(self) -> None:
         with contextlib.ExitStack() as closing:
             for member in self._members:
-                closing.callback(member.close)
+                closing.callback(member.close, self.spec.is_simulator)
 
     def _reset_env(self, member: Member, into: StepOutputs) -> None:
         member.reset(member.context.seed, into)
@@ -109,10 +145,10 @@ class EnvBatch:
     def _step_env(self, member: Member, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
         member.adapter.step(action, out, finished)
 
-    def _step_envs(self, actions: np.ndarray, out: StepOutputs) -> FinishedEpisodes:
-        out.terminated.fill(False)
-        out.truncated.fill(False)
-        out.valid.fill(True)
+    def _step_envs(self, actions: Array, out: StepOutputs) -> FinishedEpisodes:
+        out.terminated[...] = False
+        out.truncated[...] = False
+        out.valid[...] = True
         finished: FinishedEpisodes = []
         faults: dict[int, tuple[str, BaseException | None]] = {}  # The keys are the envs' first batch indices.
         for member, action in zip(self._members, self._decode(actions), strict=True):
@@ -122,24 +158,34 @@ class EnvBatch:
             except (Exception, SystemExit) as error:
                 faults[member.first_index] = self._describe_fault(member, error), error
         self._busy[0] = NO_ENV
-        for index, source in self._non_finite_outputs(out):
-            faults.setdefault(index - index % self.spec.num_agents, (f"gave NaN or infinity as its {source}.", None))
+        if self._batched:  # Such an env sets aside its own copies that diverge.
+            self.lost_indices = [index for member in self._members for index in member.adapter.diverged]
+        else:
+            self.lost_indices = []
+            for index, source in self._non_finite_outputs(out):
+                first_index = index - index % self.spec.num_agents
+                faults.setdefault(first_index, (f"gave NaN or infinity as its {source}.", None))
 
         if not faults:
             self.rebuilt_indices = []
             return finished
         self.rebuilt_indices = [first + offset for first in faults for offset in range(self.spec.num_agents)]
+        self.lost_indices += self.rebuilt_indices
         for first_index, fault in faults.items():
             self._rebuild(self._members[first_index // self.spec.num_agents], *fault, out)
         return [each for each in finished if each[0] - each[0] % self.spec.num_agents not in faults]
 
     def _describe_fault(self, member: Member, error: BaseException) -> str:
         """Describe what an env has raised, or raise it in turn if the env is not to be rebuilt."""
+        if isinstance(error, Diverged):
+            return str(error)
         if self._on_fault is None and isinstance(error, SystemExit):  # Its exit code might be 0.
             raise EnvFault(
                 f"Env {member.context.env_index} called sys.exit. Have it end its episode instead."
             ) from error
-        if self._on_fault is None or isinstance(error, EnvFault | UsageError):  # A new env would do the same.
+        # A new env in this process would fail as well.
+        is_lasting = isinstance(error, EnvFault | UsageError) or is_cuda_error(error)
+        if self._on_fault is None or is_lasting or (self.spec.is_simulator and describe_shortage(error)):
             raise error
         return "raised:\n" + "".join(traceback.format_exception(error)).rstrip()
 
@@ -147,34 +193,40 @@ class EnvBatch:
         context = member.context
         self._busy[0] = context.env_index
         with building(context):
-            member.env = member.make_env()
+            member.env = build_env(member.make_env)
         game = as_game(member.env) if self.spec.agents else None
         size = len(game.agents) if game else batch_size_of(member.env)
         if (size or 1) != self.spec.num_agents:
             raise EnvFault(f"One env has {size or 1} slots and another {self.spec.num_agents}. Make them all alike.")
-        self._batched = size is not None
+        self._batched = size is not None and not game
         adapter: Adapter
         if game:
             adapter = MultiAgentAdapter(game, self.spec, member.first_index)
         elif self._batched:
-            adapter = VectorEnvs(member.env, self.spec, member.first_index)
+            adapter = VectorEnvs(member.env, self.spec, member.first_index, self.device)
         else:
             adapter = SingleEnv(member.env, self.spec, member.first_index)
         member.adapter = adapter
         for method, arguments in self._calls.items():
             adapter.call(method, arguments)
         with building(context):  # Some envs start their simulator only now.
+            if self.spec.is_simulator:  # Its first step may compile for minutes, which only the start has time for.
+                member.reset(context.seed, into)
+                self._play_at_random(adapter, 1, np.random.default_rng(0))
             self._reset_env(member, into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._float_keys:
-            if not np.isfinite(into.obs[key][adapter.indices]).all():
+            if not np.isfinite(to_numpy(into.obs[key][adapter.indices])).all():
                 raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
         self._busy[0] = NO_ENV
 
     def _rebuild(self, member: Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
         if self._on_fault is None:
             raise EnvFault(f"Env {member.context.env_index} {fault} Return finite numbers.")
-        self._on_fault(f"env {member.context.env_index}, which {fault}", error)
+        description = f"env {member.context.env_index}, which {fault}"
+        if self.spec.is_simulator:
+            raise SimulatorLost(description) from error
+        self._on_fault(description, error)
         self._busy[0] = member.context.env_index
         with contextlib.suppress(Exception, SystemExit):  # It is broken already.
             member.close()
@@ -197,7 +249,7 @@ class EnvBatch:
                 for row in _non_finite_rows(out.final_obs[key][truncated]):
                     yield int(truncated[row]), f"final observation {key!r}"
 
-    def _decode(self, rows: np.ndarray) -> Iterable[Any]:
+    def _decode(self, rows: Array) -> Iterable[Any]:
         """Convert the batch's action rows to one action per env."""
         if self.spec.agents:
             return rows.reshape(-1, self.spec.num_agents, rows.shape[1])
@@ -215,7 +267,4 @@ class EnvBatch:
 
 
 def _non_finite_rows(array: np.ndarray) -> list[int]:
-    finite = np.isfinite(array)
-    if 0 not in finite.tobytes():  # This is several times quicker than `all` on a small array.
-        return []
-    return (~finite.reshape(len(array), -1).all(1)).nonzero()[0].tolist()
+    return [] if (rows := non_finite_rows(array)) is None else rows.nonzero()[0].tolist()

@@ -2,14 +2,14 @@
 
 import logging
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from sf_core.envs.spaces import MASK_KEY, map_leaves
+from sf_core.envs.arrays import is_tensor, to_numpy
+from sf_core.envs.spaces import MASK_KEY
 
 log = logging.getLogger(__name__)
 
@@ -19,29 +19,19 @@ EXTRA_STATISTICS = "episode_extra_stats"
 # RecordEpisodeStatistics and Monitor put the score "r" and the length "l" here, from inside other wrappers.
 MONITOR = "episode"
 OWN_RETURN = "own_return"  # This holds the score before the wrappers that change rewards for learning.
-REPORTED_KEYS = ("true_objective", "is_success", EXTRA_STATISTICS, MONITOR, OWN_RETURN)
+SUCCESS = "is_success"
+SUCCESS_KEYS = (SUCCESS, "success")
+REPORTED_KEYS = ("true_objective", *SUCCESS_KEYS, EXTRA_STATISTICS, MONITOR, OWN_RETURN)
 FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
 TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")  # These are true if an episode's end was a truncation.
-INFO_KEYS = (MASK_KEY, LIFE_LOST, *REPORTED_KEYS, *FINAL_OBSERVATION_KEYS, *TIME_LIMIT_KEYS, "final_info")
+LOG = "log"  # A batched env puts numbers here that describe all its copies, such as the terms of its reward.
+INFO_KEYS = (MASK_KEY, LIFE_LOST, LOG, *REPORTED_KEYS, *FINAL_OBSERVATION_KEYS, *TIME_LIMIT_KEYS, "final_info")
 
 Info = Mapping[str, Any]
 
 Episode = dict[str, float]  # It has the reward, the len in frames, and whatever the env reports in its last info.
 
-SUCCESS = "is_success"
 MONITOR_NAMES = {"r": "RecordEpisodeStatistics_reward", "l": "RecordEpisodeStatistics_len"}  # Sample Factory's
-
-
-def to_numpy(tree: Any) -> Any:
-    """Convert every tensor in a nested value to a NumPy array."""
-    return map_leaves(_tensor_as_array, tree)
-
-
-def _tensor_as_array(leaf: Any) -> Any:
-    torch = sys.modules.get("torch")  # The command line imports this module before PyTorch.
-    if torch is None or not isinstance(leaf, torch.Tensor):
-        return leaf
-    return (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)  # NumPy has no bfloat16.
 
 
 def first_of(keys: Sequence[str], info: Info) -> Any:
@@ -92,7 +82,9 @@ def episode_record(reward: float, frames: int, last_info: Mapping[str, Any]) -> 
         return episode
     if OWN_RETURN in last_info:
         episode |= {"reward": _mean(last_info[OWN_RETURN]), "shaped_reward": reward}
-    reported = {name: last_info[name] for name in ("true_objective", SUCCESS) if name in last_info}
+    reported = {"true_objective": last_info["true_objective"]} if "true_objective" in last_info else {}
+    if (success := first_of(SUCCESS_KEYS, last_info)) is not None:
+        reported[SUCCESS] = success
     if isinstance(monitor := last_info.get(MONITOR), Mapping):
         reported |= {name: monitor[key] for key, name in MONITOR_NAMES.items() if key in monitor}
     extra = last_info.get(EXTRA_STATISTICS, {})
@@ -121,6 +113,28 @@ def _mean(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         return math.nan
     return float(numbers.mean()) if numbers.size else math.nan
+
+
+class LogMeans:
+    """Averages what a batched env logs at each step. A tensor is summed on its device, and read only in `take`."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[Any, int]] = {}
+
+    def add(self, entries: Any, prefix: str = "") -> None:
+        for key, value in entries.items() if isinstance(entries, Mapping) else ():
+            name = prefix + str(key).lstrip("/")
+            if isinstance(value, Mapping):
+                self.add(value, f"{name}/")
+            elif not str(key).startswith("_"):  # That would be the mask of a Gymnasium vector env.
+                total, count = self._sums.get(name, (0.0, 0))
+                self._sums[name] = total + (value.float().mean() if is_tensor(value) else _mean(value)), count + 1
+
+    def take(self) -> dict[str, float]:
+        """Return the means that are finite numbers, and start afresh."""
+        means = {name: float(total) / count for name, (total, count) in self._sums.items()}
+        self._sums = {}
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
 
 def by_statistic(episodes: Sequence[Episode]) -> dict[str, list[float]]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sf_core.envs.arrays import Array, permuted
 from sf_core.envs.spaces import MASK_KEY, Path, check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
@@ -16,7 +17,7 @@ CODE_BITS = 3
 MOST_CODES = 512
 LARGEST_CODE = 15  # An image is taken for a grid of codes only if its values go no higher.
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Array]
 
 
 class ObservationField:
@@ -60,11 +61,14 @@ class ObservationField:
 
     def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Extract this field as [*leading, *shape]. `leading` is () for a single env and (agents,) for a vector env."""
-        value = np.asarray(self.find(observation) if self.path else observation)
+        return self.arranged(np.asarray(self.find(observation) if self.path else observation), leading)
+
+    def arranged(self, value: Array, leading: tuple[int, ...]) -> Array:
+        """Do the same for the field's own value. That of a vector or an image may be a tensor."""
         if value.shape != leading + self._given_shape:
             raise EnvFault(
-                f"Observation {self.key!r} has shape {value.shape}, but its space says {leading + self.space.shape}. "
-                "Reshape it, or correct observation_space."
+                f"Observation {self.key!r} has shape {tuple(value.shape)}, but its space says "
+                f"{leading + self.space.shape}. Reshape it, or correct observation_space."
             )
         return self._arrange(value, leading)
 
@@ -89,7 +93,7 @@ class ImageField(ObservationField):
 
     def _arrange(self, value: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
         axes = (0, *(axis + 1 for axis in self.axes)) if leading else self.axes
-        return value.transpose(axes).reshape(leading + self.shape)
+        return permuted(value, axes).reshape(leading + self.shape)
 
     def __str__(self) -> str:
         height, width, channels = self.shape

@@ -16,17 +16,20 @@ import numpy as np
 from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.adapters import NumpyCalls, StepOutputs, UnexpectedMask, as_reward, batch_size_of, holder_of
+from sf_core.envs.adapters import StepOutputs, UnexpectedMask, as_reward, batch_size_of, holder_of
+from sf_core.envs.arrays import to_numpy
 from sf_core.envs.batch import EnvBatch, EnvFactory
+from sf_core.envs.calls import EnvCalls
 from sf_core.envs.family import EnvContext, building, env_context
 from sf_core.envs.games import Game, MultiAgentAdapter, as_game, is_game
 from sf_core.envs.gymnasium_envs import UNLIKE_SINGLE
-from sf_core.envs.infos import gathered, is_list_of_infos, to_numpy
+from sf_core.envs.infos import gathered, is_list_of_infos
 from sf_core.envs.observations import ObjectField
 from sf_core.envs.signature import hash_of_code, signature_of
-from sf_core.envs.spaces import MASK_KEY, ObservationKeys, check_fixed_size, from_plain, to_plain
+from sf_core.envs.simulators import build_env, close_env
+from sf_core.envs.spaces import MASK_KEY, ObservationKeys, as_gymnasium, check_fixed_size, from_plain, to_plain
 from sf_core.envs.spec import AgentSpec, EnvSpec
-from sf_core.envs.wrappers import layers_of
+from sf_core.envs.wrappers import is_pettingzoo, layers_of
 from sf_core.errors import EnvFault, UsageError
 
 log = logging.getLogger(__name__)
@@ -45,14 +48,15 @@ def probe_env(
 ) -> EnvSpec:
     """Build an env, play a few steps, close it and return its spec. Raises UsageError if the env is faulty.
 
-    With `counts_copies`, it also finds out whether a second env can exist beside the first.
+    With `counts_copies`, it also finds out whether a second env can exist beside the first, unless it is a simulator.
     """
     keys = ObservationKeys.of(model)
     context = EnvContext(device=device, probing=True)
     with building(context):
-        env = make_env()
+        env = build_env(make_env)
     if isinstance(env, type):
         raise UsageError(f"The env's factory returned the class {env.__name__}, not an env. Call it: {env.__name__}().")
+    is_simulator = False
     try:
         signature = signature_of(env)
         bare = env
@@ -70,11 +74,13 @@ def probe_env(
                 code_hash=hash_of_code(*map(type, layers_of(env))),
                 varying_text_keys=(_varying_text_in_game if spec.agents else _varying_text)(env, keys),
             )
-        spec = _with_second_copy_tried(make_env, spec, device) if counts_copies else spec
+        is_simulator = spec.is_simulator
+        if counts_copies and not is_simulator:
+            spec = _with_second_copy_tried(make_env, spec, device)
     except EnvFault as fault:
         raise UsageError(str(fault)) from None
     finally:
-        getattr(env, "close", lambda: None)()
+        close_env(env, is_simulator)
     return spec.for_model(model)
 
 
@@ -96,7 +102,7 @@ def _gives_a_mask_later(env: Any, spec: EnvSpec) -> bool:
 
 def _varying_text(env: Any, keys: ObservationKeys) -> tuple[str, ...]:
     """Return the keys of text that the model does not read, and that differs between episodes or their first steps."""
-    space = getattr(env, "single_observation_space", None) or env.observation_space
+    space: Any = getattr(env, "single_observation_space", None) or getattr(env, "observation_space", None)
     seen: dict[str, set[str]] = {key: set() for key in keys.ignored_in(space)}
     for seed in range(TEXT_EPISODES if seen else 0):
         env.action_space.seed(seed)
@@ -171,7 +177,9 @@ def _read_spaces(env: Any, keys: ObservationKeys) -> EnvSpec:
     for name in SPACES:
         holders = (env, getattr(env, "unwrapped", env)) if size else ()
         singles = (getattr(holder, f"single_{name}") for holder in holders if hasattr(holder, f"single_{name}"))
-        found.append(_checked_space(name, next(singles, getattr(env, name, None)), keys))
+        space = next(singles, getattr(env, name, None))
+        converted = as_gymnasium(space) if size else None
+        found.append(_checked_space(name, space if converted is None else converted, keys))
     spec = _spec_of(env, found)
     return dataclasses.replace(spec, num_agents=size, can_draw=False) if size else spec
 
@@ -212,6 +220,11 @@ def _action_names(env: Any, spec: EnvSpec) -> tuple[str, ...]:
 def _try_a_turn(game: Game, keys: ObservationKeys) -> EnvSpec:
     if not game.agents:
         raise EnvFault("The env has no agents. List them in possible_agents.")
+    if is_pettingzoo(game.env) and getattr(getattr(game.env, "unwrapped", game.env), "num_envs", 1) > 1:
+        raise EnvFault(
+            "The env is a batch of games with several agents each. Join its agents into one, as Isaac Lab's "
+            "multi_agent_to_single_agent does."
+        )
     waiting = game.reset(0)
     pairs = [[_checked_space(name, game.space(name, agent), keys) for name in SPACES] for agent in game.agents]
     distinct = [pair for agent_index, pair in enumerate(pairs) if pairs.index(pair) == agent_index]
@@ -239,7 +252,7 @@ def _with_mask(spec: EnvSpec, in_info: bool) -> EnvSpec:
 
 
 def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
-    calls = NumpyCalls(env, bool(spec.actions.choices) and not spec.observations.has_mask)
+    calls = EnvCalls(env, bool(spec.actions.choices) and not spec.observations.has_mask)
     leading = () if batch_size_of(env) is None else (spec.num_agents,)
     result = _with_one_info(calls.first_reset(0), leading)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -270,7 +283,12 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
         notes.add("The env's action_mask is ignored, because no action is discrete. Rename it to have it observed.")
     for note in sorted(notes):
         log.warning(note)
-    return dataclasses.replace(spec, likely_grid_keys=grid_keys)
+    spec = dataclasses.replace(spec, likely_grid_keys=grid_keys)
+    if not (leading and calls.tensor_device):
+        return spec
+    # A simulator is not built again to be watched, so it must draw as it is.
+    can_draw = getattr(env, "render_mode", None) == "rgb_array"
+    return dataclasses.replace(spec, tensor_device=calls.tensor_device, can_draw=can_draw)
 
 
 def _with_one_info(result: Any, leading: tuple[int, ...]) -> Any:

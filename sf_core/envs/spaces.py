@@ -60,6 +60,28 @@ def stacked(space: spaces.Space | None, values: Sequence[Any], stack_leaf: Calla
     return tuple(parts.values()) if isinstance(space, spaces.Tuple) and len(parts) == len(space) else parts
 
 
+def as_gymnasium(space: Any) -> spaces.Space | None:
+    """Convert a space of another library's classes, such as the old Gym's or mjlab's. Return None if it has no like."""
+    kinds = [kind.__name__ for kind in type(space).__mro__]
+    if isinstance(space, spaces.Space):
+        return space
+    if "Box" in kinds:
+        low, high = (np.broadcast_to(bound, space.shape).astype(space.dtype) for bound in (space.low, space.high))
+        return spaces.Box(low, high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds or "Dict" in kinds:
+        held = space.spaces.items() if "Dict" in kinds else enumerate(space.spaces)
+        parts: dict[Any, Any] = {name: as_gymnasium(part) for name, part in held}
+        if all(part is not None for part in parts.values()):
+            return spaces.Dict(list(parts.items())) if "Dict" in kinds else spaces.Tuple(parts.values())
+    return None
+
+
 def check_fixed_size(space: spaces.Space, role: str, within: Path = ()) -> None:
     """Raise if any subspace has a variable size. `role` is "Observation" or "Action", for the message."""
     for path, leaf in leaves(space, within):

@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionLayout, MaskReader
-from sf_core.envs.observations import Arrays, ObservationField, ObservationLayout
+from sf_core.envs.arrays import Device, zeros
+from sf_core.envs.observations import Arrays, ImageField, ObservationField, ObservationLayout
 from sf_core.envs.spaces import MASK_KEY, Path, from_plain, leaves, parts_by_key, to_plain
 from sf_core.errors import UsageError
 
@@ -59,6 +60,7 @@ class EnvSpec:
     reads_last_action: bool = False
     reads_last_reward: bool = False
     action_names: tuple[str, ...] = ()  # The env may name each option of each choice.
+    tensor_device: Device = None  # A simulator, which is a batched env that gives tensors, has them there.
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # This refuses an unsupported space at once.
@@ -106,6 +108,22 @@ class EnvSpec:
         return self.num_agents // len(self.agent_kinds)
 
     @property
+    def is_simulator(self) -> bool:
+        return self.tensor_device is not None
+
+    @property
+    def fills_its_device(self) -> bool:
+        """Whether it is a simulator of which a run needs only one. That leaves out one of a single copy on a CPU."""
+        return self.is_simulator and (self.num_agents > 1 or self.tensor_device != "cpu")
+
+    @property
+    def can_stay_on_device(self) -> bool:
+        """Whether it is such a simulator, and the host need not check or convert any value in a step."""
+        is_numeric = not any(isinstance(leaf, spaces.Text | spaces.OneOf) for _, leaf in leaves(self.action_space))
+        is_plain = all(type(field) in (ObservationField, ImageField) for field in self.observations.fields)
+        return self.fills_its_device and is_numeric and is_plain and not self.masks
+
+    @property
     def has_images(self) -> bool:
         return any(kind.observations.has_images for kind in self.kinds)
 
@@ -143,9 +161,9 @@ class EnvSpec:
             rows[kinds == kind, : spec.actions.columns] = drawn[kinds == kind]
         return rows
 
-    def allocate(self, *leading: int) -> Arrays:
+    def allocate(self, *leading: int, device: Device = None) -> Arrays:
         """Return a zeroed array, [*leading, ...], for each policy input."""
-        return {key: np.zeros((*leading, *shape), dtype) for key, (shape, dtype) in self.inputs.items()}
+        return {key: zeros((*leading, *shape), dtype, device) for key, (shape, dtype) in self.inputs.items()}
 
     def read(
         self, observation: Any, info: Mapping[str, Any], leading: tuple[int, ...] = (), acts: np.ndarray | bool = True

@@ -8,10 +8,8 @@ into the last info of each episode, under `OWN_RETURN`.
 
 import ast
 import functools
-import importlib
 import itertools
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +21,9 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 
+from sf_core.envs.arrays import library_of, may_have_any
 from sf_core.envs.infos import OWN_RETURN
+from sf_core.envs.simulators import make_conforming
 from sf_core.errors import UsageError, did_you_mean
 
 # The attributes in which wrappers keep the env that they wrap.
@@ -213,9 +213,10 @@ class _Returns:
     def step(self, action: Any) -> Any:
         *results, terminated, truncated, info = self._step(action)
         ended = (_flat(terminated) != 0) | (_flat(truncated) != 0)
-        if ended if isinstance(ended, bool) else ended.any():
+        is_batch = getattr(ended, "ndim", 0) > 0
+        if may_have_any(ended) if is_batch else ended:
             info = _with_returns(info, self._returns)
-            self._returns = self._returns * (ended == 0)
+            self._returns = library_of(ended).where(ended, 0.0, self._returns) if is_batch else 0.0
         return *results, terminated, truncated, info
 
 
@@ -322,7 +323,7 @@ def make_wrapped(
     normalizing_flags: Collection[str] | None,
 ) -> Any:
     """Make an env, wrap it with the first wrapper innermost, and pass it through `adapted`."""
-    env = _resetting_itself(make_env())
+    env = make_conforming(make_env)
     if any(apply is gym.wrappers.TimeLimit for _, apply in wrappers):
         env = _without_time_limit(env)
     # A wrapper of the user's may change the rewards.
@@ -344,16 +345,6 @@ def make_wrapped(
     except UsageError:
         env.close()
         raise
-
-
-def _resetting_itself(env: Any) -> Any:
-    """Put an env of ManiSkill's, which is a batch that never resets a copy, in that library's wrapper that does."""
-    library = sys.modules.get("mani_skill.envs.sapien_env")
-    if not (library and isinstance(env, gym.Env) and isinstance(env.unwrapped, library.BaseEnv)):
-        return env
-    wrappers = importlib.import_module("mani_skill.vector.wrappers.gymnasium")
-    is_single = any(type(layer).__name__ == "CPUGymWrapper" for layer in chain_of(env))
-    return env if is_single else wrappers.ManiSkillVectorEnv(env)
 
 
 def _without_time_limit(env: Any) -> Any:

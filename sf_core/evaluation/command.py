@@ -70,6 +70,8 @@ def run_evaluation(
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
         sizes = options.num_workers or Cpus.detect().usable, options.num_envs_per_worker
         setup = EvaluationSetup(make_env, spec, config.evaluation.eval_deterministic, str(device))
+        if spec.is_simulator:  # A process builds only one.
+            sizes = options.num_workers or (1 if spec.fills_its_device else sizes[0]), 1
         work = Work(count, *((1, 1) if is_alone or spec.has_one_copy else sizes), seed)
         episodes = play(setup, players, work, device, silence_limit, signals)
 

@@ -12,7 +12,7 @@ from sf_core.envs.infos import Episode, objective_of
 from sf_core.envs.numbered import NumberedEnvs, Round
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.actor_critic import ActorCritic, Decision
-from sf_core.models.devices import CPU
+from sf_core.models.devices import CPU, working_on
 from sf_core.models.distributions import draw_noise
 from sf_core.sampling.matchmaker import Scoreboard
 from sf_core.sampling.rollout_buffers import noise_sizes
@@ -89,7 +89,8 @@ class Evaluation:
         """Step every env that has an episode to play. Returns (number, episode) for each that ended."""
         envs = self._envs
         self._follow_rounds()
-        actions = self._choose_actions(self._starts)
+        with working_on(self._device):
+            actions = self._choose_actions(self._starts)
         self._starts = self._starts & self._next.idle
         finished = envs.step(actions, self.out)
         self._next = self.out

@@ -84,7 +84,7 @@ class PeriodicEvaluation(Feature):
                 [weights],
                 episodes=job.config.evaluation.eval_episodes,
                 workers=1,
-                most_envs=1 if self._setup.spec.has_one_copy else EVALUATION_ENVS,
+                most_envs=1 if self._setup.spec.has_one_copy or self._setup.spec.is_simulator else EVALUATION_ENVS,
                 seed=job.seed,
                 event_loop=wiring.event_loop,
                 policy=policy,

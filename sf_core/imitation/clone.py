@@ -27,7 +27,7 @@ from sf_core.errors import RunError, UsageError
 from sf_core.imitation.data import load_demonstrations
 from sf_core.learning.optimizers import Adam
 from sf_core.models.actor_critic import ActorCritic, describe_model
-from sf_core.models.devices import CPU, count_gpus, limited_to, usable_gpus
+from sf_core.models.devices import CPU, choose_device, describe_device, limited_to, uses_tf32, working_on
 from sf_core.processes.machine import Cpus
 from sf_core.results import CloneResult
 from sf_core.settings.identity import identity_of
@@ -39,6 +39,7 @@ from sf_core.storage.folder import START_AFRESH
 from sf_core.storage.logs import log_to_file
 from sf_core.training.compilation import LEARNING, Work, compile_work
 from sf_core.training.job import UserCode
+from sf_core.training.layout import gains_from_gpu
 
 log = logging.getLogger(__name__)
 
@@ -206,23 +207,29 @@ def run_cloning(settings: Settings, options: CloneConfig, code: UserCode) -> Clo
         torch.manual_seed(seed)
         model = ActorCritic(spec, config.model, custom=code.custom)
         model.initialize()
-        gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
+        device = choose_device(config.layout.device)
+        work_per_step = sum(map(torch.numel, model.parameters())) * config.batch.batch_size
+        if config.layout.device == "auto" and not gains_from_gpu(spec.has_images, work_per_step):
+            device = CPU
+        tf32 = uses_tf32(config.layout.precision, device)
         threads = config.layout.learner_threads or (Cpus.detect().usable if spec.has_images else 1)
         data = _split(episodes, options, seed)
-        make_cloning = functools.partial(Cloning, model, options, config.batch, gpus[0] if gpus else CPU, seed)
-        work = Work([model], not gpus, lambda compiler: make_cloning(compiler=compiler).prepare(data[0]))
+        make_cloning = functools.partial(Cloning, model, options, config.batch, device, seed)
+        work = Work([model], device == CPU, lambda compiler: make_cloning(compiler=compiler).prepare(data[0]))
         steps = options.clone_epochs * len(data[0].actions) / config.batch.batch_size
         with limited_to(1):
-            compilation = compile_work(config.layout.compile, {LEARNING: work}, steps)
+            compilation = compile_work(config.layout.compile, {LEARNING: work}, steps, config.batch.batch_size)
         with (
             StopSignals() as signals,
             limited_to(threads),
+            working_on(device, tf32=tf32),
             folder.claimed(run.restart_behavior, Path(config.location.train_dir)),
             log_to_file(folder.log) if config.saving.log_to_file else nullcontext(),
         ):
             log.info("Cloning on %s, seed %s, in %s", config.run.env, config.run.seed, folder.path)
             for line in describe_model(model, spec, config.model):
                 log.info(line)
+            log.info("Device: %s", describe_device(device, torch.float32, tf32))
             log.info(compilation)
             settings.save()
             cloning = make_cloning(compiler=compilation.compiler_for(LEARNING, threads))
@@ -238,7 +245,8 @@ def run_cloning(settings: Settings, options: CloneConfig, code: UserCode) -> Clo
 def probed(settings: Settings, code: UserCode) -> tuple[Settings, EnvSpec]:
     """Check the env, and return the settings with the identity of the user's code, and the env's spec."""
     with restoring_torch_generator():
-        spec = probe_env(settings.env_factory(code.env), settings.config.model)
+        device = choose_device(settings.config.layout.device)
+        spec = probe_env(settings.env_factory(code.env), settings.config.model, str(device))
     if spec.agents:
         raise UsageError("clone learns from an env with one agent, and this has several. Wrap it as such an env.")
     check_text_is_constant(spec)

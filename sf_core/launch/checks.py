@@ -111,8 +111,11 @@ def _of_the_run(job: Job) -> Iterator[Unused]:
     if not job.spec.agents or job.mapping.policies == 1:
         yield Unused("pbt_mix_policies_in_one_env", "no env has several policies")
     if not job.layout.inference_workers:
-        names = "policy_workers_per_policy cuda_graphs inference_gpus"
+        names = "policy_workers_per_policy inference_gpus" + ("" if job.is_on_device else " cuda_graphs")
         yield Unused(names, "inference is inline. Add --inference=worker")
+    if job.is_on_device:
+        names = "num_batches_to_accumulate overlap_copies set_workers_cpu_affinity"
+        yield Unused(names, "the simulator and the learner take turns in one process")
     if not config.layout.async_rl:
         yield Unused("num_batches_to_accumulate", "synchronous training has no backlog")
         yield Unused("overlap_copies", "synchronous training has no next batch to upload")

@@ -9,9 +9,12 @@ from collections.abc import Collection, Sequence
 from contextlib import closing
 from statistics import fmean
 
+import torch
+
 from sf_core.config.commands import MatchConfig
 from sf_core.envs.infos import SUCCESS, by_statistic
 from sf_core.envs.seeds import derive_seeds, restoring_torch_generator
+from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.evaluation.command import Work, play
 from sf_core.evaluation.players import load_players
@@ -99,7 +102,7 @@ def score_agent(
                 setup,
                 players,
                 work,
-                CPU,
+                torch.device(job.layout.simulator_device or CPU),
                 config.recovery.heartbeat_reporting_interval,
                 signals,
                 config.layout.serial_mode,
@@ -141,7 +144,7 @@ def log_outcome(job: Job, progress: Sequence[Progress], typed: Collection[str]) 
         _log_best(job, job.folder_of(index), of_policy, whose, typed)
     sampled = sum(of_policy.sampled for of_policy in progress)
     learned = sum(of_policy.new_env_steps for of_policy in progress) // job.frames_per_step
-    if job.config.layout.async_rl and sampled - learned > NOTABLE_SHARE * sampled:
+    if job.is_async and sampled - learned > NOTABLE_SHARE * sampled:
         log.info(f"The envs took another {sampled - learned:,} steps that were not learned from. See --async_rl.")
 
 
@@ -167,7 +170,7 @@ def _log_best(job: Job, folder: RunFolder, progress: Progress, whose: str, typed
             )
 
 
-def log_scores(folder: RunFolder, curves_of: Sequence[Curves], advises: bool) -> None:
+def log_scores(folder: RunFolder, curves_of: Sequence[Curves], advises: bool, spec: EnvSpec) -> None:
     """Log the score of each policy's saved agent, and with `advises`, the command that gives a closer one."""
     for policy, curves in enumerate(curves_of):
         reward, rate, episodes = (saved_score(curves, name) for name in ("reward", SUCCESS, "episodes"))
@@ -179,7 +182,8 @@ def log_scores(folder: RunFolder, curves_of: Sequence[Curves], advises: bool) ->
                 f"over {episodes.value:.0f} new episodes."
             )
     if advises:
-        log.info(f"To score it over more episodes, run: sample-forge eval {shlex.quote(str(folder.path))}")
+        device = "" if spec.tensor_device in (None, "cpu") else f" --device={spec.tensor_device}"
+        log.info(f"To score it over more episodes, run: sample-forge eval {shlex.quote(str(folder.path))}{device}")
 
 
 def result_of(

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import pickle
 import pkgutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,8 +22,9 @@ from sf_core.errors import UsageError
 from sf_core.launch.checks import check_enough_envs, check_observation_keys, check_policies, refuse_unused_flags
 from sf_core.learning.algorithm import Algorithm
 from sf_core.learning.batcher import Batcher
+from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
-from sf_core.models.devices import CPU, choose_precision, count_gpus, limited_to, usable_gpus
+from sf_core.models.devices import CPU, choose_precision, limited_to, usable_gpus, uses_tf32
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
 from sf_core.processes.machine import Cpus, Rank, require_descriptors, require_memory
 from sf_core.processes.spawning import share_jax
@@ -43,6 +44,7 @@ from sf_core.training.layout import (
     Layout,
     gains_from_gpu,
     gpus_of_rank,
+    layout_on_device,
     named_inference_gpus,
     place,
     plan_layout,
@@ -77,7 +79,7 @@ def prepare_job(
     """Probe the env, settle the config, try the model and find the checkpoints to start from."""
     rank = rendezvous.rank if rendezvous else Rank()
     device = settings.config.layout.device
-    gpus = gpus_of_rank(usable_gpus(device, count_gpus(device)), rank.local_index, rank.size)
+    gpus = gpus_of_rank(usable_gpus(device), rank.local_index, rank.size)
     cpus = Cpus.detect().part(rank.local_index, rank.local_size)
     changed = check_flags(settings) if rank.is_main else set()
 
@@ -107,14 +109,13 @@ def prepare_job(
     check_policies(config, mapping)
 
     # The machine decides the devices and the layout.
-    work = max(algorithm.work_per_step(config, template) for template in templates)
-    too_small_for_gpu = bool(gpus) and device == "auto" and not gains_from_gpu(spec.has_images, work)
-    if too_small_for_gpu:
-        gpus = []
+    has_gpu = bool(gpus)
+    gpus = _gpus_to_use(gpus, config, spec, algorithm, templates)
     cannot_repeat = why_it_cannot_repeat(config, mapping.policies, on_gpu=bool(gpus))
     # A serial run has no timing to depend on, so it repeats as it is.
     deterministic = bool(config.layout.deterministic or not (cannot_repeat or config.layout.serial_mode))
-    layout = plan_layout(
+    learners = place(gpus, mapping.policies, 0).learners
+    layout = layout_on_device(config.layout, spec, learners, cpus) or plan_layout(
         config.layout,
         algorithm.trajectories_per_batch(config, _fewest_envs(config.layout) * spec.num_agents),
         cpus,
@@ -144,7 +145,7 @@ def prepare_job(
         seed=seed_or_random(config.run.seed),
         deterministic=deterministic,
         cannot_repeat=cannot_repeat,
-        too_small_for_gpu=too_small_for_gpu,
+        too_small_for_gpu=has_gpu and not gpus,
         run_id=settings.run_id,
         has_callback=code.callback is not None,
         demonstrations=demonstrations,
@@ -174,6 +175,38 @@ def prepare_job(
     return PreparedRun(with_compilation(job, cpus.usable, env_probe), settings, features, changed)
 
 
+def _gpus_to_use(
+    gpus: list[torch.device], config: Config, spec: EnvSpec, algorithm: type[Algorithm], models: list[ActorCritic]
+) -> list[torch.device]:
+    """Put a simulator's own GPU first. Without such a one, --device=auto leaves a small model on the CPU."""
+    if own := [gpu for gpu in gpus if str(gpu) == spec.tensor_device]:
+        return own + [gpu for gpu in gpus if gpu not in own]
+    work = max(algorithm.work_per_step(config, model) for model in models)
+    return gpus if config.layout.device != "auto" or gains_from_gpu(spec.has_images, work) else []
+
+
+def would_use_gpu(runs: Iterable[Settings], code: UserCode, signals: StopSignals) -> bool:
+    """Return whether any of these runs would train on a GPU. Each different env is tried once."""
+    specs: dict[str, EnvSpec] = {}
+    custom = CloudpickleWrapper(code.custom, "The custom model")
+    for settings in runs:
+        config = settings.config
+        if not (gpus := usable_gpus(config.layout.device)):
+            continue
+        if (env := repr((config.run.env, config.env_options, config.wrappers, config.model.obs_keys))) not in specs:
+            make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
+            specs[env] = _env_probe(config, gpus, signals).spec_of(make_env)
+        with restoring_torch_generator(), limited_to(1):
+            settings = settings.for_env(specs[env], code.custom)
+            config = settings.config
+            spec = specs[env].for_model(config.model)
+            models = [ModelFactory(kind, config.model, custom).template for kind in spec.kinds]
+        algorithm = pkgutil.resolve_name(settings.resolved.algorithm.implementation)
+        if _gpus_to_use(gpus, config, spec, algorithm, models):
+            return True
+    return False
+
+
 def why_it_cannot_repeat(config: Config, policies: int, on_gpu: bool) -> str:
     """Return why the same command would not give the same agent, or nothing if it will."""
     if config.pbt.with_pbt or config.policies.self_play:
@@ -195,7 +228,7 @@ def probe_identity(settings: Settings, code: UserCode, signals: StopSignals) -> 
     """Build the env, to tell whether the user's code is that of a saved run."""
     config = settings.config
     with restoring_torch_generator(), limited_to(1):
-        gpus = usable_gpus(config.layout.device, count_gpus(config.layout.device))
+        gpus = usable_gpus(config.layout.device)
         spec = _env_probe(config, gpus, signals).spec_of(CloudpickledEnvFactory(settings.env_factory(code.env)))
     return identity_of(settings, code.env, spec, code.model_parts)
 
@@ -221,7 +254,10 @@ def _may_need_copies(settings: Settings) -> bool:
 
 def _without_impossible_evaluation(settings: Settings, spec: EnvSpec) -> Settings:
     evaluation = settings.config.evaluation
-    if not (spec.has_one_copy and evaluation.eval_every_env_steps) or evaluation.eval_env:
+    has_one_simulator = spec.is_simulator and settings.config.layout.serial_mode
+    if has_one_simulator and evaluation.eval_every_env_steps and evaluation.eval_env:
+        raise UsageError("A process builds one simulator, so --eval_env needs another. Leave out --serial_mode.")
+    if not ((spec.has_one_copy or has_one_simulator) and evaluation.eval_every_env_steps) or evaluation.eval_env:
         return settings
     log.info("Training needs the env's only copy, so the agent is evaluated at the end of the run alone.")
     return settings.with_sources(typed={**settings.sources.typed, "eval_every_env_steps": 0})
@@ -265,12 +301,17 @@ def _model_factories(
     # The user's modules were written for float32.
     may_use_bfloat16 = spec.has_images and not custom.value.for_acting().names
     learning_on, acting_on = place(gpus, mapping.policies, layout.inference_workers)
+    if layout.simulator_device:
+        acting_on = learning_on
     if gpus and layout.inference_workers and config.cuda.inference_gpus:
-        acting_on = named_inference_gpus(config.cuda.inference_gpus, count_gpus("gpu"), layout.inference_workers)
+        acting_on = named_inference_gpus(
+            config.cuda.inference_gpus, torch.cuda.device_count(), layout.inference_workers
+        )
 
     def factory(kind: int, device: torch.device) -> ModelFactory:
         precision = choose_precision(config.layout.precision, device, may_use_bfloat16)
-        return ModelFactory(spec.kinds[kind], config.model, custom, device, precision, config.cuda.fused_rnn)
+        tf32 = uses_tf32(config.layout.precision, device)
+        return ModelFactory(spec.kinds[kind], config.model, custom, device, precision, config.cuda.fused_rnn, tf32)
 
     return [
         [factory(kind, device) for device in (learner_device, *acting_on)]
@@ -302,8 +343,9 @@ def _check_resources(job: Job) -> None:
     if are_mixed(policies, bool(job.spec.agents)):
         per_learner += SORTED_ROLLOUTS * job.num_agents
     trajectories = job.buffers_per_group * job.num_agents + policies * per_learner
-    shapes = trajectory_shapes(job.spec, state_size, job.config.batch.rollout, trajectories)
-    require_memory(job.rank.local_size * size_of(shapes))
+    if job.layout.simulator_device in (None, "cpu"):
+        shapes = trajectory_shapes(job.spec, state_size, job.config.batch.rollout, trajectories)
+        require_memory(job.rank.local_size * size_of(shapes))
 
 
 def _with_env_calls(job: Job, settings: Settings) -> Job:
@@ -362,6 +404,7 @@ def with_compilation(job: Job, usable_cpus: int, env_probe: EnvProbe) -> Job:
         config.layout.compile if frames > 0 else "auto",
         works={ACTING: Work(models, acts_on_cpu, act), LEARNING: Work(models, learns_on_cpu, learn, obstacle)},
         optimizer_steps=frames / job.frames_per_step * rate,
+        batch_size=config.batch.batch_size,
         while_waiting=env_probe.signals.interrupt_if_received,
         on_start=share_jax if may_share_jax else lambda: None,
     )
@@ -370,7 +413,7 @@ def with_compilation(job: Job, usable_cpus: int, env_probe: EnvProbe) -> Job:
     layout = job.layout
     more_threads = job.algorithm.work_per_step(config, models[0]) // LEAST_GPU_WORK if rate >= BUSY_LEARNER else 0
     is_compiled = not compilation.reasons[LEARNING]
-    if is_compiled or (more_threads and learns_on_cpu and not job.spec.has_images):
+    if not job.is_on_device and (is_compiled or (more_threads and learns_on_cpu and not job.spec.has_images)):
         is_bottleneck = rate >= BUSY_LEARNER or models[0].state_size > 0
         spare_cpus = max(0, usable_cpus - len(job.policies))
         threads = config.layout.learner_threads or 1 + min(max(more_threads, is_bottleneck), spare_cpus)

@@ -140,7 +140,8 @@ def run_training(
             if remote:
                 remote[policy].write(points)
         curves = [CurveReader(each.summaries).read() for each in folders]
-        log_scores(folders[0], curves, not is_label(run.env) and not code.custom.names and folders[0].has_checkpoints)
+        advises = not is_label(run.env) and not code.custom.names and folders[0].has_checkpoints
+        log_scores(folders[0], curves, advises, job.spec)
         result = result_of(folders[0], curves[0], progress, signals.received)
         stack.close()  # W&B prints as it finishes
         log.info(

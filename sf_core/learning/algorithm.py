@@ -43,6 +43,7 @@ class AlgorithmContext:
     demonstrations: Sequence[Demonstration] = ()
     ranks: Ranks = ALONE
     compiler: Compiler = EAGER
+    batch_device: torch.device = CPU  # Batches arrive there. It is the learner's own if a simulator shares that.
 
 
 class SampleStats(NamedTuple):
@@ -152,7 +153,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def learn(self, batch: Batch, meanwhile: Callable[[], None], out_of_time: Callable[[], bool]) -> UpdateStats | None:
-        """Learn from a batch in host memory and return statistics, or None if it held nothing usable.
+        """Learn from a batch on `context.batch_device` and return statistics, or None if none of it is usable.
 
         `meanwhile` is called while the device works through the update, and may reuse the batch's memory.
         `out_of_time` must be called often, since it sends the heartbeat. If it returns true, the update ends early.
@@ -210,11 +211,11 @@ class Algorithm(ABC):
             optimizer.configure(self.config.optimizer)
 
     def sample_stats(self, batch: Batch) -> SampleStats:
-        """Describe the valid samples of a batch in host memory. Every rank must call this."""
+        """Describe the valid samples of a batch. Every rank must call this."""
         rows = batch.trajectories
-        valid = rows.valid.numpy()
-        lags = self.train_step - rows.policy_versions.numpy()[valid]
-        rewards = rows.rewards.numpy()[valid]
+        valid = rows.valid.numpy(force=True)
+        lags = self.train_step - rows.policy_versions.numpy(force=True)[valid]
+        rewards = rows.rewards.numpy(force=True)[valid]
         row: list[Any] = [
             len(lags),
             lags.sum(),
@@ -222,7 +223,7 @@ class Algorithm(ABC):
             lags.max(initial=0),
             rewards.min(initial=np.inf),
             rewards.max(initial=-np.inf),
-            np.count_nonzero(rows.episode_starts.numpy()[1:] & valid),
+            np.count_nonzero(rows.episode_starts.numpy(force=True)[1:] & valid),
         ]
         counts, lag_sums, least, most, lowest, highest, ends = zip(*self.context.ranks.table(row), strict=True)
         return SampleStats(

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from sf_core.envs.arrays import Array, library_of, to_numpy
 from sf_core.errors import RunError
 from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, under_prefix
@@ -33,9 +33,8 @@ class Batch:
         if self.uploaded is not None:
             # Stale samples were marked invalid after the upload. Clone, since the next batch reuses this memory.
             self.uploaded.trajectories.valid.copy_(self.trajectories.valid.clone(), non_blocking=True)
-            bonuses = None if self.bonuses is None else self.bonuses.to(device, non_blocking=True)
-            return replace(self.uploaded, bonuses=bonuses)
-        if device.type == "cpu":
+            return self.uploaded
+        if self.trajectories.valid.device == device:
             return self
         return Batch.from_flat({name: tensor.to(device, non_blocking=True) for name, tensor in self.flat().items()})
 
@@ -68,13 +67,13 @@ class Batch:
 
 # This is a batch, if there was enough for one, and the buffers that are now free.
 Taken = tuple[Batch | None, list[int]]
-Finals = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]  # These are the steps, the columns and the observations.
+Finals = tuple[Array, Array, dict[str, Array]]  # These are the steps, the columns and the observations.
 
 
 class Batcher:
     """Copies full rollout buffers, in the order added, into batches of `trajectories` trajectories.
 
-    A buffer may be split over two batches.
+    A buffer may be split over two batches. A batch is where the buffers are: in host memory, or on their device.
     """
 
     def __init__(
@@ -89,14 +88,14 @@ class Batcher:
         self._waiting: deque[int] = deque()
         self._taken = 0  # An earlier batch has this many trajectories of the first waiting buffer.
         self._staging = {
-            name: staging_buffer((len(array), trajectories, *array.shape[2:]), torch.from_numpy(array).dtype, device)
+            name: staging_buffer((len(array), trajectories, *array.shape[2:]), array, device)
             for name, array in buffers.seen_by(kind, 0).flat().items()
         }
 
     def empty_batch(self) -> Batch:
         """Return a batch with no truncations, in the memory that every batch will use."""
         rows = Trajectories.from_flat(self._staging)
-        nowhere = torch.zeros(0, dtype=torch.int64)
+        nowhere = rows.agent_ids.new_zeros(0)
         return Batch(rows, {key: obs[0, :0] for key, obs in rows.obs.items()}, nowhere, nowhere)
 
     def add(self, buffer: int) -> None:
@@ -135,7 +134,8 @@ class Batcher:
             count = min(self._size - filled, self._buffers.width - self._taken)
             source = slice(self._taken, self._taken + count)
             for name, array in self._buffers[buffer].flat().items():
-                self._staging[name].numpy()[:, filled : filled + count] = array[:, source]
+                staging = self._staging[name] if self._buffers.device else self._staging[name].numpy()
+                staging[:, filled : filled + count] = array[:, source]
             finals.append(
                 self._finals(self._buffers[buffer].truncated, self._buffers.final_obs(buffer), source, filled)
             )
@@ -147,8 +147,8 @@ class Batcher:
         return self._batch(finals), freed
 
     @staticmethod
-    def _finals(truncated: np.ndarray, final_obs: dict[str, np.ndarray], source: slice, filled: int) -> Finals:
-        steps, columns = truncated[:, source].nonzero()
+    def _finals(truncated: Array, final_obs: dict[str, Array], source: slice, filled: int) -> Finals:
+        steps, columns = library_of(truncated).where(truncated[:, source])
         return steps, columns + filled, {key: array[:, source][steps, columns] for key, array in final_obs.items()}
 
     def _batch(self, finals: list[Finals]) -> Batch:
@@ -157,8 +157,8 @@ class Batcher:
         return Batch(Trajectories.from_flat(self._staging), joined, _join(steps), _join(columns))
 
 
-def _join(parts: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts))
+def _join(parts: Sequence[Array]) -> Tensor:
+    return torch.as_tensor(library_of(parts[0]).concatenate(parts))
 
 
 class BufferTracker:
@@ -198,7 +198,7 @@ class BufferTracker:
         """Record that a buffer came back full, and return the buffers that can be learned from now."""
         played = self.buffers[buffer].policy_versions[self.buffers.decisions_of(self._policy, buffer, slice(None))]
         published = self.buffers.version_of(buffer, self._policy)
-        if (oldest := played.min(initial=published)) < published:
+        if (oldest := to_numpy(played).min(initial=published)) < published:
             raise RunError(
                 f"New weights are not reaching the actors: they played version {oldest} after version {published} "
                 "was published. Memory is not being shared between processes; --serial_mode=True does without."

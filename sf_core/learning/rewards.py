@@ -47,8 +47,9 @@ class RewardStatistics:
         return math.sqrt(self.squares / max(self.steps, 1))
 
     def update(self, rewards: Tensor, ranks: Ranks = ALONE) -> None:
-        """Take in scaled rewards, [samples], in host memory. Every rank must call this."""
-        sizes = np.abs(rewards.numpy()[rewards.numpy() != 0], dtype=np.float64)
+        """Take in scaled rewards, [samples]. Every rank must call this."""
+        values = rewards.numpy(force=True)
+        sizes = np.abs(values[values != 0], dtype=np.float64)
         if len(sizes) and not self.largest:
             self.largest = float(np.quantile(sizes, 0.5, method="lower"))
         for size in np.sort(sizes[sizes > self.largest]).tolist():

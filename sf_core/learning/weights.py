@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sf_core.envs.arrays import Device
 from sf_core.sampling.shared_arrays import SharedArrays
 
 BEING_WRITTEN = -1
@@ -21,10 +22,13 @@ class SharedWeights:
 
     A reader checks that the stamp is the same after its read as before, and otherwise reads again (a seqlock). No
     process waits for another, so a killed one blocks nobody. No CUDA tensor crosses a process boundary.
+
+    If one process both writes and reads them, the copies may be on its `device` instead.
     """
 
-    def __init__(self, model: nn.Module, copies: int = 2) -> None:
+    def __init__(self, model: nn.Module, copies: int = 2, device: Device = None) -> None:
         size = sum(tensor.numel() for tensor in _tensors(model))
+        self._device = device
         self._arrays = SharedArrays({"copies": ((copies, size), np.float32), "stamps": ((copies,), np.int64)})
         self._arrays["stamps"][:] = BEING_WRITTEN
         self._views: dict[int, list[Tensor]] = {}
@@ -42,7 +46,7 @@ class SharedWeights:
         older = int(stamps.argmin()) if copy is None else copy
         stamps[older] = BEING_WRITTEN
         _fence()
-        if tensors[0].is_cpu:
+        if tensors[0].is_cpu or self._device:
             torch._foreach_copy_(self._views_of(older, tensors), tensors)
         else:  # This takes one transfer.
             shared = torch.from_numpy(self._arrays["copies"][older])
@@ -88,7 +92,7 @@ class SharedWeights:
     def _read(self, copy: int, model: nn.Module) -> None:
         tensors = _tensors(model)
         _fence()
-        if tensors[0].is_cpu:
+        if tensors[0].is_cpu or self._device:
             torch._foreach_copy_(tensors, self._views_of(copy, tensors))
         else:
             flat = torch.from_numpy(self._arrays["copies"][copy]).to(tensors[0].device)
@@ -98,7 +102,10 @@ class SharedWeights:
 
     def _views_of(self, copy: int, tensors: list[Tensor]) -> list[Tensor]:
         if copy not in self._views:
-            self._views[copy] = _laid_out(torch.from_numpy(self._arrays["copies"][copy]), tensors)
+            flat = torch.from_numpy(self._arrays["copies"][copy])
+            if self._device:
+                flat = torch.zeros_like(flat, device=self._device)
+            self._views[copy] = _laid_out(flat, tensors)
         return self._views[copy]
 
 

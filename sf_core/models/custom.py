@@ -35,6 +35,11 @@ class CustomParts:
     model: Factory | None = None
     extra_head: Factory | None = None
 
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> "CustomParts":
+        """Pick them out of the keywords that pass the user's code to a command."""
+        return cls(*(keywords.get(part) for part in ("encoder", "core", "model", "extra_head")))
+
     @property
     def names(self) -> list[str]:
         """The names of the parts that are set."""

@@ -1,7 +1,12 @@
 """Choosing a device, a precision and a number of threads, and moving data there."""
 
 import contextlib
+import logging
 import os
+import re
+import shutil
+import subprocess
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,33 +17,64 @@ from torch import Tensor
 from sf_core.errors import UsageError
 from sf_core.process_state import environment_variable, shared_between_threads
 
+log = logging.getLogger(__name__)
+
 CPU = torch.device("cpu")
 LARGE_TEMPORARY = 500_000  # values
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+INSTALL_A_BUILD = "Install the build of PyTorch that fits it, as quickstart.py does"
 
 
-def usable_gpus(name: str, count: int) -> list[torch.device]:
-    """Return the GPUs that `--device=wanted` allows, on a machine that has `count`."""
-    if name == "cpu" or (name == "auto" and not count):
+def usable_gpus(name: str) -> list[torch.device]:
+    """Return the GPUs that `--device=name` allows and that PyTorch can use. Say why any other is left unused."""
+    if name == "cpu":  # This does not load the CUDA driver.
         return []
-    if not count:
-        raise UsageError(
-            f"--device={name}, but PyTorch finds no CUDA device. Use --device=cpu, or install a CUDA build."
-        )
-    named = name.partition(":")[2]
-    if named and int(named) >= count:
-        raise UsageError(f"--device={name}, but the last GPU that PyTorch finds is cuda:{count - 1}. Choose another.")
-    return [torch.device("cuda", index) for index in ([int(named)] if named else range(count))]
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's own account of these faults takes many lines.
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        named = name.partition(":")[2]
+        if named and 0 < count <= int(named):
+            last = f"cuda:{count - 1}"
+            raise UsageError(f"--device={name}, but the last GPU that PyTorch finds is {last}. Choose another.")
+        wanted = [torch.device("cuda", index) for index in ([int(named)] if named and count else range(count))]
+        gpus = list(filter(_has_kernels, wanted))
+        faults = [_lack_of_kernels(gpu) for gpu in wanted if gpu not in gpus] if count else _unseen_gpus()
+    if not gpus and name != "auto":
+        fault = faults[0] if faults else "PyTorch finds no CUDA device"
+        raise UsageError(f"--device={name}, but {fault}. {INSTALL_A_BUILD}, or use --device=cpu.")
+    for fault in dict.fromkeys(faults):
+        log.warning(f"A GPU is left unused, because {fault}. {INSTALL_A_BUILD}.")
+    return gpus
 
 
-def count_gpus(name: str) -> int:
-    """Count the visible GPUs. With --device=cpu, return 0 without loading the CUDA driver."""
-    return torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+def _has_kernels(gpu: torch.device) -> bool:
+    """A binary, "sm_80", runs on later GPUs of its major version, and PTX, "compute_80", on every later one."""
+    major, minor = torch.cuda.get_device_capability(gpu)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list() if torch.version.cuda else ()))
+    return not built or any(
+        (int(its_major), int(its_minor)) <= (major, minor) and (kind == "compute" or int(its_major) == major)
+        for kind, its_major, its_minor in built
+    )
+
+
+def _lack_of_kernels(gpu: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    card = f"{torch.cuda.get_device_name(gpu)} (compute capability {major}.{minor})"
+    return f"PyTorch's build for CUDA {torch.version.cuda} has no kernels for the {card}"
+
+
+def _unseen_gpus() -> list[str]:
+    """Say why PyTorch finds none of the GPUs that the driver lists, unless the user has hidden them."""
+    if not (tool := shutil.which("nvidia-smi")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    query = [tool, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    cards = re.findall(r"^(.+), ([\d.]+)$", subprocess.run(query, capture_output=True, text=True).stdout, re.MULTILINE)
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs"
+    return [f"PyTorch's build for {build} cannot use the {card} with driver {driver}" for card, driver in cards]
 
 
 def choose_device(name: str) -> torch.device:
     """Choose one device for playing a trained agent: the first usable GPU, or else the CPU."""
-    return next(iter(usable_gpus(name, count_gpus(name))), CPU)
+    return next(iter(usable_gpus(name)), CPU)
 
 
 def cpu_has_native_bfloat16() -> bool:
@@ -50,8 +86,8 @@ def cpu_has_native_bfloat16() -> bool:
     return bool(in_hardware and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _gpu_has_native_bfloat16(device: torch.device) -> bool:
-    """Like `is_bf16_supported(including_emulation=False)`, but for any device, not only the current one."""
+def _is_ampere_or_later(device: torch.device) -> bool:
+    """Return whether a GPU computes in bfloat16 and TF32 natively."""
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
@@ -60,12 +96,23 @@ def choose_precision(chosen: str, device: torch.device, has_images: bool) -> tor
     on_cpu = device.type == "cpu"
     if chosen == "bfloat16" and on_cpu and not cpu_has_native_bfloat16():
         raise UsageError("This CPU only emulates bfloat16, about 50 times slower than float32. Use --precision=auto.")
-    if chosen == "bfloat16" and not on_cpu and not _gpu_has_native_bfloat16(device):
+    if chosen == "bfloat16" and not on_cpu and not _is_ampere_or_later(device):
         name = torch.cuda.get_device_name(device)
         raise UsageError(f"This GPU ({name}) only emulates bfloat16, more slowly than float32. Use --precision=auto.")
     # A small vector model spends more on conversions than it saves.
     pays_off = on_cpu and has_images and cpu_has_native_bfloat16()
     return torch.bfloat16 if chosen == "bfloat16" or (chosen == "auto" and pays_off) else torch.float32
+
+
+def uses_tf32(chosen: str, device: torch.device) -> bool:
+    """Return whether --precision lets float32 products round their inputs to TF32, which has 10 bits of mantissa."""
+    return chosen != "float32" and device.type == "cuda" and _is_ampere_or_later(device)
+
+
+def describe_device(device: torch.device, precision: torch.dtype, tf32: bool) -> str:
+    """Name a device and its arithmetic, for the log."""
+    place = f"CUDA {device.index} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "CPU"
+    return f"{place}, {'TF32' if tf32 and precision is torch.float32 else str(precision).removeprefix('torch.')}"
 
 
 def dtype_of_products(operand: Tensor) -> torch.dtype:
@@ -120,26 +167,46 @@ def _restoring_threads_at_last() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def working_on(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Make `device` the current GPU inside the block, with deterministic kernels if asked.
+def working_on(device: torch.device, deterministic: bool = False, tf32: bool = False) -> Iterator[None]:
+    """Make `device` the current GPU inside the block, with deterministic kernels and TF32 only if asked.
 
     Otherwise pinned memory and streams would create a CUDA context on GPU 0 as well. On a CPU this does nothing: its
     kernels are deterministic for a fixed number of threads.
     """
-    with contextlib.ExitStack() as undo:
-        if device.type == "cuda":
-            undo.enter_context(torch.cuda.device(device))
-        if device.type == "cuda" and deterministic and not torch.are_deterministic_algorithms_enabled():
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), _allowing_tf32(tf32), contextlib.ExitStack() as undo:
+        if deterministic and not torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(True, warn_only=True)
             undo.callback(torch.use_deterministic_algorithms, False)
-        if device.type == "cuda" and deterministic and CUBLAS_WORKSPACE not in os.environ:
+        if deterministic and CUBLAS_WORKSPACE not in os.environ:
             undo.enter_context(environment_variable(CUBLAS_WORKSPACE, ":4096:8"))
         yield
 
 
-def staging_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Allocate host memory, pinned for a GPU, that `device` can copy to and from without blocking."""
-    return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
+@contextlib.contextmanager
+def _allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Set TF32 for matrix products and convolutions alike. By default PyTorch uses it for convolutions alone."""
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
+    # PyTorch 2.9 added `fp32_precision`, and refuses to read `allow_tf32` once a library has set that.
+    if hasattr(cudnn, "conv"):
+        before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
+    else:
+        before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def staging_buffer(shape: tuple[int, ...], like: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Allocate a tensor beside `like`, of its dtype, that `device` can copy to and from without blocking."""
+    if isinstance(like, Tensor):
+        return like.new_zeros(shape)
+    return torch.zeros(shape, dtype=torch.from_numpy(like).dtype, pin_memory=device.type == "cuda")
 
 
 def wait_for(device: torch.device) -> None:

@@ -20,17 +20,19 @@ LARGEST = torch.finfo(torch.float32).max
 SMALLEST = torch.finfo(torch.float32).tiny
 FIXED_COUNT = 1e15  # No run has enough samples to move statistics with this weight.
 PIECE_VALUES = 1_800_000  # 7 MB as float32: within the last-level cache, yet enough to spread the cost of each call
+GPU_PIECE_VALUES = 64_000_000  # 256 MB as float32
 THREADS_PER_PIECE = 4  # More threads than this get a larger piece.
 
 
-def cache_sized_pieces(batch: Tensor) -> tuple[Tensor, ...]:
-    """Split a batch along its first axis into even pieces that fit the CPU cache.
+def pieces_of(batch: Tensor) -> tuple[Tensor, ...]:
+    """Split a batch along its first axis into even pieces that, as float32, fit a CPU's cache or any GPU's memory.
 
-    It stays whole on a GPU, which is faster that way, and during export, so that the model takes any batch size.
+    It stays whole during export, so that the model takes any batch size.
     """
-    if batch.device.type != "cpu" or torch.compiler.is_exporting():
+    if torch.compiler.is_exporting():
         return (batch,)
-    values = PIECE_VALUES * max(1, torch.get_num_threads() // THREADS_PER_PIECE)
+    threads = max(1, torch.get_num_threads() // THREADS_PER_PIECE)
+    values = PIECE_VALUES * threads if batch.is_cpu else GPU_PIECE_VALUES
     return batch.tensor_split(max(1, min(len(batch), round(batch.numel() / values))))
 
 
@@ -128,7 +130,7 @@ class Normalizer(nn.Module):
         centre, reach = self._usual_range(batch)
         total = torch.zeros_like(self.running_mean)
         squares = torch.zeros_like(self.running_mean)
-        for piece in cache_sized_pieces(batch if valid is None else torch.where(valid, batch, centre)):
+        for piece in pieces_of(batch if valid is None else torch.where(valid, batch, centre)):
             deviations = converted(piece, centre.dtype).sub_(centre)
             if reach is not None:
                 deviations.masked_fill_(deviations.abs() > reach, 0.0)
@@ -223,8 +225,8 @@ class Inputs(Mapping[str, Tensor]):
         return len(self._raw)
 
     def in_pieces(self, key: str, height: int, width: int) -> Iterator[Tensor]:
-        """Yield the top left of a few images at a time, to stay in the CPU cache, in the dtype of matrix products."""
-        for piece in cache_sized_pieces(self._raw[key]):
+        """Yield the top left of a few images at a time, in the dtype of matrix products."""
+        for piece in pieces_of(self._raw[key]):
             images = self._normalized(key, piece)[..., :height, :width]
             yield images.to(dtype_of_products(piece)).contiguous(memory_format=torch.channels_last)
 

@@ -4,9 +4,8 @@ import logging
 import textwrap
 from collections.abc import Iterator
 
-import torch
-
 from sf_core.models.actor_critic import describe_model
+from sf_core.models.devices import describe_device
 from sf_core.processes.machine import Cpus
 from sf_core.settings.loading import Settings
 from sf_core.settings.resolve import Layer, Resolved
@@ -51,7 +50,7 @@ def log_banner(job: Job, settings: Settings) -> None:
     if start.env_steps < (frames := config.optimizer.critic_warmup_env_steps):
         log.info(f"For the first {frames:,} frames, the policy is held still while the critic learns.")
 
-    mode = "asynchronous" if config.layout.async_rl else "synchronous"
+    mode = "asynchronous" if job.is_async else "synchronous"
     threads = _count(layout.learner_threads, "thread")
     if job.deterministic:
         mode += ", deterministic"
@@ -68,15 +67,8 @@ def log_banner(job: Job, settings: Settings) -> None:
         log.info(f"Only the critic sees {', '.join(keys)}.")
     if job.too_small_for_gpu:
         log.info("The model stays on the CPU, because it is too small to gain from the GPU. --device=cuda overrides.")
-    where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
-    log.info(f"Inference: {' and '.join(map(_place, first.actor_models))}, {where}")
-    log.info(job.compilation)
-    pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
-    width = f" of {spec.num_agents} {'agents' if spec.agents else 'copies'}" if spec.num_agents > 1 else ""
-    log.info(
-        f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
-        f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
-    )
+    for line in _describe_sampling(job):
+        log.info(line)
     if steps := sum(job.warm_up_steps()) * spec.games:
         log.info(f"Warm-up: {steps:,} random steps that are not counted, unless --decorrelate_envs_on_one_worker=False")
     if config.layout.transport == "signal_slot" and not config.layout.serial_mode:
@@ -97,6 +89,26 @@ def _log_origins(resolved: Resolved) -> None:
     for layer, source in ORIGINS.items():
         if names := [name for name in changed if resolved.origin(name) is layer]:
             log.debug("From %s: %s", source, ", ".join(names))
+
+
+def _describe_sampling(job: Job) -> Iterator[str]:
+    layout = job.layout
+    spec = job.spec
+    if job.is_on_device:
+        yield f"Simulator: {spec.num_agents:,} copies in the learner's process. Every tensor stays on its device."
+        yield str(job.compilation)
+        return
+    where = _count(layout.inference_workers, "worker") if layout.inference_workers else "inline in each rollout worker"
+    yield f"Inference: {' and '.join(map(_place, job.policies[0].actor_models))}, {where}"
+    yield str(job.compilation)
+    pinned = f", pinned to CPUs {' '.join(map(_span, layout.worker_cpus))}" if layout.worker_cpus else ""
+    width = f" of {spec.num_agents} {'agents' if spec.agents else 'copies'}" if spec.num_agents > 1 else ""
+    yield (
+        f"Rollouts: {_count(layout.num_workers, 'worker')} x {_count(layout.num_envs_per_worker, 'env')}{width} "
+        f"in {_count(layout.worker_num_splits, 'group')}{pinned}"
+    )
+    if spec.fills_its_device:
+        yield f"The simulator's tensors, on {spec.tensor_device}, pass through host memory at every step."
 
 
 def _describe_policies(job: Job) -> Iterator[str]:
@@ -122,9 +134,7 @@ def _describe_policies(job: Job) -> Iterator[str]:
 
 
 def _place(factory: ModelFactory) -> str:
-    place = factory.device
-    device = f"CUDA {place.index} ({torch.cuda.get_device_name(place)})" if place.type == "cuda" else "CPU"
-    return f"{device}, {str(factory.precision).removeprefix('torch.')}"
+    return describe_device(factory.device, factory.precision, factory.tf32)
 
 
 def _count(number: int, noun: str) -> str:

@@ -105,7 +105,9 @@ def bottleneck_advice(job: Job) -> dict[str, str]:
 
 def _for_envs(job: Job) -> Iterator[str]:
     layout = job.layout
-    if job.config.layout.serial_mode:
+    if job.is_on_device:
+        yield "try another number of copies in the simulator"
+    elif job.config.layout.serial_mode:
         yield "leave out --serial_mode"
     elif layout.num_workers < layout.sampling_cpus:
         yield f"raise --num_workers from {layout.num_workers} to {layout.sampling_cpus}"
@@ -116,12 +118,14 @@ def _for_envs(job: Job) -> Iterator[str]:
 
 def _for_acting(job: Job) -> Iterator[str]:
     layout = job.layout
-    if layout.envs_per_group * job.spec.num_agents < WIDE_GROUP:
+    if job.is_on_device:
+        yield "give the simulator more copies"
+    elif layout.envs_per_group * job.spec.num_agents < WIDE_GROUP:
         yield f"raise --num_envs_per_worker from {layout.num_envs_per_worker}"
     if layout.inference_workers:
         yield f"raise --policy_workers_per_policy from {layout.inference_workers}"
     elif job.policies[0].learner_model.device.type == "cuda":
-        yield "use --inference=worker"
+        yield "use --cuda_graphs" if job.is_on_device else "use --inference=worker"
     yield _smaller_model(job)
 
 

@@ -14,10 +14,10 @@ from gymnasium import spaces
 
 from sf_core.config.commands import CollectConfig
 from sf_core.envs.adapters import as_reward
+from sf_core.envs.arrays import to_numpy
 from sf_core.envs.batch import EnvFactory
 from sf_core.envs.family import EnvContext
 from sf_core.envs.gymnasium_envs import for_one_env
-from sf_core.envs.infos import to_numpy
 from sf_core.envs.numbered import ENDLESS, NumberedEnvs, share_of_rounds
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import derive_seeds, own_randomness, seed_or_random

@@ -22,6 +22,7 @@ from sf_core.envs.opengl import choose_backend
 from sf_core.envs.probe import probe_env
 from sf_core.envs.registry import Env
 from sf_core.envs.seeds import restoring_global_generators, seed_global_generators, seed_or_random
+from sf_core.envs.simulators import build_env, reusing_simulators
 from sf_core.envs.wrappers import chain_of
 from sf_core.errors import RunError, UsageError
 from sf_core.evaluation.episodes import Evaluation
@@ -135,7 +136,7 @@ def run_playback(settings: Settings, playback: EnjoyConfig, env: Env, custom: Cu
 
     video = settings.folder.path / f"{playback.video_name.removesuffix('.mp4')}.mp4" if playback.records else None
     seed = seed_or_random(playback.seed)
-    with StopSignals() as signals, limited_to(1), restoring_global_generators():
+    with StopSignals() as signals, limited_to(1), restoring_global_generators(), reusing_simulators():
         seed_global_generators(seed % 2**32)
         device = str(choose_device(playback.device))
         if publication:
@@ -172,7 +173,8 @@ def _play(
     for player in filter(None, players.loaded):
         player.model.to(device)
     if video and not (spec.can_draw or playback.inspect):
-        raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. Use a single env that has one.")
+        remedy = "Have its factory set that mode." if spec.is_simulator else "Use a single env that has one."
+        raise UsageError(f"{name} cannot be recorded: it has no rgb_array render mode. {remedy}")
     windowed = not (video or playback.no_render) and _window_possible(spec.can_draw or playback.inspect)
     count = playback.max_num_episodes or (ENDLESS if windowed else DEFAULT_EPISODES)
     draws = spec.can_draw and bool(video or windowed)
@@ -183,7 +185,7 @@ def _play(
     envs = NumberedEnvs(spec, count, [share_of_rounds(count, spec, 0, 1)], playback.seed or 0)
     context = EnvContext(seed=envs.rounds[0].seed, device=str(device))
     with building(context):
-        made = factory_for("rgb_array_list" if draws else None)()
+        made = build_env(factory_for("rgb_array_list" if draws else None))
     with (
         _screen(made, playback, video, label, name if windowed else None) as screen,
         contextlib.closing(envs),

@@ -15,7 +15,7 @@ from torch import Tensor
 from sf_core.config.commands import PlayingConfig
 from sf_core.config.flags import build_section
 from sf_core.config.sections import LocationConfig
-from sf_core.envs.infos import to_numpy
+from sf_core.envs.arrays import to_numpy
 from sf_core.envs.probe import batch_shape_of, check_observation
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spaces import MASK_KEY, ObservationKeys, parts_by_key, stacked
@@ -24,7 +24,7 @@ from sf_core.errors import EnvFault, UsageError
 from sf_core.evaluation.players import chosen_agent, load_agent, saved_model
 from sf_core.models.actor_critic import ActorCritic, Decision
 from sf_core.models.custom import CustomParts
-from sf_core.models.devices import choose_device
+from sf_core.models.devices import choose_device, working_on
 from sf_core.models.distributions import Normal
 from sf_core.playback.state import act_from_state, state_size
 from sf_core.settings.config_file import location_of
@@ -155,7 +155,8 @@ class Policy:
         state = self._checked(state, count)
         reward = self._checked_reward(reward, state) if spec.reads_last_reward else None
         noise = self._model.draw_noise(count, self._generator) if samples else None
-        return _Seen(inputs, act_from_state(self._model, inputs, state, reward, noise), bool(leading))
+        with working_on(self._device):
+            return _Seen(inputs, act_from_state(self._model, inputs, state, reward, noise), bool(leading))
 
     def _checked_reward(self, reward: Any, state: Tensor) -> Tensor:
         if reward is None and not state.any():

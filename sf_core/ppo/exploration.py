@@ -6,13 +6,15 @@ the elliptical bonus of E3B (Henaff et al. 2022, arXiv:2210.05805), for features
     b = f' C^-1 f,  where C = a multiple of I + the sum of f f' over the observations so far, this one included
 
 For one-hot features, b is about 1 / visits. The episode's bonus is b, and the run's is the square root of b. E3B has
-only the episode's, and learns its features. Here f is a fixed random layer, so nothing is trained. All of it works on
-the host, whichever device learns.
+only the episode's, and learns its features. Here f is a fixed random layer, so nothing is trained. It is computed on
+the learner's device, for a whole batch at once, and with masks, so that the host never waits.
 """
 
+import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,7 @@ EPISODE_PRIOR = 0.3  # Every observation starts an episode with this many visits
 # are whole rows, so that turning on the spot is not as new as entering a room.
 RUN_CELLS = (4, 4)
 EPISODE_CELLS = (4, 1)
+SAMPLES_PER_PIECE = 16_384  # A piece's features take 32 MB.
 SAMPLED_SIDE = 32  # At most this many pixels are read along an image's shorter side.
 
 
@@ -97,6 +100,7 @@ class IntrinsicReward:
     """
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int, seed: int) -> None:
+        self._device = model.returns_normalizer.scale.device
         self._fields = model.spec.observations.fields
         self._relative = model.config.is_relative
         self._config = config
@@ -119,11 +123,8 @@ class IntrinsicReward:
         share = {"off": 0.0, "auto": faded(1.0, self._found / ENOUGH_REWARDS), "on": 1.0}[config.intrinsic_reward]
         return share * config.intrinsic_reward_coeff * max(self._unit, self._usual_return)
 
-    def for_batch(self, rows: Trajectories[Tensor], config: RewardConfig, unit: float, env_steps: int) -> Tensor | None:
-        """Take note of a batch in host memory, and return its intrinsic rewards, [T, N], or None if there are none.
-
-        `unit` is the size of the scaled rewards so far.
-        """
+    def note_rewards(self, rows: Trajectories[Tensor], config: RewardConfig, unit: float, env_steps: int) -> None:
+        """Switch novelty on or off for a batch. `unit` is the size of the scaled rewards so far."""
         self._unit = unit
         if self.weight and rows.valid.any() and (found := self._count_rewards(rows, config)):
             self._found = self._found + found
@@ -134,11 +135,18 @@ class IntrinsicReward:
             self._novelty = None
         elif is_due and self._novelty is None:
             log.info("The agent is now rewarded for novelty too. Scores leave that intrinsic reward out.")
-            self._novelty = Novelty(self._fields, self._relative, self._seed)
-        return None if self._novelty is None else self.weight * self._novelty(rows, config.gamma)
+            self._novelty = self._new_novelty()
+
+    def bonuses(self, rows: Trajectories[Tensor], agents: Tensor, gamma: float) -> Tensor | None:
+        """Return the intrinsic rewards, [T, N], of a batch on the model's device, or None if there are none.
+
+        `agents`, [N], says whose each trajectory is.
+        """
+        return None if self._novelty is None else self.weight * self._novelty(rows, agents.tolist(), gamma)
 
     def state_dict(self) -> dict[str, Any]:
-        novelty = self._novelty and {name: tensor.clone() for name, tensor in self._novelty.state_dict().items()}
+        tensors = self._novelty.state_dict() if self._novelty else {}
+        novelty = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()} or None
         counts = {"rewards_found": self._found, "last_found_at": self._last_found_at}
         return {"usual_reward": self._usual, **counts, "novelty": novelty}
 
@@ -148,8 +156,11 @@ class IntrinsicReward:
         self._last_found_at = int(state["last_found_at"])
         self._novelty = None
         if state["novelty"]:
-            self._novelty = Novelty(self._fields, self._relative, self._seed)
+            self._novelty = self._new_novelty()
             self._novelty.load_state_dict(state["novelty"])
+
+    def _new_novelty(self) -> "Novelty":
+        return Novelty(self._fields, self._relative, self._seed).to(self._device, non_blocking=True)
 
     def _count_rewards(self, rows: Trajectories[Tensor], config: RewardConfig) -> int:
         rewards = scaled_rewards(rows.rewards[rows.valid], config)
@@ -184,11 +195,15 @@ class RandomFeatures(nn.Module):
         self.register_buffer("projection", torch.randn(size, count, generator=generator) / math.sqrt(size))
         self.register_buffer("biases", 2 * torch.rand(count, generator=generator) - 1)
 
-    def forward(self, obs: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
-        """Return the features, [chosen, count], of the `chosen` observations, [T, N], which the statistics take in."""
-        inputs = self._flattened({key: values.flatten(0, 1) for key, values in obs.items()})[chosen.flatten()]
-        self.normalizer.update(inputs)
-        return torch.addmm(self.biases, self.normalizer(inputs), self.projection).relu().double()
+    def standardized(self, obs: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
+        """Return the layer's inputs, [T, N, size]. The statistics take in the `chosen` observations, [T, N]."""
+        inputs = self._flattened({key: values.flatten(0, 1) for key, values in obs.items()})
+        self.normalizer.update(inputs, chosen.reshape(-1, 1))
+        return self.normalizer(inputs).unflatten(0, chosen.shape)
+
+    def forward(self, inputs: Tensor, chosen: Tensor) -> Tensor:
+        """Return the features, [..., count], of some inputs. They are zero for those that are not `chosen`."""
+        return nn.functional.linear(inputs, self.projection.T, self.biases).relu_().mul_(chosen[..., None]).double()
 
     def _flattened(self, obs: Mapping[str, Tensor]) -> Tensor:
         parts = (self._averaged(obs[field.key]) if field.is_image else obs[field.key] for field in self._fields)
@@ -210,40 +225,70 @@ class RunBonus(nn.Module):
         self.register_buffer("covariance", torch.eye(RUN_FEATURES, dtype=torch.float64))
 
     def forward(self, obs: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
-        """Count the `chosen` observations, [T, N], and return their bonuses, [chosen]."""
-        features = self.features(obs, chosen)
-        self.covariance.addmm_(features.T, features)
-        root = torch.linalg.cholesky(self.covariance)
-        return torch.linalg.solve_triangular(root, features.T, upper=False).norm(dim=0)
+        """Count the `chosen` observations, [T, N], and return their bonuses, [T, N], which are zero for the others."""
+        inputs = self.features.standardized(obs, chosen).flatten(0, 1)
+        pieces = list(zip(inputs.split(SAMPLES_PER_PIECE), chosen.flatten().split(SAMPLES_PER_PIECE), strict=True))
+        for features in itertools.starmap(self.features, pieces):
+            self.covariance.addmm_(features.T, features)
+        root = torch.linalg.cholesky_ex(self.covariance).L
+        bonuses = [
+            torch.linalg.solve_triangular(root.T, features, upper=True, left=False).norm(dim=1)
+            for features in itertools.starmap(self.features, pieces)
+        ]
+        return torch.cat(bonuses).view(chosen.shape)
 
 
 class EpisodeBonus(nn.Module):
     """1 / visits within the episode. It keeps an agent moving on through a maze that it has seen before."""
 
+    prior: Tensor
+    inverses: Tensor
+
     def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
         super().__init__()
         self.features = RandomFeatures(fields, EPISODE_CELLS, EPISODE_FEATURES, relative, seed)
-        self._prior = EPISODE_PRIOR * torch.eye(EPISODE_FEATURES, dtype=torch.float64)
-        # The keys are agents. These are not saved, since a resume starts new episodes.
-        self._covariances: dict[int, Tensor] = {}
+        prior = torch.eye(EPISODE_FEATURES, dtype=torch.float64) / EPISODE_PRIOR
+        self.register_buffer("prior", prior, persistent=False)
+        # This is C^-1 for each agent's episode. It is not saved, since a resume starts new episodes.
+        self.register_buffer("inverses", prior[None].clone(), persistent=False)
 
     def forward(self, obs: Mapping[str, Tensor], valid: Tensor, starts: Tensor, agents: Sequence[int]) -> Tensor:
         """Count the `valid` observations and return their bonuses. All are [T, N], and an agent's are in order."""
-        features = torch.zeros(*valid.shape, EPISODE_FEATURES, dtype=torch.float64)
-        features[valid] = nn.functional.normalize(self.features(obs, valid))
-        columns = map(self._for_trajectory, features.unbind(1), starts.unbind(1), agents)
-        return torch.stack(list(columns), 1)
+        if (missing := 1 + max(agents) - len(self.inverses)) > 0:
+            self.inverses = torch.cat([self.inverses, self.prior.expand(missing, -1, -1)])
+        inputs = self.features.standardized(obs, valid).transpose(0, 1)
+        bonuses = torch.zeros_like(valid.T, dtype=torch.float64)
+        for piece in _pieces_of_distinct(agents, max(1, SAMPLES_PER_PIECE // len(valid))):
+            columns, own_agents = torch.tensor(piece).to(valid.device, non_blocking=True).T
+            features = nn.functional.normalize(self.features(inputs[columns], valid.T[columns]), dim=2)
+            bonuses[columns] = self._for_trajectories(features, starts.T[columns], own_agents)
+        return bonuses.T
 
-    def _for_trajectory(self, features: Tensor, starts: Tensor, agent: int) -> Tensor:
-        bonuses = []
-        covariance = self._covariances.get(agent, self._prior)
-        for episode in features.tensor_split(starts.nonzero()[:, 0]):
-            # The Cholesky factor's diagonal conditions each step on the earlier ones, with no loop over steps.
-            gram = episode @ torch.linalg.solve(covariance, episode.T) + torch.eye(len(episode))
-            bonuses.append(1 - torch.linalg.cholesky(gram).diagonal() ** -2)
-            self._covariances[agent] = covariance.addmm(episode.T, episode)
-            covariance = self._prior
-        return torch.cat(bonuses)
+    def _for_trajectories(self, features: Tensor, starts: Tensor, agents: Tensor) -> Tensor:
+        """Return the bonuses, [N, T], of different agents' `features`, [N, T, count], and update their inverses."""
+        inverses = self.inverses[agents]
+        episodes = starts.cumsum(1)[..., None]  # Episode 0 goes on from the agent's last trajectory.
+        projected = torch.where(episodes == 0, features @ inverses, features / EPISODE_PRIOR)
+        gram = (projected @ features.mT) * (episodes == episodes.mT)
+        gram.diagonal(dim1=1, dim2=2).add_(1)
+        # The Cholesky factor's diagonal conditions each step on the earlier ones, with no loop over steps.
+        root = torch.linalg.cholesky_ex(gram).L
+        # The Woodbury identity adds the steps of the last episode to its inverse.
+        last = episodes[:, -1:]
+        factor = torch.linalg.solve_triangular(root, projected * (episodes == last), upper=False)
+        self.inverses[agents] = torch.where(last == 0, inverses, self.prior).baddbmm_(factor.mT, factor, alpha=-1)
+        return 1 - root.diagonal(dim1=1, dim2=2) ** -2
+
+
+def _pieces_of_distinct(agents: Sequence[int], most: int) -> Iterator[list[tuple[int, int]]]:
+    """Yield up to `most` (column, agent) pairs at a time, with no agent twice, and each agent's columns in order."""
+    seen: Counter[int] = Counter()
+    turns = defaultdict(list)
+    for column, agent in enumerate(agents):
+        turns[seen[agent]].append((column, agent))
+        seen[agent] += 1
+    for pairs in turns.values():
+        yield from (pairs[first : first + most] for first in range(0, len(pairs), most))
 
 
 class Novelty(nn.Module):
@@ -259,7 +304,7 @@ class Novelty(nn.Module):
         self.in_episode = EpisodeBonus(fields, relative, seed)
         self.returns_normalizer = ReturnsNormalizer(True, relative)
 
-    def forward(self, rows: Trajectories[Tensor], gamma: float) -> Tensor:
+    def forward(self, rows: Trajectories[Tensor], agents: Sequence[int], gamma: float) -> Tensor:
         """Count the observations that the steps led to, and return their rewards, [T, N].
 
         The rewards have a mean of zero, so neither a long episode nor a short one gains by itself, and their return
@@ -268,11 +313,9 @@ class Novelty(nn.Module):
         obs = {key: values[1:] for key, values in rows.obs.items()}
         starts = rows.episode_starts[1:]
         earns = rows.valid & ~starts
-        rewards = torch.zeros(rows.valid.shape)
-        in_episode = self.in_episode(obs, rows.valid, starts, rows.agent_ids[0].tolist())
-        if not earns.any():
-            return rewards
-        bonuses = self.in_run(obs, earns) * in_episode[earns]
-        rewards[earns] = (bonuses / bonuses.mean() - 1).float()
-        self.returns_normalizer.update(discounted_sums(rewards.clone(), earns * gamma).view(-1, 1))
+        bonuses = self.in_run(obs, earns) * self.in_episode(obs, rows.valid, starts, agents)
+        total = bonuses.sum()
+        rewards = torch.where(earns & (total > 0), bonuses * (earns.sum() / total) - 1, 0.0).float()
+        returns = discounted_sums(rewards.clone(), earns * gamma).reshape(-1, 1)
+        self.returns_normalizer.update(returns, earns.any().expand(returns.shape))
         return rewards * self.returns_normalizer.scale

@@ -150,9 +150,8 @@ class PPO(Algorithm):
     ) -> UpdateStats | None:
         """Drop the samples that are too old, update the model on the rest, and return statistics."""
         rows = batch.trajectories
-        valid = rows.valid.numpy()
-        valid &= rows.policy_ids.numpy() == self.context.policy
-        valid &= self.train_step - rows.policy_versions.numpy() <= self._updating.max_policy_lag
+        is_recent = rows.policy_versions >= self.train_step - self._updating.max_policy_lag
+        rows.valid.logical_and_(is_recent & (rows.policy_ids == self.context.policy))
         sample_stats = self.sample_stats(batch)
         if sample_stats.samples < 2:
             return None
@@ -160,11 +159,15 @@ class PPO(Algorithm):
         self.follow_lr_schedule()
         self._added_weight = self._floor.added_weight(rows, self.env_steps)
         self._measure_rewards(rows)
-        bonuses = self._intrinsic.for_batch(rows, self.config.rewards, self._reward_unit, self.env_steps)
-        on_device = self.update(replace(batch, bonuses=bonuses).to(self.context.device), out_of_time)
+        self._intrinsic.note_rewards(rows, self.config.rewards, self._reward_unit, self.env_steps)
+        batch = batch.to(self.context.device)
+        bonuses = self._intrinsic.bonuses(batch.trajectories, rows.agent_ids[0], self.config.rewards.gamma)
+        on_device = self.update(replace(batch, bonuses=bonuses), out_of_time)
+        if bonuses is not None:
+            on_device["intrinsic_reward"] = bonuses.std()
         meanwhile()
 
-        # This is the only time that the host waits for the device.
+        # This is the only time that the host waits for an update.
         stats = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))
         if faulty := [name for name, value in stats.items() if not math.isfinite(value)]:
             terms = [name for name in faulty if name.endswith("_loss") or name.startswith("extra/")]
@@ -174,7 +177,7 @@ class PPO(Algorithm):
         self._floor.entropy = stats["entropy"]
         stats["valids_fraction"] = sample_stats.samples / (rows.valid.numel() * self._ranks.size)
         if self._exploration.intrinsic_reward != "off":
-            stats["intrinsic_reward"] = 0.0 if bonuses is None else float(bonuses.std())
+            stats.setdefault("intrinsic_reward", 0.0)
         return UpdateStats(
             sample_stats,
             entropy=stats.pop("entropy"),

@@ -55,6 +55,8 @@ def serve(link: socket.socket, event_loop: EventLoop, endpoint: Endpoint, end: i
     send_script_code_by_value()
     for library in ("OMP", "OPENBLAS", "MKL"):  # These limit what an env loads or starts later.
         os.environ.setdefault(f"{library}_NUM_THREADS", str(event_loop.threads))
+    # An env on JAX would otherwise take three quarters of the GPU's memory, in each process that builds one.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     allow_most_descriptors()
     runner = Channel(socket.socket(fileno=end), blocking=True)
     reporter = _Reporter(runner)

@@ -21,6 +21,7 @@ from sf_core.processes.messages import (
     Connected,
     Failed,
     Finished,
+    Heartbeat,
     ProcessId,
     Report,
     Role,
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 CLOSING_SECONDS = 1.0  # A process that has reported its failure gets this long to close its envs.
 STACK_SECONDS = 0.3
+STARTING_FACTOR = 10  # A silence may be this many times as long at the start, since a simulator can take minutes.
 MOST_LAST_READS = 100  # What a dead process left unread fits in far fewer reads.
 
 POLL_SECONDS = 0.1
@@ -51,6 +53,7 @@ class ChildHandle:
 
     def __init__(self, event_loop: EventLoop, endpoint: Endpoint) -> None:
         self.gone = False
+        self.has_started = False
         self._event_loop = event_loop
         self._silent_for = 0.0
         self._failed = False
@@ -83,6 +86,8 @@ class ChildHandle:
             reports += self.channel.receive()
         self._silent_for = 0.0 if reports else self._silent_for + seconds_passed
         self._finished |= any(isinstance(report, Finished) for report in reports)
+        self.has_started |= any(isinstance(report, Heartbeat) and report.starting is None for report in reports)
+        silence_limit *= 1 if self.has_started else STARTING_FACTOR
         if exited or self.channel.ended:
             self.gone = True
             if not self._finished:
@@ -159,8 +164,8 @@ class Host(ABC):
     def send(self, process: ProcessId, command: Command) -> None: ...
 
     @abstractmethod
-    def stop(self, may_wait: Callable[[ProcessId], bool]) -> Reports:
-        """Stop every event loop in good order, for as long as `may_wait` allows each."""
+    def stop(self, seconds: float) -> Reports:
+        """Stop every event loop in good order. Each gets `seconds`, but a learner that has started gets no limit."""
 
     @abstractmethod
     def close(self) -> None:
@@ -217,14 +222,16 @@ class ProcessHost(Host):
         self._event_loops[process].restarts += 1
         self._start(self._event_loops[process])
 
-    def stop(self, may_wait: Callable[[ProcessId], bool]) -> Reports:
+    def stop(self, seconds: float) -> Reports:
+        deadline = time.monotonic() + seconds
         for process in self._children:
             self.send(process, Stop())
         while self._children:
             yield from self.poll()
-            for process in [process for process in self._children if not may_wait(process)]:
-                log.warning("Killed the %s, which did not stop in time.", process)
-                self._children.pop(process).discard()
+            for process, child in list(self._children.items()):
+                if time.monotonic() > deadline and not (process.role is Role.LEARNER and child.has_started):
+                    log.warning("Killed the %s, which did not stop in time.", process)
+                    self._children.pop(process).discard()
 
     def close(self) -> None:
         while self._children:
@@ -264,7 +271,7 @@ class SerialHost(Host):
         if hasattr(self, "_event_loop"):
             self._guarded(lambda: self._event_loop.handle_command(command))
 
-    def stop(self, may_wait: Callable[[ProcessId], bool]) -> Reports:
+    def stop(self, seconds: float) -> Reports:
         self._guarded(self._event_loop.save_work)
         self._guarded(self.close)
         return self._take_reports()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sf_core.errors import OUT_OF_MEMORY, RankLost, RunError, UsageError, is_out_of_memory
+from sf_core.errors import RankLost, RunError, SimulatorLost, UsageError, describe_shortage, is_cuda_error
 from sf_core.processes.cloudpickled import SentException
 
 
@@ -80,7 +80,7 @@ class Failed(Report):
     """A fault. Its kind is one of these:
 
     - recovered: the process has dealt with it, and goes on.
-    - crash: the process died, or hung.
+    - crash: the process died or hung, or lost its GPU or its simulator.
     - signal: it was told to stop by someone other than the runner.
     - error: its code, or the user's, raised an exception.
     - usage, final: it raised `UsageError` or `RunError`, which no restart would cure.
@@ -97,9 +97,12 @@ def describe_failure(error: BaseException) -> Failed:
         return Failed(str(error), "usage")
     if isinstance(error, RunError):
         return Failed(f"stopped. {error}", "rank_lost" if isinstance(error, RankLost) else "final")
-    if is_out_of_memory(error):
-        return Failed(f"stopped. {OUT_OF_MEMORY}", "final", SentException(error))
-    return Failed("failed:\n" + "".join(traceback.format_exception(error)).rstrip(), "error", SentException(error))
+    if isinstance(error, SimulatorLost):
+        return Failed(f"lost {error}", "crash", SentException(error.__cause__))
+    if shortage := describe_shortage(error):
+        return Failed(f"stopped. {shortage}", "final", SentException(error))
+    cause = "failed:\n" + "".join(traceback.format_exception(error)).rstrip()
+    return Failed(cause, "crash" if is_cuda_error(error) else "error", SentException(error))
 
 
 @dataclass(frozen=True)

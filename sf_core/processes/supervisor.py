@@ -71,7 +71,7 @@ def supervise(
     `recover` raised.
     """
     errors: list[BaseException] = []
-    stop_began: float | None = None
+    is_stopping = False
 
     def dispatch(reports: Reports) -> None:
         for process, report in reports:
@@ -88,7 +88,7 @@ def supervise(
                 errors.append(_own(error))
 
     def note_failure(process: ProcessId, failure: Failed) -> None:
-        if not (errors or signals.received or stop_began):
+        if not (errors or signals.received or is_stopping):
             try:
                 if not recover(process, failure):
                     errors.append(_as_error(process, failure))
@@ -110,9 +110,8 @@ def supervise(
                 log.info("Stopping on %s. Ctrl-C now exits without saving.", signals.received.name)
         except Exception as error:  # The learner can still save.
             errors.append(_own(error))
-        stop_began = time.monotonic()
-        deadline = stop_began + WORKER_STOP_SECONDS
-        dispatch(host.stop(lambda process: process.role is Role.LEARNER or time.monotonic() < deadline))
+        is_stopping = True
+        dispatch(host.stop(WORKER_STOP_SECONDS))
     finally:
         host.close()
     if errors:

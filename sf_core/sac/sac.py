@@ -25,6 +25,7 @@ from sf_core.learning.batcher import Batch
 from sf_core.learning.optimizers import Adam
 from sf_core.learning.replay_buffer import (
     ReplayBuffer,
+    Steps,
     columns_of_fields,
     transition_dtype,
     transitions_of_batch,
@@ -54,13 +55,13 @@ TEMPERATURE_OPTIMIZER = OptimizerConfig(learning_rate=3e-3, max_grad_norm=0)
 class Minibatches(NamedTuple):
     """Everything that some updates learn from, each [updates, batch, ...]. Rewards are in the critics' units."""
 
-    obs: Any  # Each field is a NumPy array, or on the device, a tensor.
-    actions: Any
-    rewards: Any
-    discounts: Any
-    next_obs: Any
-    noise: Any  # The policy is sampled with this standard normal noise.
-    next_noise: Any
+    obs: Tensor
+    actions: Tensor
+    rewards: Tensor
+    discounts: Tensor
+    next_obs: Tensor
+    noise: Tensor  # The policy is sampled with this standard normal noise.
+    next_noise: Tensor
 
 
 class SAC(Algorithm):
@@ -96,7 +97,7 @@ class SAC(Algorithm):
         self._updates_per_call = POLICY_DELAY * min(max(1, int(rounds)), MOST_ROUNDS_PER_CALL)
 
         self._refill_to = 0  # The buffer must hold this many steps before the next update.
-        self.buffer = ReplayBuffer(transition_dtype(model.spec), self._sac.replay_buffer_size)
+        self.buffer = ReplayBuffer(transition_dtype(model.spec), self._sac.replay_buffer_size, context.batch_device)
         for episode in context.demonstrations:
             self._remember(transitions_of_demonstration(episode, model.spec))
 
@@ -213,15 +214,15 @@ class SAC(Algorithm):
         steps = transitions_of_batch(batch, self.model.spec)
         sample_stats = self.sample_stats(batch)
         meanwhile()
-        if not len(steps):
+        if not (count := len(steps.reward)):
             return None
 
         holds_actor = self.critic_warms_up
         self.follow_lr_schedule()
         self._remember(steps)
-        self.env_steps += len(steps) * self.context.frames_per_step
+        self.env_steps += count * self.context.frames_per_step
         if len(self.buffer) >= self._refill_to:
-            self._updates_owed += len(steps) * self._sac.updates_per_step
+            self._updates_owed += count * self._sac.updates_per_step
 
         statistics = []
         while self._updates_owed >= self._updates_per_call:
@@ -232,7 +233,7 @@ class SAC(Algorithm):
         losses = torch.cat(statistics or [self._last_statistics])
 
         sample = self._sample(1)
-        fitted = self._compiled_fit(*map(self._tensor, (sample.obs[0], sample.noise[0], self._reward_unit)))
+        fitted = self._compiled_fit(sample.obs[0], sample.noise[0], self._tensor(self._reward_unit))
         on_device = {"critic_loss": losses[:, 0].mean(), **fitted}
         *values, total = torch.stack([*on_device.values(), losses.sum()]).tolist()
         if not all(map(math.isfinite, (*values, total))):
@@ -249,8 +250,7 @@ class SAC(Algorithm):
         Returns [rounds, 2]: the critics' loss, and a sum of every loss and gradient norm, which should be finite.
         """
         self.train_step += len(minibatches.rewards)
-        tensors = Minibatches(*map(self._tensor, minibatches))
-        return self._compiled_update(tensors, self._tensor(holds_actor)).clone()
+        return self._compiled_update(minibatches, self._tensor(holds_actor)).clone()
 
     def _run_rounds(self, minibatches: Minibatches, holds_actor: Tensor) -> Tensor:
         def one_round(*parts: Tensor) -> list[Tensor]:
@@ -260,13 +260,13 @@ class SAC(Algorithm):
 
         return torch.stack(loop(one_round, *(each.unflatten(0, (-1, POLICY_DELAY)) for each in minibatches)), 1)
 
-    def _remember(self, steps: np.ndarray) -> None:
+    def _remember(self, steps: Steps) -> None:
         """Store steps with their actions squashed, and count each once in the running statistics."""
-        steps["action"] = torch.from_numpy(steps["action"].copy()).tanh()
-        self.buffer.add(steps)
+        self.buffer.add(steps._replace(action=steps.action.tanh()))
+        obs = steps.obs.to(self._device)
         for key, columns in self._columns.items():
-            self.model.normalizers[key].update(self._tensor(steps["obs"][:, columns]))
-        self.reward_statistics.update(scaled_rewards(torch.from_numpy(steps["reward"].copy()), self.config.rewards))
+            self.model.normalizers[key].update(obs[:, columns])
+        self.reward_statistics.update(scaled_rewards(steps.reward, self.config.rewards))
 
     @property
     def _reward_unit(self) -> float:
@@ -279,13 +279,14 @@ class SAC(Algorithm):
         config = self.config.rewards
         indices = self.buffer.draw(self._random, (updates, self.config.batch.batch_size), sac.replay_recency)
         first, last, each_reward, lengths = self.buffer.stretches(indices, sac.n_step)
-        weights = config.gamma ** np.arange(sac.n_step, dtype=np.float32) / (self._reward_unit or 1.0)
-        learned = squashed(scaled_rewards(torch.from_numpy(each_reward), config), self.reward_limit)
-        rewards = np.einsum("s,sub->ub", weights, learned.numpy())
-        ended = last["terminated"] if config.value_bootstrap else last["terminated"] + last["truncated"]
+        learned = squashed(scaled_rewards(each_reward, config), self.reward_limit)
+        weights = config.gamma ** torch.arange(sac.n_step, device=learned.device) / (self._reward_unit or 1.0)
+        rewards = (weights[:, None, None] * learned).sum(0)
+        ended = last.terminated if config.value_bootstrap else last.terminated + last.truncated
         discounts = config.gamma**lengths * (1 - ended)
-        noise = self._random.standard_normal((2, *first["action"].shape), np.float32)
-        return Minibatches(first["obs"], first["action"], rewards, discounts, last["next_obs"], *noise)
+        noise = torch.from_numpy(self._random.standard_normal((2, *first.action.shape), np.float32))
+        fields = first.obs, first.action, rewards, discounts, last.next_obs, *noise
+        return Minibatches(*(each.contiguous().to(self._device, non_blocking=True) for each in fields))
 
     def _update_critics(self, minibatch: Minibatches) -> list[Tensor]:
         with torch.no_grad():
@@ -335,8 +336,8 @@ class SAC(Algorithm):
             {key: obs[:, columns].contiguous() for key, columns in self._columns.items()}, self.model.normalizers
         )
 
-    def _tensor(self, array: np.ndarray | float) -> Tensor:
-        return torch.tensor(np.array(array, np.float32), device=self._device)
+    def _tensor(self, number: float) -> Tensor:
+        return torch.full((), float(number), device=self._device)
 
 
 def _flat(obs: Inputs) -> Tensor:

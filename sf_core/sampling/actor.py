@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 
 from sf_core.compiling.compiler import EAGER, Compiler
+from sf_core.envs.arrays import Array
 from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.devices import staging_buffer, wait_for
 from sf_core.models.products import keep_packed
 from sf_core.sampling.rollout import Position
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
-Numbered = list[tuple[int, np.ndarray]]
+Numbered = list[tuple[int, Array]]
 
 
 class Pass(NamedTuple):
-    """A forward pass, and the arrays on the host that it reads and writes."""
+    """A forward pass, and the arrays that it reads and writes, which are of the rollout buffers' kind."""
 
     run: Callable[[], object]
-    inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
+    inputs: list[Array]
+    outputs: list[Array]
 
 
 class Actor:
@@ -84,23 +85,23 @@ class Actor:
                 array[samples] = staged_outputs[index][place]
             versions[samples] = self.version
 
-    def _all_arrays(self, buffer: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def _all_arrays(self, buffer: int) -> tuple[list[Array], list[Array]]:
         """List a buffer's arrays for a pass's inputs and for its outputs. Each is indexed by the step."""
         rows = self._buffers.seen_by(self._kind, buffer)
         values = rows.values[..., None][..., : int(self._buffers.has_values)]
         inputs = [*rows.obs.values(), rows.states, rows.episode_starts, self._buffers.noise(buffer)]
         return inputs, [rows.actions, rows.action_parameters, values, rows.states[1:]]
 
-    def _list_arrays(self, buffer: int) -> tuple[Numbered, Numbered, np.ndarray]:
+    def _list_arrays(self, buffer: int) -> tuple[Numbered, Numbered, Array]:
         """Number the inputs and outputs that are not empty, and add the versions."""
-        inputs, outputs = ([pair for pair in enumerate(arrays) if pair[1].size] for arrays in self._all_arrays(buffer))
+        both = self._all_arrays(buffer)
+        inputs, outputs = ([pair for pair in enumerate(arrays) if 0 not in pair[1].shape] for arrays in both)
         return inputs, outputs, self._buffers[buffer].policy_versions
 
     def _make_staging(self, rows: int) -> tuple[list[Tensor], Tensor]:
         inputs, outputs = self._all_arrays(0)
-        shapes = [((rows, *each.shape[2:]), torch.from_numpy(each).dtype) for each in inputs]
-        joined = staging_buffer((rows, sum(each.shape[2] for each in outputs)), torch.float32, self._device)
-        return [staging_buffer(*each, self._device) for each in shapes], joined
+        joined = staging_buffer((rows, sum(each.shape[2] for each in outputs)), outputs[0], self._device)
+        return [staging_buffer((rows, *each.shape[2:]), each, self._device) for each in inputs], joined
 
     def _make_pass(self, rows: int) -> Pass:
         # An eager pass can have any size, so passes of similar sizes share their memory.
@@ -112,10 +113,11 @@ class Actor:
 
         def run() -> None:
             output.copy_(decide(*(each.to(self._device, non_blocking=True) for each in inputs)), non_blocking=True)
-            wait_for(self._device)
+            if output.is_cpu:
+                wait_for(self._device)
 
         outputs = output.split([each.shape[2] for each in self._all_arrays(0)[1]], 1)
-        arrays = ([each.numpy() for each in tensors] for tensors in (inputs, outputs))
+        arrays = ([each if self._buffers.device else each.numpy() for each in tensors] for tensors in (inputs, outputs))
         return Pass(self._compiler.bind(run) if on_cpu else run, *arrays)  # A CPU has no transfer to leave out.
 
     @torch.no_grad()

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sf_core.envs.arrays import Array, to_numpy
 from sf_core.envs.infos import Episode
+from sf_core.sampling.rollout import Ended
 from sf_core.sampling.rollout_buffers import Trajectories
 
 # Beyond this many held episodes, those that hold them back may never end, and are no longer waited for.
@@ -48,13 +50,11 @@ class EpisodeAges:
         self._clock = 0
         self._carried: np.ndarray | int = 0
 
-    def after_rollout(
-        self, rows: Trajectories[np.ndarray], ended: Iterable[tuple[int, int, int, Episode]], players: int
-    ) -> list[RolloutEpisodes]:
-        """Take the (player, step, column, episode) of each end, and return a report for each of the first `players`."""
-        steps = len(rows.valid)
-        starts = rows.episode_starts
-        acts = starts[:-1] & rows.valid & ~rows.idle[:-1]
+    def after_rollout(self, rows: Trajectories[Array], ended: Iterable[Ended], players: int) -> list[RolloutEpisodes]:
+        """Take the episodes that ended in a rollout, and return a report for each of the first `players`."""
+        starts, valid, idle = map(to_numpy, (rows.episode_starts, rows.valid, rows.idle))
+        steps = len(valid)
+        acts = starts[:-1] & valid & ~idle[:-1]
         is_followed = np.ones(starts.shape, bool)
         is_followed[:-1] = ~acts | (acts.cumsum().reshape(acts.shape) <= self._most)
 

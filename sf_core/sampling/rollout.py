@@ -4,17 +4,19 @@ import functools
 from collections import deque
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from sf_core.config.sections import NoiseConfig
-from sf_core.envs.adapters import StepOutputs
+from sf_core.envs.adapters import Outcome, StepOutputs
+from sf_core.envs.arrays import Array, Device, copied, library_of, to_numpy
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.infos import Episode
 from sf_core.envs.spec import EnvSpec
 from sf_core.models.distributions import draw_noise
 from sf_core.sampling.matchmaker import Matchmaker
 from sf_core.sampling.rollout_buffers import RolloutBuffers, Trajectories, noise_sizes
+
+Ended = tuple[int, int, int, Episode]  # This is a player, a step, a column and the episode that ended there.
 
 
 class ActionNoise:
@@ -31,26 +33,30 @@ class ActionNoise:
     its fading are ours.
     """
 
-    def __init__(self, spec: EnvSpec, config: NoiseConfig, seed: int) -> None:
+    def __init__(self, spec: EnvSpec, config: NoiseConfig, seed: int, device: Device = None) -> None:
         self._config = config
-        self._generator = torch.Generator().manual_seed(seed)
+        self._device = torch.device(device or "cpu")
+        self._generator = torch.Generator(self._device).manual_seed(seed)
         self._reals, self._options = noise_sizes(spec)
         self.is_correlated = bool(self._reals and config.noise_correlation)
 
-    def draw(self, noise: np.ndarray) -> None:
+    def draw(self, noise: Array) -> None:
         """Fill `noise`, [T, N, columns], with independent numbers."""
-        noise[:] = draw_noise(
-            noise.shape[:2], self._reals, self._options, self._generator, self._generator.device
-        ).numpy()
+        drawn = draw_noise(noise.shape[:2], self._reals, self._options, self._generator, self._device)
+        torch.as_tensor(noise).copy_(drawn)
 
-    def correlate(self, noise: np.ndarray, rows: Trajectories[np.ndarray], step: int) -> None:
+    def correlate(self, noise: Array, rows: Trajectories[Array], step: int) -> None:
         """Make the noise of `step` follow on from that of the step before, which has been taken."""
         left = 1 - rows.policy_versions[step - 1].clip(min=0) / self._config.noise_correlation_steps
-        self.is_correlated = bool((left > 0).any())
         follows = ~(rows.idle[step - 1] | rows.episode_starts[step])
         kept = (self._config.noise_correlation * left.clip(min=0) * follows)[:, None]
         last, now = noise[step - 1 : step + 1, :, : self._reals]
-        now[:] = kept * last + np.sqrt(1 - kept**2) * now
+        now[:] = kept * last + library_of(kept).sqrt(1 - kept**2) * now
+
+    def note_rollout(self, rows: Trajectories[Array]) -> None:
+        """Stop correlating once the policies that played these rows have been trained for long enough."""
+        if self.is_correlated:
+            self.is_correlated = int(rows.policy_versions[-1].min()) < self._config.noise_correlation_steps
 
 
 class Position(NamedTuple):
@@ -77,13 +83,13 @@ class RolloutGroup:
         self.matchmaker = matchmaker or Matchmaker(envs)
         self.position: Position | None = None  # None while it waits for a free buffer
         self._buffers = buffers
-        self._noise = noise or ActionNoise(envs.spec, NoiseConfig(), 0)
+        self._noise = noise or ActionNoise(envs.spec, NoiseConfig(), 0, envs.device)
         self._outputs_at = functools.cache(self._make_outputs)
         self._free: deque[int] = deque()
         self._carried_obs = envs.first.obs
         self._carried_idle = envs.first.idle
-        self._carried_state: np.ndarray | float = 0.0
-        self._carried_starts: np.ndarray | bool = True
+        self._carried_state: Array | float = 0.0
+        self._carried_starts: Array | bool = True
 
     def give_back(self, buffer: int) -> None:
         """Accept a buffer that the learner has released."""
@@ -103,30 +109,32 @@ class RolloutGroup:
         trajectories.states[0] = self._carried_state
         trajectories.episode_starts[0] = self._carried_starts
         trajectories.idle[0] = self._carried_idle
-        trajectories.policy_ids[:] = self.matchmaker.players
+        if self._buffers.mixed:  # Otherwise every id stays zero.
+            trajectories.policy_ids[:] = self.matchmaker.players
         self._noise.draw(self._buffers.noise(self.position.buffer))
         self.matchmaker.change_opponent()
         return True
 
-    def step(self) -> list[tuple[int, int, int, Episode]]:
-        """Step the envs with the actions at `position`. Returns (player, step, column, episode) for each that ended."""
+    def step(self) -> list[Ended]:
+        """Step the envs with the actions at `position`. Returns the episodes that ended.
+
+        On a device, the host waits only at a rollout's last step, which returns all of that rollout's episodes.
+        """
         assert self.position is not None
         buffer, step = self.position
         trajectories = self._buffers[buffer]
         out = self._outputs_at(buffer, step)
         finished = self.envs.step(trajectories.actions[step], out)
         starts = trajectories.episode_starts[step + 1]
-        players = self.matchmaker.players
-        np.logical_or(out.terminated, out.truncated, starts)
+        library_of(starts).logical_or(out.terminated, out.truncated, out=starts)
         if self.envs.spec.agents:  # An idle agent keeps its RNN state until its next turn.
             idle = trajectories.idle[step]
             starts |= trajectories.episode_starts[step] & idle
             trajectories.states[step + 1, idle] = trajectories.states[step, idle]
-        for column in self.envs.rebuilt_indices:
-            self._discard_episode(trajectories, step, column)
-        episodes = [(players[column], step, column, episode) for column, episode in finished]
+        lost = self.envs.lost_indices
+        episodes = self._note_outcome(trajectories, step, Outcome(finished, lost)) if finished or lost else []
         if self.matchmaker.after_step(finished, starts):
-            trajectories.policy_ids[step + 1 :] = players
+            trajectories.policy_ids[step + 1 :] = self.matchmaker.players
 
         if step + 1 < self._buffers.rollout:
             self.position = Position(buffer, step + 1)
@@ -134,20 +142,29 @@ class RolloutGroup:
                 self._noise.correlate(self._buffers.noise(buffer), trajectories, step + 1)
         else:
             self.position = None
-            self._carried_obs = {key: array.copy() for key, array in out.obs.items()}
-            self._carried_state = trajectories.states[-1].copy()
-            self._carried_starts = starts.copy()
-            self._carried_idle = out.idle.copy()
+            for earlier, outcome in enumerate(self.envs.catch_up()):
+                episodes += self._note_outcome(trajectories, earlier, outcome)
+            self._noise.note_rollout(trajectories)
+            carried = copied((out.obs, trajectories.states[-1], starts, out.idle))
+            self._carried_obs, self._carried_state, self._carried_starts, self._carried_idle = carried
         return episodes
 
+    def _note_outcome(self, trajectories: Trajectories[Array], step: int, outcome: Outcome) -> list[Ended]:
+        for column in outcome.lost:
+            self._discard_episode(trajectories, step, column)
+        players = self.matchmaker.players
+        return [(players[column], step, column, episode) for column, episode in outcome.finished]
+
     @staticmethod
-    def _discard_episode(trajectories: Trajectories[np.ndarray], step: int, column: int) -> None:
+    def _discard_episode(trajectories: Trajectories[Array], step: int, column: int) -> None:
         """Mark as invalid the steps of an agent's current episode that are in this rollout."""
-        steps = slice(trajectories.episode_starts[: step + 1, column].nonzero()[0].max(initial=0), step + 1)
+        starts = to_numpy(trajectories.episode_starts[: step + 1, column])
+        steps = slice(starts.nonzero()[0].max(initial=0), step + 1)
         trajectories.valid[steps, column] = False
         trajectories.rewards[steps, column] = 0
         for array in trajectories.obs.values():
-            if array.dtype.kind == "f":  # The normalisers see every sample, and these may have been diverging.
+            # The normalisers see every sample, and these may have been diverging.
+            if array.dtype == library_of(array).float32:
                 array[steps, column] = array[step + 1, column]
 
     def _make_outputs(self, buffer: int, step: int) -> StepOutputs:

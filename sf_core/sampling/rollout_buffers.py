@@ -1,46 +1,49 @@
-"""Rollout buffers: the shared memory that rollout and inference workers write and the learner reads."""
+"""Rollout buffers: the memory that rollout and inference workers write and the learner reads."""
 
+import functools
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 
+from sf_core.envs.arrays import Array, Device, zeros
 from sf_core.envs.spec import EnvSpec
 from sf_core.sampling.shared_arrays import Shapes, SharedArrays
 
-Array = TypeVar("Array")
+Values = TypeVar("Values")
 
 NOT_YET = -1  # This stands for a version that is still being learned.
 
 
 @dataclass(frozen=True)
-class Trajectories(Generic[Array]):
+class Trajectories(Generic[Values]):
     """N trajectories of T steps, as NumPy arrays or tensors, each [T, N, ...] unless noted."""
 
     # The policy's inputs, [T + 1, N, ...]. The last row is for bootstrapping, and begins the next rollout.
-    obs: dict[str, Array]
-    states: Array
-    episode_starts: Array
-    idle: Array
+    obs: dict[str, Values]
+    states: Values
+    episode_starts: Values
+    idle: Values
     # The policy's outputs, and which player gave them. An agent has a player even while it is idle.
-    actions: Array
-    action_parameters: Array
-    values: Array
-    policy_ids: Array
-    policy_versions: Array
+    actions: Values
+    action_parameters: Values
+    values: Values
+    policy_ids: Values
+    policy_versions: Values
     # The env's outputs.
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    valid: Array
-    agent_ids: Array  # These say which of the sampler's agents it is, so that its trajectories can be joined up.
+    rewards: Values
+    terminated: Values
+    truncated: Values
+    valid: Values
+    agent_ids: Values  # These say which of the sampler's agents it is, so that its trajectories can be joined up.
 
     @classmethod
     def from_flat(cls, arrays: dict[str, Any]) -> "Trajectories[Any]":
         others = {field.name: arrays[field.name] for field in fields(cls) if field.name != "obs"}
         return cls(obs=under_prefix("obs/", arrays), **others)
 
-    def flat(self) -> dict[str, Array]:
+    def flat(self) -> dict[str, Values]:
         """Return every array in one dict, with observations under "obs/<key>". It is the inverse of `from_flat`."""
         others = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "obs"}
         return {f"obs/{key}": array for key, array in self.obs.items()} | others
@@ -77,6 +80,8 @@ class RolloutBuffers:
 
     Each group owns `per_group` buffers, which bounds how far sampling can run ahead of the learner. Unless they
     `has_values`, the values stay zero, which spares a compiled actor its critic.
+
+    They are NumPy arrays in shared memory, or else tensors on a `device`, which only one process can use.
     """
 
     def __init__(
@@ -89,6 +94,7 @@ class RolloutBuffers:
         per_group: int,
         policies: int = 1,
         has_values: bool = True,
+        device: Device = None,
     ) -> None:
         self.rollout = rollout
         self.width = width
@@ -98,28 +104,40 @@ class RolloutBuffers:
         self.state_size = state_size
         self.policies = policies
         self.has_values = has_values
+        self.device = device
         self.mixed = are_mixed(policies, bool(spec.agents))
         shapes = dict(trajectory_shapes(spec, state_size, rollout, width))
         for key, (shape, dtype) in spec.inputs.items():
             shapes[f"final_obs/{key}"] = ((rollout, width, *shape), dtype)
         shapes["noise"] = (rollout, width, sum(noise_sizes(spec))), np.float32
-        shapes |= {"version": ((policies, 2), np.int64), "seed": ((), np.int64)}
-        self._arrays = SharedArrays({name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()})
-        self._arrays["agent_ids"][:] = np.arange(groups * width).reshape(groups, 1, width).repeat(per_group, 0)
-        self._views: dict[int | tuple[int, int], Trajectories[np.ndarray]] = {}
+        self._shapes = {name: ((len(self), *shape), dtype) for name, (shape, dtype) in shapes.items()}
+        orders = {"version": ((len(self), policies, 2), np.int64), "seed": ((len(self),), np.int64)}
+        self._shared = SharedArrays(orders if device else orders | self._shapes)
+        self._views: dict[int | tuple[int, int], Trajectories[Array]] = {}
+        if not device:
+            self._shared["agent_ids"][:] = np.arange(groups * width).reshape(groups, 1, width).repeat(per_group, 0)
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, Array]:
+        """Tensors are allocated only in the process that uses them, and hold one env group."""
+        if not self.device:
+            return self._shared
+        tensors = {name: zeros(shape, dtype, self.device) for name, (shape, dtype) in self._shapes.items()}
+        tensors["agent_ids"][:] = torch.arange(self.width, device=self.device)
+        return tensors
 
     def __len__(self) -> int:
         return self.groups * self.per_group
 
-    def __getitem__(self, buffer: int) -> Trajectories[np.ndarray]:
+    def __getitem__(self, buffer: int) -> Trajectories[Array]:
         if buffer not in self._views:
-            self._views[buffer] = Trajectories.from_flat({name: array[buffer] for name, array in self._arrays.items()})
+            self._views[buffer] = Trajectories.from_flat({name: self._arrays[name][buffer] for name in self._shapes})
         return self._views[buffer]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": {}}  # A pickled view would be a private copy.
 
-    def seen_by(self, kind: int, buffer: int) -> Trajectories[np.ndarray]:
+    def seen_by(self, kind: int, buffer: int) -> Trajectories[Array]:
         """Return a view of a buffer with only the inputs and action columns of one kind of agent."""
         if (kind, buffer) not in self._views:
             rows = self[buffer]
@@ -142,11 +160,11 @@ class RolloutBuffers:
             return slice(None)
         return (self[buffer].policy_ids[steps] == player) & ~self[buffer].idle[:-1][steps]
 
-    def final_obs(self, buffer: int) -> dict[str, np.ndarray]:
+    def final_obs(self, buffer: int) -> dict[str, Array]:
         """Return the final observations, [T, width, ...], which are written only at steps that truncate an episode."""
         return {key: array[buffer] for key, array in under_prefix("final_obs/", self._arrays).items()}
 
-    def noise(self, buffer: int) -> np.ndarray:
+    def noise(self, buffer: int) -> Array:
         """Return what the buffer's actions are sampled with, [T, width, columns]."""
         return self._arrays["noise"][buffer]
 
@@ -155,21 +173,21 @@ class RolloutBuffers:
 
     def set_version_and_seed(self, buffer: int, policy: int, version: int, seed: int) -> None:
         """Set the oldest weights that may fill the buffer, and its seed. A deterministic run uses exactly these."""
-        self._arrays["version"][buffer, policy] = version
+        self._shared["version"][buffer, policy] = version
         if policy == 0:
-            self._arrays["seed"][buffer] = seed
+            self._shared["seed"][buffer] = seed
 
     def set_later_version(self, buffer: int, policy: int, version: int) -> None:
         """Set the weights of a deterministic run for the second half of the buffer, or NOT_YET to make it wait."""
-        self._arrays["version"][buffer, policy, 1] = version
+        self._shared["version"][buffer, policy, 1] = version
 
     def version_of(self, buffer: int, policy: int, step: int = 0) -> int:
         """Return the oldest version of a policy's weights that may fill a step of the buffer."""
-        return self._arrays["version"].item(buffer, policy, int(2 * step >= self.rollout))
+        return self._shared["version"].item(buffer, policy, int(2 * step >= self.rollout))
 
     def seed_at(self, buffer: int, step: int) -> int:
         """Return the seed for the envs' global generators at a step of a deterministic run."""
-        return int(self._arrays["seed"][buffer]) + step
+        return int(self._shared["seed"][buffer]) + step
 
 
 def under_prefix(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -196,6 +196,8 @@ def _recipe(sources: Sources, algorithm: AlgorithmSpec, tuned: Values, values: V
         yield _model_layout(of_actors, _has_memory(sources, values))
     if spec.has_one_copy:
         yield {"num_workers": 1, "num_envs_per_worker": 1}
+    if spec.is_simulator:  # A process may be unable to build a second.
+        yield {"num_envs_per_worker": 1, "num_workers": 1 if spec.fills_its_device else None}
     # The scores of evaluation do not trail the policy, so early ones are sound.
     if values["eval_every_env_steps"]:
         yield {"save_best_after": 0}

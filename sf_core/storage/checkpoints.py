@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from sf_core.envs.spec import EnvSpec
-from sf_core.errors import RunError, UsageError, describe_os_error, is_out_of_memory
+from sf_core.errors import RunError, UsageError, describe_os_error, describe_shortage
 from sf_core.files import (
     MOST_CHECKPOINT_BYTES,
     MOST_PICKLE_BYTES,
@@ -87,7 +87,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except pickle.UnpicklingError:
         raise UnreadableCheckpoint("it holds objects other than tensors and plain values") from None
     except Exception as error:  # Damage can surface as nearly any error.
-        if is_out_of_memory(error):
+        if describe_shortage(error):
             raise
         raise UnreadableCheckpoint("it is damaged, or not a PyTorch file") from error
     _check_contents(checkpoint, path)

@@ -15,6 +15,7 @@ from sf_core.models.actor_critic import ActorCritic
 ACTING = "acting"
 LEARNING = "learning"
 FEWEST_STEPS = 1000  # Fewer optimiser steps than this take less time eagerly than JAX does to start.
+SAMPLES_PER_STEP = 4096  # A larger minibatch counts as that many more steps.
 RECURRENT_COST = 4  # An eager step with a recurrent core takes at least this many times as long.
 MOST_PARAMETERS = 1_000_000  # With more, the arithmetic outweighs PyTorch's cost for each operator, and threads pay.
 
@@ -53,6 +54,7 @@ def compile_work(
     mode: str,
     works: Mapping[str, Work],
     optimizer_steps: float,
+    batch_size: int,
     while_waiting: Callable[[], object] = bool,
     on_start: Callable[[], object] = bool,
 ) -> Compilation:
@@ -60,9 +62,9 @@ def compile_work(
 
     `on_start` is called first if there is anything to compile, and `while_waiting` often until that is done.
     """
+    steps = optimizer_steps * max(1, batch_size / SAMPLES_PER_STEP)
     reasons = {
-        name: next((why for applies, why in _against(mode, work, optimizer_steps) if applies), "")
-        for name, work in works.items()
+        name: next((why for applies, why in _against(mode, work, steps) if applies), "") for name, work in works.items()
     }
     xla = Xla(is_required=mode == "on")
     if not (xla.is_required and any(reasons.values())):

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from sf_core.compiling.compiler import Compiler
 from sf_core.config.sections import Config
 from sf_core.envs.demonstrations import Demonstration, Recording
@@ -11,6 +13,7 @@ from sf_core.envs.registry import Env
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.algorithm import Algorithm, AlgorithmContext
 from sf_core.models.custom import CustomParts
+from sf_core.models.devices import CPU
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.machine import Rank
 from sf_core.sampling.matchmaker import PolicyMapping
@@ -127,7 +130,17 @@ class Job:
             num_agents=self.num_agents,
             agents_per_group=self.agents_per_group,
             mixed=are_mixed(self.mapping.policies, bool(self.spec.agents)),
+            on_device=self.is_on_device,
         )
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether a simulator runs in the learner's process, and its data stays on the learner's device."""
+        return self.layout.simulator_device is not None
+
+    @property
+    def is_async(self) -> bool:
+        return self.config.layout.async_rl and not self.is_on_device
 
     def results(self) -> dict[str, Any]:
         """Return what the run has made of the flags that leave a choice to it, for its config.json."""
@@ -149,6 +162,7 @@ class Job:
             steps_per_batch=self.steps_per_batch,
             demonstrations=self.demonstrations,
             compiler=compiler,
+            batch_device=torch.device(self.layout.simulator_device or CPU),
         )
 
     def warm_up_steps(self) -> list[int]:

@@ -9,6 +9,8 @@ import torch
 
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import Config, LayoutConfig
+from sf_core.envs.arrays import Device
+from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.models.devices import CPU
 from sf_core.processes.machine import Cpus
@@ -33,7 +35,7 @@ class Layout:
     """How many workers, envs and threads a run has, with every automatic choice resolved.
 
     Each rollout worker divides its envs into `worker_num_splits` groups, and steps one group while another waits for
-    its actions.
+    its actions. With a `simulator_device`, one process simulates, acts and learns in turn, with all its data there.
     """
 
     inference: str
@@ -46,6 +48,7 @@ class Layout:
     policy_workers_per_policy: int
     inference_workers: int
     worker_cpus: list[tuple[int, ...]] | None
+    simulator_device: Device = None
 
     def as_flags(self) -> dict[str, Any]:
         """Return the choices that are also flags, by name."""
@@ -62,6 +65,33 @@ class Layout:
     @property
     def envs_per_group(self) -> int:
         return self.num_envs_per_worker // self.worker_num_splits
+
+
+def layout_on_device(
+    config: LayoutConfig, spec: EnvSpec, learners: Sequence[torch.device], cpus: Cpus
+) -> Layout | None:
+    """Return the layout for a simulator whose tensors are on the only learner's device, or None if that is not so.
+
+    Flags that ask for more envs, or for an inference worker, get the usual layout too.
+    """
+    wants_one_env = config.num_workers == config.num_envs_per_worker == 1 and (config.worker_num_splits or 1) == 1
+    shares_device = list(map(str, learners)) == [spec.tensor_device]
+    if not (spec.can_stay_on_device and shares_device and wants_one_env and config.inference != "worker"):
+        return None
+    threads = config.learner_threads or (cpus.usable if learners[0] == CPU else 1)
+    return Layout(
+        inference="inline",
+        num_workers=1,
+        num_envs_per_worker=1,
+        worker_num_splits=1,
+        learner_threads=threads,
+        most_learner_threads=threads,
+        sampling_cpus=1,
+        policy_workers_per_policy=1,
+        inference_workers=0,
+        worker_cpus=None,
+        simulator_device=spec.tensor_device,
+    )
 
 
 def plan_layout(
@@ -156,10 +186,13 @@ def plan_layout(
     )
 
 
-def count_buffers(config: Config, *, trajectories: int, num_agents: int, agents_per_group: int, mixed: bool) -> int:
+def count_buffers(
+    config: Config, *, trajectories: int, num_agents: int, agents_per_group: int, mixed: bool, on_device: bool = False
+) -> int:
     """Count the rollout buffers that each env group needs: for the backlog if asynchronous, or else for one batch."""
     if config.layout.async_rl:
-        backlog = config.layout.num_batches_to_accumulate * max(trajectories, num_agents)
+        batches = 1 if on_device else config.layout.num_batches_to_accumulate
+        backlog = batches * max(trajectories, num_agents)
         if trajectories % agents_per_group:
             backlog += agents_per_group  # A buffer that two batches share stays with the learner between them.
         return math.ceil(backlog / num_agents)

@@ -34,6 +34,7 @@ class Progress:
         self.step_budget = step_budget
         self.last_update: UpdateStats | None = None
         self.feature_scalars: dict[str, float] = {}  # Optional features keep the latest points of their curves here.
+        self.env_log: dict[str, float] = {}  # This is the latest that the envs have logged under each name.
         self.points: list[tuple[str, float, int]] = []  # (tag, value, frames) that await the next summary
         self.stop_requested = False
         self.restarts = 0
@@ -177,6 +178,7 @@ class Progress:
         if self._ended_at:
             scalars |= {EPISODES_TAG: self.episode_count, AGE_TAG: self.env_steps - self._ended_at[0]}
         scalars |= self.feature_scalars
+        scalars |= {f"env/{name}": value for name, value in self.env_log.items()}
         scalars |= {f"train/{name}": value for name, value in self.learner_stats.items()}
         for name, values in self._episodes.items():
             scalars |= episode_scalars(tag_of(name), values)

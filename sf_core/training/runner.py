@@ -266,7 +266,8 @@ class Runner:
                 if not self._starting:
                     for progress in self._progress:
                         progress.start_clock()
-            case Filled(policy, buffer, steps, episodes):
+            case Filled(policy, buffer, steps, episodes, env_log):
+                self._progress[policy].env_log |= env_log
                 self._orders[policy].add(buffer, episodes)
                 self._handle(process, Sampled(steps, [], policy))
             case Sampled():

@@ -44,6 +44,7 @@ class Wiring:
             per_group=job.buffers_per_group,
             policies=job.mapping.policies,
             has_values=job.algorithm.reads_values(job.config),
+            device=layout.simulator_device,
         )
         self._balance = CpuBalance(
             layout.num_workers,
@@ -61,7 +62,8 @@ class Wiring:
         env_seeds = self._seeds("envs", layout.num_envs)
         for index in range(layout.num_workers):
             cpus = layout.worker_cpus[index] if layout.worker_cpus else None
-            event_loop = self.event_loop(ProcessId(Role.ROLLOUT, index), cpus=cpus)
+            process = learner_id(0, 1) if job.is_on_device else ProcessId(Role.ROLLOUT, index)
+            event_loop = self.event_loop(process, cpus=cpus)
             groups = range(index * layout.worker_num_splits, (index + 1) * layout.worker_num_splits)
             rollout = self._add_rollout(event_loop, index, groups, _env_starts(job, index, env_seeds))
             inference = servers[index % len(servers)] if servers else self._add_inference(event_loop, index)
@@ -106,7 +108,7 @@ class Wiring:
             context=job.algorithm_context(index, self._seeds("learner", index + 1)[index], compiler),
             kind=job.mapping.kinds[index],
             trajectories_per_batch=job.trajectories_per_batch,
-            releases_early=config.layout.async_rl and (needs_early_release or not job.deterministic),
+            releases_early=job.is_async and (needs_early_release or not job.deterministic),
         )
         checkpointer = Checkpointer(
             policy.folder, policy.format, config.saving, policy.start, writes=job.rank.is_main, run_id=job.run_id
@@ -116,7 +118,7 @@ class Wiring:
         versions_in_use = 1
         if tracker.in_order:
             versions_in_use = tracker.versions_in_use(job.trajectories_per_batch) * (2 if setup.releases_early else 1)
-        weights = SharedWeights(policy.learner_model.template, 1 + versions_in_use)
+        weights = SharedWeights(policy.learner_model.template, 1 + versions_in_use, job.layout.simulator_device)
         self._weights.append(weights)
         event_loop = self.event_loop(learner_id(index, job.mapping.policies), job.layout.learner_threads)
         return LearnerWorker(event_loop, setup, checkpointer, tracker, weights, self._balance)
@@ -142,6 +144,7 @@ class Wiring:
             episode_window=job.config.saving.stats_avg,
             reports_all_episodes=job.has_callback,
             deterministic=job.deterministic,
+            spreads_time_limits=job.config.layout.decorrelate_envs_on_one_worker,
             mapping=job.mapping,
             pools=self.pools,
             noise=job.config.noise,

@@ -53,11 +53,11 @@ class _Running(NamedTuple):
 
 
 class LocalBackend(Backend):
-    """Gives each lane its share of the CPUs, and a GPU. There are `most` lanes, but no more than there are `runs`."""
+    """Gives each lane its share of the CPUs, and one of any `gpus`. There are `most` lanes, but no more than `runs`."""
 
-    def __init__(self, most: int | None, runs: int, uses_gpus: bool) -> None:
+    def __init__(self, most: int | None, runs: int, gpus: Sequence[str]) -> None:
         cpus = Cpus.detect()
-        self._gpus = visible_gpus() if uses_gpus else []
+        self._gpus = gpus
         self.lanes = min(runs, most or len(self._gpus) or cpus.usable)
         self._cpus = Cpus(
             cpus.allowed[: cpus.usable], cpus.usable
@@ -114,11 +114,10 @@ def _guard(run: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
 
 def visible_gpus() -> list[str]:
     """List the usable GPUs, as CUDA_VISIBLE_DEVICES would name them."""
-    import torch
+    from sf_core.models.devices import usable_gpus
 
-    count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else list(map(str, range(count)))
+    return [named.split(",")[gpu.index] if named else str(gpu.index) for gpu in usable_gpus("auto")]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from sf_core.config.flags import build_section, check_known_flags, flags_of, wit
 from sf_core.config.sample_factory import without_unused_flags
 from sf_core.config.sections import LocationConfig, RunConfig
 from sf_core.envs.registry import installed_options
-from sf_core.errors import UsageError, require_extra
+from sf_core.errors import RunError, UsageError, require_extra
 from sf_core.files import locked
+from sf_core.processes.spawning import fork_server
 from sf_core.settings.algorithms import training_flags
 from sf_core.settings.loading import Settings, load_settings
+from sf_core.stopping import Interrupted, StopSignals
 from sf_core.storage.folder import RunFolder
-from sf_core.tuning.backends import Backend, LocalBackend
+from sf_core.tuning.backends import Backend, LocalBackend, visible_gpus
 from sf_core.tuning.trial import Trial, packed
 
 
@@ -82,14 +84,36 @@ class RunGroup:
         return locked(self.folder / ".sweep.lock", self._command)
 
     @contextlib.contextmanager
-    def backend(self, runs: int, slurm_lanes: int) -> Iterator[Backend]:
-        """Open the back end for up to `runs` at a time. Those that are still running at the end save and stop."""
+    def backend(
+        self, runs: int, slurm_lanes: int, examples: Iterable[Trial], signals: StopSignals
+    ) -> Iterator[Backend]:
+        """Open the back end for up to `runs` like `examples` at a time. Any that run on at the end save and stop."""
         most = self._backend.max_parallel
         if self._backend.backend == "local":
-            backend: Backend = LocalBackend(most, runs, self.shared.get("device") != "cpu")
+            backend: Backend = LocalBackend(most, runs, self._gpus_for(examples, signals))
         else:
             from sf_core.tuning.slurm import SlurmBackend
 
             backend = SlurmBackend(most or slurm_lanes, self._slurm, self.folder)
         with contextlib.closing(backend):
             yield backend
+
+    def _gpus_for(self, examples: Iterable[Trial], signals: StopSignals) -> list[str]:
+        """Return the GPUs to share out, or none if the runs would stay on the CPU anyway."""
+        gpus = [] if self.shared.get("device") == "cpu" else visible_gpus()
+        if not gpus or self.script:
+            return gpus
+        from sf_core.launch.preparation import would_use_gpu
+        from sf_core.models.custom import CustomParts
+        from sf_core.training.job import UserCode
+
+        def valid_runs() -> Iterator[Settings]:
+            for trial in examples:
+                with contextlib.suppress(UsageError):
+                    yield load_settings(trial.flags)
+
+        # A run reports its own faults.
+        with contextlib.suppress(UsageError, RunError, Interrupted), fork_server():
+            code = UserCode(self._code.get("env"), custom=CustomParts.among(self._code))
+            return gpus if would_use_gpu(valid_runs(), code, signals) else []
+        return gpus

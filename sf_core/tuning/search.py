@@ -6,7 +6,7 @@ import logging
 import math
 import shlex
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.files import writing
+from sf_core.models.devices import choose_device
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.spawning import fork_server
 from sf_core.results import SearchResult, score_text
@@ -36,7 +37,7 @@ from sf_core.tuning.group import RunGroup
 from sf_core.tuning.report import plain
 from sf_core.tuning.stages import POINTS, Finalist, Goal, SearchContext, TrialStage, log_finalists, run_finalists
 from sf_core.tuning.study import Choices, Range, Space, Study, including, open_study, parse_space
-from sf_core.tuning.trial import BUDGETS
+from sf_core.tuning.trial import BUDGETS, Trial
 from sf_core.workers.env_probe import EnvProbe
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
         )
         if defaults:
             study.start_with(defaults)
-        with group.backend(config.trials or SEEDS_PER_SEARCH, SLURM_LANES) as backend:
+        with group.backend(config.trials or SEEDS_PER_SEARCH, SLURM_LANES, _examples(group, space), signals) as backend:
             context = SearchContext(config, group, goal, study, backend, signals, first_seed)
             TrialStage(context).run()
             finalists = run_finalists(context) if study.leaders(1) and not signals.received else []
@@ -108,13 +109,19 @@ def run_search(typed: Mapping[str, Any], code: Mapping[str, Any]) -> SearchResul
         return _conclude(context, finalists)
 
 
+def _examples(group: RunGroup, space: Space) -> Iterator[Trial]:
+    """Yield a trial with every tuned flag at its default, and then some from the corners of the space."""
+    corners = itertools.product(*(dimension.examples for dimension in space.values()))
+    for values in ({}, *(dict(zip(space, each, strict=True)) for each in itertools.islice(corners, 64))):
+        yield group.trial("untuned", values)
+
+
 def _checked_settings(group: RunGroup, space: Space) -> Settings | None:
     """Return the settings with every tuned flag at its default or, if that is invalid, at some value of the space."""
-    corners = itertools.product(*(dimension.examples for dimension in space.values()))
     errors = []
-    for values in ({}, *(dict(zip(space, each, strict=True)) for each in itertools.islice(corners, 64))):
+    for trial in _examples(group, space):
         try:
-            return group.settings_of(group.trial("untuned", values))
+            return group.settings_of(trial)
         except UsageError as error:
             errors.append(error)
     raise errors[0]
@@ -126,7 +133,8 @@ def _describe_code(code: Mapping[str, Any], settings: Settings | None, signals: 
     if settings and "your env" in terms:
         config = settings.config
         make_env = CloudpickledEnvFactory(settings.env_factory(code["env"]))
-        probe = EnvProbe(config.model, False, config.recovery.heartbeat_reporting_interval, signals, "cpu")
+        device = str(choose_device(config.layout.device))
+        probe = EnvProbe(config.model, False, config.recovery.heartbeat_reporting_interval, signals, device)
         with fork_server():
             terms["your env"] = probe.spec_of(make_env).signature
     return terms

@@ -40,7 +40,7 @@ def run_sweep(typed: Mapping[str, Any], code: Mapping[str, Any]) -> signal.Signa
         ended = len(trials) - len(left)
         log.info("Sweep in %s: %d of %d runs are finished", group.folder, ended, len(trials))
         if left:
-            with group.backend(len(left), SLURM_LANES) as backend:
+            with group.backend(len(left), SLURM_LANES, left, signals) as backend:
                 backend.submit(left)
                 while backend.pending and not signals.received:
                     for trial in (trial for trial in backend.poll() if not signals.received):

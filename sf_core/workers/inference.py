@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from sf_core.compiling.compiler import Compiler
-from sf_core.errors import RunError, UsageError
+from sf_core.errors import RunError, UsageError, describe_shortage, is_cuda_error
 from sf_core.learning.weights import SharedWeights
 from sf_core.models.devices import working_on
 from sf_core.processes.event_loop import ACTING, Loop, Worker
@@ -42,7 +42,8 @@ class InferenceWorker(Worker):
 
     def start(self) -> Iterator[str]:
         yield "building the model"
-        self.cleanup.enter_context(working_on(self._factories[0].device, self.deterministic))
+        factory = self._factories[0]
+        self.cleanup.enter_context(working_on(factory.device, self.deterministic, factory.tf32))
         self._actors = {policy: [self._new_actor(policy)] for policy in range(self._mapping.policies)}
 
     def on_actions_needed(self, buffer: int, step: int) -> None:
@@ -60,9 +61,10 @@ class InferenceWorker(Worker):
             try:
                 for player, positions in requests.items():
                     self._act(player, positions)
-            except (RunError, UsageError):
-                raise
-            except Exception as error:  # A new process would run the same model, so it is no cause for a restart.
+            except Exception as error:
+                if isinstance(error, RunError | UsageError) or is_cuda_error(error) or describe_shortage(error):
+                    raise
+                # A new process would run the same model, so this is no cause for a restart.
                 raise RunError(f"The model failed to choose actions:\n{traceback.format_exc().rstrip()}") from error
             for position in ready:
                 self.emit(self._reply_to(position), position.buffer)

@@ -128,7 +128,7 @@ class LearnerWorker(Worker):
         yield "building the model"
         setup = self.setup
         device = setup.context.device
-        self.cleanup.enter_context(working_on(device, deterministic=self._tracker.in_order))
+        self.cleanup.enter_context(working_on(device, self._tracker.in_order, setup.model.tf32))
         torch.manual_seed(setup.context.seed)
         model = setup.model.build()
         model.initialize()
@@ -140,7 +140,7 @@ class LearnerWorker(Worker):
             listener.on_restore()
 
         buffers = self._tracker.buffers
-        overlaps = setup.config.cuda.overlap_copies and device.type == "cuda"
+        overlaps = setup.config.cuda.overlap_copies and device.type == "cuda" and not buffers.device
         self.batcher = (
             MultiAgentBatcher(buffers, setup.trajectories_per_batch, device, overlaps, setup.policy, setup.kind)
             if buffers.mixed

@@ -43,6 +43,7 @@ class ModelFactory:
     device: torch.device = CPU
     precision: torch.dtype = torch.float32
     fused_rnn: bool = True
+    tf32: bool = False
 
     def build(self) -> ActorCritic:
         """Build a model on the CPU, to be moved to `device` by its user."""
@@ -78,6 +79,7 @@ class Filled(Report):
     buffer: int
     steps: int
     episodes: RolloutEpisodes
+    env_log: dict[str, float]  # These are the means of what the envs logged meanwhile.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""The worker that steps envs. A signal names a rollout buffer and a step; the data stays in shared memory."""
+"""The worker that steps envs. A signal names a rollout buffer and a step; the data stays in that buffer."""
 
 import dataclasses
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +10,6 @@ from typing import NamedTuple
 from sf_core.config.sections import NoiseConfig
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.family import EnvContext
-from sf_core.envs.infos import Episode
 from sf_core.envs.seeds import derive_seeds, seed_after, seed_global_generators
 from sf_core.envs.spec import EnvSpec
 from sf_core.learning.weights import SharedWeights
@@ -18,7 +18,7 @@ from sf_core.processes.event_loop import STEPPING, YIELDING, Loop, Worker
 from sf_core.processes.messages import Command, Failed
 from sf_core.sampling.episode_order import EpisodeAges
 from sf_core.sampling.matchmaker import Matchmaker, PolicyMapping
-from sf_core.sampling.rollout import ActionNoise, RolloutGroup
+from sf_core.sampling.rollout import ActionNoise, Ended, RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.workers.cpu_balance import CpuBalance
 from sf_core.workers.messages import CallEnvs, EnvCallMade, Filled, GameResults, ShapeRewards
@@ -49,6 +49,7 @@ class RolloutWorker(Worker):
         episode_window: int,
         reports_all_episodes: bool,
         deterministic: bool,
+        spreads_time_limits: bool,
         mapping: PolicyMapping,
         pools: Sequence[SharedWeights],
         noise: NoiseConfig,
@@ -58,6 +59,7 @@ class RolloutWorker(Worker):
         self._mapping = mapping
         self._pools = pools
         self._noise = noise
+        self._spreads_time_limits = spreads_time_limits
         self._releases: Counter[int] = Counter()  # This counts the learners that are done with each buffer.
         self._reseeds = deterministic and len(starts) > 1  # Groups share the global generators, in no fixed order.
         self._worker = worker
@@ -72,20 +74,21 @@ class RolloutWorker(Worker):
         followed = max(episode_window, FEWEST_FOLLOWED) * mapping.policies
         self._ages = {group: EpisodeAges(followed, reports_all_episodes) for group in starts}
         # These episodes ended in this rollout.
-        self._ended: dict[int, list[tuple[int, int, int, Episode]]] = {group: [] for group in starts}
+        self._ended: dict[int, list[Ended]] = {group: [] for group in starts}
         self._first_calls = [call for call in first_calls if isinstance(call, CallEnvs)]
         # These are held until every env exists.
         self._calls = deque(call for call in first_calls if call not in self._first_calls)
 
     def start(self) -> Iterator[str]:
+        device = self._buffers.device
         for group, starts in self._starts.items():
-            batch = EnvBatch(self._spec, len(starts), self._report_rebuild, self.event_loop.busy_env)
+            batch = EnvBatch(self._spec, len(starts), self._report_rebuild, self.event_loop.busy_env, device)
             for call in self._first_calls:  # They must hold from the first reset.
                 batch.call(call.method, call.arguments.value)
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "matchmaking", 1)
             matchmaker = Matchmaker(batch, self._mapping, group, seed, lambda policy: self._pools[policy].versions())
             (seed,) = derive_seeds(starts[0].context.seed, self.event_loop.restarts, "actions", 1)
-            noise = ActionNoise(self._spec, self._noise, seed)
+            noise = ActionNoise(self._spec, self._noise, seed, device)
             self._groups[group] = RolloutGroup(batch, self._buffers, matchmaker, noise)
         envs = [(group, start) for group, starts in self._starts.items() for start in starts]
         for number, (group, start) in enumerate(envs, 1):
@@ -93,6 +96,8 @@ class RolloutWorker(Worker):
             context = dataclasses.replace(start.context, seed=seed_after(start.context.seed, self.event_loop.restarts))
             seed_global_generators(context.seed)
             self._groups[group].envs.add(self._make_env, context, start.random_steps)
+        for each in self._groups.values() if self._spreads_time_limits else ():
+            each.envs.spread_time_limits()
 
     def on_connected(self, signals: Collection[str]) -> None:
         for group in self._groups.values():
@@ -148,15 +153,18 @@ class RolloutWorker(Worker):
         if group.position is not None:
             self._request_actions(group)
         else:
-            self._submit_buffer(buffer, group.matchmaker)
+            self._submit_buffer(buffer, group)
 
-    def _submit_buffer(self, buffer: int, matchmaker: Matchmaker) -> None:
-        group = self._buffers.group_of(buffer)
-        reports = self._ages[group].after_rollout(self._buffers[buffer], self._ended[group], self._mapping.policies)
-        self._ended[group] = []
+    def _submit_buffer(self, buffer: int, group: RolloutGroup) -> None:
+        index = self._buffers.group_of(buffer)
+        rows = self._buffers[buffer]
+        reports = self._ages[index].after_rollout(rows, self._ended[index], self._mapping.policies)
+        self._ended[index] = []
+        env_log = group.envs.take_log()
+        matchmaker = group.matchmaker
         for policy, episodes in enumerate(reports):
-            steps = self._buffers[buffer].valid[self._buffers.decisions_of(policy, buffer, slice(None))].size
-            self.event_loop.report(Filled(policy, buffer, steps, episodes))
+            steps = math.prod(rows.valid[self._buffers.decisions_of(policy, buffer, slice(None))].shape)
+            self.event_loop.report(Filled(policy, buffer, steps, episodes, env_log))
             self.emit(f"buffer_full:{policy}", buffer)
         if matchmaker.results:
             self.event_loop.report(GameResults(matchmaker.results))

@@ -136,7 +136,7 @@ def test_the_quickstart_upgrades_pip_first_and_clears_another_pythons_environmen
     Path("venv/bin").mkdir(parents=True), Path("venv/pyvenv.cfg").touch()
     for python, clears in ((sys.executable, False), ("/bin/sh", True)):
         commands.clear(), Path("venv/bin/python").unlink(missing_ok=True), Path("venv/bin/python").symlink_to(python)
-        quickstart["make_environment"](Path("venv"), ".", cuda=True)
+        quickstart["make_environment"](Path("venv"), ".", build="cu130")
         assert ("--clear" in commands[0]) == clears and commands[1][-1].startswith("pip>=")
     monkeypatch.setattr(sys, "argv", ["quickstart.py", "train"]), monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")

@@ -98,13 +98,13 @@ def test_a_rare_observation_earns_most_until_it_is_common_and_a_reset_earns_noth
     places = torch.randint(200, (4, *obs.shape[2:]), generator=torch.Generator().manual_seed(0)).to(obs.dtype)
     obs[:] = places[torch.arange(32) % 2]
     obs[5, 0], obs[9, 1], rows.episode_starts[9, 1], rows.valid[2, 2] = places[2], places[3], True, False
-    rewards = novelty(rows, 0.9)
+    rewards = novelty(rows, range(32), 0.9)
     assert divmod(int(rewards.argmax()), 32) == (4, 0) and rewards[8, 1] == rewards[2, 2] == 0
     assert float(rewards.mean()) == pytest.approx(0, abs=1e-5)
     obs[:, 2:], rows.episode_starts[1] = places[2], True
     obs[5, 1], rows.episode_starts[1:, 1] = places[3], rows.episode_starts[1:, 0]
     obs[:5, 1] = obs[:5, 0]
-    rewards = novelty(rows, 0.9)
+    rewards = novelty(rows, range(32), 0.9)
     assert rewards[4, 0] < rewards[4, 1] / 2  # each is as new to its episode
 
 
@@ -112,7 +112,7 @@ def test_the_runs_bonus_is_one_over_the_root_of_the_visits():
     obs = {"obs": torch.eye(3)[[0] * 25 + [1] * 6 + [2]].expand(16, 32, 3)}
     bonuses = RunBonus(VECTORS.observations.fields, True, 0)(obs, torch.ones(16, 32, dtype=torch.bool))
     visits = 16 * torch.tensor([25.0] * 25 + [6.0] * 6 + [1.0], dtype=torch.float64)
-    torch.testing.assert_close(bonuses[:32], visits**-0.5, rtol=0.02, atol=0)
+    torch.testing.assert_close(bonuses[0], visits**-0.5, rtol=0.02, atol=0)
 
 
 def test_the_episodes_bonus_is_one_over_the_visits_of_that_agent_in_that_episode():
@@ -122,7 +122,8 @@ def test_the_episodes_bonus_is_one_over_the_visits_of_that_agent_in_that_episode
         EpisodeBonus(VECTORS.observations.fields, True, 0),
         np.zeros((3, 3)),
     )
-    bonus.features.forward = lambda obs, chosen: torch.eye(64, dtype=torch.float64)[obs["obs"][chosen]]
+    bonus.features.standardized = lambda obs, chosen: obs["obs"]
+    bonus.features.forward = lambda places, chosen: torch.eye(64, dtype=torch.float64)[places] * chosen[..., None]
     for _ in range(20):
         places, agents = random.integers(3, size=(6, 4)), random.integers(3, size=4).tolist()
         starts, valid, expected = random.random((6, 4)) < 0.15, random.random((6, 4)) < 0.9, np.zeros((6, 4))
@@ -153,16 +154,21 @@ def test_a_new_room_earns_the_episodes_bonus_and_turning_on_the_spot_does_not():
 @pytest.mark.parametrize("spec", [VECTORS, PIXELS], ids=["vectors", "pixels"])
 def test_a_rank_with_no_valid_step_earns_nothing(spec):
     (rows := rows_for(spec)).valid[:] = False
-    assert not Novelty(spec.observations.fields, True, 0)(rows, 0.9).any()
+    assert not Novelty(spec.observations.fields, True, 0)(rows, range(32), 0.9).any()
 
 
 def test_the_intrinsic_return_has_a_deviation_of_one():
-    rewards = Novelty(VECTORS.observations.fields, True, 0)(rows_for(VECTORS), 0.0)
+    rewards = Novelty(VECTORS.observations.fields, True, 0)(rows_for(VECTORS), range(32), 0.0)
     assert float(rewards.std()) == pytest.approx(1, abs=0.03)  # with no discount, the return is the reward
 
 
 def intrinsic_reward(mode, seed=0):
     return IntrinsicReward(ActorCritic(VECTORS, ModelConfig()), ExplorationConfig(intrinsic_reward=mode), 1000, seed)
+
+
+def bonuses_for(intrinsic, rows, env_steps):
+    intrinsic.note_rewards(rows, RewardConfig(), 1.0, env_steps)
+    return intrinsic.bonuses(rows, rows.agent_ids[0], RewardConfig.gamma)
 
 
 def paying(count, seed=0):
@@ -185,15 +191,13 @@ def test_the_weight_falls_as_rewards_are_found(mode, usual, others, ends, weight
     rows.rewards[:] = usual
     rows.rewards.view(-1)[:others], rows.terminated.view(-1)[:ends] = 3.0, True
     intrinsic = intrinsic_reward(mode)
-    bonuses = intrinsic.for_batch(rows, RewardConfig(), 1.0, 0)
+    bonuses = bonuses_for(intrinsic, rows, 0)
     assert intrinsic.weight == pytest.approx(weight) and (bonuses is not None) == (mode == "on")
 
 
 def test_it_begins_a_fifth_of_the_budget_after_the_last_reward_and_ends_with_the_twentieth():
     intrinsic, rewards_at = intrinsic_reward("auto"), {0: 0, 100: 1, 299: 0, 300: 0, 310: 18, 320: 1, 900: 0}
-    is_on = [
-        intrinsic.for_batch(paying(count), RewardConfig(), 1.0, at) is not None for at, count in rewards_at.items()
-    ]
+    is_on = [bonuses_for(intrinsic, paying(count), at) is not None for at, count in rewards_at.items()]
     assert is_on == [False, False, False, True, True, False, False]
 
 
@@ -204,7 +208,7 @@ def test_it_hardly_waits_for_the_first_reward_if_every_step_pays(usual, begins):
     )
     rows = dataclasses.replace(rows_for(VECTORS), rewards=torch.full((16, 32), usual))
     rows.terminated[:] = False
-    assert [intrinsic.for_batch(rows, RewardConfig(), 1.0, at) is not None for at in (0, begins - 1, begins)] == [
+    assert [bonuses_for(intrinsic, rows, at) is not None for at in (0, begins - 1, begins)] == [
         0,
         0,
         1,
@@ -213,11 +217,11 @@ def test_it_hardly_waits_for_the_first_reward_if_every_step_pays(usual, begins):
 
 def test_a_restored_intrinsic_reward_goes_on_as_the_first_does():
     first, restored = intrinsic_reward("auto"), intrinsic_reward("auto", seed=1)
-    first.for_batch(paying(3), RewardConfig(), 1.0, 0)
-    first.for_batch(paying(0), RewardConfig(), 1.0, 200)
+    bonuses_for(first, paying(3), 0)
+    bonuses_for(first, paying(0), 200)
     restored.load_state_dict(first.state_dict())
     (rows := paying(1, seed=1)).episode_starts[1] = True  # a resume begins new episodes
-    expected, actual = (each.for_batch(rows, RewardConfig(), 1.0, 210) for each in (first, restored))
+    expected, actual = (bonuses_for(each, rows, 210) for each in (first, restored))
     assert torch.equal(actual, expected) and expected.any()
 
 

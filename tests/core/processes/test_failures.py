@@ -79,9 +79,9 @@ def test_a_slow_start_shows_progress_or_names_the_flag(fault, monkeypatch, capsy
     fault("dawdle", "constructor")
     monkeypatch.setattr(probing, "PROGRESS_SECONDS", 0.5)
     flags = FAULTY | {"num_envs_per_worker": 4, "train_for_env_steps": 256}
-    assert run_command("train", **flags, heartbeat_reporting_interval=1) == 1
+    assert run_command("train", **flags, heartbeat_reporting_interval=0.1) == 1
     assert "raise --heartbeat_reporting_interval" in capsys.readouterr().err
-    assert run_command("train", **flags, heartbeat_reporting_interval=4) == 0  # less than the four take together
+    assert run_command("train", **flags, heartbeat_reporting_interval=1) == 0  # Each env takes longer to build.
     output = capsys.readouterr()
     assert "starting env probe" in output.out and "starting rollout worker 0: env " in output.out and not output.err
 

@@ -98,7 +98,7 @@ def test_a_broken_episode_is_neither_scored_nor_learned_from(how, at, valid):
 
 
 def test_a_vector_env_is_rebuilt_whole(fault):
-    fault("nan", "30", once=True)
+    fault("raise", "30", once=True)
     result = train_quickly(lambda: gym.make_vec("toy_envs:Faulty-v0", 4, "sync"), 3000)
     assert curve("perf/restarts")[-1] == 1 and result.env_steps >= 3000
 

@@ -55,7 +55,7 @@ def weights_of(sac):
 
 def fit_value_head(sac):
     sample = sac._sample(1)
-    return sac._compiled_fit(*map(sac._tensor, (sample.obs[0], sample.noise[0], 2.0)))
+    return sac._compiled_fit(sample.obs[0], sample.noise[0], sac._tensor(2.0))
 
 
 def test_the_squashed_density_is_pytorchs():
@@ -82,7 +82,7 @@ def test_the_losses_are_those_of_the_paper():
     sac.log_temperature.data.fill_(np.log(0.3))
     sac.set_lr(0.0)
     sac.critics.normalize_weights()
-    minibatch = Minibatches(*(torch.tensor(each[0]) for each in sac._sample(1)))
+    minibatch = Minibatches(*(each[0] for each in sac._sample(1)))
     obs, actions, rewards, discounts, next_obs, noise, next_noise = minibatch
 
     def soft_value(critics, obs, noise):
@@ -150,9 +150,8 @@ def test_the_buffer_and_its_file_hold_the_latest_steps_in_order(seed, tmp_path):
     capacity, later_capacity = random.integers(1, 30, 2)
     buffer, added = ReplayBuffer(dtype, capacity), 0
     for count in random.integers(1, 20, random.integers(1, 5)):
-        steps = np.zeros(count, dtype)
-        steps["reward"], added = np.arange(added, added + count), added + count
-        buffer.add(steps)
+        steps = transitions_of_demonstration(episode(PLAIN, count), PLAIN)
+        buffer.add(steps._replace(reward=torch.arange(float(added), added := added + count)))
     buffer.save(tmp_path)
     kept = list(range(added))[-capacity:]
     assert np.load(tmp_path / FILE_NAME, allow_pickle=False)["reward"].tolist() == kept
@@ -160,7 +159,7 @@ def test_the_buffer_and_its_file_hold_the_latest_steps_in_order(seed, tmp_path):
     assert later.load(tmp_path) and len(later) == len(kept[-later_capacity:])
     for each, held in ((buffer, kept), (later, kept[-later_capacity:])):
         for recency in (0, 2):
-            drawn = each.stretches(each.draw(random, (20_000,), recency), 1).first["reward"]
+            drawn = each.stretches(each.draw(random, (20_000,), recency), 1).first.reward.numpy()
             shares = np.diff(np.linspace(0, 1, len(held) + 1) ** (1 + recency))
             assert [np.mean(drawn == reward) for reward in held] == pytest.approx(shares, abs=0.012)
 
@@ -195,11 +194,11 @@ def test_a_bad_file_is_set_aside_and_never_unpickled(damage, tmp_path):
 def test_a_demonstration_gives_only_steps_whose_outcome_is_known(terminated, final, kept):
     recorded = episode(PLAIN, 4, terminated=terminated, final=final)
     steps = transitions_of_demonstration(recorded, PLAIN)
-    assert steps["terminated"].tolist() == [0] * (kept - 1) + [terminated]
-    assert np.array_equal(steps["next_obs"][: 3 + final], recorded.obs["obs"][1:])
+    assert steps.terminated.tolist() == [0] * (kept - 1) + [terminated]
+    assert np.array_equal(steps.next_obs[: 3 + final], recorded.obs["obs"][1:])
     (sac := make_sac()).buffer = ReplayBuffer(transition_dtype(PLAIN), kept)
     sac._remember(steps)
-    stored = sac.buffer.stretches(np.arange(kept), 1).first["action"]
+    stored = sac.buffer.stretches(torch.arange(kept), 1).first.action
     np.testing.assert_allclose(stored, np.tanh(recorded.actions[:kept]), rtol=1e-6)
 
 

@@ -2,6 +2,8 @@ import itertools
 import math
 
 import pytest
+import torch
+from pretend_cuda import pretending
 from running import config_with, spec_like
 
 from sf_core.config.sections import LayoutConfig
@@ -25,7 +27,8 @@ def trajectories_in_flight(layout, trajectories=32, **flags):
 def plan_doom(cpus, gpus, **flags):
     """With no flags but these, on a machine that is described by two numbers."""
     config = load_settings({"env": "doom_health_gathering_supreme", **flags}).for_env(spec_like(True)).config
-    usable = usable_gpus(config.layout.device, gpus)
+    with pretending(gpus):
+        usable = usable_gpus(config.layout.device)
     layout = plan_layout(
         config.layout,
         PPO.trajectories_per_batch(config, 1),
@@ -64,7 +67,7 @@ def test_a_deterministic_run_learns_on_the_gpu_and_acts_in_every_worker():
 
 
 def test_policies_and_ranks_take_the_gpus_in_turn():
-    gpus = usable_gpus("auto", 2)
+    gpus = [torch.device("cuda", index) for index in range(2)]
     assert place(gpus, 3, 3) == ([*gpus, gpus[0]], gpus)
     assert [gpus_of_rank(gpus, index, 8) for index in (0, 1)] == [gpus[:1], gpus[1:]]
     assert gpus_of_rank(gpus[:1], 5, 8) == gpus[:1]  # the launcher shows each rank only its own

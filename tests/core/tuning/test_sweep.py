@@ -24,7 +24,7 @@ from toy_envs import Steady
 import sf_core
 from sf_core.processes.machine import Cpus
 from sf_core.storage.summaries import Point, Summaries
-from sf_core.tuning import backends
+from sf_core.tuning import group
 from sf_core.tuning.report import aligned
 
 SWEEP = Path("train_dir/sweep")
@@ -79,7 +79,7 @@ def test_a_failed_run_stops_no_other_and_is_the_only_one_to_run_again(sweep, cap
 
 
 def test_runs_side_by_side_share_out_the_cpus_and_gpus(sweep, monkeypatch):
-    monkeypatch.setattr(backends, "visible_gpus", lambda: ["3", "5"])
+    monkeypatch.setattr(group, "visible_gpus", lambda: ["3", "5"])
     before = os.sched_getaffinity(0)
     (first,), (second,) = sweep("--num_seeds=2", "--train_for_seconds=1")[1].values()
     assert {first["gpu"], second["gpu"]} == {"3", "5"} and os.sched_getaffinity(0) == before

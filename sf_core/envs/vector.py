@@ -1,0 +1,343 @@
+"""The adapter for vector envs and other batched envs, and the scores that it keeps of their copies."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from sf_core.envs.adapters import Adapter, FinishedEpisodes, Outcome, StepOutputs, refuse_unexpected_mask
+from sf_core.envs.arrays import (
+    Array,
+    Device,
+    cast,
+    copied,
+    library_of,
+    may_have_any,
+    non_finite_rows,
+    set_rows,
+    to_numpy,
+)
+from sf_core.envs.infos import (
+    FINAL_OBSERVATION_KEYS,
+    LIFE_LOST,
+    LOG,
+    REPORTED_KEYS,
+    TIME_LIMIT_KEYS,
+    Info,
+    LogMeans,
+    episode_record,
+    first_of,
+    gathered,
+    info_of,
+    only,
+)
+from sf_core.envs.observations import Arrays
+from sf_core.envs.simulators import RslRlEnv, spread_clocks
+from sf_core.envs.spaces import MASK_KEY
+from sf_core.envs.spec import EnvSpec
+from sf_core.envs.wrappers import layers_of
+from sf_core.errors import EnvFault
+
+log = logging.getLogger(__name__)
+
+
+MOST_REPEATED_ENDS = 20  # A copy that ends on this many consecutive steps is taken not to reset itself.
+MOST_LOST_EPISODES = 5  # A copy that diverges in this many consecutive episodes is taken to be broken for good.
+
+NO_FINAL_OBSERVATION = (
+    "The env truncates episodes without giving info['final_obs'], so the observation before the last stands in for "
+    "it. Add it, for exact values."
+)
+
+
+class Diverged(Exception):
+    """So many copies have given NaN or infinity, or one so often, that the whole env must be rebuilt."""
+
+
+class VectorEnvs(Adapter):
+    """The adapter for a Gymnasium vector env in any autoreset mode, or another batched env (same-step autoreset).
+
+    On a `device`, a step reads no value, since the host would have to wait for it. What the scores need is kept
+    until `catch_up`.
+    """
+
+    def __init__(self, env: Any, spec: EnvSpec, first_index: int, device: Device = None) -> None:
+        super().__init__(env, spec, first_index, device)
+        self._declared_mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+        usual = AutoresetMode.NEXT_STEP if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP
+        self._mode = AutoresetMode(self._declared_mode or usual)
+        self._leading = (spec.num_agents,)
+        self._device = device
+        self._float_keys = [field.key for field in spec.observations.fields if field.dtype.kind == "f"]
+
+    def reset(self, seed: int, into: StepOutputs) -> None:
+        may_not_reset = not self._declared_mode and self._mode is AutoresetMode.SAME_STEP
+        self._scores = CopyScores(self._spec, self._first_index, may_not_reset)
+        if isinstance(self.env, RslRlEnv) and not self.env.can_reset:
+            self._scores.forget(every=True)
+        self._log = LogMeans()
+        self._unscored_steps: list[tuple[Any, ...]] = []
+        self._resetting: Array | None = None  # The next step of these copies only resets them.
+        self._broken: Array | None = None  # These copies gave NaN or infinity in the last step.
+        observation, info = self._calls.first_reset(seed)
+        self._write(self._read(observation, gathered(info)), into.obs)
+        self._stand_ins = copied({key: into.obs[key][self.indices] for key in self._float_keys})
+
+    def step(self, action: Any, out: StepOutputs, finished: FinishedEpisodes) -> None:
+        """Each NumPy call counts with a fast env, so a step in which no episode ends makes few."""
+        observation, rewards, terminated, truncated, given = self._calls.step(action)
+        info = gathered(given)
+        if MASK_KEY in info:
+            refuse_unexpected_mask(self._spec, info)
+        if LOG in info:
+            self._log.add(info[LOG])
+        final = first_of(FINAL_OBSERVATION_KEYS, info)
+        if not self._declared_mode and (final is not None or info is not given):
+            self._mode = AutoresetMode.SAME_STEP  # SuperSuit keeps the conventions from before Gymnasium 1.0.
+        rewards = self._each(rewards)
+        terminated = self._each(terminated)
+        ended = library_of(terminated).logical_or(terminated, self._each(truncated))
+        if self._resetting is not None:
+            rewards = self._skip_resets(self._resetting, rewards, ended, out)
+        out.rewards[self.indices] = rewards
+        if LIFE_LOST in info:
+            out.terminated[self.indices] |= cast(self._each(info[LIFE_LOST]), bool)
+
+        ends = None
+        if may_have_any(ended):
+            truncated = self._end_episodes(observation, info, final, terminated, ended, out)
+            reported = info.get("final_info", info)
+            reported = only(REPORTED_KEYS, reported) if isinstance(reported, Mapping) else reported
+            ends = ended, truncated, reported, self._mode, final is not None
+        else:
+            self._write(self._read(observation, info), out.obs)
+        self._set_aside_broken(out, may_be_truncated=ends is not None)
+        if self._device is None:
+            self.diverged = self._scores.add(rewards, self._broken, ends, finished)
+        else:  # A simulator overwrites the tensors that it has returned.
+            self._unscored_steps.append((copied(rewards), self._broken, copied(ends)))
+
+    def catch_up(self) -> Iterator[Outcome]:
+        steps = to_numpy(self._unscored_steps)
+        self._unscored_steps = []
+        for rewards, broken, ends in steps:
+            finished: FinishedEpisodes = []
+            yield Outcome(finished, self._scores.add(rewards, broken, ends, finished))
+
+    def take_log(self) -> dict[str, float]:
+        return self._log.take()
+
+    def forget_scores(self) -> None:
+        self._scores.forget(every=False)
+
+    def spread_time_limits(self, random: np.random.Generator) -> None:
+        """Cut each copy's first episode short by a random amount, if the env allows that, and do not score those."""
+        inner = getattr(self.env, "_env", self.env)  # ManiSkill's vector env keeps its wrappers there.
+        if spread_clocks(layers_of(inner), random):
+            self._scores.forget(every=True)
+
+    def _end_episodes(
+        self, observation: Any, info: Info, final: Any, terminated: Array, ended: Array, out: StepOutputs
+    ) -> Array:
+        """Write the ends and the observations of a step in which episodes may have ended. Return the truncations."""
+        truncated = ended & (terminated == 0)
+        if (timed_out := first_of(TIME_LIMIT_KEYS, info)) is not None:
+            truncated |= ended & cast(self._each(timed_out), bool)
+        set_rows(out.terminated[self.indices], ended, ~truncated)
+        out.truncated[self.indices] = truncated
+        has_reset = self._mode is AutoresetMode.SAME_STEP
+        inputs = self._read(observation, info, True if has_reset else ~ended)
+        if may_have_any(truncated):
+            self._write(self._final_inputs(final, truncated) if has_reset else inputs, out.final_obs, truncated)
+        self._write(inputs, out.obs)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended
+        elif self._mode is AutoresetMode.DISABLED and (mask := to_numpy(ended)).any():
+            observation, info = self._calls.reset(options={"reset_mask": mask})
+            self._write(self._read(observation, gathered(info), ended), out.obs, ended)
+        return truncated
+
+    def _skip_resets(self, resetting: Array, rewards: Array, ended: Array, out: StepOutputs) -> Array:
+        """Count a reset-only step as an invalid one-step episode, so that the RNN state resets after it too.
+
+        Returns the rewards without those of such steps.
+        """
+        self._resetting = None
+        others = ~resetting
+        ended &= others
+        out.terminated[self.indices] |= resetting
+        out.valid[self.indices] = others
+        return library_of(rewards).where(resetting, 0, rewards)
+
+    def _set_aside_broken(self, out: StepOutputs, may_be_truncated: bool) -> None:
+        """Make each step that gave NaN or infinity an invalid episode, and the next too, whose observation is made up.
+
+        Such a copy is shown its first observation, and goes on until the env resets it.
+        """
+        own = self.indices
+        masks = [non_finite_rows(out.rewards[own]), *(non_finite_rows(out.obs[key][own]) for key in self._float_keys)]
+        for key in self._float_keys if may_be_truncated and may_have_any(out.truncated[own]) else ():
+            rows = non_finite_rows(out.final_obs[key][own])
+            masks.append(None if rows is None else rows & out.truncated[own])
+        broken = _union(masks)
+        lost = _union([broken, self._broken])
+        self._broken = broken
+        if broken is not None:
+            self._write(self._stand_ins, out.obs, broken)
+        if lost is not None:
+            set_rows(out.rewards[own], lost, 0)
+            kept = ~lost
+            out.terminated[own] |= lost
+            out.truncated[own] &= kept
+            out.valid[own] &= kept
+
+    def _read(self, observation: Any, info: Info, acts: Array = True) -> Arrays:
+        if self._device is None:
+            return self._spec.read(observation, info, self._leading, acts)
+        fields = self._spec.observations.fields
+        return {field.key: field.arranged(field.find(observation), self._leading) for field in fields}
+
+    def _write(self, inputs: Arrays, into: Arrays, chosen: Array | None = None) -> None:
+        self._latest = into  # A step's last write is the observation to act on next.
+        for key, value in inputs.items():
+            if chosen is None:
+                into[key][self.indices] = value
+            else:
+                set_rows(into[key][self.indices], chosen, value)
+
+    def _each(self, values: Any) -> Array:
+        if type(values) is np.ndarray and values.shape == self._leading and self._device is None:
+            return values
+        return self._calls.as_array(values).reshape(self._leading)
+
+    def _final_inputs(self, final: Any, truncated: Array) -> Arrays:
+        """Read the final observations of truncated episodes. `final` is a batch, or has one or None per agent."""
+        is_one_by_one = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+        if final is not None and not is_one_by_one:
+            return self._read(final, {}, acts=False)
+        inputs = {key: array[self.indices] for key, array in self._latest.items()}
+        if final is None:
+            return inputs
+        inputs = copied(inputs)
+        for index in to_numpy(truncated).nonzero()[0]:
+            if final[index] is None:
+                log.warning(NO_FINAL_OBSERVATION)
+                continue
+            for key, value in self._spec.read(to_numpy(final[index]), {}, acts=False).items():
+                inputs[key][index] = self._calls.as_array(value)
+        return inputs
+
+
+def _union(masks: list[Array | None]) -> Array | None:
+    found = None
+    for mask in masks:
+        if mask is not None:
+            found = mask if found is None else found | mask
+    return found
+
+
+# These are which copies ended, which were truncated, what they reported, the autoreset mode, and whether the env gave
+# final observations.
+Ends = tuple[np.ndarray, np.ndarray, Info | Sequence[Info | None], AutoresetMode, bool]
+
+
+class CopyScores:
+    """Adds up the episodes of a batched env's copies on the host, and notices copies that misbehave."""
+
+    def __init__(self, spec: EnvSpec, first_index: int, may_not_reset: bool) -> None:
+        count = spec.num_agents
+        self._frameskip = spec.frameskip
+        self._first_index = first_index
+        self._may_not_reset = may_not_reset
+        self._steps = 0
+        self._scores = np.zeros(count)
+        self._scored = np.ones(count, bool)
+        self._began = np.zeros(count, np.int64)  # This holds the step at which each episode began.
+        self._ends, self._repeated_ends = np.zeros((2, count), np.int64)
+        self._has_diverged = np.zeros(count, bool)  # This is about the episode that goes on.
+        self._lost_episodes: np.ndarray | None = None  # These are consecutive. It is None until a copy diverges.
+
+    def add(
+        self, rewards: np.ndarray, broken: np.ndarray | None, ends: Ends | None, finished: FinishedEpisodes
+    ) -> list[int]:
+        """Count a step, and append the episodes that ended to `finished`.
+
+        Returns the batch indices of the copies whose episode has just been lost to NaN or infinity.
+        """
+        self._steps += 1
+        diverged = []
+        if broken is not None and broken.any():
+            diverged = self._lose_episodes(broken)
+            rewards = np.where(broken, 0, rewards)
+        self._scores += rewards
+        if ends is not None and np.count_nonzero(ends[0]):
+            self._end_episodes(*ends, finished)
+        return diverged
+
+    def forget(self, every: bool) -> None:
+        """Do not report the episodes that have taken a step, or with `every`, any that has begun."""
+        self._scored &= (self._began >= self._steps) & (not every)
+
+    def _lose_episodes(self, broken: np.ndarray) -> list[int]:
+        if 2 * np.count_nonzero(broken) > len(broken):
+            raise Diverged(f"gave NaN or infinity in {np.count_nonzero(broken)} of its {len(broken)} copies at once.")
+        log.warning(
+            "A copy of the env gave NaN or infinity. Such an episode is neither learned from nor scored, and "
+            "train/valids_fraction shows the share of steps that are kept."
+        )
+        (indices,) = (broken & ~self._has_diverged).nonzero()
+        self._has_diverged |= broken
+        self._scored &= ~broken
+        if self._lost_episodes is None:
+            self._lost_episodes = np.zeros(len(broken), np.int64)
+        return (self._first_index + indices).tolist()
+
+    def _end_episodes(
+        self,
+        ended: np.ndarray,
+        truncated: np.ndarray,
+        info: Info | Sequence[Info | None],
+        mode: AutoresetMode,
+        has_final: bool,
+        finished: FinishedEpisodes,
+    ) -> None:
+        if mode is AutoresetMode.SAME_STEP and not has_final:
+            if truncated.any():
+                log.warning(NO_FINAL_OBSERVATION)
+            if self._may_not_reset:
+                self._check_resets(ended, truncated)
+        if self._lost_episodes is not None:
+            self._lost_episodes[ended] = ((self._lost_episodes + 1) * self._has_diverged)[ended]
+            self._has_diverged &= ~ended
+            if self._lost_episodes.max() >= MOST_LOST_EPISODES:
+                raise Diverged(f"gave NaN or infinity in {MOST_LOST_EPISODES} consecutive episodes of one copy.")
+
+        (indices,) = (ended & self._scored).nonzero()
+        scores = self._scores[indices].tolist()
+        starts = self._began[indices].tolist()
+        for index, score, began in zip(indices.tolist(), scores, starts, strict=True):
+            length = (self._steps - began) * self._frameskip
+            entry = (
+                {} if not len(info) else info_of(index, len(ended), info) if isinstance(info, Mapping) else info[index]
+            )
+            finished.append((self._first_index + index, episode_record(score, length, entry or {})))
+        self._scores[ended] = 0
+        self._scored[ended] = True
+        self._began[ended] = self._steps + (mode is AutoresetMode.NEXT_STEP)
+
+    def _check_resets(self, ended: np.ndarray, truncated: np.ndarray) -> None:
+        """Raise EnvFault if a copy that has played a longer episode keeps ending at every step."""
+        at_once = (self._steps - self._began == 1)[ended]
+        if (at_once & (self._began[ended] == 0)).any():  # The env does have episodes of one step.
+            self._may_not_reset = False
+            return
+        self._ends[ended] += 1
+        self._repeated_ends[ended] = (self._repeated_ends[ended] + 1) * at_once
+        ever_since_the_first = self._repeated_ends == self._ends - 1
+        if ((self._repeated_ends >= MOST_REPEATED_ENDS) & (truncated | ever_since_the_first)).any():
+            raise EnvFault(
+                "A copy of the env ends its episode at every step, so it does not seem to reset itself. Have step "
+                "reset the copies that end, or say how it does in metadata['autoreset_mode']."
+            )
