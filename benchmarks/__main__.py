@@ -8,6 +8,7 @@ BENCHMARKS = {
     "compiling": ("speed.compiling", "What compiling gains, and how long it takes"),
     "transports": ("speed.transports", "The speed of the two transports"),
     "repeatability": ("speed.repeatability", "The cost of --deterministic"),
+    "simulators": ("speed.simulators", "Speed and time to a score against rsl_rl, on a simulator of tensors"),
     "suite": ("learning.suite", "Which small envs the default recipe solves"),
     "sac": ("learning.sac", "SAC's scores after few steps"),
     "cloning": ("learning.cloning", "A clone's scores"),

@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 NOT_RUN = "not run"
 PICTURES = ROOT / "docs"
 PAGES = (
-    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "defaults", "algorithms")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "experiments", "defaults", "algorithms", "simulators")),
     ROOT / "benchmarks" / "README.md",
 )
 

@@ -2,6 +2,7 @@ import atexit
 import contextlib
 import gc
 import os
+import re
 import shutil
 import signal
 import socket
@@ -34,6 +35,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it i
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
 
 HAS_CUDA = torch.cuda.is_available()
+EXTRAS = "faster_fifo|onnx|onnxruntime|optuna|pettingzoo|wandb"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """`-m cuda` must run where no extra can be installed, and the files that import one have no such test."""
+    report = yield
+    missing = re.search(rf"No module named '({EXTRAS})'", str(report.longrepr)) if report.failed else None
+    if missing and collector.config.getoption("markexpr") == "cuda":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """The benchmark's rows. Each is a program of its own, since a CUDA error spoils its process and a hang must end."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -9,16 +10,19 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peers.workloads import DRONES, LEGGED_LAYERS, as_in_rsl_rl
 from benchmarks.reporting import ROOT
 from sf_core.storage.checkpoints import CheckpointStore
 from sf_core.storage.folder import RunFolder
 from sf_core.storage.summaries import read_curve
 
 ENV = "doom_health_gathering_supreme"
+USUAL_FLAGS = "--seed=1", "--experiment_summaries_interval=0.2", "--max_restarts=0", "--score_episodes=0"
+RSL_RL_UPDATES = 30
 SPARE_SECONDS = 75  # for a program to start and to stop
 WHOLE_RUN_MEASUREMENTS = 7  # the default run gets as long as this many
 WARM_UP_SHARE = 0.2
@@ -27,26 +31,61 @@ Figures = dict[str, Any]
 
 
 class Runs:
-    def __init__(self, scratch: Path, flags: list[str], seconds: float, deadline: float) -> None:
-        self.flags, self.simulation_fps = flags, 0.0
-        self._scratch, self._seconds, self._deadline = scratch, seconds, deadline
-        self._output, self._count = scratch / "output.txt", 0
+    """Each speed comes with its share of a baseline: for Doom the bare simulation, and for the drones rsl_rl."""
 
-    def compare(self, what: str, *flags: str) -> Figures:
-        self._run("benchmarks.gpu.comparison", what, *self.flags, *flags)
+    def __init__(
+        self, scratch: Path, device: str, doom_flags: list[str], copies: int, seconds: float, deadline: float
+    ) -> None:
+        self._scratch = scratch
+        self._device = device
+        self._doom_flags = [f"--device={device}", *doom_flags]
+        self._copies = copies
+        self._seconds = seconds
+        self._deadline = deadline
+        self._output = scratch / "output.txt"
+        self._numbers = itertools.count()
+        self._simulation_fps = 0.0
+        self._rsl_rl_fps = 0.0
+
+    def compare(self, what: str, *flags: str, ranks: int = 0) -> Figures:
+        launcher = [
+            "torch.distributed.run",
+            "--standalone",
+            "--local_addr=127.0.0.1",
+            f"--nproc_per_node={ranks}",
+            "-m",
+        ]
+        self._run(*(launcher if ranks else []), "benchmarks.gpu.comparison", what, *self._doom_flags, *flags)
         figures = self._printed_figures()
-        return figures | {"notes": f"differs from the CPU's by {figures['relative_error']:.1e}"}
+        among = f", among {ranks} rank{'s' if ranks > 1 else ''}" if ranks else ""
+        return figures | {"notes": f"differs from the CPU's by {figures['relative_error']:.1e}{among}"}
 
     def simulate(self) -> Figures:
         self._run("benchmarks.gpu.simulation", str(self._seconds / 2))
         figures = self._printed_figures()
-        self.simulation_fps = figures["fps"]
+        self._simulation_fps = figures["fps"]
         return figures
 
+    def rsl_rl(self) -> Figures:
+        work = {"seed": 1, "copies": self._copies, "device": self._device, "layers": LEGGED_LAYERS, "score_every": 0}
+        self._run("benchmarks.peers.rsl_rl_training", json.dumps(work | {"updates": RSL_RL_UPDATES}))
+        points = self._printed_figures()["points"][1:]
+        seconds, steps = ([point[name] for point in points] for name in ("seconds", "steps"))
+        self._rsl_rl_fps = statistics.linear_regression(seconds, steps).slope
+        return {"fps": self._rsl_rl_fps}
+
+    def drones(self, *flags: str) -> Figures:
+        work = as_in_rsl_rl(self._copies, LEGGED_LAYERS)
+        own = f"--env={DRONES}", f"--env_kwargs=num_envs={self._copies}", f"--device={self._device}", *work, *flags
+        return self._timed(own, self._seconds, self._rsl_rl_fps)
+
     def speed(self, *flags: str, seconds: float | None = None) -> Figures:
-        self._count += 1
-        name, seconds = f"speed{self._count}", seconds or self._seconds
-        said = self._run(*self._training(name, f"--train_for_seconds={seconds}", *flags), seconds=seconds)
+        return self._timed([f"--env={ENV}", *self._doom_flags, *flags], seconds or self._seconds, self._simulation_fps)
+
+    def _timed(self, flags: Sequence[str], seconds: float, baseline: float) -> Figures:
+        name = f"speed{next(self._numbers)}"
+        command = "sf_core", "train", f"--experiment={name}", *USUAL_FLAGS, f"--train_for_seconds={seconds}", *flags
+        said = self._run(*command, seconds=seconds)
         points = read_curve(self._folder(name).summaries, "perf/_fps")
         times: dict[int, float] = {}  # when each count of frames was first seen
         for point in points:
@@ -55,8 +94,9 @@ class Runs:
         if len(times) < 2:
             raise RuntimeError("Too few updates were taken to time them. Raise --seconds.")
         rewards = read_curve(self._folder(name).summaries, "reward/reward")
-        return {
-            "fps": statistics.linear_regression(list(times.values()), list(times)).slope,
+        fps = statistics.linear_regression(list(times.values()), list(times)).slope
+        return ({"share_of_baseline": fps / baseline} if baseline else {}) | {
+            "fps": fps,
             "frames": points[-1].env_steps,
             "reward": rewards[-1].value if rewards else None,
             "training_seconds": points[-1].wall_time - points[0].wall_time,
@@ -98,13 +138,18 @@ class Runs:
             raise RuntimeError(f"{said}\nThe run did not carry on from its {before:,} frames.")
         return {"notes": f"from {before:,} frames to {after:,}"}
 
-    def play_on_cpu(self) -> Figures:
-        flags = "--experiment=killed", "--device=cpu", "--no_render", "--max_num_episodes=2"
-        return {"notes": self._run("sf_core", "enjoy", *flags, CUDA_VISIBLE_DEVICES="").splitlines()[-1]}
+    def evaluate(self) -> Figures:
+        """The same seed gives the same episodes, unless the two devices choose another action."""
+        flags = "--experiment=killed", "--seed=1", "--max_num_episodes=2"
+        here = self._run("sf_core", "eval", *flags, f"--device={self._device}", "--num_workers=1")
+        on_cpu = self._run("sf_core", "enjoy", *flags, "--no_render", CUDA_VISIBLE_DEVICES="")
+        scores = [re.findall(r"^Avg episode reward.*", said, re.MULTILINE)[0] for said in (here, on_cpu)]
+        if scores[0] != scores[1]:
+            raise RuntimeError(f"Here: {scores[0]}. On the CPU: {scores[1]}.")
+        return {"notes": scores[0]}
 
     def _training(self, name: str, *flags: str) -> list[str]:
-        usual = f"--env={ENV}", "--seed=1", "--experiment_summaries_interval=0.2", "--max_restarts=0"
-        return ["sf_core", "train", f"--experiment={name}", *usual, *self.flags, *flags]
+        return ["sf_core", "train", f"--experiment={name}", f"--env={ENV}", *USUAL_FLAGS, *self._doom_flags, *flags]
 
     def _backlog(self, folder: RunFolder) -> int:
         """The most frames that can be learned from after sampling has stopped."""
@@ -152,11 +197,12 @@ class Runs:
                     raise RuntimeError(f"{self._output.read_text()}\nIt ran out of time.")
                 time.sleep(0.1)
 
+        search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         with self._output.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, "-m", *command],
                 cwd=self._scratch if command[0] == "sf_core" else ROOT,
-                env=os.environ | environment,
+                env=os.environ | {"PYTHONPATH": search_path} | environment,
                 stdout=file,
                 stderr=file,
                 start_new_session=True,

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.workloads import BASELINES, OURS, REJAX, SAMPLE_FACTORY, SBX, Flags
+from benchmarks.peers.workloads import BASELINES, OURS, REJAX, RSL_RL, SAMPLE_FACTORY, SBX, Flags
 from benchmarks.reporting import ROOT
 from benchmarks.soundness.watched_run import roles_in
 from sf_core.storage.summaries import Point, read_curve
@@ -33,6 +33,7 @@ PACKAGES = {
     ],
     SBX: ["sbx-rl==0.28.0", "tensorboard", "gymnasium[mujoco]"],
     REJAX: ["rejax==0.1.3", "tensorboardX"],
+    RSL_RL: ["rsl-rl-lib==6.1.0", "psutil"],
 }
 OVERRIDES = {REJAX: ["gymnax==0.0.9"]}  # the version that it asks for does not run on today's JAX
 SCRIPTS = {BASELINES: "baselines_training.py", SBX: "baselines_training.py", REJAX: "rejax_training.py"}

@@ -204,3 +204,18 @@ _PONG = _flags(
     num_epochs=4,
     learning_rate=2.5e-4,
 )
+
+
+RSL_RL = "rsl_rl"
+DRONES = "benchmarks.gpu.drones:make"
+LEGGED_LAYERS = [512, 256, 128]  # mjlab's quadruped has these.
+
+
+def as_in_rsl_rl(copies: int, layers: list[int]) -> list[str]:
+    """Return the flags with which we do the work of rsl_rl's default PPO. We standardise inputs and returns besides."""
+    return [
+        *("--encoder_mlp_layers", *map(str, layers), "--nonlinearity=elu", "--actor_critic_share_weights=False"),
+        *("--rollout=24", f"--batch_size={6 * copies}", "--num_batches_per_epoch=4", "--num_epochs=5"),
+        *("--lr_schedule=kl_adaptive_minibatch", "--learning_rate=1e-3", "--exploration_loss_coeff=0.01"),
+        *("--recompute_values=False", "--kl_loss_coeff=0", "--shuffle_minibatches=True"),
+    ]

@@ -251,6 +251,7 @@ class CopyScores:
         self._frameskip = spec.frameskip
         self._first_index = first_index
         self._may_not_reset = may_not_reset
+        self._has_warned = False
         self._steps = 0
         self._scores = np.zeros(count)
         self._scored = np.ones(count, bool)
@@ -304,7 +305,8 @@ class CopyScores:
         finished: FinishedEpisodes,
     ) -> None:
         if mode is AutoresetMode.SAME_STEP and not has_final:
-            if truncated.any():
+            if not self._has_warned and truncated.any():
+                self._has_warned = True
                 log.warning(NO_FINAL_OBSERVATION)
             if self._may_not_reset:
                 self._check_resets(ended, truncated)

@@ -116,11 +116,13 @@ def play(
     event_loops = wire_evaluation(setup, weights, work.episodes, workers, work.envs_per_worker, work.seed)
     for event_loop in event_loops:
         event_loop.niceness = work.niceness
-    return _collect(open_host(event_loops, serial, silence_limit), work.episodes, signals)
+    # A simulator starts slowly, and its episodes all end together.
+    hint = "" if setup.spec.is_simulator else f". {IF_ENDLESS}"
+    return _collect(open_host(event_loops, serial, silence_limit), work.episodes, signals, hint)
 
 
-def _collect(host: Host, count: int, signals: StopSignals) -> list[Episode]:
-    """Gather `count` episodes, in the order of their numbers."""
+def _collect(host: Host, count: int, signals: StopSignals, hint: str) -> list[Episode]:
+    """Gather `count` episodes, in the order of their numbers. The log shows `hint` once none has come for long."""
     played: dict[int, Episode] = {}
     counts: list[int] = []
     given_up: list[ProcessId] = []
@@ -133,7 +135,7 @@ def _collect(host: Host, count: int, signals: StopSignals) -> list[Episode]:
     def log_progress() -> None:
         counts.append(len(played))
         is_stuck = counts[-STUCK_REPORTS:] == [len(played)] * STUCK_REPORTS
-        log.info("Played %d of %d episodes%s", len(played), count, f". {IF_ENDLESS}" if is_stuck else "")
+        log.info("Played %d of %d episodes%s", len(played), count, hint if is_stuck else "")
 
     timer = Timer(PROGRESS_SECONDS, log_progress)
 

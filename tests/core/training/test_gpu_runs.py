@@ -54,12 +54,14 @@ def run_benchmark(*flags):
 
 @pytest.mark.timeout(600)
 def test_the_benchmark_runs_every_row(device_flag):
-    result, rows = run_benchmark(f"--device={device_flag}", "--seconds=1.5", *TINY_DOOM)
+    result, rows = run_benchmark(f"--device={device_flag}", "--seconds=1", "--copies=8", *TINY_DOOM)
     assert result.returncode == 0, [row.get("error") for row in rows.values()]
-    assert len(re.findall(r"^\| .* \| (?:passed|skipped) \|", result.stdout, re.MULTILINE)) == len(rows) == 17
-    assert all("bfloat16" in name or "_gpus" in name for name, row in rows.items() if row["result"] == "skipped")
-    speed, bare = rows["--cuda_graphs"], rows["Bare simulation"]
-    assert speed["share_of_simulation"] == speed["fps"] / bare["fps"] > 0
+    assert len(re.findall(r"^\| .* \| (?:passed|skipped) \|", result.stdout, re.MULTILINE)) == len(rows) == 27
+    assert all(
+        re.search("bfloat16|TF32|_gpus|rsl_rl", name) for name, row in rows.items() if row["result"] == "skipped"
+    )
+    speed, bare = rows["Doom: --cuda_graphs"], rows["Doom: bare simulation"]
+    assert speed["share_of_baseline"] == speed["fps"] / bare["fps"] > 0
     assert ("uses no GPU" in speed["notes"]) == (device_flag == "cpu")
 
 
