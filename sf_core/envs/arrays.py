@@ -22,7 +22,7 @@ def is_tensor(value: Any) -> bool:
 
 def library_of(array: Array) -> Any:
     """Return the module `numpy` or `torch`, for the functions that both have."""
-    return np if isinstance(array, np.ndarray | np.generic) else sys.modules["torch"]
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
 def zeros(shape: tuple[int, ...], dtype: npt.DTypeLike, device: Device) -> Array:
@@ -52,15 +52,17 @@ def to_numpy(tree: Any) -> Any:
 
 def may_have_any(mask: Array) -> bool:
     """Return whether any of a mask is true. A tensor is not looked at, so what follows must hold for an empty mask."""
-    return not isinstance(mask, np.ndarray) or bool(np.count_nonzero(mask))
+    return not isinstance(mask, np.ndarray) or 1 in mask.tobytes()  # This is quicker than `any` on a small array.
 
 
 def set_rows(target: Array, rows: Array, source: Array | float) -> None:
     """Set the `rows` of `target`, given as a mask, to a number, or to the same rows of `source`."""
-    if isinstance(target, np.ndarray):
-        target[rows] = source[rows] if isinstance(source, np.ndarray) else source
-    else:
+    if not isinstance(target, np.ndarray):
         target.copy_(library_of(target).where(rows.view(-1, *[1] * (target.ndim - 1)), source, target))
+    elif target.ndim == 1:
+        np.putmask(target, rows, source)
+    else:
+        target[rows] = source[rows] if isinstance(source, np.ndarray) else source
 
 
 def non_finite_rows(array: Array) -> Array | None:

@@ -158,10 +158,11 @@ class EnvBatch:
             except (Exception, SystemExit) as error:
                 faults[member.first_index] = self._describe_fault(member, error), error
         self._busy[0] = NO_ENV
+        self.lost_indices = []
         if self._batched:  # Such an env sets aside its own copies that diverge.
-            self.lost_indices = [index for member in self._members for index in member.adapter.diverged]
+            for member in self._members:
+                self.lost_indices += member.adapter.diverged
         else:
-            self.lost_indices = []
             for index, source in self._non_finite_outputs(out):
                 first_index = index - index % self.spec.num_agents
                 faults.setdefault(first_index, (f"gave NaN or infinity as its {source}.", None))

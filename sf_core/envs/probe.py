@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
 import json
 import logging
@@ -26,7 +25,7 @@ from sf_core.envs.gymnasium_envs import UNLIKE_SINGLE
 from sf_core.envs.infos import gathered, is_list_of_infos
 from sf_core.envs.observations import ObjectField
 from sf_core.envs.signature import hash_of_code, signature_of
-from sf_core.envs.simulators import build_env, close_env
+from sf_core.envs.simulators import build_env, close_env, takes_seed
 from sf_core.envs.spaces import MASK_KEY, ObservationKeys, as_gymnasium, check_fixed_size, from_plain, to_plain
 from sf_core.envs.spec import AgentSpec, EnvSpec
 from sf_core.envs.wrappers import is_pettingzoo, layers_of
@@ -161,14 +160,11 @@ def _with_second_copy_tried(make_env: EnvFactory, spec: EnvSpec, device: str) ->
 def _require_methods(env: Any) -> None:
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
         raise EnvFault(f"The env's factory returned {env!r:.100}, which has no reset and step. Return a Gymnasium env.")
-    try:
-        inspect.signature(env.reset).bind(seed=0)
-    except TypeError:
-        if hasattr(env, "step_async"):
-            raise EnvFault(
-                "The env is a VecEnv of Stable-Baselines3. Return one plain env: each worker makes several."
-            ) from None
-        raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).") from None
+    if takes_seed(env):
+        return
+    if hasattr(env, "step_async"):
+        raise EnvFault("The env is a VecEnv of Stable-Baselines3. Return one plain env: each worker makes several.")
+    raise EnvFault("The env's reset takes no seed. Define it as reset(self, *, seed=None, options=None).")
 
 
 def _read_spaces(env: Any, keys: ObservationKeys) -> EnvSpec:

@@ -50,8 +50,11 @@ class RslRlEnv:
 
     @staticmethod
     def fits(env: Any) -> bool:
-        takes_seed = hasattr(env, "reset") and {"seed", "kwargs"} & inspect.signature(env.reset).parameters.keys()
-        return all(hasattr(env, name) for name in ("num_envs", "num_actions", "step")) and not takes_seed
+        """Return whether it is a batch with `num_actions` that lacks the spaces or the seed of Gymnasium's envs."""
+        if not all(hasattr(env, name) for name in ("num_envs", "num_actions", "step")):
+            return False
+        has_spaces = any(hasattr(env, name) for name in ("single_observation_space", "observation_space"))
+        return not (has_spaces and takes_seed(env))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
@@ -64,7 +67,7 @@ class RslRlEnv:
         result = self.env.step(actions)
         if len(result) != 4 or not isinstance(result[3], Mapping):
             raise EnvFault(
-                "The env has num_actions and a reset without a seed, as in rsl_rl, so its step must return 4 values: "
+                "The env has num_actions and no spaces or no seed, as in rsl_rl, so its step must return 4 values: "
                 "observations, rewards, dones and a dict of extras."
             )
         observation, rewards, dones, extras = result
@@ -73,6 +76,14 @@ class RslRlEnv:
             info[LOG] = {**info.pop("episode"), **info.get(LOG, {})}
         ended = dones != 0
         return _as_dicts(observation), rewards, ended, ended & False, info
+
+
+def takes_seed(env: Any) -> bool:
+    try:
+        inspect.signature(env.reset).bind(seed=0)
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def _as_dicts(observation: Any) -> Any:

@@ -113,11 +113,16 @@ class VectorEnvs(Adapter):
             ends = ended, truncated, reported, self._mode, final is not None
         else:
             self._write(self._read(observation, info), out.obs)
-        self._set_aside_broken(out, may_be_truncated=ends is not None)
+
+        # A broken copy goes on until the env resets it. Its next step is lost too, since it acts on a stand-in.
+        broken = self._find_broken(out, truncated if ends else None)
+        if (lost := _either(broken, self._broken)) is not None:
+            self._set_aside(broken, lost, out)
+        self._broken = broken
         if self._device is None:
-            self.diverged = self._scores.add(rewards, self._broken, ends, finished)
+            self.diverged = self._scores.add(rewards, broken, ends, finished)
         else:  # A simulator overwrites the tensors that it has returned.
-            self._unscored_steps.append((copied(rewards), self._broken, copied(ends)))
+            self._unscored_steps.append((copied(rewards), broken, copied(ends)))
 
     def catch_up(self) -> Iterator[Outcome]:
         steps = to_numpy(self._unscored_steps)
@@ -142,7 +147,7 @@ class VectorEnvs(Adapter):
         self, observation: Any, info: Info, final: Any, terminated: Array, ended: Array, out: StepOutputs
     ) -> Array:
         """Write the ends and the observations of a step in which episodes may have ended. Return the truncations."""
-        truncated = ended & (terminated == 0)
+        truncated = ended & library_of(ended).logical_not(terminated)
         if (timed_out := first_of(TIME_LIMIT_KEYS, info)) is not None:
             truncated |= ended & cast(self._each(timed_out), bool)
         set_rows(out.terminated[self.indices], ended, ~truncated)
@@ -165,33 +170,30 @@ class VectorEnvs(Adapter):
         Returns the rewards without those of such steps.
         """
         self._resetting = None
-        others = ~resetting
-        ended &= others
-        out.terminated[self.indices] |= resetting
-        out.valid[self.indices] = others
-        return library_of(rewards).where(resetting, 0, rewards)
+        rewards = cast(rewards, np.float64)
+        set_rows(rewards, resetting, 0)
+        set_rows(ended, resetting, False)
+        set_rows(out.terminated[self.indices], resetting, True)
+        set_rows(out.valid[self.indices], resetting, False)
+        return rewards
 
-    def _set_aside_broken(self, out: StepOutputs, may_be_truncated: bool) -> None:
-        """Make each step that gave NaN or infinity an invalid episode, and the next too, whose observation is made up.
-
-        Such a copy is shown its first observation, and goes on until the env resets it.
-        """
+    def _find_broken(self, out: StepOutputs, truncated: Array | None) -> Array | None:
+        """Return which copies gave NaN or infinity, or None if none is known to have."""
         own = self.indices
-        masks = [non_finite_rows(out.rewards[own]), *(non_finite_rows(out.obs[key][own]) for key in self._float_keys)]
-        for key in self._float_keys if may_be_truncated and may_have_any(out.truncated[own]) else ():
-            rows = non_finite_rows(out.final_obs[key][own])
-            masks.append(None if rows is None else rows & out.truncated[own])
-        broken = _union(masks)
-        lost = _union([broken, self._broken])
-        self._broken = broken
+        broken = non_finite_rows(out.rewards[own])
+        for key in self._float_keys:
+            broken = _either(broken, non_finite_rows(out.obs[key][own]))
+        for key in self._float_keys if truncated is not None and may_have_any(truncated) else ():
+            if (rows := non_finite_rows(out.final_obs[key][own])) is not None:
+                broken = _either(broken, rows & truncated)
+        return broken
+
+    def _set_aside(self, broken: Array | None, lost: Array, out: StepOutputs) -> None:
+        """Make the step of each `lost` copy an invalid episode, and show each `broken` one its first observation."""
         if broken is not None:
             self._write(self._stand_ins, out.obs, broken)
-        if lost is not None:
-            set_rows(out.rewards[own], lost, 0)
-            kept = ~lost
-            out.terminated[own] |= lost
-            out.truncated[own] &= kept
-            out.valid[own] &= kept
+        for array, value in ((out.rewards, 0), (out.terminated, True), (out.truncated, False), (out.valid, False)):
+            set_rows(array[self.indices], lost, value)
 
     def _read(self, observation: Any, info: Info, acts: Array = True) -> Arrays:
         if self._device is None:
@@ -230,12 +232,8 @@ class VectorEnvs(Adapter):
         return inputs
 
 
-def _union(masks: list[Array | None]) -> Array | None:
-    found = None
-    for mask in masks:
-        if mask is not None:
-            found = mask if found is None else found | mask
-    return found
+def _either(first: Array | None, second: Array | None) -> Array | None:
+    return second if first is None else first if second is None else first | second
 
 
 # These are which copies ended, which were truncated, what they reported, the autoreset mode, and whether the env gave
@@ -273,7 +271,7 @@ class CopyScores:
             diverged = self._lose_episodes(broken)
             rewards = np.where(broken, 0, rewards)
         self._scores += rewards
-        if ends is not None and np.count_nonzero(ends[0]):
+        if ends is not None and may_have_any(ends[0]):
             self._end_episodes(*ends, finished)
         return diverged
 

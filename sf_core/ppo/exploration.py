@@ -10,7 +10,6 @@ only the episode's, and learns its features. Here f is a fixed random layer, so 
 the learner's device, for a whole batch at once, and with masks, so that the host never waits.
 """
 
-import itertools
 import logging
 import math
 from collections import Counter, defaultdict
@@ -53,7 +52,7 @@ EPISODE_PRIOR = 0.3  # Every observation starts an episode with this many visits
 # are whole rows, so that turning on the spot is not as new as entering a room.
 RUN_CELLS = (4, 4)
 EPISODE_CELLS = (4, 1)
-SAMPLES_PER_PIECE = 16_384  # A piece's features take 32 MB.
+SAMPLES_PER_PIECE = 8192  # A piece's features take 16 MB as float64.
 SAMPLED_SIDE = 32  # At most this many pixels are read along an image's shorter side.
 
 
@@ -203,7 +202,7 @@ class RandomFeatures(nn.Module):
 
     def forward(self, inputs: Tensor, chosen: Tensor) -> Tensor:
         """Return the features, [..., count], of some inputs. They are zero for those that are not `chosen`."""
-        return nn.functional.linear(inputs, self.projection.T, self.biases).relu_().mul_(chosen[..., None]).double()
+        return nn.functional.linear(inputs, self.projection.T, self.biases).relu_().mul_(chosen[..., None])
 
     def _flattened(self, obs: Mapping[str, Tensor]) -> Tensor:
         parts = (self._averaged(obs[field.key]) if field.is_image else obs[field.key] for field in self._fields)
@@ -226,15 +225,11 @@ class RunBonus(nn.Module):
 
     def forward(self, obs: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
         """Count the `chosen` observations, [T, N], and return their bonuses, [T, N], which are zero for the others."""
-        inputs = self.features.standardized(obs, chosen).flatten(0, 1)
-        pieces = list(zip(inputs.split(SAMPLES_PER_PIECE), chosen.flatten().split(SAMPLES_PER_PIECE), strict=True))
-        for features in itertools.starmap(self.features, pieces):
+        pieces = self.features(self.features.standardized(obs, chosen), chosen).flatten(0, 1).split(SAMPLES_PER_PIECE)
+        for features in map(Tensor.double, pieces):
             self.covariance.addmm_(features.T, features)
         root = torch.linalg.cholesky_ex(self.covariance).L
-        bonuses = [
-            torch.linalg.solve_triangular(root.T, features, upper=True, left=False).norm(dim=1)
-            for features in itertools.starmap(self.features, pieces)
-        ]
+        bonuses = [torch.linalg.solve_triangular(root, each.double().T, upper=False).norm(dim=0) for each in pieces]
         return torch.cat(bonuses).view(chosen.shape)
 
 
@@ -260,7 +255,7 @@ class EpisodeBonus(nn.Module):
         bonuses = torch.zeros_like(valid.T, dtype=torch.float64)
         for piece in _pieces_of_distinct(agents, max(1, SAMPLES_PER_PIECE // len(valid))):
             columns, own_agents = torch.tensor(piece).to(valid.device, non_blocking=True).T
-            features = nn.functional.normalize(self.features(inputs[columns], valid.T[columns]), dim=2)
+            features = nn.functional.normalize(self.features(inputs[columns], valid.T[columns]).double(), dim=2)
             bonuses[columns] = self._for_trajectories(features, starts.T[columns], own_agents)
         return bonuses.T
 

@@ -8,7 +8,7 @@ import torch
 
 from sf_core.config.sections import NoiseConfig
 from sf_core.envs.adapters import Outcome, StepOutputs
-from sf_core.envs.arrays import Array, Device, copied, library_of, to_numpy
+from sf_core.envs.arrays import Array, Device, library_of, to_numpy
 from sf_core.envs.batch import EnvBatch
 from sf_core.envs.infos import Episode
 from sf_core.envs.spec import EnvSpec
@@ -145,8 +145,11 @@ class RolloutGroup:
             for earlier, outcome in enumerate(self.envs.catch_up()):
                 episodes += self._note_outcome(trajectories, earlier, outcome)
             self._noise.note_rollout(trajectories)
-            carried = copied((out.obs, trajectories.states[-1], starts, out.idle))
-            self._carried_obs, self._carried_state, self._carried_starts, self._carried_idle = carried
+            # Only this group writes to the buffer, and `begin` reads these before it does.
+            self._carried_obs = out.obs
+            self._carried_state = trajectories.states[-1]
+            self._carried_starts = starts
+            self._carried_idle = out.idle
         return episodes
 
     def _note_outcome(self, trajectories: Trajectories[Array], step: int, outcome: Outcome) -> list[Ended]:

@@ -24,7 +24,6 @@ from sf_core.envs.registry import is_label, name_of
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
 from sf_core.files import writing
-from sf_core.models.devices import choose_device
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory
 from sf_core.processes.spawning import fork_server
 from sf_core.results import SearchResult, score_text
@@ -133,8 +132,7 @@ def _describe_code(code: Mapping[str, Any], settings: Settings | None, signals: 
     if settings and "your env" in terms:
         config = settings.config
         make_env = CloudpickledEnvFactory(settings.env_factory(code["env"]))
-        device = str(choose_device(config.layout.device))
-        probe = EnvProbe(config.model, False, config.recovery.heartbeat_reporting_interval, signals, device)
+        probe = EnvProbe(config.model, False, config.recovery.heartbeat_reporting_interval, signals, "cpu")
         with fork_server():
             terms["your env"] = probe.spec_of(make_env).signature
     return terms
