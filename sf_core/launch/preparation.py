@@ -22,7 +22,6 @@ from sf_core.errors import UsageError
 from sf_core.launch.checks import check_enough_envs, check_observation_keys, check_policies, refuse_unused_flags
 from sf_core.learning.algorithm import Algorithm
 from sf_core.learning.batcher import Batcher
-from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, choose_precision, limited_to, usable_gpus, uses_tf32
 from sf_core.processes.cloudpickled import CloudpickledEnvFactory, CloudpickleWrapper
@@ -110,12 +109,13 @@ def prepare_job(
 
     # The machine decides the devices and the layout.
     has_gpu = bool(gpus)
-    gpus = _gpus_to_use(gpus, config, spec, algorithm, templates)
+    work = max(algorithm.work_per_step(config, template) for template in templates)
+    gpus = _gpus_to_use(gpus, config, spec, work)
     cannot_repeat = why_it_cannot_repeat(config, mapping.policies, on_gpu=bool(gpus))
     # A serial run has no timing to depend on, so it repeats as it is.
     deterministic = bool(config.layout.deterministic or not (cannot_repeat or config.layout.serial_mode))
     learners = place(gpus, mapping.policies, 0).learners
-    layout = layout_on_device(config.layout, spec, learners, cpus) or plan_layout(
+    layout = layout_on_device(config.layout, spec, learners, cpus, work) or plan_layout(
         config.layout,
         algorithm.trajectories_per_batch(config, _fewest_envs(config.layout) * spec.num_agents),
         cpus,
@@ -175,14 +175,11 @@ def prepare_job(
     return PreparedRun(with_compilation(job, cpus.usable, env_probe), settings, features, changed)
 
 
-def _gpus_to_use(
-    gpus: list[torch.device], config: Config, spec: EnvSpec, algorithm: type[Algorithm], models: list[ActorCritic]
-) -> list[torch.device]:
+def _gpus_to_use(gpus: list[torch.device], config: Config, spec: EnvSpec, work_per_step: int) -> list[torch.device]:
     """Put a simulator's own GPU first. Without such a one, --device=auto leaves a small model on the CPU."""
     if own := [gpu for gpu in gpus if str(gpu) == spec.tensor_device]:
         return own + [gpu for gpu in gpus if gpu not in own]
-    work = max(algorithm.work_per_step(config, model) for model in models)
-    return gpus if config.layout.device != "auto" or gains_from_gpu(spec.has_images, work) else []
+    return gpus if config.layout.device != "auto" or gains_from_gpu(spec.has_images, work_per_step) else []
 
 
 def would_use_gpu(runs: Iterable[Settings], code: UserCode, signals: StopSignals) -> bool:
@@ -202,7 +199,7 @@ def would_use_gpu(runs: Iterable[Settings], code: UserCode, signals: StopSignals
             spec = specs[env].for_model(config.model)
             models = [ModelFactory(kind, config.model, custom).template for kind in spec.kinds]
         algorithm = pkgutil.resolve_name(settings.resolved.algorithm.implementation)
-        if _gpus_to_use(gpus, config, spec, algorithm, models):
+        if _gpus_to_use(gpus, config, spec, max(algorithm.work_per_step(config, model) for model in models)):
             return True
     return False
 

@@ -68,7 +68,7 @@ class Layout:
 
 
 def layout_on_device(
-    config: LayoutConfig, spec: EnvSpec, learners: Sequence[torch.device], cpus: Cpus
+    config: LayoutConfig, spec: EnvSpec, learners: Sequence[torch.device], cpus: Cpus, work_per_step: int
 ) -> Layout | None:
     """Return the layout for a simulator whose tensors are on the only learner's device, or None if that is not so.
 
@@ -78,7 +78,9 @@ def layout_on_device(
     shares_device = list(map(str, learners)) == [spec.tensor_device]
     if not (spec.can_stay_on_device and shares_device and wants_one_env and config.inference != "worker"):
         return None
-    threads = config.learner_threads or (cpus.usable if learners[0] == CPU else 1)
+    # Threads wait for each other at every operation, which costs a small model more than it gains.
+    useful_threads = cpus.usable if spec.has_images else min(cpus.usable, 1 + work_per_step // LEAST_GPU_WORK)
+    threads = config.learner_threads or (useful_threads if learners[0] == CPU else 1)
     return Layout(
         inference="inline",
         num_workers=1,

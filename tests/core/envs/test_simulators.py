@@ -22,7 +22,7 @@ from sf_core.errors import SimulatorLost
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 
-FLAGS = {"gamma": 0.5, "learning_rate": 1e-2, "num_epochs": 4, "compile": "off", "learner_threads": 1}
+FLAGS = {"gamma": 0.5, "learning_rate": 1e-2, "num_epochs": 4, "compile": "off"}
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def test_a_simulator_that_draws_is_recorded():
 
 
 def test_sac_learns_and_resumes_with_its_buffer(device_flag):
-    flags = SMALL_SAC | {"serial_mode": True, "gamma": 0.5, "updates_per_step": 0.25, "learner_threads": 1}
+    flags = SMALL_SAC | {"serial_mode": True, "gamma": 0.5, "updates_per_step": 0.25}
     for steps in (1024, 2048):
         toy_simulators.built.clear()
         result = sf_core.train(ManiSkill, train_for_env_steps=steps, device=device_flag, compile="off", **flags)
