@@ -26,7 +26,7 @@ SEEDS = (1, 2, 3)
 MODELS = {"64, 64": ([64, 64], 12), "512, 256, 128": (LEGGED_LAYERS, 3)}  # Each has its layers, and updates to time.
 UPDATES = 30  # By then rsl_rl's score has levelled off.
 SCORE_EVERY = 2
-BUDGETS = range(2_000_000, 10_000_000, 1_000_000)
+BUDGETS = range(1_000_000, 10_000_000, 1_000_000)
 
 
 def rsl_rl(device: str, **work: object) -> list[dict[str, float]]:

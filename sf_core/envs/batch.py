@@ -11,6 +11,7 @@ import numpy as np
 
 from sf_core.envs.adapters import Adapter, FinishedEpisodes, Outcome, SingleEnv, StepOutputs, batch_size_of
 from sf_core.envs.arrays import Array, Device, non_finite_rows, to_numpy
+from sf_core.envs.copy_scores import Diverged
 from sf_core.envs.family import EnvContext, building
 from sf_core.envs.games import MultiAgentAdapter, as_game
 from sf_core.envs.infos import mean_episode
@@ -18,7 +19,7 @@ from sf_core.envs.last_step import LastStep
 from sf_core.envs.seeds import seed_after, seed_spaces
 from sf_core.envs.simulators import build_env, close_env
 from sf_core.envs.spec import EnvSpec
-from sf_core.envs.vector import Diverged, VectorEnvs
+from sf_core.envs.vector import VectorEnvs
 from sf_core.errors import EnvFault, SimulatorLost, UsageError, describe_shortage, is_cuda_error
 
 EnvFactory = Callable[[], Any]
@@ -52,9 +53,8 @@ class EnvBatch:
     """`count` envs of one kind, stepped together as `width` agents. An agent's row is its batch index.
 
     Envs are added one by one, and `first` holds their initial observations. With `on_fault`, an env that raises or
-    returns a non-finite number is reported to it and rebuilt. `busy[0]` holds the index of the env being called.
-
-    With a `device`, the batch is one simulator, and its arrays are tensors there.
+    diverges is reported to it and rebuilt, but a simulator raises `SimulatorLost`. `busy[0]` holds the index of the env
+    being called. With a `device`, the batch is one simulator, and its arrays are tensors there.
     """
 
     def __init__(

@@ -301,9 +301,8 @@ def _model_factories(
     if layout.simulator_device:
         acting_on = learning_on
     if gpus and layout.inference_workers and config.cuda.inference_gpus:
-        acting_on = named_inference_gpus(
-            config.cuda.inference_gpus, torch.cuda.device_count(), layout.inference_workers
-        )
+        count = torch.cuda.device_count()
+        acting_on = named_inference_gpus(config.cuda.inference_gpus, count, layout.inference_workers)
 
     def factory(kind: int, device: torch.device) -> ModelFactory:
         precision = choose_precision(config.layout.precision, device, may_use_bfloat16)

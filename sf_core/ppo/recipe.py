@@ -60,6 +60,10 @@ LARGEST_MINIBATCH = 1024
 RECURRENT_MINIBATCH = 512
 USUAL_ROLLOUT = 32
 MOST_AGENTS_FOR_LARGE_BATCHES = 64
+# One rollout of thousands of copies is cut into minibatches of at most this size, or a run would take few steps.
+WIDE_MINIBATCH = 4096
+WIDE_EPOCHS = 5
+USUAL_MINIBATCHES = 4
 
 # After cloning, the critic learns alone for the longer of these two.
 WARMUP_BATCHES = 10
@@ -76,6 +80,7 @@ DOCUMENTED: dict[str, Values] = {
         "learning_rate": f"{LOWEST_RATE} to {HIGHEST_RATE} by the budget",
         "batch_size": f"{SMALLEST_MINIBATCH} to {LARGEST_MINIBATCH} by the budget",
     },
+    "small MLPs on over 512 envs": {"num_epochs": WIDE_EPOCHS, "batch_size": f"at most {WIDE_MINIBATCH}"},
     "vectors without memory": LARGE_BATCHES,
     "vectors with memory": {**ATTENTION, "batch_size": RECURRENT_MINIBATCH},
     "images": {**EXPLORATION, **IMAGES},
@@ -111,12 +116,14 @@ def _without_memory(values: Values, env: EnvTraits) -> Iterator[Values]:
     length = max(1.0, budget / SHORT_BUDGET)
     widths = [env.input_size, *values["encoder_mlp_layers"], *values["decoder_mlp_layers"]]
     is_small = sum(inputs * outputs for inputs, outputs in pairwise(widths)) <= SMALL_MLP_WEIGHTS
+    agents = env.num_agents * env.num_envs
+    if is_small and agents * USUAL_ROLLOUT > WIDE_MINIBATCH * USUAL_MINIBATCHES:
+        yield {"num_epochs": WIDE_EPOCHS, "num_batches_per_epoch": _wide_minibatches(agents, values)}
     if is_small:
         yield SMALL_MLP
         yield {"learning_rate": max(HIGHEST_RATE / length, LOWEST_RATE)}
 
     batch_size = SMALLEST_MINIBATCH
-    agents = env.num_agents * env.num_envs
     if agents <= MOST_AGENTS_FOR_LARGE_BATCHES:
         # A run without a budget may yet be a short one.
         if is_small and budget != NO_BUDGET:
@@ -128,6 +135,13 @@ def _without_memory(values: Values, env: EnvTraits) -> Iterator[Values]:
             rollout //= 2
         yield {**LARGE_BATCHES, "rollout": rollout}
     yield _fitting_batch(batch_size, values, env.num_agents, env.num_envs)
+
+
+def _wide_minibatches(agents: int, values: Values) -> int:
+    """Count the minibatches of one rollout: a multiple of the usual number that, if it can, divides `agents`."""
+    usual_batch = USUAL_MINIBATCHES * max(values["batch_size"], WIDE_MINIBATCH)
+    least = USUAL_MINIBATCHES * math.ceil(agents * values["rollout"] / usual_batch)
+    return next((count for count in range(least, 2 * least, USUAL_MINIBATCHES) if agents % count == 0), least)
 
 
 def _fitting_batch(batch_size: int, values: Values, num_agents: int, num_envs: int = 1) -> Values:

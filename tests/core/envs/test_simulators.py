@@ -9,7 +9,7 @@ import torch
 import toy_simulators
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from running import RUN, SMALL_SAC, average_reward, checkpoints, curve, run_command, train_quickly
+from running import RUN, SMALL_SAC, average_reward, checkpoints, curve, run_command, spec_like, train_quickly
 from toy_simulators import COPIES, LIMIT, Fragile, Genesis, IsaacLab, ManiSkill, Mjlab, Playground
 
 import sf_core
@@ -21,6 +21,7 @@ from sf_core.envs.probe import probe_env
 from sf_core.errors import SimulatorLost
 from sf_core.sampling.rollout import RolloutGroup
 from sf_core.sampling.rollout_buffers import RolloutBuffers
+from sf_core.settings.loading import load_settings
 
 FLAGS = {"gamma": 0.5, "learning_rate": 1e-2, "num_epochs": 4, "compile": "off"}
 
@@ -283,3 +284,18 @@ class Teams(IsaacLab):
 def test_what_does_not_fit_is_refused(simulator, flags, message):
     with pytest.raises(sf_core.UsageError, match=message):
         train_quickly(simulator, 1, **flags)
+
+
+@pytest.mark.parametrize(
+    ("copies", "flags", "sizes"),
+    [
+        (512, {}, (10, 4, 4096)),
+        (4096, {}, (5, 32, 4096)),
+        (3000, {}, (5, 24, 4000)),
+        (4096, {"num_batches_per_epoch": 4}, (5, 4, 32_768)),
+        (4096, {"rollout": 24, "batch_size": 24_576}, (5, 4, 24_576)),
+    ],
+)
+def test_a_batch_is_one_rollout_of_a_wide_simulator_in_small_minibatches(copies, flags, sizes):
+    values = load_settings({"env": "CartPole-v1", **flags}).for_env(spec_like(False, copies)).config.flat()
+    assert (values["num_epochs"], values["num_batches_per_epoch"], values["batch_size"]) == sizes
