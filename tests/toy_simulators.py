@@ -165,11 +165,12 @@ class Genesis(Playground):
 
     def __init__(self, num_envs=COPIES):
         torch.set_default_dtype(torch.float64)
+        torch.set_default_device(sf_core.env_context().device)
         self.start(num_envs)
         self.episode_length_buf = self.clock
 
     def get_observations(self):
-        assert torch.get_default_dtype() is torch.float64
+        assert torch.get_default_dtype() is torch.float64 and torch.empty(0).device == self.targets.device
         return TensorDict(policy=self.targets)
 
     def step(self, actions):

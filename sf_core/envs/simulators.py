@@ -12,7 +12,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -105,34 +105,46 @@ def _space_of(observation: Any) -> spaces.Space:
 
 def make_conforming(make_env: Callable[[], Any]) -> Any:
     """Make an env, and if it is one that only resembles a Gymnasium vector env, wrap it so that it behaves as one."""
-    torch = importlib.import_module("torch")
-    ours = torch.get_default_device(), torch.get_default_dtype()
+    ours = TorchDefaults.read()
     try:
         env = make_env()
         env = RslRlEnv(env) if RslRlEnv.fits(env) else _resetting_itself(env)
-        its_own = torch.get_default_device(), torch.get_default_dtype()
     finally:
-        _set_defaults(*ours)
-    # Genesis sets these for the whole process, which would move our tensors too.
+        # Genesis sets these for the whole process, which would move our tensors too.
+        if (its_own := TorchDefaults.read()) != ours:
+            ours.apply()
     for name in ("reset", "step") if its_own != ours else ():
         setattr(env, name, functools.partial(_call_with_defaults, getattr(env, name), its_own, ours))
     return env
 
 
-def _set_defaults(device: Any, dtype: Any) -> None:
-    torch = sys.modules["torch"]
-    torch.set_default_device(None if device.type == "cpu" else device)  # Naming the CPU would slow every call.
-    torch.set_default_dtype(dtype)
+class TorchDefaults(NamedTuple):
+    """The device and dtype of PyTorch's new tensors."""
+
+    device: Any  # It is None if none has been set. Even naming the CPU slows every call.
+    dtype: Any
+
+    @classmethod
+    def read(cls) -> "TorchDefaults":
+        torch = importlib.import_module("torch")
+        # PyTorch 2.7's `get_default_device` fails once a device has been unset, and none tells unset from the CPU.
+        setting = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        return cls(setting and setting.device, torch.get_default_dtype())
+
+    def apply(self) -> None:
+        torch = sys.modules["torch"]
+        torch.set_default_device(self.device)
+        torch.set_default_dtype(self.dtype)
 
 
 def _call_with_defaults(
-    method: Callable[..., Any], its_own: tuple[Any, Any], ours: tuple[Any, Any], *arguments: Any, **keywords: Any
+    method: Callable[..., Any], its_own: TorchDefaults, ours: TorchDefaults, *arguments: Any, **keywords: Any
 ) -> Any:
-    _set_defaults(*its_own)
+    its_own.apply()
     try:
         return method(*arguments, **keywords)
     finally:
-        _set_defaults(*ours)
+        ours.apply()
 
 
 def _resetting_itself(env: Any) -> Any:

@@ -36,7 +36,7 @@ def test_each_convention_reaches_the_optimum_and_is_built_once_for_each_command(
     result = train_quickly(simulator, 8000, device=device_flag, **FLAGS)
     assert "Every tensor stays on its device" in capsys.readouterr().out
     assert result.mean_reward > 0.95 * LIMIT and set(curve("len/len_min")) == set(curve("len/len_max")) == {LIMIT}
-    assert toy_simulators.built.pop().is_closed and torch.get_default_dtype() is torch.float32
+    assert toy_simulators.built.pop().is_closed and torch.empty(0).type() == "torch.FloatTensor"
     if simulator is ManiSkill:
         assert result.success_rate == 1 > curve("policy_stats/avg_is_success")[0]
     else:
