@@ -84,7 +84,7 @@ def observed_buffers(spec, steps, width, seed, state_size=0):
             array[:] = numbers.random(array.shape) < 0.6
             array[..., np.cumsum(spec.actions.choices) - 1] = True
         else:
-            array[:] = numbers.normal(1, 1.5, array.shape).clip(min=None if array.dtype.kind == "f" else 0)
+            array[:] = numbers.normal(1, 1.5, array.shape).clip(min=-np.inf if array.dtype.kind == "f" else 0)
     return buffers
 
 
