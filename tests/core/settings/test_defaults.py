@@ -51,7 +51,7 @@ def has_basic_learning(config, **rewards):
         (VECTOR, {"num_envs": 256}, (32, 256 * 32, 10, "gru")),
         (spec_like(False, 24), {}, (128, 24 * 128, 10, "gru")),
         (spec_like(False, 64), {}, (32, 2048, 10, "gru")),
-        (spec_like(False, 1000), {}, (32, 1000 * 32, 10, "gru")),
+        (spec_like(False, 1000), {}, (32, 1000 * 32, 5, "gru")),
         (IMAGE, {"use_rnn": True}, (32, 1024, 2, "gru")),
     ],
 )

@@ -100,13 +100,10 @@ def test_without_flock_a_marker_is_renewed_and_expires(monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(files, "RENEWAL_SECONDS", 0.01)
-    try:
-        with files.locked(file := Path("run/.lock"), "trainer"):
-            marker, _ = file.read_text(), os.utime(file, (0, 0))
-            while file.stat().st_mtime == 0:
-                time.sleep(0.01)
-    except UsageError:
-        pytest.skip("this filelock writes no marker")
+    with files.locked(file := Path("run/.lock"), "trainer"):
+        marker, _ = file.read_text(), os.utime(file, (0, 0))
+        while file.stat().st_mtime == 0:
+            time.sleep(0.01)
     file.write_text(marker.replace(os.uname().nodename, "another-node"))
     with pytest.raises(UsageError, match=r"delete run/\.lock"), files.locked(file, "trainer"):
         pass

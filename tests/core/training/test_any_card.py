@@ -98,13 +98,15 @@ def failing(error, in_training):
     class Failing(nn.Module):
         def __init__(self, shapes):
             super().__init__()
+            self.weight = nn.Parameter(torch.ones(()))
 
         def forward(self, obs):
-            is_due = len(obs["obs"]) > 2 and torch.is_grad_enabled() == in_training and self.training == in_training
+            learns = len(obs["obs"]) > 2 and torch.is_grad_enabled()
+            is_due = learns if in_training else not self.weight.requires_grad
             if is_due and Path("train_dir").exists() and not Path("has failed").exists():
                 Path("has failed").touch()
                 raise error
-            return obs["obs"]
+            return obs["obs"] * self.weight
 
     return {"encoder": Failing, "serial_mode": False, "inference": "worker", "num_workers": 1, "compile": "off"}
 
