@@ -16,7 +16,7 @@ import torch
 
 from sf_core.config.flags import flags_of
 from sf_core.config.sections import Config
-from sf_core.envs.arrays import to_numpy
+from sf_core.envs.arrays import is_tensor, to_numpy
 from sf_core.errors import RunError, UsageError
 from sf_core.files import replacing, writing_errors
 from sf_core.learning.weights import bits_of
@@ -32,10 +32,11 @@ ADVICE = "Choose another --video_name."
 def as_rgb(drawn: Any) -> np.ndarray:
     """Convert a frame to uint8 [height, width, 3]. Floats are read as 0 to 1, or as 0 to 255 if any is larger.
 
-    Of a batch of frames, the first is taken.
+    Of a simulator's tensor with a frame for each copy, the first is taken.
     """
     frame = np.asarray(to_numpy(drawn))
-    frame = frame[0] if frame.ndim == 4 and len(frame) else frame[..., None] if frame.ndim == 2 else frame
+    is_batch = frame.ndim == 4 and (len(frame) == 1 or is_tensor(drawn))
+    frame = frame[0] if is_batch else frame[..., None] if frame.ndim == 2 else frame
     if frame.ndim == 3 and frame.shape[2] not in CHANNELS and len(frame) in CHANNELS:
         frame = frame.transpose(1, 2, 0)
     if frame.ndim != 3 or frame.shape[2] not in CHANNELS or frame.dtype.kind not in "biuf" or not frame.size:

@@ -39,6 +39,7 @@ def test_grey_frames_are_shown_and_what_is_no_picture_is_refused():
     assert (
         np.array_equal(as_rgb(PICTURE[..., 0]), PICTURE[..., [0, 0, 0]]) and as_rgb(np.eye(2, dtype=bool)).max() == 255
     )
+    assert np.array_equal(as_rgb(torch.tensor(np.stack([PICTURE, 0 * PICTURE]))), PICTURE)
     for drawn in (None, "text", np.zeros((2, 6, 8, 3)), np.zeros((6, 8, 2)), PICTURE - 9.0, PICTURE * np.nan):
         with pytest.raises(sf_core.UsageError, match="The env's render gives"):
             as_rgb(drawn)
