@@ -19,7 +19,7 @@ from sf_core.imitation.clone import Cloning, Steps
 @pytest.mark.parametrize(("seed", "core"), [(0, None), (5, "gru")])
 def test_compiled_epochs_are_the_eager_ones_though_the_last_minibatch_is_padded(seed, core):
     model = random_model(random.Random(seed), core)
-    rows = played_buffers(model, 9, 5, seed)[0]
+    rows = played_buffers(copy.deepcopy(model), 9, 5, seed)[0]  # Acting freezes its model.
     episodes = [
         Demonstration(
             {key: obs[:length, column] for key, obs in rows.obs.items()},
@@ -38,4 +38,4 @@ def test_compiled_epochs_are_the_eager_ones_though_the_last_minibatch_is_padded(
         losses = [cloning.train_epoch(steps, epoch, lambda: False) for epoch in range(2)]
         results.append((losses, cloning.model.state_dict()))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
-    assert not all(map(torch.equal, model.parameters(), cloning.model.parameters())) and len(xla.executables) == 1
+    assert results[1][0][1] < results[1][0][0] - 1e-3 and len(xla.executables) == 1
