@@ -1,20 +1,20 @@
 """Writing and reading TensorBoard summaries. Their step is the frame count."""
 
 import contextlib
-import io
 import itertools
 import logging
 import os
+import struct
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
+import google_crc32c
 import numpy as np
-from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from sf_core.errors import UsageError, did_you_mean
 from sf_core.files import writing
@@ -22,6 +22,11 @@ from sf_core.storage.folder import find_runs
 
 log = logging.getLogger(__name__)
 
+
+# A record is its length and that length's checksum, then its data and their checksum.
+LENGTH = struct.Struct("<Q")
+CHECKSUM = struct.Struct("<I")
+HEADER_BYTES = LENGTH.size + CHECKSUM.size
 
 SECONDS_TAG = "perf/seconds"
 EPISODES_TAG = "reward/episodes"
@@ -42,7 +47,36 @@ class Point(NamedTuple):
     wall_time: float
 
 
-Curves = Mapping[str, list[Point]]  # The keys are tags.
+class Curves(Mapping[str, list[Point]]):
+    """The points of each tag. They are made only for the tags that are asked for.
+
+    `stored` has each curve as one list of numbers, with the frames, value and time of each point in turn.
+    """
+
+    def __init__(self, stored: Mapping[str, list[Any]]) -> None:
+        self._stored = {tag: points for tag, points in stored.items() if points}
+        self._made: dict[str, list[Point]] = {}
+
+    def __getitem__(self, tag: str) -> list[Point]:
+        if tag not in self._made:
+            self._made[tag] = list(map(Point, *self.columns(tag)))
+        return self._made[tag]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    @property
+    def env_steps(self) -> int:
+        """The frames of the latest point of all."""
+        return max((points[-3] for points in self._stored.values()), default=0)
+
+    def columns(self, tag: str) -> tuple[Sequence[int], Sequence[float], Sequence[float]]:
+        """Return the frames, the values and the times of a curve's points."""
+        numbers = self._stored[tag]
+        return numbers[::3], _as_written(numbers[1::3]), numbers[2::3]
 
 
 class SummaryWriter(Protocol):
@@ -117,15 +151,32 @@ def event_files(directory: Path) -> list[Path]:
 
 def read_events(path: Path) -> list[Event]:
     """Read an event file, as far as it is whole."""
-    return list(LegacyEventFileLoader(str(path)).Load())
+    return [event for event, _ in _events_in(path.read_bytes())]
+
+
+def _events_in(data: bytes) -> Iterator[tuple[Event, int]]:
+    """Yield each event with the place where its record ends, up to the first that is cut short or damaged."""
+    start = 0
+    with contextlib.suppress(struct.error, DecodeError):
+        while True:
+            end = start + HEADER_BYTES + LENGTH.unpack_from(data, start)[0]
+            record = data[start + HEADER_BYTES : end]
+            start = end + CHECKSUM.size
+            if data[end:start] != _checksum(record):
+                return
+            yield Event.FromString(record), start
 
 
 def serialized(events: Iterable[Event]) -> bytes:
     """Return events as an event file holds them."""
-    writer = RecordWriter(data := io.BytesIO())
-    for event in events:
-        writer.write(event.SerializeToString())
-    return data.getvalue()
+    records = (event.SerializeToString() for event in events)
+    return b"".join(part + _checksum(part) for record in records for part in (LENGTH.pack(len(record)), record))
+
+
+def _checksum(data: bytes) -> bytes:
+    """Compute TFRecord's masked CRC-32C. TensorBoard's own code for that is pure Python, and takes most of a read."""
+    crc = google_crc32c.value(data)
+    return CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 class CurveReader:
@@ -133,27 +184,41 @@ class CurveReader:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._events = EventAccumulator(str(directory), size_guidance={SCALARS: 0})
+        self._points: dict[str, list[Any]] = defaultdict(list)  # This is as `Curves` stores them.
+        self._files: list[tuple[Path, int]] = []  # Each file that has been read is listed with its inode.
+        self._position = 0  # The last of them has been read up to here.
 
-    def read(self) -> dict[str, list[Point]]:
+    def read(self) -> Curves:
         """Return every curve so far, by its tag."""
-        if not self._directory.is_dir():
-            return {}
+        with contextlib.suppress(FileNotFoundError):
+            files = [(path, path.stat().st_ino) for path in event_files(self._directory)]
+            if files[: len(self._files)] != self._files:  # A resumed run has rewritten one.
+                self._points = defaultdict(list)
+                self._files = []
+            for number in range(max(0, len(self._files) - 1), len(files)):
+                if number == len(self._files):
+                    self._files.append(files[number])
+                    self._position = 0
+                self._read_on(files[number][0])
+        return Curves(self._points)
 
-        def is_news(record: logging.LogRecord) -> bool:
-            return "Purging" not in record.getMessage()  # It warns of the points that `discard_after` asked it to drop.
-
-        logging.getLogger("tensorboard").addFilter(is_news)
-        try:
-            self._events.Reload()
-        finally:
-            logging.getLogger("tensorboard").removeFilter(is_news)
-        curves = {tag: self._events.Scalars(tag) for tag in self._events.Tags()[SCALARS]}
-        return {
-            tag: [Point(event.step, _as_written(event.value), event.wall_time) for event in events]
-            for tag, events in curves.items()
-            if events
-        }
+    def _read_on(self, path: Path) -> None:
+        with path.open("rb") as file:
+            start = file.seek(self._position)
+            data = file.read()
+        points = self._points
+        for event, end in _events_in(data):
+            self._position = start + end
+            env_steps = event.step
+            wall_time = event.wall_time
+            if event.HasField("summary"):
+                for each in event.summary.value:
+                    if (value := each.simple_value) or each.HasField("simple_value"):
+                        points[each.tag] += env_steps, value, wall_time
+            elif event.session_log.status == SessionLog.START:
+                for numbers in points.values():
+                    kept = (first for first in range(0, len(numbers), 3) if numbers[first] < env_steps)
+                    numbers[:] = [number for first in kept for number in numbers[first : first + 3]]
 
 
 def read_curve(directory: Path, tag: str) -> list[Point]:
@@ -180,13 +245,21 @@ def curve_or_failures(curves: Curves, tag: str) -> list[Point]:
 def saved_score(curves: Curves, statistic: str) -> Point | None:
     """Return a statistic of the saved agent, unless it has none, or has been trained since it was scored."""
     points = curve_or_failures(curves, SCORE_PREFIX + statistic)
-    trained = max((curve[-1].env_steps for curve in curves.values()), default=0)
-    return points[-1] if points and points[-1].env_steps >= trained else None
+    return points[-1] if points and points[-1].env_steps >= curves.env_steps else None
 
 
-def _as_written(value: float) -> float:
-    """Return the shortest number that a stored float32 stands for: 0.9, not 0.89999998."""
-    return float(str(np.float32(value)))
+def _as_written(values: Sequence[float]) -> list[float]:
+    """Return the shortest numbers that stored float32s stand for: 0.9, not 0.89999998."""
+    stored = np.array(values)
+    shortest = stored.copy()
+    with np.errstate(all="ignore"):
+        exponents = np.floor(np.log10(abs(stored)))
+        for digits in (9, 8, 7, 6):  # A number with fewer digits is also what rounding to six gives.
+            places = digits - 1 - exponents
+            scale = 10 ** abs(places)
+            rounded = np.where(places > 0, (stored * scale).round() / scale, (stored / scale).round() * scale)
+            shortest = np.where(rounded.astype(np.float32) == stored, rounded, shortest)
+    return shortest.tolist()
 
 
 def curve_rows(places: Sequence[Path], tags: Collection[str]) -> list[dict[str, Any]]:
@@ -195,17 +268,18 @@ def curve_rows(places: Sequence[Path], tags: Collection[str]) -> list[dict[str, 
     selected = {tag for name in tags for tag in (name, tag_of(name))}
     found: set[str] = set()
     for run in find_runs(places):
-        about = {"run": str(run.path), "seed": run.read_config().get("seed")}
+        place = str(run.path)
+        seed = run.read_config().get("seed")
         policies = sorted(int(path.name) for path in run.summaries.parent.glob("*") if path.name.isdecimal())
         for policy in policies:
             curves = CurveReader(run.of_policy(policy).summaries).read()
             found |= curves.keys()
-            rows += (
-                {**about, "policy": policy, "tag": tag, **point._asdict()}
-                for tag, points in curves.items()
-                if tag in selected or not selected
-                for point in points
-            )
+            for tag in (tag for tag in curves if tag in selected or not selected):
+                about = {"run": place, "seed": seed, "policy": policy, "tag": tag}
+                rows += [
+                    {**about, "env_steps": env_steps, "value": value, "wall_time": wall_time}
+                    for env_steps, value, wall_time in zip(*curves.columns(tag), strict=True)
+                ]
     if name := next((each for each in tags if not found & {each, tag_of(each)}), None):
         raise UsageError(f"No run has a curve {name}. {did_you_mean(name, found, 'Leave out tags= to read them all.')}")
     return rows

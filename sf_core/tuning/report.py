@@ -203,8 +203,9 @@ def aligned(curves: SeedCurves) -> tuple[np.ndarray, np.ndarray]:
     """Interpolate curves over the range that all of them span. Return frames [points] and values [curves, points]."""
     end = min(curve[-1].env_steps for curve in curves)
     start = min(end, max(curve[0].env_steps for curve in curves))
-    frames = np.unique(np.clip([point.env_steps for curve in curves for point in curve], start, end))
-    return frames, np.array([np.interp(frames, points[:, 0], points[:, 1]) for points in map(np.array, curves)])
+    columns = [np.array([*zip(*curve, strict=True)]) for curve in curves]
+    frames = np.unique(np.concatenate([each[0] for each in columns]).clip(start, end))
+    return frames, np.array([np.interp(frames, *each[:2]) for each in columns])
 
 
 def plain(text: str) -> str:
