@@ -1,6 +1,7 @@
 """Converting the model's actions, one flat row of numbers per agent, to the env's space, and reading its masks."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -135,7 +136,8 @@ class ActionLayout:
     def sample(self, random: np.random.Generator, allowed: np.ndarray | None, count: int) -> np.ndarray:
         """Draw uniformly random actions, [count, columns]. `allowed` is an optional action mask."""
         scores = random.random((count, sum(self.choices))) + (0 if allowed is None else allowed)
-        choices = iter(np.split(scores, np.cumsum(self.choices, dtype=int), 1))
+        bounds = itertools.pairwise(itertools.accumulate(self.choices, initial=0))
+        choices = (scores[:, first:end] for first, end in bounds)
         columns = [
             random.uniform(-1, 1, (count, part.size)) if part.continuous else next(choices).argmax(1, keepdims=True)
             for part in self.parts
@@ -278,12 +280,15 @@ class MaskReader:
                 f"The action_mask does not fit {self._space}. Give {self.size} values: one for each option of each "
                 "discrete choice, in order."
             )
-        stuck = ~np.logical_or.reduceat(allowed, self._firsts, 1).all(1)
-        if (stuck & required).any():
-            raise EnvFault(
-                "The action_mask allows no action, yet the episode is not over. End it, or allow an action that passes."
-            )
-        allowed[stuck] = True
+        can_choose = np.logical_or.reduceat(allowed, self._firsts, 1)
+        if 0 in can_choose.tobytes():  # This is quicker than `all` on a small array.
+            stuck = ~can_choose.all(1)
+            if (stuck & required).any():
+                raise EnvFault(
+                    "The action_mask allows no action, yet the episode is not over. End it, or allow an action that "
+                    "passes."
+                )
+            allowed[stuck] = True
         return allowed.reshape(*leading, self.size)
 
 

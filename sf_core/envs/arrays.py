@@ -47,7 +47,7 @@ def copied(tree: Any) -> Any:
 
 def to_numpy(tree: Any) -> Any:
     """Convert every tensor in a nested value to a NumPy array."""
-    return map_leaves(_as_numpy, tree)
+    return tree if type(tree) is np.ndarray else map_leaves(_as_numpy, tree)
 
 
 def may_have_any(mask: Array) -> bool:
@@ -69,10 +69,19 @@ def non_finite_rows(array: Array) -> Array | None:
     """Return a mask of the rows that hold NaN or infinity, or None if there are known to be none."""
     if not isinstance(array, np.ndarray):  # Zero times either is NaN. That takes fewer passes than `isfinite`.
         return (array * 0).reshape(len(array), -1).sum(1).isnan()
-    finite = np.isfinite(array)
-    if 0 not in finite.tobytes():  # This is several times quicker than `all` on a small array.
-        return None
-    return ~finite.reshape(len(array), -1).all(1)
+    return None if all_finite(array) else ~np.isfinite(array).reshape(len(array), -1).all(1)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # This is several times quicker than `all` on a small array.
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Convert a value that is yet to be checked. If its parts have different lengths, the array holds no numbers."""
+    try:
+        return np.asarray(value)
+    except ValueError:
+        return np.array(None)
 
 
 class Constants:

@@ -26,6 +26,7 @@ EnvFactory = Callable[[], Any]
 OnFault = Callable[[str, BaseException | None], None]  # It is given a description, and what the env raised.
 
 NO_ENV = -1
+RANDOM_STEPS_AT_ONCE = 32  # Drawing one action takes longer than a cheap env's step.
 
 
 @dataclasses.dataclass
@@ -217,8 +218,11 @@ class EnvBatch:
             self._reset_env(member, into)
         self._play_at_random(adapter, random_steps, np.random.default_rng([context.seed, 1]))
         for key in self._float_keys:
-            if not np.isfinite(to_numpy(into.obs[key][adapter.indices])).all():
-                raise FloatingPointError(f"Env {context.env_index} starts with NaN or infinity in observation {key!r}.")
+            if not np.isfinite(rows := to_numpy(into.obs[key][adapter.indices])).all():
+                name = self.spec.non_finite_field(key, rows)
+                raise FloatingPointError(
+                    f"Env {context.env_index} starts with NaN or infinity in observation {name!r}."
+                )
         self._busy[0] = NO_ENV
 
     def _rebuild(self, member: Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
@@ -244,11 +248,11 @@ class EnvBatch:
             yield row, "reward"
         for key in self._float_keys:
             for row in _non_finite_rows(out.obs[key]):
-                yield row, f"observation {key!r}"
+                yield row, f"observation {self.spec.non_finite_field(key, out.obs[key][row])!r}"
         if self._float_keys and len(truncated := out.truncated.nonzero()[0]):
             for key in self._float_keys:
-                for row in _non_finite_rows(out.final_obs[key][truncated]):
-                    yield int(truncated[row]), f"final observation {key!r}"
+                for row in _non_finite_rows(final := out.final_obs[key][truncated]):
+                    yield int(truncated[row]), f"final observation {self.spec.non_finite_field(key, final[row])!r}"
 
     def _decode(self, rows: Array) -> Iterable[Any]:
         """Convert the batch's action rows to one action per env."""
@@ -261,9 +265,10 @@ class EnvBatch:
 
     def _play_at_random(self, adapter: Adapter, steps: int, random: np.random.Generator) -> None:
         inputs = {key: array[adapter.indices] for key, array in self.first.obs.items()}
-        for _ in range(steps):
-            (action,) = self._decode(self.spec.random_actions(random, inputs))
-            adapter.step(action, self.first, [])
+        at_once = 1 if any(kind.masks for kind in self.spec.kinds) else RANDOM_STEPS_AT_ONCE
+        for taken in range(0, steps, at_once):
+            for action in self._decode(self.spec.random_actions(random, inputs, min(at_once, steps - taken))):
+                adapter.step(action, self.first, [])
         adapter.forget_scores()  # An episode that began with random play is not the policy's score.
 
 

@@ -296,6 +296,6 @@ class MultiAgentAdapter(Adapter):
         kind = self._kinds[agent_index]
         if MASK_KEY in info:
             refuse_unexpected_mask(self._spec.kinds[kind], info)
-        arrays = self._spec.inputs_of(kind, into)
+        arrays = self._spec.inputs_of(kind, into) if kind else into
         for key, value in self._spec.kinds[kind].read(observation, info, acts=acts).items():
             arrays[key][self._first_index + agent_index] = value

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sf_core.envs.arrays import Array, permuted
+from sf_core.envs.arrays import Array, all_finite, as_array, permuted
 from sf_core.envs.spaces import MASK_KEY, Path, check_fixed_size, leaves, parts_of
 from sf_core.errors import EnvFault, UsageError
 
@@ -59,9 +59,38 @@ class ObservationField:
             ) from None
         return observation
 
-    def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
-        """Extract this field as [*leading, *shape]. `leading` is () for a single env and (agents,) for a vector env."""
-        return self.arranged(np.asarray(self.find(observation) if self.path else observation), leading)
+    def read(self, observation: Any, leading: tuple[int, ...] = (), source: str = "") -> np.ndarray:
+        """Extract this field as [*leading, *shape]. `leading` is () for a single env and (agents,) for a vector env.
+
+        With a `source`, its values are checked too.
+        """
+        given = self.find(observation) if self.path else observation
+        return self.arranged(self.checked(given, leading, source) if source else np.asarray(given), leading)
+
+    def checked(self, given: Any, leading: tuple[int, ...], source: str, strict: bool = False) -> Any:
+        """Return the field's own value as an array, or raise EnvFault unless it is finite and fits the space's dtype.
+
+        `source` says where it came from, for the message. With `strict`, floats are refused for an integer space even
+        if they are whole, since later ones may not be.
+        """
+        value = as_array(given)
+        kind = value.dtype.kind
+        declared = self.space.dtype
+        if kind not in "biuf":
+            fault = f"is {given!r:.60}. It must be numbers, as an array."
+        elif kind == "f" and not all_finite(value):
+            fault = "holds NaN or infinity. It must be finite numbers."
+        elif declared.kind == "f" or value.dtype == declared:
+            return value
+        elif (kind == "f" and strict) or (value.astype(declared) != value).any():
+            fault = f"has dtype {value.dtype}, but its space says {declared}. {self.how_to_convert}"
+        else:
+            return value
+        raise EnvFault(f"Observation {self.key!r} {source} {fault}")
+
+    @property
+    def how_to_convert(self) -> str:
+        return f"Convert it with .astype(np.{self.space.dtype}), or correct observation_space."
 
     def arranged(self, value: Array, leading: tuple[int, ...]) -> Array:
         """Do the same for the field's own value. That of a vector or an image may be a tensor."""
@@ -154,9 +183,17 @@ class ObjectField(ObservationField):
         super().__init__(path, space)
         self.shape = (_flat_size(space),)
 
-    def read(self, observation: Any, leading: tuple[int, ...] = ()) -> np.ndarray:
+    def read(self, observation: Any, leading: tuple[int, ...] = (), source: str = "") -> np.ndarray:
         value = self.find(observation)
+        value = self.checked(value, leading, source) if source else value
         return np.stack([_flatten(self.space, each) for each in value]) if leading else _flatten(self.space, value)
+
+    def checked(self, given: Any, leading: tuple[int, ...], source: str, strict: bool = False) -> Any:
+        if leading or given in self.space:
+            return given
+        raise EnvFault(
+            f"Observation {self.key!r} {source} is {given!r:.60}, which is not in {self.space}. Correct one of them."
+        )
 
 
 class ObservationLayout:
@@ -183,6 +220,15 @@ class ObservationLayout:
     @property
     def has_images(self) -> bool:
         return any(field.is_image for field in self.fields)
+
+    def batch_shape_of(self, observation: Any) -> tuple[int, ...]:
+        """Return (N,) for a batch of N observations, and () for anything else."""
+        field = next((field for field in self.fields if not isinstance(field, ObjectField)), self.fields[0])
+        value = field.find(observation)
+        if isinstance(field, ObjectField):
+            return (len(value),) if isinstance(value, list | tuple) and value not in field.space else ()
+        shape = as_array(value).shape
+        return shape[:1] if shape and shape[1:] == field.space.shape else ()
 
 
 def _field(path: Path, space: Any) -> ObservationField:

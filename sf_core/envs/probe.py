@@ -16,14 +16,13 @@ from gymnasium import spaces
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.adapters import StepOutputs, UnexpectedMask, as_reward, batch_size_of, holder_of
-from sf_core.envs.arrays import to_numpy
+from sf_core.envs.arrays import as_array, to_numpy
 from sf_core.envs.batch import EnvBatch, EnvFactory
 from sf_core.envs.calls import EnvCalls
 from sf_core.envs.family import EnvContext, building, env_context
 from sf_core.envs.games import Game, MultiAgentAdapter, as_game, is_game
 from sf_core.envs.gymnasium_envs import UNLIKE_SINGLE
 from sf_core.envs.infos import gathered, is_list_of_infos
-from sf_core.envs.observations import ObjectField
 from sf_core.envs.signature import hash_of_code, signature_of
 from sf_core.envs.simulators import build_env, close_env, takes_seed
 from sf_core.envs.spaces import MASK_KEY, ObservationKeys, as_gymnasium, check_fixed_size, from_plain, to_plain
@@ -230,7 +229,7 @@ def _try_a_turn(game: Game, keys: ObservationKeys) -> EnvSpec:
     spec = dataclasses.replace(first, num_agents=len(agents), agents=agents, other_kinds=tuple(others))
     notes = set()
     for agent_index, (observation, _) in waiting.items():
-        notes |= check_observation(spec.kinds[agents[agent_index].kind], observation, (), "from reset")
+        notes |= _check_observation(spec.kinds[agents[agent_index].kind], observation, (), "from reset")
     for note in sorted(notes):
         log.warning(note)
     adapter = MultiAgentAdapter(game, spec, 0)
@@ -255,7 +254,7 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
         raise EnvFault("The env's reset must return (observation, info), with a dict as info. Return `obs, {}`.")
     observation, info = result
     spec = _with_mask(spec, MASK_KEY in info)
-    notes = check_observation(spec, observation, leading, "from reset")
+    notes = _check_observation(spec, observation, leading, "from reset")
     grid_keys = tuple(field.key for field in spec.observations.fields if field.looks_like_grid(observation))
 
     allowed = spec.read(observation, info, leading).get(MASK_KEY)
@@ -269,7 +268,7 @@ def _try_a_step(env: Any, spec: EnvSpec) -> EnvSpec:
             f"observation, reward, terminated, truncated, info.{old}"
         )
     observation, reward, terminated, truncated, info = _with_one_info(result, leading)
-    notes |= check_observation(spec, observation, leading, "from step")
+    notes |= _check_observation(spec, observation, leading, "from step")
     _check_numbers("reward", reward if leading else as_reward(reward), leading, "a float")
     _check_numbers("terminated", terminated, leading, "a bool")
     _check_numbers("truncated", truncated, leading, "a bool")
@@ -292,57 +291,23 @@ def _with_one_info(result: Any, leading: tuple[int, ...]) -> Any:
     return (*result[:-1], gathered(result[-1])) if has_several else result
 
 
-def check_observation(
-    spec: EnvSpec, observation: Any, leading: tuple[int, ...], source: str, strict: bool = True
-) -> set[str]:
-    """Raise EnvFault if an observation does not fit its space, and return warnings about harmless mismatches.
-
-    `source` says where it came from, for the messages. With `strict`, floats are refused for an integer space even if
-    they are whole, since later ones may not be.
-    """
+def _check_observation(spec: EnvSpec, observation: Any, leading: tuple[int, ...], source: str) -> set[str]:
+    """Raise EnvFault if an observation does not fit its space, and return warnings about harmless mismatches."""
     notes = set()
     for field in spec.observations.fields:
         given = field.find(observation)
-        name = f"Observation {field.key!r}"
-        if isinstance(field, ObjectField):
-            if not (leading or given in field.space):
-                raise EnvFault(f"{name} {source} is {given!r:.60}, which is not in {field.space}. Correct one of them.")
-            continue
-        value = _as_array(given)
-        declared = field.space.dtype
-        fix = f"Convert it with .astype(np.{declared}), or correct observation_space."
-        mismatch = f"has dtype {value.dtype}, but its space says {declared}."
-        if value.dtype.kind not in "biuf":
-            raise EnvFault(f"{name} {source} is {given!r:.60}. It must be numbers, as an array.")
-        if not np.isfinite(value).all():
-            raise EnvFault(f"{name} {source} holds NaN or infinity. It must be finite numbers.")
-        if declared.kind != "f" and ((value.dtype.kind == "f" and strict) or (value.astype(declared) != value).any()):
-            raise EnvFault(f"{name} {source} {mismatch} {fix}")
+        field.checked(given, leading, source, strict=True)
         field.read(observation, leading)
-        if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and value.dtype != declared:
-            notes.add(f"{name} {mismatch} It is converted. {fix}")
+        if isinstance(field.space, spaces.Box) and isinstance(given, np.ndarray) and given.dtype != field.space.dtype:
+            notes.add(
+                f"Observation {field.key!r} has dtype {given.dtype}, but its space says {field.space.dtype}. "
+                f"It is converted. {field.how_to_convert}"
+            )
     return notes
 
 
-def batch_shape_of(spec: EnvSpec, observation: Any) -> tuple[int, ...]:
-    """Return (N,) for a batch of N observations, and () for anything else."""
-    field = min(spec.observations.fields, key=lambda field: isinstance(field, ObjectField))
-    value = field.find(observation)
-    if isinstance(field, ObjectField):
-        return (len(value),) if isinstance(value, list | tuple) and value not in field.space else ()
-    shape = _as_array(value).shape
-    return shape[:1] if shape and shape[1:] == field.space.shape else ()
-
-
-def _as_array(value: Any) -> np.ndarray:
-    try:
-        return np.asarray(value)
-    except ValueError:  # Its parts have different lengths.
-        return np.array(None)
-
-
 def _check_numbers(name: str, value: Any, leading: tuple[int, ...], expected: str) -> None:
-    array = _as_array(to_numpy(value))
+    array = as_array(to_numpy(value))
     shapes = (leading, (*leading, 1))
     if array.dtype.kind not in "biuf" or array.shape not in shapes or not np.isfinite(array).all():
         each = f" for each of its {leading[0]} slots" if leading else ""

@@ -1,9 +1,11 @@
 """Nested spaces: walking them in one order, choosing a Dict's keys, and storing them as plain values."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +14,7 @@ from sf_core.config.sections import ModelConfig
 from sf_core.errors import UsageError
 
 Path = tuple[str | int, ...]
+Item = TypeVar("Item")
 
 # The mask comes in a Dict observation or in an info. It is not an input of the network.
 MASK_KEY = "action_mask"
@@ -36,8 +39,37 @@ def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.
         yield path, space
 
 
+def nested(space: spaces.Space, by_path: Mapping[Path, Any], path: Path = ()) -> Any:
+    """Put values for the paths of `leaves` into the space's Dicts and Tuples."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return by_path[path]
+    parts = {name: nested(part, by_path, (*path, name)) for name, part in parts_of(space)}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Gather the items that have the same key. Both the groups and their items keep their order."""
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def getter_of(paths: Sequence[Path]) -> Callable[[Any], Sequence[Any]]:
+    """Return a function that lists what a nested value has at these paths. It takes siblings with one call."""
+    if not paths[0]:
+        return lambda value: (value,)
+    branches = [(name, [path[1:] for path in run]) for name, run in itertools.groupby(paths, operator.itemgetter(0))]
+    if len(paths) > 1 and all(len(path) == 1 for path in paths):
+        return operator.itemgetter(*(name for name, _ in branches))
+    getters = [(name, getter_of(rests)) for name, rests in branches]
+    return lambda value: [leaf for name, get in getters for leaf in get(value[name])]
+
+
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply a function to each leaf of nested dicts, tuples and lists, along with the matching leaves of `others`."""
+    if type(tree) is np.ndarray:  # This is the usual leaf, and the checks below take longer than most functions.
+        return function(tree, *others)
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, value, *(other[key] for other in others)) for key, value in tree.items()}
     if isinstance(tree, tuple | list):

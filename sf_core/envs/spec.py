@@ -1,7 +1,7 @@
 """The description of an env that buffers, models and checkpoints are built from."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -12,8 +12,9 @@ from gymnasium import spaces
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionLayout, MaskReader
 from sf_core.envs.arrays import Device, zeros
-from sf_core.envs.observations import Arrays, ImageField, ObservationField, ObservationLayout
-from sf_core.envs.spaces import MASK_KEY, Path, from_plain, leaves, parts_by_key, to_plain
+from sf_core.envs.field_groups import FieldGroup
+from sf_core.envs.observations import PLAIN_KEY, Arrays, ImageField, ObservationField, ObservationLayout
+from sf_core.envs.spaces import MASK_KEY, Path, from_plain, grouped, leaves, parts_by_key, to_plain
 from sf_core.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,8 @@ class EnvSpec:
     reads_last_reward: bool = False
     action_names: tuple[str, ...] = ()  # The env may name each option of each choice.
     tensor_device: Device = None  # A simulator, which is a batched env that gives tensors, has them there.
+    critic_keys: tuple[str, ...] = ()  # The critic alone reads these keys of the observation.
+    normalized_keys: tuple[str, ...] = ()  # If there are any, only these fields are standardised.
 
     def __post_init__(self) -> None:
         _ = self.observations, self.actions  # This refuses an unsupported space at once.
@@ -86,6 +89,37 @@ class EnvSpec:
     def fields(self) -> list[ObservationField]:
         """All that the model reads: the observation's fields, then those of the last step."""
         return [*self.observations.fields, *self.last_step_fields]
+
+    @cached_property
+    def observed_groups(self) -> list[FieldGroup]:
+        """The observation's fields as they are stored. Vectors share an array if the model treats them alike."""
+
+        def treatment(field: ObservationField) -> Hashable:
+            if field.is_image or field.key == PLAIN_KEY:  # Only that key is shifted and scaled by the flags.
+                return field.key
+            return field.dtype, self.is_for_critic(field), field.key in self.normalized_keys
+
+        return [FieldGroup(fields) for fields in grouped(self.observations.fields, treatment)]
+
+    @cached_property
+    def groups(self) -> list[FieldGroup]:
+        """All that the model reads, as it is stored."""
+        return [*self.observed_groups, *(FieldGroup([field]) for field in self.last_step_fields)]
+
+    def is_for_critic(self, field: ObservationField) -> bool:
+        return bool(field.path) and field.path[0] in self.critic_keys
+
+    def by_field(self, inputs: Arrays) -> Arrays:
+        """Split whichever policy inputs are given into a view of each field."""
+        fields = {key: array for key, array in inputs.items() if key == MASK_KEY}
+        for group in self.groups:
+            fields |= group.split(inputs[group.key]) if group.key in inputs else {}
+        return fields
+
+    def by_group(self, fields: Arrays) -> Arrays:
+        """Join fields into policy inputs. A group that lacks one of its fields is left out."""
+        inputs = {group.key: group.join(fields) for group in self.groups if group.columns.keys() <= fields.keys()}
+        return inputs | {key: array for key, array in fields.items() if key == MASK_KEY}
 
     @cached_property
     def masks(self) -> MaskReader | None:
@@ -138,11 +172,11 @@ class EnvSpec:
 
     @cached_property
     def inputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of each policy input: the fields, and any action mask.
+        """The shape and dtype of each policy input: the groups of fields, and any action mask.
 
         Each further kind of agent adds its own keys, which agents of other kinds leave unused.
         """
-        inputs = {field.key: (field.shape, field.dtype) for field in self.fields}
+        inputs = {group.key: (group.shape, group.dtype) for group in self.groups}
         for kind, other in enumerate(self.other_kinds, 1):
             inputs |= {_key_of(kind, key): form for key, form in other.inputs.items()}
         return inputs | ({MASK_KEY: ((self.masks.size,), np.dtype(bool))} if self.masks else {})
@@ -151,9 +185,19 @@ class EnvSpec:
         """Select the arrays of one kind of agent, under the keys that its model uses."""
         return {key: arrays[_key_of(kind, key)] for key in self.kinds[kind].inputs}
 
-    def random_actions(self, random: np.random.Generator, inputs: Arrays) -> np.ndarray:
-        """Draw random allowed actions, [agents, action columns]. `inputs` must cover a whole number of envs."""
-        count = len(next(iter(inputs.values())))
+    def non_finite_field(self, key: str, rows: np.ndarray) -> str:
+        """Name the first field that holds NaN or infinity in some rows of the policy input `key`."""
+        groups = {_key_of(kind, group.key): group for kind, spec in enumerate(self.kinds) for group in spec.groups}
+        return next(name for name, values in groups[key].split(rows).items() if not np.isfinite(values).all())
+
+    def random_actions(self, random: np.random.Generator, inputs: Arrays, steps: int = 1) -> np.ndarray:
+        """Draw random allowed actions, [steps * agents, action columns]. `inputs` must cover a whole number of envs.
+
+        With masks, there can be only one step.
+        """
+        count = steps * len(next(iter(inputs.values())))
+        if not self.other_kinds:
+            return self.actions.sample(random, inputs.get(MASK_KEY), count)
         rows = np.zeros((count, self.action_columns), np.float32)
         kinds = np.resize(self.agent_kinds, count)
         for kind, spec in enumerate(self.kinds):
@@ -166,15 +210,21 @@ class EnvSpec:
         return {key: zeros((*leading, *shape), dtype, device) for key, (shape, dtype) in self.inputs.items()}
 
     def read(
-        self, observation: Any, info: Mapping[str, Any], leading: tuple[int, ...] = (), acts: np.ndarray | bool = True
+        self,
+        observation: Any,
+        info: Mapping[str, Any],
+        leading: tuple[int, ...] = (),
+        acts: np.ndarray | bool = True,
+        source: str = "",
     ) -> Arrays:
         """Convert an observation and its info to policy inputs, each [*leading, ...].
 
-        `acts` is false for an episode's final observation, whose mask may allow nothing.
+        `acts` is false for an episode's final observation, whose mask may allow nothing. With a `source`, which says
+        where the observation came from, its values are checked too.
         """
         inputs = {}
-        for field in self.observations.fields:
-            inputs[field.key] = field.read(observation, leading)
+        for group in self.observed_groups:
+            inputs[group.key] = group.read(observation, leading, source)
         if self.masks:
             mask = (observation if self.observations.has_mask else info).get(MASK_KEY)
             inputs[MASK_KEY] = self.masks.read(mask, leading, acts & info.get(f"_{MASK_KEY}", True))
@@ -204,8 +254,14 @@ class EnvSpec:
         """Return the spec with observations read, and actions decoded, as this model's flags say."""
         others = tuple(kind.for_model(config) for kind in self.other_kinds)
         spec = replace(self, rescale_actions=config.rescale_actions, squash_actions=config.squash_actions)
-        spec = replace(spec, grid_keys=config.grid_keys, other_kinds=others)
+        spec = replace(spec, grid_keys=config.grid_keys, other_kinds=others).grouped_for(config)
         return spec.with_last_step(config.use_last_action, config.use_last_reward)
+
+    def grouped_for(self, config: ModelConfig) -> "EnvSpec":
+        """Return the spec with one kind of agent's fields grouped as this model needs."""
+        keys = config.critic_obs_keys, config.normalize_input_keys or ()
+        is_same = keys == (self.critic_keys, self.normalized_keys)
+        return self if is_same else replace(self, critic_keys=keys[0], normalized_keys=keys[1])
 
     def with_last_step(self, action: bool, reward: bool) -> "EnvSpec":
         """Return the spec in which every kind of agent reads its last action, its last reward, both or neither."""

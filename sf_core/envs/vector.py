@@ -55,7 +55,7 @@ class VectorEnvs(Adapter):
         self._mode = AutoresetMode(self._declared_mode or usual)
         self._leading = (spec.num_agents,)
         self._device = device
-        self._float_keys = [field.key for field in spec.observations.fields if field.dtype.kind == "f"]
+        self._float_keys = [group.key for group in spec.observed_groups if group.dtype.kind == "f"]
 
     def reset(self, seed: int, into: StepOutputs) -> None:
         may_not_reset = not self._declared_mode and self._mode is AutoresetMode.SAME_STEP
@@ -184,7 +184,7 @@ class VectorEnvs(Adapter):
         if self._device is None:
             return self._spec.read(observation, info, self._leading, acts)
         fields = self._spec.observations.fields
-        return {field.key: field.arranged(field.find(observation), self._leading) for field in fields}
+        return self._spec.by_group({each.key: each.arranged(each.find(observation), self._leading) for each in fields})
 
     def _write(self, inputs: Arrays, into: Arrays, chosen: Array | None = None) -> None:
         self._latest = into  # A step's last write is the observation to act on next.

@@ -1,5 +1,6 @@
 """Evaluation: playing a batch of envs for their scores, without storing trajectories."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 
 from sf_core.envs.adapters import StepOutputs
+from sf_core.envs.arrays import Array, to_numpy, zeros
 from sf_core.envs.infos import Episode, objective_of
 from sf_core.envs.numbered import NumberedEnvs, Round
+from sf_core.envs.observations import Arrays
 from sf_core.envs.spec import EnvSpec
-from sf_core.models.actor_critic import ActorCritic, Decision
-from sf_core.models.devices import CPU, working_on
+from sf_core.evaluation.inference import Inference
+from sf_core.models.actor_critic import ActorCritic
+from sf_core.models.devices import CPU
 from sf_core.models.distributions import draw_noise
 from sf_core.sampling.matchmaker import Scoreboard
 from sf_core.sampling.rollout_buffers import noise_sizes
@@ -28,12 +32,14 @@ class PlayerAssignment(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """What a model saw and decided for the agents at the batch indices `indices`."""
+    """What a model saw and decided for the agents at the batch indices `indices`. Each array has a row for each."""
 
     model: ActorCritic
     indices: np.ndarray
-    obs: dict[str, Tensor]
-    decision: Decision
+    obs: Arrays
+    actions: np.ndarray
+    parameters: np.ndarray  # These describe the distribution that the actions came from.
+    values: np.ndarray
 
 
 class _Chance:
@@ -52,7 +58,10 @@ class _Chance:
 
 
 class Evaluation:
-    """Plays the envs' episodes with one model for each player. A model that is None plays at random."""
+    """Plays the envs' episodes with one model for each player. A model that is None plays at random.
+
+    It keeps the `choices` of the last step only if it `explains`, since they need the critic.
+    """
 
     def __init__(
         self,
@@ -60,6 +69,7 @@ class Evaluation:
         models: Sequence[ActorCritic | None],
         deterministic: bool,
         assignment: PlayerAssignment | None = None,
+        explains: bool = False,
     ) -> None:
         self.choices: dict[int, Choice] = {}  # These are of the models that acted in the last step, by player.
         self.out = StepOutputs.allocate(envs.spec, envs.width)  # This holds the results of the last step.
@@ -68,9 +78,10 @@ class Evaluation:
         self._deterministic = deterministic
         self._assignment = assignment or PlayerAssignment((0,) * len(envs.spec.agent_kinds))
         self._num_agents = len(self._assignment.players)
-        self._device = next((model.returns_normalizer.scale.device for model in models if model), CPU)
+        self._explains = explains
+        self._deciders = [Inference(each, functools.partial(self._decide, each)) if each else None for each in models]
         self._next = envs.first
-        self._states = [torch.zeros(envs.width, each.state_size if each else 0, device=self._device) for each in models]
+        self._states: list[Array] = [_first_state(model, envs.width) if model else None for model in models]
         self._starts = np.ones(envs.width, bool)
         self._scoreboard = Scoreboard()
         self._players = np.zeros(envs.width, int)
@@ -89,8 +100,7 @@ class Evaluation:
         """Step every env that has an episode to play. Returns (number, episode) for each that ended."""
         envs = self._envs
         self._follow_rounds()
-        with working_on(self._device):
-            actions = self._choose_actions(self._starts)
+        actions = self._choose_actions(self._starts)
         self._starts = self._starts & self._next.idle
         finished = envs.step(actions, self.out)
         self._next = self.out
@@ -99,13 +109,6 @@ class Evaluation:
             self._scoreboard.note(finished)
             finished = [(first, self._game_result(first)) for first in envs.numbers]
         return [(envs.numbers[index], episode) for index, episode in finished if index in envs.numbers]
-
-    @torch.inference_mode()
-    def log_probs_and_values(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the log-probabilities and values of the last step, each [agents]. It assumes one player."""
-        model, _, obs, decision = self.choices[0]
-        log_probs = model.distribution(decision.parameters, obs).log_prob(decision.actions)
-        return log_probs.cpu().numpy(), model.returns_normalizer.invert(decision.values).cpu().numpy()
 
     def _follow_rounds(self) -> None:
         """Give each env that has begun a round its players and their random numbers."""
@@ -128,26 +131,38 @@ class Evaluation:
             result |= {f"reward_{number}": episode["reward"], f"wins_{number}": float(won)}
         return result
 
-    @torch.inference_mode()
     def _choose_actions(self, starts: np.ndarray) -> np.ndarray:
         spec = self._envs.spec
-        device = self._device
         rows = np.zeros((self._envs.width, spec.action_columns), np.float32)
-        noise = None if self._deterministic else np.concatenate([next(each.noise) for each in self._chances.values()])
+        noise = [] if self._deterministic else [np.concatenate([next(each.noise) for each in self._chances.values()])]
         self.choices = {}
-        for player, (model, states) in enumerate(zip(self._models, self._states, strict=True)):
+        for player, (model, decide, states) in enumerate(zip(self._models, self._deciders, self._states, strict=True)):
             (indices,) = ((self._players == player) & ~self._next.idle).nonzero()
-            if model is None:
+            if model is None or decide is None:
                 rows[indices] = self._random_actions()[indices]
             elif len(indices):
-                inputs = spec.inputs_of(spec.agent_kinds[indices[0] % self._num_agents], self._next.obs)
-                obs = {key: torch.from_numpy(array[indices]).to(device) for key, array in inputs.items()}
-                own_noise = None if noise is None else torch.from_numpy(noise[indices]).to(device)
-                decision = model.act(obs, states[indices], torch.from_numpy(starts[indices]).to(device), own_noise)
-                rows[indices, : decision.actions.shape[-1]] = decision.actions.cpu().numpy()
-                states[indices] = decision.state
-                self.choices[player] = Choice(model, indices, obs, decision)
+                own = slice(None) if len(indices) == len(rows) else indices
+                obs = self._inputs_of(model, indices)
+                actions, states[own], *reasons = decide(obs, states[own], *(each[own] for each in (starts, *noise)))
+                rows[own, : actions.shape[-1]] = actions = to_numpy(actions)
+                if self._explains:
+                    self.choices[player] = Choice(model, indices, obs, actions, *map(to_numpy, reasons))
         return rows
+
+    def _inputs_of(self, model: ActorCritic, indices: np.ndarray) -> Arrays:
+        """Copy these agents' inputs. A player from another run may group the fields in another way than the env."""
+        spec = self._envs.spec
+        kind = spec.agent_kinds[indices[0] % self._num_agents]
+        obs = {key: array.take(indices, 0) for key, array in spec.inputs_of(kind, self._next.obs).items()}
+        is_alike = obs.keys() == model.spec.inputs.keys()
+        return obs if is_alike else model.spec.by_group(spec.kinds[kind].by_field(obs))
+
+    def _decide(
+        self, model: ActorCritic, obs: Arrays, state: Tensor, starts: Tensor, noise: Tensor | None = None
+    ) -> list[Tensor]:
+        actions, parameters, values, state, _ = model.act(obs, state, starts, noise)
+        reasons = [parameters, model.returns_normalizer.invert(values)] if self._explains else []
+        return [actions, state, *reasons]
 
     def _random_actions(self) -> np.ndarray:
         spec = self._envs.spec
@@ -156,3 +171,8 @@ class Evaluation:
             agents = slice(env * spec.num_agents, (env + 1) * spec.num_agents)
             rows.append(spec.random_actions(chance.random, {key: each[agents] for key, each in self._next.obs.items()}))
         return np.concatenate(rows)
+
+
+def _first_state(model: ActorCritic, width: int) -> Array:
+    device = model.returns_normalizer.scale.device
+    return zeros((width, model.state_size), np.float32, None if device.type == "cpu" else str(device))

@@ -164,7 +164,7 @@ def _of_the_model(job: Job) -> Iterator[Unused]:
         yield Unused("rnn_skip", "there is no RNN. Add --use_rnn", switch="use_rnn")
     if not config.normalize_input:
         yield Unused("normalize_input_keys", "--normalize_input is off", switch="normalize_input")
-    if MEASUREMENTS_KEY not in job.spec.inputs:
+    if all(each.key != MEASUREMENTS_KEY for each in job.spec.fields):
         yield Unused("measurement_mlp_layers", "no observation is called 'measurements'")
     if config.policy_initialization == "torch_default":
         yield Unused("policy_init_gain", "PyTorch's first weights are kept")

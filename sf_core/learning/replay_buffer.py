@@ -1,8 +1,6 @@
 """The replay buffer, and its file."""
 
-import itertools
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,13 +46,6 @@ def transition_dtype(spec: EnvSpec) -> np.dtype:
     return np.dtype([*((name, np.float32, shape) for name, shape in shapes.items()), *scalars])
 
 
-def columns_of_fields(spec: EnvSpec) -> dict[str, slice]:
-    """Return where each field lies in a stored observation."""
-    fields = spec.observations.fields
-    bounds = itertools.pairwise(itertools.accumulate((field.shape[0] for field in fields), initial=0))
-    return {field.key: slice(start, stop) for field, (start, stop) in zip(fields, bounds, strict=True)}
-
-
 def transitions_of_batch(batch: Batch, spec: EnvSpec) -> Steps:
     """Return a batch's valid steps, env by env. One that a time limit cut short leads to the final observation."""
     rows = batch.trajectories
@@ -79,8 +70,9 @@ def transitions_of_demonstration(episode: Demonstration, spec: EnvSpec) -> Steps
     return Steps(obs[:count], actions, next_obs[:count], rewards, terminated, truncated, continues)
 
 
-def _joined(obs: Mapping[str, Tensor], spec: EnvSpec) -> Tensor:
-    return torch.cat([obs[field.key].float() for field in spec.observations.fields], -1)
+def _joined(obs: dict[str, Tensor], spec: EnvSpec) -> Tensor:
+    by_field = spec.by_field(obs)
+    return torch.cat([by_field[field.key].float() for field in spec.observations.fields], -1)
 
 
 class Stretches(NamedTuple):

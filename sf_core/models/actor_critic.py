@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
-from sf_core.envs.observations import PLAIN_KEY, ObservationField
+from sf_core.envs.field_groups import FieldGroup
+from sf_core.envs.observations import PLAIN_KEY
 from sf_core.envs.spaces import MASK_KEY
 from sf_core.envs.spec import LAST_REWARD, EnvSpec
 from sf_core.errors import UsageError
@@ -54,13 +55,15 @@ class ActorCritic(nn.Module):
         custom: CustomParts = NO_CUSTOM_PARTS,
     ) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec = spec = spec.grouped_for(config)
         self.precision = precision
         self.custom_parts = custom.names
         self._parts = spec.actions.parts
         self.config = config
-        self.normalizers = {field.key: _build_normalizer(field, spec, config) for field in spec.fields}
+        self.normalizers = {group.key: _build_normalizer(group, spec, config) for group in spec.groups}
         self.obs_normalizers = nn.ModuleList(self.normalizers.values())  # A key need not be a valid module name.
+        group_of = {key: group for group in spec.groups for key in group.columns}
+        self.group_of = {field.key: group_of[field.key] for field in spec.fields}
         self.returns_normalizer = ReturnsNormalizer(config.normalize_returns, config.is_relative)
         self.network = _build_network(spec, config, precision, custom)
         self.extra_head = ExtraHead(custom.extra_head, self.network.feature_size) if custom.extra_head else None
@@ -132,27 +135,28 @@ class ActorCritic(nn.Module):
 
     def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
         """Turn raw observations, [T, N, ...], into the network's inputs, [T * N, ...]. The critic's are optional."""
-        return Inputs({key: obs[key].flatten(0, 1) for key in self.normalizers if key in obs}, self.normalizers)
+        raw = {key: obs[key].flatten(0, 1) for key in self.normalizers if key in obs}
+        return Inputs(raw, self.normalizers, self.group_of)
 
     def distribution(self, parameters: Tensor, obs: Mapping[str, Tensor]) -> ActionDistribution:
         """Build the action distribution. Acting and learning both use this, so both apply the action mask in `obs`."""
         return ActionDistribution(parameters, self._parts, obs.get(MASK_KEY))
 
 
-def _build_normalizer(field: ObservationField, spec: EnvSpec, config: ModelConfig) -> Normalizer:
+def _build_normalizer(group: FieldGroup, spec: EnvSpec, config: ModelConfig) -> Normalizer:
+    field, *others = group.fields
     if field in spec.last_step_fields:  # An action is in the model's own units already.
         return Normalizer(field.shape, running=field.key == LAST_REWARD, relative=True)
     offset, divisor = (config.obs_subtract_mean, config.obs_scale) if field.key == PLAIN_KEY else (0.0, 1.0)
     kind = PixelNormalizer if field.is_image and field.dtype == "uint8" else Normalizer
-    return kind(field.shape, config.normalizes(field.key), config.is_relative, offset, divisor)
+    return kind(group.shape, config.normalizes(field.key), config.is_relative, offset, divisor, bool(others))
 
 
 def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, custom: CustomParts) -> Network:
-    privileged = [field for field in spec.observations.fields if set(field.path[:1]) & set(config.critic_obs_keys)]
-    fields = [field for field in spec.observations.fields if field not in privileged]
+    fields = [field for field in spec.observations.fields if not spec.is_for_critic(field)]
     if not fields:
         raise UsageError("--critic_obs_keys leaves the actor nothing to observe. Name fewer keys.")
-    if custom.model and privileged:
+    if custom.model and len(fields) < len(spec.observations.fields):
         raise UsageError(
             "--critic_obs_keys needs the built-in critic. Pass encoder= and core= in place of model=, or "
             "critic_obs_keys=[] if your model keeps those keys from its actor."
@@ -163,11 +167,13 @@ def _build_network(spec: EnvSpec, config: ModelConfig, precision: torch.dtype, c
     trunks = []
     for _ in range(1 if config.actor_critic_share_weights else 2):
         encoder = (
-            CustomEncoder(custom.encoder, input_shapes(fields)) if custom.encoder else JoinedEncoder(fields, config)
+            CustomEncoder(custom.encoder, input_shapes(fields))
+            if custom.encoder
+            else JoinedEncoder(fields, spec.groups, config)
         )
         core = CustomCore(custom.core, encoder.out_size) if custom.core else _build_core(encoder.out_size, config)
         trunks.append(Trunk(encoder, core, config.rnn_skip))
-    return StandardNetwork(trunks, privileged, spec.actions, config, precision)
+    return StandardNetwork(trunks, spec, config, precision)
 
 
 def _build_core(in_size: int, config: ModelConfig) -> Core:

@@ -143,16 +143,15 @@ def limited_to(threads: int) -> Iterator[None]:
 
     By default each starts a thread per core in every process.
     """
-    with _restoring_threads_at_last(), _restoring_threads():
-        threadpool_limits(threads)
+    with _restoring_threads_at_last(), _restoring_threads(threads):
         torch.set_num_threads(threads)
         yield
 
 
 @contextlib.contextmanager
-def _restoring_threads() -> Iterator[None]:
+def _restoring_threads(limit: int | None = None) -> Iterator[None]:
     before = torch.get_num_threads()
-    with threadpool_limits():
+    with threadpool_limits(limit):
         try:
             yield
         finally:

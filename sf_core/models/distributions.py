@@ -17,6 +17,7 @@ from sf_core.models.layers import concatenate
 from sf_core.models.ranks import ALONE, Ranks
 
 MASKED_LOGIT = -1e9  # This gives a probability of exactly zero, and nothing becomes NaN.
+BELOW_ONE = 1 - 2**-24  # This is the largest such float32.
 LOG_STDDEV_LIMIT = math.log(1e4)
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
@@ -40,8 +41,10 @@ def draw_noise(
     if reals:
         parts.append(torch.empty(*shape, reals, device=device).normal_(generator=generator))
     if options:
-        exponential = torch.empty(*shape, options, device=device).exponential_(generator=generator)
-        parts.append(exponential.clamp_(min=1e-30).log_().neg_())
+        # On a CPU, `exponential_` takes several times as long as this way to the same distribution.
+        draw = functools.partial(torch.rand, generator=generator) if generator else torch.rand  # Export takes none.
+        uniform = draw(*shape, options, device=device)
+        parts.append(uniform.clamp_(1e-30, BELOW_ONE).log_().neg_().log_().neg_())
     return concatenate(parts, -1)
 
 

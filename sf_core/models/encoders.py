@@ -1,12 +1,15 @@
 """Encoders, which map a batch of observations to features."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
+from sf_core.envs.field_groups import FieldGroup, columns_of
 from sf_core.envs.observations import ObservationField
+from sf_core.envs.spaces import grouped
 from sf_core.models.layers import Activation, Conv2d, concatenate, mlp
 from sf_core.models.normalizers import Inputs
 
@@ -90,19 +93,50 @@ class Encoder(nn.Module):
     description: str
 
 
+class Columns(nn.Module):
+    """Picks the `chosen` fields, in their order, out of a batch in which all those `among` lie side by side."""
+
+    indices: Tensor | None
+
+    def __init__(self, chosen: Sequence[ObservationField], among: Sequence[ObservationField]) -> None:
+        super().__init__()
+        columns = columns_of(chosen, among)
+        self._span = columns if isinstance(columns, slice) and len(chosen) < len(among) else None
+        indices = None if isinstance(columns, slice) else torch.from_numpy(columns)
+        self.register_buffer("indices", indices, persistent=False)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        if self.indices is not None:
+            return batch.index_select(1, self.indices)
+        return batch[:, self._span].contiguous() if self._span else batch
+
+
+class SideBySide(nn.Module):
+    """Maps `Inputs` to some vector fields as one tensor, [batch, size], whichever groups they are stored in."""
+
+    def __init__(self, fields: Sequence[ObservationField], groups: Sequence[FieldGroup]) -> None:
+        super().__init__()
+        groups = [group for group in groups if any(field.key in group.columns for field in fields)]
+        self._keys = [group.key for group in groups]
+        self.columns = Columns(fields, [field for group in groups for field in group.fields])
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.columns(concatenate([inputs.of_group(key) for key in self._keys], -1))
+
+
 class VectorEncoder(Encoder):
     """An MLP over some vector fields, side by side."""
 
-    def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
+    def __init__(self, fields: list[ObservationField], groups: Sequence[FieldGroup], config: ModelConfig) -> None:
         super().__init__()
-        self._keys = [field.key for field in fields]
-        self.key = "+".join(self._keys)
+        self.key = "+".join(field.key for field in fields)
+        self.vectors = SideBySide(fields, groups)
         sizes = _own_layers(fields[0], config) or config.encoder_mlp_layers
         self.layers, self.out_size = mlp(sum(field.shape[0] for field in fields), sizes, config.nonlinearity)
         self.description = f"{'shared ' if len(fields) > 1 else ''}MLP {list(sizes)}"
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self.layers(concatenate([inputs[key] for key in self._keys], -1))
+        return self.layers(self.vectors(inputs))
 
 
 class ImageEncoder(Encoder):
@@ -148,25 +182,29 @@ def _own_layers(field: ObservationField, config: ModelConfig) -> tuple[int, ...]
     return config.measurement_mlp_layers if field.key == MEASUREMENTS_KEY else ()
 
 
-def encoder_groups(fields: list[ObservationField], config: ModelConfig) -> list[list[ObservationField]]:
+def fields_by_encoder(fields: list[ObservationField], config: ModelConfig) -> list[list[ObservationField]]:
     """Group the fields that one encoder reads. Measurements with layers of their own come last."""
-    groups: dict[str | None, list[ObservationField]] = {}
-    for field in sorted(fields, key=lambda field: bool(_own_layers(field, config))):
+
+    def reader(field: ObservationField) -> str | None:
         is_alone = field.is_image or config.encoder_per_key or _own_layers(field, config)
-        groups.setdefault(field.key if is_alone else None, []).append(field)
-    return list(groups.values())
+        return field.key if is_alone else None
+
+    return grouped(sorted(fields, key=lambda field: bool(_own_layers(field, config))), reader)
 
 
 class JoinedEncoder(Encoder):
     """Encodes each image, and the vectors together, and concatenates the features."""
 
-    def __init__(self, fields: list[ObservationField], config: ModelConfig) -> None:
+    def __init__(self, fields: list[ObservationField], groups: Sequence[FieldGroup], config: ModelConfig) -> None:
         super().__init__()
-        groups = encoder_groups(fields, config)
-        parts = [ImageEncoder(each[0], config) if each[0].is_image else VectorEncoder(each, config) for each in groups]
+        shares = fields_by_encoder(fields, config)
+        parts = [
+            ImageEncoder(share[0], config) if share[0].is_image else VectorEncoder(share, groups, config)
+            for share in shares
+        ]
         self.fields = nn.ModuleList(parts)
         self.descriptions = {
-            field.key: part.description for group, part in zip(groups, parts, strict=True) for field in group
+            field.key: part.description for share, part in zip(shares, parts, strict=True) for field in share
         }
         self.out_size = sum(part.out_size for part in parts)
 

@@ -5,15 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import has_torch_function
 
 from sf_core.models.devices import converted, runs_on_cpu
 from sf_core.models.products import conv2d, linear
 
 ACTIVATIONS = {"relu": torch.relu, "elu": functional.elu, "tanh": torch.tanh}
 IN_PLACE = {"relu": torch.relu_, "elu": functional.elu_, "tanh": torch.tanh_}
+LARGE_TANH = 4096  # With fewer numbers, the call to NumPy costs more than it saves.
 
 
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -46,6 +49,9 @@ class Activation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.in_place and self.name == "elu" and runs_on_cpu(x):
             return _QuickElu.apply(x)
+        is_large_tanh = self.name == "tanh" and runs_on_cpu(x) and x.numel() >= LARGE_TANH
+        if is_large_tanh and x.dtype is torch.float32 and not has_torch_function((x,)):  # A replay records PyTorch's.
+            return _QuickTanh.apply(x)
         return (IN_PLACE if self.in_place else ACTIVATIONS)[self.name](x)
 
 
@@ -66,6 +72,20 @@ class _QuickElu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return torch.ops.aten.elu_backward.default(gradient, 1, 1, 1, True, *ctx.saved_tensors)
+
+
+class _QuickTanh(torch.autograd.Function):
+    """The tanh of a tensor, by NumPy. PyTorch calls MKL for it, which on AMD's CPUs takes ten times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        np.tanh(x.detach().numpy(), out=(result := torch.empty_like(x)).numpy())
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward.default(gradient, *ctx.saved_tensors)
 
 
 @functools.cache

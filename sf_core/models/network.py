@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sf_core.config.sections import ModelConfig
 from sf_core.envs.actions import ActionLayout
-from sf_core.envs.observations import ObservationField
+from sf_core.envs.spec import EnvSpec
 from sf_core.models.cores import Core
 from sf_core.models.encoders import Encoder, JoinedEncoder
 from sf_core.models.layers import concatenate, mlp
@@ -54,16 +54,16 @@ class PrivilegedCritic(nn.Module):
     It comes after the trunks, so those observations reach neither the actor nor the RNN state.
     """
 
-    def __init__(self, fields: list[ObservationField], in_size: int, config: ModelConfig) -> None:
+    def __init__(self, spec: EnvSpec, in_size: int, config: ModelConfig) -> None:
         super().__init__()
-        self.keys = [field.key for field in fields]
-        self.encoder = JoinedEncoder(fields, config)
+        self._keys = [group.key for group in spec.observed_groups if spec.is_for_critic(group.fields[0])]
+        self.encoder = JoinedEncoder(list(filter(spec.is_for_critic, spec.observations.fields)), spec.groups, config)
         width = config.encoder_mlp_layers[-1:] or (in_size,)
         self.layers, self.out_size = mlp(in_size + self.encoder.out_size, width, config.nonlinearity)
 
     def forward(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Map `features`, [T, N, in_size], to [T, N, out_size]. Without its observations, the result is NaN."""
-        if not set(self.keys) <= set(inputs):
+        if not all(map(inputs.has_group, self._keys)):
             return features.new_full((*features.shape[:2], self.out_size), math.nan)
         return self.layers(torch.cat([features, self.encoder(inputs).unflatten(0, features.shape[:2])], -1))
 
@@ -121,17 +121,10 @@ class StandardNetwork(Network):
     """The built-in network: trunk, decoder, then policy and value heads.
 
     The heads share one trunk and decoder, or have one each, the actor's first. `precision` is that of the matrix
-    products in the trunks. Everything else is float32. The `privileged` fields are read by the critic alone.
+    products in the trunks. Everything else is float32.
     """
 
-    def __init__(
-        self,
-        trunks: list[Trunk],
-        privileged: list[ObservationField],
-        actions: ActionLayout,
-        config: ModelConfig,
-        precision: torch.dtype,
-    ) -> None:
+    def __init__(self, trunks: list[Trunk], spec: EnvSpec, config: ModelConfig, precision: torch.dtype) -> None:
         super().__init__()
         self._precision = precision
         self._value_gain = config.value_head_gain
@@ -141,10 +134,11 @@ class StandardNetwork(Network):
         # A checkpoint's optimiser state is indexed by the order of these.
         self.trunks = nn.ModuleList(trunks)
         self.decoders = nn.ModuleList(layers for layers, _ in decoders)
-        critic = PrivilegedCritic(privileged, self.feature_size, config) if privileged else None
+        has_privileges = any(map(spec.is_for_critic, spec.observations.fields))
+        critic = PrivilegedCritic(spec, self.feature_size, config) if has_privileges else None
         self.privileged_critic = critic
         self.value_head = nn.Linear(critic.out_size if critic else self.feature_size, 1)
-        self.policy_head = PolicyHead(self.feature_size, actions, config)
+        self.policy_head = PolicyHead(self.feature_size, spec.actions, config)
 
     @property
     def first_trunk(self) -> Trunk:

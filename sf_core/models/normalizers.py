@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sf_core.envs.field_groups import FieldGroup
 from sf_core.envs.observations import ObservationField
 from sf_core.models.devices import converted, dtype_of_products
 from sf_core.models.ranks import ALONE, Moments, Ranks
@@ -52,6 +53,9 @@ class Normalizer(nn.Module):
     With `relative`, nothing is in the units of x. The statistics are the samples' own, an element that has not yet
     varied comes out as zero, and large results are squashed. Otherwise it computes what Sample Factory does: the
     statistics begin with one imagined sample, the variance has an epsilon, and large results are clipped.
+
+    With `counts_each`, every element has its own count of samples. The fields of a group need that, since a warm start
+    may know only some of them.
     """
 
     running_mean: Tensor
@@ -61,7 +65,13 @@ class Normalizer(nn.Module):
     shift: Tensor
 
     def __init__(
-        self, shape: tuple[int, ...], running: bool, relative: bool, offset: float = 0.0, divisor: float = 1.0
+        self,
+        shape: tuple[int, ...],
+        running: bool,
+        relative: bool,
+        offset: float = 0.0,
+        divisor: float = 1.0,
+        counts_each: bool = False,
     ) -> None:
         super().__init__()
         self.running = running
@@ -70,7 +80,7 @@ class Normalizer(nn.Module):
         self.divisor = divisor
         self.register_buffer("running_mean", torch.empty(shape, dtype=torch.float64), persistent=running)
         self.register_buffer("running_var", torch.empty(shape, dtype=torch.float64), persistent=running)
-        self.register_buffer("count", torch.empty(1, dtype=torch.float64), persistent=running)
+        self.register_buffer("count", torch.empty(shape if counts_each else 1, dtype=torch.float64), persistent=running)
         # Both steps folded into one multiply and one add.
         self.register_buffer("scale", torch.empty(shape), persistent=False)
         self.register_buffer("shift", torch.empty(shape), persistent=False)
@@ -124,7 +134,7 @@ class Normalizer(nn.Module):
         return standardized.clamp_(-CLIP, CLIP) if self.running else standardized
 
     def _moments(self, batch: Tensor, valid: Tensor | None) -> Moments:
-        size = torch.full_like(self.count, len(batch))
+        size = self.count.new_full((1,), len(batch))
         if valid is not None:  # The others become the centre below, so they add nothing to the sums.
             size = valid.sum().view(1).double()
         centre, reach = self._usual_range(batch)
@@ -206,23 +216,37 @@ class ReturnsNormalizer(Normalizer):
 
 
 class Inputs(Mapping[str, Tensor]):
-    """Normalised float32 observations by key: vectors, [batch, size], and images, [batch, channels, height, width]."""
+    """Normalised float32 observations by key: vectors, [batch, size], and images, [batch, channels, height, width].
 
-    def __init__(self, raw: Mapping[str, Tensor], normalizers: Mapping[str, Normalizer]) -> None:
+    `raw` and `normalizers` are by group, and `group_of` has the group of each field.
+    """
+
+    def __init__(
+        self, raw: Mapping[str, Tensor], normalizers: Mapping[str, Normalizer], group_of: Mapping[str, FieldGroup]
+    ) -> None:
         self._raw = raw
         self._normalizers = normalizers
+        self._group_of = group_of
         self._whole: dict[str, Tensor] = {}
 
     def __getitem__(self, key: str) -> Tensor:
+        group = self._group_of[key]
+        whole = self.of_group(group.key)
+        return whole[:, group.columns[key]].contiguous() if len(group.fields) > 1 else whole
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, group in self._group_of.items() if group.key in self._raw)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def has_group(self, key: str) -> bool:
+        return key in self._raw
+
+    def of_group(self, key: str) -> Tensor:
         if key not in self._whole:
             self._whole[key] = self._normalized(key, self._raw[key])
         return self._whole[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._raw)
-
-    def __len__(self) -> int:
-        return len(self._raw)
 
     def in_pieces(self, key: str, height: int, width: int) -> Iterator[Tensor]:
         """Yield the top left of a few images at a time, in the dtype of matrix products."""

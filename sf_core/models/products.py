@@ -28,7 +28,8 @@ def keep_packed(weights: Iterable[Tensor]) -> None:
     A copy is renewed when its weight is written to, which must not be done through `.data`.
     """
     for weight in weights:
-        _PACKED[weight] = None, None
+        if not weight.is_inference():  # Such a tensor does not count its writes.
+            _PACKED[weight] = None, None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,6 +45,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), packed, bias, *NO_ACTIVATION)
     if not is_float32:
         return functional.linear(x, weight, bias)
+    if not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *NO_ACTIVATION)
     product = _OneDnnProduct.apply(x.reshape(rows, -1), weight).unflatten(0, x.shape[:-1])
     return product if bias is None else product + bias
 

@@ -194,7 +194,7 @@ def _play(
         shown_on = inspector or screen
         envs.add(lambda: Shown(made, shown_on) if shown_on and draws else made, context)
         models = [player.model if player else None for player in players.loaded]
-        evaluation = Evaluation(envs, models, bool(playback.eval_deterministic), players.assignment)
+        evaluation = Evaluation(envs, models, bool(playback.eval_deterministic), players.assignment, bool(inspector))
 
         def stop(frames: int) -> bool:
             dismissed = isinstance(screen, Window) and screen.dismissed

@@ -89,6 +89,7 @@ class ExportedPolicy(nn.Module):
         given = dict(zip(self.examples, tensors, strict=True))
         batch = tensors[0].shape[0]
         obs = {field.key: _arranged(field, given[field.key]) for field in self._spec.observations.fields}
+        obs = self.model.spec.by_group(obs)
         if self._spec.masks:
             obs[MASK_KEY] = given[MASK_KEY]
         state = given[STATE] if self.model.state_size else torch.zeros(batch, 0)

@@ -11,6 +11,7 @@ import torch
 
 from sf_core.envs.numbered import Round
 from sf_core.envs.observations import LARGEST_CODE
+from sf_core.envs.spaces import map_leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.evaluation.episodes import Choice, Evaluation
 from sf_core.models.distributions import Normal
@@ -108,8 +109,7 @@ class Inspector:
         if (choice := evaluation.choices.get(self._player)) and self._agent in (None, *choice.indices):
             self._agent = int(choice.indices[0]) if self._agent is None else self._agent
             self._choice = choice
-            value = choice.model.returns_normalizer.invert(choice.decision.values)[self._row(choice)]
-            self._values.append(float(value))
+            self._values.append(float(choice.values[self._row(choice)]))
         if self._agent is not None:
             self._score += float(evaluation.out.rewards[self._agent])
         panel = self._panel()
@@ -127,16 +127,16 @@ class Inspector:
         spec = choice.model.spec
         seen = _Column()
         keys = [field.key for field in spec.without_keys(choice.model.config.critic_obs_keys).observations.fields]
-        _draw_observation(seen, {key: choice.obs[key][row].cpu().numpy() for key in keys})
+        by_field = spec.by_field(choice.obs)
+        _draw_observation(seen, {key: by_field[key][row] for key in keys})
         thought = _Column()
         thought.heading("Reward so far", score_text(self._score))
         values = np.array(self._values)
         is_known = len(values) > 0 and np.isfinite(values).all()  # The env may lack a key that the critic reads.
         thought.heading("Value", score_text(values[-1]) if is_known else "unknown")
         thought.plot(values if is_known else values[:0])
-        with torch.inference_mode():
-            parts = choice.model.distribution(choice.decision.parameters, choice.obs).marginals()
-        _draw_actions(thought, spec, parts, row, choice.decision.actions[row].tolist())
+        parts = choice.model.distribution(*map_leaves(torch.from_numpy, (choice.parameters, choice.obs))).marginals()
+        _draw_actions(thought, spec, parts, row, choice.actions[row].tolist())
         return [seen.image(), thought.image()]
 
 

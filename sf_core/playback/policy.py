@@ -1,6 +1,7 @@
 """A trained policy that takes raw observations and gives env-ready actions."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Collection, Mapping
@@ -15,34 +16,37 @@ from torch import Tensor
 from sf_core.config.commands import PlayingConfig
 from sf_core.config.flags import build_section
 from sf_core.config.sections import LocationConfig
-from sf_core.envs.arrays import to_numpy
-from sf_core.envs.probe import batch_shape_of, check_observation
+from sf_core.envs.arrays import Array, to_numpy
+from sf_core.envs.observations import Arrays
 from sf_core.envs.seeds import seed_or_random
 from sf_core.envs.spaces import MASK_KEY, ObservationKeys, parts_by_key, stacked
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import EnvFault, UsageError
+from sf_core.evaluation.inference import Inference
 from sf_core.evaluation.players import chosen_agent, load_agent, saved_model
-from sf_core.models.actor_critic import ActorCritic, Decision
+from sf_core.models.actor_critic import ActorCritic
 from sf_core.models.custom import CustomParts
-from sf_core.models.devices import choose_device, working_on
+from sf_core.models.devices import choose_device
 from sf_core.models.distributions import Normal
 from sf_core.playback.state import act_from_state, state_size
 from sf_core.settings.config_file import location_of
 from sf_core.storage.checkpoints import open_checkpoint
 from sf_core.storage.folder import RunFolder
 
+SOURCE = "given to the policy"
 WHOLE_RESULT = "This is all that reset or step returned. Pass the observation alone: `obs, info = env.reset()`."
 
 
-class _Seen(NamedTuple):
-    """The model's inputs for a call of the policy, and its decision. One observation is a batch of one here."""
+class _Given(NamedTuple):
+    """The arguments of a call of the policy, as the model takes them. One observation is a batch of one here."""
 
-    inputs: dict[str, Tensor]
-    decision: Decision
+    obs: Arrays
+    state: Array
+    rewards: np.ndarray
     is_batch: bool
 
-    def as_array(self, rows: Tensor) -> np.ndarray:
-        return (rows if self.is_batch else rows[0]).cpu().numpy()
+    def as_result(self, rows: Array) -> np.ndarray:
+        return to_numpy(rows if self.is_batch else rows[0])
 
 
 class Policy:
@@ -61,7 +65,13 @@ class Policy:
         self._device = device
         self._actor_spec = model.spec.without_keys(critic_keys)
         self._critic_keys = [key for key in critic_keys if key in parts_by_key(self.observation_space)]
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._state_size = state_size(model)
+        generator = torch.Generator(device).manual_seed(seed)
+        self._sampled_actions = Inference(model, functools.partial(_actions, model, generator))
+        self._likeliest_actions = Inference(model, functools.partial(_actions, model, None))
+        self._marginals = Inference(model, functools.partial(_marginals, model))
+        self._features = Inference(model, functools.partial(_features, model))
+        self._values = Inference(model, functools.partial(_values, model))
 
     def act(
         self,
@@ -81,12 +91,11 @@ class Policy:
         trained with `use_last_reward` needs it, and any other ignores it.
         """
         spec = self._actor_spec
-        seen = self._evaluate(
-            spec, _gathered(spec, obs), state, reward, self._info(action_mask), True, not deterministic
-        )
-        rows = seen.decision.actions.cpu().numpy()
-        action = spec.actions.decode(rows) if seen.is_batch else next(iter(spec.actions.decode_each(rows)))
-        return action, seen.decision.state
+        obs, state, rewards, is_batch = self._read(spec, _gathered(spec, obs), state, reward, self._info(action_mask))
+        rows, state = (self._likeliest_actions if deterministic else self._sampled_actions)(obs, state, rewards)
+        rows = to_numpy(rows)
+        action = spec.actions.decode(rows) if is_batch else next(iter(spec.actions.decode_each(rows)))
+        return action, torch.as_tensor(state, device=self._device)
 
     def action_probabilities(
         self, obs: Any, state: Tensor | None = None, *, action_mask: Any = None, reward: Any = None
@@ -97,18 +106,16 @@ class Policy:
         of arrays, `mean` and `stddev`, from before it is rescaled or squashed. An action of several parts gives a list.
         """
         spec = self._actor_spec
-        seen = self._evaluate(spec, _gathered(spec, obs), state, reward, self._info(action_mask), True, samples=False)
-        parts = [
-            Normal(*map(seen.as_array, part)) if isinstance(part, Normal) else seen.as_array(part)
-            for part in self._model.distribution(seen.decision.parameters, seen.inputs).marginals()
-        ]
+        given = self._read(spec, _gathered(spec, obs), state, reward, self._info(action_mask))
+        arrays = map(given.as_result, self._marginals(given.obs, given.state, given.rewards))
+        parts = [Normal(next(arrays), next(arrays)) if part.continuous else next(arrays) for part in spec.actions.parts]
         return parts if len(parts) > 1 else parts[0]
 
     def features(self, obs: Any, state: Tensor | None = None, *, reward: Any = None) -> np.ndarray:
         """Return what the policy's last layer reads, after the encoder and any memory: [size], or [N, size]."""
         spec = self._actor_spec
-        seen = self._evaluate(spec, _gathered(spec, obs), state, reward, {}, acts=False, samples=False)
-        return seen.as_array(seen.decision.features)
+        given = self._read(spec, _gathered(spec, obs), state, reward)
+        return given.as_result(*self._features(given.obs, given.state, given.rewards))
 
     def value(self, obs: Any, state: Tensor | None = None, *, reward: Any = None) -> Any:
         """Estimate the discounted return from `obs`, in rewards scaled by `reward_scale`: a float, or an array [N].
@@ -120,9 +127,9 @@ class Policy:
             raise UsageError(
                 f"A value needs the observation's key {missing[0]!r}, which the critic sees. Only act can do without."
             )
-        seen = self._evaluate(self._model.spec, obs, state, reward, {}, acts=False, samples=False)
-        values = self._model.returns_normalizer.invert(seen.decision.values)
-        return values.cpu().numpy() if seen.is_batch else values.item()
+        given = self._read(self._model.spec, obs, state, reward)
+        values = given.as_result(*self._values(given.obs, given.state, given.rewards))
+        return values if given.is_batch else float(values)
 
     def _info(self, action_mask: Any) -> dict[str, Any]:
         """Return the info that an env would have given with this mask."""
@@ -133,51 +140,67 @@ class Policy:
             )
         if action_mask is not None and not self._actor_spec.mask_in_info:
             raise UsageError("This policy's env has no action_mask in its info. Leave action_mask= out.")
-        return {MASK_KEY: action_mask}
+        return {MASK_KEY: to_numpy(action_mask)}
 
-    @torch.no_grad()
-    def _evaluate(
-        self, spec: EnvSpec, obs: Any, state: Any, reward: Any, info: dict[str, Any], acts: bool, samples: bool
-    ) -> _Seen:
-        """Run the model on the observations that `spec` has."""
+    def _read(self, spec: EnvSpec, obs: Any, state: Any, reward: Any, info: dict[str, Any] | None = None) -> _Given:
+        """Check and convert the observations that `spec` has. Only a call that chooses actions has an `info`."""
         try:
-            leading = batch_shape_of(spec, obs)
-            check_observation(spec, obs, leading, "given to the policy", strict=False)
-            arrays = spec.allocate(count := math.prod(leading))
-            for key, value in spec.read(obs, to_numpy(info), leading, acts).items():
-                arrays[key][:] = value
+            leading = spec.observations.batch_shape_of(obs)
+            arrays = spec.read(obs, info or {}, leading, info is not None, SOURCE)
         except EnvFault as fault:
             is_pair = isinstance(obs, tuple) and len(obs) in (2, 5) and isinstance(obs[-1], dict)
             raise UsageError(WHOLE_RESULT if is_pair else str(fault)) from None
-        if not count:
+        if not (count := leading[0] if leading else 1):
             raise UsageError("The batch is empty. Pass at least one observation.")
-        inputs = {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
         state = self._checked(state, count)
-        reward = self._checked_reward(reward, state) if spec.reads_last_reward else None
-        noise = self._model.draw_noise(count, self._generator) if samples else None
-        with working_on(self._device):
-            return _Seen(inputs, act_from_state(self._model, inputs, state, reward, noise), bool(leading))
+        rewards = _checked_reward(reward, state) if spec.reads_last_reward else np.zeros(count, np.float32)
+        inputs = arrays if leading else {key: array[None] for key, array in arrays.items()}
+        return _Given(inputs, state, rewards, bool(leading))
 
-    def _checked_reward(self, reward: Any, state: Tensor) -> Tensor:
-        if reward is None and not state.any():
-            return state.new_zeros(len(state))
-        rewards = np.ravel(to_numpy(reward))
-        if rewards.dtype.kind not in "biuf" or len(rewards) != len(state) or not np.isfinite(rewards).all():
-            raise UsageError(
-                f"This policy was trained with use_last_reward, and reward is {reward!r:.60}. "
-                "Pass reward= as the env's step gave it with this observation."
-            )
-        return torch.from_numpy(rewards.astype(np.float32)).to(self._device)
-
-    def _checked(self, state: Any, count: int) -> Tensor:
-        shape = (count, state_size(self._model))
+    def _checked(self, state: Any, count: int) -> Array:
+        shape = (count, self._state_size)
         if state is None:
-            return torch.zeros(shape, device=self._device)
+            return np.zeros(shape, np.float32)
         is_array = isinstance(state, Tensor | np.ndarray)
-        if not (is_array and state.shape[-1:] == shape[1:] and np.prod(state.shape[:-1]) == count):
+        if not (is_array and state.shape[-1:] == shape[1:] and math.prod(state.shape[:-1]) == count):
             given = f"an array of shape {tuple(state.shape)}" if hasattr(state, "shape") else f"{state!r:.60}"
             raise UsageError(f"state is {given}. Pass the one that this policy's act returned last, or None to begin.")
+        if self._device.type == "cpu":
+            return np.require(to_numpy(state), np.float32, ("C", "W")).reshape(shape)
         return torch.as_tensor(state, dtype=torch.float32, device=self._device).reshape(shape)
+
+
+def _actions(
+    model: ActorCritic, generator: torch.Generator | None, obs: Arrays, state: Tensor, rewards: Tensor
+) -> list[Tensor]:
+    noise = model.draw_noise(len(state), generator) if generator else None
+    decision = act_from_state(model, obs, state, rewards, noise)
+    return [decision.actions, decision.state]
+
+
+def _marginals(model: ActorCritic, obs: Arrays, state: Tensor, rewards: Tensor) -> list[Tensor]:
+    parts = model.distribution(act_from_state(model, obs, state, rewards, None).parameters, obs).marginals()
+    return [tensor for part in parts for tensor in (part if isinstance(part, Normal) else [part])]
+
+
+def _features(model: ActorCritic, obs: Arrays, state: Tensor, rewards: Tensor) -> list[Tensor]:
+    return [act_from_state(model, obs, state, rewards, None).features]
+
+
+def _values(model: ActorCritic, obs: Arrays, state: Tensor, rewards: Tensor) -> list[Tensor]:
+    return [model.returns_normalizer.invert(act_from_state(model, obs, state, rewards, None).values)]
+
+
+def _checked_reward(reward: Any, state: Array) -> np.ndarray:
+    if reward is None and not state.any():
+        return np.zeros(len(state), np.float32)
+    rewards = np.ravel(to_numpy(reward))
+    if rewards.dtype.kind not in "biuf" or len(rewards) != len(state) or not np.isfinite(rewards).all():
+        raise UsageError(
+            f"This policy was trained with use_last_reward, and reward is {reward!r:.60}. "
+            "Pass reward= as the env's step gave it with this observation."
+        )
+    return rewards.astype(np.float32)
 
 
 def _gathered(spec: EnvSpec, obs: Any) -> Any:
@@ -192,7 +215,8 @@ def _gathered(spec: EnvSpec, obs: Any) -> Any:
 def _is_single(spec: EnvSpec, obs: Any) -> bool:
     """Return whether a list is one observation, which gives the parts of a Tuple space."""
     with contextlib.suppress(EnvFault):
-        check_observation(spec, obs, (), "", strict=False)
+        for field in spec.observations.fields:
+            field.read(obs, (), SOURCE)
         return len(obs) == len(getattr(spec.observation_space, "spaces", obs))
     return False
 

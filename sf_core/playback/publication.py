@@ -30,7 +30,7 @@ from sf_core.envs.spaces import leaves
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import UsageError
 from sf_core.evaluation.players import chosen_agent
-from sf_core.models.encoders import encoder_groups
+from sf_core.models.encoders import fields_by_encoder
 from sf_core.models.normalizers import EPSILON
 from sf_core.playback import hub
 from sf_core.playback.hub import plain_name
@@ -110,7 +110,7 @@ def sample_factory_can_play(config: Config, checkpoint: Checkpoint) -> bool:
         boxes = (leaf for _, leaf in leaves(spec.action_space) if isinstance(leaf, spaces.Box))
         ours_alone += [
             model.rescale_actions and any((box.low != -1).any() or (box.high != 1).any() for box in boxes),
-            any(len(group) > 1 for group in encoder_groups(spec.fields, model)),
+            any(len(group) > 1 for group in fields_by_encoder(spec.fields, model)),
             spec.masks or not all(isinstance(field.space, spaces.Box) for field in spec.observations.fields),
         ]
     return not any(ours_alone)

@@ -14,6 +14,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,14 +46,18 @@ ENOUGH_REWARDS = 20
 USUAL_HORIZON = 100  # A reward for every step adds up over this many steps.
 NEGLIGIBLE_RETURN = 0.1  # This is a share of a usual reward.
 
-RUN_FEATURES = 256
-EPISODE_FEATURES = 64
+# A bonus costs the square of its features, and a few numbers need fewer to be told apart.
+RUN_FEATURES_PER_INPUT = 16
+FEWEST_RUN_FEATURES = 64
+MOST_RUN_FEATURES = 256
+MOST_EPISODE_FEATURES = 64  # Up to this, the episode's bonus has half as many as the run's.
 EPISODE_PRIOR = 0.3  # Every observation starts an episode with this many visits.
 # An image is read as the mean colours of its cells, since a fine texture would stay new for ever. An episode's cells
 # are whole rows, so that turning on the spot is not as new as entering a room.
 RUN_CELLS = (4, 4)
 EPISODE_CELLS = (4, 1)
 SAMPLES_PER_PIECE = 8192  # A piece's features take 16 MB as float64.
+STEPS_PER_BLOCK = 32  # The episode's bonus costs the square of this for each block of a trajectory.
 SAMPLED_SIDE = 32  # At most this many pixels are read along an image's shorter side.
 
 
@@ -100,7 +105,7 @@ class IntrinsicReward:
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int, seed: int) -> None:
         self._device = model.returns_normalizer.scale.device
-        self._fields = model.spec.observations.fields
+        self._spec = model.spec
         self._relative = model.config.is_relative
         self._config = config
         self._seed = seed
@@ -141,7 +146,9 @@ class IntrinsicReward:
 
         `agents`, [N], says whose each trajectory is.
         """
-        return None if self._novelty is None else self.weight * self._novelty(rows, agents.tolist(), gamma)
+        if self._novelty is None:
+            return None
+        return self.weight * self._novelty(replace(rows, obs=self._spec.by_field(rows.obs)), agents.tolist(), gamma)
 
     def state_dict(self) -> dict[str, Any]:
         tensors = self._novelty.state_dict() if self._novelty else {}
@@ -155,11 +162,12 @@ class IntrinsicReward:
         self._last_found_at = int(state["last_found_at"])
         self._novelty = None
         if state["novelty"]:
-            self._novelty = self._new_novelty()
+            self._novelty = self._new_novelty(min(len(state["novelty"]["in_run.covariance"]), MOST_RUN_FEATURES))
             self._novelty.load_state_dict(state["novelty"])
 
-    def _new_novelty(self) -> "Novelty":
-        return Novelty(self._fields, self._relative, self._seed).to(self._device, non_blocking=True)
+    def _new_novelty(self, run_features: int = 0) -> "Novelty":
+        novelty = Novelty(self._spec.observations.fields, self._relative, self._seed, run_features)
+        return novelty.to(self._device, non_blocking=True)
 
     def _count_rewards(self, rows: Trajectories[Tensor], config: RewardConfig) -> int:
         rewards = scaled_rewards(rows.rewards[rows.valid], config)
@@ -218,10 +226,12 @@ class RunBonus(nn.Module):
 
     covariance: Tensor
 
-    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
+    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int, count: int = 0) -> None:
         super().__init__()
-        self.features = RandomFeatures(fields, RUN_CELLS, RUN_FEATURES, relative, seed)
-        self.register_buffer("covariance", torch.eye(RUN_FEATURES, dtype=torch.float64))
+        inputs = sum(math.prod(field.shape) for field in fields)
+        count = count or min(max(RUN_FEATURES_PER_INPUT * inputs, FEWEST_RUN_FEATURES), MOST_RUN_FEATURES)
+        self.features = RandomFeatures(fields, RUN_CELLS, count, relative, seed)
+        self.register_buffer("covariance", torch.eye(count, dtype=torch.float64))
 
     def forward(self, obs: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
         """Count the `chosen` observations, [T, N], and return their bonuses, [T, N], which are zero for the others."""
@@ -239,10 +249,12 @@ class EpisodeBonus(nn.Module):
     prior: Tensor
     inverses: Tensor
 
-    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
+    def __init__(
+        self, fields: Sequence[ObservationField], relative: bool, seed: int, count: int = MOST_EPISODE_FEATURES
+    ) -> None:
         super().__init__()
-        self.features = RandomFeatures(fields, EPISODE_CELLS, EPISODE_FEATURES, relative, seed)
-        prior = torch.eye(EPISODE_FEATURES, dtype=torch.float64) / EPISODE_PRIOR
+        self.features = RandomFeatures(fields, EPISODE_CELLS, count, relative, seed)
+        prior = torch.eye(count, dtype=torch.float64) / EPISODE_PRIOR
         self.register_buffer("prior", prior, persistent=False)
         # This is C^-1 for each agent's episode. It is not saved, since a resume starts new episodes.
         self.register_buffer("inverses", prior[None].clone(), persistent=False)
@@ -256,12 +268,14 @@ class EpisodeBonus(nn.Module):
         for piece in _pieces_of_distinct(agents, max(1, SAMPLES_PER_PIECE // len(valid))):
             columns, own_agents = torch.tensor(piece).to(valid.device, non_blocking=True).T
             features = nn.functional.normalize(self.features(inputs[columns], valid.T[columns]).double(), dim=2)
-            bonuses[columns] = self._for_trajectories(features, starts.T[columns], own_agents)
+            inverses = self.inverses[own_agents]
+            blocks = zip(features.split(STEPS_PER_BLOCK, 1), starts.T[columns].split(STEPS_PER_BLOCK, 1), strict=True)
+            bonuses[columns] = torch.cat([self._for_steps(*block, inverses) for block in blocks], 1)
+            self.inverses[own_agents] = inverses
         return bonuses.T
 
-    def _for_trajectories(self, features: Tensor, starts: Tensor, agents: Tensor) -> Tensor:
+    def _for_steps(self, features: Tensor, starts: Tensor, inverses: Tensor) -> Tensor:
         """Return the bonuses, [N, T], of different agents' `features`, [N, T, count], and update their inverses."""
-        inverses = self.inverses[agents]
         episodes = starts.cumsum(1)[..., None]  # Episode 0 goes on from the agent's last trajectory.
         projected = torch.where(episodes == 0, features @ inverses, features / EPISODE_PRIOR)
         gram = (projected @ features.mT) * (episodes == episodes.mT)
@@ -271,7 +285,7 @@ class EpisodeBonus(nn.Module):
         # The Woodbury identity adds the steps of the last episode to its inverse.
         last = episodes[:, -1:]
         factor = torch.linalg.solve_triangular(root, projected * (episodes == last), upper=False)
-        self.inverses[agents] = torch.where(last == 0, inverses, self.prior).baddbmm_(factor.mT, factor, alpha=-1)
+        torch.where(last == 0, inverses, self.prior, out=inverses).baddbmm_(factor.mT, factor, alpha=-1)
         return 1 - root.diagonal(dim1=1, dim2=2) ** -2
 
 
@@ -290,13 +304,14 @@ class Novelty(nn.Module):
     """The product of the run's bonus and the episode's.
 
     The product is after Henaff et al. 2023 (arXiv:2306.03236), whose factor for the run is RND or NovelD. Ours is
-    elliptical too.
+    elliptical too. The number of `run_features` follows from the fields, unless a saved run has its own.
     """
 
-    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int) -> None:
+    def __init__(self, fields: Sequence[ObservationField], relative: bool, seed: int, run_features: int = 0) -> None:
         super().__init__()
-        self.in_run = RunBonus(fields, relative, seed)
-        self.in_episode = EpisodeBonus(fields, relative, seed)
+        self.in_run = RunBonus(fields, relative, seed, run_features)
+        count = min(len(self.in_run.covariance) // 2, MOST_EPISODE_FEATURES)
+        self.in_episode = EpisodeBonus(fields, relative, seed, count)
         self.returns_normalizer = ReturnsNormalizer(True, relative)
 
     def forward(self, rows: Trajectories[Tensor], agents: Sequence[int], gamma: float) -> Tensor:

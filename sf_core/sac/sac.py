@@ -26,14 +26,13 @@ from sf_core.learning.optimizers import Adam
 from sf_core.learning.replay_buffer import (
     ReplayBuffer,
     Steps,
-    columns_of_fields,
     transition_dtype,
     transitions_of_batch,
     transitions_of_demonstration,
 )
 from sf_core.learning.rewards import scaled_rewards
 from sf_core.models.actor_critic import ActorCritic
-from sf_core.models.layers import concatenate
+from sf_core.models.encoders import Columns, SideBySide
 from sf_core.models.normalizers import Inputs, squashed
 from sf_core.processes.machine import free_memory
 from sf_core.sac.critics import Critics
@@ -76,7 +75,9 @@ class SAC(Algorithm):
         self._sac = config.section(SacConfig)
         self._device = device
         self._random = np.random.default_rng(context.seed)
-        self._columns = columns_of_fields(model.spec)
+        fields = model.spec.observations.fields  # A stored observation has these side by side, as the critics read it.
+        self._columns = {group.key: Columns(group.fields, fields).to(device) for group in model.spec.observed_groups}
+        self._flat = SideBySide(fields, model.spec.groups).to(device)
         target_entropy = self._sac.target_entropy_per_action * model.spec.actions.columns
         self._target_entropy = torch.full((), target_entropy, device=device)
 
@@ -265,7 +266,7 @@ class SAC(Algorithm):
         self.buffer.add(steps._replace(action=steps.action.tanh()))
         obs = steps.obs.to(self._device)
         for key, columns in self._columns.items():
-            self.model.normalizers[key].update(obs[:, columns])
+            self.model.normalizers[key].update(columns(obs))
         self.reward_statistics.update(scaled_rewards(steps.reward, self.config.rewards))
 
     @property
@@ -295,7 +296,7 @@ class SAC(Algorithm):
             )
             soft_values = next_values - self.log_temperature.exp() * log_probs
             targets = torch.addcmul(minibatch.rewards, minibatch.discounts, soft_values)
-        loss = (self.critics(_flat(self._inputs(minibatch.obs)), minibatch.actions) - targets).square().mean()
+        loss = (self.critics(self._flat(self._inputs(minibatch.obs)), minibatch.actions) - targets).square().mean()
         norm = self._critic_optimizer.step(loss)
         self.critics.normalize_weights()
         with torch.no_grad():
@@ -329,19 +330,14 @@ class SAC(Algorithm):
         starts = torch.zeros(1, len(obs), dtype=torch.bool, device=self._device)
         output = self.model.network(inputs, obs.new_zeros(len(obs), 0), starts)
         actions, log_probs = self.model.distribution(output.parameters[0], {}).squashed_sample(noise)
-        return critics(_flat(inputs), actions).amin(0), log_probs, output.values[0]
+        return critics(self._flat(inputs), actions).amin(0), log_probs, output.values[0]
 
     def _inputs(self, obs: Tensor) -> Inputs:
-        return Inputs(
-            {key: obs[:, columns].contiguous() for key, columns in self._columns.items()}, self.model.normalizers
-        )
+        raw = {key: columns(obs).contiguous() for key, columns in self._columns.items()}
+        return Inputs(raw, self.model.normalizers, self.model.group_of)
 
     def _tensor(self, number: float) -> Tensor:
         return torch.full((), float(number), device=self._device)
-
-
-def _flat(obs: Inputs) -> Tensor:
-    return concatenate(list(obs.values()), 1)
 
 
 def _on_cpu(tree: Any) -> Any:

@@ -43,7 +43,8 @@ class Actor:
         compiler: Compiler = EAGER,
     ) -> None:
         self.model = model.to(device).for_acting()
-        keep_packed(self.model.parameters())
+        if compiler.is_eager:  # A recorded pass would go on using the first copies.
+            keep_packed(self.model.parameters())
         self.version = -1  # This counts the optimiser steps that produced the model's weights.
         self._buffers = buffers
         self._device = device
@@ -74,7 +75,7 @@ class Actor:
                 (self._arrays_of(buffer), step if decisions is None else (step, decisions), slice(start, end))
             )
 
-        rows = buffers.width if self._takes_one_group else end if self._compiler.is_eager else _power_of_two(end)
+        rows = buffers.width if self._takes_one_group else end if self._compiler.is_eager else power_of_two(end)
         run, staged_inputs, staged_outputs = self._pass_of(rows)
         for (inputs, _, _), samples, place in waiting:
             for index, array in inputs:
@@ -105,7 +106,7 @@ class Actor:
 
     def _make_pass(self, rows: int) -> Pass:
         # An eager pass can have any size, so passes of similar sizes share their memory.
-        inputs, output = self._staging_of(_power_of_two(rows) if self._compiler.is_eager else rows)
+        inputs, output = self._staging_of(power_of_two(rows) if self._compiler.is_eager else rows)
         inputs = [each[:rows] for each in inputs]
         output = output[:rows]
         on_cpu = self._device.type == "cpu"
@@ -131,5 +132,6 @@ class Actor:
         return torch.cat([actions, parameters, states], 1)
 
 
-def _power_of_two(rows: int) -> int:
+def power_of_two(rows: int) -> int:
+    """Round up to a power of two."""
     return 1 << (int(rows) - 1).bit_length()

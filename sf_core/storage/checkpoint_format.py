@@ -62,6 +62,7 @@ NAMES_ON_DISK = {
     r"extra_head\.custom\.module": "extra_head.{rest}",
     r"returns_normalizer": "returns_normalizer.{rest}",
 }
+NORMALIZERS = "obs_normalizers."
 POLICY_HEAD = "network.policy_head."
 
 Checkpoint = dict[str, Any]
@@ -81,8 +82,8 @@ class CheckpointFormat:
         """Build a checkpoint of plain values and dense CPU tensors, which loads anywhere with `weights_only=True`."""
         weights = {}
         on_disk = self._names_on_disk(model)
-        for name, tensor in model.state_dict().items():
-            weights[on_disk[name]] = _dense(tensor.permute(2, 0, 1) if _is_image(name, tensor) else tensor)
+        for name, tensor in _stored_state(model).items():
+            weights[on_disk[name]] = _dense(tensor)
         optimizer_state = optimizer.state_dict()
         moments = {
             index: {name: _dense(tensor) for name, tensor in state.items()}
@@ -110,7 +111,7 @@ class CheckpointFormat:
         check_meanings(trained_on, self.spec)
         weights, mismatches = self._matched(checkpoint, model)
         _require_none(list(mismatches.values()))
-        model.load_state_dict(weights)
+        _load(model, weights)
 
     def carry_over(self, checkpoint: Checkpoint, model: ActorCritic) -> list[str]:
         """Load the weights for a warm start, and return the names of the layers that keep their new weights instead.
@@ -137,7 +138,7 @@ class CheckpointFormat:
         kept = {name: tensor for name, tensor in weights.items() if _layer_of(name) not in new_layers}
         if not any(name in kept for name, _ in model.network.named_parameters("network")):
             _require_none(list(mismatches.values()))
-        model.load_state_dict(kept, strict=False)
+        _load(model, kept)
         replaced = (
             "the policy head" if name in head else _layer_of(on_disk[name]) for name in on_disk if name not in kept
         )
@@ -170,16 +171,15 @@ class CheckpointFormat:
         weights = {}
         mismatches = {}
         names = self._names_on_disk(model)
-        for name, ours in model.state_dict().items():
+        for name, ours in _stored_state(model).items():
             on_disk = names[name]
-            expected = ours.permute(2, 0, 1).shape if _is_image(name, ours) else ours.shape
             tensor = stored.pop(on_disk, None)
             if tensor is None:
                 mismatches[on_disk] = f"{on_disk} is missing"
-            elif tensor.shape != expected:
-                mismatches[on_disk] = f"{on_disk} is {list(tensor.shape)}, not {list(expected)}"
+            elif tensor.shape != ours.shape:
+                mismatches[on_disk] = f"{on_disk} is {list(tensor.shape)}, not {list(ours.shape)}"
             else:
-                weights[name] = tensor.permute(1, 2, 0) if _is_image(name, ours) else tensor
+                weights[name] = tensor
         return weights, mismatches | {name: f"{name} has no place" for name in stored}
 
     def _check_same_parts(self, checkpoint: Checkpoint, model: ActorCritic) -> None:
@@ -192,14 +192,15 @@ class CheckpointFormat:
             )
 
     def _names_on_disk(self, model: ActorCritic) -> dict[str, str]:
-        """Map each key of the model's state dict to its name in a checkpoint."""
+        """Map each key of `_stored_state` to its name in a checkpoint."""
         names = {}
         separate = isinstance(model.network, StandardNetwork) and len(model.network.trunks) > 1
         enc = "" if any(isinstance(module, ResidualBlock) for module in model.modules()) else "enc."
-        for name in model.state_dict():
+        fields = model.spec.fields
+        for name in _stored_state(model):
             tried = ((re.fullmatch(rf"{ours}\.(?P<rest>.+)", name), theirs) for ours, theirs in NAMES_ON_DISK.items())
             found, template = next((match.groupdict(), template) for match, template in tried if match)
-            field = model.spec.fields[int(found.get("field", 0))]
+            field = fields[int(found.get("field", 0))]
             key = str(model.get_submodule(found["owner"]).key) if "owner" in found else field.key
             role = ("actor_", "critic_")[int(found.get("trunk", 0))] if separate else ""
             encoder = self.encoder_names.get(key, f"encoders.{key}")
@@ -221,9 +222,33 @@ def _require_none(mismatches: list[str]) -> None:
         )
 
 
-def _is_image(name: str, tensor: Tensor) -> bool:
-    """Return whether a tensor is an image statistic: those are channels last in memory, channels first on disk."""
-    return name.startswith("obs_normalizers.") and tensor.dim() == 3
+def _statistics_by_field(model: ActorCritic, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return views of the normalisers in a state dict as a checkpoint has them: by field, and channels first."""
+    views = {}
+    numbers = {group.key: number for number, group in enumerate(model.spec.groups)}
+    for index, (key, group) in enumerate(model.group_of.items()):
+        for statistic in model.normalizers[group.key].state_dict():
+            tensor = state[f"{NORMALIZERS}{numbers[group.key]}.{statistic}"]
+            view = tensor[..., group.columns[key]]
+            views[f"{NORMALIZERS}{index}.{statistic}"] = view.permute(2, 0, 1) if view.dim() == 3 else view
+    return views
+
+
+def _stored_state(model: ActorCritic) -> dict[str, Tensor]:
+    """Return the model's state dict in a checkpoint's layout. A field's elements all have the same count."""
+    state = model.state_dict()
+    views = _statistics_by_field(model, state)
+    statistics = {name: view[:1] if name.endswith(".count") else view for name, view in views.items()}
+    return statistics | {name: tensor for name, tensor in state.items() if not name.startswith(NORMALIZERS)}
+
+
+def _load(model: ActorCritic, weights: Mapping[str, Tensor]) -> None:
+    """Load some or all of what `_stored_state` gives."""
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items() if name.startswith(NORMALIZERS)}
+    for name, view in _statistics_by_field(model, state).items():
+        view.copy_(weights.get(name, view))
+    others = {name: tensor for name, tensor in weights.items() if not name.startswith(NORMALIZERS)}
+    model.load_state_dict(state | others, strict=False)
 
 
 def _dense(tensor: Tensor) -> Tensor:

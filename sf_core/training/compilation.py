@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sf_core.compiling.compiler import EAGER, Compiler, Output
+from sf_core.compiling.replay import Replay
 from sf_core.compiling.tracing import CompileError, trace
 from sf_core.compiling.xla import Xla
 from sf_core.errors import UsageError
@@ -14,6 +15,7 @@ from sf_core.models.actor_critic import ActorCritic
 
 ACTING = "acting"
 LEARNING = "learning"
+TOO_SHORT = "the run is too short to gain from it"
 FEWEST_STEPS = 1000  # Fewer optimiser steps than this take less time eagerly than JAX does to start.
 SAMPLES_PER_STEP = 4096  # A larger minibatch counts as that many more steps.
 RECURRENT_COST = 4  # An eager step with a recurrent core takes at least this many times as long.
@@ -35,8 +37,11 @@ class Compilation:
 
     reasons: dict[str, str]
     xla: Xla
+    replays_acting: bool = False  # A replay is slower than XLA, but takes no time to start.
 
     def compiler_for(self, name: str, threads: int = 1) -> Compiler:
+        if name == ACTING and self.replays_acting:
+            return Replay()
         return EAGER if self.reasons[name] else dataclasses.replace(self.xla, threads=threads)
 
     def __str__(self) -> str:
@@ -75,7 +80,8 @@ def compile_work(
     for name, reason in reversed(reasons.items()):
         if reason and xla.is_required:
             raise UsageError(f"--compile=on, but {name} cannot be compiled, because {reason}. Use --compile=auto.")
-    return Compilation(reasons, xla)
+    is_built_in = ACTING in works and not any(model.custom_parts for model in works[ACTING].models)
+    return Compilation(reasons, xla, replays_acting=is_built_in and reasons[ACTING] == TOO_SHORT)
 
 
 class _Rehearsal(Compiler):
@@ -126,4 +132,4 @@ def _against(mode: str, work: Work, optimizer_steps: float) -> Iterator[tuple[bo
         size = max(sum(map(torch.numel, model.parameters())) for model in work.models)
         yield size > MOST_PARAMETERS, f"the model has over {MOST_PARAMETERS:,} parameters"
         cost = RECURRENT_COST if work.models[0].state_size else 1
-        yield optimizer_steps * cost < FEWEST_STEPS, "the run is too short to gain from it"
+        yield optimizer_steps * cost < FEWEST_STEPS, TOO_SHORT

@@ -40,8 +40,8 @@ def model_with_outputs(actions, outputs, **observations):
 def test_the_outputs_are_pytorchs(seed, core):
     rng = random.Random(seed)
     model, width = random_model(rng, core), rng.choice(SIZES)
-    for field in model.spec.observations.fields:
-        model.normalizers[field.key].update(0.3 * torch.randn(50, *field.shape))  # narrow, so that some are clipped
+    for group in model.spec.groups:
+        model.normalizers[group.key].update(0.3 * torch.randn(50, *group.shape))  # narrow, so that some are clipped
     actual, expected = (acted(each, model, width) for each in (Xla(), EAGER))
     assert actual["values"][1].any() and not actual["values"][2].any()
     for name, array in actual.items():

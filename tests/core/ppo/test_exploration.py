@@ -115,7 +115,9 @@ def test_the_runs_bonus_is_one_over_the_root_of_the_visits():
     torch.testing.assert_close(bonuses[0], visits**-0.5, rtol=0.02, atol=0)
 
 
-def test_the_episodes_bonus_is_one_over_the_visits_of_that_agent_in_that_episode():
+@pytest.mark.parametrize("block", [4, 32])
+def test_the_episodes_bonus_is_one_over_the_visits_of_that_agent_in_that_episode(block, monkeypatch):
+    monkeypatch.setattr("sf_core.ppo.exploration.STEPS_PER_BLOCK", block)
     """An agent's trajectories come in any column, and several may share a batch."""
     random, bonus, visits = (
         np.random.default_rng(0),
@@ -223,6 +225,14 @@ def test_a_restored_intrinsic_reward_goes_on_as_the_first_does():
     (rows := paying(1, seed=1)).episode_starts[1] = True  # a resume begins new episodes
     expected, actual = (bonuses_for(each, rows, 210) for each in (first, restored))
     assert torch.equal(actual, expected) and expected.any()
+
+
+def test_a_saved_run_keeps_its_own_number_of_features():
+    wide = Novelty(VECTORS.observations.fields, True, 0, run_features=256)
+    (intrinsic := intrinsic_reward("on")).load_state_dict(intrinsic.state_dict() | {"novelty": wide.state_dict()})
+    expected = intrinsic.weight * wide(rows := rows_for(VECTORS), range(32), RewardConfig.gamma)
+    rows.agent_ids[:] = torch.arange(32)
+    torch.testing.assert_close(bonuses_for(intrinsic, rows, 0), expected)
 
 
 class Corridor(gym.Env):

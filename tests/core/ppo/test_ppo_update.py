@@ -209,7 +209,8 @@ def test_scheduled_losses_follow_the_frames_learned_from():
 
 def test_the_balance_loss_brings_back_a_policy_that_has_collapsed():
     def share_after_learning(**changes):
-        learner = make_learner(exploration_loss_coeff=0, kl_loss_coeff=0, adam_eps=1e-6, **changes)
+        # The floor mutes the random rewards, which may punish a rare action the one time that it is drawn.
+        learner = make_learner(exploration_loss_coeff=0, kl_loss_coeff=0, adam_eps=1e-6, advantage_floor=100, **changes)
         learner.env_steps = 900_000
         learner.model.initialize()
         with torch.no_grad():
