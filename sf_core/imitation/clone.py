@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sf_core.compiling.compiler import EAGER, Compiler
+from sf_core.compiling.tracing import loop
 from sf_core.config.commands import CloneConfig
 from sf_core.config.sections import BatchConfig, OptimizerConfig
 from sf_core.envs.demonstrations import Demonstration
@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 
 
 PADDING = -1
+STEPS_PER_CALL = 8  # A compiled call takes this many optimiser steps, which spreads the cost of calling it.
 SHORTFALL_WEIGHT = 2.0  # The likelihood gains at most 1 from each unit of a lower log deviation, so this always wins.
 
 
@@ -79,7 +80,7 @@ class Steps:
 
 
 class Minibatch(NamedTuple):
-    """Demonstrated steps. Each tensor is [recurrence, sequences, ...]."""
+    """Demonstrated steps. Each tensor is [recurrence, sequences, ...], after any axis for several minibatches."""
 
     obs: dict[str, Tensor]
     episode_starts: Tensor
@@ -108,13 +109,14 @@ class Cloning:
         self._low, self._high = torch.from_numpy(model.spec.actions.bounds()).float().to(device)
         self._means = {each: each.detach().clone() for each in model.parameters() if each.requires_grad}
         self._compiler = compiler
-        self._compiled_step = compiler(self._step)
+        self._compiled_steps = compiler(self._steps)
 
     def prepare(self, steps: Steps) -> None:
         """Compile the step now, for minibatches of `steps`."""
-        indices = steps.minibatches(self._batch, self.model.state_size > 0, np.random.default_rng(0))[0]
-        minibatch = self._minibatch(steps, indices, indices.shape)
-        self._compiled_step.prepare(minibatch, self._first_state(indices), torch.zeros((), device=self._device))
+        minibatches = steps.minibatches(self._batch, self.model.state_size > 0, np.random.default_rng(0))
+        indices = self._calls(minibatches)[0]
+        schedule = (torch.zeros(len(indices), device=self._device) for _ in range(2))
+        self._compiled_steps.prepare(self._minibatch(steps, indices), self._first_state(indices), *schedule)
 
     def fit_normalizers(self, steps: Steps) -> None:
         """Fit them for good. If later training moved them, the policy would change with no gradient to guide it."""
@@ -130,15 +132,18 @@ class Cloning:
         is still high.
         """
         minibatches = steps.minibatches(self._batch, self.model.state_size > 0, self._random)
-        state = self._first_state(minibatches[0])
+        calls = self._calls(minibatches)
+        numbers = torch.arange(len(calls) * len(calls[0]), dtype=torch.float64)
+        done = (epoch + numbers / len(minibatches)) / self._config.clone_epochs
+        rates = self._config.clone_learning_rate * (1 - done)
+        shares = (numbers < len(minibatches)) / (numbers + 1 - len(minibatches) // 2).clamp(min=1)
+        schedules = (each.float().to(self._device).view(len(calls), -1) for each in (rates, shares))
+
+        state = self._first_state(calls[0])
         total = 0.0
         count = 0
-        for number, indices in enumerate(minibatches):
-            done = (epoch + number / len(minibatches)) / self._config.clone_epochs
-            self._optimizer.lr.fill_(self._config.clone_learning_rate * (1 - done))
-            share = torch.tensor(1 / max(1, number + 1 - len(minibatches) // 2), device=self._device)
-            shape = indices.shape if self._compiler.is_eager else minibatches[0].shape
-            loss, state = self._compiled_step(self._minibatch(steps, indices, shape), state[: shape[1]], share)
+        for indices, *schedule in zip(calls, *schedules, strict=True):
+            loss, state = self._compiled_steps(self._minibatch(steps, indices), state[: indices.shape[-1]], *schedule)
             total = total + loss.item()
             count = count + int((indices != PADDING).sum())
             if should_stop():
@@ -149,31 +154,62 @@ class Cloning:
 
     @torch.no_grad()
     def loss(self, steps: Steps) -> float:
-        minibatches = steps.minibatches(self._batch, self.model.state_size > 0, self._random)
+        has_memory = self.model.state_size > 0
+        is_small = not (has_memory or self.model.spec.has_images)
+        batch = dataclasses.replace(
+            self._batch, batch_size=self._batch.batch_size * (STEPS_PER_CALL if is_small else 1)
+        )
+        minibatches = steps.minibatches(batch, has_memory, self._random)
         state = self._first_state(minibatches[0])
         losses = []
         with self.model.evaluating():
             for indices in minibatches:
-                loss, state = self._loss(self._minibatch(steps, indices, indices.shape), state[: indices.shape[1]])
+                loss, state = self._loss(self._minibatch(steps, indices), state[: indices.shape[-1]])
                 losses.append(loss.item())
         return math.fsum(losses) / len(steps.actions)
 
     def _first_state(self, indices: Tensor) -> Tensor:
-        return torch.zeros(indices.shape[1], self.model.state_size, device=self._device)
+        return torch.zeros(indices.shape[-1], self.model.state_size, device=self._device)
 
-    def _minibatch(self, steps: Steps, indices: Tensor, shape: torch.Size) -> Minibatch:
-        indices = functional.pad(indices, (0, shape[1] - indices.shape[1], 0, shape[0] - len(indices)), value=PADDING)
-        obs = {key: values[indices].to(self._device) for key, values in steps.obs.items()}
-        others = steps.starts[indices], steps.actions[indices], indices != PADDING
-        return Minibatch(obs, *(each.to(self._device) for each in others))
+    def _calls(self, minibatches: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Gather the indices for each call, [steps, recurrence, sequences]. Compiled calls are padded to one shape."""
+        if self._compiler.is_eager:
+            return [indices[None] for indices in minibatches]
+        count = STEPS_PER_CALL * math.ceil(len(minibatches) / STEPS_PER_CALL)
+        table = torch.full((count, *minibatches[0].shape), PADDING)
+        for place, indices in zip(table.numpy(), minibatches, strict=False):
+            place[: indices.shape[0], : indices.shape[1]] = indices.numpy()
+        return table.split(STEPS_PER_CALL)
 
-    def _step(self, minibatch: Minibatch, state: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """Take a step, and move the weights' means by `share` towards the new weights. This is what is compiled."""
-        loss, state = self._loss(minibatch, state)
-        self._optimizer.step(loss / minibatch.valid.sum(dtype=torch.float32).clamp(min=self._batch.batch_size / 2))
-        for weights, mean in self._means.items():
-            mean.lerp_(weights.detach(), share)
-        return loss.detach(), state
+    def _minibatch(self, steps: Steps, indices: Tensor) -> Minibatch:
+        rows = indices.flatten().clamp(min=0)
+
+        def pick(values: Tensor) -> Tensor:
+            return values.index_select(0, rows).unflatten(0, indices.shape).to(self._device)
+
+        obs = {key: pick(values) for key, values in steps.obs.items()}
+        return Minibatch(obs, pick(steps.starts), pick(steps.actions), (indices != PADDING).to(self._device))
+
+    def _steps(self, minibatches: Minibatch, first: Tensor, rates: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Take a step on each minibatch, and return their total loss and the last state. This is what is compiled.
+
+        After each step, the weights' means move by its share towards the new weights.
+        """
+        state = first.clone()
+
+        def step(rate: Tensor, share: Tensor, starts: Tensor, actions: Tensor, valid: Tensor, *obs: Tensor) -> Any:
+            minibatch = Minibatch(dict(zip(minibatches.obs, obs, strict=True)), starts, actions, valid)
+            loss, next_state = self._loss(minibatch, state)
+            samples = valid.sum(dtype=torch.float32)
+            self._optimizer.lr.copy_(rate)
+            self._optimizer.step(loss / samples.clamp(min=self._batch.batch_size / 2), skip=samples == 0)
+            for weights, mean in self._means.items():
+                mean.lerp_(weights.detach(), share)
+            state.copy_(next_state)
+            return [loss.detach()]
+
+        (losses,) = loop(step, rates, shares, *minibatches[1:], *minibatches.obs.values())
+        return losses.sum(), state
 
     def _loss(self, minibatch: Minibatch, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sum of the valid steps' losses, and the state after them."""
