@@ -27,11 +27,17 @@ from sf_core.config.sections import (
     RunConfig,
     WrappersConfig,
 )
+from sf_core.envs.gymnasium_envs import is_quicker_in_this_process
 from sf_core.envs.registry import installed_options, name_of
 from sf_core.envs.simulators import reusing_simulators
 from sf_core.errors import UsageError, explaining_system_errors, require_extra
 from sf_core.files import FolderInUse
-from sf_core.process_state import restoring_python_generator, searching_the_working_directory, working_directory
+from sf_core.process_state import (
+    collecting_only_new_objects,
+    restoring_python_generator,
+    searching_the_working_directory,
+    working_directory,
+)
 from sf_core.processes.machine import Rank, restoring_descriptor_limit
 from sf_core.processes.spawning import fork_server
 from sf_core.results import CloneResult, TrainResult
@@ -143,7 +149,8 @@ def _train_in_own_folder(
         from sf_core.launch.train import run_training
 
         try:
-            return run_training(settings, user_code(code), signals, rendezvous)
+            with collecting_only_new_objects():
+                return run_training(settings, user_code(code), signals, rendezvous)
         except FolderInUse:
             taken = name
             name = taken if rendezvous else choose_name()
@@ -222,10 +229,13 @@ def enjoy_with(flags: Flags, code: Code) -> "Played":
 def evaluate_with(flags: Flags, code: Code) -> "tuple[Score | None, signal.Signals | None]":
     options = build_section(EvalConfig, flags)
     settings = _playback_settings(flags, EvalConfig, {})
-    with fork_server():
+    episodes = options.sample_env_episodes or options.max_num_episodes
+    is_serial = options.num_workers is None and is_quicker_in_this_process(settings.config, code.get("env"), episodes)
+    is_serial &= not _has_code(code)
+    with contextlib.nullcontext() if is_serial else fork_server():
         from sf_core.evaluation.command import run_evaluation
 
-        return run_evaluation(settings, options, user_code(code))
+        return run_evaluation(settings, options, user_code(code), is_serial)
 
 
 def export_with(flags: Flags, code: Code) -> None:

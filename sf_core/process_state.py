@@ -6,6 +6,7 @@ Commands also run inside the user's own loops, notebooks and threads, which they
 import contextlib
 import errno
 import functools
+import gc
 import os
 import random
 import sys
@@ -61,6 +62,19 @@ def restoring_python_generator() -> Iterator[None]:
     state = random.getstate()
     yield
     random.setstate(state)
+
+
+@shared_between_threads
+def collecting_only_new_objects() -> Iterator[None]:
+    """Keep garbage collections away from the objects that exist now, since a search through PyTorch's takes 0.1 s."""
+    is_callers_own = gc.get_freeze_count() > 0
+    if not is_callers_own:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if not is_callers_own:
+            gc.unfreeze()
 
 
 def working_directory() -> Path | None:

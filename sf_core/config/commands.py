@@ -50,7 +50,9 @@ class EvalConfig(MatchConfig):
     max_num_episodes: int = flag(100, "Episodes to play.", at_least=1)
     sample_env_episodes: int | None = flag(None, "Sample Factory's name for the same.", at_least=1)
     num_workers: int | None = flag(None, "Processes that play. Default: one for each usable CPU.", at_least=1)
-    num_envs_per_worker: int = flag(4, "Envs in each. An env of which one copy can exist gets one in all.", at_least=1)
+    num_envs_per_worker: int | None = flag(
+        None, "Envs in each. Default: 8, or 4 with images. An env of which one copy can exist gets one.", at_least=1
+    )
     csv_folder_name: str | None = flag(
         None, "Write a row for each episode to eval_p0.csv in this folder, which is relative to the run's."
     )

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -16,11 +17,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from sf_core.config.flags import Inherit, flag
 from sf_core.config.keywords import Keywords, decode
+from sf_core.config.sections import Config
 from sf_core.envs.family import building, env_context
 from sf_core.envs.infos import LIFE_LOST
 from sf_core.errors import UsageError, did_you_mean, require_extra
 
 DEFAULT_SIZE = 64
+PLAIN_PYTHON = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.")
+STEPS_PER_START = 10_000  # For up to this many steps of such an env, other processes would gain nothing.
 # This key of a pool's metadata says whether it observes other values than Gymnasium's env.
 UNLIKE_SINGLE = "unlike_single"
 
@@ -129,6 +133,24 @@ def as_batch_of_one(options: Any) -> Any:
     if isinstance(options, VectorOptions) and (options.env_agents or options.envpool):
         return dataclasses.replace(options, env_agents=1)
     return None
+
+
+def is_plain_python(config: Config, env: object) -> bool:
+    """Return whether a run's env is one of Gymnasium's own in plain Python, just as it is registered.
+
+    Those cannot crash or hang, and use no global generator. `env` is the one that was passed as code, if any.
+    """
+    spec = None if callable(env) else gym.registry.get(config.run.env)
+    if spec is None or spec.additional_wrappers or config.wrappers.env_wrappers:
+        return False
+    return str(spec.entry_point).startswith(PLAIN_PYTHON) and config.env_options == GymnasiumOptions()
+
+
+def is_quicker_in_this_process(config: Config, env: object, episodes: int) -> bool:
+    """Return whether some episodes need no isolation, and take less time than new processes would save."""
+    if not is_plain_python(config, env):
+        return False
+    return episodes * (gym.registry[config.run.env].max_episode_steps or math.inf) <= STEPS_PER_START
 
 
 def make_registered(spec: gym.envs.registration.EnvSpec, options: GymnasiumOptions, render_mode: str | None) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from sf_core.envs.adapters import FinishedEpisodes, StepOutputs
 from sf_core.envs.batch import EnvBatch, EnvFactory, Member, OnFault
+from sf_core.envs.copy_scores import Diverged
 from sf_core.envs.family import EnvContext
 from sf_core.envs.seeds import GlobalGenerators, derive_seeds, own_randomness, seed_after
 from sf_core.envs.spec import EnvSpec
@@ -98,6 +99,10 @@ class NumberedEnvs(EnvBatch):
             return
         with current.generators:
             member.adapter.step(action, out, finished)
+        # Scoring the copy's next episode instead would flatter a policy that makes copies diverge.
+        diverged = member.adapter.diverged
+        if diverged and any(index - member.first_index in current.unfinished for index in diverged):
+            raise Diverged("gave NaN or infinity in one of its copies.")
 
     def _rebuild(self, member: Member, fault: str, error: BaseException | None, out: StepOutputs) -> None:
         # The same seed might bring the same fault.

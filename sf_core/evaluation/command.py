@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from sf_core.config.commands import EvalConfig
+from sf_core.envs.gymnasium_envs import is_plain_python
 from sf_core.envs.infos import Episode
 from sf_core.envs.numbered import rounds_needed
 from sf_core.envs.registry import GYMNASIUM
@@ -33,6 +34,8 @@ from sf_core.workers.messages import ModelFactory
 
 log = logging.getLogger(__name__)
 
+USUAL_ENVS = 8
+ENVS_WITH_IMAGES = 4  # These take more memory, and longer to start.
 PROGRESS_SECONDS = 5.0
 STUCK_REPORTS = 4  # This many reports in a row without a new episode suggest that one never ends.
 
@@ -48,7 +51,7 @@ class Work(NamedTuple):
 
 
 def run_evaluation(
-    settings: Settings, options: EvalConfig, code: UserCode
+    settings: Settings, options: EvalConfig, code: UserCode, serial: bool
 ) -> tuple[Score | None, signal.Signals | None]:
     """Play the episodes and log their score. Returns it if they all ended, and any signal that cut it short."""
     config = settings.config
@@ -61,19 +64,21 @@ def run_evaluation(
     is_alone = typed.get("num_workers") == typed.get("num_envs_per_worker") == (options.num_workers or 1) == 1
     with StopSignals() as signals:
         try:
-            probe = EnvProbe(config.model, False, silence_limit, signals, str(device))
+            probe = EnvProbe(config.model, serial, silence_limit, signals, str(device))
             spec = probe.spec_of(make_env, settings.family is GYMNASIUM and not is_alone)
         except Interrupted:
             return None, signals.received
         players = load_players(settings, options, spec, code.custom)
         seed = seed_or_random(options.seed)
         log.info(f"Evaluating over {count:,} episodes, seed {seed}")
-        sizes = options.num_workers or Cpus.detect().usable, options.num_envs_per_worker
+        envs_per_worker = options.num_envs_per_worker or (ENVS_WITH_IMAGES if spec.has_images else USUAL_ENVS)
+        sizes = options.num_workers or Cpus.detect().usable, envs_per_worker
         setup = EvaluationSetup(make_env, spec, config.evaluation.eval_deterministic, str(device))
+        setup = dataclasses.replace(setup, shares_generators=is_plain_python(config, code.env))
         if spec.is_simulator:  # A process builds only one.
             sizes = options.num_workers or (1 if spec.fills_its_device else sizes[0]), 1
         work = Work(count, *((1, 1) if is_alone or spec.has_one_copy else sizes), seed)
-        episodes = play(setup, players, work, device, silence_limit, signals)
+        episodes = play(setup, players, work, device, silence_limit, signals, serial)
 
     if 0 < len(episodes) < count:
         log.info(

@@ -30,6 +30,7 @@ class EvaluationSetup:
     env_device: str
     patience: float = math.inf  # It gives up after this many steps without an episode's end.
     most_faults: int = 0  # An env is rebuilt after each of these.
+    shares_generators: bool = False  # This is quicker, for an env that is known not to use the global ones.
     models: Sequence[ModelFactory | None] = ()  # None plays at random
     assignment: PlayerAssignment | None = None
 
@@ -79,7 +80,10 @@ class EvaluationWorker(Worker):
         on_fault = self._count_fault if self._setup.most_faults else None
         shares = list(self._shares.values())
         busy = self.event_loop.busy_env
-        self._envs = NumberedEnvs(self._setup.spec, self._episodes, shares, self._seed, on_fault, busy)
+        setup = self._setup
+        self._envs = NumberedEnvs(
+            setup.spec, self._episodes, shares, self._seed, on_fault, busy, setup.shares_generators
+        )
         for number, context in enumerate(self._shares, 1):
             yield f"env {number} of {len(shares)}"
             self._envs.add(self._setup.make_env, context)

@@ -12,6 +12,7 @@ from statistics import fmean
 import torch
 
 from sf_core.config.commands import MatchConfig
+from sf_core.envs.gymnasium_envs import is_quicker_in_this_process
 from sf_core.envs.infos import SUCCESS, by_statistic
 from sf_core.envs.seeds import derive_seeds, restoring_torch_generator
 from sf_core.envs.spec import EnvSpec
@@ -20,7 +21,6 @@ from sf_core.evaluation.command import Work, play
 from sf_core.evaluation.players import load_players
 from sf_core.evaluation.scores import IF_ENDLESS
 from sf_core.evaluation.worker import EvaluationSetup
-from sf_core.models.custom import CustomParts
 from sf_core.models.devices import CPU, limited_to
 from sf_core.processes.machine import Cpus
 from sf_core.results import TrainResult, score_text
@@ -30,7 +30,7 @@ from sf_core.storage.checkpoints import CheckpointStore
 from sf_core.storage.folder import RunFolder
 from sf_core.storage.logs import silenced
 from sf_core.storage.summaries import AGE_TAG, SCORE_PREFIX, CurveReader, Curves, Summaries, saved_score, tag_of
-from sf_core.training.job import Job
+from sf_core.training.job import Job, UserCode
 from sf_core.training.progress import Progress, episode_scalars
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def episodes_to_score(chosen: int | None, steps_trained: int, episode_steps: flo
 
 
 def score_agent(
-    job: Job, folder: RunFolder, progress: Progress, custom: CustomParts, signals: StopSignals
+    job: Job, folder: RunFolder, progress: Progress, code: UserCode, signals: StopSignals
 ) -> list[tuple[str, float, int]]:
     """Play the latest checkpoint of the folder's policy, unless it has a score, and add the means to its curves.
 
@@ -93,11 +93,12 @@ def score_agent(
         niceness=config.layout.default_niceness,
     )
     location = {"train_dir": folder.path.parent, "experiment": folder.path.name, "policy_index": folder.policy}
+    is_small = is_quicker_in_this_process(config, code.env, count) and not code.custom.names
     try:
         # One thread, because OpenMP's others hang in a process that was forked after using them.
         with restoring_torch_generator(), limited_to(1):
             with silenced():
-                players = load_players(load_settings(location, "read"), MatchConfig(), job.spec, custom)
+                players = load_players(load_settings(location, "read"), MatchConfig(), job.spec, code.custom)
             episodes = play(
                 setup,
                 players,
@@ -105,7 +106,7 @@ def score_agent(
                 torch.device(job.layout.simulator_device or CPU),
                 config.recovery.heartbeat_reporting_interval,
                 signals,
-                config.layout.serial_mode,
+                config.layout.serial_mode or is_small,
             )
     except (RunError, UsageError) as error:
         log.warning("The agent is saved, but it has no score. %s", error)

@@ -14,6 +14,7 @@ import torch
 from sf_core.compiling.compiler import Compiler
 from sf_core.config.sections import Config, LayoutConfig
 from sf_core.envs.demonstrations import Demonstration
+from sf_core.envs.gymnasium_envs import is_plain_python
 from sf_core.envs.probe import check_text_is_constant
 from sf_core.envs.registry import GYMNASIUM
 from sf_core.envs.seeds import restoring_torch_generator, seed_or_random
@@ -85,7 +86,8 @@ def prepare_job(
     # The env and the user's model decide the remaining defaults.
     env_probe = _env_probe(settings.config, gpus, signals)
     make_env = CloudpickledEnvFactory(settings.env_factory(code.env))
-    probed = env_probe.spec_of(make_env, counts_copies=_may_need_copies(settings))
+    is_serial = env_probe.serial or is_plain_python(settings.config, code.env)
+    probed = replace(env_probe, serial=is_serial).spec_of(make_env, counts_copies=_may_need_copies(settings))
     if rank.is_main and not settings.is_resume:
         check_text_is_constant(probed)  # A saved agent has learned without the text.
     custom = CloudpickleWrapper(code.custom, "The custom model")

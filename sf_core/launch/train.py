@@ -36,7 +36,7 @@ from sf_core.stopping import StopSignals
 from sf_core.storage.checkpointer import starting_point_for_restart
 from sf_core.storage.checkpoints import CheckpointStore
 from sf_core.storage.logs import log_to_file, only_warnings
-from sf_core.storage.summaries import CurveReader, Summaries, SummaryWriter
+from sf_core.storage.summaries import CurveReader, Curves, Summaries, SummaryWriter
 from sf_core.storage.wandb import wandb_summaries
 from sf_core.training.job import Job, PolicyJob, UserCode
 from sf_core.training.progress import Progress
@@ -132,11 +132,11 @@ def run_training(
                 "--train_for_env_steps; to train a new agent, add --experiment=NAME or --restart_behavior=restart."
             )
         if not is_main:
-            return result_of(folder, {}, progress, signals.received)
+            return result_of(folder, Curves({}), progress, signals.received)
 
         folders = [job.folder_of(policy) for policy in range(len(progress))]
         for policy, of_policy in enumerate(progress):
-            points = score_agent(job, folders[policy], of_policy, code.custom, signals)
+            points = score_agent(job, folders[policy], of_policy, code, signals)
             if remote:
                 remote[policy].write(points)
         curves = [CurveReader(each.summaries).read() for each in folders]

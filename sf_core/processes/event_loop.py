@@ -84,7 +84,7 @@ class EventLoop:
         self._shared = SharedArrays({"busy_env": ((1,), np.int64)})
         self._handlers: list[Callable[..., None]] = []
         self._commands: deque[Command] = deque()
-        self._has_work = False
+        self._has_work = True  # A worker may have some from the start.
         self._next_heartbeat = 0.0
         self._stopped_at = math.inf
 

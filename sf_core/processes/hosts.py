@@ -43,6 +43,7 @@ MOST_LAST_READS = 100  # What a dead process left unread fits in far fewer reads
 
 POLL_SECONDS = 0.1
 SHORTEST_POLL_SECONDS = 0.02  # Each wake-up takes a CPU from a worker, so reports are read several at a time.
+POLLING_SHARE = 0.02  # Yet short work is not held up for longer than this share of its time.
 LONGEST_POLL_SECONDS = 1.0  # After a longer gap the whole job may have been suspended, which is nobody's silence.
 
 Reports = Iterator[tuple[ProcessId, Report]]  # Each report comes with its sender.
@@ -112,7 +113,7 @@ class ChildHandle:
 
     def discard(self) -> None:
         """Kill it and all that it started, and release its descriptors."""
-        self._process.kill()
+        self._process.send_signal(signal.SIGKILL)
         kill_with_descendants(self._pid)  # Simulators outlive the process that started them.
         self._process.poll(1.0)
         self._process.close()
@@ -193,10 +194,11 @@ class ProcessHost(Host):
         except BaseException:
             self.close()
             raise
-        self._polled_at = time.monotonic()
+        self._began = self._polled_at = time.monotonic()
 
     def poll(self) -> Reports:
-        time.sleep(max(0.0, self._polled_at + SHORTEST_POLL_SECONDS - time.monotonic()))
+        shortest = min(SHORTEST_POLL_SECONDS, POLLING_SHARE * (self._polled_at - self._began))
+        time.sleep(max(0.0, self._polled_at + shortest - time.monotonic()))
         wait([child.channel.fileno() for child in self._children.values()], POLL_SECONDS)
         before = self._polled_at
         self._polled_at = time.monotonic()

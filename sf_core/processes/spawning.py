@@ -2,12 +2,15 @@
 
 Children are forked from a server that has imported PyTorch and run none of it: they start in milliseconds and share
 those pages, yet inherit no threads and no CUDA state from the user's process, and never run the user's script again.
+A command leaves its server idle for the next one, which then starts at once.
 
 The server is our own because multiprocessing's belongs to the whole process: it would fix the user's start method, pass
 our signal mask to their children, and refuse to work inside one of their pools.
 """
 
+import atexit
 import contextlib
+import dataclasses
 import io
 import os
 import pickle
@@ -16,7 +19,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -24,7 +27,7 @@ from typing import Any
 
 from sf_core.errors import RunError
 from sf_core.process_state import working_directory
-from sf_core.processes.fork_server import IMPORT_JAX, NUMBER
+from sf_core.processes.fork_server import NUMBER, PLAIN, WITH_JAX, send_request
 from sf_core.sampling.shared_arrays import Descriptor
 from sf_core.stopping import STOP_SIGNALS, blocking
 
@@ -59,10 +62,17 @@ class Process:
             self._exit_status = UNKNOWN_STATUS if number is None else number
         return self._exit_status
 
-    def kill(self) -> None:
+    def send_signal(self, number: int) -> None:
         if self.poll() in (None, UNKNOWN_STATUS):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+                os.kill(self.pid, number)
+
+    def wait(self) -> int:
+        """Wait for the child to end, release it, and return its exit status."""
+        status = self.poll(None)
+        assert status is not None
+        self.close()
+        return status
 
     def close(self) -> None:
         self.link.close()
@@ -74,94 +84,164 @@ class Process:
 
 
 class _ForkServer:
-    """A handle on the server process that forks the children."""
+    """A handle on the server process that forks the children. With `control`, that is another process's server."""
 
-    def __init__(self) -> None:
+    def __init__(self, control: socket.socket | None = None) -> None:
         self.owner = os.getpid()
-        self._start()
+        self.request = PLAIN  # This says what the children have imported, unless they ask for something else.
+        self.surroundings: object = None  # These were the caller's when the server became idle.
+        self._program: subprocess.Popen[bytes] | None = None
+        self.control = control or self._start()
 
-    def fork(self) -> Process | None:
+    def fork(self, request: bytes) -> Process | None:
         """Fork a child, or return None on failure. If the server has died, it is restarted once."""
-        if process := self._ask_for_a_process():
+        if process := self._ask_for_a_process(request) or self._ask_for_a_process(request):
             return process
         self.close()
-        self._start()
-        return self._ask_for_a_process()
+        self.control = self._start()
+        return self._ask_for_a_process(request)
 
-    def import_jax(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            self._control.send(IMPORT_JAX)
-
-    def _ask_for_a_process(self) -> Process | None:
-        self._program.send_signal(signal.SIGCONT)  # A stopped server would never answer.
+    def _ask_for_a_process(self, request: bytes) -> Process | None:
+        if self._program:
+            self._program.send_signal(signal.SIGCONT)  # A stopped server would never answer.
         (link, their_link) = _socket_pair()
         (status, their_status) = os.pipe()
-        with their_link, os.fdopen(their_status, "wb"), contextlib.suppress(ConnectionError):
-            socket.send_fds(self._control, [b"?"], [their_status, their_link.fileno()])
-            self._control.recv(1)  # On macOS, a descriptor is lost if its sender closes it before it is received.
+        with their_link, os.fdopen(their_status, "wb"):
+            send_request(self.control, request, [their_status, their_link.fileno()])
         if (process := Process(link, status)).pid:
             return process
         process.close()
         return None
 
     def close(self) -> None:
-        self._control.close()
-        self._program.kill()
-        self._program.wait()
+        self.control.close()
+        if self._program and self.owner == os.getpid():
+            self._program.kill()
+            self._program.wait()
 
-    def _start(self) -> None:
-        self._control, theirs = _socket_pair()
+    def _start(self) -> socket.socket:
+        ours, theirs = _socket_pair()
         with theirs:
             self._program = _launch(theirs)
+        return ours
 
 
 _server: ContextVar[_ForkServer | None] = ContextVar("fork_server", default=None)
+_idle: list[_ForkServer] = []  # A list, because taking from it and adding to it are safe between threads.
 
 
 @contextlib.contextmanager
-def fork_server() -> Iterator[None]:
-    """Start a server that forks this thread's child processes during the block.
+def fork_server(borrowed: int | None = None) -> Iterator[None]:
+    """Have a server fork this thread's child processes during the block. A nested call reuses the running server.
 
-    It imports PyTorch in parallel with the caller. A nested call reuses the running server.
+    It is a parent's, which `borrowed` leads to, or the idle one, or else a new one. That imports PyTorch in parallel
+    with the caller.
     """
-    if _current_server() or not HAS_FORK_SERVER:
-        yield
-        return
-    with contextlib.closing(_ForkServer()) as server:
-        token = _server.set(server)
+    if server := _current_server():
+        request = server.request
         try:
             yield
         finally:
-            _server.reset(token)
+            server.request = request
+        return
+    if not HAS_FORK_SERVER:
+        yield
+        return
+    server = _take_idle_server() or _ForkServer(None if borrowed is None else socket.socket(fileno=borrowed))
+    token = _server.set(server)
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):  # It may be in the middle of a request.
+        server.close()
+        raise
+    finally:
+        _server.reset(token)
+        _make_idle(server)
+
+
+def _take_idle_server() -> _ForkServer | None:
+    """Take the idle server, unless a new one would inherit something else from this process."""
+    with contextlib.suppress(IndexError):
+        if (server := _idle.pop()).surroundings == _surroundings():
+            return server
+        server.close()
+    return None
+
+
+def _make_idle(server: _ForkServer) -> None:
+    server.request = PLAIN
+    server.surroundings = _surroundings()
+    if server.control.fileno() >= 0:
+        close_idle_server()
+        _idle.append(server)
+
+
+@atexit.register
+def close_idle_server() -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            _idle.pop().close()
+
+
+if HAS_FORK_SERVER:  # A forked copy of the caller would keep the server alive.
+    os.register_at_fork(after_in_child=close_idle_server)
+
+
+def _surroundings() -> tuple[object, ...]:
+    """Return what a server inherits once and for all. Libraries read environment variables as they are imported."""
+    import resource
+
+    os.umask(umask := os.umask(0o077))
+    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_") and "FILE" not in name)
+    priority = os.getpriority(os.PRIO_PROCESS, 0)
+    return dict(os.environ), umask, list(map(resource.getrlimit, kinds)), priority, os.geteuid(), os.getegid()
+
+
+def lend_server() -> Descriptor:
+    """Return what a child passes to `fork_server`, to have its own children forked by this thread's server."""
+    server = _current_server()
+    assert server, "Only a running server can be lent."
+    return Descriptor(server.control.fileno())
 
 
 def share_jax() -> None:
-    """Have the fork server import JAX, which starts none of it, so that later children share that time and memory."""
+    """Have the later children of this block share the time and memory of importing JAX, which starts none of it."""
     if server := _current_server():
-        server.import_jax()
+        server.request = WITH_JAX
+        send_request(server.control, WITH_JAX, [])
 
 
-def start_process(name: str, function: Callable[..., None], *arguments: Any) -> Process:
-    """Start a child process that calls `function(link, *arguments)`, with stop signals blocked.
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """How a child differs from the usual one."""
+
+    request: bytes | None = None  # It names what the child needs imported.
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)  # These are added to its environment.
+    output: int | None = None  # This descriptor gets its standard output and error, in place of this process's.
+
+
+def start_process(name: str, function: Callable[..., int | None], *arguments: Any, how: Start = Start()) -> Process:
+    """Start a child process that calls `function(link, *arguments)`, with stop signals blocked, and exits with that.
 
     `link` is a socket that reaches end-of-file when this process is gone. The child gets its own copy of each
-    `Descriptor` among the arguments.
+    `Descriptor` among the arguments. It has this thread's folder, environment, console and CPUs.
     """
     work = io.BytesIO()
     pickler = _Pickler(work)
     pickler.dump((function, arguments))
     server = _current_server()
     assert server, "Processes are started only inside `fork_server`."
-    process = server.fork()
+    process = server.fork(how.request or server.request)
     if not process:
         raise RunError(f"The {name} could not be started: the process that forks it has died. See its output above.")
-    environment = HUGE_PAGES | dict(os.environ)
+    descriptors = [*pickler.descriptors, *((1, 2) if how.output is None else (how.output, how.output))]
+    environment = {**HUGE_PAGES, **os.environ, **how.variables}
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     # If it is killed meanwhile, that shows as any later death does.
     with Connection(os.dup(process.link.fileno())) as connection, contextlib.suppress(EOFError, ConnectionError):
-        connection.send(
-            (_folder_for_children(), sys.path, sys.argv, environment, len(pickler.descriptors), work.getvalue())
-        )
-        for descriptor in pickler.descriptors:
+        folder = _folder_for_children()
+        connection.send((folder, sys.path, sys.argv, environment, cpus, len(descriptors), work.getvalue()))
+        for descriptor in descriptors:
             socket.send_fds(process.link, [b"d"], [descriptor])
         connection.recv_bytes()
     return process

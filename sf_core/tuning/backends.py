@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -11,12 +12,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sf_core.processes.machine import Cpus
+from sf_core.processes.spawning import HAS_FORK_SERVER, UNKNOWN_STATUS, Process
 from sf_core.tuning.trial import Trial
 
 log = logging.getLogger(__name__)
 
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.02
 
 
 class Backend(ABC):
@@ -48,7 +50,7 @@ class Backend(ABC):
 
 class _Running(NamedTuple):
     trial: Trial
-    process: "subprocess.Popen[bytes]"
+    process: "subprocess.Popen[bytes] | Process"
     guard: "subprocess.Popen[bytes]"
 
 
@@ -78,35 +80,37 @@ class LocalBackend(Backend):
             gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[lane % len(self._gpus)]} if self._gpus else {}
             trial = self._waiting.popleft()
             with _confined_to(self._cpus.part(lane, self.lanes).allowed):
-                process = trial.start(os.environ | gpu)
-            self._running[lane] = _Running(trial, process, _guard(process))
+                process = trial.fork(gpu) if HAS_FORK_SERVER and not trial.script else trial.start(gpu)
+            self._running[lane] = _Running(trial, process, _guard(process.pid))
         time.sleep(POLL_SECONDS)
         return [self._reap(lane) for lane, run in list(self._running.items()) if run.process.poll() is not None]
 
     def cancel(self, trial: Trial) -> None:
         for run in self._running.values():
             if run.trial is trial:
-                run.process.terminate()
+                run.process.send_signal(signal.SIGTERM)
 
     def close(self) -> None:
         """Tell the running trials to save, and wait for them."""
         self._waiting.clear()
         for run in self._running.values():
-            run.process.terminate()
+            run.process.send_signal(signal.SIGTERM)
         for lane in list(self._running):
             self._reap(lane)
 
     def _reap(self, lane: int) -> Trial:
         trial, process, guard = self._running.pop(lane)
-        guard.communicate(b"\n")
-        trial.record(process.wait())
+        status = process.wait()
+        # If the fork server has died, the run cannot be followed, so its guard stops it.
+        guard.communicate(b"" if status == UNKNOWN_STATUS else b"\n")
+        trial.record(status)
         return trial
 
 
-def _guard(run: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
+def _guard(pid: int) -> "subprocess.Popen[bytes]":
     """Start a shell that sends the run SIGTERM if this process dies in any way. A line of input ends it harmlessly."""
     quiet = subprocess.DEVNULL
-    script = f"read line || kill -TERM {run.pid}"
+    script = f"read line || kill -TERM {pid}"
     return subprocess.Popen(
         script, shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
     )

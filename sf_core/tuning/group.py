@@ -89,14 +89,15 @@ class RunGroup:
     ) -> Iterator[Backend]:
         """Open the back end for up to `runs` like `examples` at a time. Any that run on at the end save and stop."""
         most = self._backend.max_parallel
-        if self._backend.backend == "local":
-            backend: Backend = LocalBackend(most, runs, self._gpus_for(examples, signals))
-        else:
-            from sf_core.tuning.slurm import SlurmBackend
+        with contextlib.ExitStack() as stack:
+            if self._backend.backend == "local":
+                stack.enter_context(contextlib.nullcontext() if self.script else fork_server())
+                backend: Backend = LocalBackend(most, runs, self._gpus_for(examples, signals))
+            else:
+                from sf_core.tuning.slurm import SlurmBackend
 
-            backend = SlurmBackend(most or slurm_lanes, self._slurm, self.folder)
-        with contextlib.closing(backend):
-            yield backend
+                backend = SlurmBackend(most or slurm_lanes, self._slurm, self.folder)
+            yield stack.enter_context(contextlib.closing(backend))
 
     def _gpus_for(self, examples: Iterable[Trial], signals: StopSignals) -> list[str]:
         """Return the GPUs to share out, or none if the runs would stay on the CPU anyway."""
@@ -113,7 +114,7 @@ class RunGroup:
                     yield load_settings(trial.flags)
 
         # A run reports its own faults.
-        with contextlib.suppress(UsageError, RunError, Interrupted), fork_server():
+        with contextlib.suppress(UsageError, RunError, Interrupted):
             code = UserCode(self._code.get("env"), custom=CustomParts.among(self._code))
             return gpus if would_use_gpu(valid_runs(), code, signals) else []
         return gpus

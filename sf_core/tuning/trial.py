@@ -1,40 +1,70 @@
 """One run of a sweep or a search: its command, its code, and the record of whether it has finished."""
 
 import contextlib
+import io
 import json
+import os
 import pickle
+import pkgutil
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from sf_core.envs.registry import is_label
 from sf_core.errors import UsageError
 from sf_core.files import writing_errors
 from sf_core.processes.cloudpickled import CloudpickleWrapper, SentRegistry
+from sf_core.processes.fork_server import WITH_RUNNER
+from sf_core.processes.spawning import Process, Start, fork_server, lend_server, start_process
+from sf_core.stopping import STOP_SIGNALS
 from sf_core.storage.folder import read_settings_file, write_settings_file
 
 # The search path comes first, because unpickling may import the user's modules.
 RECEIVER = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
-registry, code = pickle.load(sys.stdin.buffer)
-registry.register()
-sys.argv += pickle.load(sys.stdin.buffer)
-import sf_core
-sys.exit(sf_core.main(**code.value))
+from sf_core.tuning.trial import run_packed
+sys.exit(run_packed(sys.stdin.buffer))
 """
 
 BUDGETS = frozenset({"train_for_env_steps", "train_for_seconds"})
-LONGEST_ARGUMENT = 30_000  # The system limits arguments, so longer ones follow the code on standard input.
 
 
 def packed(code: Mapping[str, Any]) -> bytes:
     """Return what `RECEIVER` reads: the keywords of `sf_core.main`, and the env ids that are registered here."""
     return pickle.dumps(sys.path) + pickle.dumps((SentRegistry(), CloudpickleWrapper(dict(code), "Your code")))
+
+
+def run_packed(stream: BinaryIO) -> int:
+    """Train with what follows the search path in `packed`, and the arguments after that. Return the exit status.
+
+    If the user's code has run here, it exits in the usual way instead, since that may have left files to flush.
+    """
+    registry, code = pickle.load(stream)
+    registry.register()
+    sys.argv[1:] = ["train", *pickle.load(stream)]
+    status = pkgutil.resolve_name("sf_core:main")(**code.value)  # The command line is in a higher layer than this.
+    if any(map(callable, code.value.values())) or "--serial_mode=True" in sys.argv:
+        sys.exit(status)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    return status
+
+
+def _run_forked(link: socket.socket, server: int, work: bytes) -> int:
+    from sf_core.envs.seeds import seed_global_generators, seed_or_random
+
+    seed_global_generators(seed_or_random(None))  # A callback would otherwise draw the same numbers in every run.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # The fork server blocks them.
+    sys.path[:] = pickle.load(stream := io.BytesIO(work))
+    with fork_server(borrowed=server):
+        return run_packed(stream)
 
 
 @dataclass(frozen=True)
@@ -81,23 +111,33 @@ class Trial:
         """Write the flags and the exit status, which is None while it runs, to sweep.json."""
         write_settings_file(self.folder / "sweep.json", {"flags": self.flags, "status": status})
 
-    def start(self, environment: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
-        """Start the training process, and record the trial as running."""
+    def start(self, variables: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
+        """Start the run as a new program, with further environment `variables`, and record the trial as running."""
+        arguments = ["-m", self.script, *self._arguments()] if self.script else ["-c", RECEIVER]
+        environment = {**os.environ, **(variables or {})}
+        with self._starting() as output, tempfile.TemporaryFile() as work:
+            work.write(self._work())
+            work.seek(0)
+            command = [sys.executable, *arguments]
+            return subprocess.Popen(command, stdin=work, stdout=output, stderr=output, env=environment)
+
+    def fork(self, variables: Mapping[str, str]) -> Process:
+        """Do the same for a run without a script, as a child of the fork server, which has imported all it needs."""
+        with self._starting() as output:
+            how = Start(WITH_RUNNER, variables, output.fileno())
+            return start_process(f"run {self.name}", _run_forked, lend_server(), self._work(), how=how)
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[BinaryIO]:
+        """Record the trial as running, and open the file for its output."""
         self.record(None)
-        arguments = list(self._arguments())
-        too_long = [] if self.script else [each for each in arguments if len(each) > LONGEST_ARGUMENT]
-        command = [sys.executable, *(["-m", self.script] if self.script else ["-c", RECEIVER, "train"])]
-        command += [each for each in arguments if each not in too_long]
         if self.output.is_symlink():
             self.output.unlink()
-        with (
-            writing_errors(self.folder, "Choose another --train_dir."),
-            self.output.open("ab") as file,
-            tempfile.TemporaryFile() as code,
-        ):
-            code.write(self.code + pickle.dumps(too_long))
-            code.seek(0)
-            return subprocess.Popen(command, stdin=code, stdout=file, stderr=file, env=environment)
+        with writing_errors(self.folder, "Choose another --train_dir."), self.output.open("ab") as file:
+            yield file
+
+    def _work(self) -> bytes:
+        return self.code + pickle.dumps(list(self._arguments()))
 
     def _arguments(self) -> Iterator[str]:
         for name, value in self.flags.items():

@@ -60,3 +60,24 @@ def test_a_pool_takes_each_rounds_seed():
     pytest.importorskip("envpool")
     run = train_quickly("CartPole-v1", 256, envpool=True, env_agents=4).run_dir
     assert episodes(run, 12, 1, 4) == episodes(run, 12, 2, 4)
+
+
+def test_a_copy_that_diverges_is_not_scored_by_its_next_episode_instead():
+    class Diverging(Dice):
+        def step(self, action):
+            observation, reward, *others = super().step(action)
+            return observation, np.nan if self.goal > 0.9 and not sf_core.env_context().probing else reward, *others
+
+    run = train_quickly(Dice, 256).run_dir
+    with pytest.raises(sf_core.RunError, match="NaN or infinity in one of its copies"):
+        episodes(run, 60, 1, 1, env=lambda: gym.vector.SyncVectorEnv([Diverging] * 20))
+
+
+def test_a_few_episodes_of_a_plain_env_are_played_in_this_process_and_are_the_same(monkeypatch):
+    run = train_quickly("CartPole-v1", 256).run_dir
+    in_workers = episodes(run, 5, 2, 2)
+    monkeypatch.setattr("sf_core.processes.hosts.start_process", lambda *arguments: 1 / 0)
+    assert sf_core.evaluate(run, 5, seed=5).episodes == in_workers
+    for may_crash in ({"env": lambda: gym.make("CartPole-v1")}, {"env_wrappers": ["RecordEpisodeStatistics"]}):
+        with pytest.raises(ZeroDivisionError):
+            sf_core.evaluate(run, 5, **may_crash)

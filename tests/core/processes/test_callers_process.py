@@ -31,9 +31,10 @@ def state():
         "threads": (torch.get_num_threads(), [pool.num_threads for pool in pools], threading.active_count()),
         "surroundings": (dict(os.environ), os.getcwd(), list(sys.path), sys.stdout, sys.stderr),
         "scheduling": (os.sched_getaffinity(0), os.sched_getscheduler(0), resource.getrlimit(resource.RLIMIT_NOFILE)),
-        "descriptors": sorted(os.listdir("/proc/self/fd")),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "collector": gc.get_freeze_count(),
         "shared memory": open("/proc/self/maps").read().count("memfd:sample-forge"),
-        "children": psutil.Process().children(recursive=True),
+        "children": len(psutil.Process().children(recursive=True)),
         "multiprocessing": (
             multiprocessing.get_start_method(allow_none=True),
             dict(vars(forkserver._forkserver)),
@@ -54,6 +55,8 @@ def fails():
 sys.path.pop(0), gc.disable(), torch.set_num_threads(2), socket.setdefaulttimeout(0.001)
 resource.setrlimit(resource.RLIMIT_NOFILE, (500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 pools = threadpoolctl.ThreadpoolController().lib_controllers
+with sf_core.processes.spawning.fork_server():  # It stays, idle, with a socket that leads to it.
+    pass
 kept, before = [], state()
 for use in (
     lambda: train("processes", env="toy_envs:Recall-v0"),

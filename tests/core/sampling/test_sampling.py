@@ -1,4 +1,5 @@
 import itertools
+import signal
 import time
 
 import pytest
@@ -123,5 +124,5 @@ def test_weights_are_never_read_half_written(device):
                 seen.add(version)
                 assert model.weight.min() == model.weight.max() == model.bias[-1] == version
     finally:
-        writer.kill()
+        writer.send_signal(signal.SIGKILL)
         writer.close()

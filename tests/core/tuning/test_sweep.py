@@ -1,3 +1,4 @@
+import atexit
 import json
 import os
 import re
@@ -5,6 +6,7 @@ import signal
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
 import stand_in_slurm
@@ -248,6 +250,16 @@ def test_a_flag_that_an_older_run_lacks_does_not_set_it_apart(capsys):
     write_run("new", 2, env_wrappers=[], rescale_actions=False, quiet=True, cli_args={"quiet": True})
     write_run("other", 3, stats_avg=5)
     assert ranked(capsys, "runs") == {"A": [1, 2]}
+
+
+def test_a_callback_has_random_numbers_of_its_own_in_each_run_and_is_cleaned_up_after():
+    def note(run):
+        atexit.register(Path(f"drew {np.random.random()}").touch)
+        run.stop()
+
+    arguments = as_arguments({"env": "CartPole-v1", "train_for_env_steps": 256, "num_seeds": 2, "quiet": True})
+    assert sf_core.main(["sweep", *arguments], callback=note) == 0
+    assert len(list(Path().glob("drew *"))) == 2
 
 
 def test_a_sweep_takes_its_env_as_code():
