@@ -186,13 +186,13 @@ def collect_with(flags: Flags, code: Code) -> "Generator[Transitions, None, None
     options = build_section(CollectConfig, flags)
     settings = _playback_settings(flags, CollectConfig, {})
 
-    from sf_core.imitation.data import record_data_set
+    from sf_core.imitation.writing import record_data_set
     from sf_core.playback.collection import open_collection
 
     env = code.get("env", settings.config.run.env)
     custom = user_code(code).custom
     if options.save_to:
-        return (batch for batch in record_data_set(settings, options, env, custom))
+        return record_data_set(settings, options, env, custom)
     return open_collection(settings, options, env, custom)[1]
 
 

@@ -14,7 +14,8 @@ from sf_core.envs.demonstrations import RecordedEpisode, Recording, demonstratio
 from sf_core.envs.spaces import ObservationKeys
 from sf_core.envs.spec import EnvSpec
 from sf_core.errors import RunError, UsageError
-from sf_core.imitation.data import check_destination, check_spaces, read_minari, write_minari
+from sf_core.imitation.data import Stretch, read_minari
+from sf_core.imitation.writing import check_destination, check_spaces, writing_minari
 
 minari = pytest.importorskip("minari")
 pytestmark = pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec is None")
@@ -24,14 +25,16 @@ WRITE_TO_A_FULL_DISK = """
 import pathlib, resource, sys
 import numpy as np
 from gymnasium import spaces
-from sf_core.envs.demonstrations import RecordedEpisode, Recording
+from sf_core.envs.demonstrations import RecordedEpisode
 from sf_core.errors import RunError
-from sf_core.imitation.data import write_minari
-episodes = [RecordedEpisode(np.zeros((21, 4)), np.zeros(20, int), np.ones(20), True)] * 100
-recording = Recording(episodes, (spaces.Box(0, 1, (4,)), spaces.Discrete(2)))
+from sf_core.imitation.writing import Stretch, writing_minari
+stretch = Stretch(0, RecordedEpisode(np.zeros((21, 4)), np.zeros(20, int), np.ones(20), True), False)
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
 try:
-    write_minari(pathlib.Path("new/data-v0").absolute(), recording, "")
+    both = spaces.Box(0, 1, (4,)), spaces.Discrete(2)
+    with writing_minari(pathlib.Path("new/data-v0").absolute(), both, "") as writer:
+        for part in range(5):
+            writer.add([stretch] * 20)
 except RunError as error:
     sys.exit(str(error))
 """
@@ -41,6 +44,11 @@ except RunError as error:
 def root(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     return tmp_path / "minari"
+
+
+def write_minari(path, recording, env):
+    with writing_minari(path, recording.spaces, env) as writer:
+        writer.add(Stretch(0, episode, False) for episode in recording.episodes)
 
 
 def noise(side):
@@ -100,7 +108,7 @@ def test_minari_lists_what_is_written_below_its_root(root):
     assert minari.list_local_datasets().keys() == {"me/grid-v0", "plain-v3"}
 
 
-@pytest.mark.parametrize("most_bytes", [100, 50_000])
+@pytest.mark.parametrize("most_bytes", [100, 50_000, 700_000])
 def test_a_full_disk_gets_one_line_and_nothing_is_left(most_bytes):
     command = [sys.executable, "-B", "-c", WRITE_TO_A_FULL_DISK, str(most_bytes)]
     done = subprocess.run(command, capture_output=True, text=True)

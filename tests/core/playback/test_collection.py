@@ -1,6 +1,8 @@
 """Trajectories from a trained policy."""
 
 import itertools
+import signal
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -53,3 +55,51 @@ def test_mistakes_are_refused():
     train_quickly("CartPole-v1", 1)
     with pytest.raises(sf_core.UsageError, match="a single env"):
         sf_core.collect(RUN, env=lambda: gym.make_vec("CartPole-v1", 2))
+
+
+@pytest.mark.parametrize("part_batches", [1, 3, 256])
+def test_a_data_set_that_is_written_in_parts_has_whole_episodes_and_gives_the_batches_back(part_batches, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setattr("sf_core.imitation.writing.PART_BATCHES", part_batches)
+
+    def make():
+        env = gym.make("CartPole-v1", max_episode_steps=25)
+        space = spaces.Dict(cart=(pair := spaces.Box(-9, 9, (2,))), pole=spaces.Tuple([pair, spaces.Discrete(2)]))
+        return gym.wrappers.TransformObservation(env, lambda x: {"cart": x[:2], "pole": (x[2:], int(x[2] > 0))}, space)
+
+    train_quickly(make, 1)
+    flags = {"env": make, "num_envs": 3, "rollout": 4, "steps": 230, "seed": 1}
+    played = list(sf_core.collect(RUN, **flags))
+    saved = sf_core.collect(RUN, **flags, save_to="poles-v0")
+    np.testing.assert_equal([vars(batch) for batch in saved], [vars(batch) for batch in played])
+
+    carts = np.concatenate([batch.obs["cart"] for batch in played])
+    terminated, truncated = joined(played, "terminated"), joined(played, "truncated")
+    expected = []
+    for env in range(3):
+        ends = [*(terminated | truncated)[:-1, env].nonzero()[0], len(carts) - 1]
+        for before, end in itertools.pairwise([-1, *ends]):
+            expected.append((carts[before + 1 : end + 1, env].tolist(), terminated[end, env]))
+    data = minari.MinariDataset("poles-v0/data")
+    assert sorted((each.observations["cart"][:-1].tolist(), each.terminations[-1]) for each in data) == sorted(expected)
+    assert all((each.terminations | each.truncations).nonzero()[0].tolist() == [len(each) - 1] for each in data)
+    lengths = [each["total_steps"] for each in data.storage.get_episode_metadata(range(len(data)))]
+    assert lengths == [len(each) for each in data] and data.total_steps == 240
+
+
+def test_ctrl_c_leaves_no_part_of_a_data_set():
+    pytest.importorskip("minari")
+
+    class Interrupting(Counter):
+        total = 0
+
+        def step(self, action):
+            self.total += 1
+            if self.total == 500:
+                signal.raise_signal(signal.SIGINT)
+            return super().step(action)
+
+    train_quickly(Counter, 1)
+    with pytest.raises(KeyboardInterrupt):
+        sf_core.collect(RUN, env=Interrupting, num_envs=1, rollout=1, steps=10**6, save_to="data-v0")
+    assert [path.name for path in Path().iterdir()] == ["train_dir"]
