@@ -164,6 +164,9 @@ def plan_layout(
         per_group = max(per_group, min(GPU_GROUP, most_envs // groups))
     if mixed:
         per_group = max(per_group, math.ceil(policies / groups))
+        if agents_per_env == 1 and not has_images:  # With unequal shares, a run waits for the policies that have fewer.
+            multiple = policies // math.gcd(policies, groups)
+            per_group = multiple * math.ceil(per_group / multiple)
     elif not config.async_rl:
         per_group = _largest_divisor(envs_per_batch // groups, per_group)
     per_worker = config.num_envs_per_worker or per_group * splits

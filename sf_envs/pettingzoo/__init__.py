@@ -9,9 +9,10 @@ from sf_core.config.keywords import Keywords
 from sf_core.envs.gymnasium_envs import GymnasiumOptions, make_from_callable
 from sf_core.errors import require_extra
 
+# The board games go without their wrappers, which take 40% of a step to guard against moves that the mask rules out.
 MAKERS = {
-    "pettingzoo_connect_four": "pettingzoo.classic.connect_four.connect_four:env",
-    "pettingzoo_tictactoe": "pettingzoo.classic.tictactoe.tictactoe:env",
+    "pettingzoo_connect_four": "pettingzoo.classic.connect_four.connect_four:raw_env",
+    "pettingzoo_tictactoe": "pettingzoo.classic.tictactoe.tictactoe:raw_env",
     "pettingzoo_pursuit": "pettingzoo.sisl.pursuit.pursuit:parallel_env",
     "pettingzoo_simple_spread": "mpe2.simple_spread.simple_spread:parallel_env",
     "pettingzoo_simple_speaker_listener": "mpe2.simple_speaker_listener.simple_speaker_listener:parallel_env",
