@@ -5,6 +5,7 @@ import sys
 
 BENCHMARKS = {
     "speed": ("speed.against_peers", "Speed, memory and start-up against the peers"),
+    "features": ("features", "The speed and memory of every function and command, at two sizes"),
     "compiling": ("speed.compiling", "What compiling gains, and how long it takes"),
     "transports": ("speed.transports", "The speed of the two transports"),
     "repeatability": ("speed.repeatability", "The cost of --deterministic"),

@@ -1,0 +1,1 @@
+"""The speed and memory of every public function and command, at two sizes."""
