@@ -65,7 +65,8 @@ class Functions(TorchFunctionMode):
         if function in FUSED_CELLS:
             assert not torch.is_autocast_enabled("cuda"), "CUDA's autocast would round this cell's state."
         if generator := kwargs.get("generator"):
-            kind = args[0].device.type if isinstance(args[0], torch.Tensor) else "cpu"
+            made_on = args[0].device if isinstance(args[0], torch.Tensor) else kwargs.get("device") or "cpu"
+            kind = torch.device(made_on).type
             assert getattr(generator, "kind", "cpu") == kind, f"Expected a {kind} generator."
 
         pinned, place, target = kwargs.pop("pin_memory", False), kwargs.get("device"), UNSET
