@@ -13,7 +13,9 @@ from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter
 
 from sf_core.config.flags import flags_of
@@ -164,7 +166,7 @@ def aligned_rows(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 def draw_settings(panels: Mapping[str, Mapping[str, SeedCurves]], metric: str, path: Path) -> None:
     """Save a plot with one panel per env. `panels` maps each env to its settings' curves, best setting first."""
-    figure = Figure(figsize=(9, 4.5 * len(panels)), dpi=110, layout="constrained")
+    figure = Figure(figsize=(9, 4.5 * len(panels)), dpi=110)
     for axes, (env, settings) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
         bands = []
         for rank, (label, curves) in enumerate(itertools.islice(settings.items(), MOST_DRAWN), 1):
@@ -195,7 +197,10 @@ def draw_settings(panels: Mapping[str, Mapping[str, SeedCurves]], metric: str, p
             title=f"Mean over seeds, and its {CONFIDENCE:.0%} confidence interval",
             title_fontsize="small",
         )
-    with writing(path, "Choose another --output.") as temporary:
+    # A figure that keeps its layout engine is drawn twice when it is saved.
+    ConstrainedLayoutEngine().execute(figure)
+    # A long, noisy line is drawn several times sooner in pieces.
+    with rc_context({"agg.path.chunksize": 500}), writing(path, "Choose another --output.") as temporary:
         figure.savefig(temporary, format=path.suffix[1:])
 
 
