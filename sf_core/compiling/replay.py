@@ -24,7 +24,9 @@ Step = Callable[[], object]
 # Rows are multiplied a few at a time, since NumPy's BLAS uses threads for more multiplications than this. They and
 # PyTorch's would hold each other up for milliseconds.
 LARGEST_PRODUCT = 2**18
+# Above this many weights, or multiplications in all, a layer is left to oneDNN.
 LARGEST_LAYER = 2**13
+LARGEST_LAYER_WORK = 2**22
 
 
 class Replay(Compiler):
@@ -139,8 +141,8 @@ def _linear(out: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray
 
 
 def _small_linear(out: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, *others: Any) -> list[Step]:
-    """Stand in for oneDNN on a small layer, where waking its threads would cost more than it gains."""
-    if weight.size > LARGEST_LAYER:
+    """Stand in for oneDNN on a small product, where waking its threads would cost more than it gains."""
+    if weight.size > LARGEST_LAYER or x.size * len(weight) > LARGEST_LAYER_WORK:
         raise TypeError
     return _linear(out, x, weight, bias)
 

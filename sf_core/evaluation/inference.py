@@ -19,8 +19,10 @@ from sf_core.sampling.actor import power_of_two
 STATE_WEIGHT = 100
 LARGEST_REPLAYED = 1_000_000
 # A replay keeps every intermediate value, so a large batch is cut into pieces. Their rows times the size is limited.
-MOST_ROWS = 1024
+MOST_ROWS = 4096
 MOST_WORK = 2**26
+# Rows are padded to a power of two. A batch larger than this is first cut at one, which wastes less.
+MOST_PADDED_ROWS = 1024
 
 
 class Inference:
@@ -52,10 +54,12 @@ class Inference:
             with torch.no_grad(), working_on(self._device):
                 outputs = self._on_tensors(list(obs), [each.to(self._device) for each in self._tensors(obs, others)])
             return [each.numpy() if each.is_cpu else each for each in outputs]
+        count = len(arrays[0])
+        at_once = min(self._most_rows, max(MOST_PADDED_ROWS, power_of_two(count + 1) // 2))
         with self._replaying:
-            if (count := len(arrays[0])) <= self._most_rows:
+            if count <= at_once:
                 return self._replay(obs, arrays)
-            spans = (slice(first, first + self._most_rows) for first in range(0, count, self._most_rows))
+            spans = (slice(first, first + at_once) for first in range(0, count, at_once))
             pieces = [self._replay(obs, [array[span] for array in arrays]) for span in spans]
         return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 

@@ -39,7 +39,7 @@ def test_a_replay_follows_views_and_writes_in_place_and_skips_what_is_not_return
 def test_a_replayed_model_decides_as_the_eager_one_at_any_batch_size_and_after_new_weights(seed, core):
     model = random_model(random.Random(seed), core).for_acting()
     inference = Inference(model, model.act)
-    for rows in (1, 5, 7, 1100):
+    for rows in (1, 5, 7, 2100):
         for group in model.spec.groups:
             model.normalizers[group.key].update(0.1 * torch.randn(50, *group.shape))
         model.network.policy_head.linear.weight.mul_(-1.1)
@@ -50,6 +50,15 @@ def test_a_replayed_model_decides_as_the_eager_one_at_any_batch_size_and_after_n
         expected = model.act({key: torch.tensor(array) for key, array in obs.items()}, *map(torch.tensor, others))
         for actual, tensor in zip(inference(obs, *others), expected, strict=True):
             np.testing.assert_allclose(actual, tensor, rtol=1e-3, atol=1e-3)
+
+
+def test_a_large_batch_gives_what_its_parts_give():
+    train_quickly("Pendulum-v1", 256, encoder_mlp_layers=(64, 64))
+    policy = sf_core.load_policy(RUN)
+    obs = np.random.default_rng(0).normal(size=(6200, 3))
+    expected = np.concatenate([policy.features(part) for part in np.split(obs, 100)])
+    for rows in (1024, 1025, 2048, 3500, 4096, 6200):
+        np.testing.assert_allclose(policy.features(obs[:rows]), expected[:rows], atol=1e-5)
 
 
 def test_a_policy_that_has_acted_can_be_copied_and_shared_between_threads():
@@ -76,9 +85,9 @@ def test_a_policy_may_be_loaded_in_inference_mode(space):
 def test_each_call_and_each_piece_of_a_batch_draws_new_noise(env):
     train_quickly(env, 256)
     policy = sf_core.load_policy(RUN, seed=0)
-    obs = np.zeros((2048, *policy.observation_space.shape))
+    obs = np.zeros((8192, *policy.observation_space.shape))
     first, second = (policy.act(obs)[0].ravel() for _ in range(2))
-    for one, other in ((first, second), (first[:1024], first[1024:])):
+    for one, other in ((first, second), (first[:4096], first[4096:])):
         assert abs(np.corrcoef(one, other)[0, 1]) < 0.15
     if env == "CartPole-v1":
         assert first.mean() == pytest.approx(policy.action_probabilities(obs[0])[1], abs=0.04)
