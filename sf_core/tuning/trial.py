@@ -1,6 +1,7 @@
 """One run of a sweep or a search: its command, its code, and the record of whether it has finished."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -50,7 +51,11 @@ def run_packed(stream: BinaryIO) -> int:
     registry.register()
     sys.argv[1:] = ["train", *pickle.load(stream)]
     status = pkgutil.resolve_name("sf_core:main")(**code.value)  # The command line is in a higher layer than this.
-    if any(map(callable, code.value.values())) or "--serial_mode=True" in sys.argv:
+    is_serial = "--serial_mode=True" in sys.argv
+    passed = {keyword for keyword, value in code.value.items() if callable(value)}
+    if is_serial or passed - {"env", "eval_env"}:  # Otherwise envs run in other processes, and it only slows the exit.
+        gc.unfreeze()  # Nothing that the fork server's frozen objects refer to would be closed at the exit.
+    if is_serial or passed:
         sys.exit(status)
     with contextlib.suppress(OSError):
         sys.stdout.flush()

@@ -262,6 +262,29 @@ def test_a_callback_has_random_numbers_of_its_own_in_each_run_and_is_cleaned_up_
     assert len(list(Path().glob("drew *"))) == 2
 
 
+LOGGING_ENV = """
+import atexit, gc
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+atexit.unregister(gc.freeze)  # Only the tests' programs have that.
+log = open("env.log", "a")
+
+class Logging(CartPoleEnv):
+    def close(self):
+        log.write("closed\\n")
+
+gym.register("Logging-v0", Logging, max_episode_steps=20)
+"""
+
+
+def test_a_serial_run_flushes_a_file_that_its_env_left_open():
+    Path("logging_env.py").write_text(LOGGING_ENV)
+    flags = {"env": "logging_env:Logging-v0", "train_for_env_steps": 256, "serial_mode": True, "num_seeds": 1}
+    assert run_program("sf_core", "sweep", **flags)[0] == 0
+    assert "closed" in Path("env.log").read_text()
+
+
 def test_a_sweep_takes_its_env_as_code():
     arguments = as_arguments({"train_for_env_steps": 256, "serial_mode": True, "quiet": True})
     assert sf_core.main(["sweep", *arguments], env=lambda: Steady(pay=3)) == 0
