@@ -174,5 +174,4 @@ class Evaluation:
 
 
 def _first_state(model: ActorCritic, width: int) -> Array:
-    device = model.returns_normalizer.scale.device
-    return zeros((width, model.state_size), np.float32, None if device.type == "cpu" else str(device))
+    return zeros((width, model.state_size), np.float32, None if model.device.type == "cpu" else str(model.device))

@@ -35,7 +35,7 @@ class Inference:
     def __init__(self, model: ActorCritic, function: Callable[..., Sequence[Tensor]]) -> None:
         self._model = model
         self._function = function
-        self._device = model.returns_normalizer.scale.device
+        self._device = model.device
         size = sum(map(torch.numel, model.parameters())) + STATE_WEIGHT * model.state_size
         is_small = size <= LARGEST_REPLAYED and not model.spec.has_images
         self._is_replayed = self._device.type == "cpu" and is_small and not model.custom_parts

@@ -70,6 +70,10 @@ class ActorCritic(nn.Module):
         self.state_size = self.network.state_size
         self._customs = [module for module in self.modules() if isinstance(module, Custom)]
 
+    @property
+    def device(self) -> torch.device:
+        return self.returns_normalizer.scale.device
+
     @torch.no_grad()
     def initialize(self) -> None:
         """Initialise the weights for a new run. It is slow, so models that load their weights skip it."""
@@ -130,8 +134,7 @@ class ActorCritic(nn.Module):
     def draw_noise(self, rows: int, generator: torch.Generator | None = None) -> Tensor:
         """Draw the noise that `act` takes."""
         actions = self.spec.actions
-        device = self.returns_normalizer.scale.device
-        return draw_noise([rows], actions.reals, sum(actions.choices), generator, device)
+        return draw_noise([rows], actions.reals, sum(actions.choices), generator, self.device)
 
     def inputs(self, obs: Mapping[str, Tensor]) -> Inputs:
         """Turn raw observations, [T, N, ...], into the network's inputs, [T * N, ...]. The critic's are optional."""

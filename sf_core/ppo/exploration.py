@@ -104,7 +104,7 @@ class IntrinsicReward:
     """
 
     def __init__(self, model: ActorCritic, config: ExplorationConfig, env_step_budget: int, seed: int) -> None:
-        self._device = model.returns_normalizer.scale.device
+        self._device = model.device
         self._spec = model.spec
         self._relative = model.config.is_relative
         self._config = config
