@@ -95,6 +95,7 @@ class _ForkServer:
 
     def fork(self, request: bytes) -> Process | None:
         """Fork a child, or return None on failure. If the server has died, it is restarted once."""
+        # A request is lost if the server's branch has just died. The second one starts another branch.
         if process := self._ask_for_a_process(request) or self._ask_for_a_process(request):
             return process
         self.close()
