@@ -18,6 +18,8 @@ from typing import Any, TextIO
 
 Manager = Callable[[], AbstractContextManager[None]]
 
+_collecting = threading.RLock()
+
 
 def shared_between_threads(generator: Callable[[], Iterator[None]]) -> Manager:
     """Like `contextmanager`, for process-wide state: the first user sets it up, and the last to leave restores it."""
@@ -75,6 +77,12 @@ def collecting_only_new_objects() -> Iterator[None]:
     finally:
         if not is_callers_own:
             gc.unfreeze()
+
+
+def collect_garbage() -> None:
+    """Run a full garbage collection, after any other run's. `gc.collect` does nothing while one is in progress."""
+    with _collecting:
+        gc.collect()
 
 
 def working_directory() -> Path | None:

@@ -10,9 +10,7 @@ from sf_core.sampling.actor import Actor
 from sf_core.sampling.rollout_buffers import RolloutBuffers
 from sf_core.training.compilation import ACTING, LEARNING, Work, compile_work
 from sf_core.training.job import Job
-from sf_core.training.layout import (
-    LEAST_GPU_WORK,
-)
+from sf_core.training.layout import LEAST_GPU_WORK
 from sf_core.workers.env_probe import EnvProbe
 
 # With this many optimiser steps for each step of an env, sampling leaves a CPU nearly idle.

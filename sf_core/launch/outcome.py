@@ -1,6 +1,5 @@
 """The end of a run: scoring the saved agent as `eval` would, and summing up the result."""
 
-import gc
 import logging
 import math
 import shlex
@@ -22,6 +21,7 @@ from sf_core.evaluation.players import load_players
 from sf_core.evaluation.scores import IF_ENDLESS
 from sf_core.evaluation.worker import EvaluationSetup
 from sf_core.models.devices import CPU, limited_to
+from sf_core.process_state import collect_garbage
 from sf_core.processes.machine import Cpus
 from sf_core.results import TrainResult, score_text
 from sf_core.settings.loading import load_settings
@@ -112,7 +112,7 @@ def score_agent(
         log.warning("The agent is saved, but it has no score. %s", error)
         return []
     finally:
-        gc.collect()  # Event loops and workers refer to each other, and hold the shared memory.
+        collect_garbage()  # Event loops and workers refer to each other, and hold the shared memory.
     if len(episodes) < count:
         if not signals.received:
             log.info(

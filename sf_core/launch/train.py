@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from sf_core.monitor.banner import log_banner
 from sf_core.monitor.diagnosis import Diagnosis
 from sf_core.monitor.display import Display, ProgressBar
 from sf_core.monitor.time_report import TimeReport, bottleneck_advice
+from sf_core.process_state import collect_garbage
 from sf_core.processes.event_loop import Timer
 from sf_core.processes.hosts import Host, open_host
 from sf_core.processes.machine import claiming
@@ -200,7 +200,7 @@ def _train(
     """
     rank = job.rank
     with ExitStack() as stack:
-        stack.callback(gc.collect)  # Event loops and workers refer to each other, and hold the shared memory.
+        stack.callback(collect_garbage)  # Event loops and workers refer to each other, and hold the shared memory.
         if not stack.enter_context(claiming(cpu for share in job.layout.worker_cpus or () for cpu in share)):
             log.info("Another run has pinned its workers to these CPUs, so the system will place ours.")
             job = dataclasses.replace(job, layout=dataclasses.replace(job.layout, worker_cpus=None))
@@ -224,7 +224,7 @@ def _train(
                         f"Full restart {job.full_restarts}: training goes on from {frames} frames. "
                         f"{lost:,} frames were lost."
                     )
-                    gc.collect()  # This frees the old shared memory before the new is allocated.
+                    collect_garbage()  # This frees the old shared memory before the new is allocated.
         except RunError as error:
             log.debug("%s", error)  # This is for sf_log.txt. The caller shows the error.
             raise

@@ -143,26 +143,26 @@ def limited_to(threads: int) -> Iterator[None]:
 
     By default each starts a thread per core in every process.
     """
-    with _restoring_threads_at_last(), _restoring_threads(threads):
-        torch.set_num_threads(threads)
-        yield
-
-
-@contextlib.contextmanager
-def _restoring_threads(limit: int | None = None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    with threadpool_limits(limit):
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+    with _restoring_threads_at_last():
+        before = torch.get_num_threads()
+        with threadpool_limits(threads):
+            torch.set_num_threads(threads)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(before)
 
 
 @shared_between_threads
 def _restoring_threads_at_last() -> Iterator[None]:
     """Restore the thread counts when the last concurrent run ends, since runs in threads can end in any order."""
-    with _restoring_threads():
+    before = torch.get_num_threads()
+    original = threadpool_limits()
+    try:
         yield
+    finally:
+        with original:  # Its exit restores them, but only in the thread that entered it.
+            torch.set_num_threads(before)
 
 
 @contextlib.contextmanager

@@ -80,6 +80,46 @@ def test_the_process_is_left_as_it_was_and_runs_share_no_log():
         assert log.count("Training on") == log.count("Collected") == 1 and f"/thread{number}" in log
 
 
+def test_garbage_is_collected_though_another_thread_is_collecting():
+    script = """
+import time, weakref
+from sf_core.process_state import collect_garbage
+
+class Cycle:
+    def __init__(self): self.itself = self
+
+gc.disable()
+collecting = threading.Event()
+weakref.finalize(Cycle(), lambda: (collecting.set(), time.sleep(0.3)))
+threading.Thread(target=collect_garbage).start()
+collecting.wait()
+garbage = weakref.ref(Cycle())
+collect_garbage()
+print(garbage())
+"""
+    result = run_python("-c", PRELUDE + script)
+    assert result.stdout == "None\n", result.stderr
+
+
+def test_thread_limits_are_restored_though_the_first_thread_to_leave_lives_on():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from sf_core.models.devices import _restoring_threads_at_last, limited_to
+
+one, other = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+first, last = _restoring_threads_at_last(), _restoring_threads_at_last()
+early, late = limited_to(1), limited_to(1)
+# The first thread is overtaken, so it takes the other's limit for the original one.
+for thread, block in [(one, first), (other, last), (other, early), (one, late)]:
+    thread.submit(block.__enter__).result()
+for thread, block in [(other, early), (one, late), (one, first), (other, last)]:
+    thread.submit(block.__exit__, None, None, None).result()
+print({pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"})
+"""
+    result = run_python("-c", PRELUDE + script, OPENBLAS_NUM_THREADS="2")
+    assert result.stdout == "{2}\n", result.stderr
+
+
 def test_it_trains_in_a_pools_worker_and_in_a_child_forked_after_a_run():
     script = """
 (torch.ones(1000, 1000) @ torch.ones(1000, 1000)).exp(), train("parent")
