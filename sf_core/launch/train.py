@@ -179,7 +179,8 @@ def _holding(job: Job, settings: Settings) -> Iterator[None]:
     folder = settings.folder
     config = job.config
     with folder.claimed(config.run.restart_behavior, Path(config.location.train_dir)):
-        if folder.has_checkpoints and not any(policy.start.checkpoint for policy in job.policies):
+        resumes = settings.had_checkpoints and any(policy.start.checkpoint for policy in job.policies)
+        if folder.has_checkpoints and not resumes:
             raise FolderInUse(f"Another trainer has just saved an agent in {folder.path}. Choose another --experiment.")
         with log_to_file(folder.log) if config.saving.log_to_file else nullcontext():
             yield

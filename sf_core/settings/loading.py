@@ -82,6 +82,7 @@ class Settings:
 
     Attributes:
         saved: The earlier run's config.json, or nothing.
+        had_checkpoints: Whether the folder had any when these settings were read.
         results: What the run has made of the flags that leave a choice to it, such as the seed and the layout.
         code_signatures: What tells the user's env and model from others in a report.
         identity: What tells them from others in a resume. See `identity.py`.
@@ -93,6 +94,7 @@ class Settings:
     resolved: Resolved
     folder: RunFolder
     saved: Mapping[str, Any]
+    had_checkpoints: bool
     results: Mapping[str, Any] = field(default_factory=dict)
     code_signatures: Mapping[str, str] = field(default_factory=dict)
     identity: Mapping[str, str] = field(default_factory=dict)
@@ -220,6 +222,7 @@ def load_settings(flags: Mapping[str, Any], purpose: Purpose = "train", earlier:
     """
     folder = RunFolder.at(build_section(LocationConfig, flags))
     run = build_section(RunConfig, flags)
+    had_checkpoints = folder.has_checkpoints
     saved, earlier_env, bare_weights, earlier_path = earlier or find_earlier(flags)
     env = run.env or earlier_env
     if not env:
@@ -239,7 +242,7 @@ def load_settings(flags: Mapping[str, Any], purpose: Purpose = "train", earlier:
         file={name: value for name, value in given.items() if name not in typed},
         stored=_stored_layer(saved, family, given) if saved else bare_weights,
     )
-    settings = Settings(sources, resolve(sources), folder, saved)
+    settings = Settings(sources, resolve(sources), folder, saved, had_checkpoints)
 
     config = settings.config
     if purpose == "train" and config.location.checkpoint:

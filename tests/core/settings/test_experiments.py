@@ -109,6 +109,22 @@ def test_playback_without_a_name_takes_the_latest_and_says_which(capsys):
     assert "default_experiment, the latest of 2" in said
 
 
+def test_an_experiment_does_not_take_over_one_that_finished_while_it_was_starting(monkeypatch):
+    from sf_core.launch import train
+
+    flags = {"serial_mode": True, "train_for_env_steps": 512}
+
+    def after_the_other(*arguments):
+        monkeypatch.setattr(train, "prepare_job", prepare_job)
+        sf_core.train(WAGE, seed=2, **flags)
+        return prepare_job(*arguments)
+
+    prepare_job = train.prepare_job
+    monkeypatch.setattr(train, "prepare_job", after_the_other)
+    sf_core.train(WAGE, seed=1, **flags)
+    assert sorted(json.loads(path.read_text())["seed"] for path in Path("train_dir").glob("*/config.json")) == [1, 2]
+
+
 def test_experiments_that_start_together_each_get_a_folder():
     flags = {"env": WAGE, "serial_mode": True, "train_for_env_steps": 2048}
     with Program("sf_core", "train", seed=1, **flags) as one, Program("sf_core", "train", seed=2, **flags) as other:
